@@ -1,0 +1,108 @@
+"""What a model has to keep: the stored Fisher, the anchor, and the penalty for leaving it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from perdure.fisher import penalties
+from perdure.fisher.covariance import Covariance, combine, from_sketch
+from perdure.fisher.statistics import add, pad_to
+from perdure.lora.layer import LoRALayer
+
+
+class ElasticWeights:
+    """The Fisher of all consolidated tasks in one term, as in online EWC (Schwarz et al. 2018).
+
+    `fisher` is keyed like the statistics: "<name>/diagonal", "<layer>/product", or for a Kronecker layer
+    "<layer>/g_root", "/g_rest", "/x_root", "/x_rest" and "/x_weight", the discounted count of tasks in X.
+    Tensors are replaced and never changed in place, so holding on to the two dicts is a snapshot.
+    """
+
+    def __init__(self) -> None:
+        self.fisher: dict[str, Tensor] = {}
+        self.anchor: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def consolidate(
+        self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int
+    ) -> None:
+        """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights."""
+        entrywise = ("/diagonal", "/product")
+        fisher = add(
+            {key: value for key, value in self.fisher.items() if key.endswith(entrywise)},
+            {key: value / sums["examples"] for key, value in sums.items() if key.endswith(entrywise)},
+            gamma,
+        )
+        for name in dict.fromkeys(_names(self.fisher, "g_root") + _names(sums, "g_sketch")):
+            fisher.update(self._kronecker_update(name, sums, gamma, directions))
+
+        parameters = dict(network.named_parameters())
+        layers = _names(fisher, "product") + _names(fisher, "g_root")
+        anchored = _names(fisher, "diagonal") + [name for layer in layers for name in _factor_names(layer)]
+        self.anchor = {name: parameters[name].detach().clone() for name in anchored}
+        for name in _names(fisher, "diagonal"):
+            fisher[f"{name}/diagonal"] = pad_to(fisher[f"{name}/diagonal"], parameters[name].shape)
+        self.fisher = fisher
+
+    def penalty(self, network: nn.Module) -> Tensor | None:
+        """½·(θ − θ*)ᵀ·F·(θ − θ*), or None while there is nothing to protect."""
+        terms = []
+        for key, value in self.fisher.items():
+            name, _, kind = key.rpartition("/")
+            if kind == "diagonal":
+                parameter = network.get_parameter(name)
+                if parameter.requires_grad:  # a frozen head is still at its anchor
+                    terms.append(penalties.diagonal_penalty(parameter, self.anchor[name], value))
+            elif kind == "product":
+                terms.append(penalties.product_penalty(*self._change(network, name), value))
+            elif kind == "g_root":
+                g, x = self._covariance(name, "g"), self._covariance(name, "x")
+                terms.append(penalties.kronecker_penalty(*self._change(network, name), g, x))
+        return torch.stack(terms).sum() / 2 if terms else None
+
+    def _change(self, network: nn.Module, name: str) -> tuple[Tensor, Tensor]:
+        layer = network.get_submodule(name)
+        assert isinstance(layer, LoRALayer)
+        return penalties.change_factors(layer, *(self.anchor[factor] for factor in _factor_names(name)))
+
+    def _covariance(self, name: str, side: str) -> Covariance:
+        return Covariance(self.fisher[f"{name}/{side}_root"], self.fisher[f"{name}/{side}_rest"])
+
+    def _kronecker_update(
+        self, name: str, sums: Mapping[str, Tensor], gamma: float, directions: int
+    ) -> dict[str, Tensor]:
+        """G ← γ·G + G′, while X is the mean of the tasks' X′ under the same discount.
+
+        Summing both would make the penalty grow with the square of the number of tasks.
+        """
+        stored = f"{name}/g_root" in self.fisher
+        weight = gamma * float(self.fisher[f"{name}/x_weight"]) if stored else 0.0
+        if sums.get(f"{name}/tokens", 0) > 0:
+            g, x = (
+                from_sketch(
+                    sums[f"{name}/{side}_sketch"] / n, sums[f"{name}/{side}_diagonal"] / n, directions
+                )
+                for side, n in (("g", sums["examples"]), ("x", sums[f"{name}/tokens"]))
+            )
+            if stored:
+                g = combine(self._covariance(name, "g"), gamma, g, 1, directions)
+                x = combine(
+                    self._covariance(name, "x"), weight / (weight + 1), x, 1 / (weight + 1), directions
+                )
+            weight += 1
+        elif stored:  # this task never used the layer
+            g, x = self._covariance(name, "g"), self._covariance(name, "x")
+            g = Covariance(gamma**0.5 * g.root, gamma * g.rest)
+        else:
+            return {}
+        parts = {"g_root": g.root, "g_rest": g.rest, "x_root": x.root, "x_rest": x.rest}
+        return {f"{name}/{kind}": t for kind, t in (parts | {"x_weight": g.rest.new_tensor(weight)}).items()}
+
+
+def _names(tensors: Mapping[str, Tensor], kind: str) -> list[str]:
+    return [key.removesuffix(f"/{kind}") for key in tensors if key.endswith(f"/{kind}")]
+
+
+def _factor_names(layer: str) -> tuple[str, str]:
+    return f"{layer}.lora_A".lstrip("."), f"{layer}.lora_B".lstrip(".")

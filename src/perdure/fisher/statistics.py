@@ -1,0 +1,122 @@
+"""Sums of per-example statistics over a batch, and their discounted average over many batches.
+
+Statistics are a flat dict of tensors, keyed "<parameter or layer name>/<kind>":
+
+    diagonal                 Σ (∂ℓ/∂θ)², for one parameter
+    product                  Σ (∂ℓ/∂W)², [out, in], for one LoRA layer's whole weight
+    x_sketch, x_diagonal     Σ x·xᵀ over the layer's real tokens (see `covariance.sketch`), and `tokens`
+    g_sketch, g_diagonal     Σ g·gᵀ likewise
+
+with the number of examples under "examples". All are sums, so batches and ranks simply add.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from perdure.fisher.covariance import sketch
+from perdure.fisher.signals import LayerSignals, Likelihoods, catch_signals
+from perdure.lora.layer import LoRALayer, is_linear, is_transposed
+
+SPACES = ("kronecker", "product", "factors")
+_CHUNK_ELEMENTS = 2**24  # per-example gradients are formed this many numbers at a time
+
+Statistics = dict[str, Tensor]
+
+
+def measure(network: nn.Module, likelihoods: Callable[[], Likelihoods], space: str) -> Statistics:
+    """The statistics of one batch for every trainable parameter of `network`.
+
+    LoRA layers are measured in `space`; every other parameter gets its diagonal Fisher.
+    """
+    layers, others = _coverage(network)
+    signals = catch_signals(network, likelihoods, layers, others)
+    sums = {f"{name}/diagonal": value for name, value in signals.squared_gradients.items()}
+    with torch.no_grad():
+        for name, layer in layers.items():
+            caught = signals.layers.get(name) or _silence(layer)
+            found = _lora(layer, caught, space) if isinstance(layer, LoRALayer) else _linear(layer, caught)
+            sums.update({(name + key).lstrip("."): value for key, value in found.items()})
+    sums["examples"] = next(iter(sums.values())).new_tensor(signals.examples)
+    return sums
+
+
+def add(total: Mapping[str, Tensor], batch: Mapping[str, Tensor], discount: float = 1.0) -> Statistics:
+    """discount·total + batch. A tensor that has grown since `total` keeps its history in its leading block."""
+    result = {key: discount * value for key, value in total.items()}
+    for key, value in batch.items():
+        result[key] = value + pad_to(result[key], value.shape) if key in result else value
+    return result
+
+
+def pad_to(tensor: Tensor, shape: torch.Size) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=True)
+    return F.pad(tensor, [pad for old, new in sizes for pad in (0, new - old)])
+
+
+def _coverage(network: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Parameter]]:
+    """Split the trainable parameters into the layers that hooks can serve, and the rest."""
+    owners = Counter(id(p) for module in network.modules() for p in module.parameters(recurse=False))
+    layers: dict[str, nn.Module] = {}
+    served: set[int] = set()
+    for name, module in network.named_modules():
+        own = [id(p) for p in module.parameters(recurse=False) if p.requires_grad]
+        if own and (isinstance(module, LoRALayer) or is_linear(module)) and all(owners[p] == 1 for p in own):
+            layers[name] = module
+            served.update(own)
+    others = {name: p for name, p in network.named_parameters() if p.requires_grad and id(p) not in served}
+    return layers, others
+
+
+def _silence(layer: nn.Module) -> LayerSignals:
+    """The signals of a layer that the batch did not reach. Every rank must report the same keys."""
+    if isinstance(layer, LoRALayer):
+        like, (outputs, inputs) = layer.lora_A, (layer.out_features, layer.in_features)
+    else:
+        like = layer.get_parameter("weight")
+        outputs, inputs = like.T.shape if is_transposed(layer) else like.shape
+    return LayerSignals(like.new_zeros(1, 1, inputs), like.new_zeros(1, 1, outputs), like.new_zeros(()))
+
+
+def _squared_gradient(g: Tensor, x: Tensor) -> Tensor:
+    """Σₙ (Σₜ gₙₜ·xₙₜᵀ)², for g [n, t, out] and x [n, t, in]: each example's gradient, squared, then summed."""
+    if g.shape[1] == 1:
+        return g[:, 0].square().T @ x[:, 0].square()
+    total = g.new_zeros(g.shape[2], x.shape[2])
+    size = max(1, _CHUNK_ELEMENTS // total.numel())
+    for g_chunk, x_chunk in zip(g.split(size), x.split(size), strict=True):
+        total += (g_chunk.mT @ x_chunk).square().sum(0)
+    return total
+
+
+def _linear(layer: nn.Module, signals: LayerSignals) -> Statistics:
+    x, g = signals.x, signals.g
+    trainable = {name for name, p in layer.named_parameters() if p.requires_grad}
+    sums = {}
+    if "weight" in trainable:
+        sums[".weight/diagonal"] = (
+            _squared_gradient(x, g) if is_transposed(layer) else _squared_gradient(g, x)
+        )
+    if "bias" in trainable:
+        sums[".bias/diagonal"] = g.sum(1).square().sum(0)
+    return sums
+
+
+def _lora(layer: LoRALayer, signals: LayerSignals, space: str) -> Statistics:
+    x, g = signals.x, signals.g
+    if space == "factors":
+        return {
+            ".lora_A/diagonal": _squared_gradient(layer.scale * (g @ layer.lora_B), x),
+            ".lora_B/diagonal": _squared_gradient(g, layer.scale * (x @ layer.lora_A.T)),
+        }
+    if space == "product":
+        return {"/product": _squared_gradient(g, x)}
+    sums = {"/tokens": signals.tokens}
+    sums["/x_sketch"], sums["/x_diagonal"] = sketch(x.flatten(0, 1))
+    sums["/g_sketch"], sums["/g_diagonal"] = sketch(g.flatten(0, 1))
+    return sums

@@ -1,0 +1,79 @@
+"""Choosing a model's layers and wrapping them in LoRA."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from perdure.errors import InputError, suggest
+from perdure.lora.layer import LoRALayer, check_settings, is_linear
+
+# What a glob over module paths never holds. "layer.1.*" stays a glob, so it cannot match layer.10.
+_REGEX = re.compile(r"^\.\*|[\\(|^$+]")
+
+
+def inject(
+    model: nn.Module,
+    targets: str | Sequence[str],
+    rank: int = 8,
+    alpha: float = 16.0,
+    dropout: float = 0.0,
+    rslora: bool = False,
+) -> dict[str, LoRALayer]:
+    """Freeze `model` and wrap the linear layers that `targets` select. Returns the new layers by path.
+
+    A target is the end of a module path (`query`, `self.query`), a glob for it (`layer.[45].*.query`), or a
+    regular expression for the whole path (`.*\\.(query|value)`). Each target must select something.
+    """
+    check_settings(rank, alpha, dropout)
+    if lora_layers(model):
+        raise InputError("This model already has LoRA layers. Name all targets in one call.")
+    targets = [targets] if isinstance(targets, str) else list(targets)
+    if not targets:
+        raise InputError("adapter.targets is empty. Name at least one linear layer, or leave it unset.")
+    paths = [path for path, module in model.named_modules() if path and is_linear(module)]
+    chosen = {path for target in targets for path in _select(target, paths)}
+    model.requires_grad_(False)
+    for path in paths:
+        if path in chosen:
+            model.set_submodule(path, LoRALayer(model.get_submodule(path), rank, alpha, dropout, rslora))
+    return lora_layers(model)
+
+
+def _select(target: str, paths: list[str]) -> list[str]:
+    if _REGEX.search(target):
+        try:
+            found = list(filter(re.compile(target).fullmatch, paths))
+        except re.error as error:
+            raise InputError(f"adapter.targets: '{target}' is not a regular expression: {error}.") from None
+    else:
+        found = [p for p in paths if fnmatch.fnmatchcase(p, target) or fnmatch.fnmatchcase(p, f"*.{target}")]
+    if not found:
+        ends = {p if p.rpartition(".")[2].isdigit() or "." in target else p.rpartition(".")[2] for p in paths}
+        raise InputError(f"adapter.targets: '{target}' matches no linear layer. {suggest(target, ends)}")
+    return found
+
+
+def lora_layers(model: nn.Module) -> dict[str, LoRALayer]:
+    return {path: module for path, module in model.named_modules() if isinstance(module, LoRALayer)}
+
+
+@dataclass(frozen=True)
+class ParameterCounts:
+    trainable: int
+    total: int
+
+    @property
+    def ratio(self) -> float:
+        """The share of all parameters that trains."""
+        return self.trainable / self.total
+
+
+def count_parameters(model: nn.Module) -> ParameterCounts:
+    parameters = list(model.parameters())
+    return ParameterCounts(
+        trainable=sum(p.numel() for p in parameters if p.requires_grad),
+        total=sum(p.numel() for p in parameters),
+    )

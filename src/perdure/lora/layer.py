@@ -1,0 +1,147 @@
+"""The LoRA layer (Hu et al. 2021): y = base(x) + s·B·A·x."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from perdure.errors import InputError, check_range
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether this is GPT-2's Conv1D, a linear layer that stores its weight as [in, out]."""
+    # Matched by name, so that this package does not import transformers.
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def check_settings(rank: int, alpha: float, dropout: float) -> None:
+    check_range("adapter.rank", rank, at_least=1)
+    check_range("adapter.alpha", alpha, above=0)
+    check_range("adapter.dropout", dropout, at_least=0, below=1)
+
+
+class LoRALayer(nn.Module):
+    """A frozen linear layer plus a trainable update s·B·A, with A [rank, in] and B [out, rank].
+
+    The scale s is alpha/rank, or alpha/√rank with `rslora` (Kalajdzievski 2023). B starts at zero, so the
+    layer starts equal to its base. A and B are float32 when the base has less precision than that.
+    """
+
+    _unmerged: Tensor | None
+
+    def __init__(
+        self, base: nn.Module, rank: int = 8, alpha: float = 16.0, dropout: float = 0.0, rslora: bool = False
+    ) -> None:
+        super().__init__()
+        if not is_linear(base):
+            raise InputError(f"LoRA adapts nn.Linear and GPT-2's Conv1D, not {type(base).__name__}.")
+        check_settings(rank, alpha, dropout)
+        self.base = base.requires_grad_(False)
+        self.transposed = is_transposed(base)
+        self.out_features, self.in_features = self._stored(self._base_weight).shape
+        self.scale = alpha / (math.sqrt(rank) if rslora else rank)
+        self.dropout = dropout
+        like = self._base_weight.new_empty(
+            0, dtype=torch.promote_types(self._base_weight.dtype, torch.float32)
+        )
+        self.lora_A = nn.Parameter(self._random_rows(rank).to(like))
+        self.lora_B = nn.Parameter(like.new_zeros(self.out_features, rank))
+        self.register_buffer("_unmerged", None, persistent=False)
+        self.train(base.training)
+
+    @property
+    def rank(self) -> int:
+        return self.lora_A.shape[0]
+
+    @property
+    def merged(self) -> bool:
+        return self._unmerged is not None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.base(x)
+        if self.merged:
+            return y
+        x = F.dropout(x.to(self.lora_A.dtype), self.dropout, self.training)
+        return y + F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B).to(y.dtype)
+
+    def delta_weight(self) -> Tensor:
+        """s·B·A, as [out, in]."""
+        return self.scale * (self.lora_B @ self.lora_A)
+
+    def effective_weight(self) -> Tensor:
+        """The base weight plus the update, in the base's own layout and dtype."""
+        if self.merged:
+            return self._base_weight
+        return (self._base_weight + self._stored(self.delta_weight())).to(self._base_weight.dtype)
+
+    # Some models read a projection's tensors instead of calling it. They must see the adapted ones.
+    @property
+    def weight(self) -> Tensor:
+        return self.effective_weight()
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(self.base, "bias", None)
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        """Fold the update into the base weight, for inference at the base's cost."""
+        if not self.merged:
+            weight = self.effective_weight()
+            self._unmerged = self._base_weight.clone()
+            self._base_weight.copy_(weight)
+
+    @torch.no_grad()
+    def unmerge(self) -> None:
+        """Put the base weight back from a copy: subtracting the update would drift in low precision."""
+        if self._unmerged is not None:
+            self._base_weight.copy_(self._unmerged)
+            self._unmerged = None
+
+    def set_A(self, value: Tensor) -> None:
+        self._set("A", self.lora_A, value)
+
+    def set_B(self, value: Tensor) -> None:
+        self._set("B", self.lora_B, value)
+
+    @torch.no_grad()
+    def grow(self, extra: int) -> None:
+        """Add `extra` ranks, keeping the output: random rows in A, zero columns in B, the same scale.
+
+        A and B become new parameters, so an optimiser that holds the old ones must be rebuilt.
+        """
+        check_range("extra", extra, at_least=1)
+        a, b = self.lora_A, self.lora_B
+        self.lora_A = nn.Parameter(torch.cat([a, self._random_rows(extra).to(a)]), a.requires_grad)
+        self.lora_B = nn.Parameter(F.pad(b, (0, extra)), b.requires_grad)
+
+    def extra_repr(self) -> str:
+        return f"rank={self.rank}, scale={self.scale:g}, dropout={self.dropout:g}, merged={self.merged}"
+
+    @property
+    def _base_weight(self) -> Tensor:
+        return self.base.get_parameter("weight")
+
+    def _stored(self, weight: Tensor) -> Tensor:
+        """Convert between [out, in] and the layout that the base stores."""
+        return weight.T if self.transposed else weight
+
+    def _random_rows(self, rows: int) -> Tensor:
+        # nn.Linear's own range. Drawn on the CPU, so that a seed gives the same rows on any device.
+        bound = 1 / math.sqrt(self.in_features)
+        return torch.empty(rows, self.in_features, device="cpu").uniform_(-bound, bound)
+
+    @torch.no_grad()
+    def _set(self, name: str, factor: nn.Parameter, value: Tensor) -> None:
+        if value.shape != factor.shape:
+            raise InputError(f"LoRA factor {name} has shape {list(factor.shape)}, not {list(value.shape)}.")
+        was_merged = self.merged
+        self.unmerge()
+        factor.copy_(value)
+        if was_merged:
+            self.merge()

@@ -1,0 +1,32 @@
+"""Random streams addressed by name.
+
+Every use of randomness (a permutation, a head's first weights, the dropout of one batch) gets a seed that
+is a hash of the run's seed and of that use's address. No stream depends on how much was drawn before it,
+so a resumed run needs only its position, and changing one setting does not reshuffle everything else.
+"""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive(seed: int, *address: str | int) -> int:
+    text = "/".join(map(str, (seed, *address)))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest(), "little")
+
+
+def numpy_stream(seed: int, *address: str | int) -> np.random.Generator:
+    return np.random.default_rng(derive(seed, *address))
+
+
+def reseed(seed: int, *address: str | int) -> None:
+    """Point the global generators of PyTorch, NumPy and Python at an address."""
+    value = derive(seed, *address)
+    # torch.manual_seed would queue a call for every uninitialised backend, on every step.
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(value)
+    np.random.seed(value)
+    random.seed(value)
