@@ -1,0 +1,1 @@
+"""Backbones and their heads, in plain PyTorch."""

@@ -1,0 +1,64 @@
+"""`model=mlp`: a multilayer perceptron on rows of numbers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from perdure.errors import InputError, check_range
+from perdure.models.network import DataShape, Model, Network, Pretraining
+
+
+class Perceptron(nn.Module):
+    def __init__(self, sizes: list[int], ends_in_output: bool) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(sizes))
+        self.ends_in_output = ends_in_output
+
+    def forward(self, x: Tensor) -> Tensor:
+        for index, layer in enumerate(self.layers, start=1):
+            x = layer(x)
+            if index < len(self.layers) or not self.ends_in_output:
+                x = x.relu()
+        return x
+
+
+class MLPNetwork(Network):
+    def __init__(self, sizes: list[int], has_output: bool) -> None:
+        super().__init__(Perceptron(sizes, has_output), sizes[-1])
+        self.has_output = has_output
+
+    def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self.backbone(inputs["x"])
+
+    def default_targets(self) -> list[str]:
+        return ["layers.*"]
+
+
+@dataclass
+class MLP(Model):
+    hidden: list[int] = field(default_factory=lambda: [256, 256])
+    pretrain_steps: int = 0
+    pretrain_lr: float = 1e-3
+    pretrain_batch_size: int = 64
+
+    def __post_init__(self) -> None:
+        for width in self.hidden:
+            check_range("model.hidden", width, at_least=1)
+        check_range("model.pretrain_steps", self.pretrain_steps, at_least=0)
+        check_range("model.pretrain_lr", self.pretrain_lr, above=0)
+        check_range("model.pretrain_batch_size", self.pretrain_batch_size, at_least=1)
+
+    def build(self, shape: DataShape, weights: bool = True) -> Network:
+        if shape.features is None:
+            raise InputError("model=mlp reads rows of numbers, but this benchmark holds text. Use model=hf.")
+        output = [] if shape.shared_outputs is None else [shape.shared_outputs]
+        if not self.hidden and not output:
+            raise InputError("model.hidden=[] leaves no layer under the heads. Give at least one width.")
+        return MLPNetwork([shape.features, *self.hidden, *output], has_output=bool(output))
+
+    def pretraining(self) -> Pretraining | None:
+        if not self.pretrain_steps:
+            return None
+        return Pretraining(self.pretrain_steps, self.pretrain_lr, self.pretrain_batch_size)

@@ -1,0 +1,93 @@
+"""Writing files so that a reader, or a crash, meets the old content or the new and never a part of either."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from perdure.errors import InputError, RunError
+
+
+def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None = None) -> None:
+    """Replace `path`. With `keep_old_as` the old file moves there, once the new one is whole on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write(partial, content)
+        if keep_old_as is not None and path.exists():
+            path.replace(keep_old_as)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise cannot_write(path, error) from None
+
+
+def write_folder(path: Path, files: Mapping[str, bytes | str]) -> None:
+    """Replace a folder of files. It is whole or absent at any moment."""
+    partial, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
+    try:
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir(parents=True)
+        for name, content in files.items():
+            _write(partial / name, content)
+        if path.exists():
+            path.replace(old)
+        partial.replace(path)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    finally:
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def cannot_write(path: Path, error: OSError) -> RunError:
+    return RunError(
+        f"{path} could not be written: {error.strerror or error}. What was saved before is whole: "
+        "mend the cause, then continue with `perdure resume`."
+    )
+
+
+def _write(path: Path, content: bytes | str) -> None:
+    with path.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def to_json(value: Any) -> str:
+    """Indented, but with each list of plain numbers on one line, so that a matrix looks like one."""
+    text = json.dumps(value, indent=2, allow_nan=False)
+    # A raw line break cannot occur inside a JSON string, so this matches only real lists.
+    return (
+        re.sub(r"\[\n((?:[\s,\d.eE+-]|null)+)\]", lambda match: f"[{' '.join(match[1].split())}]", text)
+        + "\n"
+    )
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON file whose `format` this release understands."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None
+    check_format(path, content, newest)
+    return content
+
+
+def check_format(path: Path, content: Any, newest: int) -> None:
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format version, so perdure did not write it.")
+    if version > newest:
+        raise InputError(
+            f"{path} has format {version}, and this perdure reads up to {newest}. Upgrade perdure."
+        )
+
+
+def safe_name(name: str) -> str:
+    """A user's text as one harmless path component."""
+    return re.sub(r"[^\w.=,+-]+", "_", name).strip(".").encode()[:120].decode(errors="ignore") or "_"

@@ -1,0 +1,50 @@
+"""The summary metrics of a score matrix (Lopez-Paz and Ranzato 2017; Chaudhry et al. 2018)."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+Score = float | None
+
+
+def summarise(
+    matrix: Sequence[Sequence[Score]], untrained: Sequence[Score], higher_is_better: bool = True
+) -> dict[str, Score]:
+    """With a(i, j) the score on task j after task i, and T the last row:
+
+        average            mean of a(T, j)
+        learning           mean of a(j, j)
+        forgetting         mean over j < T of max over j ≤ k < T of a(k, j) − a(T, j)
+        backward_transfer  mean over j < T of a(T, j) − a(j, j)
+        forward_transfer   mean over j > 1 of a(j − 1, j) − untrained(j)
+
+    For a loss the differences change sign, so positive forgetting is always bad and positive transfer good.
+    A metric is None unless all of its inputs are there: a mean over some of the tasks would pass for the whole.
+    """
+    sign = 1 if higher_is_better else -1
+    tasks = len(untrained)
+    a = [*matrix, *[[None] * tasks] * (tasks - len(matrix))]
+    last = tasks - 1
+
+    def gain(after: Score, before: Score) -> Score:
+        return None if after is None or before is None else sign * (after - before)
+
+    def forgetting(j: int) -> Score:
+        drops = _complete([gain(a[k][j], a[last][j]) for k in range(j, last)])
+        return None if drops is None else max(drops)
+
+    terms = {
+        "average": list(a[last]),
+        "learning": [a[j][j] for j in range(tasks)],
+        "forgetting": [forgetting(j) for j in range(last)],
+        "backward_transfer": [gain(a[last][j], a[j][j]) for j in range(last)],
+        "forward_transfer": [gain(a[j - 1][j], untrained[j]) for j in range(1, tasks)],
+    }
+    return {name: fmean(known) if (known := _complete(values)) else None for name, values in terms.items()}
+
+
+def _complete(values: Sequence[Score]) -> list[float] | None:
+    known = [value for value in values if value is not None]
+    return known if len(known) == len(values) else None
+
+
+METRICS = tuple(summarise([], [None]))

@@ -1,0 +1,68 @@
+"""A run's result as plain text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from perdure.results.metrics import Score
+
+
+def number(value: Score) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3f}".replace("-0.000", "0.000")
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Aligned columns: the first `left` to the left, the others to the right. Nothing is wrapped or cut."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        for row in rows
+    ]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def score_rows(result: Mapping[str, Any]) -> list[tuple[str, list[Score]]]:
+    """The test matrix with a title for each row, led by the untrained scores if there are any."""
+    rows = [(f"{i + 1} {result['tasks'][i]}", row) for i, row in enumerate(result["matrix"])]
+    scored = any(score is not None for score in result["untrained"])
+    return [("untrained", result["untrained"]), *rows] if scored else rows
+
+
+def metric_rows(result: Mapping[str, Any]) -> list[list[str]]:
+    validation = result["validation"]["metrics"]
+    return [
+        [name.replace("_", " "), number(v), number(validation[name])] for name, v in result["metrics"].items()
+    ]
+
+
+def facts(result: Mapping[str, Any]) -> list[str]:
+    steps, parameters = result["steps"], result["parameters"]
+    lines = [f"Steps: {steps['taken']:,} taken, {steps['clipped']:,} clipped, {steps['skipped']:,} skipped."]
+    if parameters:
+        lines.append(
+            f"Parameters: {parameters['trainable']:,} trained of {parameters['total']:,} "
+            f"({parameters['ratio']:.2%})."
+        )
+    if result["growth"]:
+        places = ", ".join(f"{event['step']} ({event['task']})" for event in result["growth"])
+        lines.append(f"Growth at step {places}.")
+    return [*lines, f"Time: {result['seconds']['total']:.1f} s."]
+
+
+def describe(result: Mapping[str, Any]) -> str:
+    header = ["after", *(str(j + 1) for j in range(len(result["tasks"])))]
+    matrix = [[title, *map(number, row)] for title, row in score_rows(result)]
+    return "\n\n".join(
+        [
+            f"Test {result['metric']} on each task (columns) after training each task (rows)",
+            table([header, *matrix]),
+            table([["", "test", "validation"], *metric_rows(result)]),
+            "\n".join(facts(result)),
+        ]
+    )
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"

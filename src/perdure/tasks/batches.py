@@ -1,0 +1,68 @@
+"""Which rows make up each step, and how a step is divided among ranks and accumulated batches."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from perdure.seeding import numpy_stream
+from perdure.tasks.rows import Encoded
+from perdure.tasks.sequence import Batch, TaskView
+
+# Rows are sorted by length within pools of this many steps: larger pools pad less and shuffle less.
+_POOL_STEPS = 32
+
+
+class StepPlan:
+    """The rows of every step, as a function of the seed and the step's number alone.
+
+    So the data cursor is one integer, and neither the device count nor accumulation changes what a step sees.
+    Each epoch uses every row once; its last rows make a smaller step.
+    """
+
+    def __init__(self, rows: Encoded, step_size: int, seed: int) -> None:
+        self._count = len(rows)
+        self._lengths = rows.lengths()
+        self._step_size = step_size
+        self._seed = seed
+        self._epoch: tuple[int, list[np.ndarray]] = (-1, [])
+        self.steps_per_epoch = math.ceil(len(rows) / step_size)
+
+    def indices(self, step: int) -> np.ndarray:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch[0]:
+            self._epoch = (epoch, self._shuffle(epoch))
+        return self._epoch[1][position]
+
+    def _shuffle(self, epoch: int) -> list[np.ndarray]:
+        random = numpy_stream(self._seed, "epoch", epoch)
+        order = random.permutation(self._count)
+        if self._lengths is None:
+            return _cut(order, self._step_size)
+        pools = _cut(order, self._step_size * _POOL_STEPS)
+        order = np.concatenate([pool[np.argsort(-self._lengths[pool], kind="stable")] for pool in pools])
+        steps = _cut(order, self._step_size)
+        return [steps[i] for i in random.permutation(len(steps))]
+
+
+def step_batches(
+    view: TaskView, indices: np.ndarray, accumulate: int, rank: int, ranks: int
+) -> Iterator[Batch]:
+    """This rank's `accumulate` batches of a step."""
+    parts = np.array_split(indices, accumulate * ranks)
+    for part, rows in list(enumerate(parts))[rank::ranks]:
+        batch = view.batch("train", rows if len(rows) else indices[:1])
+        yield replace(batch, examples=len(rows), weight=len(rows) * len(parts) / len(indices), part=part)
+
+
+def scoring_batches(view: TaskView, split: str, size: int, rank: int, ranks: int) -> Iterator[Batch]:
+    """This rank's share of a split. Over all ranks every row comes exactly once."""
+    rows = view.task.splits[split]
+    lengths = rows.lengths()
+    order = np.arange(len(rows)) if lengths is None else np.argsort(-lengths, kind="stable")
+    return (view.batch(split, part) for part in _cut(order, size)[rank::ranks])
+
+
+def _cut(order: np.ndarray, size: int) -> list[np.ndarray]:
+    return [order[start : start + size] for start in range(0, len(order), size)]

@@ -1,0 +1,134 @@
+"""The `benchmark` config group: a source of tasks, and the ordering and sampling that all sources share."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from perdure.errors import InputError, check_choice, check_range, suggest
+from perdure.seeding import numpy_stream
+from perdure.tasks.objectives import Classification, Objective
+from perdure.tasks.rows import Rows, TextRows, fingerprint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class TaskData:
+    """One task, as a benchmark provides it."""
+
+    name: str
+    labels: list[str]  # class names, or for regression the names of the outputs
+    train: Rows
+    test: Rows
+    validation: Rows | None = None  # carved from `train` when there is none
+    objective: Objective = field(default_factory=Classification)
+    fingerprint: str = ""  # of the data before sampling; left empty, it is a hash of these rows
+
+
+@dataclass
+class Benchmark(ABC):
+    scenario: str = "task"
+    train_logits: str = "seen"
+    n_tasks: int | None = None
+    order: list[str] | None = None
+    max_train_rows: int | None = None
+    max_test_rows: int | None = None
+    validation_fraction: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("benchmark.scenario", self.scenario, ("task", "domain", "class"))
+        check_choice("benchmark.train_logits", self.train_logits, ("seen", "current"))
+        check_range("benchmark.n_tasks", self.n_tasks, at_least=1)
+        check_range("benchmark.max_train_rows", self.max_train_rows, at_least=1)
+        check_range("benchmark.max_test_rows", self.max_test_rows, at_least=1)
+        check_range("benchmark.validation_fraction", self.validation_fraction, above=0, below=1)
+        if self.order is not None and (not self.order or len(set(self.order)) < len(self.order)):
+            raise InputError(f"benchmark.order={self.order} must name at least one task, and none twice.")
+
+    @abstractmethod
+    def task_names(self, data_dir: Path | None) -> list[str]:
+        """Every task on offer, in the default order."""
+
+    @abstractmethod
+    def read(self, name: str, data_dir: Path | None) -> TaskData: ...
+
+    def pretraining(self) -> TaskData | None:
+        """Data for a model that trains its own base before the first task, if the benchmark has any."""
+        return None
+
+    def tasks(self, data_dir: Path | None) -> list[TaskData]:
+        """The chosen tasks in order, each with validation rows and cut to the row limits."""
+        return [self.split(self.read(name, data_dir)) for name in self._chosen(self.task_names(data_dir))]
+
+    def split(self, task: TaskData, stream: str | None = None) -> TaskData:
+        """Carve and sample. Tasks that are views of the same rows share a `stream`, and so their split."""
+        random = numpy_stream(self.seed, "split", stream or task.name)
+        train, validation = task.train, task.validation
+        if len(train) < 2:
+            raise InputError(f"Task '{task.name}' has {len(train)} training rows. It needs at least 2.")
+        _warn_of_overlap(task)
+        if validation is None:
+            order = _balanced_order(train, random)
+            held_out = min(max(1, round(len(train) * self.validation_fraction)), len(train) - 1)
+            validation, train = (
+                train.select(np.sort(part)) for part in (order[-held_out:], order[:-held_out])
+            )
+
+        def limited(rows: Rows, limit: int | None, split: str) -> Rows:
+            if limit is None or limit >= len(rows):
+                return rows
+            order = _balanced_order(rows, numpy_stream(self.seed, split, stream or task.name))
+            return rows.select(np.sort(order[:limit]))
+
+        return TaskData(
+            task.name,
+            task.labels,
+            train=limited(train, self.max_train_rows, "train"),
+            test=limited(task.test, self.max_test_rows, "test"),
+            validation=limited(validation, self.max_test_rows, "validation"),
+            objective=task.objective,
+            fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
+        )
+
+    def _chosen(self, names: list[str]) -> list[str]:
+        for name in self.order or ():
+            if name not in names:
+                raise InputError(
+                    f"benchmark.order names '{name}', which is not a task. {suggest(name, names)}"
+                )
+        names = self.order or names
+        if self.n_tasks is not None and self.n_tasks > len(names):
+            raise InputError(f"benchmark.n_tasks={self.n_tasks}, but there are only {len(names)} tasks.")
+        return names[: self.n_tasks]
+
+
+def _balanced_order(rows: Rows, random: np.random.Generator) -> np.ndarray:
+    """A shuffle in which any first or last part holds the classes in about their true proportions.
+
+    One row of every class comes first, so that no class is carved or sampled out of the training rows.
+    """
+    order = random.permutation(len(rows))
+    if rows.targets.is_floating_point():
+        return order
+    classes = rows.targets.numpy()[order]
+    counts = np.bincount(classes)
+    place_in_class = np.empty(len(order))
+    place_in_class[np.argsort(classes, kind="stable")] = np.concatenate([np.arange(n) for n in counts])
+    share = (place_in_class + random.random(len(counts))[classes]) / counts[classes]
+    return order[np.argsort(np.where(place_in_class == 0, -1, share), kind="stable")]
+
+
+def _warn_of_overlap(task: TaskData) -> None:
+    if isinstance(task.train, TextRows) and isinstance(task.test, TextRows):
+        unseen = Counter(task.test.texts())
+        shared = sum(unseen.pop(text, 0) for text in task.train.texts())
+        if shared:
+            log.warning(
+                "Task '%s': %d of its %d test rows are also training rows, which inflates its score.",
+                *(task.name, shared, len(task.test)),
+            )
