@@ -1,0 +1,7 @@
+# Train a low-rank update to some linear layers of a frozen model.
+_target_: perdure.lora.config.LoRA
+rank: 8
+alpha: 16.0
+dropout: 0.0
+rslora: false  # scale by alpha/√rank instead of alpha/rank
+targets: null  # names, globs or regular expressions; unset, attention's q, k and v, or all layers of an MLP

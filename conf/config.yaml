@@ -1,0 +1,71 @@
+defaults:
+  - _self_
+  - benchmark: digits
+  - model: hf
+  - adapter: lora
+  - method: ewc_pp
+  - growth: none
+  - guard: standard
+  - optimizer: adamw
+  - schedule: cosine
+  - experiment: digits
+  - sweep: null
+  - override hydra/launcher: local
+  - override hydra/sweeper: grid
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+out: null        # the output folder; unset, a new one under results/runs/
+data_dir: null   # local copies of benchmark data; unset, data comes from the hub
+init_from: null  # a finished run to continue with further tasks
+
+train:
+  epochs: 3
+  steps_per_task: null   # when set, it replaces epochs
+  batch_size: 16         # over all devices together
+  accumulate: 1          # batches in one step
+  eval_batch_size: 64
+  validate_every: null   # steps; unset, once an epoch
+  restore_best: false    # end each task on its best weights, not its last
+  keep_optimizer: false  # carry the optimiser's moments from task to task
+
+trainer:
+  accelerator: auto   # auto, cpu or gpu
+  devices: 1          # on each node
+  num_nodes: 1
+  precision: 32-true  # or bf16-mixed, or bf16-true, which also stores the frozen base in bf16
+
+checkpoint:
+  every_n_steps: null  # when set, it replaces every_seconds
+  every_seconds: 300.0
+
+# What the methods look their own settings up in. An experiment overlays this table and never sets
+# method.strength, which would mistune whichever other method the command line chose.
+tuned:
+  space: kronecker
+  ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 2000.0}
+
+hydra:
+  # perdure makes the output folder itself, once it knows that the input is good.
+  run: {dir: .}
+  sweep: {dir: ., subdir: .}
+  output_subdir: null
+  job: {name: perdure, chdir: false}
+  help:
+    app_name: perdure run
+    template: |
+      usage: perdure run [-m] [--config-dir DIR] [--cfg job [--resolve]] [KEY=VALUE ...]
+
+      Train one model through a sequence of tasks and measure what it forgets.
+
+        perdure run experiment=digits method=finetune seed=1 out=runs/first
+        perdure run -m method=finetune,ewc_pp seed=0,1,2
+
+      == Groups (GROUP=OPTION; `perdure list` describes them) ==
+
+      $APP_CONFIG_GROUPS
+      == Settings (KEY=VALUE) ==
+
+      $CONFIG
+      --hydra-help lists Hydra's own flags.

@@ -1,0 +1,2 @@
+# The model keeps its size.
+_target_: perdure.growth.callback.NoGrowth

@@ -1,0 +1,2 @@
+# Take every step as it comes.
+_target_: perdure.training.guard_callback.NoGuard

@@ -1,0 +1,5 @@
+# A smooth decay, by gamma over every so many steps.
+defaults: [_common, _self_]
+_target_: perdure.training.schedules.Exponential
+gamma: 0.99
+every: 100

@@ -1,0 +1,10 @@
+# @package _global_
+# CLINC150's ten domains on MiniLM, with LoRA, EWC++ and a head for each.
+defaults:
+  - override /benchmark: clinc
+  - override /model: hf
+
+optimizer: {lr: 2.0e-3}
+train: {epochs: 2, batch_size: 16}
+tuned:
+  ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 2000.0}

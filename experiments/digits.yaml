@@ -1,0 +1,14 @@
+# @package _global_
+# Five permutations of 8×8 digits: a frozen MLP, LoRA, EWC++ and rank growth. The default; no download.
+defaults:
+  - override /benchmark: digits
+  - override /model: mlp
+  - override /growth: rank
+
+model: {pretrain_steps: 300, pretrain_lr: 3.0e-3}
+adapter: {rank: 4, alpha: 8.0}
+optimizer: {lr: 3.0e-3}
+train: {epochs: 21, batch_size: 64, eval_batch_size: 512}
+growth: {patience: 2, min_delta: 0.05}
+tuned:
+  ewc_pp: {kronecker: 20.0, product: 100.0, factors: 10.0}

@@ -1,0 +1,91 @@
+"""`init_from=RUN`: whatever the command line does not change stays as it was in that run."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from perdure.errors import InputError
+from perdure.results.folder import RunFolder, resume_command
+
+_OF_THE_WEIGHTS = ("model", "adapter", "method")
+_MAY_DIFFER = {
+    "model": {"name"},
+    "adapter": {"dropout"},
+}  # a model may have moved; its fingerprint is checked
+
+
+def earlier_settings(run: str) -> dict[str, Any]:
+    folder = RunFolder(Path(run).expanduser())
+    try:
+        settings = folder.read_config()
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+    if folder.finished_result() is None:
+        raise InputError(f"init_from={run} has not finished. Finish it with `{resume_command(folder.path)}`.")
+    return settings
+
+
+def overrides(
+    given: Mapping[str, Any],
+    option_keys: Callable[[str, str], Collection[str]],
+    options: Callable[[str], Collection[str]],
+) -> list[str]:
+    """The earlier run's settings as overrides. A new experiment or benchmark brings its own training settings."""
+    if given.get("init_from") is None:
+        return []
+    earlier = earlier_settings(str(given["init_from"]))
+    choices = earlier["choices"]
+    same_setting = all(
+        given.get(group, choices[group]) == choices[group] for group in ("experiment", "benchmark")
+    )
+    lines = []
+    for group, option in choices.items():
+        if given.get(group, option) != option or not (same_setting or group in _OF_THE_WEIGHTS):
+            continue
+        if option not in options(group):
+            raise InputError(f"init_from was run with {group}={option}. Add the --config-dir that holds it.")
+        lines.append(f"{group}={option}")
+        for key, value in earlier.get(group, {}).items():
+            lines.append(
+                f"{'' if key in option_keys(group, option) else '++'}{group}.{key}={_literal(value)}"
+            )
+    plain = {"seed": earlier["seed"], "data_dir": earlier["data_dir"]}
+    if same_setting:
+        plain |= {f"train.{key}": value for key, value in earlier["train"].items()}
+    lines += [f"{key}={_literal(value)}" for key, value in plain.items()]
+    # A stored `_target_` is never taken over: it would run code that the user did not name.
+    return [
+        line for line in lines if "._target_=" not in line and line.partition("=")[0].lstrip("+") not in given
+    ]
+
+
+def add_history(settings: dict[str, Any]) -> None:
+    """Note the benchmarks that the earlier run learned, after checking that its weights fit these settings."""
+    earlier = earlier_settings(settings["init_from"])
+    pairs = [("benchmark", "scenario")]
+    pairs += [(g, key) for g, free in _MAY_DIFFER.items() for key in earlier[g] if key not in free]
+    for group, key in pairs:
+        before, now = earlier[group].get(key), settings[group].get(key)
+        if before != now:
+            raise InputError(
+                f"init_from was trained with {group}.{key}={before}, which cannot change to {now}."
+            )
+    settings["earlier"] = [*earlier.get("earlier", ()), earlier["benchmark"]]
+    for benchmark in settings["earlier"]:
+        target = benchmark["_target_"]
+        if not target.startswith("perdure.") and target != settings["benchmark"]["_target_"]:
+            raise InputError(
+                f"init_from would import {target} to score its tasks. Continue it with that benchmark."
+            )
+
+
+def _literal(value: Any) -> str:
+    """`value` in Hydra's override grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_literal, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{_literal(item)}' for key, item in value.items())}}}"
+    if isinstance(value, str):
+        return "'" + value.replace("'", "\\'") + "'"
+    return json.dumps(value)

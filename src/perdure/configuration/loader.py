@@ -1,0 +1,171 @@
+"""Hydra's config loader, with perdure's rules of precedence and with errors that name the nearest valid key."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from perdure.configuration import inherit
+from perdure.configuration.source import search_path
+from perdure.errors import InputError, suggest
+
+ROOT_CONFIG = "config"
+COMPONENT_GROUPS = ("benchmark", "model", "adapter", "method", "growth", "guard", "optimizer", "schedule")
+
+
+class Loader(ConfigLoaderImpl):
+    """Sweepers, launchers and `--cfg job` all compose through this, and so all see the same config."""
+
+    def __init__(self, config_dir: str | None = None) -> None:
+        setup_globals()
+        super().__init__(search_path(config_dir))
+        self.option_keys = cache(self._option_keys)
+
+    def compose(self, overrides: list[str]) -> DictConfig:
+        return self.load_configuration(ROOT_CONFIG, overrides, RunMode.RUN)
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        parsed = parse_overrides(overrides, self)
+        for override in parsed:
+            if override.is_sweep_override() and run_mode == RunMode.RUN and validate_sweep_overrides:
+                raise InputError(
+                    f"{override.input_line} has several values. Add -m to run each, "
+                    "or write [a,b] for a list or \"'a,b'\" for a text."
+                )
+        given = {override.key_or_group: override for override in parsed}
+        self._check_options(parsed)
+        single = {
+            key: override.value() for key, override in given.items() if not override.is_sweep_override()
+        }
+        implied = self._implied(single, given) if run_mode == RunMode.RUN else []
+        if run_mode == RunMode.MULTIRUN:
+            # The sweep's own config is only read for Hydra's settings. Each job checks the keys that are its own.
+            shared = [
+                o.input_line or ""
+                for o in parsed
+                if o.is_hydra_override() or o.key_or_group in ("sweep", "out")
+            ]
+            config = self._compose(config_name, shared, run_mode)
+            config.hydra.overrides.task = [o.input_line for o in parsed if not o.is_hydra_override()]
+            return config
+        config = self._compose(config_name, [*implied, *overrides], run_mode)
+        self._drop_foreign_keys(config, given)
+        if "train.epochs" in given and "train.steps_per_task" not in given:
+            config.train.steps_per_task = None  # an experiment's own would silently beat the command line
+        return config
+
+    def _implied(self, values: Mapping[str, Any], given: Mapping[str, Override]) -> list[str]:
+        """The overrides that go before the user's: those of `init_from`, and the experiment that fits the benchmark."""
+        implied = inherit.overrides(values, self.option_keys, self.get_group_options)
+        chosen = values.get("benchmark")
+        if (
+            "experiment" not in given
+            and chosen is not None
+            and not any(o.startswith("experiment=") for o in implied)
+        ):
+            implied.append(
+                f"experiment={chosen if chosen in self.get_group_options('experiment') else 'none'}"
+            )
+        return implied
+
+    def _compose(self, config_name: str | None, overrides: list[str], run_mode: RunMode) -> DictConfig:
+        try:
+            return self._load_configuration_impl(config_name, overrides, run_mode)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            unknown = re.match(r"Could not override '(.+?)'\.\s+To append", str(error))
+            if unknown and not isinstance(error, MissingConfigException):
+                groups = [
+                    o for o in overrides if self.repository.group_exists(o.partition("=")[0].lstrip("+~"))
+                ]
+                raise unknown_key(unknown[1], self._compose(config_name, groups, run_mode)) from None
+            cause = str(error).split("Config search path")[0].strip()
+            detail = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+            raise InputError(f"{cause}{detail}") from None
+
+    def _check_options(self, overrides: list[Override]) -> None:
+        for override in overrides:
+            group = override.key_or_group
+            if self.repository.group_exists(group) and not override.is_delete():
+                values = (
+                    override.sweep_string_iterator() if override.is_discrete_sweep() else [override.value()]
+                )
+                for value in values:
+                    if not (isinstance(value, str) and self.repository.config_exists(f"{group}/{value}")):
+                        options = self.get_group_options(group)
+                        raise InputError(f"{group}={value} does not exist. {suggest(str(value), options)}")
+
+    def _option_keys(self, group: str, option: str) -> frozenset[str]:
+        """The keys that an option's own YAML gives its group."""
+        return frozenset(map(str, self._compose(f"{group}/{option}", [], RunMode.RUN).get(group) or ()))
+
+    def _drop_foreign_keys(self, config: DictConfig, given: Mapping[str, Override]) -> None:
+        """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""
+        for group in COMPONENT_GROUPS:
+            option = config.hydra.runtime.choices.get(group)
+            if (
+                option is None
+                or not (group in given or config.init_from)
+                or not OmegaConf.is_dict(config.get(group))
+            ):
+                continue
+            for key in set(config[group]) - self.option_keys(group, option):
+                override = given.get(f"{group}.{key}")
+                if override is None or not (override.is_add() or override.is_force_add()):
+                    with open_dict(config):
+                        del config[group][key]
+                    if override is not None:
+                        raise unknown_key(f"{group}.{key}", config)
+
+
+def parse_overrides(overrides: list[str], loader: ConfigLoaderImpl | None = None) -> list[Override]:
+    parser = OverridesParser.create(config_loader=loader)
+    parsed = []
+    for override in overrides:
+        try:
+            parsed += parser.parse_overrides([override])
+        except HydraException:
+            raise InputError(
+                f"'{override}' is not of the form KEY=VALUE. A value with spaces, brackets, '=' or letters outside "
+                "ASCII needs quotes that reach perdure: \"KEY='VALUE'\"."
+            ) from None
+    return parsed
+
+
+def unknown_key(key: str, config: DictConfig) -> InputError:
+    choices = config.hydra.runtime.choices
+    keys = [*_dotted_keys(OmegaConf.to_container(config)), *choices]
+    section, _, _ = key.rpartition(".")
+    siblings = [known for known in keys if section and known.rpartition(".")[0] == section]
+    if section in COMPONENT_GROUPS:
+        hint = suggest(key, siblings) if siblings else "It has no settings."
+        return InputError(f"There is no config key '{key}' with {section}={choices[section]}. {hint}")
+    # A bare "lr" most likely means the key that ends in it.
+    candidates = (
+        siblings or [known for known in keys if known.endswith(f".{key}") and "hydra" not in known] or keys
+    )
+    return InputError(f"There is no config key '{key}'. {suggest(key, candidates)}")
+
+
+def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in node.items():
+        if isinstance(value, dict) and value:
+            yield from _dotted_keys(value, f"{prefix}{key}.")
+        elif key != "_target_":
+            yield f"{prefix}{key}"

@@ -1,0 +1,91 @@
+"""A run's settings: plain, resolved values that mean the same in any process and any working folder."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from perdure.configuration import inherit
+from perdure.configuration.loader import COMPONENT_GROUPS, parse_overrides
+from perdure.errors import InputError, suggest
+from perdure.results.folder import RunFolder
+
+# What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
+_RELOCATABLE = ("data_dir", "init_from", "benchmark.path", "model.name")
+_OPERATIONAL = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "checkpoint.every_n_steps")
+CHANGEABLE = (*_RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds")
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    names = [str(key) for key in config if key not in ("hydra", "tuned")]
+    try:
+        values = {name: config[name] for name in names}
+        settings: dict[str, Any] = {
+            name: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for name, value in values.items()
+        }
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
+    chosen = config.hydra.runtime.choices
+    settings["choices"] = {group: chosen.get(group) for group in ("experiment", *COMPONENT_GROUPS)}
+    if settings.get("out") is None and config.hydra.run.dir != ".":
+        settings["out"] = config.hydra.run.dir
+    _make_paths_absolute(settings)
+    if settings.get("init_from") is not None:
+        inherit.add_history(settings)
+    return settings
+
+
+def stored(folder: RunFolder, changes: list[str], trust: bool) -> dict[str, Any]:
+    """The settings that a run was started with, and the `changes` that resuming allows."""
+    settings = folder.read_config()
+    if not trust:
+        check_shipped(settings, folder.config)
+    for override in parse_overrides(changes):
+        key = override.key_or_group
+        section, name = _slot(settings, key)
+        if key not in CHANGEABLE or name not in section or override.is_sweep_override():
+            usable = [known for known in CHANGEABLE if _slot(settings, known)[1] in _slot(settings, known)[0]]
+            raise InputError(
+                f"{override.input_line} cannot be applied to a run that has begun. {suggest(key, usable)}"
+            )
+        section[name] = override.value()
+    _make_paths_absolute(settings)
+    return settings
+
+
+def check_shipped(settings: Any, source: Path) -> None:
+    """A folder may come from anyone, and importing what it names would run their code."""
+    for target in _targets(settings):
+        if not target.startswith(("perdure.", "hydra_plugins.perdure_plugins.")) or "__" in target:
+            raise InputError(
+                f"{source} names {target}, which is not part of perdure. To import it, add --trust."
+            )
+
+
+def _targets(node: Any) -> Iterator[str]:
+    if isinstance(node, Mapping):
+        if "_target_" in node:
+            yield str(node["_target_"])
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        yield from _targets(child)
+
+
+def _slot(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    group, _, name = key.rpartition(".")
+    section = settings.get(group) if group else settings
+    return section if isinstance(section, dict) else {}, name
+
+
+def _make_paths_absolute(settings: dict[str, Any]) -> None:
+    for key in ("out", *_RELOCATABLE):
+        section, name = _slot(settings, key)
+        if isinstance(section.get(name), str | int):
+            path = Path(str(section[name])).expanduser()
+            if key != "model.name" or path.is_dir():  # otherwise it is a hub id
+                section[name] = str(path.absolute())

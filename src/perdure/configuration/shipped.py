@@ -1,0 +1,22 @@
+"""Where the shipped config files are. Imports nothing heavy, so that `perdure list` is instant."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the folders inside the package. An editable install runs from the checkout, and has to read
+# them there: the copy that it leaves in site-packages goes stale.
+ROOT = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.parents[1]
+CONF = ROOT / "conf"
+#: The groups that have a top-level folder of their own.
+TOP_LEVEL = {"experiment": ROOT / "experiments", "sweep": ROOT / "sweeps"}
+
+
+def options(group: str) -> dict[str, str]:
+    """Each option of a group, with the first comment line of its file."""
+    described = {}
+    for path in sorted(TOP_LEVEL.get(group, CONF / group).glob("[!_]*.yaml")):
+        lines = path.read_text(encoding="utf-8").splitlines()
+        described[path.stem] = next(
+            (line[2:] for line in lines if line.startswith("# ") and line[2] != "@"), ""
+        )
+    return described

@@ -1,0 +1,75 @@
+"""The search path: Hydra's own configs, the user's `--config-dir`, then the shipped ones."""
+
+from pathlib import Path
+
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+
+from perdure.configuration import shipped
+from perdure.errors import InputError
+
+
+class ShippedSource(ConfigSource):
+    """`conf/`, with `experiments/` and `sweeps/` appearing in it as the groups `experiment` and `sweep`."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self._files = FileConfigSource(provider, str(shipped.ROOT))
+
+    @staticmethod
+    def scheme() -> str:
+        return "perdure"
+
+    def _place(self, config_path: str) -> str:
+        group, _, rest = config_path.partition("/")
+        return (
+            f"{shipped.TOP_LEVEL[group].name}/{rest}" if group in shipped.TOP_LEVEL else f"conf/{config_path}"
+        )
+
+    def available(self) -> bool:
+        return True
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        return self._files.load_config(self._place(config_path))
+
+    def is_group(self, config_path: str) -> bool:
+        return self._files.is_group(self._place(config_path))
+
+    def is_config(self, config_path: str) -> bool:
+        return self._files.is_config(self._place(config_path))
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        names = self._files.list(self._place(config_path), results_filter)
+        if not config_path and results_filter != ObjectType.CONFIG:
+            names += shipped.TOP_LEVEL
+        return sorted(name for name in names if not name.startswith("_"))
+
+
+def search_path(config_dir: str | None) -> ConfigSearchPath:
+    """Built for each app, not by a search-path plugin, which would put our groups into every Hydra app there is."""
+    Plugins.instance().register(ShippedSource)
+    path = ConfigSearchPathImpl()
+    path.append("hydra", "pkg://hydra.conf")
+    path.append("perdure", "perdure://conf")
+    if config_dir is not None:
+        folder = Path(config_dir).absolute()
+        if not folder.is_dir():
+            raise InputError(f"--config-dir {config_dir} is not a folder.")
+        _refuse_shadowed(folder)
+        path.append("command-line", f"file://{folder}")
+    path.append("schema", "structured://")
+    return path
+
+
+def _refuse_shadowed(folder: Path) -> None:
+    """Hydra would silently use the shipped file. Preferring the user's would make one name mean two things."""
+    source = ShippedSource("perdure", "perdure://conf")
+    for file in sorted(folder.glob("*/*.yaml")):
+        if source.is_config(file.relative_to(folder).as_posix()):
+            raise InputError(
+                f"{file} has the name of the shipped option {file.parent.name}={file.stem}. Rename it."
+            )

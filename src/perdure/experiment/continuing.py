@@ -1,0 +1,115 @@
+"""Taking up a stored state: the run's own after an interruption, or a finished run's for `init_from`."""
+
+import logging
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from perdure.errors import InputError
+from perdure.experiment.loop import CHECKPOINT_FORMAT
+from perdure.results.files import cannot_write, check_format
+from perdure.results.folder import RunFolder
+from perdure.results.record import Record
+from perdure.training import tensor_tree
+from perdure.training.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
+
+
+def own_state(folder: RunFolder) -> dict[str, Any] | None:
+    checkpoints = Checkpoints(folder.checkpoints)
+    stored = checkpoints.load()
+    if stored is not None:
+        check_format(checkpoints.latest, stored, CHECKPOINT_FORMAT)
+    return stored
+
+
+def final_state(folder: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A finished run's last state, less what belongs to components that the new `settings` replace."""
+    path = Checkpoints(folder.checkpoints).latest
+    try:
+        stored = tensor_tree.read(path)
+    except tensor_tree.DamagedFile as error:
+        raise InputError(f"init_from needs {path}, which is missing or damaged ({error}).") from None
+    check_format(path, stored, CHECKPOINT_FORMAT)
+    before = folder.read_config()
+    for group, key in (
+        ("method", "method"),
+        ("growth", "growth"),
+        ("guard", "guard"),
+        ("optimizer", "moments"),
+    ):
+        if before[group]["_target_"] != settings[group]["_target_"]:
+            if group == "method" and settings[group].keys() != {"_target_"}:
+                log.warning(
+                    "init_from used another method, so this one starts with no record of those tasks."
+                )
+            stored[key] = {}
+    return stored
+
+
+def stored_base(folder: RunFolder) -> dict[str, Tensor] | None:
+    try:
+        return safetensors.torch.load_file(folder.base) if folder.base.exists() else None
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{folder.base} is damaged ({error}). Remove it, and it will be made again."
+        ) from None
+
+
+def carry_over(
+    stored: dict[str, Any], fresh: Record, heads: Mapping[str, list[str]], more_tasks: bool
+) -> None:
+    """Check that `stored` was trained on the data and base that `fresh` describes, and fit its record to it."""
+    record = Record.from_state_dict(stored["record"])
+    if record.tasks != (fresh.tasks[: len(record.tasks)] if more_tasks else fresh.tasks):
+        raise InputError(
+            f"The tasks have changed: the run had {record.tasks}, and there are now {fresh.tasks}."
+        )
+    for task in record.tasks:
+        if (
+            record.environment["data"][task] != fresh.environment["data"][task]
+            or record.rows[task] != fresh.rows[task]
+        ):
+            raise InputError(
+                f"The data of task '{task}' has changed since the run began. Put it back, or start anew."
+            )
+    for name, labels in stored["heads"].items():
+        if heads.get(name) != labels:
+            new = [label for label in heads.get(name, ()) if label not in labels]
+            raise InputError(f"The head '{name}' was trained without the labels {new}, and cannot gain any.")
+
+    added = [None] * (len(fresh.tasks) - len(record.tasks))
+    for scores in (record.test, record.validation):
+        scores.untrained = scores.untrained and [*scores.untrained, *added]
+        scores.matrix = [[*row, *added] for row in scores.matrix]
+    record.seed, record.tasks, record.task_metrics, record.rows = (
+        fresh.seed,
+        fresh.tasks,
+        fresh.task_metrics,
+        fresh.rows,
+    )
+    trained_on, record.environment = record.environment["base"], fresh.environment
+    stored["record"], stored["trained_on"] = record.state_dict(), trained_on
+
+
+def check_base(stored: Mapping[str, Any], fingerprint: str) -> None:
+    if stored["trained_on"] != fingerprint:
+        raise InputError(
+            "The frozen base model has changed since the run began, so its adapter would not fit it. "
+            "Point model.name at the weights that the run was trained on."
+        )
+
+
+def copy_history(source: RunFolder, folder: RunFolder) -> None:
+    """So that a continuing run's folder is whole without the one that it continues."""
+    try:
+        shutil.copyfile(source.events, folder.events)
+        shutil.copytree(source.adapters, folder.adapters, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    except FileNotFoundError:
+        log.warning("%s lacks its events or adapters, so this run's folder will too.", source.path)
+    except OSError as error:
+        raise cannot_write(folder.path, error) from None

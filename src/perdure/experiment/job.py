@@ -1,0 +1,113 @@
+"""One run in this process, which may be one rank of several: check, build, claim the folder, train."""
+
+import os
+import platform
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from perdure.experiment import continuing, parts
+from perdure.experiment.config import RunConfig, parse
+from perdure.experiment.loop import TaskLoop
+from perdure.results.files import write_atomically
+from perdure.results.folder import RunFolder, claim, locked
+from perdure.results.record import Record
+from perdure.training import ranks
+from perdure.training.hardware import quiet_lightning, repeatable
+from perdure.training.tensor_tree import flat_bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Mapping[str, Any]
+    #: The folder to continue in, from its checkpoint if it has one. None for a new run, which claims `out`.
+    folder: Path | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    result: dict[str, Any]
+
+
+def execute(job: Job) -> Outcome:
+    """A new run makes its folder only when all of its input has proved good, so a refusal leaves nothing."""
+    started = time.monotonic()
+    config = parse(job.settings)
+    device = config.trainer.device()
+    with ExitStack() as held:
+        source, stored = None, None
+        if job.folder is not None:
+            source = folder = RunFolder(job.folder)
+            ranks.on_first(lambda: held.enter_context(locked(folder.path)))
+            if result := ranks.on_first(folder.finished_result):
+                return Outcome(folder.path, result)
+            stored = ranks.on_first(lambda: continuing.own_state(folder))
+        threads = (
+            min(stored["record"]["environment"]["threads"], _cores()) if stored else torch.get_num_threads()
+        )
+        earlier = RunFolder(Path(config.init_from)) if config.init_from and stored is None else None
+        if earlier is not None:
+            source = earlier
+            stored = ranks.on_first(lambda: continuing.final_state(earlier, job.settings))
+        held.enter_context(repeatable(device, threads))
+        held.enter_context(quiet_lightning())
+
+        tasks = parts.load_tasks(config)
+        parts.check(config, tasks)
+        built = parts.build(config, tasks, ranks.on_first(lambda: source and continuing.stored_base(source)))
+        record = _new_record(config, built, device)
+        loop = TaskLoop(config, built, record, device, started)
+        if stored is not None:
+            continuing.carry_over(stored, record, built.sequence.head_labels, more_tasks=earlier is not None)
+            loop.load_state_dict(stored)  # first, as a shape that differs says more than a hash that does
+            continuing.check_base(stored, built.base_fingerprint)
+
+        def prepare_folder() -> RunFolder:
+            name = "_".join(config.choices.get(group, group) for group in ("benchmark", "method"))
+            folder = RunFolder(job.folder or held.enter_context(claim(config.out, name)))
+            folder.write_config({**job.settings, "out": str(folder.path)})
+            if built.made_base is not None and not folder.base.exists():
+                write_atomically(folder.base, flat_bytes(built.made_base))
+            if earlier is not None:
+                continuing.copy_history(earlier, folder)
+            return folder
+
+        folder = ranks.on_first(prepare_folder)
+        step = loop.recorder.record.step
+        loop.recorder.display.say(
+            f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}"
+        )
+        return Outcome(folder.path, loop.run(folder))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _new_record(config: RunConfig, built: parts.Parts, device: torch.device) -> Record:
+    tasks = built.sequence.tasks
+    libraries = ("perdure", "torch", "lightning", "transformers", "datasets", "numpy")
+    return Record(
+        seed=config.seed,
+        tasks=[task.name for task in tasks],
+        task_metrics=[task.objective.metric for task in tasks],
+        higher_is_better=tasks[0].objective.higher_is_better,
+        rows={task.name: {split: len(rows) for split, rows in task.splits.items()} for task in tasks},
+        environment={
+            "versions": {"python": platform.python_version(), **{name: version(name) for name in libraries}},
+            "platform": platform.platform(),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            "ranks": ranks.count(),
+            "threads": torch.get_num_threads(),
+            "precision": config.trainer.precision,
+            "data": {task.name: task.fingerprint for task in tasks},
+            "base": built.base_fingerprint,
+        },
+    )

@@ -1,0 +1,284 @@
+"""The task loop: for each task, fit (grow, fit again…), consolidate, score all tasks, record."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Trainer
+
+from perdure.errors import Interrupted, RunError, one_line
+from perdure.experiment.config import RunConfig
+from perdure.experiment.parts import Parts
+from perdure.experiment.recorder import Recorder
+from perdure.lora import lora_layers
+from perdure.results.folder import RunFolder, resume_command
+from perdure.results.metrics import Score
+from perdure.results.record import Record
+from perdure.results.text import number
+from perdure.seeding import reseed
+from perdure.stopping import StopRequest
+from perdure.training import ranks, state
+from perdure.training.checkpoints import Checkpoints
+from perdure.training.guard import TooManySkips
+from perdure.training.module import Cursor, TaskModule
+from perdure.training.protocol import Learner, LearnerCallback
+from perdure.training.tensor_tree import snapshot
+from perdure.training.validation import KeepBest, Validator
+
+CHECKPOINT_FORMAT = 1
+
+Phase = Literal["waiting", "training", "scoring"]
+
+
+class TaskLoop:
+    """Between any two steps or phases, `state_dict` holds all that the rest of the run depends on."""
+
+    def __init__(
+        self, config: RunConfig, parts: Parts, record: Record, device: torch.device, started: float
+    ) -> None:
+        self.config, self.parts, self.device = config, parts, device
+        self.network, self.sequence = parts.network, parts.sequence
+        self.module = TaskModule(
+            self.network, config.train, config.schedule, config.optimizer.lr, config.trainer, config.seed
+        ).to(device)
+        self.recorder = Recorder(config, parts, self.module, record, started)
+        self.best = KeepBest(self._state_without_best)
+        self.index = 0  # of the task that is next, or under way
+        self.phase: Phase = "waiting"
+        self._stop = StopRequest()
+        self._event_bytes = 0
+        self._saved_best: dict[str, Any] | None = None
+        self._add_heads(begun=0)
+        self._new_optimizer({})
+
+    def run(self, folder: RunFolder) -> dict[str, Any]:
+        self._folder, self._checkpoints = folder, Checkpoints(folder.checkpoints)
+        self._saved_at = time.monotonic()
+        self.recorder.open(folder, self._event_bytes)
+        try:
+            with self._stop.listening(), self.recorder.display.open():
+                self.recorder.publish("running")
+                self._run_tasks()
+        except BaseException as error:
+            stopped = isinstance(error, KeyboardInterrupt)
+            with suppress(RunError):  # the disk may be what failed
+                self.recorder.publish(
+                    "interrupted" if stopped else "failed", None if stopped else one_line(error)
+                )
+            raise
+        return self.recorder.publish("finished")
+
+    def _run_tasks(self) -> None:
+        record = self.recorder.record
+        if not record.test.untrained:
+            record.test.untrained, record.validation.untrained = self._score_all(begun=0)
+        while self.index < len(self.sequence.tasks):
+            if self.phase == "waiting":
+                self._begin_task()
+            if self.phase == "training":
+                with self.recorder.timing("train"):
+                    self._train_task()
+                    self._consolidate()
+            self._record_task()
+
+    def _begin_task(self) -> None:
+        carried = (
+            state.moments(self.network, self.module.optimizer) if self.config.train.keep_optimizer else {}
+        )
+        self._add_heads(begun=self.index + 1)
+        view = self.sequence.training_view(self.index)
+        self.module.set_task(view, Cursor())
+        self._new_optimizer(carried)
+        self.best.reset()
+        self.config.guard.start_task(view.task.objective.chance_loss(view.width))
+        self.config.growth.start_task()
+        reseed(self.config.seed, "task start", view.task.name)
+        self.config.method.on_task_start(self.module)
+        self.phase = "training"
+
+    def _train_task(self) -> None:
+        config, module = self.config, self.module
+        # In this order, so that the best state and the checkpoints hold a step that has wholly ended.
+        callbacks = [
+            config.method,
+            self.recorder,
+            config.guard,
+            Validator([self.recorder, config.growth, self.best]),
+            _AfterStep(self._after_step),
+        ]
+        while module.cursor.step < module.budget:
+            if config.growth.pending:
+                self._grow()
+            try:
+                config.trainer.trainer(self.device, callbacks, config.train.accumulate).fit(module)
+            except TooManySkips as error:
+                self._checkpoint()
+                place = self._folder.adapters / "last-good"
+                self.recorder.save_adapter(place)
+                raise TooManySkips(
+                    f"Task '{module.task_name}': {error} The last good weights are in {place}."
+                ) from None
+            self._stop_if_asked()
+
+    def _after_step(self, trainer: Trainer) -> None:
+        due = self.config.checkpoint.due(self.recorder.record.step, time.monotonic() - self._saved_at)
+        signum, save = ranks.largest([self._stop.signum, due])
+        if signum:
+            trainer.should_stop = True
+        elif save:
+            self._checkpoint()
+            self.recorder.publish("running")
+
+    def _grow(self) -> None:
+        """Back to the best weights, grow, and restart the schedule. The steps rolled back stay spent."""
+        module, record = self.module, self.recorder.record
+        rolled_back = self._roll_back()
+        before = module.probe()
+        carried = state.moments(self.network, module.optimizer)
+        reseed(self.config.seed, "growth", module.task_name, module.cursor.step)
+        self.config.growth.grow(self.network)
+        self._new_optimizer(carried)
+        module.cursor.schedule_start = module.cursor.step
+        self.recorder.count_parameters()
+        event = {
+            "task": module.task_name,
+            "step": record.step,
+            "kind": self.config.growth.kind,
+            "output_change": float((module.probe() - before).abs().nan_to_num().max()),
+            "steps_rolled_back": rolled_back,
+            "trainable_parameters": record.parameters["trainable"],
+        }
+        record.growth.append(event)
+        self.recorder.event("growth", **event)
+        self.recorder.display.say(
+            f"{self.recorder.task_title(self.index)}  plateau at step {module.cursor.step}: "
+            f"{event['kind']} growth to {event['trainable_parameters']:,} trained parameters"
+        )
+        self.best.retake()
+
+    def _roll_back(self) -> int:
+        """Restore the best weights with their moments and method state. Returns how many steps that undid."""
+        if self.best.state is None:
+            return 0
+        self._load_learning(self.best.state)
+        return self.module.cursor.step - self.best.state["cursor"]["step"]
+
+    def _consolidate(self) -> None:
+        if self.config.train.restore_best:
+            self._roll_back()
+        reseed(self.config.seed, "task end", self.module.task_name)
+        self.config.method.on_task_end(self.module)
+        self.phase = "scoring"
+
+    def _record_task(self) -> None:
+        recorder, record = self.recorder, self.recorder.record
+        test, validation = self._score_all(begun=self.index + 1)
+        recorder.save_adapter(self._folder.adapter(self.index, self.module.task_name))
+        record.test.matrix.append(test)
+        record.validation.matrix.append(validation)
+        recorder.event("scores", test=test, validation=validation)
+        recorder.display.say(
+            f"{recorder.task_title(self.index)}  done: test {record.task_metrics[self.index]} {number(test[self.index])}"
+        )
+        self.index, self.phase = self.index + 1, "waiting"
+        self._checkpoint()
+        recorder.publish("running")
+
+    def _score_all(self, begun: int) -> tuple[list[Score], list[Score]]:
+        scores: dict[str, list[Score]] = {"test": [], "validation": []}
+        with self.recorder.timing("evaluate"):
+            for index in range(len(self.sequence.tasks)):
+                self._stop_if_asked()
+                view = self.sequence.scoring_view(index, begun)
+                for split, row in scores.items():
+                    row.append(None if view is None else self.module.checked_score(view, split))
+        return scores["test"], scores["validation"]
+
+    def _stop_if_asked(self) -> None:
+        (signum,) = ranks.largest([self._stop.signum])
+        if signum:
+            self._checkpoint()
+            advice = f"The run is saved at step {self.recorder.record.step}."
+            raise Interrupted(int(signum), f"{advice} Continue with: {resume_command(self._folder.path)}")
+
+    def _checkpoint(self) -> None:
+        def write() -> None:
+            self.recorder.events.flush()
+            if self.best.state is not None and self.best.state is not self._saved_best:
+                self._checkpoints.save_best(self.best.state)
+            self._checkpoints.save(self.state_dict())
+
+        ranks.on_first(write)
+        self._saved_at, self._saved_best = time.monotonic(), self.best.state
+
+    def _add_heads(self, begun: int) -> None:
+        for name in self.sequence.heads(begun):
+            reseed(self.config.seed, "head", name)
+            self.network.add_head(name, len(self.sequence.head_labels[name]))
+        self.recorder.count_parameters()
+
+    def _new_optimizer(self, moments: state.Moments) -> None:
+        self.module.optimizer = self.config.optimizer.build(
+            [p for p in self.network.parameters() if p.requires_grad]
+        )
+        state.load_moments(self.network, self.module.optimizer, moments)
+
+    def _state_without_best(self) -> dict[str, Any]:
+        self.recorder.tick()
+        config = self.config
+        return {
+            "format": CHECKPOINT_FORMAT,
+            "task": self.index,
+            "phase": self.phase,
+            "cursor": asdict(self.module.cursor),
+            "ranks": {name: layer.rank for name, layer in lora_layers(self.network).items()},
+            "heads": self.sequence.head_labels,
+            "weights": state.trained_weights(self.network, self.parts.frozen_base),
+            "moments": state.moments(self.network, self.module.optimizer),
+            "method": config.method.state_dict(),
+            "guard": config.guard.state_dict(),
+            "growth": config.growth.state_dict(),
+            "record": self.recorder.record.state_dict(),
+            "event_bytes": self.recorder.events.size(),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state_without_best() | {
+            "best": self.best.state_dict() if self.phase == "training" else None
+        }
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        self.index, self.phase, self._event_bytes = stored["task"], stored["phase"], stored["event_bytes"]
+        self.recorder.record = Record.from_state_dict(stored["record"])
+        if self.recorder.record.growth:  # otherwise another rank is a mismatch, which loading will name
+            for name, layer in lora_layers(self.network).items():
+                if stored["ranks"].get(name, 0) > layer.rank:
+                    layer.grow(stored["ranks"][name] - layer.rank)
+        self._add_heads(begun=self.index + (self.phase != "waiting"))
+        if self.phase != "waiting":
+            self.module.set_task(self.sequence.training_view(self.index), Cursor(**stored["cursor"]))
+        self._load_learning(stored)
+        for key, callback in (
+            ("guard", self.config.guard),
+            ("growth", self.config.growth),
+            ("best", self.best),
+        ):
+            if stored[key]:
+                callback.load_state_dict(stored[key])
+
+    def _load_learning(self, stored: dict[str, Any]) -> None:
+        state.load_weights(state.trained_weights(self.network, self.parts.frozen_base), stored["weights"])
+        self._new_optimizer(stored["moments"])
+        if stored["method"]:
+            self.config.method.load_state_dict(snapshot(stored["method"]))
+
+
+class _AfterStep(LearnerCallback):
+    def __init__(self, action: Callable[[Trainer], None]) -> None:
+        self._action = action
+
+    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
+        self._action(trainer)

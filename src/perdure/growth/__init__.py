@@ -1,0 +1,1 @@
+"""Growing a model when its validation loss stops improving."""

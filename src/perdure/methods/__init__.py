@@ -1,0 +1,1 @@
+"""Continual-learning methods, each a Lightning callback in its own file."""

@@ -1,0 +1,39 @@
+"""Turning a signal into a request to stop, which is honoured where the state is whole."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from perdure.errors import Interrupted
+
+
+class _StopNow(Exception):
+    """Not a KeyboardInterrupt, which Lightning would turn into exit status 1."""
+
+
+class StopRequest:
+    #: The first signal received, or 0.
+    signum = 0
+
+    @contextmanager
+    def listening(self) -> Iterator["StopRequest"]:
+        """Catch SIGTERM, SIGINT and, unless it is ignored as under nohup, SIGHUP. A second Ctrl-C stops at once."""
+        caught = [signal.SIGTERM, signal.SIGINT]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            caught.append(signal.SIGHUP)
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, self._handle) for number in caught if in_main_thread}
+        try:
+            yield self
+        except _StopNow:
+            raise Interrupted(signal.SIGINT, "The work since the last checkpoint was not saved.") from None
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, signum: int, frame: FrameType | None) -> None:
+        if signum == self.signum == signal.SIGINT:
+            raise _StopNow
+        self.signum = self.signum or signum

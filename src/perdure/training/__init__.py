@@ -1,0 +1,1 @@
+"""The Lightning module, its callbacks, and the plain-PyTorch parts behind them."""

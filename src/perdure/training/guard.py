@@ -1,0 +1,110 @@
+"""The step guard in plain PyTorch: clip the gradient, or skip a step that would do harm."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from perdure.errors import RunError, check_range
+
+_CALIBRATION_STEPS = 20
+_SPIKE_FACTOR = 3.0
+_SMALLEST_JUDGED_BATCH = 8  # in a smaller one, a high loss is a hard example, which must not be dropped
+
+
+class TooManySkips(RunError):
+    """Training has stopped making steps."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    grad_norm: float  # before clipping
+    clipped: bool = False
+    skipped: str | None = None  # the reason
+
+
+@dataclass(eq=False)
+class StepGuard:
+    """Call `review` between the backward pass and the optimiser's step.
+
+    With `max_loss` unset, the limit is three times the larger of the chance-level loss and the highest of
+    the task's first 20 losses. It applies from the 21st step on, to steps of 8 examples or more.
+    """
+
+    max_grad_norm: float | None = 1.0
+    max_loss: float | None = None
+    max_consecutive_skips: int = 50
+
+    def __post_init__(self) -> None:
+        check_range("guard.max_grad_norm", self.max_grad_norm, above=0)
+        check_range("guard.max_loss", self.max_loss, above=0)
+        check_range("guard.max_consecutive_skips", self.max_consecutive_skips, at_least=1)
+        self.start_task()
+
+    def start_task(self, chance_loss: float = 0.0) -> None:
+        self._chance_loss = chance_loss
+        self._first_losses: list[float] = []
+        self._skips_in_a_row = 0
+        self._last_reason: str | None = None
+
+    def review(self, parameters: Iterable[nn.Parameter], task_loss: float, examples: int) -> Verdict:
+        """Clip the gradients, or for a skip set them to None: zeros would still move weights and moments."""
+        parameters = [p for p in parameters if p.grad is not None]
+        total = gradient_norm(parameters)
+        norm = float(total)
+        self._last_reason = self._objection(task_loss, examples, norm)
+        if self._last_reason:
+            self._skips_in_a_row += 1
+            for parameter in parameters:
+                parameter.grad = None
+            return Verdict(norm, skipped=self._last_reason)
+        self._skips_in_a_row = 0
+        if len(self._first_losses) < _CALIBRATION_STEPS:
+            self._first_losses.append(task_loss)
+        if self.max_grad_norm is None or norm <= self.max_grad_norm:
+            return Verdict(norm)
+        nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, total)
+        return Verdict(norm, clipped=True)
+
+    def raise_if_stuck(self) -> None:
+        if self._skips_in_a_row >= self.max_consecutive_skips:
+            raise TooManySkips(
+                f"{self._skips_in_a_row} steps in a row were skipped, the last because {self._last_reason}. "
+                "Lower optimizer.lr or method.strength, check the data, or raise guard.max_loss or "
+                "guard.max_consecutive_skips."
+            )
+
+    def _objection(self, loss: float, examples: int, norm: float) -> str | None:
+        if not math.isfinite(loss):
+            return "the loss is not finite"
+        if not math.isfinite(norm):
+            return "the gradient is not finite"
+        limit = self.max_loss
+        if (
+            limit is None
+            and len(self._first_losses) == _CALIBRATION_STEPS
+            and examples >= _SMALLEST_JUDGED_BATCH
+        ):
+            limit = _SPIKE_FACTOR * max(self._chance_loss, *self._first_losses)
+        if limit is not None and loss > limit:
+            return f"the loss {loss:.4g} is above the limit {limit:.4g}"
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "chance_loss": self._chance_loss,
+            "first_losses": list(self._first_losses),
+            "skips_in_a_row": self._skips_in_a_row,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._chance_loss = state_dict["chance_loss"]
+        self._first_losses = list(state_dict["first_losses"])
+        self._skips_in_a_row = state_dict["skips_in_a_row"]
+
+
+def gradient_norm(parameters: Sequence[nn.Parameter]) -> torch.Tensor:
+    return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])

@@ -1,0 +1,146 @@
+"""The `trainer` config section: devices and precision, and the Lightning `Trainer` for one fit."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from perdure.errors import InputError, check_choice, check_range
+from perdure.training import ranks
+
+
+@dataclass
+class Hardware:
+    accelerator: str = "auto"
+    devices: int = 1
+    num_nodes: int = 1
+    precision: str = "32-true"
+
+    def __post_init__(self) -> None:
+        self.precision = {"32": "32-true", "bf16": "bf16-mixed"}.get(self.precision, self.precision)
+        check_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda"))
+        check_choice("trainer.precision", self.precision, ("32-true", "bf16-mixed", "bf16-true"))
+        check_range("trainer.devices", self.devices, at_least=1)
+        check_range("trainer.num_nodes", self.num_nodes, at_least=1)
+
+    def device(self) -> torch.device:
+        """This process's device."""
+        if self.accelerator == "cpu" or (self.accelerator == "auto" and not torch.cuda.is_available()):
+            return torch.device("cpu")
+        visible = torch.cuda.device_count()
+        if visible < self.devices:
+            raise InputError(
+                f"trainer.devices={self.devices} on trainer.accelerator={self.accelerator}, but PyTorch sees "
+                f"{visible} GPUs. Ask for fewer, or set trainer.accelerator=cpu."
+            )
+        return torch.device("cuda", _local_rank())
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        # Without its cache, which would keep serving stale or graph-less copies of the trained weights.
+        return torch.autocast(device.type, torch.bfloat16, self.precision != "32-true", cache_enabled=False)
+
+    def trainer(self, device: torch.device, callbacks: Sequence[Callback], accumulate: int) -> Trainer:
+        """A trainer that runs one pass over the batches that it is given, and writes and prints nothing.
+
+        The module applies autocast itself, since scoring and Fisher passes run outside `training_step`.
+        """
+        placement: dict[str, Any] = {"strategy": _OneDevice(device), "devices": 1}
+        if ranks.count() > 1:
+            devices = [
+                device if device.type == "cpu" else torch.device("cuda", i) for i in range(self.devices)
+            ]
+            strategy = _StartedRanks(parallel_devices=devices)
+            placement = {"strategy": strategy, "devices": self.devices, "num_nodes": self.num_nodes}
+        trainer = Trainer(
+            accelerator=device.type,
+            **placement,
+            plugins=[_StartedOutside()],
+            callbacks=list(callbacks),
+            accumulate_grad_batches=accumulate,
+            max_epochs=1,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            use_distributed_sampler=False,
+            limit_val_batches=0,
+        )
+        # Lightning's SIGTERM handler saves nothing and hangs the other ranks. Replacing it in a hook, the
+        # public way, would leave it in place for a moment at the start of every fit.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        return trainer
+
+
+def _local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0)) if ranks.count() > 1 else 0
+
+
+class _OneDevice(SingleDeviceStrategy):
+    def teardown(self) -> None:
+        """Lightning would move the model to the CPU after each fit, but a run goes on using it."""
+
+
+class _StartedRanks(DDPStrategy):
+    def teardown(self) -> None:
+        self.model = self.lightning_module  # drop the DDP wrapper, and with it its gradient hooks
+
+
+class _StartedOutside(LightningEnvironment):
+    """Lightning must never start ranks itself: it would run the whole command, or sweep, again in each."""
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return _local_rank()
+
+    def node_rank(self) -> int:
+        return ranks.rank() // int(os.environ.get("LOCAL_WORLD_SIZE", ranks.count()))
+
+    def teardown(self) -> None:
+        """Keep the environment's rank variables for the next fit."""
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's banners, and its advice on choices that are deliberate here."""
+    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=PossibleUserWarning)
+        warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning")
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+@contextmanager
+def repeatable(device: torch.device, threads: int) -> Iterator[None]:
+    """Fix what else the last bits of a result depend on: the thread count, and on a GPU the kernels."""
+    before = torch.get_num_threads()
+    choose_kernels = device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(threads)
+    if choose_kernels:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        if choose_kernels:
+            torch.use_deterministic_algorithms(False)

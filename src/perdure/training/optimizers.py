@@ -1,0 +1,53 @@
+"""The `optimizer` config group."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from perdure.errors import InputError, check_range
+
+
+@dataclass
+class Optimizer(ABC):
+    lr: float = 1e-3
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_range("optimizer.lr", self.lr, above=0)
+        check_range("optimizer.weight_decay", self.weight_decay, at_least=0)
+
+    @abstractmethod
+    def build(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer: ...
+
+
+@dataclass
+class AdamW(Optimizer):
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.betas) != 2:
+            raise InputError(f"optimizer.betas={self.betas} must be two numbers, such as [0.9,0.999].")
+        for beta in self.betas:
+            check_range("optimizer.betas", beta, at_least=0, below=1)
+        check_range("optimizer.eps", self.eps, above=0)
+
+    def build(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
+        betas = (self.betas[0], self.betas[1])
+        return torch.optim.AdamW(parameters, self.lr, betas, self.eps, self.weight_decay, fused=True)
+
+
+@dataclass
+class SGD(Optimizer):
+    momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("optimizer.momentum", self.momentum, at_least=0, below=1)
+
+    def build(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay)

@@ -1,0 +1,95 @@
+"""All that a callback may know of the Lightning module that it serves."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from perdure.fisher.signals import Likelihoods
+from perdure.training import ranks
+from perdure.training.guard import Verdict
+
+
+@dataclass
+class StepReport:
+    """One optimiser step, gathered over its accumulated batches."""
+
+    number: int = -1  # the trainer's `global_step` while the step is under way
+    batches: list[tuple[Tensor, int]] = field(default_factory=list)  # mean task loss and examples
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    verdict: Verdict | None = None  # set by the guard
+
+    @property
+    def skipped(self) -> bool:
+        return self.verdict is not None and self.verdict.skipped is not None
+
+    @cached_property
+    def task_loss(self) -> tuple[float, int]:
+        """The mean task loss over all ranks, and the number of examples. Every rank must ask."""
+        summed = sum(float(loss) * examples for loss, examples in self.batches)
+        summed, examples = ranks.total([summed, sum(examples for _, examples in self.batches)])
+        return summed / examples, int(examples)
+
+
+class Learner(LightningModule, ABC):
+    """A module that methods, growth and the guard can work with.
+
+    A subclass sets `network`, implements `log_likelihoods`, and returns `total_loss(…)` from `training_step`.
+    """
+
+    network: nn.Module
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.task_name = ""
+        self.step = StepReport()
+        self._terms: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def log_likelihoods(self, batch: Any, sampled: bool) -> Likelihoods:
+        """Per example, of the batch's labels, or with `sampled` of labels drawn from the model."""
+
+    def counts(self, batch: Any) -> bool:
+        """False for a filler batch, which only keeps its rank in step with the others."""
+        return True
+
+    def add_loss(self, name: str, term: Tensor) -> None:
+        """Add a named term to the loss of the coming batch. Call it from `on_train_batch_start`."""
+        self._terms[name] = term
+
+    def total_loss(self, task_loss: Tensor, examples: int, weight: float = 1.0) -> Tensor:
+        """The mean `task_loss` of a batch, times its `weight` in the step, plus the added terms."""
+        if self.step.number != self.global_step:
+            self.step = StepReport(self.global_step)
+        terms, self._terms = self._terms, {}
+        self.step.batches.append((task_loss.detach(), examples))
+        self.step.terms = {name: term.detach() for name, term in terms.items()}
+        return sum(terms.values(), start=task_loss * weight)
+
+
+class LearnerCallback(Callback):
+    """A callback with a hook for the end of a whole optimiser step, which Lightning lacks."""
+
+    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
+        """The step was taken or skipped; `learner.step` describes it."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        as_learner(pl_module).step = StepReport()  # every Trainer counts its steps from 0
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        learner = as_learner(pl_module)
+        if trainer.global_step != learner.step.number:
+            self.on_step_end(trainer, learner)
+
+
+def as_learner(module: LightningModule) -> Learner:
+    if not isinstance(module, Learner):
+        raise TypeError(
+            f"perdure's callbacks need a module that subclasses Learner, not {type(module).__name__}."
+        )
+    return module

@@ -1,0 +1,72 @@
+"""Validation during a task, and the callbacks that listen to it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from perdure.training import ranks
+from perdure.training.module import TaskModule
+from perdure.training.protocol import Learner, LearnerCallback
+from perdure.training.tensor_tree import snapshot
+
+
+class ValidationListener(LearnerCallback):
+    """Told of each validation loss: by `Validator`, or under Lightning's own loop by the logged `val_loss`."""
+
+    def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
+        """`loss` is the same on every rank."""
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking or trainer.state.fn != "fit":
+            return
+        if "val_loss" not in trainer.callback_metrics:
+            raise KeyError(f"{type(self).__name__} needs self.log('val_loss', …) in validation_step.")
+        (summed,) = ranks.total([float(trainer.callback_metrics["val_loss"])])
+        steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf
+        self.on_validation_loss(trainer, summed / ranks.count(), steps_left)
+
+
+class Validator(LearnerCallback):
+    """Validates at fixed steps of the task.
+
+    Lightning's own loop counts from the start of a fit, which growth and resuming would shift.
+    """
+
+    def __init__(self, listeners: Sequence[ValidationListener]) -> None:
+        self._listeners = listeners
+
+    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
+        assert isinstance(learner, TaskModule)
+        step, every = learner.cursor.step, learner.settings.validate_every or learner.plan.steps_per_epoch
+        if step % every == 0 or step == learner.budget:
+            _, loss = learner.score(learner.view, "validation")
+            for listener in self._listeners:
+                listener.on_validation_loss(trainer, loss, learner.budget - step)
+
+
+class KeepBest(ValidationListener):
+    """Holds a copy of what `capture` returned at the lowest validation loss since `reset`."""
+
+    def __init__(self, capture: Callable[[], dict[str, Any]]) -> None:
+        self._capture = capture
+        self.reset()
+
+    def reset(self) -> None:
+        self.loss = math.inf
+        self.state: dict[str, Any] | None = None
+
+    def retake(self) -> None:
+        self.state = snapshot(self._capture())
+
+    def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
+        if loss < self.loss:
+            self.loss = loss
+            self.retake()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"loss": self.loss, "state": self.state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.loss, self.state = state_dict["loss"], state_dict["state"]
