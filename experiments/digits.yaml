@@ -9,6 +9,6 @@ model: {pretrain_steps: 300, pretrain_lr: 3.0e-3}
 adapter: {rank: 4, alpha: 8.0}
 optimizer: {lr: 3.0e-3}
 train: {epochs: 21, batch_size: 64, eval_batch_size: 512}
-growth: {patience: 2, min_delta: 0.05}
+growth: {patience: 2, min_delta: 0.05, max_events_per_task: 2}
 tuned:
-  ewc_pp: {kronecker: 20.0, product: 100.0, factors: 10.0}
+  ewc_pp: {kronecker: 20.0, product: 100.0, factors: 100.0}

@@ -1,11 +1,13 @@
 """The errors that users see, and the checks that word them."""
 
 import difflib
+import importlib
 import logging
 import math
 import signal
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -37,9 +39,7 @@ def exit_status(error: BaseException) -> int:
 def one_line(error: BaseException) -> str:
     """The cause of a failure, short enough for a table or for result.json."""
     text = " ".join(str(error).split())[:600]
-    return (
-        text if isinstance(error, InputError | RunError | Interrupted) else f"{type(error).__name__}: {text}"
-    )
+    return text if isinstance(error, InputError | RunError | Interrupted) else f"{type(error).__name__}: {text}"
 
 
 class _WarningPrinter(logging.Handler):
@@ -91,3 +91,12 @@ def check_range(
     for rule, held in holds.items():
         if not held:
             raise InputError(f"{key}={value} is not valid: it must be {rule}.")
+
+
+def import_extra(module: str, extra: str, feature: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f"{feature} needs {module}. Install perdure with its '{extra}' extra: pip install '.[{extra}]'"
+        ) from None

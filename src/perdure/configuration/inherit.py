@@ -36,9 +36,7 @@ def overrides(
         return []
     earlier = earlier_settings(str(given["init_from"]))
     choices = earlier["choices"]
-    same_setting = all(
-        given.get(group, choices[group]) == choices[group] for group in ("experiment", "benchmark")
-    )
+    same_setting = all(given.get(group, choices[group]) == choices[group] for group in ("experiment", "benchmark"))
     lines = []
     for group, option in choices.items():
         if given.get(group, option) != option or not (same_setting or group in _OF_THE_WEIGHTS):
@@ -47,17 +45,13 @@ def overrides(
             raise InputError(f"init_from was run with {group}={option}. Add the --config-dir that holds it.")
         lines.append(f"{group}={option}")
         for key, value in earlier.get(group, {}).items():
-            lines.append(
-                f"{'' if key in option_keys(group, option) else '++'}{group}.{key}={_literal(value)}"
-            )
+            lines.append(f"{'' if key in option_keys(group, option) else '++'}{group}.{key}={literal(value)}")
     plain = {"seed": earlier["seed"], "data_dir": earlier["data_dir"]}
     if same_setting:
         plain |= {f"train.{key}": value for key, value in earlier["train"].items()}
-    lines += [f"{key}={_literal(value)}" for key, value in plain.items()]
+    lines += [f"{key}={literal(value)}" for key, value in plain.items()]
     # A stored `_target_` is never taken over: it would run code that the user did not name.
-    return [
-        line for line in lines if "._target_=" not in line and line.partition("=")[0].lstrip("+") not in given
-    ]
+    return [line for line in lines if "._target_=" not in line and line.partition("=")[0].lstrip("+") not in given]
 
 
 def add_history(settings: dict[str, Any]) -> None:
@@ -68,24 +62,20 @@ def add_history(settings: dict[str, Any]) -> None:
     for group, key in pairs:
         before, now = earlier[group].get(key), settings[group].get(key)
         if before != now:
-            raise InputError(
-                f"init_from was trained with {group}.{key}={before}, which cannot change to {now}."
-            )
+            raise InputError(f"init_from was trained with {group}.{key}={before}, which cannot change to {now}.")
     settings["earlier"] = [*earlier.get("earlier", ()), earlier["benchmark"]]
     for benchmark in settings["earlier"]:
         target = benchmark["_target_"]
         if not target.startswith("perdure.") and target != settings["benchmark"]["_target_"]:
-            raise InputError(
-                f"init_from would import {target} to score its tasks. Continue it with that benchmark."
-            )
+            raise InputError(f"init_from would import {target} to score its tasks. Continue it with that benchmark.")
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     """`value` in Hydra's override grammar."""
     if isinstance(value, list):
-        return f"[{','.join(map(_literal, value))}]"
+        return f"[{','.join(map(literal, value))}]"
     if isinstance(value, dict):
-        return f"{{{','.join(f'{key}:{_literal(item)}' for key, item in value.items())}}}"
+        return f"{{{','.join(f'{key}:{literal(item)}' for key, item in value.items())}}}"
     if isinstance(value, str):
         return "'" + value.replace("'", "\\'") + "'"
     return json.dumps(value)

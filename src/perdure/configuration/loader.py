@@ -1,5 +1,6 @@
 """Hydra's config loader, with perdure's rules of precedence and with errors that name the nearest valid key."""
 
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -23,11 +24,18 @@ ROOT_CONFIG = "config"
 COMPONENT_GROUPS = ("benchmark", "model", "adapter", "method", "growth", "guard", "optimizer", "schedule")
 
 
+class UnknownKey(InputError):
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class Loader(ConfigLoaderImpl):
-    """Sweepers, launchers and `--cfg job` all compose through this, and so all see the same config."""
+    """Runs, the jobs of a sweep and `--cfg job` all compose through this, and so all see the same config."""
 
     def __init__(self, config_dir: str | None = None) -> None:
         setup_globals()
+        OmegaConf.register_new_resolver("perdure.times", operator.mul, replace=True)
         super().__init__(search_path(config_dir))
         self.option_keys = cache(self._option_keys)
 
@@ -51,38 +59,25 @@ class Loader(ConfigLoaderImpl):
                 )
         given = {override.key_or_group: override for override in parsed}
         self._check_options(parsed)
-        single = {
-            key: override.value() for key, override in given.items() if not override.is_sweep_override()
-        }
-        implied = self._implied(single, given) if run_mode == RunMode.RUN else []
+        single = {key: override.value() for key, override in given.items() if not override.is_sweep_override()}
         if run_mode == RunMode.MULTIRUN:
-            # The sweep's own config is only read for Hydra's settings. Each job checks the keys that are its own.
-            shared = [
-                o.input_line or ""
-                for o in parsed
-                if o.is_hydra_override() or o.key_or_group in ("sweep", "out")
+            # A sweep's own config is read only for `out` and Hydra's settings. Its jobs check the other keys.
+            kept = [
+                key for key in single if key == "out" or key.startswith("hydra") or self.repository.group_exists(key)
             ]
-            config = self._compose(config_name, shared, run_mode)
-            config.hydra.overrides.task = [o.input_line for o in parsed if not o.is_hydra_override()]
-            return config
-        config = self._compose(config_name, [*implied, *overrides], run_mode)
+            return self._compose(config_name, [given[key].input_line or "" for key in kept], run_mode)
+        config = self._compose(config_name, [*self._implied(single), *overrides], run_mode)
         self._drop_foreign_keys(config, given)
         if "train.epochs" in given and "train.steps_per_task" not in given:
             config.train.steps_per_task = None  # an experiment's own would silently beat the command line
         return config
 
-    def _implied(self, values: Mapping[str, Any], given: Mapping[str, Override]) -> list[str]:
+    def _implied(self, values: Mapping[str, Any]) -> list[str]:
         """The overrides that go before the user's: those of `init_from`, and the experiment that fits the benchmark."""
         implied = inherit.overrides(values, self.option_keys, self.get_group_options)
         chosen = values.get("benchmark")
-        if (
-            "experiment" not in given
-            and chosen is not None
-            and not any(o.startswith("experiment=") for o in implied)
-        ):
-            implied.append(
-                f"experiment={chosen if chosen in self.get_group_options('experiment') else 'none'}"
-            )
+        if "experiment" not in values and chosen is not None and not any(o.startswith("experiment=") for o in implied):
+            implied.append(f"experiment={chosen if chosen in self.get_group_options('experiment') else 'none'}")
         return implied
 
     def _compose(self, config_name: str | None, overrides: list[str], run_mode: RunMode) -> DictConfig:
@@ -91,9 +86,7 @@ class Loader(ConfigLoaderImpl):
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             unknown = re.match(r"Could not override '(.+?)'\.\s+To append", str(error))
             if unknown and not isinstance(error, MissingConfigException):
-                groups = [
-                    o for o in overrides if self.repository.group_exists(o.partition("=")[0].lstrip("+~"))
-                ]
+                groups = [o for o in overrides if self.repository.group_exists(o.partition("=")[0].lstrip("+~"))]
                 raise unknown_key(unknown[1], self._compose(config_name, groups, run_mode)) from None
             cause = str(error).split("Config search path")[0].strip()
             detail = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
@@ -103,9 +96,7 @@ class Loader(ConfigLoaderImpl):
         for override in overrides:
             group = override.key_or_group
             if self.repository.group_exists(group) and not override.is_delete():
-                values = (
-                    override.sweep_string_iterator() if override.is_discrete_sweep() else [override.value()]
-                )
+                values = override.sweep_string_iterator() if override.is_discrete_sweep() else [override.value()]
                 for value in values:
                     if not (isinstance(value, str) and self.repository.config_exists(f"{group}/{value}")):
                         options = self.get_group_options(group)
@@ -119,11 +110,7 @@ class Loader(ConfigLoaderImpl):
         """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""
         for group in COMPONENT_GROUPS:
             option = config.hydra.runtime.choices.get(group)
-            if (
-                option is None
-                or not (group in given or config.init_from)
-                or not OmegaConf.is_dict(config.get(group))
-            ):
+            if option is None or not (group in given or config.init_from) or not OmegaConf.is_dict(config.get(group)):
                 continue
             for key in set(config[group]) - self.option_keys(group, option):
                 override = given.get(f"{group}.{key}")
@@ -148,19 +135,17 @@ def parse_overrides(overrides: list[str], loader: ConfigLoaderImpl | None = None
     return parsed
 
 
-def unknown_key(key: str, config: DictConfig) -> InputError:
+def unknown_key(key: str, config: DictConfig) -> UnknownKey:
     choices = config.hydra.runtime.choices
     keys = [*_dotted_keys(OmegaConf.to_container(config)), *choices]
     section, _, _ = key.rpartition(".")
     siblings = [known for known in keys if section and known.rpartition(".")[0] == section]
     if section in COMPONENT_GROUPS:
         hint = suggest(key, siblings) if siblings else "It has no settings."
-        return InputError(f"There is no config key '{key}' with {section}={choices[section]}. {hint}")
+        return UnknownKey(f"There is no config key '{key}' with {section}={choices[section]}. {hint}", key)
     # A bare "lr" most likely means the key that ends in it.
-    candidates = (
-        siblings or [known for known in keys if known.endswith(f".{key}") and "hydra" not in known] or keys
-    )
-    return InputError(f"There is no config key '{key}'. {suggest(key, candidates)}")
+    candidates = siblings or [known for known in keys if known.endswith(f".{key}") and "hydra" not in known] or keys
+    return UnknownKey(f"There is no config key '{key}'. {suggest(key, candidates)}", key)
 
 
 def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:

@@ -50,9 +50,7 @@ def stored(folder: RunFolder, changes: list[str], trust: bool) -> dict[str, Any]
         section, name = _slot(settings, key)
         if key not in CHANGEABLE or name not in section or override.is_sweep_override():
             usable = [known for known in CHANGEABLE if _slot(settings, known)[1] in _slot(settings, known)[0]]
-            raise InputError(
-                f"{override.input_line} cannot be applied to a run that has begun. {suggest(key, usable)}"
-            )
+            raise InputError(f"{override.input_line} cannot be applied to a run that has begun. {suggest(key, usable)}")
         section[name] = override.value()
     _make_paths_absolute(settings)
     return settings
@@ -61,10 +59,8 @@ def stored(folder: RunFolder, changes: list[str], trust: bool) -> dict[str, Any]
 def check_shipped(settings: Any, source: Path) -> None:
     """A folder may come from anyone, and importing what it names would run their code."""
     for target in _targets(settings):
-        if not target.startswith(("perdure.", "hydra_plugins.perdure_plugins.")) or "__" in target:
-            raise InputError(
-                f"{source} names {target}, which is not part of perdure. To import it, add --trust."
-            )
+        if not target.startswith("perdure.") or "__" in target:
+            raise InputError(f"{source} names {target}, which is not part of perdure. To import it, add --trust.")
 
 
 def _targets(node: Any) -> Iterator[str]:

@@ -16,7 +16,5 @@ def options(group: str) -> dict[str, str]:
     described = {}
     for path in sorted(TOP_LEVEL.get(group, CONF / group).glob("[!_]*.yaml")):
         lines = path.read_text(encoding="utf-8").splitlines()
-        described[path.stem] = next(
-            (line[2:] for line in lines if line.startswith("# ") and line[2] != "@"), ""
-        )
+        described[path.stem] = next((line[2:] for line in lines if line.startswith("# ") and line[2] != "@"), "")
     return described

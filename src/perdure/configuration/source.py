@@ -26,9 +26,7 @@ class ShippedSource(ConfigSource):
 
     def _place(self, config_path: str) -> str:
         group, _, rest = config_path.partition("/")
-        return (
-            f"{shipped.TOP_LEVEL[group].name}/{rest}" if group in shipped.TOP_LEVEL else f"conf/{config_path}"
-        )
+        return f"{shipped.TOP_LEVEL[group].name}/{rest}" if group in shipped.TOP_LEVEL else f"conf/{config_path}"
 
     def available(self) -> bool:
         return True
@@ -70,6 +68,4 @@ def _refuse_shadowed(folder: Path) -> None:
     source = ShippedSource("perdure", "perdure://conf")
     for file in sorted(folder.glob("*/*.yaml")):
         if source.is_config(file.relative_to(folder).as_posix()):
-            raise InputError(
-                f"{file} has the name of the shipped option {file.parent.name}={file.stem}. Rename it."
-            )
+            raise InputError(f"{file} has the name of the shipped option {file.parent.name}={file.stem}. Rename it.")

@@ -44,9 +44,7 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any
     ):
         if before[group]["_target_"] != settings[group]["_target_"]:
             if group == "method" and settings[group].keys() != {"_target_"}:
-                log.warning(
-                    "init_from used another method, so this one starts with no record of those tasks."
-                )
+                log.warning("init_from used another method, so this one starts with no record of those tasks.")
             stored[key] = {}
     return stored
 
@@ -55,28 +53,17 @@ def stored_base(folder: RunFolder) -> dict[str, Tensor] | None:
     try:
         return safetensors.torch.load_file(folder.base) if folder.base.exists() else None
     except safetensors.SafetensorError as error:
-        raise InputError(
-            f"{folder.base} is damaged ({error}). Remove it, and it will be made again."
-        ) from None
+        raise InputError(f"{folder.base} is damaged ({error}). Remove it, and it will be made again.") from None
 
 
-def carry_over(
-    stored: dict[str, Any], fresh: Record, heads: Mapping[str, list[str]], more_tasks: bool
-) -> None:
+def carry_over(stored: dict[str, Any], fresh: Record, heads: Mapping[str, list[str]], more_tasks: bool) -> None:
     """Check that `stored` was trained on the data and base that `fresh` describes, and fit its record to it."""
     record = Record.from_state_dict(stored["record"])
     if record.tasks != (fresh.tasks[: len(record.tasks)] if more_tasks else fresh.tasks):
-        raise InputError(
-            f"The tasks have changed: the run had {record.tasks}, and there are now {fresh.tasks}."
-        )
+        raise InputError(f"The tasks have changed: the run had {record.tasks}, and there are now {fresh.tasks}.")
     for task in record.tasks:
-        if (
-            record.environment["data"][task] != fresh.environment["data"][task]
-            or record.rows[task] != fresh.rows[task]
-        ):
-            raise InputError(
-                f"The data of task '{task}' has changed since the run began. Put it back, or start anew."
-            )
+        if record.environment["data"][task] != fresh.environment["data"][task] or record.rows[task] != fresh.rows[task]:
+            raise InputError(f"The data of task '{task}' has changed since the run began. Put it back, or start anew.")
     for name, labels in stored["heads"].items():
         if heads.get(name) != labels:
             new = [label for label in heads.get(name, ()) if label not in labels]

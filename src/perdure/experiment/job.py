@@ -1,6 +1,5 @@
 """One run in this process, which may be one rank of several: check, build, claim the folder, train."""
 
-import os
 import platform
 import time
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ import torch
 from perdure.experiment import continuing, parts
 from perdure.experiment.config import RunConfig, parse
 from perdure.experiment.loop import TaskLoop
+from perdure.processes import cores
 from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder, claim, locked
 from perdure.results.record import Record
@@ -49,9 +49,7 @@ def execute(job: Job) -> Outcome:
             if result := ranks.on_first(folder.finished_result):
                 return Outcome(folder.path, result)
             stored = ranks.on_first(lambda: continuing.own_state(folder))
-        threads = (
-            min(stored["record"]["environment"]["threads"], _cores()) if stored else torch.get_num_threads()
-        )
+        threads = min(stored["record"]["environment"]["threads"], cores()) if stored else torch.get_num_threads()
         earlier = RunFolder(Path(config.init_from)) if config.init_from and stored is None else None
         if earlier is not None:
             source = earlier
@@ -81,14 +79,8 @@ def execute(job: Job) -> Outcome:
 
         folder = ranks.on_first(prepare_folder)
         step = loop.recorder.record.step
-        loop.recorder.display.say(
-            f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}"
-        )
+        loop.recorder.display.say(f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}")
         return Outcome(folder.path, loop.run(folder))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _new_record(config: RunConfig, built: parts.Parts, device: torch.device) -> Record:

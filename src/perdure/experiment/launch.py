@@ -22,7 +22,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from perdure.errors import InputError, Interrupted, RunError, exit_status, one_line, print_warnings
 from perdure.experiment.config import parse
 from perdure.experiment.job import Job, Outcome, execute
-from perdure.stopping import StopRequest
+from perdure.processes import StopRequest
 from perdure.training.hardware import Hardware
 
 _GRACE_SECONDS = 5.0  # for the other ranks to note a failure, before they are ended
@@ -37,9 +37,7 @@ def launch(job: Job, start_method: str = "spawn") -> Outcome:
     if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return _join_started_ranks(job, hardware)
     if hardware.num_nodes > 1:
-        raise InputError(
-            f"trainer.num_nodes={hardware.num_nodes} needs its ranks started by torchrun or srun."
-        )
+        raise InputError(f"trainer.num_nodes={hardware.num_nodes} needs its ranks started by torchrun or srun.")
     return execute(job) if wanted == 1 else _start_ranks(job, hardware.devices, start_method)
 
 
@@ -98,9 +96,7 @@ def _start_ranks(job: Job, count: int, start_method: str) -> Outcome:
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="perdure-") as scratch:
         arguments = (job, count, threads, Path(scratch))
-        group = torch.multiprocessing.start_processes(
-            _rank, arguments, count, join=False, start_method=start_method
-        )
+        group = torch.multiprocessing.start_processes(_rank, arguments, count, join=False, start_method=start_method)
         death = None
         try:
             with StopRequest().listening() as stop:
@@ -116,9 +112,7 @@ def _start_ranks(job: Job, count: int, start_method: str) -> Outcome:
             for process in group.processes:
                 process.kill()
                 process.join()
-        reports = sorted(
-            (json.loads(path.read_text()) for path in Path(scratch).glob("*.json")), key=lambda r: r["at"]
-        )
+        reports = sorted((json.loads(path.read_text()) for path in Path(scratch).glob("*.json")), key=lambda r: r["at"])
     return _verdict(reports, death, stop.signum)
 
 
@@ -145,9 +139,7 @@ def _rank(rank: int, job: Job, count: int, threads: int, scratch: Path) -> None:
     # PyTorch has a rank sent SIGINT when its parent dies, which a background shell would leave ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
-    )
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(threads)
     print_warnings()
     report: dict[str, Any] = {"rank": rank, "status": 0}

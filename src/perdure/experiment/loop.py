@@ -14,12 +14,12 @@ from perdure.experiment.config import RunConfig
 from perdure.experiment.parts import Parts
 from perdure.experiment.recorder import Recorder
 from perdure.lora import lora_layers
+from perdure.processes import StopRequest
 from perdure.results.folder import RunFolder, resume_command
 from perdure.results.metrics import Score
 from perdure.results.record import Record
 from perdure.results.text import number
 from perdure.seeding import reseed
-from perdure.stopping import StopRequest
 from perdure.training import ranks, state
 from perdure.training.checkpoints import Checkpoints
 from perdure.training.guard import TooManySkips
@@ -36,9 +36,7 @@ Phase = Literal["waiting", "training", "scoring"]
 class TaskLoop:
     """Between any two steps or phases, `state_dict` holds all that the rest of the run depends on."""
 
-    def __init__(
-        self, config: RunConfig, parts: Parts, record: Record, device: torch.device, started: float
-    ) -> None:
+    def __init__(self, config: RunConfig, parts: Parts, record: Record, device: torch.device, started: float) -> None:
         self.config, self.parts, self.device = config, parts, device
         self.network, self.sequence = parts.network, parts.sequence
         self.module = TaskModule(
@@ -65,9 +63,7 @@ class TaskLoop:
         except BaseException as error:
             stopped = isinstance(error, KeyboardInterrupt)
             with suppress(RunError):  # the disk may be what failed
-                self.recorder.publish(
-                    "interrupted" if stopped else "failed", None if stopped else one_line(error)
-                )
+                self.recorder.publish("interrupted" if stopped else "failed", None if stopped else one_line(error))
             raise
         return self.recorder.publish("finished")
 
@@ -85,9 +81,7 @@ class TaskLoop:
             self._record_task()
 
     def _begin_task(self) -> None:
-        carried = (
-            state.moments(self.network, self.module.optimizer) if self.config.train.keep_optimizer else {}
-        )
+        carried = state.moments(self.network, self.module.optimizer) if self.config.train.keep_optimizer else {}
         self._add_heads(begun=self.index + 1)
         view = self.sequence.training_view(self.index)
         self.module.set_task(view, Cursor())
@@ -221,9 +215,7 @@ class TaskLoop:
         self.recorder.count_parameters()
 
     def _new_optimizer(self, moments: state.Moments) -> None:
-        self.module.optimizer = self.config.optimizer.build(
-            [p for p in self.network.parameters() if p.requires_grad]
-        )
+        self.module.optimizer = self.config.optimizer.build([p for p in self.network.parameters() if p.requires_grad])
         state.load_moments(self.network, self.module.optimizer, moments)
 
     def _state_without_best(self) -> dict[str, Any]:
@@ -246,9 +238,7 @@ class TaskLoop:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state_without_best() | {
-            "best": self.best.state_dict() if self.phase == "training" else None
-        }
+        return self._state_without_best() | {"best": self.best.state_dict() if self.phase == "training" else None}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         self.index, self.phase, self._event_bytes = stored["task"], stored["phase"], stored["event_bytes"]

@@ -36,9 +36,7 @@ def load_tasks(config: RunConfig) -> list[TaskData]:
         learned = len(tasks)
         for task in benchmark.tasks(config.data_path):
             if tasks.setdefault(task.name, task).fingerprint != task.fingerprint:
-                raise InputError(
-                    f"init_from has learned another task named '{task.name}'. Rename the new one."
-                )
+                raise InputError(f"init_from has learned another task named '{task.name}'. Rename the new one.")
         if len(tasks) == learned:
             raise InputError(
                 f"init_from has learned all of these tasks: {', '.join(tasks)}. "
@@ -62,9 +60,7 @@ def build(config: RunConfig, tasks: list[TaskData], stored_base: dict[str, Tenso
     network = config.model.build(_shape(config, tasks))
     if stored_base is not None:
         load_weights(network.backbone.state_dict(), stored_base)
-    elif (recipe := config.model.pretraining()) and (
-        data := [*config.earlier, config.benchmark][0].pretraining()
-    ):
+    elif (recipe := config.model.pretraining()) and (data := [*config.earlier, config.benchmark][0].pretraining()):
         _pretrain(network, recipe, data, config.seed)
     made_base = None if network.source else {k: v.clone() for k, v in network.backbone.state_dict().items()}
 
@@ -86,9 +82,7 @@ def build(config: RunConfig, tasks: list[TaskData], stored_base: dict[str, Tenso
                 truncated,
                 network.max_length,
             )
-    sequence = TaskSequence(
-        encoded, plan_heads(tasks, benchmark.scenario), benchmark.scenario, benchmark.train_logits
-    )
+    sequence = TaskSequence(encoded, plan_heads(tasks, benchmark.scenario), benchmark.scenario, benchmark.train_logits)
     return Parts(sequence, network, frozen_names(network), fingerprint, made_base)
 
 
@@ -109,9 +103,7 @@ def _pretrain(network: Network, recipe: Pretraining, data: TaskData, seed: int) 
     with torch.enable_grad():
         for step in range(recipe.steps):
             indices = plan.indices(step)
-            data.objective.losses(
-                head(network.features(rows.inputs(indices))), rows.targets[indices]
-            ).mean().backward()
+            data.objective.losses(head(network.features(rows.inputs(indices))), rows.targets[indices]).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
 

@@ -26,9 +26,7 @@ class Display:
             yield
             return
         columns = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False))
-        with Progress(
-            *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-        ) as self._bar:
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as self._bar:
             self._bar.add_task("starting")
             yield
 

@@ -30,9 +30,7 @@ ADAPTER_FORMAT = 1
 class Recorder(ValidationListener):
     """Every rank keeps the same record; only the first writes or prints."""
 
-    def __init__(
-        self, config: RunConfig, parts: Parts, module: TaskModule, record: Record, started: float
-    ) -> None:
+    def __init__(self, config: RunConfig, parts: Parts, module: TaskModule, record: Record, started: float) -> None:
         self.record = record
         self.writes = ranks.rank() == 0
         self.display = Display(silent=not self.writes)
@@ -79,9 +77,7 @@ class Recorder(ValidationListener):
 
         index = self.record.tasks.index(module.task_name)
         where = f"{self.task_title(index)}  step {module.cursor.step}/{module.budget}"
-        self.display.step(
-            where, loss, module.lr, sum(self._budgets[:index]) + module.cursor.step, sum(self._budgets)
-        )
+        self.display.step(where, loss, module.lr, sum(self._budgets[:index]) + module.cursor.step, sum(self._budgets))
 
     def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
         self.event("validation", loss=loss)

@@ -24,9 +24,7 @@ class ElasticWeights:
         self.anchor: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def consolidate(
-        self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int
-    ) -> None:
+    def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int) -> None:
         """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights."""
         entrywise = ("/diagonal", "/product")
         fisher = add(
@@ -80,16 +78,12 @@ class ElasticWeights:
         weight = gamma * float(self.fisher[f"{name}/x_weight"]) if stored else 0.0
         if sums.get(f"{name}/tokens", 0) > 0:
             g, x = (
-                from_sketch(
-                    sums[f"{name}/{side}_sketch"] / n, sums[f"{name}/{side}_diagonal"] / n, directions
-                )
+                from_sketch(sums[f"{name}/{side}_sketch"] / n, sums[f"{name}/{side}_diagonal"] / n, directions)
                 for side, n in (("g", sums["examples"]), ("x", sums[f"{name}/tokens"]))
             )
             if stored:
                 g = combine(self._covariance(name, "g"), gamma, g, 1, directions)
-                x = combine(
-                    self._covariance(name, "x"), weight / (weight + 1), x, 1 / (weight + 1), directions
-                )
+                x = combine(self._covariance(name, "x"), weight / (weight + 1), x, 1 / (weight + 1), directions)
             weight += 1
         elif stored:  # this task never used the layer
             g, x = self._covariance(name, "g"), self._covariance(name, "x")

@@ -84,9 +84,7 @@ def _one_by_one(values: Tensor, parameters: Mapping[str, nn.Parameter]) -> dict[
     """Exact for any parameter (embeddings, norms, tied weights), at one backward pass an example."""
     sums = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     for value in values if parameters else ():
-        gradients = torch.autograd.grad(
-            value, list(parameters.values()), retain_graph=True, allow_unused=True
-        )
+        gradients = torch.autograd.grad(value, list(parameters.values()), retain_graph=True, allow_unused=True)
         for total, gradient in zip(sums.values(), gradients, strict=True):
             if gradient is not None:
                 total.addcmul_(gradient, gradient)

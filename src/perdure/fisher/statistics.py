@@ -99,9 +99,7 @@ def _linear(layer: nn.Module, signals: LayerSignals) -> Statistics:
     trainable = {name for name, p in layer.named_parameters() if p.requires_grad}
     sums = {}
     if "weight" in trainable:
-        sums[".weight/diagonal"] = (
-            _squared_gradient(x, g) if is_transposed(layer) else _squared_gradient(g, x)
-        )
+        sums[".weight/diagonal"] = _squared_gradient(x, g) if is_transposed(layer) else _squared_gradient(g, x)
     if "bias" in trainable:
         sums[".bias/diagonal"] = g.sum(1).square().sum(0)
     return sums

@@ -46,9 +46,7 @@ class LoRALayer(nn.Module):
         self.out_features, self.in_features = self._stored(self._base_weight).shape
         self.scale = alpha / (math.sqrt(rank) if rslora else rank)
         self.dropout = dropout
-        like = self._base_weight.new_empty(
-            0, dtype=torch.promote_types(self._base_weight.dtype, torch.float32)
-        )
+        like = self._base_weight.new_empty(0, dtype=torch.promote_types(self._base_weight.dtype, torch.float32))
         self.lora_A = nn.Parameter(self._random_rows(rank).to(like))
         self.lora_B = nn.Parameter(like.new_zeros(self.out_features, rank))
         self.register_buffer("_unmerged", None, persistent=False)

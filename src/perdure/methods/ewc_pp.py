@@ -52,17 +52,13 @@ class EWCPlusPlus(Method):
 
     def check(self, network: nn.Module) -> None:
         if self.space != "factors" and not lora_layers(network):
-            raise InputError(
-                f"method.space={self.space} needs LoRA. With adapter=none, use method.space=factors."
-            )
+            raise InputError(f"method.space={self.space} needs LoRA. With adapter=none, use method.space=factors.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._move_to(pl_module.device)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         learner = as_learner(pl_module)
         penalty = self.elastic.penalty(learner.network) if self.strength else None
         learner.add_loss("penalty", torch.zeros(()) if penalty is None else self.strength * penalty)
@@ -81,9 +77,7 @@ class EWCPlusPlus(Method):
         for batch in batches:
             likelihoods = partial(learner.log_likelihoods, batch, self.labels == "sampled")
             measured = statistics.measure(learner.network, likelihoods, self.space)
-            sums = statistics.add(
-                sums, measured if learner.counts(batch) else map_tensors(measured, torch.zeros_like)
-            )
+            sums = statistics.add(sums, measured if learner.counts(batch) else map_tensors(measured, torch.zeros_like))
         sums = ranks.total_tensors(sums)
         # One NaN would stay in the average for good, and stop all training from the next task on.
         if torch.stack([value.isfinite().all() for value in sums.values()]).all():

@@ -47,9 +47,7 @@ class TextNetwork(Network):
         return hidden[torch.arange(len(hidden)), mask.sum(1) - 1] if self.causal else hidden[:, 0]
 
     def default_targets(self) -> list[str]:
-        names = {
-            path.rpartition(".")[2] for path, module in self.backbone.named_modules() if is_linear(module)
-        }
+        names = {path.rpartition(".")[2] for path, module in self.backbone.named_modules() if is_linear(module)}
         return sorted(names & _ATTENTION_INPUTS)
 
 
@@ -97,9 +95,7 @@ class HuggingFace(Model):
 
         config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         if config.is_encoder_decoder:
-            raise InputError(
-                f"model.name={self.name} is an encoder-decoder. Use an encoder or a causal model."
-            )
+            raise InputError(f"model.name={self.name} is an encoder-decoder. Use an encoder or a causal model.")
         tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             # transformers makes up an empty tokenizer when the files are missing; every word would be unknown.

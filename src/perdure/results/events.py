@@ -31,9 +31,7 @@ class EventLog:
     def write(self, event: str, **fields: Any) -> None:
         if self._path is not None:
             # JSON has no NaN.
-            plain = {
-                k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()
-            }
+            plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
             self._pending.append(json.dumps({"event": event, **plain}) + "\n")
             if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
                 self.flush()

@@ -62,10 +62,7 @@ def to_json(value: Any) -> str:
     """Indented, but with each list of plain numbers on one line, so that a matrix looks like one."""
     text = json.dumps(value, indent=2, allow_nan=False)
     # A raw line break cannot occur inside a JSON string, so this matches only real lists.
-    return (
-        re.sub(r"\[\n((?:[\s,\d.eE+-]|null)+)\]", lambda match: f"[{' '.join(match[1].split())}]", text)
-        + "\n"
-    )
+    return re.sub(r"\[\n((?:[\s,\d.eE+-]|null)+)\]", lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
@@ -83,9 +80,7 @@ def check_format(path: Path, content: Any, newest: int) -> None:
     if not isinstance(version, int):
         raise InputError(f"{path} has no format version, so perdure did not write it.")
     if version > newest:
-        raise InputError(
-            f"{path} has format {version}, and this perdure reads up to {newest}. Upgrade perdure."
-        )
+        raise InputError(f"{path} has format {version}, and this perdure reads up to {newest}. Upgrade perdure.")
 
 
 def safe_name(name: str) -> str:

@@ -3,14 +3,14 @@
 import shlex
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 import yaml
 
-from perdure.errors import InputError
+from perdure.errors import InputError, RunError
 from perdure.results import record
 from perdure.results.files import check_format, read_versioned, safe_name, to_json, write_atomically
 
@@ -39,9 +39,7 @@ def claim(out: str | None, name: str) -> Iterator[Path]:
         check_unused(path)
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(
-            f"The output folder cannot be made: {error}. Set out= to a writable place."
-        ) from None
+        raise InputError(f"The output folder cannot be made: {error}. Set out= to a writable place.") from None
     with locked(path, wait=0):
         check_unused(path)  # another process may have come and gone since the first look
         yield path
@@ -121,3 +119,10 @@ class RunFolder:
         except InputError:
             return None
         return result if result and result.get("status") == "finished" else None
+
+    def mark_failed(self, cause: str) -> None:
+        """For a run that could not say so itself. One that is finished, or still being written, is left alone."""
+        with suppress(InputError, RunError), locked(self.path, wait=0):
+            result = self.read_result() or {"format": record.FORMAT}
+            if result.get("status") != "finished":
+                self.write_result(result | {"status": "failed", "error": cause})

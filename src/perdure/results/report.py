@@ -29,9 +29,7 @@ def render(result: Mapping[str, Any], title: str) -> str:
             return "<td>-</td>"
         good = (score - low) / (high - low) if high != low else 1.0
         ink = "#fff" if good > 0.7 else "inherit"
-        return (
-            f'<td style="background: hsl(208 70% {97 - 62 * good:.0f}%); color: {ink}">{number(score)}</td>'
-        )
+        return f'<td style="background: hsl(208 70% {97 - 62 * good:.0f}%); color: {ink}">{number(score)}</td>'
 
     header = _header(["after", *(f"{j + 1} {task}" for j, task in enumerate(result["tasks"]))])
     matrix = "".join(f"<tr><th>{escape(name)}</th>{''.join(map(cell, row))}</tr>" for name, row in rows)

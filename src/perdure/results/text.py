@@ -31,9 +31,7 @@ def score_rows(result: Mapping[str, Any]) -> list[tuple[str, list[Score]]]:
 
 def metric_rows(result: Mapping[str, Any]) -> list[list[str]]:
     validation = result["validation"]["metrics"]
-    return [
-        [name.replace("_", " "), number(v), number(validation[name])] for name, v in result["metrics"].items()
-    ]
+    return [[name.replace("_", " "), number(v), number(validation[name])] for name, v in result["metrics"].items()]
 
 
 def facts(result: Mapping[str, Any]) -> list[str]:
@@ -41,8 +39,7 @@ def facts(result: Mapping[str, Any]) -> list[str]:
     lines = [f"Steps: {steps['taken']:,} taken, {steps['clipped']:,} clipped, {steps['skipped']:,} skipped."]
     if parameters:
         lines.append(
-            f"Parameters: {parameters['trainable']:,} trained of {parameters['total']:,} "
-            f"({parameters['ratio']:.2%})."
+            f"Parameters: {parameters['trainable']:,} trained of {parameters['total']:,} ({parameters['ratio']:.2%})."
         )
     if result["growth"]:
         places = ", ".join(f"{event['step']} ({event['task']})" for event in result["growth"])

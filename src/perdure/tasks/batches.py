@@ -46,9 +46,7 @@ class StepPlan:
         return [steps[i] for i in random.permutation(len(steps))]
 
 
-def step_batches(
-    view: TaskView, indices: np.ndarray, accumulate: int, rank: int, ranks: int
-) -> Iterator[Batch]:
+def step_batches(view: TaskView, indices: np.ndarray, accumulate: int, rank: int, ranks: int) -> Iterator[Batch]:
     """This rank's `accumulate` batches of a step."""
     parts = np.array_split(indices, accumulate * ranks)
     for part, rows in list(enumerate(parts))[rank::ranks]:

@@ -75,9 +75,7 @@ class Benchmark(ABC):
         if validation is None:
             order = _balanced_order(train, random)
             held_out = min(max(1, round(len(train) * self.validation_fraction)), len(train) - 1)
-            validation, train = (
-                train.select(np.sort(part)) for part in (order[-held_out:], order[:-held_out])
-            )
+            validation, train = (train.select(np.sort(part)) for part in (order[-held_out:], order[:-held_out]))
 
         def limited(rows: Rows, limit: int | None, split: str) -> Rows:
             if limit is None or limit >= len(rows):
@@ -98,9 +96,7 @@ class Benchmark(ABC):
     def _chosen(self, names: list[str]) -> list[str]:
         for name in self.order or ():
             if name not in names:
-                raise InputError(
-                    f"benchmark.order names '{name}', which is not a task. {suggest(name, names)}"
-                )
+                raise InputError(f"benchmark.order names '{name}', which is not a task. {suggest(name, names)}")
         names = self.order or names
         if self.n_tasks is not None and self.n_tasks > len(names):
             raise InputError(f"benchmark.n_tasks={self.n_tasks}, but there are only {len(names)} tasks.")

@@ -46,6 +46,4 @@ class PermutedDigits(Benchmark):
         labels = [str(digit) for digit in range(10)]
         # The test images are the same for every seed, so tuning on some seeds never sees them.
         train, test = np.split(numpy_stream(0, "digits").permutation(len(rows)), [_TRAINING_IMAGES])
-        return TaskData(
-            "plain", labels, rows.select(train), rows.select(test), fingerprint=fingerprint(labels, rows)
-        )
+        return TaskData("plain", labels, rows.select(train), rows.select(test), fingerprint=fingerprint(labels, rows))

@@ -43,9 +43,7 @@ def task_folders(folder: Path) -> list[str]:
     """The names of the tasks in a folder, in natural order: task2 comes before task10."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. It should hold {_LAYOUT}.")
-    names = [
-        child.name for child in folder.iterdir() if child.is_dir() and not child.name.startswith((".", "__"))
-    ]
+    names = [child.name for child in folder.iterdir() if child.is_dir() and not child.name.startswith((".", "__"))]
     if not names:
         raise InputError(f"{folder} holds no task folders. It should hold {_LAYOUT}.")
     return sorted(names, key=_natural)

@@ -66,9 +66,7 @@ def _rows(path: Path, columns: Columns) -> Iterator[dict[str, Any]]:
         where = f"{path}, line {line}"
         pair = _cell(record, columns.pair, where, required=False)
         if paired is not None and paired != (pair is not None):
-            raise InputError(
-                f"{where}: some rows have '{columns.pair}' and some do not. Give it to all or none."
-            )
+            raise InputError(f"{where}: some rows have '{columns.pair}' and some do not. Give it to all or none.")
         paired = pair is not None
         text, label = _cell(record, columns.text, where), _cell(record, columns.label, where)
         yield {"text": text, "text_pair": pair, "label": label, "line": line}
@@ -121,9 +119,7 @@ def _cell(record: dict[str, Any], column: str, where: str, required: bool = True
         )
     value = record[keys[0]] if keys else None
     if isinstance(value, list | dict):
-        raise InputError(
-            f"{where}: '{column}' holds a list or an object. It must be a single text or number."
-        )
+        raise InputError(f"{where}: '{column}' holds a list or an object. It must be a single text or number.")
     text = "" if value is None else json.dumps(value) if isinstance(value, bool) else value.strip()
     if not text and required:
         raise InputError(f"{where}: '{column}' is empty. Fill it in, or remove the row.")

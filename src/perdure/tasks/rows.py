@@ -81,9 +81,7 @@ class TextRows(Rows):
     table: Any  # a datasets.Dataset with the column "text" and, for pairs, "text_pair"
 
     def select(self, indices: np.ndarray) -> Self:
-        return replace(
-            self, targets=self.targets[indices], table=self.table.select(indices, keep_in_memory=True)
-        )
+        return replace(self, targets=self.targets[indices], table=self.table.select(indices, keep_in_memory=True))
 
     def texts(self) -> Iterable[tuple[str, ...]]:
         for chunk in self.table.iter(_CHUNK):

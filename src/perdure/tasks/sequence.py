@@ -60,9 +60,7 @@ class TaskView:
     def batch(self, split: str, indices: np.ndarray) -> Batch:
         rows = self.task.splits[split]
         targets = rows.targets[indices]
-        return Batch(
-            rows.inputs(indices), targets if self.columns is None else self.columns[targets], len(indices)
-        )
+        return Batch(rows.inputs(indices), targets if self.columns is None else self.columns[targets], len(indices))
 
     def outputs(self, network: Network, inputs: Mapping[str, Tensor]) -> Tensor:
         outputs = network(inputs, self.heads)

@@ -83,11 +83,7 @@ class StepGuard:
         if not math.isfinite(norm):
             return "the gradient is not finite"
         limit = self.max_loss
-        if (
-            limit is None
-            and len(self._first_losses) == _CALIBRATION_STEPS
-            and examples >= _SMALLEST_JUDGED_BATCH
-        ):
+        if limit is None and len(self._first_losses) == _CALIBRATION_STEPS and examples >= _SMALLEST_JUDGED_BATCH:
             limit = _SPIKE_FACTOR * max(self._chance_loss, *self._first_losses)
         if limit is not None and loss > limit:
             return f"the loss {loss:.4g} is above the limit {limit:.4g}"

@@ -20,9 +20,7 @@ class GuardCallback(LearnerCallback):
 class Guard(StepGuard, GuardCallback):
     """Clips the whole gradient, penalty included, and skips steps with an exploded loss or gradient."""
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         # Gradients are already averaged over the ranks and so is the loss, so all ranks decide alike.
         step = as_learner(pl_module).step
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -36,8 +34,6 @@ class Guard(StepGuard, GuardCallback):
 class NoGuard(GuardCallback):
     """Only reports the gradient's norm."""
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         as_learner(pl_module).step.verdict = Verdict(float(gradient_norm(parameters)))

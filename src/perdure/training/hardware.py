@@ -55,9 +55,7 @@ class Hardware:
         """
         placement: dict[str, Any] = {"strategy": _OneDevice(device), "devices": 1}
         if ranks.count() > 1:
-            devices = [
-                device if device.type == "cpu" else torch.device("cuda", i) for i in range(self.devices)
-            ]
+            devices = [device if device.type == "cpu" else torch.device("cuda", i) for i in range(self.devices)]
             strategy = _StartedRanks(parallel_devices=devices)
             placement = {"strategy": strategy, "devices": self.devices, "num_nodes": self.num_nodes}
         trainer = Trainer(

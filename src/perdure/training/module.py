@@ -134,9 +134,7 @@ class TaskModule(Learner):
         objective, rows = view.task.objective, len(view.task.splits[split])
         sums = torch.zeros(2, dtype=torch.float64, device=self.device)
         with evaluation_mode(self.network):
-            for batch in scoring_batches(
-                view, split, self.settings.eval_batch_size, ranks.rank(), ranks.count()
-            ):
+            for batch in scoring_batches(view, split, self.settings.eval_batch_size, ranks.rank(), ranks.count()):
                 batch = batch.to(self.device)
                 outputs = self._outputs(view, batch)
                 sums[0] += objective.scores(outputs, batch.targets).double().sum()
@@ -180,6 +178,4 @@ class _RemainingBatches:
         module = self._module
         for step in self._steps:
             indices = module.plan.indices(step)
-            yield from step_batches(
-                module.view, indices, module.settings.accumulate, ranks.rank(), ranks.count()
-            )
+            yield from step_batches(module.view, indices, module.settings.accumulate, ranks.rank(), ranks.count())

@@ -89,7 +89,5 @@ class LearnerCallback(Callback):
 
 def as_learner(module: LightningModule) -> Learner:
     if not isinstance(module, Learner):
-        raise TypeError(
-            f"perdure's callbacks need a module that subclasses Learner, not {type(module).__name__}."
-        )
+        raise TypeError(f"perdure's callbacks need a module that subclasses Learner, not {type(module).__name__}.")
     return module

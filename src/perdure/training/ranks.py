@@ -32,9 +32,7 @@ def largest(values: Sequence[float]) -> list[float]:
 def _reduce(values: Sequence[float], operation: str) -> list[float]:
     if count() == 1:
         return list(values)
-    tensor = torch.tensor(
-        values, dtype=torch.float64, device="cuda" if dist.get_backend() == "nccl" else "cpu"
-    )
+    tensor = torch.tensor(values, dtype=torch.float64, device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
     return tensor.tolist()
 

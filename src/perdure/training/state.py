@@ -12,9 +12,7 @@ Moments = dict[str, dict[str, Any]]
 
 
 def frozen_names(network: nn.Module) -> frozenset[str]:
-    return frozenset(
-        name for name, p in network.named_parameters(remove_duplicate=False) if not p.requires_grad
-    )
+    return frozenset(name for name, p in network.named_parameters(remove_duplicate=False) if not p.requires_grad)
 
 
 def trained_weights(network: nn.Module, frozen_base: Collection[str]) -> dict[str, Tensor]:
@@ -26,9 +24,7 @@ def trained_weights(network: nn.Module, frozen_base: Collection[str]) -> dict[st
 def load_weights(live: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
     """Copy `stored` into `live`, or change nothing if they differ in any name or shape."""
     for name in sorted(live.keys() | stored.keys()):
-        here, there = (
-            f"shape {list(t[name].shape)}" if name in t else "no such tensor" for t in (live, stored)
-        )
+        here, there = (f"shape {list(t[name].shape)}" if name in t else "no such tensor" for t in (live, stored))
         if here != there:
             raise InputError(
                 f"The saved weights do not fit the model: for {name} they have {there}, and the model has "

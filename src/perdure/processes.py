@@ -1,5 +1,6 @@
-"""Turning a signal into a request to stop, which is honoured where the state is whole."""
+"""What a process needs from the system: its share of the cores, and signals as requests to stop."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -9,11 +10,17 @@ from types import FrameType
 from perdure.errors import Interrupted
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class _StopNow(Exception):
     """Not a KeyboardInterrupt, which Lightning would turn into exit status 1."""
 
 
 class StopRequest:
+    """A signal only sets `signum`, and the work stops where its state is whole."""
+
     #: The first signal received, or 0.
     signum = 0
 

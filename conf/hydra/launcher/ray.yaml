@@ -1,0 +1,6 @@
+# A Ray task for each job. Needs the `ray` extra.
+_target_: perdure.sweeps.on_ray.RayLauncher
+address: null  # of a running cluster, or auto; unset, Ray starts on this machine
+cpus_per_device: 1
+jobs_per_device: 1  # for jobs with one GPU
+max_restarts: 10    # after a pre-emption or the loss of a node

@@ -1,0 +1,50 @@
+"""The `perdure` command. Each subcommand is a module with a `main`, imported only when it is called."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from perdure.errors import InputError, RunError, exit_status, print_warnings, suggest
+
+_COMMANDS = {
+    "run": "train through a sequence of tasks; with -m or sweep=NAME, many times",
+    "resume": "finish an interrupted run or sweep",
+    "list": "the experiments, sweeps, methods, models and other options",
+}
+_USAGE = "\n".join(
+    [
+        "usage: perdure COMMAND [ARGUMENT ...]",
+        "",
+        "Train one model through a sequence of tasks and measure what it forgets.",
+        "",
+        *(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
+        "",
+        "Start with `perdure run`, which needs no download. `perdure COMMAND --help` says more.",
+    ]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print(_USAGE)
+        return 0
+    if command == "--version":
+        from importlib.metadata import version
+
+        print(f"perdure {version('perdure')}")
+        return 0
+    print_warnings()
+    try:
+        if command not in _COMMANDS:
+            raise InputError(f"There is no command '{command}'. {suggest(command, _COMMANDS)}")
+        importlib.import_module(f"{__name__}.{command}").main(arguments)
+    except (InputError, RunError, KeyboardInterrupt) as error:
+        with suppress(OSError):  # after a hang-up there is no terminal
+            print(
+                str(error) or "Stopped." if isinstance(error, KeyboardInterrupt) else f"Error: {error}",
+                file=sys.stderr,
+            )
+        return exit_status(error)
+    return 0

@@ -1,0 +1,31 @@
+"""`perdure resume`"""
+
+import argparse
+from pathlib import Path
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "perdure resume",
+        description="Continue a run from its last checkpoint, or a sweep from its unfinished jobs.",
+    )
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the folder of a run or of a sweep")
+    parser.add_argument(
+        "changes",
+        metavar="KEY=VALUE",
+        nargs="*",
+        help="where data or the model now is, trainer.devices, checkpoint.*, or for a sweep hydra.launcher.*",
+    )
+    parser.add_argument("--trust", action="store_true", help="import components that are not part of perdure")
+    flags = parser.parse_intermixed_args(arguments)
+    path = flags.folder.expanduser().absolute()
+
+    from perdure.cli.run import train
+    from perdure.configuration.settings import stored
+    from perdure.results.folder import RunFolder
+    from perdure.sweeps import manifest, supervisor
+
+    if (path / manifest.FILE).exists():
+        supervisor.resume(path, flags.changes, flags.trust)
+    else:
+        train(stored(RunFolder(path), flags.changes, flags.trust), path)

@@ -1,0 +1,69 @@
+"""`perdure run`: a Hydra app, with Hydra's own flags and override grammar."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+
+from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
+from perdure.configuration.settings import resolve
+from perdure.errors import InputError
+from perdure.results.folder import check_unused
+from perdure.results.text import describe
+
+
+def main(arguments: list[str]) -> None:
+    parser = get_args_parser()
+    parser.prog = "perdure run"
+    flags = parser.parse_intermixed_args(arguments)
+    if flags.config_path or flags.config_name or flags.experimental_rerun or flags.shell_completion:
+        raise InputError("That Hydra flag does not apply here. Add your own configs with --config-dir DIR.")
+    loader = Loader(flags.config_dir)
+    if _only_shows(Hydra("perdure", loader), parser, flags):
+        return
+    keys = {override.key_or_group: override for override in parse_overrides(flags.overrides)}
+    config = None if flags.multirun or "sweep" in keys else loader.compose(flags.overrides)
+    if config is None or config.hydra.mode == RunMode.MULTIRUN:
+        from perdure.sweeps import supervisor
+
+        supervisor.start(flags.overrides, flags.config_dir)
+        return
+    for key in keys:
+        if key.startswith(("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweeper")):
+            raise InputError(f"{key} applies to sweeps, and this run would ignore it. Add -m, even for one job.")
+    settings = resolve(config)
+    if settings["out"] is not None and not _is_a_later_rank():
+        check_unused(Path(settings["out"]))  # now, rather than after ten seconds of imports
+    train(settings, None)
+
+
+def train(settings: dict[str, Any], folder: Path | None) -> None:
+    from perdure.experiment.job import Job
+    from perdure.experiment.launch import launch
+
+    outcome = launch(Job(settings, folder), "fork" if sys.platform == "linux" else "spawn")
+    if not _is_a_later_rank():
+        print(f"{describe(outcome.result)}\nResults: {outcome.folder}")
+
+
+def _is_a_later_rank() -> bool:
+    return os.environ.get("RANK", "0") != "0"
+
+
+def _only_shows(hydra: Hydra, parser: argparse.ArgumentParser, flags: argparse.Namespace) -> bool:
+    if flags.help:
+        hydra.app_help(ROOT_CONFIG, parser, flags)
+    elif flags.hydra_help:
+        hydra.hydra_help(ROOT_CONFIG, parser, flags)
+    elif flags.cfg:
+        hydra.show_cfg(ROOT_CONFIG, flags.overrides, flags.cfg, flags.package, flags.resolve)
+    elif flags.info:
+        hydra.show_info(flags.info, ROOT_CONFIG, flags.overrides)
+    else:
+        return False
+    return True

@@ -1,0 +1,57 @@
+"""Turning a section of settings into the dataclass that is its schema.
+
+A config option's YAML names that dataclass with `_target_`. Its fields say which keys exist and of what type
+they are, and its `__post_init__` refuses impossible values.
+"""
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Mapping
+from typing import Any, get_type_hints
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from perdure.errors import InputError, suggest
+
+
+def component(key: str, kind: type, values: Any) -> Any:
+    """An instance of `kind`, or of the subclass that `values` names. `key` is the section's name, for errors."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"'{key}' must be a section of settings, but it is {values!r}.")
+    fields = dict(values)
+    if "_target_" in fields:
+        return typed(f"{key}.", _locate(key, fields.pop("_target_"), kind), fields)
+    if inspect.isabstract(kind) or not dataclasses.is_dataclass(kind):
+        raise InputError(f"'{key}' has no _target_. Choose an option with {key}=NAME; `perdure list` shows them.")
+    return typed(f"{key}.", kind, fields)
+
+
+def typed(prefix: str, schema: type, values: Mapping[str, Any]) -> Any:
+    names = [item.name for item in dataclasses.fields(schema)]
+    node = OmegaConf.structured(schema)
+    for name, value in values.items():
+        if name not in names:
+            raise InputError(f"There is no config key '{prefix}{name}'. {suggest(name, names)}".strip())
+        try:
+            node[name] = value
+        except OmegaConfBaseException:
+            wanted = inspect.formatannotation(get_type_hints(schema)[name]).replace("None", "null")
+            raise InputError(f"{prefix}{name}={value} is not valid: it must be of type {wanted}.") from None
+    checked: Any = OmegaConf.to_container(node)
+    for name, value in checked.items():
+        if value == "???":
+            raise InputError(f"{prefix}{name} has no value. Set it.")
+    return schema(**checked)
+
+
+def _locate(key: str, target: str, kind: type) -> type:
+    module, _, name = str(target).rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"{key}._target_={target} cannot be imported: {error}. Is it on PYTHONPATH?") from None
+    if not (isinstance(found, type) and issubclass(found, kind) and dataclasses.is_dataclass(found)):
+        raise InputError(f"{key}._target_={target} must be a dataclass that extends {kind.__module__}.{kind.__name__}.")
+    return found

@@ -1,0 +1,94 @@
+"""Where each job stands, on standard error: a live table on a terminal, a line for each change anywhere else."""
+
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from perdure.results.text import duration
+from perdure.sweeps.manifest import SweepJob
+
+# In the order in which a table that is too long for the screen shows them.
+_COLOURS = {"running": "cyan", "failed": "red", "queued": "dim", "stopped": "yellow", "finished": "green"}
+
+
+@dataclass
+class Entry:
+    job: SweepJob
+    state: str = "queued"
+    detail: str = ""
+    began: float | None = None
+    seconds: float | None = None
+
+
+class Board:
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._live: Live | None = None
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        if not sys.stderr.isatty():
+            yield
+            return
+        self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+        self._live.start()
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # the terminal may have closed
+                self._live.stop()
+
+    def named(self, *states: str) -> set[str]:
+        return {name for name, entry in self.entries.items() if entry.state in states}
+
+    def update(self, name: str, state: str, detail: str = "") -> None:
+        entry = self.entries[name]
+        if state == entry.state:
+            return
+        if state == "running":
+            entry.began = time.monotonic()
+        elif entry.began is not None:
+            entry.seconds = time.monotonic() - entry.began
+        entry.state, entry.detail = state, detail
+        if state == "failed" or (self._live is None and entry.began is not None) or (self._live is None and detail):
+            done = f"[{len(self.named('finished', 'failed'))}/{len(self.entries)}]"
+            self.say(f"{done} {state:8} {name}" + (f": {detail}" if detail else ""))
+
+    def say(self, line: str) -> None:
+        with suppress(OSError):  # a closed terminal or pipe must not end the jobs
+            print(line, file=sys.stderr, flush=True)
+
+    def refresh(self) -> None:
+        if self._live is not None:
+            with suppress(OSError):
+                self._live.update(self._table(rows=max(3, self._live.console.height - 5)), refresh=True)
+
+    def _table(self, rows: int) -> Table:
+        counts = Counter(entry.state for entry in self.entries.values())
+        caption = ", ".join(f"{counts[state]} {state}" for state in _COLOURS if counts[state] or state != "stopped")
+        table = Table(box=None, caption=caption, caption_justify="left", expand=True, pad_edge=False)
+        for title, ratio in (("job", 2), ("state", None), ("time", None), ("", 3)):
+            table.add_column(title, no_wrap=True, ratio=ratio)
+        for entry in sorted(self.entries.values(), key=lambda entry: list(_COLOURS).index(entry.state))[:rows]:
+            seconds, detail = entry.seconds, entry.detail
+            if entry.state == "running" and entry.began is not None:
+                seconds, detail = time.monotonic() - entry.began, _last_line(entry.job)
+            elapsed = "" if seconds is None else duration(seconds)
+            table.add_row(Text(entry.job.name), Text(entry.state, _COLOURS[entry.state]), elapsed, Text(detail))
+        return table
+
+
+def _last_line(job: SweepJob) -> str:
+    with suppress(OSError, IndexError), job.folder.log.open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 500))
+        return log.read().decode(errors="replace").splitlines()[-1]
+    return ""

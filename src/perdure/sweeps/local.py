@@ -1,0 +1,111 @@
+"""`hydra/launcher=local`: a pool of device slots on this machine, and fresh processes for every job."""
+
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from perdure.errors import InputError, check_range
+from perdure.processes import cores
+from perdure.sweeps import forkserver, worker
+from perdure.sweeps.launcher import Launcher
+from perdure.sweeps.manifest import Planned, SweepJob
+from perdure.sweeps.slots import Slots, gpu_ids
+
+
+@dataclass
+class LocalLauncher(Launcher):
+    devices: Any = None  # a list of GPU numbers, or a count of GPUs or CPU workers
+    jobs_per_device: int = 1
+
+    def __post_init__(self) -> None:
+        check_range("hydra.launcher.jobs_per_device", self.jobs_per_device, at_least=1)
+        wanted = self.devices
+        numbers = isinstance(wanted, list) and all(type(n) is int and n >= 0 for n in wanted)
+        if not (
+            wanted is None or (type(wanted) is int and wanted > 0) or (numbers and 0 < len(set(wanted)) == len(wanted))
+        ):
+            raise InputError(f"hydra.launcher.devices={wanted} must be a count, or different GPU numbers like [0,1].")
+        self._queue: list[SweepJob] = []
+        self._active: dict[str, tuple[BaseProcess, list[str]]] = {}
+        self._dropped: dict[str, str] = {}
+
+    def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
+        trainers = [job.settings["trainer"] for job in jobs]
+        needs = [int(trainer["devices"]) for trainer in trainers]
+        if any(int(trainer["num_nodes"]) > 1 for trainer in trainers):
+            raise InputError("trainer.num_nodes above 1 needs hydra/launcher=slurm.")
+        if not gpus and any(trainer["accelerator"] in ("gpu", "cuda") for trainer in trainers):
+            raise InputError("trainer.accelerator asks for a GPU, but PyTorch sees none. Set it to cpu or auto.")
+        on_cpu = all(trainer["accelerator"] == "cpu" for trainer in trainers) and not isinstance(self.devices, list)
+        self._gpus = [] if on_cpu else gpu_ids(self.devices, gpus, os.environ)
+        asked_threads = int(os.environ.get("OMP_NUM_THREADS") or 0)
+        workers = range(0) if self._gpus else range(self.devices or max(cores() // (asked_threads or 1), *needs))
+        self._slots = Slots(self._gpus or [f"cpu{number}" for number in workers], self.jobs_per_device)
+        if max(needs) > len(self._slots.load):
+            raise InputError(
+                f"A job asks for trainer.devices={max(needs)}, and the launcher has {len(self._slots.load)}. "
+                "Lower it, or raise hydra.launcher.devices."
+            )
+        self._capacity = len(self._slots) // max(needs)
+        sharing = len(self._slots) if open_ended else min(len(self._slots), sum(needs))
+        self._threads = asked_threads or max(1, cores() // sharing)
+
+    def capacity(self) -> int:
+        return self._capacity
+
+    def submit(self, jobs: Sequence[SweepJob]) -> None:
+        # The widest first: started last, they would wait for several slots to come free at once.
+        self._queue = sorted([*self._queue, *jobs], key=lambda job: -job.devices)
+
+    def poll(self, timeout: float) -> dict[str, str]:
+        self._fill()
+        ended, self._dropped = self._dropped, {}
+        wait([process.sentinel for process, _ in self._active.values()], 0 if ended else timeout)
+        for name, (process, devices) in list(self._active.items()):
+            if process.exitcode is not None:
+                _kill_group(process)  # ranks that outlive a killed job would sit on its devices
+                ended[name] = worker.describe_exit(process.exitcode)
+                self._slots.give_back(devices)
+                del self._active[name]
+                process.close()
+        return ended
+
+    def running(self) -> set[str]:
+        return set(self._active)
+
+    def stop(self) -> None:
+        self._dropped, self._queue = dict.fromkeys((job.name for job in self._queue), "not started"), []
+        for process, _ in self._active.values():
+            process.terminate()
+
+    def close(self) -> None:
+        for process, _ in self._active.values():
+            process.kill()
+            _kill_group(process)
+
+    def _fill(self) -> None:
+        """Start every waiting job that fits, so that no slot stays idle while a job could use it."""
+        waiting = []
+        for job in self._queue:
+            devices = self._slots.take(job.devices)
+            if devices is None:
+                waiting.append(job)
+                continue
+            visible = ",".join(devices) if self._gpus else ""
+            environment = {"CUDA_VISIBLE_DEVICES": visible, "OMP_NUM_THREADS": str(self._threads)}
+            self._active[job.name] = (
+                forkserver.start(worker.run_forked, job.folder.path, environment),
+                devices,
+            )
+        self._queue = waiting
+
+
+def _kill_group(process: BaseProcess) -> None:
+    assert process.pid is not None
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,93 @@
+"""A sweep's folder: `sweep.json`, and a run folder for each job that holds its config from the start."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from perdure.errors import InputError
+from perdure.results.files import read_versioned, safe_name, to_json, write_atomically
+from perdure.results.folder import RunFolder
+
+FORMAT = 1
+FILE = "sweep.json"
+
+
+@dataclass
+class Planned:
+    """A job that has no folder yet."""
+
+    swept: dict[str, str]  # the values that tell it from the other jobs
+    settings: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.swept.items())
+
+    @property
+    def identity(self) -> str:
+        """Equal for jobs that would make the same run."""
+        return json.dumps({key: value for key, value in self.settings.items() if key != "out"}, sort_keys=True)
+
+
+@dataclass
+class SweepJob(Planned):
+    folder: RunFolder
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.name
+
+    @property
+    def devices(self) -> int:
+        return int(self.settings["trainer"]["devices"])
+
+
+@dataclass
+class Recipe:
+    """How the sweep was asked for: enough to go on with it in another process."""
+
+    launcher: dict[str, Any]
+    sweeper: dict[str, Any]
+    overrides: list[str]
+    config_dir: str | None
+    working_dir: str  # what relative paths in `overrides` start from
+
+
+@dataclass
+class Manifest:
+    path: Path
+    recipe: Recipe
+    jobs: list[SweepJob] = field(default_factory=list)
+
+    def add(self, planned: list[Planned]) -> list[SweepJob]:
+        """The job for each plan: a new one, unless the sweep has one for the same run."""
+        known = {job.identity: job for job in self.jobs}
+        for plan in planned:
+            if plan.identity not in known:
+                label = plan.label.replace(" ", ",")
+                folder = RunFolder(self.path / safe_name(f"{len(self.jobs):03d}_{label}".rstrip("_")))
+                folder.write_config(plan.settings | {"out": str(folder.path)})
+                known[plan.identity] = SweepJob(plan.swept, plan.settings, folder)
+                self.jobs.append(known[plan.identity])
+        self.save()
+        return [known[plan.identity] for plan in planned]
+
+    def save(self) -> None:
+        jobs = [{"folder": job.name, "swept": job.swept} for job in self.jobs]
+        write_atomically(self.path / FILE, to_json({"format": FORMAT, **asdict(self.recipe), "jobs": jobs}))
+
+    @classmethod
+    def load(cls, path: Path) -> "Manifest":
+        content = read_versioned(path / FILE, FORMAT)
+        try:
+            recipe = Recipe(**{key: value for key, value in content.items() if key not in ("format", "jobs")})
+            return cls(path, recipe, [_stored_job(path, entry) for entry in content["jobs"]])
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path / FILE} is damaged ({error}). Resume its jobs one by one.") from None
+
+
+def _stored_job(sweep: Path, entry: Mapping[str, Any]) -> SweepJob:
+    folder = RunFolder(sweep / Path(entry["folder"]).name)
+    return SweepJob(entry["swept"], folder.read_config(), folder)

@@ -1,0 +1,185 @@
+"""A sweep from start to end: check every job, hand them to the launcher, watch them, compare them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from perdure.configuration import settings as stored_settings
+from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
+from perdure.errors import InputError, Interrupted, RunError
+from perdure.processes import StopRequest
+from perdure.results.comparison import compare
+from perdure.results.folder import check_unused, claim, locked, resume_command
+from perdure.results.text import number
+from perdure.schema import component
+from perdure.sweeps import forkserver, worker
+from perdure.sweeps.board import Board, Entry
+from perdure.sweeps.foreign import ForeignLauncher
+from perdure.sweeps.launcher import Launcher
+from perdure.sweeps.manifest import FILE, Manifest, Planned, Recipe, SweepJob
+from perdure.sweeps.planning import Planner
+from perdure.sweeps.sweeper import Grid, Sweeper
+
+_POLL_SECONDS = 0.25
+_HYDRAS_GRID = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
+
+
+def start(overrides: list[str], config_dir: str | None) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
+        raise InputError("A sweep starts its jobs' ranks itself. Run it without torchrun.")
+    config_dir = config_dir and str(Path(config_dir).absolute())
+    config = Loader(config_dir).load_configuration(ROOT_CONFIG, overrides, RunMode.MULTIRUN)
+    out = config.out if config.out is not None else config.hydra.sweep.dir if config.hydra.sweep.dir != "." else None
+    if out is not None:
+        out = str(Path(str(out)).expanduser().absolute())
+        check_unused(Path(out))
+    recipe = Recipe(_plain(config.hydra.launcher), _plain(config.hydra.sweeper), overrides, config_dir, str(Path.cwd()))
+    if recipe.sweeper["_target_"] == _HYDRAS_GRID:
+        recipe.sweeper = {"_target_": f"{Grid.__module__}.Grid", "params": recipe.sweeper["params"]}
+    sweeper, launcher = _components(recipe)
+    planned = sweeper.to_check(Planner(recipe))
+    with closing(launcher):
+        findings = _check(planned, planned, sweeper, launcher)
+        with claim(out, config.hydra.runtime.choices.get("sweep") or "sweep") as path:
+            manifest = Manifest(path, recipe)
+            sweeper.begin(manifest, planned, findings.higher_is_better)
+            _supervise(manifest, sweeper, launcher)
+
+
+def resume(path: Path, changes: list[str], trust: bool) -> None:
+    """Run the jobs that have not finished. `changes` may choose or set up another launcher, and move data."""
+    with locked(path):
+        manifest = Manifest.load(path)
+        recipe = manifest.recipe
+        if not trust:
+            named = [recipe.launcher, recipe.sweeper, *(job.settings for job in manifest.jobs)]
+            stored_settings.check_shipped(named, path / FILE)
+            if recipe.launcher.get("setup") or recipe.launcher.get("sbatch"):
+                raise InputError(f"{path / FILE} holds commands or options for Slurm. To use them, add --trust.")
+        for_jobs = _change_launcher(recipe, changes)
+        sweeper, launcher = _components(recipe)
+        unfinished = [job for job in manifest.jobs if job.folder.finished_result() is None]
+        for job in manifest.jobs if for_jobs else ():
+            job.settings = stored_settings.stored(job.folder, for_jobs, trust=True)
+        recipe.overrides += for_jobs
+        to_check: Sequence[Planned] = unfinished
+        if sweeper.is_open_ended():
+            to_check = [*unfinished, *sweeper.to_check(Planner(recipe))]
+            if not trust:
+                stored_settings.check_shipped([plan.settings for plan in to_check], path / FILE)
+        with closing(launcher):
+            findings = _check(to_check, manifest.jobs or to_check, sweeper, launcher) if to_check else None
+            for job in manifest.jobs if for_jobs else ():
+                job.folder.write_config(job.settings)
+            sweeper.begin(manifest, None, findings is None or findings.higher_is_better)
+            _supervise(manifest, sweeper, launcher)
+
+
+def _plain(node: Any) -> Any:
+    return OmegaConf.to_container(node, resolve=True)
+
+
+def _components(recipe: Recipe) -> tuple[Sweeper, Launcher]:
+    if str(recipe.sweeper.get("_target_")).startswith("hydra_plugins."):
+        raise InputError("perdure's sweeps work with hydra/sweeper=grid or tpe, not with Hydra's sweeper plugins.")
+    foreign = str(recipe.launcher.get("_target_")).startswith(("hydra.", "hydra_plugins."))
+    launcher = ForeignLauncher(recipe) if foreign else component("hydra.launcher", Launcher, recipe.launcher)
+    return component("hydra.sweeper", Sweeper, recipe.sweeper), launcher
+
+
+def _change_launcher(recipe: Recipe, changes: list[str]) -> list[str]:
+    """Apply the changes that concern the launcher, and return the others."""
+    parsed = parse_overrides(changes)
+    for override in parsed:
+        if override.key_or_group == "hydra/launcher":
+            recipe.launcher = _plain(Loader(recipe.config_dir).compose([override.input_line or ""]).hydra.launcher)
+    for override in parsed:
+        if override.key_or_group.startswith("hydra.launcher."):
+            recipe.launcher[override.key_or_group.removeprefix("hydra.launcher.")] = override.value()
+    launcher_keys = ("hydra/launcher", "hydra.launcher.")
+    return [line for line, o in zip(changes, parsed, strict=True) if not o.key_or_group.startswith(launcher_keys)]
+
+
+def _check(jobs: Sequence[Planned], everything: Sequence[Planned], sweeper: Sweeper, launcher: Launcher) -> Any:
+    """`everything` sizes the pool, so that a resumed sweep's jobs get the threads that they would have had."""
+    forkserver.warm_up([job.settings[group]["_target_"] for job in jobs for group in ("benchmark", "model")])
+    findings = forkserver.call(worker.check, jobs)
+    launcher.prepare(list({job.identity: job for job in everything}.values()), findings.gpus, sweeper.is_open_ended())
+    return findings
+
+
+def _supervise(manifest: Manifest, sweeper: Sweeper, launcher: Launcher) -> None:
+    board = Board()
+
+    def admit(jobs: Iterable[SweepJob]) -> None:
+        entries = [Entry(job, "finished" if job.folder.finished_result() else "queued") for job in jobs]
+        board.entries |= {entry.job.name: entry for entry in entries}
+        launcher.submit([entry.job for entry in entries if entry.state == "queued"])
+
+    advice = f"Continue with: {resume_command(manifest.path)}"
+    board.say(f"Sweep in {manifest.path}")
+    with StopRequest().listening() as stop, board.open():
+        admit(manifest.jobs)
+        stopping, changed = False, True
+        while True:
+            if stop.signum and not stopping:
+                stopping = True
+                board.say("Stopping: the running jobs are saving their work.")
+                launcher.stop()
+            if changed and not stopping and sweeper.is_open_ended():
+                admit(sweeper.advance(board.named("finished", "failed"), launcher.capacity()))
+            if not board.named("queued", "running"):
+                break
+            try:
+                ended = launcher.poll(_POLL_SECONDS)
+            except Interrupted as error:
+                raise Interrupted(error.signum, advice) from None
+            for name, how in ended.items():
+                board.update(name, *_outcome(board.entries[name].job, how, bool(stop.signum)))
+            running = launcher.running()
+            for name in board.named("queued", "running"):
+                board.update(name, "running" if name in running else "queued")
+            board.refresh()
+            changed = bool(ended)
+
+    with suppress(OSError):
+        _print_comparison(manifest, sweeper)
+    if stop.signum and (board.named("stopped") or sweeper.is_open_ended()):
+        raise Interrupted(
+            stop.signum,
+            f"{len(board.named('finished'))} of {len(board.entries)} jobs have finished. {advice}",
+        )
+    if failed := [entry for entry in board.entries.values() if entry.state == "failed"]:
+        lines = [f"  {entry.job.name}: {entry.detail}\n    log: {entry.job.folder.log}" for entry in failed]
+        retry = f"To try them again: {resume_command(manifest.path)}"
+        raise RunError("\n".join([f"{len(failed)} of {len(board.entries)} jobs failed:", *lines, retry]))
+
+
+def _outcome(job: SweepJob, how: str, stopping: bool) -> tuple[str, str]:
+    """An ended job's state and a line about it. Only its folder can say that it finished, never an exit status."""
+    if result := job.folder.finished_result():
+        return "finished", f"average {number(result['metrics']['average'])}"
+    result = {}
+    with suppress(InputError):
+        result = job.folder.read_result() or {}
+    if result.get("status") == "failed" and not how.startswith(("killed", "not started")):
+        return "failed", result.get("error", how)
+    if stopping:
+        return "stopped", ""
+    if result.get("status") == "interrupted":
+        return "failed", "it was told to stop from outside the sweep, and saved its work"
+    job.folder.mark_failed(how)
+    return "failed", how
+
+
+def _print_comparison(manifest: Manifest, sweeper: Sweeper) -> None:
+    runs = [(job.swept, result) for job in manifest.jobs if (result := job.folder.finished_result())]
+    if runs:
+        left_out = f"Not finished, and not in the table: {len(manifest.jobs) - len(runs)} of {len(manifest.jobs)} jobs."
+        parts = [compare(runs), left_out if len(runs) < len(manifest.jobs) else "", sweeper.conclusion()]
+        print("\n\n".join(filter(None, [*parts, f"Results: {manifest.path}"])), flush=True)

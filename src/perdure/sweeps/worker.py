@@ -1,0 +1,127 @@
+"""The job function that every launcher runs: take a job's folder to its end, from wherever it stands.
+
+As a program, `python -m perdure.sweeps.worker FOLDER`, it stops when its standard input closes.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from perdure.errors import InputError, RunError, exit_status, one_line, print_warnings
+from perdure.results.folder import RunFolder
+from perdure.sweeps.manifest import Planned
+
+SECONDS_TO_SAVE = 600.0  # before a job whose sweep is gone is taken to hang
+
+
+@dataclass(frozen=True)
+class Findings:
+    gpus: int
+    higher_is_better: bool
+
+
+def check(jobs: Sequence[Planned]) -> Findings:
+    """Refuse what any job would refuse at its start. Each data set and model is looked at only once."""
+    import torch
+
+    from perdure.experiment import parts
+    from perdure.experiment.config import parse
+
+    tasks: dict[str, Any] = {}
+    checked = set()
+    for job in jobs:
+        settings = job.settings
+        data = json.dumps([{**settings["benchmark"], "seed": 0}, settings["data_dir"], settings.get("earlier")])
+        whole = json.dumps([data, *(settings[group] for group in ("model", "adapter", "growth", "method"))])
+        try:
+            config = parse(settings)
+            if data not in tasks:
+                tasks[data] = parts.load_tasks(config)
+            if whole not in checked:
+                parts.check(config, tasks[data])
+                checked.add(whole)
+        except InputError as error:
+            raise InputError(f"Job {job.label}: {error}" if job.label else str(error)) from None
+    return Findings(torch.cuda.device_count(), next(iter(tasks.values()))[0].objective.higher_is_better)
+
+
+def run(path: Path, start_method: str = "fork") -> int:
+    """Returns the exit status, and leaves the cause of a failure in the folder."""
+    from perdure.experiment.job import Job
+    from perdure.experiment.launch import launch
+
+    print_warnings()
+    folder = RunFolder(path)
+    try:
+        launch(Job(folder.read_config(), path), start_method)
+    except (Exception, KeyboardInterrupt, SystemExit) as error:
+        known = isinstance(error, InputError | RunError | KeyboardInterrupt)
+        print(error if known else traceback.format_exc(), file=sys.stderr, flush=True)
+        if not isinstance(error, KeyboardInterrupt):
+            folder.mark_failed(one_line(error))
+        return exit_status(error)
+    return 0
+
+
+def run_forked(path: Path, environment: Mapping[str, str]) -> None:
+    """A job of the local launcher, in a process from the fork server."""
+    os.setsid()  # one group with its ranks, so that the launcher can end them all
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.environ.update(environment)
+    with RunFolder(path).log.open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    _stop_after(lambda: wait([parent.sentinel]))
+
+    import torch
+
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    sys.exit(run(path))
+
+
+def start_process(path: Path) -> subprocess.Popen[bytes]:
+    """A job of a cluster launcher, as a child that saves and stops if this process disappears."""
+    if not path.is_dir():
+        raise RunError(
+            f"{path} does not exist on {os.uname().nodename}. Put out= on a file system that all nodes share."
+        )
+    # Slurm's warning signal may reach every process of a job; it is for the parent.
+    command = ["sh", "-c", 'trap "" USR1 USR2; exec "$@"', "sh", sys.executable, "-m", __name__, str(path)]
+    with RunFolder(path).log.open("ab") as log:
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+
+
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "killed by SIGKILL, which is also how the system ends a process when memory runs out"
+    return f"killed by {signal.Signals(-status).name}" if status < 0 else f"ended with exit status {status}"
+
+
+def _stop_after(parent_ends: Callable[[], Any]) -> None:
+    def watch() -> None:
+        parent_ends()
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(SECONDS_TO_SAVE)
+        with suppress(OSError):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    _stop_after(lambda: os.read(0, 1))
+    sys.exit(run(Path(sys.argv[1])))
