@@ -1,5 +1,6 @@
 defaults:
   - _self_
+  - _hydra
   - benchmark: digits
   - model: hf
   - adapter: lora
@@ -10,10 +11,6 @@ defaults:
   - schedule: cosine
   - experiment: digits
   - sweep: null
-  - override hydra/launcher: local
-  - override hydra/sweeper: grid
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 seed: 0
 out: null        # the output folder; unset, a new one under results/runs/
@@ -45,27 +42,3 @@ checkpoint:
 tuned:
   space: kronecker
   ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 2000.0}
-
-hydra:
-  # perdure makes the output folder itself, once it knows that the input is good.
-  run: {dir: .}
-  sweep: {dir: ., subdir: .}
-  output_subdir: null
-  job: {name: perdure, chdir: false}
-  help:
-    app_name: perdure run
-    template: |
-      usage: perdure run [-m] [--config-dir DIR] [--cfg job [--resolve]] [KEY=VALUE ...]
-
-      Train one model through a sequence of tasks and measure what it forgets.
-
-        perdure run experiment=digits method=finetune seed=1 out=runs/first
-        perdure run -m method=finetune,ewc_pp seed=0,1,2
-
-      == Groups (GROUP=OPTION; `perdure list` describes them) ==
-
-      $APP_CONFIG_GROUPS
-      == Settings (KEY=VALUE) ==
-
-      $CONFIG
-      --hydra-help lists Hydra's own flags.

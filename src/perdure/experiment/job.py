@@ -2,7 +2,7 @@
 
 import platform
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -36,7 +36,7 @@ class Outcome:
     result: dict[str, Any]
 
 
-def execute(job: Job) -> Outcome:
+def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) -> Outcome:
     """A new run makes its folder only when all of its input has proved good, so a refusal leaves nothing."""
     started = time.monotonic()
     config = parse(job.settings)
@@ -78,6 +78,7 @@ def execute(job: Job) -> Outcome:
             return folder
 
         folder = ranks.on_first(prepare_folder)
+        on_start(folder.path)
         step = loop.recorder.record.step
         loop.recorder.display.say(f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}")
         return Outcome(folder.path, loop.run(folder))

@@ -23,6 +23,7 @@ from perdure.errors import InputError, Interrupted, RunError, exit_status, one_l
 from perdure.experiment.config import parse
 from perdure.experiment.job import Job, Outcome, execute
 from perdure.processes import StopRequest
+from perdure.results.folder import RunFolder
 from perdure.training.hardware import Hardware
 
 _GRACE_SECONDS = 5.0  # for the other ranks to note a failure, before they are ended
@@ -113,7 +114,13 @@ def _start_ranks(job: Job, count: int, start_method: str) -> Outcome:
                 process.kill()
                 process.join()
         reports = sorted((json.loads(path.read_text()) for path in Path(scratch).glob("*.json")), key=lambda r: r["at"])
-    return _verdict(reports, death, stop.signum)
+        folders = {Path(os.fsdecode(path.read_bytes())) for path in Path(scratch).glob("*.folder")} - {Path()}
+    try:
+        return _verdict(reports, death, stop.signum)
+    except RunError as error:
+        for folder in folders:  # rank 0 could record only that it had lost a peer
+            RunFolder(folder).mark_failed(one_line(error))
+        raise
 
 
 def _verdict(reports: list[dict[str, Any]], death: Any, signum: int) -> Outcome:
@@ -145,7 +152,7 @@ def _rank(rank: int, job: Job, count: int, threads: int, scratch: Path) -> None:
     report: dict[str, Any] = {"rank": rank, "status": 0}
     try:
         with _process_group(parse(job.settings).trainer, (scratch / "rendezvous").as_uri()):
-            outcome = execute(job)
+            outcome = execute(job, lambda folder: (scratch / f"{rank}.folder").write_bytes(bytes(folder)))
         report |= {"folder": str(outcome.folder), "result": outcome.result}
     except BaseException as error:
         known = isinstance(error, InputError | RunError | KeyboardInterrupt)

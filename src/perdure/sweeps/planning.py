@@ -46,9 +46,9 @@ class Planner:
                 swept = {key.lstrip("+"): value for key, value in point.items() if key.lstrip("+") not in missing}
                 planned.append(Planned(swept, resolve(config) | {"out": None}))
                 unknown.append(missing)
-        for key, error in unknown[0].items():
+        for key in unknown[0]:
             if strict and all(key in missing for missing in unknown):
-                raise error
+                raise max((missing[key] for missing in unknown), key=lambda error: len(str(error)))  # the most help
         return planned
 
     def _compose(self, point: Mapping[str, str]) -> tuple[DictConfig, dict[str, UnknownKey]]:

@@ -1,0 +1,129 @@
+import dataclasses
+import pydoc
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+
+import perdure
+from perdure.configuration import shipped
+from perdure.configuration.loader import COMPONENT_GROUPS, Loader
+from perdure.configuration.settings import resolve
+from perdure.experiment.config import parse
+from perdure.training.checkpoints import Checkpointing
+from perdure.training.hardware import Hardware
+from perdure.training.module import Training
+from support import QUICK
+
+
+def settings(*overrides, config_dir=None):
+    return resolve(Loader(config_dir).compose(list(overrides)))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("method.strenght=1", "Did you mean 'method.strength'"),
+        ("trian.epochs=1", "Did you mean 'train.epochs'"),
+        ("lr=1", "Did you mean 'optimizer.lr'"),
+        ("metod=finetune", "Did you mean 'method'"),
+        ("+train.epoch=1", "'train.epoch'. Did you mean 'epochs'"),
+        ("+sede=1", "Did you mean 'seed'"),
+        ("method=ewcpp", "Did you mean 'ewc_pp'"),
+        ("experiment=digit", "Did you mean 'digits'"),
+        ("method.space=kroneker", "Did you mean 'kronecker'"),
+        ("method=finetune method.strength=1", "with method=finetune"),
+        ("growth=none growth.patience=3", "with growth=none"),
+        ("adapter.rank=0", "adapter.rank=0 is not valid: it must be at least 1"),
+        ("adapter.rank=2.5", "adapter.rank=2.5 is not valid: it must be of type int"),
+        ("method.strength=-1", "must be at least 0"),
+        ("method.strength=inf", "must be finite"),
+        ("optimizer.lr=nan", "optimizer.lr=nan"),
+        ("optimizer.lr=null", "optimizer.lr=None"),
+        ("train.batch_size=0", "train.batch_size=0"),
+        ("model.hidden=7", "model.hidden=7"),
+        ("adapter.targets=layer.0", "matches no linear layer. Did you mean 'layers.0'"),
+        ("adapter=none growth=rank", "growth=rank cannot work with adapter=none"),
+        ("adapter=none growth=none method.space=product", "method.space=product needs LoRA"),
+        ("model=hf", "Use model=mlp"),
+        ("benchmark=files", "needs benchmark.path"),
+        ("benchmark=files benchmark.path=nowhere", "nowhere is not a folder"),
+        ("experiment=clinc data_dir=nowhere", "clinc150"),
+        ("benchmark.scenario=class", "both have '0'"),
+        ("trainer.precision=16-mixed", "Did you mean 'bf16-mixed'"),
+        ("trainer.num_nodes=2", "torchrun or srun"),
+        ("seed=1,2", "Add -m"),
+        ("seed", "not of the form KEY=VALUE"),
+        ("seed=${nothing}", "cannot be resolved"),
+        ("method._target_=os.system", "must be a dataclass that extends"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing_behind(overrides, message):
+    with pytest.raises(perdure.InputError) as caught:
+        perdure.run(overrides.split())
+    assert message in str(caught.value)
+    assert not list(Path().iterdir())
+
+
+def test_each_space_looks_up_its_own_strength_and_the_command_line_wins():
+    assert settings()["method"]["strength"] == 20
+    assert settings("method.space=product")["method"]["strength"] == 100
+    assert settings("experiment=clinc")["method"]["strength"] == 100
+    assert settings("method.space=product", "method.strength=3")["method"]["strength"] == 3
+    assert settings("adapter=none")["method"]["space"] == "factors"
+
+
+def test_an_experiments_settings_do_not_follow_another_option():
+    assert settings("growth=none")["growth"].keys() == {"_target_"}
+    assert settings("growth=rank")["growth"]["min_delta"] == 0.05
+    own_data = settings("benchmark=files")
+    assert (own_data["choices"]["model"], own_data["choices"]["growth"]) == ("hf", "none")
+    assert (own_data["adapter"]["rank"], own_data["train"]["batch_size"]) == (8, 16)
+    assert settings("benchmark=clinc") == settings("experiment=clinc")
+
+
+def test_epochs_on_the_command_line_beat_an_experiments_steps():
+    assert settings("experiment=lora_demo", "train.epochs=2")["train"]["steps_per_task"] is None
+    assert settings("train.epochs=2", "train.steps_per_task=7")["train"]["steps_per_task"] == 7
+
+
+def defaults(schema):
+    fields = dataclasses.fields(schema)
+    return {f.name: f.default_factory() if f.default is dataclasses.MISSING else f.default for f in fields}
+
+
+@pytest.mark.parametrize(("group", "option"), [(g, o) for g in COMPONENT_GROUPS for o in shipped.options(g)])
+def test_each_yaml_lists_exactly_its_schema_with_the_same_defaults(group, option):
+    section = settings("experiment=none", f"{group}={option}")[group]
+    assert defaults(pydoc.locate(section.pop("_target_"))) == section
+
+
+def test_the_plain_sections_match_their_schemas_and_every_experiment_parses():
+    root = settings("experiment=none")
+    for key, schema in (("train", Training), ("trainer", Hardware), ("checkpoint", Checkpointing)):
+        assert root[key] == defaults(schema)
+    for name in shipped.options("experiment"):
+        assert parse(settings(f"experiment={name}")).choices["experiment"] == name
+
+
+def test_users_own_configs():
+    for name, text in {
+        "experiment/mine": "# @package _global_\ndefaults: [digits, _self_]\ntrain: {epochs: 2}",
+        "method/typo": "defaults: [ewc_pp, _self_]\ngama: 0.5",
+    }.items():
+        Path("conf", name).parent.mkdir(parents=True)
+        Path("conf", f"{name}.yaml").write_text(text)
+    mine = settings("experiment=mine", config_dir="conf")
+    assert (mine["train"]["epochs"], mine["choices"]["model"]) == (2, "mlp")
+    with pytest.raises(perdure.InputError, match="Did you mean 'gamma'"):
+        perdure.run(["method=typo"], "conf")
+    Path("conf/method/finetune.yaml").touch()
+    with pytest.raises(perdure.InputError, match="name of the shipped option method=finetune"):
+        perdure.run([], "conf")
+
+
+def test_it_runs_inside_another_hydra_app(tmp_path):
+    (tmp_path / "theirs.yaml").write_text("answer: 42")
+    with initialize_config_dir(str(tmp_path), version_base=None):
+        assert perdure.run([*QUICK, "train.steps_per_task=1"])["status"] == "finished"
+        assert compose("theirs").answer == 42

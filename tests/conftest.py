@@ -1,0 +1,82 @@
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+# Before torch is imported, and inherited by every process that a test starts.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+
+TOPICS = {
+    "animals": {"cat": "purr whisker meow", "dog": "bark fetch leash", "bird": "wing nest tweet"},
+    "weather": {"rain": "wet umbrella drizzle", "sun": "hot bright shade"},
+}
+FILLER = ["the", "a", "very", "some", "is", "and", "of", "today"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_datasets_cache(tmp_path_factory):
+    import datasets
+
+    cache = tmp_path_factory.mktemp("datasets")
+    os.environ["HF_DATASETS_CACHE"] = str(cache)
+    datasets.config.HF_DATASETS_CACHE = cache
+
+
+@pytest.fixture(autouse=True)
+def outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("data") and not os.environ.get("PERDURE_DATA"):
+        pytest.skip("needs the real data sets: set PERDURE_DATA to their folder")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    """A folder with a two-layer BERT, dropout included, and a word-level tokenizer."""
+    import torch
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    folder = tmp_path_factory.mktemp("bert")
+    words = FILLER + [word for topic in TOPICS.values() for text in topic.values() for word in text.split()]
+    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    BertModel(BertConfig(vocab_size=len(vocabulary), initializer_range=0.2, **sizes)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def text_tasks(tmp_path_factory):
+    """Two made-up tasks, whose texts of unequal length each hold words of their class."""
+    folder, draw, seen = tmp_path_factory.mktemp("tasks"), random.Random(0), set()
+    for task, classes in TOPICS.items():
+        (folder / task).mkdir()
+        for split, count in (("train", 90), ("test", 31)):
+            lines = []
+            while len(lines) < count:
+                label = list(classes)[len(lines) % len(classes)]
+                words = draw.choices(classes[label].split(), k=3) + draw.choices(FILLER, k=draw.randrange(1, 7))
+                text = " ".join(draw.sample(words, len(words)))
+                if text not in seen:
+                    seen.add(text)
+                    lines.append(json.dumps({"text": text, "label": label}) + "\n")
+            (folder / task / f"{split}.jsonl").write_text("".join(lines))
+    return folder
+
+
+@pytest.fixture
+def on_text(tiny_bert, text_tasks):
+    """Overrides for a quick run of the tiny transformer."""
+    return ["benchmark=files", f"benchmark.path='{text_tasks}'", f"model.name='{tiny_bert}'", "optimizer.lr=1e-2"]

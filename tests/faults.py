@@ -1,0 +1,121 @@
+"""Making things go wrong on cue. The method is loaded as a user's own would be: `--config-dir tests/conf`."""
+
+import itertools
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+# For the tests' fork server, which preloads this module.
+import datasets  # noqa: F401
+import sklearn.datasets  # noqa: F401
+import transformers.models.bert.modeling_bert  # noqa: F401
+
+from perdure.experiment.recorder import Recorder
+from perdure.fisher.elastic import ElasticWeights
+from perdure.lora import LoRALayer
+from perdure.methods.ewc_pp import EWCPlusPlus
+from perdure.results import files
+from perdure.training import ranks, state, tensor_tree
+from perdure.training.module import TaskModule
+
+
+@dataclass(eq=False)
+class Faulty(EWCPlusPlus):
+    fault: str = "none"
+    task: str = "perm2"
+    start: int = 10
+    steps: int = 1
+    rank: int = 0
+    notes: str | None = None  # a folder for what it saw; with one, a signal is sent only once
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        step = pl_module.cursor.step
+        if pl_module.task_name != self.task or ranks.rank() != self.rank:
+            return
+        if self.notes and step in (self.start, self.start + self.steps):
+            learned = {
+                "weights": pl_module.network.state_dict(),
+                "moments": state.moments(pl_module.network, pl_module.optimizer),
+                "method": self.state_dict(),
+            }
+            self._note(f"before-step-{step}").write_bytes(tensor_tree.to_bytes(learned))
+        if self.start <= step < self.start + self.steps:
+            self._strike(pl_module, batch)
+
+    def _strike(self, module, batch):
+        if self.fault in ("nan", "spike"):
+            batch.inputs["x"] *= float("nan") if self.fault == "nan" else 1e4
+        elif self.fault == "nan_gradient":
+            parameter = next(p for p in module.parameters() if p.requires_grad)
+            module.add_loss("root", (parameter * 0).sum().sqrt())  # zero, with an infinite slope
+        elif self.fault == "raise":
+            raise ZeroDivisionError("on cue")
+        elif self.fault == "memory":
+            bytearray(2**60)
+        elif self.fault == "exit":
+            sys.exit(0)
+        elif self.fault == "wait" and not self._note("go").exists():
+            self._note(f"waiting-{module.seed}").write_text(str(os.getpid()))
+            time.sleep(0.2)
+        elif self.fault.startswith("SIG") and not (self.notes and self._note("signalled").exists()):
+            if self.notes:
+                self._note("signalled").touch()
+            os.kill(os.getpid(), getattr(signal, self.fault))
+
+    def on_task_start(self, learner):
+        self._began = time.time()
+
+    def on_task_end(self, learner):
+        super().on_task_end(learner)
+        if self.notes:
+            ended = {"weights": learner.network.state_dict(), "method": self.state_dict()}
+            self._note(f"rank-{ranks.rank()}").write_bytes(tensor_tree.to_bytes(ended))
+            seen = {"pid": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "ranks": ranks.count()}
+            seen["span"] = [getattr(self, "_began", None), time.time()]
+            self._note(f"seen-{learner.seed}-{ranks.count()}-{ranks.rank()}.json").write_text(json.dumps(seen))
+
+    def _note(self, name):
+        Path(self.notes).mkdir(exist_ok=True)
+        return Path(self.notes) / name
+
+
+PLACES = {
+    "growth": (LoRALayer, "grow"),
+    "consolidation": (ElasticWeights, "_kronecker_update"),
+    "scoring": (TaskModule, "checked_score"),
+    "rename": (Path, "replace"),
+}
+
+
+def arrange_death(place, count):
+    """In the run's process: SIGKILL after the count-th call of a function, half-way through a write, or by the clock."""
+    calls, die = itertools.count(1), partial(os.kill, os.getpid(), signal.SIGKILL)
+
+    def after(owner, name, action):
+        original = getattr(owner, name)
+
+        def wrapped(*args, **kwargs):
+            value = original(*args, **kwargs)
+            action(*args)
+            return value
+
+        setattr(owner, name, wrapped)
+
+    def cut_short(path, content):
+        if "safetensors" in path.name and next(calls) == count:
+            os.truncate(path, len(content) // 2)
+            die()
+
+    if place == "write":
+        after(files, "_write", cut_short)
+    elif place == "clock":
+        after(Recorder, "on_step_end", lambda *_: next(calls) == 1 and threading.Timer(count / 70, die).start())
+    else:
+        after(*PLACES[place], lambda *_: next(calls) == count and die())

@@ -1,0 +1,107 @@
+"""What several test files share: quick settings, reading a run, and the command line in a process of its own."""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from perdure import cli
+from perdure.training import tensor_tree
+
+CONF = str(Path(__file__).parent / "conf")
+QUICK = ["benchmark.n_tasks=2", "train.steps_per_task=20", "model.pretrain_steps=30", "model.hidden=[32,32]"]
+# No improvement is ever large enough, so this grows at steps 10 and 20 of each task.
+GROWING = [
+    *("train.steps_per_task=40", "train.validate_every=5", "growth.min_delta=1e9", "growth.patience=1"),
+    *("growth.cooldown=1", "growth.max_events_per_task=2"),
+]
+
+
+def result(folder):
+    return json.loads((Path(folder) / "result.json").read_text())
+
+
+def events(folder, kind=None):
+    rows = [json.loads(line) for line in (Path(folder) / "events.jsonl").read_text().splitlines()]
+    return [row for row in rows if kind in (None, row["event"])]
+
+
+def checkpoint(folder, name="latest"):
+    return tensor_tree.read(Path(folder) / "checkpoints" / f"{name}.safetensors")
+
+
+def assert_close(actual, expected, tolerance=0.0):
+    """For nested dicts of tensors. With no tolerance, they must agree to the bit."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_close(actual[key], expected[key], tolerance)
+    elif isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+    else:
+        assert actual == expected
+
+
+def assert_same_run(folder, reference):
+    """The same weights, moments, method state, scores, log and adapters, to the bit."""
+    for key in ("weights", "moments", "method"):
+        assert_close(checkpoint(folder)[key], checkpoint(reference)[key])
+    for key in ("status", "matrix", "validation", "untrained", "steps", "growth"):
+        assert result(folder)[key] == result(reference)[key]
+    assert events(folder) == events(reference)
+    ours, theirs = (
+        {path.relative_to(run): path.read_bytes() for path in Path(run).glob("adapters/*/*")}
+        for run in (folder, reference)
+    )
+    assert ours == theirs
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def _command(arguments, folder, environment, prepare):
+    os.environ.update(environment)
+    for stream, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(folder) / name, os.O_WRONLY | os.O_CREAT), stream)
+    if prepare:
+        prepare()
+    sys.exit(cli.main(arguments))
+
+
+class Command:
+    """`perdure ARGUMENTS…`, forked from a server that has the imports behind it. `prepare` runs there first."""
+
+    def __init__(self, *arguments, environment=(), prepare=None):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["perdure.experiment.launch", "torch._dynamo", "faults"])
+        self._folder = tempfile.mkdtemp(dir=Path.cwd(), prefix=".output")
+        settings = ([str(a) for a in arguments], self._folder, {**os.environ, **dict(environment)}, prepare)
+        self.process = context.Process(target=_command, args=settings)
+        self.process.start()
+
+    def wait(self, seconds=300):
+        self.process.join(seconds)
+        if self.process.exitcode is None:
+            self.process.kill()
+            raise AssertionError(f"the command hangs:\n{self.err}")
+        return self.process.exitcode
+
+    def expect(self, status):
+        assert self.wait() == status, self.err
+        return self
+
+    def _read(self, name):
+        path = Path(self._folder) / name
+        return path.read_text() if path.exists() else ""
+
+    out = property(lambda self: self._read("out"))
+    err = property(lambda self: self._read("err"))

@@ -1,0 +1,126 @@
+import random
+from pathlib import Path
+
+import pytest
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from perdure import InputError
+from perdure.configuration import shipped
+from perdure.configuration.loader import ROOT_CONFIG, Loader
+from perdure.experiment.config import parse
+from perdure.schema import component
+from perdure.sweeps.launcher import Launcher
+from perdure.sweeps.local import LocalLauncher
+from perdure.sweeps.manifest import Manifest, Recipe
+from perdure.sweeps.planning import Planner
+from perdure.sweeps.slots import Slots, gpu_ids
+from perdure.sweeps.sweeper import Sweeper
+
+
+def plan(*overrides, config_dir=None):
+    hydra = Loader(config_dir).load_configuration(ROOT_CONFIG, list(overrides), RunMode.MULTIRUN).hydra
+    recipe = Recipe({}, OmegaConf.to_container(hydra.sweeper), list(overrides), config_dir, ".")
+    manifest = Manifest(Path("sweep"), recipe)
+    manifest.add(component("hydra.sweeper", Sweeper, recipe.sweeper).to_check(Planner(recipe)))
+    return manifest.jobs
+
+
+def test_a_method_without_the_swept_key_runs_once():
+    jobs = plan("method=finetune,ewc_pp", "method.strength=1,10", "method.gamma=0.5")
+    assert [job.label for job in jobs] == ["method=finetune", *(f"method=ewc_pp method.strength={s}" for s in (1, 10))]
+    assert [job.settings["method"].get("gamma") for job in jobs] == [None, 0.5, 0.5]
+
+
+def test_each_benchmark_of_a_sweep_gets_its_own_settings():
+    assert [job.settings["choices"]["model"] for job in plan("benchmark=digits,clinc")] == ["mlp", "hf"]
+
+
+def test_the_command_line_beats_a_named_sweep():
+    assert [job.label for job in plan("sweep=demo", "seed=7")] == ["method=finetune", "method=ewc_pp"]
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    {"demo": 4, "methods": 10, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
+)
+def test_every_shipped_sweep_plans_valid_jobs(name, count):
+    assert len(shipped.options("sweep")) == 6
+    configs = [parse(job.settings) for job in plan(f"sweep={name}")]
+    assert len(configs) == count
+    assert {config.adapter.alpha / config.adapter.rank for config in configs} == {2}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("method=finetune,ewc_pp method.strenght=1,2", "Did you mean 'method.strength'"),
+        ("method=finetune method.strength=1,2", "with method=finetune"),
+        ("method=finetune,ewc", "Did you mean 'ewc_pp'"),
+        ("out=a,b", "belongs to the whole sweep"),
+        ("hydra.launcher.device=1", "Did you mean 'hydra.launcher.devices'"),
+        ("optimizer.lr=interval(0,1)", "hydra/sweeper=tpe"),
+        ("hydra/sweeper=tpe seed=1,2", "needs something to search"),
+        ("sweep=tpe hydra.sweeper.metric=test.average", "validation metrics only"),
+        ("sweep=tpe optimizer.lr=tag(log,interval(0,1))", "cannot be searched"),
+    ],
+)
+def test_a_bad_sweep_is_refused(overrides, message):
+    with pytest.raises(InputError, match=message):
+        plan(*overrides.split())
+
+
+def test_a_launcher_inside_a_swept_option_is_not_silently_ignored():
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/far.yaml").write_text("# @package _global_\ndefaults: [{override /hydra/launcher: ray}]")
+    with pytest.raises(InputError, match="sets hydra/launcher"):
+        plan("experiment=digits,far", config_dir="conf")
+    assert len(plan("experiment=far", "seed=0,1", config_dir="conf")) == 2
+
+
+@pytest.mark.parametrize("name", shipped.options("hydra/launcher"))
+def test_each_launchers_yaml_is_its_schema_with_the_same_defaults(name):
+    values = OmegaConf.to_container(Loader().compose([f"hydra/launcher={name}"]).hydra.launcher)
+    launcher = component("hydra.launcher", Launcher, values)
+    assert launcher == type(launcher)()
+    assert values.keys() - {"_target_"} == launcher.__dataclass_fields__.keys()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "gpus", "visible", "expected"),
+    [
+        (None, 0, None, ""),
+        (None, 3, None, "012"),
+        (None, 2, "5,7", "57"),
+        ([1], 2, "5,7", "7"),
+        (2, 3, None, "01"),
+        (2, 0, None, ""),
+        (None, 0, "", ""),
+        ([0, 3], 0, None, "03"),
+    ],
+)
+def test_the_pool_respects_cuda_visible_devices(wanted, gpus, visible, expected):
+    assert gpu_ids(wanted, gpus, {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}) == list(expected)
+
+
+def test_devices_that_cannot_be_had_are_refused():
+    with pytest.raises(InputError, match="numbered from 0, within CUDA_VISIBLE_DEVICES"):
+        gpu_ids([5], 2, {"CUDA_VISIBLE_DEVICES": "5,7"})
+    with pytest.raises(InputError, match="different GPU numbers"):
+        LocalLauncher(devices=[0, 0])
+
+
+@pytest.mark.parametrize("per_device", [1, 2])
+def test_slots_are_never_oversubscribed_and_never_refused_when_free(per_device):
+    slots, held, draw = Slots(list("abcd"), per_device), [], random.Random(0)
+    for _ in range(2000):
+        count = draw.randint(1, 3)
+        free = sum(sum(device in job for job in held) < per_device for device in "abcd")
+        taken = slots.take(count)
+        assert (taken is not None) == (free >= count)
+        if taken:
+            assert len(set(taken)) == count
+            held.append(taken)
+        assert all(sum(device in job for job in held) <= per_device for device in "abcd")
+        if held and draw.random() < 0.4:
+            slots.give_back(held.pop(draw.randrange(len(held))))

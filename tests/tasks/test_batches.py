@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+
+from perdure.tasks.batches import StepPlan, scoring_batches, step_batches
+from perdure.tasks.digits import PermutedDigits
+from perdure.tasks.objectives import Classification
+from perdure.tasks.rows import NumberRows, TokenRows
+from perdure.tasks.sequence import Task, TaskSequence, TaskView
+
+
+def token_rows(lengths):
+    starts = np.concatenate([[0], np.cumsum(lengths)])
+    return TokenRows(torch.arange(len(lengths)), {"input_ids": np.arange(starts[-1])}, starts, 99, 0)
+
+
+def view(rows):
+    return TaskView(Task("t", [], Classification(), {"train": rows, "test": rows}, ""), (), 0, None)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_epoch_uses_every_row_once_in_a_new_order_with_little_padding(seed):
+    lengths = np.random.default_rng(seed).integers(1, 100, size=1003)
+    plan = StepPlan(token_rows(lengths), 8, seed)
+    first, second = ([plan.indices(126 * epoch + i) for i in range(126)] for epoch in range(2))
+    assert plan.steps_per_epoch == 126
+    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(1003))
+    assert not np.array_equal(first[0], second[0])
+    assert np.array_equal(StepPlan(token_rows(lengths), 8, seed).indices(131), second[5]), "no hidden state"
+    assert sum(lengths[step].max() * len(step) for step in first) < 1.05 * lengths.sum()
+
+
+def test_rows_are_padded_on_the_right_and_masked():
+    inputs = token_rows([2, 3, 1]).inputs(np.array([2, 0]))
+    assert inputs["input_ids"].tolist() == [[5, 99], [0, 1]]
+    assert inputs["attention_mask"].tolist() == [[1, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("count", [1, 5, 6, 13])
+def test_the_parts_of_a_step_average_to_its_mean(count):
+    rows, indices = view(token_rows([1] * 20)), np.arange(3, 3 + count)
+    parts = [batch for rank in range(3) for batch in step_batches(rows, indices, 2, rank, 3)]
+    assert sorted(batch.part for batch in parts) == list(range(6))
+    assert sum(batch.examples for batch in parts) == count
+    assert np.mean([b.weight * b.targets.double().mean() for b in parts]) == pytest.approx(indices.mean())
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_no_test_row_is_scored_twice(ranks):
+    rows = view(token_rows([3, 1, 4, 1, 5, 9, 2]))
+    seen = [t for rank in range(ranks) for b in scoring_batches(rows, "test", 2, rank, ranks) for t in b.targets]
+    assert sorted(seen) == list(range(7))
+
+
+def test_the_heads_of_each_scenario():
+    rows = NumberRows(torch.tensor([0, 1]), torch.zeros(2, 1))
+    labels = {"one": ["a", "b"], "two": ["c", "d"]}
+    tasks = [Task(name, names, Classification(), {"test": rows}, "") for name, names in labels.items()]
+
+    def seen(view):
+        return view and (view.heads, view.batch("test", np.arange(2)).targets.tolist())
+
+    by_task, by_class = (TaskSequence(tasks, labels, scenario, "seen") for scenario in ("task", "class"))
+    assert seen(by_task.scoring_view(1, begun=1)) is seen(by_class.scoring_view(1, begun=1)) is None
+    assert seen(by_task.scoring_view(1, begun=2)) == (("two",), [0, 1])
+    assert seen(by_class.scoring_view(0, begun=2)) == (("one", "two"), [0, 1])
+    assert seen(by_class.scoring_view(1, begun=2)) == seen(by_class.training_view(1)) == (("one", "two"), [2, 3])
+    assert seen(TaskSequence(tasks, labels, "class", "current").training_view(1)) == (("two",), [0, 1])
+    by_domain = TaskSequence(tasks, {"shared": list("abcd")}, "domain", "seen")
+    assert seen(by_domain.scoring_view(1, begun=0)) == (("shared",), [2, 3])
+
+
+def images(rows):
+    """Each image as its sorted pixels, which no permutation changes."""
+    return sorted(map(tuple, rows.x.sort().values.tolist()))
+
+
+def test_digits_hold_out_the_same_images_in_every_task_and_the_same_test_set_for_every_seed():
+    benchmark = PermutedDigits(seed=1)
+    tasks, plain, other = benchmark.tasks(None), benchmark.pretraining(), PermutedDigits(seed=2).tasks(None)[0]
+    assert [len(rows) for rows in (plain.train, plain.validation, plain.test)] == [1170, 130, 497]
+    assert len({*images(plain.train), *images(plain.validation), *images(plain.test)}) == 1797
+    assert all(images(task.validation) == images(plain.validation) for task in tasks)
+    assert len({task.test.x.numpy().tobytes() for task in [*tasks, plain]}) == 6
+    assert images(other.test) == images(plain.test)
+    assert images(other.validation) != images(plain.validation)
+    assert other.fingerprint == tasks[0].fingerprint
+
+
+def test_sampling_keeps_the_classes_in_proportion():
+    (task,) = PermutedDigits(n_tasks=1, max_train_rows=50, max_test_rows=10).tasks(None)
+    assert len(task.train) == 50
+    assert set(task.train.targets.bincount().tolist()) <= {4, 5, 6}
+    assert task.test.targets.bincount().tolist() == task.validation.targets.bincount().tolist() == [1] * 10

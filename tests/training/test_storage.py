@@ -1,0 +1,63 @@
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from perdure import InputError
+from perdure.lora import LoRALayer
+from perdure.training import state, tensor_tree
+from support import assert_close
+
+
+def test_a_tree_keeps_its_keys_tuples_and_tied_tensors(tmp_path):
+    tied = torch.arange(6.0).reshape(2, 3)
+    tree = {
+        "a": {0: tied, "0": tied.T, (1, 2): torch.tensor(3), "empty": torch.zeros(0, 2)},
+        "b": [(1, None), math.inf, "tensor", {}],
+        "c": torch.ones(2).bfloat16(),
+    }
+    (tmp_path / "file").write_bytes(tensor_tree.to_bytes(tree))
+    assert_close(tensor_tree.read(tmp_path / "file"), tree)
+
+
+def test_no_damage_goes_unnoticed(tmp_path):
+    tree, draw = {"weight": torch.randn(40), "step": 12345}, random.Random(0)
+    whole = tensor_tree.to_bytes(tree)
+    for _ in range(200):
+        at = draw.randrange(len(whole))
+        flipped = whole[:at] + bytes([whole[at] ^ 1 << draw.randrange(8)]) + whole[at + 1 :]
+        for damaged in (whole[:at], flipped):
+            (tmp_path / "file").write_bytes(damaged)
+            with pytest.raises(tensor_tree.DamagedFile):
+                tensor_tree.read(tmp_path / "file")
+
+
+def test_a_shape_mismatch_is_named_and_loads_nothing():
+    live = {"a": torch.zeros(2), "b": torch.zeros(2)}
+    with pytest.raises(InputError, match=r"for b they have shape \[1\], and the model has shape \[2\]"):
+        state.load_weights(live, {"a": torch.ones(2), "b": torch.ones(1)})
+    assert not live["a"].any()
+
+
+def test_moments_carry_over_growth_so_old_entries_step_as_they_would_have():
+    def train(grow):
+        torch.manual_seed(0)
+        layer, x = LoRALayer(nn.Linear(5, 4), rank=2), torch.randn(8, 5)
+        optimizer = torch.optim.AdamW([layer.lora_A, layer.lora_B], 0.01)
+        for step in range(4):
+            if grow and step == 3:
+                moments = state.moments(layer, optimizer)
+                layer.grow(2)
+                optimizer = torch.optim.AdamW([layer.lora_A, layer.lora_B], 0.01)
+                state.load_moments(layer, optimizer, moments)
+            optimizer.zero_grad()
+            layer(x).square().sum().backward()
+            optimizer.step()
+        return layer
+
+    plain, grown = train(False), train(True)
+    torch.testing.assert_close(grown.lora_A[:2], plain.lora_A)
+    torch.testing.assert_close(grown.lora_B[:, :2], plain.lora_B)
+    assert grown.lora_B[:, 2:].abs().min() > 0
