@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import signal
 import sys
 import threading
@@ -95,7 +96,7 @@ PLACES = {
 
 
 def arrange_death(place, count):
-    """In the run's process: SIGKILL after the count-th call of a function, half-way through a write, or by the clock."""
+    """SIGKILL this process after the count-th call of a function, half-way through a write, or by the clock."""
     calls, die = itertools.count(1), partial(os.kill, os.getpid(), signal.SIGKILL)
 
     def after(owner, name, action):
@@ -113,9 +114,16 @@ def arrange_death(place, count):
             os.truncate(path, len(content) // 2)
             die()
 
+    def anywhere_in_the_next_steps(*_):
+        step = next(calls)
+        if step == count:
+            threading.Timer(random.Random(os.getpid()).uniform(0, 0.02), die).start()
+        elif step == count + 4:
+            time.sleep(60)  # on a fast machine, the run must not get away
+
     if place == "write":
         after(files, "_write", cut_short)
     elif place == "clock":
-        after(Recorder, "on_step_end", lambda *_: next(calls) == 1 and threading.Timer(count / 70, die).start())
+        after(Recorder, "on_step_end", anywhere_in_the_next_steps)
     else:
         after(*PLACES[place], lambda *_: next(calls) == count and die())

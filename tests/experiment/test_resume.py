@@ -24,7 +24,7 @@ DIGITS = [*QUICK, *GROWING, "method.every=3", "checkpoint.every_n_steps=3"]
 def test_twenty_kills_at_random_moments_change_nothing(model, on_text):
     overrides = DIGITS if model == "digits" else [*on_text, "growth=rank", "adapter.dropout=0.1", *DIGITS[len(QUICK) :]]
     # Long enough for every kill to land: each task has two growths and one consolidation.
-    overrides = [*overrides, *(["benchmark.n_tasks=5"] if model == "digits" else ["train.steps_per_task=90"])]
+    overrides = [*overrides, *(["benchmark.n_tasks=5"] if model == "digits" else ["train.steps_per_task=120"])]
     reference = perdure.run([*overrides, "out=reference"])
     draw, reached = random.Random(0), []
     early = ["scoring", "growth", "rename", "write", "growth", "clock", "write", "clock", "rename", "consolidation"]

@@ -59,7 +59,8 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
 
         tasks = parts.load_tasks(config)
         parts.check(config, tasks)
-        built = parts.build(config, tasks, ranks.on_first(lambda: source and continuing.stored_base(source)))
+        base = ranks.on_first(lambda: continuing.stored_base(source)) if source else None
+        built = parts.build(config, tasks, base)
         record = _new_record(config, built, device)
         loop = TaskLoop(config, built, record, device, started)
         if stored is not None:

@@ -174,9 +174,8 @@ class TaskLoop:
         record.test.matrix.append(test)
         record.validation.matrix.append(validation)
         recorder.event("scores", test=test, validation=validation)
-        recorder.display.say(
-            f"{recorder.task_title(self.index)}  done: test {record.task_metrics[self.index]} {number(test[self.index])}"
-        )
+        score = f"{record.task_metrics[self.index]} {number(test[self.index])}"
+        recorder.display.say(f"{recorder.task_title(self.index)}  done: test {score}")
         self.index, self.phase = self.index + 1, "waiting"
         self._checkpoint()
         recorder.publish("running")

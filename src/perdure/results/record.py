@@ -67,4 +67,5 @@ class Record:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Record":
-        return cls(**(state | {split: Scores(**state[split]) for split in ("test", "validation")}))
+        scores: dict[str, Any] = {split: Scores(**state[split]) for split in ("test", "validation")}
+        return cls(**(state | scores))
