@@ -23,7 +23,7 @@ from perdure.lora import LoRALayer
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.results import files
 from perdure.training import ranks, state, tensor_tree
-from perdure.training.module import TaskModule
+from perdure.training.scoring import Scorer
 
 
 @dataclass(eq=False)
@@ -90,7 +90,7 @@ class Faulty(EWCPlusPlus):
 PLACES = {
     "growth": (LoRALayer, "grow"),
     "consolidation": (ElasticWeights, "_kronecker_update"),
-    "scoring": (TaskModule, "checked_score"),
+    "scoring": (Scorer, "score"),
     "rename": (Path, "replace"),
 }
 

@@ -5,3 +5,4 @@ alpha: 16.0
 dropout: 0.0
 rslora: false  # scale by alpha/√rank instead of alpha/rank
 targets: null  # names, globs or regular expressions; unset, attention's q, k and v, or all layers of an MLP
+init: null     # a PEFT adapter to start from, whose targets, ranks and scales replace those above

@@ -1,8 +1,11 @@
-scenario: task            # task: a head each; domain: one shared head; class: choose among all classes so far
+scenario: task            # task: the task is known; domain: one shared head; class: choose among all classes so far
 train_logits: seen        # the classes in a class-incremental softmax: seen or current
-n_tasks: null             # how many tasks; unset, all
-order: null               # task names, in the order to learn them
+repeated_labels: null     # with scenario=class, a label name that several tasks use is shared, or kept apart
+n_tasks: null             # how many tasks to take, or to build from one data set
+order: null               # a list of task names, or shuffled
 max_train_rows: null      # per task
 max_test_rows: null       # per task; it limits the validation rows too
 validation_fraction: 0.1  # of the training rows, where a task has no validation rows
-seed: ${seed}             # for sampling and splits
+seed: ${seed}             # for sampling, splits and shuffling
+prompt: null              # a template for a model that answers in words, such as "{text}\nTopic:"
+metric: null              # for responses: exact_match or rouge_l

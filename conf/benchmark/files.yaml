@@ -1,7 +1,4 @@
-# Your own labelled texts: benchmark.path holds <task>/{train,test}.jsonl[.gz].
-defaults: [_common, _self_]
+# Your own tables, texts or images, in the folder benchmark.path.
+defaults: [_tabular, _self_]
 _target_: perdure.tasks.files.TaskFiles
-path: null
-text_column: text
-pair_column: text_pair  # a second text, used where the files have it
-label_column: label
+passage_length: 800  # characters in a row of a .txt file

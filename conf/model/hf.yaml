@@ -1,5 +1,10 @@
-# A Hugging Face encoder or causal model, by hub id or folder, with a linear head on its pooled states.
+# A Hugging Face encoder, causal model, encoder-decoder, vision transformer or Mamba, by hub id or folder.
 _target_: perdure.models.hf.HuggingFace
 name: sentence-transformers/all-MiniLM-L6-v2
-pooling: mean    # over the real tokens; or native: the model's pooler, else its first (causal: last) token
-max_length: 256  # tokens; the model's own limit applies too
+head: auto           # linear, or lm to write the label; auto: lm if the model can write and pooling is mean
+pooling: mean        # for linear heads: over the real tokens; or native, as transformers' own classifier pools
+max_length: 256      # tokens in a text or a prompt; the model's own limit applies too
+chat_template: null  # unset, the tokenizer's is used if it has one
+image_size: null     # pixels a side; unset, the model's own
+gradient_checkpointing: false
+trust_remote_code: false

@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perdure.errors import InputError
+
+if TYPE_CHECKING:
+    from perdure.experiment.config import RunConfig
+    from perdure.experiment.trained import TrainedModel
+    from perdure.results.folder import RunFolder
 
 
 def run(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> dict[str, Any]:
@@ -30,6 +35,28 @@ def resume(folder: str | Path, overrides: Sequence[str] = (), trust: bool = Fals
 
     path = Path(folder).absolute()
     return _launch(stored(RunFolder(path), list(overrides), trust), path)
+
+
+def load(
+    folder: str | Path, after: str | None = None, overrides: Sequence[str] = (), trust: bool = False
+) -> "TrainedModel":
+    """A run's trained model, on the CPU and in evaluation mode; with `after`, as it was after that task."""
+    from perdure.experiment import trained
+
+    return trained.load(*open_run(Path(folder).expanduser().absolute(), overrides, trust), after)
+
+
+def open_run(path: Path, overrides: Sequence[str], trust: bool) -> tuple["RunFolder", "RunConfig"]:
+    """For use in one process, on whatever device is here."""
+    from perdure.configuration.settings import stored
+    from perdure.results.folder import RunFolder
+
+    folder = RunFolder(path)
+    settings = stored(folder, ["trainer.accelerator=auto", *overrides, "trainer.devices=1"], trust)
+
+    from perdure.experiment.config import parse
+
+    return folder, parse(settings)
 
 
 def _launch(settings: dict[str, Any], folder: Path | None) -> dict[str, Any]:

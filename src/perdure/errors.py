@@ -43,7 +43,16 @@ def one_line(error: BaseException) -> str:
 
 
 class _WarningPrinter(logging.Handler):
+    """Says each thing once, as a model and its data are looked at again after they have been checked."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() in self._said:
+            return
+        self._said.add(record.getMessage())
         # sys.stderr is looked up each time, as a progress bar replaces it while it is drawn.
         print(f"Warning: {record.getMessage()}", file=sys.stderr)
 
@@ -51,7 +60,7 @@ class _WarningPrinter(logging.Handler):
 def print_warnings() -> None:
     """For processes that are perdure's own. As a library it leaves logging to its caller."""
     logger = logging.getLogger("perdure")
-    logger.handlers, logger.propagate = [_WarningPrinter(logging.WARNING)], False
+    logger.handlers, logger.propagate = [_WarningPrinter()], False
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

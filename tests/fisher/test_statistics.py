@@ -5,26 +5,26 @@ import copy
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModel, BertConfig, GPT2Config
+from transformers import AutoModelForSequenceClassification, BertConfig, GPT2Config
 
 from perdure.fisher import statistics
 from perdure.fisher.signals import Likelihoods
 from perdure.lora import inject, lora_layers
-from perdure.models.hf import TextNetwork
+from perdure.models.hf_pooled import PooledNetwork, final_layer
 from support import assert_close
 
 LENGTHS = [7, 2, 5, 3, 7, 1, 4]
 CONFIGS = {
     "bert": BertConfig(vocab_size=20, hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=12),
-    "gpt2": GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0),
+    "gpt2": GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0, pad_token_id=0),
 }
 
 
 class Problem:
     def __init__(self, architecture, lora=True):
         torch.manual_seed(0)
-        backbone = AutoModel.from_config(copy.deepcopy(CONFIGS[architecture]))
-        self.network = TextNetwork(backbone, None, "test", "native", 16)
+        backbone = AutoModelForSequenceClassification.from_config(copy.deepcopy(CONFIGS[architecture]))
+        self.network = PooledNetwork(backbone, "test", "native", final_layer(backbone))
         if lora:
             # BERT's pooler comes after pooling, so it sees no tokens.
             inject(backbone, [*self.network.default_targets(), *(["pooler.dense"] * (architecture == "bert"))], rank=2)
@@ -32,13 +32,13 @@ class Problem:
         self.network.double().train()  # dropout is on, and measuring must turn it off
         for parameter in self.network.parameters():
             parameter.data.normal_(0, 0.4)
-        self.tokens = torch.randint(1, 20, (len(LENGTHS), max(LENGTHS)))  # so padding holds real words
+        self.tokens = torch.randint(1, 20, (len(LENGTHS), max(LENGTHS)))
         self.labels = torch.randint(3, (len(LENGTHS),))
 
     def likelihoods(self, rows, network=None):
         lengths = torch.tensor([LENGTHS[row] for row in rows])
         mask = (torch.arange(lengths.max()) < lengths[:, None]).long()
-        inputs = {"input_ids": self.tokens[rows, : lengths.max()], "attention_mask": mask}
+        inputs = {"input_ids": self.tokens[rows, : lengths.max()] * mask, "attention_mask": mask}
         logits = (network or self.network)(inputs, ["task"])
         return Likelihoods(logits.log_softmax(-1)[range(len(rows)), self.labels[rows]], mask)
 

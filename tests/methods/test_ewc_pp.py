@@ -23,7 +23,7 @@ class Logistic(Learner):
 
     def log_likelihoods(self, batch, sampled):
         logits = self.network(batch[0])
-        labels = Classification().sample(logits.detach()) if sampled else batch[1]
+        labels = Classification().sample(logits.detach(), batch[1]) if sampled else batch[1]
         return Likelihoods(-nn.functional.cross_entropy(logits, labels, reduction="none"))
 
     def training_step(self, batch, index):
@@ -64,7 +64,7 @@ def test_sampled_labels_give_the_true_fisher():
 def test_regression_samples_have_the_fisher_of_a_unit_gaussian():
     torch.manual_seed(0)
     outputs, objective = torch.randn(20_000, 2, requires_grad=True), Regression()
-    objective.log_likelihoods(outputs, objective.sample(outputs.detach())).sum().backward()
+    objective.log_likelihoods(outputs, objective.sample(outputs.detach(), outputs)).sum().backward()
     torch.testing.assert_close(outputs.grad.square().mean(0), torch.ones(2), rtol=0.05, atol=0)
 
 

@@ -5,17 +5,18 @@ import torch
 from perdure.tasks.batches import StepPlan, scoring_batches, step_batches
 from perdure.tasks.digits import PermutedDigits
 from perdure.tasks.objectives import Classification
-from perdure.tasks.rows import NumberRows, TokenRows
+from perdure.tasks.rows import NumberRows
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
+from perdure.tasks.texts import Ragged, TokenRows
 
 
 def token_rows(lengths):
     starts = np.concatenate([[0], np.cumsum(lengths)])
-    return TokenRows(torch.arange(len(lengths)), {"input_ids": np.arange(starts[-1])}, starts, 99, 0)
+    return TokenRows(torch.arange(len(lengths)), {"input_ids": Ragged(np.arange(starts[-1]), starts)}, 99, 0)
 
 
 def view(rows):
-    return TaskView(Task("t", [], Classification(), {"train": rows, "test": rows}, ""), (), 0, None)
+    return TaskView(Task("t", [], Classification(), {"train": rows, "test": rows}))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -55,7 +56,7 @@ def test_no_test_row_is_scored_twice(ranks):
 def test_the_heads_of_each_scenario():
     rows = NumberRows(torch.tensor([0, 1]), torch.zeros(2, 1))
     labels = {"one": ["a", "b"], "two": ["c", "d"]}
-    tasks = [Task(name, names, Classification(), {"test": rows}, "") for name, names in labels.items()]
+    tasks = [Task(name, names, Classification(), {"test": rows}) for name, names in labels.items()]
 
     def seen(view):
         return view and (view.heads, view.batch("test", np.arange(2)).targets.tolist())

@@ -25,8 +25,12 @@ def write(train=None, test=TEST, name="train.jsonl", task="a", **settings):
     return TaskFiles(path="tasks", **settings)
 
 
+def read(benchmark):
+    return benchmark.read(benchmark.task_names(None)[0], None)
+
+
 def rows(task):
-    return [(text, task.labels[i]) for (text,), i in zip(task.train.texts(), task.train.targets, strict=True)]
+    return [(text, task.labels[i]) for (text,), i in zip(task.train.keys(), task.train.targets, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -43,12 +47,12 @@ def rows(task):
     ids=["clean", "BOM", "UTF-16", "Windows-1252", "CRLF and blank lines", "untidy", "gzip"],
 )
 def test_files_as_people_save_them(content):
-    assert rows(write(content).read("a", None)) == ROWS
+    assert rows(read(write(content))) == ROWS
 
 
 def test_a_line_separator_inside_a_text_does_not_end_the_row():
     content = '{"text": "a\u2028b\x85c", "label": "NA"}\n{"text": "d", "label": true}\n'
-    assert rows(write(content.encode()).read("a", None)) == [("a\u2028b\x85c", "NA"), ("d", "true")]
+    assert rows(read(write(content.encode()))) == [("a\u2028b\x85c", "NA"), ("d", "true")]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +69,7 @@ def test_a_line_separator_inside_a_text_does_not_end_the_row():
         ({"train": gzip.compress(CLEAN.encode())[:-9]}, r"damaged gzip"),
         ({"train": TEST + b'{"text": "x", "text_pair": "y", "label": 1}'}, r"line 2: some rows have 'text_pair'"),
         ({"test": TEST + b'{"text": "x", "label": "Nome"}'}, r"test.jsonl, line 2: .*'Nome'.*Did you mean 'None'"),
-        ({"test": None}, r"has no test.jsonl"),
+        ({"test": None}, r"has no test\.\*"),
         ({"order": ["b"]}, r"'b', which is not a task"),
         ({"n_tasks": 2}, r"only 1 tasks"),
     ],
@@ -79,7 +83,7 @@ def test_an_edited_file_is_not_served_from_the_cache():
     benchmark = write()
     (before,) = benchmark.tasks(None)
     Path("tasks/a/train.jsonl").write_bytes(CLEAN.replace('"b"', '"B"').encode())
-    assert ("B", "01") in rows(benchmark.read("a", None))
+    assert ("B", "01") in rows(read(benchmark))
     assert benchmark.tasks(None)[0].fingerprint != before.fingerprint
 
 
@@ -103,7 +107,7 @@ def test_clinc_from_a_stand_in_for_the_hub_is_divided_by_domain(monkeypatch):
         split: datasets.Dataset.from_dict({"text": [f"{split} {n}" for n in names], "intent": range(151)}, features)
         for split in ("train", "validation", "test")
     }
-    monkeypatch.setattr(datasets, "load_dataset", lambda *_: hub)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, split: hub[split])
     tasks = Clinc().tasks(None)
     assert [len(task.labels) for task in tasks] == [15] * 10
     assert all(text == f"train {label}" for task in tasks for text, label in rows(task))

@@ -1,6 +1,7 @@
 """The `perdure` command. Each subcommand is a module with a `main`, imported only when it is called."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,9 @@ from perdure.errors import InputError, RunError, exit_status, print_warnings, su
 _COMMANDS = {
     "run": "train through a sequence of tasks; with -m or sweep=NAME, many times",
     "resume": "finish an interrupted run or sweep",
+    "evaluate": "score every task with a run's model, or with another adapter",
+    "predict": "answer new rows with a run's model",
+    "export": "write a run's model as a PEFT adapter or a Hugging Face model",
     "list": "the experiments, sweeps, methods, models and other options",
 }
 _USAGE = "\n".join(
@@ -18,7 +22,7 @@ _USAGE = "\n".join(
         "",
         "Train one model through a sequence of tasks and measure what it forgets.",
         "",
-        *(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
+        *(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
         "",
         "Start with `perdure run`, which needs no download. `perdure COMMAND --help` says more.",
     ]
@@ -47,4 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 file=sys.stderr,
             )
         return exit_status(error)
+    except BrokenPipeError:  # as in `perdure predict … | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     return 0

@@ -9,14 +9,14 @@ from perdure.errors import InputError
 from perdure.results.folder import RunFolder, resume_command
 
 _OF_THE_WEIGHTS = ("model", "adapter", "method")
-_MAY_DIFFER = {
-    "model": {"name"},
-    "adapter": {"dropout"},
-}  # a model may have moved; its fingerprint is checked
+# A model or an adapter may have moved; the weights themselves are checked.
+_MAY_DIFFER = {"model": {"name", "gradient_checkpointing", "trust_remote_code"}, "adapter": {"dropout", "init"}}
 
 
 def earlier_settings(run: str) -> dict[str, Any]:
     folder = RunFolder(Path(run).expanduser())
+    if (folder.path / "adapter_model.safetensors").exists():
+        raise InputError(f"init_from={run} is an adapter, not a run. Start from it with adapter.init={run}.")
     try:
         settings = folder.read_config()
     except InputError as error:
@@ -50,14 +50,15 @@ def overrides(
     if same_setting:
         plain |= {f"train.{key}": value for key, value in earlier["train"].items()}
     lines += [f"{key}={literal(value)}" for key, value in plain.items()]
-    # A stored `_target_` is never taken over: it would run code that the user did not name.
-    return [line for line in lines if "._target_=" not in line and line.partition("=")[0].lstrip("+") not in given]
+    # Never taken over: a key that would run code that the user did not name.
+    keys = {line: line.partition("=")[0].lstrip("+") for line in lines}
+    return [line for line, key in keys.items() if key not in given and not key.endswith(("_target_", "remote_code"))]
 
 
 def add_history(settings: dict[str, Any]) -> None:
     """Note the benchmarks that the earlier run learned, after checking that its weights fit these settings."""
     earlier = earlier_settings(settings["init_from"])
-    pairs = [("benchmark", "scenario")]
+    pairs = [("benchmark", "scenario"), ("benchmark", "repeated_labels")]
     pairs += [(g, key) for g, free in _MAY_DIFFER.items() for key in earlier[g] if key not in free]
     for group, key in pairs:
         before, now = earlier[group].get(key), settings[group].get(key)

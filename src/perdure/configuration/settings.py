@@ -13,7 +13,7 @@ from perdure.errors import InputError, suggest
 from perdure.results.folder import RunFolder
 
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
-_RELOCATABLE = ("data_dir", "init_from", "benchmark.path", "model.name")
+_RELOCATABLE = ("data_dir", "init_from", "benchmark.path", "model.name", "adapter.init")
 _OPERATIONAL = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "checkpoint.every_n_steps")
 CHANGEABLE = (*_RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds")
 
@@ -58,18 +58,22 @@ def stored(folder: RunFolder, changes: list[str], trust: bool) -> dict[str, Any]
 
 def check_shipped(settings: Any, source: Path) -> None:
     """A folder may come from anyone, and importing what it names would run their code."""
-    for target in _targets(settings):
+    if any(_values(settings, "trust_remote_code")):
+        raise InputError(
+            f"{source} sets model.trust_remote_code, which runs a model's own code. To allow it, add --trust."
+        )
+    for target in map(str, _values(settings, "_target_")):
         if not target.startswith("perdure.") or "__" in target:
             raise InputError(f"{source} names {target}, which is not part of perdure. To import it, add --trust.")
 
 
-def _targets(node: Any) -> Iterator[str]:
+def _values(node: Any, key: str) -> Iterator[Any]:
     if isinstance(node, Mapping):
-        if "_target_" in node:
-            yield str(node["_target_"])
+        if key in node:
+            yield node[key]
         node = list(node.values())
     for child in node if isinstance(node, list) else ():
-        yield from _targets(child)
+        yield from _values(child, key)
 
 
 def _slot(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
@@ -83,5 +87,6 @@ def _make_paths_absolute(settings: dict[str, Any]) -> None:
         section, name = _slot(settings, key)
         if isinstance(section.get(name), str | int):
             path = Path(str(section[name])).expanduser()
-            if key != "model.name" or path.is_dir():  # otherwise it is a hub id
+            from_hub = key == "model.name" or str(section.get("_target_")).endswith(".Hub")
+            if not from_hub or path.is_dir():
                 section[name] = str(path.absolute())

@@ -3,16 +3,15 @@
 import logging
 import shutil
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
-
-import safetensors.torch
-from torch import Tensor
 
 from perdure.errors import InputError
 from perdure.experiment.loop import CHECKPOINT_FORMAT
 from perdure.results.files import cannot_write, check_format
 from perdure.results.folder import RunFolder
 from perdure.results.record import Record
+from perdure.tasks.sequence import TaskSequence
 from perdure.training import tensor_tree
 from perdure.training.checkpoints import Checkpoints
 
@@ -49,14 +48,7 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any
     return stored
 
 
-def stored_base(folder: RunFolder) -> dict[str, Tensor] | None:
-    try:
-        return safetensors.torch.load_file(folder.base) if folder.base.exists() else None
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{folder.base} is damaged ({error}). Remove it, and it will be made again.") from None
-
-
-def carry_over(stored: dict[str, Any], fresh: Record, heads: Mapping[str, list[str]], more_tasks: bool) -> None:
+def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, more_tasks: bool) -> None:
     """Check that `stored` was trained on the data and base that `fresh` describes, and fit its record to it."""
     record = Record.from_state_dict(stored["record"])
     if record.tasks != (fresh.tasks[: len(record.tasks)] if more_tasks else fresh.tasks):
@@ -64,6 +56,10 @@ def carry_over(stored: dict[str, Any], fresh: Record, heads: Mapping[str, list[s
     for task in record.tasks:
         if record.environment["data"][task] != fresh.environment["data"][task] or record.rows[task] != fresh.rows[task]:
             raise InputError(f"The data of task '{task}' has changed since the run began. Put it back, or start anew.")
+    for known in sequence.tasks:
+        if stored["objectives"].get(known.name) not in (None, asdict(known.objective)):
+            raise InputError(f"The prompt or the responses of task '{known.name}' would differ from those it learned.")
+    heads = sequence.head_labels
     for name, labels in stored["heads"].items():
         if heads.get(name) != labels:
             new = [label for label in heads.get(name, ()) if label not in labels]
@@ -73,22 +69,10 @@ def carry_over(stored: dict[str, Any], fresh: Record, heads: Mapping[str, list[s
     for scores in (record.test, record.validation):
         scores.untrained = scores.untrained and [*scores.untrained, *added]
         scores.matrix = [[*row, *added] for row in scores.matrix]
-    record.seed, record.tasks, record.task_metrics, record.rows = (
-        fresh.seed,
-        fresh.tasks,
-        fresh.task_metrics,
-        fresh.rows,
-    )
+    for field in ("seed", "tasks", "task_metrics", "rows", "truncated"):
+        setattr(record, field, getattr(fresh, field))
     trained_on, record.environment = record.environment["base"], fresh.environment
     stored["record"], stored["trained_on"] = record.state_dict(), trained_on
-
-
-def check_base(stored: Mapping[str, Any], fingerprint: str) -> None:
-    if stored["trained_on"] != fingerprint:
-        raise InputError(
-            "The frozen base model has changed since the run began, so its adapter would not fit it. "
-            "Point model.name at the weights that the run was trained on."
-        )
 
 
 def copy_history(source: RunFolder, folder: RunFolder) -> None:

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from perdure.experiment import continuing, parts
+from perdure.experiment import base, continuing, parts
 from perdure.experiment.config import RunConfig, parse
 from perdure.experiment.loop import TaskLoop
 from perdure.processes import cores
 from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder, claim, locked
 from perdure.results.record import Record
+from perdure.tasks.data import TaskData
 from perdure.training import ranks
 from perdure.training.hardware import quiet_lightning, repeatable
 from perdure.training.tensor_tree import flat_bytes
@@ -59,20 +60,20 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
 
         tasks = parts.load_tasks(config)
         parts.check(config, tasks)
-        base = ranks.on_first(lambda: continuing.stored_base(source)) if source else None
-        built = parts.build(config, tasks, base)
-        record = _new_record(config, built, device)
+        made = ranks.on_first(lambda: base.stored(source)) if source else None
+        built = parts.build(config, tasks, made)
+        record = _new_record(config, tasks, built, device)
         loop = TaskLoop(config, built, record, device, started)
         if stored is not None:
-            continuing.carry_over(stored, record, built.sequence.head_labels, more_tasks=earlier is not None)
+            continuing.carry_over(stored, record, built.sequence, more_tasks=earlier is not None)
             loop.load_state_dict(stored)  # first, as a shape that differs says more than a hash that does
-            continuing.check_base(stored, built.base_fingerprint)
+            base.check_unchanged(stored["trained_on"], built.base_fingerprint)
 
         def prepare_folder() -> RunFolder:
             name = "_".join(config.choices.get(group, group) for group in ("benchmark", "method"))
             folder = RunFolder(job.folder or held.enter_context(claim(config.out, name)))
             folder.write_config({**job.settings, "out": str(folder.path)})
-            if built.made_base is not None and not folder.base.exists():
+            if built.made_base and not folder.base.exists():
                 write_atomically(folder.base, flat_bytes(built.made_base))
             if earlier is not None:
                 continuing.copy_history(earlier, folder)
@@ -85,7 +86,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         return Outcome(folder.path, loop.run(folder))
 
 
-def _new_record(config: RunConfig, built: parts.Parts, device: torch.device) -> Record:
+def _new_record(config: RunConfig, data: list[TaskData], built: parts.Parts, device: torch.device) -> Record:
     tasks = built.sequence.tasks
     libraries = ("perdure", "torch", "lightning", "transformers", "datasets", "numpy")
     return Record(
@@ -93,7 +94,8 @@ def _new_record(config: RunConfig, built: parts.Parts, device: torch.device) -> 
         tasks=[task.name for task in tasks],
         task_metrics=[task.objective.metric for task in tasks],
         higher_is_better=tasks[0].objective.higher_is_better,
-        rows={task.name: {split: len(rows) for split, rows in task.splits.items()} for task in tasks},
+        rows={task.name: {split: len(rows) for split, rows in task.splits().items()} for task in data},
+        truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in tasks},
         environment={
             "versions": {"python": platform.python_version(), **{name: version(name) for name in libraries}},
             "platform": platform.platform(),
@@ -101,7 +103,7 @@ def _new_record(config: RunConfig, built: parts.Parts, device: torch.device) -> 
             "ranks": ranks.count(),
             "threads": torch.get_num_threads(),
             "precision": config.trainer.precision,
-            "data": {task.name: task.fingerprint for task in tasks},
+            "data": {task.name: task.fingerprint for task in data},
             "base": built.base_fingerprint,
         },
     )

@@ -87,7 +87,7 @@ class TaskLoop:
         self.module.set_task(view, Cursor())
         self._new_optimizer(carried)
         self.best.reset()
-        self.config.guard.start_task(view.task.objective.chance_loss(view.width))
+        self.config.guard.start_task(view.task.objective.chance_loss(len(view.labels) or self.network.width))
         self.config.growth.start_task()
         reseed(self.config.seed, "task start", view.task.name)
         self.config.method.on_task_start(self.module)
@@ -130,7 +130,7 @@ class TaskLoop:
         """Back to the best weights, grow, and restart the schedule. The steps rolled back stay spent."""
         module, record = self.module, self.recorder.record
         rolled_back = self._roll_back()
-        before = module.probe()
+        before = module.scorer.probe(module.view)
         carried = state.moments(self.network, module.optimizer)
         reseed(self.config.seed, "growth", module.task_name, module.cursor.step)
         self.config.growth.grow(self.network)
@@ -141,7 +141,7 @@ class TaskLoop:
             "task": module.task_name,
             "step": record.step,
             "kind": self.config.growth.kind,
-            "output_change": float((module.probe() - before).abs().nan_to_num().max()),
+            "output_change": float((module.scorer.probe(module.view) - before).abs().nan_to_num().max()),
             "steps_rolled_back": rolled_back,
             "trainable_parameters": record.parameters["trainable"],
         }
@@ -187,7 +187,7 @@ class TaskLoop:
                 self._stop_if_asked()
                 view = self.sequence.scoring_view(index, begun)
                 for split, row in scores.items():
-                    row.append(None if view is None else self.module.checked_score(view, split))
+                    row.append(None if view is None else self.module.scorer.score(view, split))
         return scores["test"], scores["validation"]
 
     def _stop_if_asked(self) -> None:
@@ -227,6 +227,7 @@ class TaskLoop:
             "cursor": asdict(self.module.cursor),
             "ranks": {name: layer.rank for name, layer in lora_layers(self.network).items()},
             "heads": self.sequence.head_labels,
+            "objectives": {task.name: asdict(task.objective) for task in self.sequence.tasks},
             "weights": state.trained_weights(self.network, self.parts.frozen_base),
             "moments": state.moments(self.network, self.module.optimizer),
             "method": config.method.state_dict(),

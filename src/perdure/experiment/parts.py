@@ -1,32 +1,36 @@
 """Building a run's tasks and network from its config. Whatever is wrong with them shows here, before training."""
 
-import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from perdure.errors import InputError
+from perdure.experiment import base, wiring
 from perdure.experiment.config import RunConfig
-from perdure.models.network import DataShape, Network, Pretraining
-from perdure.seeding import derive, reseed
-from perdure.tasks.batches import StepPlan
-from perdure.tasks.benchmark import TaskData
-from perdure.tasks.rows import NumberRows
-from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads
-from perdure.training.state import frozen_names, load_weights
+from perdure.models.network import DataShape, Network
+from perdure.seeding import reseed
+from perdure.tasks.data import TaskData
+from perdure.tasks.generative import Generation, LanguageModelling
+from perdure.tasks.prompts import choose_template
+from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
+from perdure.training.state import frozen_names
 
 log = logging.getLogger(__name__)
+
+SPLITS = ("train", "validation", "test")
 
 
 @dataclass
 class Parts:
     sequence: TaskSequence
     network: Network
+    shape: DataShape
     frozen_base: frozenset[str]  # the tensors that never train, and that no checkpoint holds
     base_fingerprint: str
-    made_base: dict[str, Tensor] | None  # the base's weights, if they can be had from nowhere but this run
+    made_base: dict[str, Tensor]  # those of the base's weights that can be had from nowhere but this run
+    beyond_peft: list[str]  # the adapted layers that PEFT would refuse or ignore
 
 
 def load_tasks(config: RunConfig) -> list[TaskData]:
@@ -42,7 +46,9 @@ def load_tasks(config: RunConfig) -> list[TaskData]:
                 f"init_from has learned all of these tasks: {', '.join(tasks)}. "
                 "Give it new ones, with benchmark.n_tasks, benchmark.order or benchmark.path."
             )
-    return list(tasks.values())
+    if len({task.objective.higher_is_better for task in tasks.values()}) > 1:
+        raise InputError("Tasks scored by a loss and tasks scored by their answers cannot share one sequence.")
+    return separate_labels(list(tasks.values()), config.benchmark.scenario, config.benchmark.repeated_labels)
 
 
 def check(config: RunConfig, tasks: list[TaskData]) -> None:
@@ -51,67 +57,61 @@ def check(config: RunConfig, tasks: list[TaskData]) -> None:
     config.adapter.apply(network.backbone, network.default_targets())
     config.growth.check(network)
     config.method.check(network)
+    _posed(tasks, network, config.benchmark.scenario)
     if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
 
 
 def build(config: RunConfig, tasks: list[TaskData], stored_base: dict[str, Tensor] | None = None) -> Parts:
-    reseed(config.seed, "model")
-    network = config.model.build(_shape(config, tasks))
-    if stored_base is not None:
-        load_weights(network.backbone.state_dict(), stored_base)
-    elif (recipe := config.model.pretraining()) and (data := [*config.earlier, config.benchmark][0].pretraining()):
-        _pretrain(network, recipe, data, config.seed)
-    made_base = None if network.source else {k: v.clone() for k, v in network.backbone.state_dict().items()}
-
+    benchmark, shape = config.benchmark, _shape(config, tasks)
+    network = base.build(config, shape, stored_base)
+    made, fingerprint = base.made_tensors(network), base.fingerprint(network)
     reseed(config.seed, "adapter")
     config.adapter.apply(network.backbone, network.default_targets())
-    base = {name: parameter for name, parameter in network.named_parameters() if not parameter.requires_grad}
-    fingerprint = _fingerprint(base)
-    if config.trainer.precision == "bf16-true":
-        for parameter in base.values():
-            parameter.data = parameter.data.bfloat16()
 
-    benchmark = config.benchmark
-    encoded = [Task.encode(task, network) for task in tasks]
-    for task in encoded:
-        if truncated := sum(rows.truncated_rows() for rows in task.splits.values()):
-            log.warning(
-                "Task '%s': %d rows are cut to %d tokens (model.max_length).",
-                task.name,
-                truncated,
-                network.max_length,
-            )
-    sequence = TaskSequence(encoded, plan_heads(tasks, benchmark.scenario), benchmark.scenario, benchmark.train_logits)
-    return Parts(sequence, network, frozen_names(network), fingerprint, made_base)
+    encoded = []
+    for task, data in zip(_posed(tasks, network, benchmark.scenario), tasks, strict=True):
+        if isinstance(task.objective, Generation):
+            task.objective = task.objective.sized(list(data.splits().values()), network)
+        encoded.append(task.with_rows(data, network, SPLITS))
+        if truncated := sum(rows.truncated_rows() for rows in encoded[-1].splits.values()):
+            total = sum(map(len, data.splits().values()))
+            log.warning("Task '%s': %d of %d rows are truncated to fit model.max_length.", task.name, truncated, total)
+
+    beyond_peft = wiring.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)))
+    base.lower_precision(network, config.trainer.precision)
+    heads = {} if network.generative else plan_heads(tasks, benchmark.scenario)
+    sequence = TaskSequence(encoded, heads, benchmark.scenario, benchmark.train_logits)
+    return Parts(sequence, network, shape, frozen_names(network), fingerprint, made, beyond_peft)
 
 
 def _shape(config: RunConfig, tasks: list[TaskData]) -> DataShape:
-    widths = {task.train.x.shape[1] if isinstance(task.train, NumberRows) else None for task in tasks}
-    if len(widths) > 1:
-        raise InputError("One model must read all tasks, but their rows differ in kind or in width.")
-    heads = plan_heads(tasks, config.benchmark.scenario)
-    return DataShape(widths.pop(), len(heads[SHARED_HEAD]) if config.benchmark.scenario == "domain" else None)
+    flat = config.model.reads_flat_rows
+    kinds = {(rows.kind, rows.width() if flat else None) for task in tasks for rows in task.splits().values()}
+    if len(kinds) > 1:
+        found = " and ".join(sorted(f"{kind}" + f" of {width} values" * bool(width) for kind, width in kinds))
+        raise InputError(f"One model must read all tasks, but their rows differ: there are {found}.")
+    objectives = {type(task.objective) for task in tasks}
+    outputs = "text" if LanguageModelling in objectives else "responses" if Generation in objectives else "classes"
+    shared = plan_heads(tasks, "domain")[SHARED_HEAD] if config.benchmark.scenario == "domain" else None
+    return DataShape(*kinds.pop(), outputs, len(shared) if shared else None)
 
 
-def _pretrain(network: Network, recipe: Pretraining, data: TaskData, seed: int) -> None:
-    """Train the whole backbone, through a head that is then thrown away if it has no output of its own."""
-    rows = data.train.encode(network)
-    plan = StepPlan(rows, recipe.batch_size, derive(seed, "pretraining"))
-    head = torch.nn.Identity() if network.has_output else torch.nn.Linear(network.width, len(data.labels))
-    optimizer = torch.optim.Adam([*network.parameters(), *head.parameters()], recipe.lr, fused=True)
-    with torch.enable_grad():
-        for step in range(recipe.steps):
-            indices = plan.indices(step)
-            data.objective.losses(head(network.features(rows.inputs(indices))), rows.targets[indices]).mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-def _fingerprint(tensors: dict[str, torch.nn.Parameter]) -> str:
-    """A hash of a spread sample of each tensor: enough to tell two models apart, and instant at any size."""
-    digest = hashlib.sha256()
-    for name, tensor in tensors.items():
-        sample = tensor.detach().flatten()[:: tensor.numel() // 1024 + 1]
-        digest.update(f"{name}{list(tensor.shape)}".encode() + sample.float().numpy().tobytes())
-    return digest.hexdigest()[:16]
+def _posed(tasks: list[TaskData], network: Network, scenario: str) -> list[Task]:
+    """The tasks as this network meets them: for a language model, a label is something to write."""
+    every_label = plan_heads(tasks, "domain")[SHARED_HEAD]
+    posed = []
+    for task in tasks:
+        objective = task.objective
+        if network.generative and not isinstance(objective, LanguageModelling):
+            objective = replace(
+                objective if isinstance(objective, Generation) else Generation(answers=task.labels),
+                template=choose_template(task.prompt, list(task.columns), bool(task.labels), scenario),
+                constants={"task": task.name, "options": ", ".join(task.labels if scenario == "task" else every_label)},
+            )
+            if "{options}" not in objective.template:
+                del objective.constants["options"]
+        elif task.prompt is not None:
+            raise InputError("benchmark.prompt would be ignored: it is for a model that writes a label or a response.")
+        posed.append(Task(task.name, task.labels, objective, {}, task.columns, task.transform))
+    return posed

@@ -8,23 +8,19 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from perdure.experiment import adapter_folder
 from perdure.experiment.config import RunConfig
 from perdure.experiment.parts import Parts
 from perdure.experiment.progress import Display
-from perdure.lora import lora_layers, peft_format
 from perdure.results import report
 from perdure.results.events import EventLog
-from perdure.results.files import to_json, write_atomically, write_folder
+from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder
 from perdure.results.record import Record
 from perdure.training import ranks
 from perdure.training.module import TaskModule
 from perdure.training.protocol import Learner
-from perdure.training.state import trained_weights
-from perdure.training.tensor_tree import flat_bytes
 from perdure.training.validation import ValidationListener
-
-ADAPTER_FORMAT = 1
 
 
 class Recorder(ValidationListener):
@@ -103,30 +99,6 @@ class Recorder(ValidationListener):
         return result
 
     def save_adapter(self, path: Path) -> None:
-        """The trained weights as they stand: a PEFT adapter, the heads with their labels, the method's tensors."""
-        if not self.writes:
-            return
-        network, sequence = self._parts.network, self._parts.sequence
-        files: dict[str, bytes | str] = {}
-        tensors = dict(self._config.method.artifacts())
-        if lora_layers(network):
-            peft_config, weights = peft_format.peft_adapter(network.backbone, network.source)
-            files = {
-                peft_format.CONFIG_FILE: to_json(peft_config),
-                peft_format.WEIGHTS_FILE: flat_bytes(weights),
-            }
-        else:
-            tensors["backbone"] = trained_weights(network.backbone, ())
-        tensors["heads"] = network.heads.state_dict()
-        files |= {f"{name}.safetensors": flat_bytes(content) for name, content in tensors.items() if content}
-        heads = [
-            {
-                "name": name,
-                "tensors": None if network.has_output else str(index),
-                "labels": sequence.head_labels[name],
-            }
-            for index, name in enumerate(sequence.head_labels if network.has_output else network.head_names)
-        ]
-        about = {"after": self._module.task_name, "scenario": sequence.scenario, "heads": heads}
-        files["perdure.json"] = to_json({"format": ADAPTER_FORMAT, **about})
-        write_folder(path, files)
+        if self.writes:
+            begun = self.record.tasks.index(self._module.task_name) + 1
+            adapter_folder.save(path, self._parts, begun, self._config.method.artifacts())

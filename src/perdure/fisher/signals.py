@@ -19,7 +19,8 @@ class Likelihoods:
     """What a model says about one batch."""
 
     values: Tensor  # [examples]: each example's log-likelihood, still attached to its graph
-    mask: Tensor | None = None  # [examples, tokens]: true at real tokens, false at padding
+    #: [examples, tokens]: true at real tokens, false at padding. Or a function that gives it for a layer's name.
+    mask: Tensor | Callable[[str], Tensor | None] | None = None
 
 
 @dataclass
@@ -69,7 +70,15 @@ def catch_signals(
             for name, layer in layers.items():
                 hooks.enter_context(layer.register_forward_hook(recorder(name)))
             result = likelihoods()
-        squared = _one_by_one(result.values, others)
+        # Some models read a layer's weight without calling it, and no hook sees that.
+        called = {name for name, _, _ in calls}
+        bypassed = {
+            f"{name}.{own}": parameter
+            for name, layer in layers.items()
+            for own, parameter in layer.named_parameters(recurse=False)
+            if name not in called and parameter.requires_grad
+        }
+        squared = _one_by_one(result.values, {**others, **_connected(result.values, bypassed)})
         outputs = [output for _, _, output in calls]
         gradients = torch.autograd.grad(result.values.sum(), outputs, allow_unused=True) if outputs else ()
 
@@ -78,6 +87,13 @@ def catch_signals(
         if g is not None:
             uses.setdefault(name, []).append(_by_example(name, x, g, result))
     return Signals(len(result.values), {name: _join(parts) for name, parts in uses.items()}, squared)
+
+
+def _connected(values: Tensor, parameters: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    if not parameters:
+        return {}
+    gradients = torch.autograd.grad(values.sum(), list(parameters.values()), retain_graph=True, allow_unused=True)
+    return {name: p for (name, p), gradient in zip(parameters.items(), gradients, strict=True) if gradient is not None}
 
 
 def _one_by_one(values: Tensor, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
@@ -92,7 +108,7 @@ def _one_by_one(values: Tensor, parameters: Mapping[str, nn.Parameter]) -> dict[
 
 
 def _by_example(name: str, x: Tensor, g: Tensor, result: Likelihoods) -> LayerSignals:
-    examples, mask = len(result.values), result.mask
+    examples, mask = len(result.values), result.mask(name) if callable(result.mask) else result.mask
     flattened = mask is not None and x.dim() == 2 and len(x) == mask.numel()
     if len(x) != examples and not flattened:
         raise RunError(

@@ -35,8 +35,11 @@ def measure(network: nn.Module, likelihoods: Callable[[], Likelihoods], space: s
     layers, others = _coverage(network)
     signals = catch_signals(network, likelihoods, layers, others)
     sums = {f"{name}/diagonal": value for name, value in signals.squared_gradients.items()}
+    bypassed = {name.rpartition(".")[0] for name in signals.squared_gradients.keys() - others.keys()}
     with torch.no_grad():
         for name, layer in layers.items():
+            if name in bypassed:
+                continue
             caught = signals.layers.get(name) or _silence(layer)
             found = _lora(layer, caught, space) if isinstance(layer, LoRALayer) else _linear(layer, caught)
             sums.update({(name + key).lstrip("."): value for key, value in found.items()})

@@ -1,8 +1,10 @@
 """The `adapter` config group: which weights of the model train."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,6 +12,9 @@ from torch import nn
 from perdure.errors import InputError
 from perdure.lora.inject import inject
 from perdure.lora.layer import check_settings
+from perdure.lora.peft_reader import attach, read_adapter
+
+log = logging.getLogger(__name__)
 
 
 class Adapter(ABC):
@@ -25,15 +30,23 @@ class LoRA(Adapter):
     dropout: float = 0.0
     rslora: bool = False
     targets: Any = None  # a string or a list of strings, a union that OmegaConf cannot express
+    init: str | None = None
 
     def __post_init__(self) -> None:
         check_settings(self.rank, self.alpha, self.dropout)
         if isinstance(self.targets, dict):
             raise InputError("adapter.targets must be a name or a list of names, such as [query,value].")
+        if self.targets is not None and self.init is not None:
+            raise InputError("adapter.init brings its own targets, ranks and scales. Leave adapter.targets unset.")
         if self.targets is not None:
             self.targets = list(map(str, self.targets if isinstance(self.targets, list) else [self.targets]))
 
     def apply(self, backbone: nn.Module, default_targets: Sequence[str]) -> None:
+        if self.init is not None:
+            unplaced = attach(backbone, read_adapter(Path(self.init), self.alpha), self.dropout)
+            if unplaced:
+                log.warning("%s also holds %s, which is not used: heads start anew.", self.init, unplaced[0])
+            return
         if self.targets is None and not default_targets:
             raise InputError("No default LoRA targets are known for this model. Set adapter.targets.")
         targets = default_targets if self.targets is None else self.targets

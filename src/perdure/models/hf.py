@@ -1,54 +1,20 @@
-"""`model=hf`: a Hugging Face text model whose pooled hidden states feed the heads."""
+"""`model=hf`: a Hugging Face model, with linear heads or answering in words."""
 
-import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from perdure.errors import InputError, check_choice, check_range
-from perdure.lora.layer import is_linear
+from perdure.models.hf_language import LanguageNetwork
+from perdure.models.hf_network import HubNetwork
+from perdure.models.hf_pooled import PooledNetwork, final_layer
 from perdure.models.network import DataShape, Model, Network
 
 log = logging.getLogger(__name__)
-
-# What the architectures call their query, key and value projections.
-_ATTENTION_INPUTS = frozenset(
-    {"query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj", "q_lin", "k_lin", "v_lin"}
-    | {"query_proj", "key_proj", "value_proj", "c_attn", "query_key_value", "qkv_proj", "Wqkv"}
-)
-
-
-class TextNetwork(Network):
-    def __init__(self, backbone: Any, tokenizer: Any, source: str, pooling: str, max_length: int) -> None:
-        super().__init__(backbone, backbone.config.hidden_size)
-        self.tokenizer = tokenizer
-        self.source = source
-        self.pooling = pooling
-        self.max_length = max_length
-        self.causal = any(getattr(module, "is_causal", False) for module in backbone.modules())
-        self.accepted = set(inspect.signature(backbone.forward).parameters)
-        if self.causal:
-            # GPT-2 would add a word's embedding for each token type; its tokenizer makes none.
-            self.accepted.discard("token_type_ids")
-            backbone.config.use_cache = False
-
-    def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        output = self.backbone(**{key: value for key, value in inputs.items() if key in self.accepted})
-        hidden, mask = output.last_hidden_state, inputs["attention_mask"]
-        if self.pooling == "mean":
-            return (hidden * mask.unsqueeze(-1)).sum(1) / mask.sum(1, keepdim=True)
-        if getattr(output, "pooler_output", None) is not None:
-            return output.pooler_output
-        return hidden[torch.arange(len(hidden)), mask.sum(1) - 1] if self.causal else hidden[:, 0]
-
-    def default_targets(self) -> list[str]:
-        names = {path.rpartition(".")[2] for path, module in self.backbone.named_modules() if is_linear(module)}
-        return sorted(names & _ATTENTION_INPUTS)
 
 
 @dataclass
@@ -56,61 +22,138 @@ class HuggingFace(Model):
     name: str = "sentence-transformers/all-MiniLM-L6-v2"
     pooling: str = "mean"
     max_length: int = 256
+    head: str = "auto"
+    chat_template: bool | None = None
+    image_size: int | None = None
+    gradient_checkpointing: bool = False
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         check_choice("model.pooling", self.pooling, ("mean", "native"))
+        check_choice("model.head", self.head, ("auto", "linear", "lm"))
         check_range("model.max_length", self.max_length, at_least=4)
+        check_range("model.image_size", self.image_size, at_least=1)
 
     def build(self, shape: DataShape, weights: bool = True) -> Network:
-        if shape.features is not None:
-            raise InputError("model=hf reads text, but this benchmark holds rows of numbers. Use model=mlp.")
+        if shape.inputs == "numbers":
+            raise InputError("model=hf reads text or images, but this benchmark holds rows of numbers. Use model=mlp.")
         try:
-            with _quiet_transformers():
-                backbone, tokenizer, missing = self._load(weights)
+            with quiet_transformers():
+                network = self._network(shape, weights)
         except InputError:
             raise
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
+        except (OSError, ValueError, ImportError) as error:
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"model.name={self.name} needs its own code to be run. If you trust its author, "
+                    "set model.trust_remote_code=true."
+                ) from None
             raise InputError(
-                f"model.name={self.name} could not be loaded: {cause}\n"
+                f"model.name={self.name} could not be loaded: {str(error).strip().splitlines()[0]}\n"
                 "Give the id of a model on the Hugging Face hub, or a folder with a model and its tokenizer."
             ) from None
-        if self.pooling == "mean" and getattr(backbone, "pooler", None) is not None:
-            backbone.pooler = None  # unused, so nothing may adapt it or wait for its gradient
-            missing = [key for key in missing if not key.startswith("pooler.")]
-        if missing:
-            log.warning(
-                "%s lacks %d of its architecture's tensors, such as %s. They start at random.",
-                *(self.name, len(missing), missing[0]),
+        if self.gradient_checkpointing:
+            network.checkpoint_blocks()
+        return network
+
+    def _network(self, shape: DataShape, weights: bool) -> HubNetwork:
+        import transformers
+
+        config = self._fetch(transformers.AutoConfig)
+        if ("images" if hasattr(config, "image_size") else "text") != shape.inputs:
+            example = "facebook/dinov2-small" if shape.inputs == "images" else "google/flan-t5-small"
+            raise InputError(
+                f"model.name={self.name} does not read {shape.inputs}, which this benchmark holds. "
+                f"Choose a model that does, such as {example}" + ", or model=mlp." * (shape.inputs == "images")
             )
-        limits = (
-            self.max_length,
-            tokenizer.model_max_length,
-            getattr(backbone.config, "max_position_embeddings", 0),
+        if self._answers_in_words(config, shape):
+            loader = (
+                transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+            )
+            backbone, missing = self._backbone(loader, config, weights)
+            network: HubNetwork = self._speaking(LanguageNetwork(backbone, self.name), shape)
+        else:
+            native = self.pooling == "native" and _classifier_class(config, shape.inputs)
+            backbone, missing = self._backbone(native or transformers.AutoModel, config, weights)
+            network = pooled = PooledNetwork(
+                backbone, self.name, self.pooling, final_layer(backbone) if native else None
+            )
+            if shape.inputs == "images":
+                pooled.read_images(self._fetch(transformers.AutoImageProcessor), self.image_size)
+            else:
+                pooled.read_text(self._tokenizer(), self.max_length)
+                backbone.config.pad_token_id = pooled.pad_id  # how a causal classifier finds a row's last token
+        network.made = sorted(missing & network.backbone.state_dict().keys())
+        if network.made:
+            log.warning(
+                "%s lacks %d of its architecture's tensors, such as %s. They are drawn at random.",
+                *(self.name, len(network.made), network.made[0]),
+            )
+        return network
+
+    def _answers_in_words(self, config: Any, shape: DataShape) -> bool:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+
+        # BERT has a causal class too, for when it is configured as a decoder.
+        encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not encoder
+        able = (
+            causal or config.is_encoder_decoder or "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
         )
-        return TextNetwork(backbone, tokenizer, self.name, self.pooling, min(filter(None, limits)))
+        if shape.outputs == "classes" and self.head != "lm":
+            return able and self.head == "auto" and self.pooling == "mean"
+        if not able:
+            raise InputError(
+                f"This run needs a model that writes text, and model.name={self.name} does not. "
+                "Choose a causal model or an encoder-decoder, such as HuggingFaceTB/SmolLM2-135M."
+            )
+        if self.head == "linear":
+            raise InputError("model.head=linear needs labels, and this benchmark's answers are text.")
+        return True
 
-    def _load(self, weights: bool) -> tuple[Any, Any, list[str]]:
-        from transformers import AutoConfig, AutoModel, AutoTokenizer
+    def _speaking(self, network: LanguageNetwork, shape: DataShape) -> LanguageNetwork:
+        tokenizer = self._tokenizer()
+        if self.chat_template and not tokenizer.chat_template:
+            raise InputError(f"model.chat_template=true, but the tokenizer of {self.name} has none.")
+        if shape.outputs == "text" and network.encoder_decoder:
+            raise InputError(f"Plain text is modelled by a causal model, and {self.name} is an encoder-decoder.")
+        network.read_text(tokenizer, self.max_length)
+        network.speak(
+            chat=bool(tokenizer.chat_template) and self.chat_template is not False and shape.outputs != "text"
+        )
+        return network
 
-        config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-        if config.is_encoder_decoder:
-            raise InputError(f"model.name={self.name} is an encoder-decoder. Use an encoder or a causal model.")
-        tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+    def _fetch(self, loader: Any, **options: Any) -> Any:
+        return loader.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
+
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        tokenizer = self._fetch(AutoTokenizer)
+        if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) <= 1:
             # transformers makes up an empty tokenizer when the files are missing; every word would be unknown.
             raise InputError(f"model.name={self.name} has no tokenizer. Save one there with save_pretrained.")
+        return tokenizer
+
+    def _backbone(self, loader: Any, config: Any, weights: bool) -> tuple[Any, set[str]]:
         if not weights:
             with torch.device("meta"):
-                return AutoModel.from_config(config, trust_remote_code=False), tokenizer, []
-        backbone, loading = AutoModel.from_pretrained(
-            self.name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-        return backbone, tokenizer, sorted(loading["missing_keys"])
+                return loader.from_config(config, trust_remote_code=self.trust_remote_code), set()
+        backbone, loading = self._fetch(loader, dtype=torch.float32, output_loading_info=True)
+        return backbone, set(loading["missing_keys"])
+
+
+def _classifier_class(config: Any, inputs: str) -> Any:
+    import transformers
+
+    if inputs == "images":
+        return transformers.AutoModelForImageClassification
+    known = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    return transformers.AutoModelForSequenceClassification if known else None
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Hide the loading report, which lists the pretraining head that is left out on purpose."""
     from transformers.utils import logging as hf_logging
 

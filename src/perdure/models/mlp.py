@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -25,12 +26,13 @@ class Perceptron(nn.Module):
 
 
 class MLPNetwork(Network):
-    def __init__(self, sizes: list[int], has_output: bool) -> None:
+    def __init__(self, sizes: list[int], has_output: bool, mean: float, std: float) -> None:
         super().__init__(Perceptron(sizes, has_output), sizes[-1])
         self.has_output = has_output
+        self.mean, self.std = mean, std
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return self.backbone(inputs["x"])
+        return self.backbone((inputs["x"] - self.mean) / self.std)
 
     def default_targets(self) -> list[str]:
         return ["layers.*"]
@@ -38,7 +40,10 @@ class MLPNetwork(Network):
 
 @dataclass
 class MLP(Model):
+    reads_flat_rows: ClassVar[bool] = True
     hidden: list[int] = field(default_factory=lambda: [256, 256])
+    input_mean: float = 0.0
+    input_std: float = 1.0
     pretrain_steps: int = 0
     pretrain_lr: float = 1e-3
     pretrain_batch_size: int = 64
@@ -46,17 +51,19 @@ class MLP(Model):
     def __post_init__(self) -> None:
         for width in self.hidden:
             check_range("model.hidden", width, at_least=1)
+        check_range("model.input_mean", self.input_mean)
+        check_range("model.input_std", self.input_std, above=0)
         check_range("model.pretrain_steps", self.pretrain_steps, at_least=0)
         check_range("model.pretrain_lr", self.pretrain_lr, above=0)
         check_range("model.pretrain_batch_size", self.pretrain_batch_size, at_least=1)
 
     def build(self, shape: DataShape, weights: bool = True) -> Network:
         if shape.features is None:
-            raise InputError("model=mlp reads rows of numbers, but this benchmark holds text. Use model=hf.")
+            raise InputError("model=mlp reads numbers or images, but this benchmark holds text. Use model=hf.")
         output = [] if shape.shared_outputs is None else [shape.shared_outputs]
         if not self.hidden and not output:
             raise InputError("model.hidden=[] leaves no layer under the heads. Give at least one width.")
-        return MLPNetwork([shape.features, *self.hidden, *output], has_output=bool(output))
+        return MLPNetwork([shape.features, *self.hidden, *output], bool(output), self.input_mean, self.input_std)
 
     def pretraining(self) -> Pretraining | None:
         if not self.pretrain_steps:

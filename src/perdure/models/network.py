@@ -1,10 +1,11 @@
 """A backbone with named heads, and the interface of the `model` config group."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,13 +13,25 @@ from torch import Tensor, nn
 class Network(nn.Module, ABC):
     """`backbone` turns inputs into `width` features, and linear heads turn those into outputs."""
 
-    #: Where the frozen base comes from: a hub id or a folder. None if the run makes it, and so must store it.
+    #: Where the base comes from: a hub id or a folder.
     source: str | None = None
-    #: A Hugging Face tokenizer and its limit, for a network that reads text.
-    tokenizer: Any = None
-    max_length: int | None = None
+    #: The backbone's tensors that are not to be had there, so that the run must store them. None: all.
+    made: list[str] | None = None
     #: Whether the backbone ends in the one output layer that all tasks share, so that no head is added.
     has_output = False
+    head_bias = True
+
+    #: For a network that reads text: a Hugging Face tokenizer, and a hash of all that its output depends on.
+    tokenizer: Any = None
+    tokenizer_id = ""
+    pad_id = 0
+    max_length = 0  # tokens in a text or a prompt
+    positions: int | None = None  # tokens in a prompt and its response together, if the model has a limit
+    #: For one that answers in words, and has no heads.
+    generative = encoder_decoder = chat = False
+    end_id = 0
+    #: For one that prepares images itself: arrays of bytes to its inputs. Others get flat pixels from 0 to 1.
+    image_inputs: Callable[[list[np.ndarray]], dict[str, Tensor]] | None = None
 
     def __init__(self, backbone: nn.Module, width: int) -> None:
         super().__init__()
@@ -42,13 +55,25 @@ class Network(nn.Module, ABC):
             return features
         return torch.cat([self.head(name)(features) for name in heads], dim=-1)
 
+    def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        """[examples, tokens]: which of the tokens that reach this layer are real. None if there is no padding."""
+        return None
+
+    def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int) -> list[str]:
+        """Greedy continuations of the prompts, if the network is `generative`."""
+        raise TypeError(f"{type(self).__name__} does not write text.")
+
+    def peft_refuses(self, path: str) -> bool:
+        """Whether PEFT is known not to load LoRA on this layer."""
+        return False
+
     def head(self, name: str) -> nn.Module:
         return self.heads[self.head_names.index(name)]
 
     def add_head(self, name: str, outputs: int) -> None:
         """Add a head, unless it is there already."""
         if not self.has_output and name not in self.head_names:
-            self.heads.append(nn.Linear(self.width, outputs).to(next(self.parameters()).device))
+            self.heads.append(nn.Linear(self.width, outputs, self.head_bias).to(next(self.parameters()).device))
             self.head_names.append(name)
 
     def train_heads(self, names: Sequence[str]) -> None:
@@ -61,8 +86,10 @@ class Network(nn.Module, ABC):
 class DataShape:
     """What a model must know of the data to be built."""
 
-    features: int | None  # numbers in a row, or None for text
-    shared_outputs: int | None  # the size of the one head that all tasks share, if they do
+    inputs: str  # "text", "images" or "numbers"
+    features: int | None = None  # numbers in a row, for a model that reads flat rows
+    outputs: str = "classes"  # which stands for numbers too; "responses" to prompts; or the "text" itself
+    shared_outputs: int | None = None  # the size of the one head that all tasks share, if they do
 
 
 @dataclass(frozen=True)
@@ -75,6 +102,8 @@ class Pretraining:
 
 
 class Model(ABC):
+    reads_flat_rows: ClassVar[bool] = False
+
     @abstractmethod
     def build(self, shape: DataShape, weights: bool = True) -> Network:
         """The network. Without `weights` only its structure is wanted, so a large one need not be loaded."""

@@ -24,6 +24,7 @@ class Record:
     higher_is_better: bool
     rows: dict[str, dict[str, int]]
     environment: dict[str, Any]
+    truncated: dict[str, int] = field(default_factory=dict)
     test: Scores = field(default_factory=Scores)
     validation: Scores = field(default_factory=Scores)
     parameters: dict[str, float] = field(default_factory=dict)
@@ -50,6 +51,7 @@ class Record:
             **self._summary(self.test),
             "validation": self._summary(self.validation),
             "rows": self.rows,
+            "truncated": self.truncated,
             "parameters": self.parameters,
             "steps": self.steps,
             "growth": self.growth,

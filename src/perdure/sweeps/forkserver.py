@@ -14,7 +14,12 @@ _ALWAYS = ["perdure.sweeps.preload", "perdure.experiment.launch", "torch._dynamo
 # What a component imports only when it is used, by the end of its `_target_`.
 _ON_DEMAND = {
     "PermutedDigits": ["sklearn.datasets"],
-    "HuggingFace": ["datasets", "transformers.modeling_utils", "transformers.models.auto.tokenization_auto"],
+    "HuggingFace": [
+        "datasets",
+        "transformers.modeling_utils",
+        "transformers.modeling_layers",
+        "transformers.models.auto.tokenization_auto",
+    ],
 }
 
 

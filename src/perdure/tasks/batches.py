@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from perdure.seeding import numpy_stream
-from perdure.tasks.rows import Encoded
-from perdure.tasks.sequence import Batch, TaskView
+from perdure.tasks.rows import Batch, Encoded
+from perdure.tasks.sequence import TaskView
 
 # Rows are sorted by length within pools of this many steps: larger pools pad less and shuffle less.
 _POOL_STEPS = 32
+_SCORED_TERMS = 2048  # tokens in a batch that is scored, each of which has a vocabulary of logits
 
 
 class StepPlan:
@@ -48,15 +49,16 @@ class StepPlan:
 
 def step_batches(view: TaskView, indices: np.ndarray, accumulate: int, rank: int, ranks: int) -> Iterator[Batch]:
     """This rank's `accumulate` batches of a step."""
-    parts = np.array_split(indices, accumulate * ranks)
+    parts, terms = np.array_split(indices, accumulate * ranks), view.task.splits["train"].terms
     for part, rows in list(enumerate(parts))[rank::ranks]:
         batch = view.batch("train", rows if len(rows) else indices[:1])
-        yield replace(batch, examples=len(rows), weight=len(rows) * len(parts) / len(indices), part=part)
+        yield replace(batch, examples=len(rows), weight=terms(rows) * len(parts) / terms(indices), part=part)
 
 
 def scoring_batches(view: TaskView, split: str, size: int, rank: int, ranks: int) -> Iterator[Batch]:
     """This rank's share of a split. Over all ranks every row comes exactly once."""
     rows = view.task.splits[split]
+    size = max(1, min(size, _SCORED_TERMS * len(rows) // rows.terms(np.arange(len(rows)))))
     lengths = rows.lengths()
     order = np.arange(len(rows)) if lengths is None else np.argsort(-lengths, kind="stable")
     return (view.batch(split, part) for part in _cut(order, size)[rank::ranks])

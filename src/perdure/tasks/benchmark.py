@@ -3,42 +3,38 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
 from perdure.errors import InputError, check_choice, check_range, suggest
 from perdure.seeding import numpy_stream
-from perdure.tasks.objectives import Classification, Objective
-from perdure.tasks.rows import Rows, TextRows, fingerprint
+from perdure.tasks.data import TaskData
+from perdure.tasks.generative import Generation
+from perdure.tasks.rows import Rows, fingerprint
+from perdure.tasks.text_metrics import METRICS
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class TaskData:
-    """One task, as a benchmark provides it."""
-
-    name: str
-    labels: list[str]  # class names, or for regression the names of the outputs
-    train: Rows
-    test: Rows
-    validation: Rows | None = None  # carved from `train` when there is none
-    objective: Objective = field(default_factory=Classification)
-    fingerprint: str = ""  # of the data before sampling; left empty, it is a hash of these rows
-
-
-@dataclass
 class Benchmark(ABC):
+    #: Task orders that `order` can name. The one called "default" replaces the order of `task_names`.
+    orders: ClassVar[dict[str, list[str]]] = {}
+
     scenario: str = "task"
     train_logits: str = "seen"
+    repeated_labels: str | None = None
     n_tasks: int | None = None
-    order: list[str] | None = None
+    order: Any = None  # a list of tasks, "shuffled", or the name of an order
     max_train_rows: int | None = None
     max_test_rows: int | None = None
     validation_fraction: float = 0.1
     seed: int = 0
+    prompt: str | None = None
+    metric: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("benchmark.scenario", self.scenario, ("task", "domain", "class"))
@@ -47,7 +43,21 @@ class Benchmark(ABC):
         check_range("benchmark.max_train_rows", self.max_train_rows, at_least=1)
         check_range("benchmark.max_test_rows", self.max_test_rows, at_least=1)
         check_range("benchmark.validation_fraction", self.validation_fraction, above=0, below=1)
-        if self.order is not None and (not self.order or len(set(self.order)) < len(self.order)):
+        if self.metric is not None:
+            check_choice("benchmark.metric", self.metric, METRICS)
+        if self.repeated_labels is not None:
+            check_choice("benchmark.repeated_labels", self.repeated_labels, ("shared", "apart"))
+            if self.repeated_labels == {"task": "shared", "domain": "apart"}.get(self.scenario):
+                raise InputError(
+                    f"benchmark.repeated_labels={self.repeated_labels} cannot work with scenario={self.scenario}: "
+                    "a head for each task keeps labels apart, and one shared head shares them."
+                )
+        if isinstance(self.order, list):
+            self.order = list(map(str, self.order))
+        elif self.order is not None and str(self.order) not in ("shuffled", *self.orders):
+            hint = suggest(str(self.order), ["shuffled", *self.orders])
+            raise InputError(f"benchmark.order={self.order} is not valid. Give a list, such as [a,b]. {hint}")
+        if isinstance(self.order, list) and (not self.order or len(set(self.order)) < len(self.order)):
             raise InputError(f"benchmark.order={self.order} must name at least one task, and none twice.")
 
     @abstractmethod
@@ -65,9 +75,9 @@ class Benchmark(ABC):
         """The chosen tasks in order, each with validation rows and cut to the row limits."""
         return [self.split(self.read(name, data_dir)) for name in self._chosen(self.task_names(data_dir))]
 
-    def split(self, task: TaskData, stream: str | None = None) -> TaskData:
-        """Carve and sample. Tasks that are views of the same rows share a `stream`, and so their split."""
-        random = numpy_stream(self.seed, "split", stream or task.name)
+    def split(self, task: TaskData) -> TaskData:
+        """Carve validation rows if there are none, and sample."""
+        random = numpy_stream(self.seed, "split", task.stream or task.name)
         train, validation = task.train, task.validation
         if len(train) < 2:
             raise InputError(f"Task '{task.name}' has {len(train)} training rows. It needs at least 2.")
@@ -80,27 +90,40 @@ class Benchmark(ABC):
         def limited(rows: Rows, limit: int | None, split: str) -> Rows:
             if limit is None or limit >= len(rows):
                 return rows
-            order = _balanced_order(rows, numpy_stream(self.seed, split, stream or task.name))
+            order = _balanced_order(rows, numpy_stream(self.seed, split, task.stream or task.name))
             return rows.select(np.sort(order[:limit]))
 
-        return TaskData(
-            task.name,
-            task.labels,
+        objective = task.objective
+        if self.metric is not None:
+            if not isinstance(objective, Generation):
+                raise InputError(f"benchmark.metric scores responses, and task '{task.name}' has none.")
+            objective = replace(objective, scored_by=self.metric)
+        return replace(
+            task,
+            objective=objective,
+            prompt=self.prompt,
             train=limited(train, self.max_train_rows, "train"),
             test=limited(task.test, self.max_test_rows, "test"),
             validation=limited(validation, self.max_test_rows, "validation"),
-            objective=task.objective,
             fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
         )
 
     def _chosen(self, names: list[str]) -> list[str]:
-        for name in self.order or ():
+        chosen = (
+            self.order
+            if isinstance(self.order, list)
+            else self.orders.get(self.order, self.orders.get("default", names))
+        )
+        for name in chosen:
             if name not in names:
                 raise InputError(f"benchmark.order names '{name}', which is not a task. {suggest(name, names)}")
-        names = self.order or names
-        if self.n_tasks is not None and self.n_tasks > len(names):
-            raise InputError(f"benchmark.n_tasks={self.n_tasks}, but there are only {len(names)} tasks.")
-        return names[: self.n_tasks]
+        available = len(names if isinstance(self.order, list) else chosen)
+        if self.n_tasks is not None and self.n_tasks > available:
+            raise InputError(f"benchmark.n_tasks={self.n_tasks}, but there are only {available} tasks in this order.")
+        chosen = chosen[: self.n_tasks]
+        if self.order == "shuffled":
+            chosen = [chosen[i] for i in numpy_stream(self.seed, "order").permutation(len(chosen))]
+        return chosen
 
 
 def _balanced_order(rows: Rows, random: np.random.Generator) -> np.ndarray:
@@ -120,11 +143,10 @@ def _balanced_order(rows: Rows, random: np.random.Generator) -> np.ndarray:
 
 
 def _warn_of_overlap(task: TaskData) -> None:
-    if isinstance(task.train, TextRows) and isinstance(task.test, TextRows):
-        unseen = Counter(task.test.texts())
-        shared = sum(unseen.pop(text, 0) for text in task.train.texts())
-        if shared:
-            log.warning(
-                "Task '%s': %d of its %d test rows are also training rows, which inflates its score.",
-                *(task.name, shared, len(task.test)),
-            )
+    unseen = Counter(task.test.keys())
+    shared = sum(unseen.pop(key, 0) for key in task.train.keys())  # noqa: SIM118 (not a dict)
+    if shared:
+        log.warning(
+            "Task '%s': %d of its %d test rows are also training rows, which inflates its score.",
+            *(task.name, shared, len(task.test)),
+        )

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from perdure.seeding import numpy_stream
-from perdure.tasks.benchmark import Benchmark, TaskData
+from perdure.tasks.benchmark import Benchmark
+from perdure.tasks.data import TaskData
+from perdure.tasks.images import Transform
 from perdure.tasks.rows import NumberRows, fingerprint
 
 _TRAINING_IMAGES = 1300
@@ -20,7 +22,8 @@ class PermutedDigits(Benchmark):
     scenario: str = "domain"
 
     def task_names(self, data_dir: Path | None) -> list[str]:
-        ordered = [int(m[1]) for name in self.order or () if (m := re.fullmatch(r"perm(\d{1,4})", name))]
+        listed = self.order if isinstance(self.order, list) else []
+        ordered = [int(m[1]) for name in listed if (m := re.fullmatch(r"perm(\d{1,4})", name))]
         return [f"perm{number}" for number in range(1, max([self.n_tasks or 5, *ordered]) + 1)]
 
     def read(self, name: str, data_dir: Path | None) -> TaskData:
@@ -28,14 +31,10 @@ class PermutedDigits(Benchmark):
         pixels = numpy_stream(self.seed, "permutation", name).permutation(64)
         assert isinstance(plain.train, NumberRows) and isinstance(plain.test, NumberRows)
         train, test = (replace(rows, x=rows.x[:, pixels]) for rows in (plain.train, plain.test))
-        return replace(plain, name=name, train=train, test=test)
+        return replace(plain, name=name, train=train, test=test, transform=Transform(order=pixels.tolist()))
 
     def pretraining(self) -> TaskData:
         return self.split(self._plain)
-
-    def split(self, task: TaskData, stream: str | None = None) -> TaskData:
-        # One split for all, or one task's validation images would be another's training images.
-        return super().split(task, "digits")
 
     @cached_property
     def _plain(self) -> TaskData:
@@ -46,4 +45,6 @@ class PermutedDigits(Benchmark):
         labels = [str(digit) for digit in range(10)]
         # The test images are the same for every seed, so tuning on some seeds never sees them.
         train, test = np.split(numpy_stream(0, "digits").permutation(len(rows)), [_TRAINING_IMAGES])
-        return TaskData("plain", labels, rows.select(train), rows.select(test), fingerprint=fingerprint(labels, rows))
+        # One stream for all tasks, or one task's validation images would be another's training images.
+        parts = rows.select(train), rows.select(test)
+        return TaskData("plain", labels, *parts, fingerprint=fingerprint(labels, rows), stream="digits")

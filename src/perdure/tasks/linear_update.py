@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from perdure.seeding import numpy_stream
-from perdure.tasks.benchmark import Benchmark, TaskData
+from perdure.tasks.benchmark import Benchmark
+from perdure.tasks.data import TaskData
 from perdure.tasks.objectives import Regression
 from perdure.tasks.rows import NumberRows
 

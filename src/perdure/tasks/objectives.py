@@ -1,70 +1,116 @@
-"""What a task asks of the network's outputs: a loss, a likelihood and a score, each per example."""
+"""What a task asks of the network: a loss, a likelihood, a score and a prediction, each per example."""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from perdure.models.network import Network
+from perdure.tasks.rows import Batch, Encoded, Rows
 
+IGNORED = -100  # a target that is padding
+
+
+@dataclass
 class Objective(ABC):
-    metric: str
-    higher_is_better: bool
+    """Its fields are stored with each adapter, so that a trained model can be used without its data."""
+
+    kind: ClassVar[str]
+    higher_is_better: ClassVar[bool] = True
+
+    @property
+    @abstractmethod
+    def metric(self) -> str: ...
+
+    def encode(self, rows: Rows, network: Network) -> Encoded:
+        return rows.encode(network)
 
     @abstractmethod
-    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """[examples]: each one's loss, summed over its terms."""
 
-    @abstractmethod
-    def scores(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def sample(self, outputs: Tensor) -> Tensor:
-        """Targets drawn from the distribution that `outputs` describes."""
-
-    @abstractmethod
-    def chance_loss(self, outputs: int) -> float:
-        """The loss of a model that knows nothing, or 0 if that depends on the data."""
+    def terms(self, targets: Tensor) -> Tensor | int:
+        """What the summed losses are divided by to give their mean."""
+        return len(targets)
 
     def log_likelihoods(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return -self.losses(outputs, targets)
 
+    @abstractmethod
+    def sample(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Targets drawn from the distribution that `outputs` describes, padded like `targets`."""
 
-class Classification(Objective):
-    metric = "accuracy"
-    higher_is_better = True
+    def score(self, network: Network, batch: Batch, outputs: Tensor) -> tuple[Tensor | float, Tensor | int]:
+        """A sum and a count, whose totals over a split give its score as their ratio. By default, the loss."""
+        return self.losses(outputs, batch.targets).double().sum(), self.terms(batch.targets)
+
+    def predict(self, network: Network, batch: Batch, outputs: Any, labels: Sequence[str]) -> list[dict[str, Any]]:
+        """For each row, its `prediction` and whatever goes with it. `outputs()` runs the network on the batch."""
+        return [{"prediction": row} for row in outputs().tolist()]
+
+    def chance_loss(self, outputs: int) -> float:
+        """The loss of a model that knows nothing, or 0 if that depends on the data."""
+        return 0.0
+
+
+@dataclass
+class CrossEntropy(Objective, ABC):
+    """On logits [examples, classes], or [examples, tokens, vocabulary]."""
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, targets, reduction="none")
+        each = F.cross_entropy(outputs.flatten(0, -2), targets.flatten(), reduction="none", ignore_index=IGNORED)
+        return each.view(len(targets), -1).sum(1)
 
-    def scores(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return (outputs.argmax(-1) == targets).to(outputs.dtype)
+    def terms(self, targets: Tensor) -> Tensor | int:
+        return len(targets) if targets.dim() == 1 else (targets != IGNORED).sum()
 
-    def sample(self, outputs: Tensor) -> Tensor:
+    def sample(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # The Gumbel-max trick. Unlike torch.multinomial it does not raise on a diverged model.
-        return (outputs - torch.empty_like(outputs).exponential_().log()).argmax(-1)
+        drawn = (outputs - torch.empty_like(outputs).exponential_().log()).argmax(-1)
+        return drawn.masked_fill(targets == IGNORED, IGNORED)
 
     def chance_loss(self, outputs: int) -> float:
         return math.log(outputs)
 
 
+@dataclass
+class Classification(CrossEntropy):
+    kind: ClassVar[str] = "classification"
+
+    @property
+    def metric(self) -> str:
+        return "accuracy"
+
+    def score(self, network: Network, batch: Batch, outputs: Tensor) -> tuple[Tensor | float, Tensor | int]:
+        return (outputs.argmax(-1) == batch.targets).sum(), len(outputs)
+
+    def predict(self, network: Network, batch: Batch, outputs: Any, labels: Sequence[str]) -> list[dict[str, Any]]:
+        logits = outputs()
+        best, probabilities = logits.argmax(-1).tolist(), logits.softmax(-1).amax(-1).tolist()
+        return [{"prediction": labels[i], "probability": p} for i, p in zip(best, probabilities, strict=True)]
+
+
+@dataclass
 class Regression(Objective):
     """Mean squared error. The likelihood is a Gaussian of unit variance around each output."""
 
-    metric = "mse"
-    higher_is_better = False
+    kind: ClassVar[str] = "regression"
+    higher_is_better: ClassVar[bool] = False
+
+    @property
+    def metric(self) -> str:
+        return "mse"
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs - targets).square().mean(-1)
 
-    def scores(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.losses(outputs, targets)
-
-    def sample(self, outputs: Tensor) -> Tensor:
-        return outputs + torch.randn_like(outputs)
-
-    def chance_loss(self, outputs: int) -> float:
-        return 0.0
-
     def log_likelihoods(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return -(outputs - targets).square().sum(-1) / 2
+
+    def sample(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs + torch.randn_like(outputs)

@@ -1,27 +1,25 @@
-"""The rows of one split of one task."""
+"""The rows of one split of one task: as a benchmark provides them, encoded for a network, and in batches."""
 
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perdure.errors import InputError
 from perdure.models.network import Network
-
-_CHUNK = 2000  # rows read from an Arrow table at a time
 
 
 @dataclass
 class Rows(ABC):
-    """Rows as a benchmark provides them. `targets` holds indices into the task's labels, or numbers."""
+    """`targets` holds indices into the task's labels, or numbers; zeros for a task with neither."""
 
+    kind: ClassVar[str]  # "text", "images" or "numbers"
     targets: Tensor
 
     def __len__(self) -> int:
@@ -32,11 +30,19 @@ class Rows(ABC):
 
     @abstractmethod
     def content(self) -> Iterable[bytes]:
-        """The inputs as bytes, for a fingerprint."""
+        """The rows as bytes, for a fingerprint."""
+
+    @abstractmethod
+    def keys(self) -> Iterable[Hashable]:
+        """For each row, something that is equal for equal inputs."""
 
     @abstractmethod
     def encode(self, network: Network) -> "Encoded":
         """The rows in the form that `network` reads."""
+
+    def width(self) -> int | None:
+        """How many numbers a row is, flattened. None for text."""
+        return None
 
 
 @dataclass
@@ -51,6 +57,13 @@ class Encoded(ABC):
     @abstractmethod
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]: ...
 
+    def batch(self, indices: np.ndarray) -> "Batch":
+        return Batch(self.inputs(indices), self.targets[indices], len(indices))
+
+    def terms(self, indices: np.ndarray) -> int:
+        """How many terms the loss of these rows is a mean of: one a row, or one for each token to predict."""
+        return len(indices)
+
     def lengths(self) -> np.ndarray | None:
         """Tokens in each row, if rows differ in length."""
         return None
@@ -60,7 +73,26 @@ class Encoded(ABC):
 
 
 @dataclass
+class Batch:
+    inputs: dict[str, Tensor]
+    targets: Tensor
+    #: How many rows count. 0 for the filler that keeps a rank in step when there are fewer rows than ranks.
+    examples: int
+    #: What its mean loss is multiplied by, so that unequal parts of a step average to the step's mean.
+    weight: float = 1.0
+    #: Which part of its step it is, counted over ranks and accumulated batches.
+    part: int = 0
+    #: The right answers as text, where a model's own are scored against them.
+    references: list[str] | None = None
+
+    def to(self, device: torch.device) -> "Batch":
+        inputs = {key: value.to(device) for key, value in self.inputs.items()}
+        return replace(self, inputs=inputs, targets=self.targets.to(device))
+
+
+@dataclass
 class NumberRows(Rows, Encoded):
+    kind: ClassVar[str] = "numbers"
     x: Tensor  # [rows, features]
 
     def select(self, indices: np.ndarray) -> Self:
@@ -69,77 +101,17 @@ class NumberRows(Rows, Encoded):
     def content(self) -> Iterable[bytes]:
         return [self.x.numpy().tobytes()]
 
+    def keys(self) -> Iterable[bytes]:
+        return (row.tobytes() for row in self.x.numpy())
+
+    def width(self) -> int:
+        return self.x.shape[1]
+
     def encode(self, network: Network) -> Encoded:
         return self
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         return {"x": self.x[indices]}
-
-
-@dataclass
-class TextRows(Rows):
-    table: Any  # a datasets.Dataset with the column "text" and, for pairs, "text_pair"
-
-    def select(self, indices: np.ndarray) -> Self:
-        return replace(self, targets=self.targets[indices], table=self.table.select(indices, keep_in_memory=True))
-
-    def texts(self) -> Iterable[tuple[str, ...]]:
-        for chunk in self.table.iter(_CHUNK):
-            yield from zip(*chunk.values(), strict=True)
-
-    def content(self) -> Iterable[bytes]:
-        return (json.dumps(chunk, sort_keys=True).encode() for chunk in self.table.iter(_CHUNK))
-
-    def encode(self, network: Network) -> Encoded:
-        tokenizer = network.tokenizer
-        tokens: dict[str, list[np.ndarray]] = {}
-        lengths: list[int] = []
-        truncated = 0
-        for chunk in self.table.iter(_CHUNK):
-            output = tokenizer(
-                chunk["text"],
-                chunk.get("text_pair"),
-                truncation=True,
-                max_length=network.max_length,
-                return_attention_mask=False,
-            )
-            lengths += map(len, output["input_ids"])
-            truncated += sum(bool(encoding.overflowing) for encoding in output.encodings or ())
-            for key, rows in output.items():
-                tokens.setdefault(key, []).append(np.fromiter(chain.from_iterable(rows), np.int32))
-        if 0 in lengths:
-            raise InputError(f"The tokenizer finds no token in {self.table[lengths.index(0)]['text']!r}.")
-        return TokenRows(
-            self.targets,
-            tokens={key: np.concatenate(parts) for key, parts in tokens.items()},
-            starts=np.concatenate([[0], np.cumsum(lengths)]),
-            pad_id=tokenizer.pad_token_id or 0,  # any id serves where a tokenizer has none: padding is masked
-            truncated=truncated,
-        )
-
-
-@dataclass
-class TokenRows(Encoded):
-    tokens: dict[str, np.ndarray]  # input_ids and the like: all rows end to end, unpadded
-    starts: np.ndarray  # [rows + 1]
-    pad_id: int
-    truncated: int
-
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.starts)
-
-    def truncated_rows(self) -> int:
-        return self.truncated
-
-    def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
-        """Padded on the right, to the longest of these rows."""
-        starts, ends = self.starts[indices, None], self.starts[indices + 1, None]
-        positions = starts + np.arange((ends - starts).max())
-        mask = positions < ends
-        arrays = {"attention_mask": mask}
-        for key, flat in self.tokens.items():
-            arrays[key] = np.where(mask, flat[positions * mask], self.pad_id if key == "input_ids" else 0)
-        return {key: torch.from_numpy(array).long() for key, array in arrays.items()}
 
 
 def fingerprint(labels: Iterable[str], *splits: Rows | None) -> str:

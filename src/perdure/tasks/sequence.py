@@ -1,7 +1,8 @@
 """Encoded tasks in order, and the heads that each is trained and scored with under a scenario."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from perdure.errors import InputError
 from perdure.models.network import Network
-from perdure.tasks.benchmark import TaskData
-from perdure.tasks.objectives import Classification, Objective
-from perdure.tasks.rows import Encoded
+from perdure.tasks.data import TaskData
+from perdure.tasks.generative import Generation, LanguageModelling
+from perdure.tasks.images import Transform
+from perdure.tasks.objectives import Classification, Objective, Regression
+from perdure.tasks.rows import Batch, Encoded
 
 SHARED_HEAD = "shared"
+_OBJECTIVES = {kind.kind: kind for kind in (Classification, Regression, Generation, LanguageModelling)}
 
 
 @dataclass
@@ -21,31 +25,24 @@ class Task:
     name: str
     labels: list[str]
     objective: Objective
-    splits: dict[str, Encoded]  # train, validation and test
-    fingerprint: str
+    splits: dict[str, Encoded] = field(default_factory=dict)  # train, validation and test
+    columns: dict[str, str] = field(default_factory=dict)
+    transform: Transform = field(default_factory=Transform)
+
+    def description(self) -> dict[str, Any]:
+        """All but the rows, as JSON: what it takes to use a trained model on this task."""
+        objective = {"kind": self.objective.kind, **asdict(self.objective)}
+        plain = {"name": self.name, "labels": self.labels, "columns": self.columns}
+        return plain | {"objective": objective, "transform": asdict(self.transform)}
 
     @classmethod
-    def encode(cls, data: TaskData, network: Network) -> "Task":
-        assert data.validation is not None, "Benchmark.split carves it"
-        rows = {"train": data.train, "validation": data.validation, "test": data.test}
-        splits = {split: part.encode(network) for split, part in rows.items()}
-        return cls(data.name, data.labels, data.objective, splits, data.fingerprint)
+    def described(cls, stored: Mapping[str, Any]) -> "Task":
+        fields = dict(stored["objective"])
+        objective = _OBJECTIVES[fields.pop("kind")](**fields)
+        return cls(stored["name"], stored["labels"], objective, {}, stored["columns"], Transform(**stored["transform"]))
 
-
-@dataclass
-class Batch:
-    inputs: dict[str, Tensor]
-    targets: Tensor
-    #: How many rows count. 0 for the filler that keeps a rank in step when there are fewer rows than ranks.
-    examples: int
-    #: What its mean loss is multiplied by, so that unequal parts of a step average to the step's mean.
-    weight: float = 1.0
-    #: Which part of its step it is, counted over ranks and accumulated batches.
-    part: int = 0
-
-    def to(self, device: torch.device) -> "Batch":
-        inputs = {key: value.to(device) for key, value in self.inputs.items()}
-        return replace(self, inputs=inputs, targets=self.targets.to(device))
+    def with_rows(self, data: TaskData, network: Network, splits: Sequence[str]) -> "Task":
+        return replace(self, splits={split: self.objective.encode(data.splits()[split], network) for split in splits})
 
 
 @dataclass
@@ -53,64 +50,86 @@ class TaskView:
     """A task seen through certain heads."""
 
     task: Task
-    heads: tuple[str, ...]
-    width: int  # of these heads together
-    columns: Tensor | None  # for each of the task's classes, its column in the outputs
+    heads: tuple[str, ...] = ()
+    labels: list[str] = field(default_factory=list)  # of the outputs
+    kept: Tensor | None = None  # the columns of those heads that are outputs, if not all are
+    columns: Tensor | None = None  # for each of the task's classes its output, if that is not its own number
 
     def batch(self, split: str, indices: np.ndarray) -> Batch:
-        rows = self.task.splits[split]
-        targets = rows.targets[indices]
-        return Batch(rows.inputs(indices), targets if self.columns is None else self.columns[targets], len(indices))
+        batch = self.task.splits[split].batch(indices)
+        return batch if self.columns is None else replace(batch, targets=self.columns[batch.targets])
 
     def outputs(self, network: Network, inputs: Mapping[str, Tensor]) -> Tensor:
         outputs = network(inputs, self.heads)
+        outputs = outputs if self.kept is None else outputs[:, self.kept]
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
+def separate_labels(tasks: Sequence[TaskData], scenario: str, repeated: str | None) -> list[TaskData]:
+    """Settle what a label name means when several tasks use it: "True" may be one class or two."""
+    if repeated == "apart" and scenario == "class":
+        return [replace(task, labels=[f"{task.name}/{label}" for label in task.labels]) for task in tasks]
+    owners: dict[str, str] = {}
+    for task in tasks if scenario == "class" else ():
+        if not isinstance(task.objective, Classification):
+            raise InputError(f"benchmark.scenario=class needs classes, and '{task.name}' has none.")
+        for label in task.labels if repeated is None else ():
+            if owners.setdefault(label, task.name) != task.name:
+                raise InputError(
+                    f"'{owners[label]}' and '{task.name}' both have '{label}'. With benchmark.scenario=class, say "
+                    "whether that is one class or two: benchmark.repeated_labels=shared or apart."
+                )
+    return list(tasks)
+
+
 def plan_heads(tasks: Sequence[TaskData], scenario: str) -> dict[str, list[str]]:
-    """The label names of every head that the sequence will have."""
-    if len({task.objective.higher_is_better for task in tasks}) > 1:
-        raise InputError("Tasks scored by a loss and tasks scored by accuracy cannot share one sequence.")
+    """The label names of every head that the sequence will have. Class-incremental heads hold the new classes."""
     if scenario == "domain":
         return {SHARED_HEAD: list(dict.fromkeys(label for task in tasks for label in task.labels))}
-    if scenario == "class":
-        owners: dict[str, str] = {}
-        for task in tasks:
-            if not isinstance(task.objective, Classification):
-                raise InputError(f"benchmark.scenario=class needs classes, and '{task.name}' has none.")
-            for label in task.labels:
-                if owners.setdefault(label, task.name) != task.name:
-                    raise InputError(
-                        f"benchmark.scenario=class needs new classes in each task, but '{owners[label]}' and "
-                        f"'{task.name}' both have '{label}'. Rename it, or use scenario=domain or task."
-                    )
-    return {task.name: task.labels for task in tasks}
+    heads: dict[str, list[str]] = {}
+    known: set[str] = set()
+    for task in tasks:
+        if new := [label for label in task.labels if label not in known]:
+            heads[task.name] = new
+        known.update(task.labels if scenario == "class" else ())
+    return heads
 
 
 @dataclass
 class TaskSequence:
     tasks: list[Task]
-    head_labels: dict[str, list[str]]
+    head_labels: dict[str, list[str]]  # empty for a language model, which needs no heads
     scenario: str
-    train_logits: str
+    train_logits: str = "seen"
 
     def heads(self, begun: int) -> list[str]:
         """The heads that exist once `begun` tasks have begun."""
-        return [SHARED_HEAD] if self.scenario == "domain" else [task.name for task in self.tasks[:begun]]
+        names = [SHARED_HEAD] if self.scenario == "domain" else [task.name for task in self.tasks[:begun]]
+        return [name for name in names if name in self.head_labels]
 
     def scoring_view(self, index: int, begun: int) -> TaskView | None:
         """How task `index` is scored once `begun` tasks have begun. None while it has no head."""
+        if not self.head_labels:
+            return TaskView(self.tasks[index])
         if self.scenario != "domain" and index >= begun:
             return None
-        return self._view(index, [self.tasks[index].name] if self.scenario == "task" else self.heads(begun))
+        return self.view_through(
+            self.tasks[index], [self.tasks[index].name] if self.scenario == "task" else self.heads(begun)
+        )
 
     def training_view(self, index: int) -> TaskView:
-        alone = self.scenario == "task" or (self.scenario == "class" and self.train_logits == "current")
-        return self._view(index, [self.tasks[index].name] if alone else self.heads(index + 1))
+        view = self.scoring_view(index, index + 1)
+        assert view is not None
+        if self.head_labels and self.scenario == "class" and self.train_logits == "current":
+            own = set(view.task.labels)
+            view = self.view_through(
+                self.tasks[index], [head for head in view.heads if own.intersection(self.head_labels[head])]
+            )
+            return replace(view, labels=view.task.labels, kept=view.columns, columns=None)
+        return view
 
-    def _view(self, index: int, heads: list[str]) -> TaskView:
-        task = self.tasks[index]
+    def view_through(self, task: Task, heads: list[str]) -> TaskView:
         labels = [label for head in heads for label in self.head_labels[head]]
         column = {label: position for position, label in enumerate(labels)}
         columns = None if labels == task.labels else torch.tensor([column[label] for label in task.labels])
-        return TaskView(task, tuple(heads), len(labels), columns)
+        return TaskView(task, tuple(heads), labels, None, columns)

@@ -1,23 +1,25 @@
 """The one Lightning module, which serves every model and method, and the `train` config section."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from perdure.errors import RunError, check_range
-from perdure.fisher.signals import Likelihoods, evaluation_mode
+from perdure.errors import check_range
+from perdure.fisher.signals import Likelihoods
 from perdure.models.network import Network
 from perdure.seeding import derive, reseed
-from perdure.tasks.batches import StepPlan, scoring_batches, step_batches
-from perdure.tasks.sequence import Batch, Task, TaskView
+from perdure.tasks.batches import StepPlan, step_batches
+from perdure.tasks.rows import Batch
+from perdure.tasks.sequence import Task, TaskView
 from perdure.training import ranks
 from perdure.training.hardware import Hardware
 from perdure.training.protocol import Learner
 from perdure.training.schedules import Schedule
+from perdure.training.scoring import Scorer
 
 
 @dataclass
@@ -70,7 +72,7 @@ class TaskModule(Learner):
         self.settings = settings
         self.schedule = schedule
         self.base_lr = lr
-        self.hardware = hardware
+        self.scorer = Scorer(network, hardware, settings.eval_batch_size)
         self.seed = seed
         self.cursor = Cursor()
 
@@ -113,55 +115,22 @@ class TaskModule(Learner):
             group["lr"] = self.lr
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        losses = self.view.task.objective.losses(self._outputs(self.view, batch), batch.targets)
-        return self.total_loss(losses.mean(), batch.examples, batch.weight)
+        objective = self.view.task.objective
+        losses = objective.losses(self.scorer.outputs(self.view, batch), batch.targets)
+        return self.total_loss(losses.sum() / objective.terms(batch.targets), batch.examples, batch.weight)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         self.cursor.step += 1
 
     def log_likelihoods(self, batch: Batch, sampled: bool) -> Likelihoods:
-        objective, outputs = self.view.task.objective, self._outputs(self.view, batch)
-        targets = objective.sample(outputs.detach()) if sampled else batch.targets
-        return Likelihoods(objective.log_likelihoods(outputs, targets), batch.inputs.get("attention_mask"))
+        objective, outputs = self.view.task.objective, self.scorer.outputs(self.view, batch)
+        targets = objective.sample(outputs.detach(), batch.targets) if sampled else batch.targets
+        masks = partial(self.network.token_mask, inputs=batch.inputs)
+        return Likelihoods(objective.log_likelihoods(outputs, targets), masks)
 
     def counts(self, batch: Batch) -> bool:
         return batch.examples > 0
-
-    @torch.no_grad()
-    def score(self, view: TaskView, split: str) -> tuple[float, float]:
-        """The mean score and the mean loss over a whole split. Every rank must call it."""
-        objective, rows = view.task.objective, len(view.task.splits[split])
-        sums = torch.zeros(2, dtype=torch.float64, device=self.device)
-        with evaluation_mode(self.network):
-            for batch in scoring_batches(view, split, self.settings.eval_batch_size, ranks.rank(), ranks.count()):
-                batch = batch.to(self.device)
-                outputs = self._outputs(view, batch)
-                sums[0] += objective.scores(outputs, batch.targets).double().sum()
-                sums[1] += objective.losses(outputs, batch.targets).double().sum()
-        score, loss = ranks.total(sums.tolist())
-        return score / rows, loss / rows
-
-    def checked_score(self, view: TaskView, split: str) -> float:
-        """The mean score, unless the outputs are not numbers, whose argmax would pass for a prediction."""
-        score, loss = self.score(view, split)
-        if not math.isfinite(loss):
-            raise RunError(
-                f"The model's outputs on the {split} rows of '{view.task.name}' are not finite, so it has no "
-                "score. Training has diverged: lower optimizer.lr, and keep the guard on."
-            )
-        return score
-
-    @torch.no_grad()
-    def probe(self) -> Tensor:
-        """The outputs on one fixed validation batch."""
-        batch = next(scoring_batches(self.view, "validation", self.settings.eval_batch_size, 0, 1))
-        with evaluation_mode(self.network):
-            return self._outputs(self.view, batch.to(self.device))
-
-    def _outputs(self, view: TaskView, batch: Batch) -> Tensor:
-        with self.hardware.autocast(self.device):
-            return view.outputs(self.network, batch.inputs)
 
 
 class _RemainingBatches:

@@ -18,7 +18,7 @@ class StepReport:
     """One optimiser step, gathered over its accumulated batches."""
 
     number: int = -1  # the trainer's `global_step` while the step is under way
-    batches: list[tuple[Tensor, int]] = field(default_factory=list)  # mean task loss and examples
+    batches: list[tuple[Tensor, float, int]] = field(default_factory=list)  # mean task loss, weight, examples
     terms: dict[str, Tensor] = field(default_factory=dict)
     verdict: Verdict | None = None  # set by the guard
 
@@ -29,9 +29,9 @@ class StepReport:
     @cached_property
     def task_loss(self) -> tuple[float, int]:
         """The mean task loss over all ranks, and the number of examples. Every rank must ask."""
-        summed = sum(float(loss) * examples for loss, examples in self.batches)
-        summed, examples = ranks.total([summed, sum(examples for _, examples in self.batches)])
-        return summed / examples, int(examples)
+        own = [(float(loss) * weight, weight, examples) for loss, weight, examples in self.batches]
+        summed, weight, examples = ranks.total([sum(column) for column in zip(*own, strict=True)])
+        return summed / weight, int(examples)
 
 
 class Learner(LightningModule, ABC):
@@ -65,7 +65,7 @@ class Learner(LightningModule, ABC):
         if self.step.number != self.global_step:
             self.step = StepReport(self.global_step)
         terms, self._terms = self._terms, {}
-        self.step.batches.append((task_loss.detach(), examples))
+        self.step.batches.append((task_loss.detach(), weight, examples))
         self.step.terms = {name: term.detach() for name, term in terms.items()}
         return sum(terms.values(), start=task_loss * weight)
 

@@ -41,7 +41,7 @@ class Validator(LearnerCallback):
         assert isinstance(learner, TaskModule)
         step, every = learner.cursor.step, learner.settings.validate_every or learner.plan.steps_per_epoch
         if step % every == 0 or step == learner.budget:
-            _, loss = learner.score(learner.view, "validation")
+            loss = learner.scorer.loss(learner.view, "validation")
             for listener in self._listeners:
                 listener.on_validation_loss(trainer, loss, learner.budget - step)
 

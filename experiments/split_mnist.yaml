@@ -1,0 +1,12 @@
+# @package _global_
+# Split MNIST as in Hsu et al. 2018: an MLP of 2×400 with all weights trained.
+defaults:
+  - override /benchmark: split_mnist
+  - override /model: mlp
+  - override /adapter: none
+  - override /guard: none
+  - override /schedule: constant
+
+model: {hidden: [400, 400], input_mean: 0.1, input_std: 0.2752}
+optimizer: {lr: 1.0e-3}
+train: {epochs: 4, batch_size: 128, eval_batch_size: 1024}

@@ -1,0 +1,26 @@
+"""`perdure evaluate`"""
+
+from perdure.cli import _stored
+
+
+def main(arguments: list[str]) -> None:
+    parser = _stored.parser("evaluate", "Score every task with the run's model, or with another adapter.")
+    parser.add_argument("--adapter", metavar="DIR", type=_stored.path, help="a PEFT adapter to use instead")
+    parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    flags = parser.parse_intermixed_args(arguments)
+    folder, config = _stored.opened(flags)
+
+    from perdure.experiment import trained
+    from perdure.experiment.evaluation import evaluate
+    from perdure.results.files import to_json
+    from perdure.results.text import number, table
+
+    model = trained.load(folder, config, flags.after, flags.adapter).to(config.trainer.device())
+    scores = evaluate(model, folder, config, flags.after)
+    if flags.json:
+        print(to_json(scores), end="")
+        return
+    validation = scores["validation"]
+    rows = list(zip(scores["tasks"], scores["task_metrics"], scores["scores"], validation["scores"], strict=True))
+    rows.append(("average", "", scores["average"], validation["average"]))
+    print(table([["task", "metric", "test", "validation"], *([t, m, number(a), number(b)] for t, m, a, b in rows)], 2))

@@ -1,0 +1,58 @@
+"""Scoring a trained model again, on the rows that its run was scored on."""
+
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from perdure.errors import InputError
+from perdure.experiment import parts
+from perdure.experiment.adapter_folder import About
+from perdure.experiment.config import RunConfig
+from perdure.experiment.trained import TrainedModel, adapter_after
+from perdure.results.folder import RunFolder
+from perdure.results.metrics import Score
+from perdure.tasks.sequence import Task
+
+_SPLITS = ("test", "validation")
+
+
+def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: str | None) -> dict[str, Any]:
+    """Every task that the run had learned by then. One for which the model has no head gets null."""
+    result = folder.read_result() or {}
+    data = {task.name: task for task in parts.load_tasks(config)}
+    # The run's own description of each task, so that another adapter meets the same prompts.
+    tasks = About.read(adapter_after(folder, after)).sequence.tasks
+    scores: dict[str, list[Score]] = {split: [] for split in _SPLITS}
+    for task in tasks:
+        if task.name not in data or data[task.name].fingerprint != result["environment"]["data"][task.name]:
+            raise InputError(f"The data of task '{task.name}' has changed since the run, so scores would not compare.")
+        view = _view(model, task.with_rows(data[task.name], model.network, _SPLITS))
+        for split, row in scores.items():
+            row.append(None if view is None else model.scorer.score(view, split))
+
+    def summary(row: list[Score]) -> dict[str, Any]:
+        known = [score for score in row if score is not None]
+        return {"scores": row, "average": fmean(known) if len(known) == len(row) else None}
+
+    metrics = [task.objective.metric for task in tasks]
+    return {
+        "tasks": [task.name for task in tasks],
+        "metric": metrics[0] if len(set(metrics)) == 1 else "mixed",
+        "task_metrics": metrics,
+        "higher_is_better": result["higher_is_better"],
+        **summary(scores["test"]),
+        "validation": summary(scores["validation"]),
+    }
+
+
+def _view(model: TrainedModel, task: Task) -> Any:
+    known = model.about.sequence
+    if model.network.generative:
+        return replace(known, tasks=[task]).scoring_view(0, 1)
+    if known.scenario == "task":
+        labels = known.head_labels.get(task.name, [])
+    else:
+        labels = [label for head in known.head_labels.values() for label in head]
+    if not set(task.labels) <= set(labels):
+        return None
+    return known.view_through(task, [task.name] if known.scenario == "task" else list(known.head_labels))

@@ -1,0 +1,151 @@
+"""A run's trained model, rebuilt from its folder without its data."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from perdure.errors import InputError, suggest
+from perdure.experiment import base
+from perdure.experiment.adapter_folder import ABOUT_FILE, BACKBONE_FILE, About
+from perdure.experiment.config import RunConfig
+from perdure.fisher.signals import evaluation_mode
+from perdure.lora.peft_reader import attach, read_adapter, read_tensors
+from perdure.models.network import Network
+from perdure.results.folder import RunFolder, resume_command
+from perdure.tasks.generative import Generation, LanguageModelling
+from perdure.tasks.new_rows import new_rows
+from perdure.tasks.sequence import Task, TaskView
+from perdure.training.scoring import Scorer
+from perdure.training.state import load_weights
+
+log = logging.getLogger(__name__)
+
+_ROWS_AT_A_TIME = 4096
+
+
+class TrainedModel(nn.Module):
+    """What `perdure.load` returns. `backbone` is the adapted model itself, and `tokenizer` its tokenizer."""
+
+    def __init__(self, network: Network, about: About, config: RunConfig) -> None:
+        super().__init__()
+        self.network = network
+        self.about = about
+        self.scorer = Scorer(network, config.trainer, config.train.eval_batch_size)
+        self.eval()
+
+    @property
+    def tasks(self) -> list[str]:
+        return [task.name for task in self.about.sequence.tasks]
+
+    @property
+    def backbone(self) -> nn.Module:
+        return self.network.backbone
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.network.tokenizer
+
+    def labels(self, task: str | None = None) -> list[str]:
+        """What the columns of `forward`'s output stand for."""
+        return self.view(task).labels
+
+    def forward(self, x: Tensor | None = None, task: str | None = None, **inputs: Tensor) -> Tensor:
+        """Logits: of the task's head for a tokenizer's or image processor's tensors, or for an MLP's `x`.
+
+        For a model that answers in words, the logits of the next token at every position.
+        """
+        if self.network.generative:
+            return self.backbone(**inputs).logits
+        return self.view(task).outputs(self.network, inputs if x is None else {"x": x})
+
+    def predict(self, rows: Iterable[Any], task: str | None = None) -> list[Any]:
+        """A prediction for each row: a text, an image or its path, a list of numbers, or a dict of columns."""
+        if isinstance(rows, str | Mapping):
+            raise InputError("predict takes a list of rows. Put a single row in a list.")
+        return [row["prediction"] for row in self.predictions(rows, task)]
+
+    def predictions(self, rows: Iterable[Any], task: str | None = None) -> Iterator[dict[str, Any]]:
+        """Like `predict`, but lazily, and each with its `probability` where there is one."""
+        view, source, truncated = self.view(task), iter(rows), 0
+        while chunk := list(islice(source, _ROWS_AT_A_TIME)):
+            encoded = view.task.objective.encode(new_rows(view.task, chunk, self.about.shape), self.network)
+            truncated += encoded.truncated_rows()
+            size = self.scorer.batch_size
+            for indices in np.split(np.arange(len(encoded)), range(size, len(encoded), size)):
+                batch = encoded.batch(indices).to(self.scorer.device)
+                with torch.no_grad(), evaluation_mode(self), self.scorer.hardware.autocast(self.scorer.device):
+                    outputs = partial(view.outputs, self.network, batch.inputs)
+                    answers = view.task.objective.predict(self.network, batch, outputs, view.labels)
+                yield from answers
+        if truncated:
+            log.warning("%d rows were truncated to fit model.max_length.", truncated)
+
+    def view(self, task: str | None) -> TaskView:
+        """How the model meets new rows of a task. It need not be named if that is the same for all."""
+        sequence = self.about.sequence
+        views = {t.name: sequence.scoring_view(i, len(sequence.tasks)) for i, t in enumerate(sequence.tasks)}
+        usable = {name: replace(v, task=_for_new_rows(v.task)) for name, v in views.items() if v is not None}
+        if task is not None:
+            if task not in usable:
+                raise InputError(f"This model has not learned a task '{task}'. {suggest(task, usable)}")
+            return usable[task]
+        if len({repr(_manner(view)) for view in usable.values()}) > 1:
+            raise InputError(f"This model treats its tasks differently, so name one with --task: {', '.join(usable)}.")
+        return max(usable.values(), key=lambda view: getattr(view.task.objective, "max_new_tokens", 0))
+
+
+def _for_new_rows(task: Task) -> Task:
+    if isinstance(task.objective, LanguageModelling):
+        return replace(task, objective=task.objective.continuation(), columns={"prompt": task.columns["text"]})
+    return task
+
+
+def _manner(view: TaskView) -> Any:
+    objective, prompt = view.task.objective, None
+    if isinstance(objective, Generation):
+        prompt = objective.template, {k: v for k, v in objective.constants.items() if f"{{{k}}}" in objective.template}
+    return view.heads, view.task.transform, view.task.columns, prompt
+
+
+def adapter_after(folder: RunFolder, task: str | None) -> Path:
+    """The adapter saved after `task`; unnamed, after the last task of a finished run."""
+    result = folder.read_result() or {}
+    done = result.get("tasks", [])[: len(result.get("matrix", []))]
+    if task is None and result.get("status") != "finished":
+        earlier = f", or name a task that it has learned with --after: {', '.join(done)}" if done else ""
+        raise InputError(f"{folder.path} has not finished. Finish it with `{resume_command(folder.path)}`{earlier}.")
+    if task is not None and task not in done:
+        raise InputError(f"{folder.path} has not learned a task '{task}'. {suggest(task, done)}")
+    name = done[-1] if task is None else task
+    return folder.adapter(done.index(name), name)
+
+
+def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter: Path | None = None) -> TrainedModel:
+    """On the CPU. `adapter` replaces the run's own, and its heads too if it brings any."""
+    own = About.read(adapter_after(folder, after))
+    with torch.random.fork_rng(devices=[]):
+        network = base.build(config, own.shape, base.stored(folder))
+        found = base.fingerprint(network)
+        base.check_unchanged(own.content["base"], found)
+        about, weights = own, adapter or own.folder
+        if adapter is not None and (adapter / ABOUT_FILE).exists():
+            about = About.read(adapter)
+            if about.content["base"] != found:
+                raise InputError(f"{adapter} was trained on another base model than {folder.path}.")
+        if (weights / BACKBONE_FILE).exists():
+            load_weights(network.backbone.state_dict(), read_tensors(weights / BACKBONE_FILE))
+        else:
+            unplaced = attach(network.backbone, read_adapter(weights, getattr(config.adapter, "alpha", None)))
+            if unplaced and about is own:
+                log.warning("%s also holds %s, which is not used: the heads are the run's own.", weights, unplaced[0])
+            base.lower_precision(network, config.trainer.precision)
+        about.load_heads(network)
+    return TrainedModel(network, about, config)

@@ -1,0 +1,151 @@
+"""Reading a PEFT LoRA adapter, and putting it on a model."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from perdure.errors import InputError, suggest
+from perdure.lora.layer import LoRALayer, is_linear
+from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE
+
+log = logging.getLogger(__name__)
+
+_FACTOR = re.compile(r"(.+)\.(?:lora_([AB])(?:\.[^.]+)??(?:\.weight)?|([AB]))")
+# The fields that are used, or that say nothing about how a trained adapter computes. Any other must be unset.
+_UNDERSTOOD = frozenset(
+    {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "peft_type", "bias", "init_lora_weights"}
+    | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"}
+    | {"task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"}
+    | {"lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"}
+)
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # other initialisations rewrite the base weights
+
+
+class Update(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+@dataclass
+class StoredAdapter:
+    source: Path
+    updates: dict[str, Update]  # by module path
+    others: dict[str, Tensor]  # whole tensors, from PEFT's modules_to_save
+
+
+def read_adapter(place: Path, fallback_alpha: float | None = None) -> StoredAdapter:
+    """From a folder or a .safetensors file. `fallback_alpha` serves if there is no config beside the tensors."""
+    file = place / WEIGHTS_FILE if place.is_dir() else place
+    if not file.is_file() or file.suffix != ".safetensors":
+        raise InputError(f"{place} is no LoRA adapter: there is no {WEIGHTS_FILE}. Pickled ones are never opened.")
+    config = _config(file.with_name(CONFIG_FILE), fallback_alpha)
+    factors: dict[str, dict[str, Tensor]] = {}
+    others = {}
+    for key, tensor in read_tensors(file).items():
+        name = key.removeprefix("base_model.model.")
+        if match := _FACTOR.fullmatch(name):
+            if factors.setdefault(match[1], {}).setdefault(match[2] or match[3], tensor) is not tensor:
+                raise InputError(f"{file} holds several adapters for {match[1]}. Save one of them alone.")
+        elif "lora_" in name:
+            raise InputError(f"{file} has the tensor {key}, which plain LoRA on linear layers does not.")
+        else:
+            others[name.replace(".base_layer.", ".")] = tensor
+    if not factors:
+        raise InputError(f"{file} holds no LoRA factors, such as <module>.lora_A.weight.")
+    return StoredAdapter(place, {path: _update(path, pair, config, file) for path, pair in factors.items()}, others)
+
+
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        tensors = safetensors.torch.load_file(file)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(f"{file} is damaged or missing ({error}).") from None
+    for key, tensor in tensors.items():
+        if tensor.is_floating_point() and not tensor.float().isfinite().all():
+            raise InputError(f"{file}: {key} holds values that are not finite.")
+    return tensors
+
+
+def _config(file: Path, fallback_alpha: float | None) -> dict[str, Any]:
+    if not file.exists():
+        if fallback_alpha is None:
+            raise InputError(f"{file} is missing, and without it the adapter's scale is unknown.")
+        log.warning("%s is missing, so the adapter's scale is taken from adapter.alpha=%g.", file, fallback_alpha)
+        return {"lora_alpha": fallback_alpha}
+    try:
+        config = dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file} is not a JSON object ({error}).") from None
+    plain = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _KEEP_THE_BASE}
+    for field, value in config.items():
+        if value not in plain[field] if field in plain else (value and field not in _UNDERSTOOD):
+            raise InputError(f"{file} sets {field}={value}, which changes the maths and is not supported.")
+    return config
+
+
+def _update(path: str, pair: Mapping[str, Tensor], config: Mapping[str, Any], file: Path) -> Update:
+    a, b = pair.get("A"), pair.get("B")
+    if a is None or b is None or a.dim() != 2 or b.dim() != 2 or len(a) != b.shape[1] or not a.is_floating_point():
+        raise InputError(f"{file}: {path} needs both A [rank, in] and B [out, rank], as floating-point numbers.")
+
+    def setting(name: str, patterns: str, default: float) -> float:
+        # PEFT's rule: the first pattern that matches the end of the path.
+        matching = (v for key, v in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", path))
+        return float(next(matching, config.get(name, default)))
+
+    try:
+        rank, alpha = setting("r", "rank_pattern", len(a)), setting("lora_alpha", "alpha_pattern", 8)
+    except (re.error, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{file.with_name(CONFIG_FILE)} has an invalid rank or alpha: {error}.") from None
+    if rank != len(a):
+        raise InputError(f"{file}: {path} has rank {len(a)}, but {CONFIG_FILE} says {rank:g}.")
+    return Update(a.float(), b.float(), alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+
+
+def attach(model: nn.Module, adapter: StoredAdapter, dropout: float = 0.0) -> list[str]:
+    """Freeze `model` and wrap the layers that `adapter` updates, each with its own rank and scale.
+
+    Returns the names of the adapter's other tensors that the model has no place for, such as a classifier.
+    """
+    linear = {path: module for path, module in model.named_modules() if is_linear(module)}
+    own = model.state_dict()
+
+    def spellings(path: str) -> list[str]:
+        # An adapter made on BertForSequenceClassification says "bert.encoder…" where BertModel says "encoder…".
+        prefix = f"{getattr(model, 'base_model_prefix', '')}."
+        return [path, path.removeprefix(prefix), prefix + path]
+
+    layers = {}
+    for path, (a, b, scale) in adapter.updates.items():
+        found = next((name for name in spellings(path) if name in linear), None)
+        if found is None:
+            raise InputError(f"{adapter.source} adapts {path}, which this model does not use. {suggest(path, linear)}")
+        layer = layers[found] = LoRALayer(linear[found], len(a), scale * len(a), dropout)
+        if (len(b), a.shape[1]) != (layer.out_features, layer.in_features):
+            raise InputError(
+                f"{adapter.source} updates {path} as {len(b)}×{a.shape[1]}, but in this model it is "
+                f"{layer.out_features}×{layer.in_features}. It was made for another model."
+            )
+        layer.set_A(a)
+        layer.set_B(b)
+    unplaced = []
+    for name, tensor in adapter.others.items():
+        ours = next((own[key] for key in spellings(name) if key in own), None)
+        if ours is None:
+            unplaced.append(name)
+        elif not ours.is_meta and (ours.shape != tensor.shape or not torch.equal(ours.to(tensor), tensor)):
+            raise InputError(f"{adapter.source} also replaces {name} (modules_to_save), which is not supported.")
+    model.requires_grad_(False)
+    for path, layer in layers.items():
+        model.set_submodule(path, layer)
+    return unplaced

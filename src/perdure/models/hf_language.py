@@ -1,0 +1,108 @@
+"""A Hugging Face causal or encoder-decoder model that answers in words."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perdure.errors import InputError
+from perdure.models.hf_network import HubNetwork
+
+# The layers of an encoder-decoder that see the prompt's tokens: the encoder, and cross-attention's keys and values.
+_SEES_PROMPT = re.compile(r"(^|\.)encoder\.|(EncDecAttention|encoder_attn|cross_attn)\.(k|v|k_proj|v_proj)$")
+
+
+class LanguageNetwork(HubNetwork):
+    """Inputs are a prompt (`input_ids`, `attention_mask`) and a response (`response_ids`, `response_mask`).
+
+    Both are padded on the right. The outputs are the logits of the response's tokens alone.
+    """
+
+    generative = True
+
+    def __init__(self, backbone: Any, source: str) -> None:
+        super().__init__(backbone, source, backbone.get_output_embeddings().weight.shape[0])
+        self.encoder_decoder = backbone.config.is_encoder_decoder
+        head = backbone.get_output_embeddings()
+        self._output_layer = next(path for path, module in backbone.named_modules() if module is head)
+
+    def speak(self, chat: bool) -> None:
+        """After `read_text`."""
+        tokenizer, own = self.tokenizer, self.backbone.generation_config
+        ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None]
+        if not ends:
+            raise InputError(f"The tokenizer of {self.source} has no end token, so a response could not end.")
+        self.chat, self.end_id = chat, ends[0]
+        others = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+        self._stops = [i for i in dict.fromkeys([self.end_id, *others]) if i is not None]
+        start = getattr(self.backbone.config, "decoder_start_token_id", None)
+        self._start_id = self.pad_id if start is None else start
+
+    def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        prompt, response = inputs["input_ids"], inputs["response_ids"]
+        if self.encoder_decoder:
+            shifted = torch.cat([torch.full_like(response[:, :1], self._start_id), response[:, :-1]], dim=1)
+            return self.backbone(
+                input_ids=prompt, attention_mask=inputs["attention_mask"], decoder_input_ids=shifted, use_cache=False
+            ).logits
+
+        mask = self._joined_mask(inputs)
+        places = inputs["attention_mask"].sum(1, keepdim=True) + torch.arange(response.shape[1], device=prompt.device)
+        tokens = torch.cat([prompt, response], dim=1).scatter(1, places, response)[:, : mask.shape[1]]
+        rows, before = torch.arange(len(tokens)).unsqueeze(1), (places - 1).clamp(max=mask.shape[1] - 1)
+        # The output layer is often the largest, so it is given only the positions that have a loss. A hook
+        # keeps whatever the model does to its logits afterwards.
+        layer = self.backbone.get_submodule(self._output_layer)
+        selected = []
+
+        def select(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+            selected.append(arguments[0][rows, before])
+            return selected[-1]
+
+        with layer.register_forward_pre_hook(select):
+            logits = self.backbone(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+        return logits if selected else logits[rows, before]
+
+    def forward(self, inputs: Mapping[str, Tensor], heads: Sequence[str] = ()) -> Tensor:
+        return self.features(inputs)
+
+    def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor:
+        if self.encoder_decoder:
+            return inputs["attention_mask" if _SEES_PROMPT.search(layer) else "response_mask"]
+        return inputs["response_mask"] if layer == f"backbone.{self._output_layer}" else self._joined_mask(inputs)
+
+    def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int) -> list[str]:
+        from transformers import GenerationConfig
+
+        tokens, mask = inputs["input_ids"], inputs["attention_mask"]
+        if not self.encoder_decoder:  # every prompt must end where generation begins
+            shift = (torch.arange(mask.shape[1], device=mask.device) + mask.sum(1, keepdim=True)) % mask.shape[1]
+            tokens, mask = tokens.gather(1, shift), mask.gather(1, shift)
+        # In place of the model's own settings, which would fill in any that are unset here: no sampling, no
+        # beams and no penalties may come between the model and its score.
+        own, self.backbone.generation_config = (
+            self.backbone.generation_config,
+            GenerationConfig(
+                max_new_tokens=max_new_tokens,
+                eos_token_id=self._stops,
+                pad_token_id=self.pad_id,
+                decoder_start_token_id=self._start_id if self.encoder_decoder else None,
+                use_cache=True,
+            ),
+        )
+        try:
+            output = self.backbone.generate(input_ids=tokens, attention_mask=mask)
+        finally:
+            self.backbone.generation_config = own
+        texts = []
+        for row in output[:, 1 if self.encoder_decoder else tokens.shape[1] :].tolist():
+            end = next((position for position, token in enumerate(row) if token in self._stops), len(row))
+            texts.append(self.tokenizer.decode(row[:end], skip_special_tokens=True).strip())
+        return texts
+
+    def _joined_mask(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Of a prompt followed by its response. The last token predicts nothing, so it is not fed."""
+        lengths = inputs["attention_mask"].sum(1, keepdim=True) + inputs["response_mask"].sum(1, keepdim=True) - 1
+        return (torch.arange(int(lengths.max()), device=lengths.device) < lengths).long()

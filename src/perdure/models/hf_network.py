@@ -1,0 +1,84 @@
+"""What all networks on a Hugging Face backbone share: the tokenizer, default targets, checkpointing."""
+
+import hashlib
+import json
+import re
+from abc import ABC
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from perdure.errors import InputError
+from perdure.lora.layer import is_linear
+from perdure.models.network import Network
+
+# What the architectures call their query, key and value projections.
+_ATTENTION_INPUTS = frozenset(
+    {"query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj", "q_lin", "k_lin", "v_lin"}
+    | {"query_proj", "key_proj", "value_proj", "c_attn", "query_key_value", "qkv_proj", "qkv", "Wqkv"}
+)
+# Not out_proj, which PEFT refuses to load on these models.
+_MIXER_INPUTS = frozenset({"in_proj", "x_proj"})
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
+
+class HubNetwork(Network, ABC):
+    backbone: Any
+
+    def __init__(self, backbone: Any, source: str, width: int) -> None:
+        super().__init__(backbone, width)
+        self.source = source
+        self.made = []
+        self.processor: Any = None  # for images
+
+    def read_text(self, tokenizer: Any, max_length: int) -> None:
+        config = self.backbone.config
+        self.tokenizer = tokenizer
+        self.positions = getattr(config, "max_position_embeddings", None)
+        self.max_length = min(filter(None, (max_length, tokenizer.model_max_length, self.positions)))
+        # Any id serves where a tokenizer has none, as padding is masked.
+        self.pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
+        if len(tokenizer) > self.backbone.get_input_embeddings().weight.shape[0]:
+            raise InputError(f"The tokenizer of {self.source} has more tokens than the model has embeddings.")
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        about = [type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.truncation_side]
+        self.tokenizer_id = hashlib.sha256(json.dumps([*about, tokenizer.model_input_names]).encode()).hexdigest()
+
+    def default_targets(self) -> list[str]:
+        names = {path.rpartition(".")[2] for path, module in self.backbone.named_modules() if is_linear(module)}
+        mixers = _MIXER_INPUTS if self.backbone.config.model_type in _MAMBAS else frozenset()
+        return sorted(names & (_ATTENTION_INPUTS | mixers))
+
+    def peft_refuses(self, path: str) -> bool:
+        return self.backbone.config.model_type in _MAMBAS and bool(re.search(r"\bout_proj$", path))
+
+    def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        return inputs.get("attention_mask")
+
+    def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
+        """The backbone as transformers would load it, with `head` in place if its class has a place for one."""
+        return self.backbone
+
+    def checkpoint_blocks(self) -> None:
+        """Recompute each block in the backward pass, instead of keeping its activations.
+
+        The library's own switch acts only in training mode. The Fisher is measured in evaluation mode, and
+        would then need all the memory that training has saved.
+        """
+        from transformers.modeling_layers import GradientCheckpointingLayer
+
+        blocks = [module for module in self.backbone.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if not blocks:
+            raise InputError(f"{self.source} marks no blocks for model.gradient_checkpointing. Turn it off.")
+        for block in blocks:
+            block.forward = partial(_recomputed, block)
+
+
+def _recomputed(block: Any, *args: Any, **kwargs: Any) -> Any:
+    forward = partial(type(block).forward, block, **kwargs)
+    # Not reentrant: that form runs the block without a graph, so hooks inside it would see no gradient.
+    return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)

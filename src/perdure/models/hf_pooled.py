@@ -1,0 +1,83 @@
+"""A Hugging Face text or vision model whose pooled states feed linear heads."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from perdure.models.hf_network import HubNetwork
+
+
+class PooledNetwork(HubNetwork):
+    """With `classifier`, the backbone is transformers' own classifier less the final layer at that path.
+
+    So whatever an architecture does to pool, an exported classifier agrees with it by construction.
+    """
+
+    def __init__(self, backbone: Any, source: str, pooling: str = "mean", classifier: str | None = None) -> None:
+        final: Any = backbone.get_submodule(classifier) if classifier else None
+        super().__init__(backbone, source, backbone.config.hidden_size if final is None else final.in_features)
+        self.pooling = pooling
+        self.classifier = classifier
+        self.resized = False  # whether images come at another size than the model's own
+        self.encoder_only = backbone.config.is_encoder_decoder and final is None
+        self._accepted = set(inspect.signature(self._body().forward).parameters)
+        if any(getattr(module, "is_causal", False) for module in backbone.modules()):
+            self._accepted.discard("token_type_ids")  # GPT-2 would add a word's embedding for each
+        # Parts that are never used leave the tree, so that nothing adapts them or waits for their gradient.
+        self._spare: dict[str, nn.Module] = {}
+        if classifier:
+            self.head_bias = final.bias is not None
+            backbone.set_submodule(classifier, nn.Identity())
+        for name in [] if classifier else ["decoder"] * self.encoder_only + ["pooler"] * (pooling == "mean"):
+            if getattr(backbone, name, None) is not None:
+                self._spare[name] = getattr(backbone, name)
+                setattr(backbone, name, None)
+
+    def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        arguments: dict[str, Any] = {"use_cache": False, "interpolate_pos_encoding": self.resized, **inputs}
+        output = self._body()(**{key: value for key, value in arguments.items() if key in self._accepted})
+        if self.classifier:
+            return output.logits
+        hidden = output.last_hidden_state
+        mask = inputs.get("attention_mask", hidden.new_ones(hidden.shape[:2], dtype=torch.long))
+        if self.pooling == "mean":
+            return (hidden * mask.unsqueeze(-1)).sum(1) / mask.sum(1, keepdim=True)
+        return hidden[torch.arange(len(hidden)), mask.sum(1) - 1]  # a model with no classifier class, like Mamba
+
+    def read_images(self, processor: Any, size: int | None) -> None:
+        self.processor, self.resized = processor, size is not None
+        if size is not None:
+            processor.size, processor.do_center_crop = type(processor.size)(height=size, width=size), False
+        self.image_inputs = self._pixel_values
+
+    def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
+        for name, part in self._spare.items():
+            setattr(self.backbone, name, part)
+        model: Any = self.backbone
+        if self.classifier and head is None:
+            return model.base_model
+        if self.classifier:
+            model.set_submodule(self.classifier, head)
+            model.num_labels, model.config.id2label = len(labels), dict(enumerate(labels))
+            model.config.label2id = {label: index for index, label in enumerate(labels)}
+        return model
+
+    def _pixel_values(self, images: list[np.ndarray]) -> dict[str, Tensor]:
+        mode = "L" if getattr(self.backbone.config, "num_channels", 3) == 1 else "RGB"
+        converted = [Image.fromarray(image).convert(mode) for image in images]
+        return {"pixel_values": self.processor(images=converted, return_tensors="pt")["pixel_values"]}
+
+    def _body(self) -> Any:
+        backbone: Any = self.backbone
+        return backbone.get_encoder() if self.encoder_only else backbone
+
+
+def final_layer(model: Any) -> str:
+    """The path of the layer that gives a transformers classifier its logits."""
+    inside = set(model.base_model.modules())
+    return [path for path, m in model.named_modules() if isinstance(m, nn.Linear) and m not in inside][-1]

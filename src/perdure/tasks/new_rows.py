@@ -1,0 +1,92 @@
+"""Rows without answers, from Python or from a file, for a trained model to predict."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from perdure.errors import InputError
+from perdure.models.network import DataShape
+from perdure.tasks.images import ImageRows, Pictures
+from perdure.tasks.reading import pictures, tables
+from perdure.tasks.reading.columns import Header, cells
+from perdure.tasks.reading.decoding import detect_encoding, lines, suffix
+from perdure.tasks.rows import NumberRows, Rows
+from perdure.tasks.sequence import Task
+from perdure.tasks.texts import TextRows
+
+
+def read_new_rows(path: Path, task: Task) -> Iterator[Any]:
+    """A table with the task's input columns, a .txt file with a row on each line, an image, or a folder of images."""
+    kind = suffix(path)
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if "image" in task.columns and (path.is_dir() or kind in pictures.SUFFIXES):
+        yield from pictures.image_files(path) if path.is_dir() else [path]
+    elif kind == ".txt":
+        yield from filter(str.strip, lines(path, detect_encoding(path)))
+    elif kind in tables.SUFFIXES:
+        for place, record in tables.records(path, [task.columns]):
+            row = _by_role(record, task, f"{path}, {tables.unit_of(path)} {place}")
+            yield path.parent / row["image"] if "image" in row else _Checked(row)
+    else:
+        raise InputError(
+            f"{path} is not one of the kinds of file that can be read: {', '.join(tables.SUFFIXES)}, .txt."
+        )
+
+
+class _Checked(dict[str, Any]):
+    """A row whose columns are already named by role."""
+
+
+def new_rows(task: Task, rows: Sequence[Any], shape: DataShape) -> Rows:
+    records = [_by_role(row, task, f"Row {number}") for number, row in enumerate(rows, start=1)]
+    if shape.inputs == "text":
+        return TextRows.of({role: [record[role] for record in records] for role in task.columns})
+    targets = torch.zeros(len(rows), dtype=torch.long)
+    if shape.inputs == "numbers":
+        x = torch.stack([record["x"] for record in records])
+        found: Rows = NumberRows(targets, x)
+    else:
+        images = [record["image"] for record in records]
+        source = Pictures(lambda row: _image(images[row]), [b""] * len(rows), lambda row: f"Image {row + 1}")
+        found = ImageRows(targets, source, np.arange(len(rows)), task.transform)
+    if shape.features is not None and found.width() != shape.features:
+        raise InputError(f"This model reads {shape.features} values a row, and these rows have {found.width()}.")
+    return (
+        NumberRows(targets, x[:, task.transform.order]) if shape.inputs == "numbers" and task.transform.order else found
+    )
+
+
+def _by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
+    if isinstance(row, _Checked):
+        return row
+    layout = task.columns
+    if not isinstance(row, Mapping):
+        if len(layout) > 1:
+            raise InputError(f"{where}: task '{task.name}' needs the columns {', '.join(layout.values())}.")
+        layout = {role: role for role in layout}
+        row = dict.fromkeys(layout, row)
+    header = Header(row)
+    keys = header.resolve(header.choose([layout], "", where), where)
+    if "image" in layout:
+        return {"image": row[keys[layout["image"]]]}
+    if "x" not in layout:
+        return cells(row, layout, keys, where)
+    try:
+        x = torch.from_numpy(np.array(row[keys["x"]], dtype=np.float32).ravel())
+    except (TypeError, ValueError):
+        x = torch.tensor(torch.nan)
+    if not x.isfinite().all():
+        raise InputError(f"{where}: 'x' must be a list of numbers.")
+    return {"x": x}
+
+
+def _image(value: Any) -> Image.Image:
+    if isinstance(value, str | os.PathLike):
+        return pictures.open_image(Path(value))
+    return value if isinstance(value, Image.Image) else Image.fromarray(np.asarray(value))
