@@ -10,12 +10,6 @@ HERE = Path(__file__).parent
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
 
-TOPICS = {
-    "animals": {"cat": "purr whisker meow", "dog": "bark fetch leash", "bird": "wing nest tweet"},
-    "weather": {"rain": "wet umbrella drizzle", "sun": "hot bright shade"},
-}
-FILLER = ["the", "a", "very", "some", "is", "and", "of", "today"]
-
 
 @pytest.fixture(scope="session", autouse=True)
 def private_datasets_cache(tmp_path_factory):
@@ -47,9 +41,10 @@ def tiny_bert(tmp_path_factory):
     import torch
     from transformers import BertConfig, BertModel, BertTokenizer
 
+    from tiny_models import WORDS
+
     folder = tmp_path_factory.mktemp("bert")
-    words = FILLER + [word for topic in TOPICS.values() for text in topic.values() for word in text.split()]
-    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
     BertTokenizer(vocab=vocabulary).save_pretrained(folder)
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
@@ -60,6 +55,8 @@ def tiny_bert(tmp_path_factory):
 @pytest.fixture(scope="session")
 def text_tasks(tmp_path_factory):
     """Two made-up tasks, whose texts of unequal length each hold words of their class."""
+    from tiny_models import FILLER, TOPICS
+
     folder, draw, seen = tmp_path_factory.mktemp("tasks"), random.Random(0), set()
     for task, classes in TOPICS.items():
         (folder / task).mkdir()
@@ -80,3 +77,13 @@ def text_tasks(tmp_path_factory):
 def on_text(tiny_bert, text_tasks):
     """Overrides for a quick run of the tiny transformer."""
     return ["benchmark=files", f"benchmark.path='{text_tasks}'", f"model.name='{tiny_bert}'", "optimizer.lr=1e-2"]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, tiny_bert):
+    """The folder of a tiny random model, by architecture."""
+    from functools import cache
+
+    from tiny_models import save
+
+    return cache(lambda name: tiny_bert if name == "bert" else save(name, tmp_path_factory.mktemp(name)))

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 # For the tests' fork server, which preloads this module.
-import datasets  # noqa: F401
+import datasets
 import sklearn.datasets  # noqa: F401
 import transformers.models.bert.modeling_bert  # noqa: F401
 
@@ -127,3 +127,7 @@ def arrange_death(place, count):
         after(Recorder, "on_step_end", anywhere_in_the_next_steps)
     else:
         after(*PLACES[place], lambda *_: next(calls) == count and die())
+
+
+def use_cache(folder):
+    datasets.config.HF_DATASETS_CACHE = Path(folder).absolute()

@@ -114,7 +114,9 @@ def _write_adapter(place: Path, folder: RunFolder, about: About, network: Networ
     task_type = "SEQ_CLS" if network.tokenizer is not None else None
     (place / CONFIG_FILE).write_text(to_json(settings | {"task_type": task_type, "modules_to_save": saved}))
     (place / WEIGHTS_FILE).write_bytes(flat_bytes(tensors))
-    model.config.save_pretrained(place)  # the label names, and the padding id that a causal classifier needs
+    # The label names, and the padding id that a causal classifier needs. Not beside the adapter, where
+    # transformers would take it for a sign of a whole model.
+    model.config.save_pretrained(place / "classifier")
     _write_preprocessing(place, network)
 
 

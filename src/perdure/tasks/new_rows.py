@@ -72,7 +72,7 @@ def _by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
         layout = {role: role for role in layout}
         row = dict.fromkeys(layout, row)
     header = Header(row)
-    keys = header.resolve(header.choose([layout], "", where), where)
+    keys = header.resolve(header.choose([layout], where), where)
     if "image" in layout:
         return {"image": row[keys[layout["image"]]]}
     if "x" not in layout:

@@ -54,7 +54,7 @@ class Header:
     def missing(self, layout: Mapping[str, str]) -> list[str]:
         return [name for column in layout.values() for name in FIELD.findall(column) or [column] if not self.find(name)]
 
-    def choose(self, layouts: list[dict[str, str]], pair: str, where: str) -> dict[str, str]:
+    def choose(self, layouts: list[dict[str, str]], where: str, pair: str | None = None) -> dict[str, str]:
         """The one layout that this header has all the columns of."""
         complete = [layout for layout in layouts if not self.missing(layout)]
         if not complete:
@@ -69,7 +69,7 @@ class Header:
             both = " and for ".join(" + ".join(layout.values()) for layout in complete)
             raise InputError(f"{where}: there are columns for {both}. Remove or rename those that you do not mean.")
         layout = complete[0]
-        return layout | {"text_pair": pair} if "text" in layout and not self.missing({"": pair}) else layout
+        return layout | {"text_pair": pair} if pair and "text" in layout and not self.missing({"": pair}) else layout
 
     def resolve(self, layout: Mapping[str, str], where: str) -> dict[str, str]:
         """The key of each column that `layout` names."""

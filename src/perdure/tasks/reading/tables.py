@@ -52,14 +52,14 @@ def records(path: Path, layouts: list[dict[str, str]]) -> Iterator[Record]:
     if kind == ".parquet":
         return _dataset_records(_parquet(path), None)
     if kind in (".csv", ".tsv"):
-        return delimited(path, layouts, lambda header, where: header.resolve(header.choose(layouts, "", where), where))
+        return delimited(path, layouts, lambda header, where: header.resolve(header.choose(layouts, where), where))
     return json_document(path) if kind == ".json" else json_lines(path)
 
 
 def from_dataset(dataset: Any, columns: Columns, source: str, label_names: Sequence[str] | None = None) -> Table:
     """From a datasets.Dataset. Integer class labels become their names."""
     header = Header(dataset.column_names)
-    layout = header.choose(columns.layouts(), columns.text_pair, source)
+    layout = header.choose(columns.layouts(), source, columns.text_pair)
     keys = header.resolve(layout, source)
     images = dataset.select_columns(keys.pop(layout.pop("image"))) if "image" in layout else None
     needed = dataset.select_columns(sorted(set(keys.values())))
@@ -82,7 +82,7 @@ def rows(
         if record.keys() != names:
             names, header = record.keys(), Header(record)
             required = [{role: name for role, name in first.items() if role != "text_pair"}] if first else layouts
-            layout = header.choose(required, columns.text_pair, here)
+            layout = header.choose(required, here, columns.text_pair)
             keys, first = header.resolve(layout, here), first or layout
             if layout != first:
                 raise InputError(
