@@ -18,11 +18,12 @@ def run(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> 
     It leaves Hydra's global state alone, so it works in a notebook and inside another Hydra app.
     """
     from perdure.configuration.loader import Loader
+    from perdure.configuration.quoting import quoted
     from perdure.configuration.settings import resolve
 
     if isinstance(overrides, str):
         raise InputError(f"overrides must be a list of strings, such as {overrides.split()}.")
-    config = Loader(None if config_dir is None else str(config_dir)).compose(list(overrides))
+    config = Loader(None if config_dir is None else str(config_dir)).compose(quoted(overrides))
     if config.hydra.runtime.choices.get("sweep"):
         raise InputError("perdure.run makes one run. Start a sweep from the command line.")
     return _launch(resolve(config), None)

@@ -7,6 +7,8 @@ so a resumed run needs only its position, and changing one setting does not resh
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -30,3 +32,15 @@ def reseed(seed: int, *address: str | int) -> None:
         torch.cuda.manual_seed(value)
     np.random.seed(value)
     random.seed(value)
+
+
+@contextmanager
+def borrowed_generators() -> Iterator[None]:
+    """Give the global generators back as they were, so that a caller's own draws do not repeat ours."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -8,6 +8,7 @@ from hydra import compose, initialize_config_dir
 import perdure
 from perdure.configuration import shipped
 from perdure.configuration.loader import COMPONENT_GROUPS, Loader
+from perdure.configuration.quoting import quoted
 from perdure.configuration.settings import resolve
 from perdure.experiment.config import parse
 from perdure.training.checkpoints import Checkpointing
@@ -127,3 +128,14 @@ def test_it_runs_inside_another_hydra_app(tmp_path):
     with initialize_config_dir(str(tmp_path), version_base=None):
         assert perdure.run([*QUICK, "train.steps_per_task=1"])["status"] == "finished"
         assert compose("theirs").answer == 42
+
+
+@pytest.mark.parametrize("name", ["007", "000_method=a,seed=1", "données (l'été)", "back\\'slash\\"])
+def test_paths_and_templates_need_no_quoting(name):
+    Path(name).mkdir()
+    chosen = settings(
+        *quoted(["benchmark=files", f"benchmark.path={name}", f"out={name}", "benchmark.prompt={text}, so:"])
+    )
+    assert chosen["out"] == chosen["benchmark"]["path"] == str(Path(name).absolute())
+    assert chosen["benchmark"]["prompt"] == "{text}, so:"
+    assert quoted(["model.name=a/b,c/d", "out=null"]) == ["model.name=a/b,c/d", "out=null"]

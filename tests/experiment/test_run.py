@@ -52,6 +52,16 @@ def test_the_seed_decides_the_result():
     assert perdure.run([*QUICK, *GROWING, "seed=4"])["matrix"] != first["matrix"]
 
 
+def test_the_callers_random_numbers_are_left_alone():
+    def draws(between):
+        torch.manual_seed(7)
+        np.random.seed(7)
+        between()
+        return torch.rand(1).item(), np.random.rand()
+
+    assert draws(lambda: perdure.load(perdure.run(["experiment=lora_demo"])["folder"])) == draws(lambda: None)
+
+
 def test_training_equals_a_plain_pytorch_loop():
     overrides = [*QUICK, "method=finetune", "growth=none", "guard.max_grad_norm=0.3", "optimizer.weight_decay=0.1"]
     config = parse(resolve(Loader().compose(overrides)))

@@ -195,7 +195,8 @@ def test_models_that_cannot_serve_are_refused(tiny, tmp_path):
 def test_a_models_own_code_runs_only_when_asked_for(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     shutil.copytree(tiny("bert"), "own")
-    code = "import transformers\nopen('ran', 'w').close()\nclass Config(transformers.BertConfig):\n    model_type = 'own'\n"
+    code = "import transformers\nopen('ran', 'w').close()\n"
+    code += "class Config(transformers.BertConfig):\n    model_type = 'own'\n"
     Path("own/code.py").write_text(code + "class Model(transformers.BertModel):\n    config_class = Config\n")
     config = json.loads(Path("own/config.json").read_text())
     config |= {"model_type": "own", "auto_map": {"AutoConfig": "code.Config", "AutoModel": "code.Model"}}

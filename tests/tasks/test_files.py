@@ -63,7 +63,7 @@ def test_a_line_separator_inside_a_text_does_not_end_the_row():
         ({"train": b'{"text": "x", "label": null}'}, r"line 1: 'label' is empty"),
         ({"train": b'{"text": "x", "label": NaN}'}, r"line 1: 'label' is empty"),
         ({"train": b'{"text": "x", "label": [1, 2]}'}, r"line 1: 'label' holds a list"),
-        ({"train": b'["x", 1]'}, r"line 1: each line must hold one JSON object"),
+        ({"train": TEST + b'["x", 1]'}, r"line 2: each line must hold one JSON object"),
         ({"train": b"\n"}, r"train.jsonl has no rows"),
         ({"train": TEST * 2}, r"only the label 'NA'"),
         ({"train": gzip.compress(CLEAN.encode())[:-9]}, r"damaged gzip"),

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import unicodedata
 from pathlib import Path
 
 import datasets
@@ -50,6 +51,8 @@ VARIANTS = {
     "packed.csv.gz": gzip.compress(table().encode()),
     "list.json": json.dumps(RECORDS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}).encode("utf-16"),
+    "list.jsonl": json.dumps(RECORDS),
+    "decomposed.csv": unicodedata.normalize("NFD", table()),
     "lines.json": "\n".join(map(json.dumps, RECORDS)),
 }
 

@@ -1,6 +1,7 @@
 """The `perdure` command. Each subcommand is a module with a `main`, imported only when it is called."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"perdure {version('perdure')}")
         return 0
     print_warnings()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a finished run must not fail over a task's name in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if command not in _COMMANDS:
             raise InputError(f"There is no command '{command}'. {suggest(command, _COMMANDS)}")

@@ -11,6 +11,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
+from perdure.configuration.quoting import quoted
 from perdure.configuration.settings import resolve
 from perdure.errors import InputError
 from perdure.results.folder import check_unused
@@ -23,6 +24,7 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     if flags.config_path or flags.config_name or flags.experimental_rerun or flags.shell_completion:
         raise InputError("That Hydra flag does not apply here. Add your own configs with --config-dir DIR.")
+    flags.overrides = quoted(flags.overrides)
     loader = Loader(flags.config_dir)
     if _only_shows(Hydra("perdure", loader), parser, flags):
         return

@@ -1,10 +1,10 @@
 """`init_from=RUN`: whatever the command line does not change stays as it was in that run."""
 
-import json
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from perdure.configuration.quoting import literal
 from perdure.errors import InputError
 from perdure.results.folder import RunFolder, resume_command
 
@@ -69,14 +69,3 @@ def add_history(settings: dict[str, Any]) -> None:
         target = benchmark["_target_"]
         if not target.startswith("perdure.") and target != settings["benchmark"]["_target_"]:
             raise InputError(f"init_from would import {target} to score its tasks. Continue it with that benchmark.")
-
-
-def literal(value: Any) -> str:
-    """`value` in Hydra's override grammar."""
-    if isinstance(value, list):
-        return f"[{','.join(map(literal, value))}]"
-    if isinstance(value, dict):
-        return f"{{{','.join(f'{key}:{literal(item)}' for key, item in value.items())}}}"
-    if isinstance(value, str):
-        return "'" + value.replace("'", "\\'") + "'"
-    return json.dumps(value)

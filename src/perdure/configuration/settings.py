@@ -9,11 +9,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from perdure.configuration import inherit
 from perdure.configuration.loader import COMPONENT_GROUPS, parse_overrides
+from perdure.configuration.quoting import PATH_KEYS, quoted
 from perdure.errors import InputError, suggest
 from perdure.results.folder import RunFolder
 
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
-_RELOCATABLE = ("data_dir", "init_from", "benchmark.path", "model.name", "adapter.init")
+_RELOCATABLE = tuple(key for key in PATH_KEYS if key != "out")
 _OPERATIONAL = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "checkpoint.every_n_steps")
 CHANGEABLE = (*_RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds")
 
@@ -45,7 +46,7 @@ def stored(folder: RunFolder, changes: list[str], trust: bool) -> dict[str, Any]
     settings = folder.read_config()
     if not trust:
         check_shipped(settings, folder.config)
-    for override in parse_overrides(changes):
+    for override in parse_overrides(quoted(changes)):
         key = override.key_or_group
         section, name = _slot(settings, key)
         if key not in CHANGEABLE or name not in section or override.is_sweep_override():
@@ -83,7 +84,7 @@ def _slot(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
 
 
 def _make_paths_absolute(settings: dict[str, Any]) -> None:
-    for key in ("out", *_RELOCATABLE):
+    for key in PATH_KEYS:
         section, name = _slot(settings, key)
         if isinstance(section.get(name), str | int):
             path = Path(str(section[name])).expanduser()

@@ -18,6 +18,7 @@ from perdure.processes import cores
 from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder, claim, locked
 from perdure.results.record import Record
+from perdure.seeding import borrowed_generators
 from perdure.tasks.data import TaskData
 from perdure.training import ranks
 from perdure.training.hardware import quiet_lightning, repeatable
@@ -57,6 +58,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             stored = ranks.on_first(lambda: continuing.final_state(earlier, job.settings))
         held.enter_context(repeatable(device, threads))
         held.enter_context(quiet_lightning())
+        held.enter_context(borrowed_generators())
 
         tasks = parts.load_tasks(config)
         parts.check(config, tasks)

@@ -20,6 +20,7 @@ from perdure.fisher.signals import evaluation_mode
 from perdure.lora.peft_reader import attach, read_adapter, read_tensors
 from perdure.models.network import Network
 from perdure.results.folder import RunFolder, resume_command
+from perdure.seeding import borrowed_generators
 from perdure.tasks.generative import Generation, LanguageModelling
 from perdure.tasks.new_rows import new_rows
 from perdure.tasks.sequence import Task, TaskView
@@ -131,7 +132,7 @@ def adapter_after(folder: RunFolder, task: str | None) -> Path:
 def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter: Path | None = None) -> TrainedModel:
     """On the CPU. `adapter` replaces the run's own, and its heads too if it brings any."""
     own = About.read(adapter_after(folder, after))
-    with torch.random.fork_rng(devices=[]):
+    with borrowed_generators():
         network = base.build(config, own.shape, base.stored(folder))
         found = base.fingerprint(network)
         base.check_unchanged(own.content["base"], found)

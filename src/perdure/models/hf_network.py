@@ -42,7 +42,7 @@ class HubNetwork(Network, ABC):
         self.max_length = min(filter(None, (max_length, tokenizer.model_max_length, self.positions)))
         # Any id serves where a tokenizer has none, as padding is masked.
         self.pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
-        if len(tokenizer) > self.backbone.get_input_embeddings().weight.shape[0]:
+        if tokenizer.vocab_size > self.backbone.get_input_embeddings().weight.shape[0]:
             raise InputError(f"The tokenizer of {self.source} has more tokens than the model has embeddings.")
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         about = [type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.truncation_side]

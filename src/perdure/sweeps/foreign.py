@@ -9,8 +9,8 @@ from hydra.core.utils import JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
-from perdure.configuration.inherit import literal
 from perdure.configuration.loader import ROOT_CONFIG, Loader
+from perdure.configuration.quoting import literal
 from perdure.errors import Interrupted
 from perdure.sweeps import worker
 from perdure.sweeps.launcher import Launcher

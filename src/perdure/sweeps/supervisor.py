@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 
 from perdure.configuration import settings as stored_settings
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
+from perdure.configuration.quoting import quoted
 from perdure.errors import InputError, Interrupted, RunError
 from perdure.processes import StopRequest
 from perdure.results.comparison import compare
@@ -59,9 +60,11 @@ def resume(path: Path, changes: list[str], trust: bool) -> None:
         if not trust:
             named = [recipe.launcher, recipe.sweeper, *(job.settings for job in manifest.jobs)]
             stored_settings.check_shipped(named, path / FILE)
+            if any("hydra.searchpath" in line for line in recipe.overrides):
+                raise InputError(f"{path / FILE} sets hydra.searchpath, which imports code. To use it, add --trust.")
             if recipe.launcher.get("setup") or recipe.launcher.get("sbatch"):
                 raise InputError(f"{path / FILE} holds commands or options for Slurm. To use them, add --trust.")
-        for_jobs = _change_launcher(recipe, changes)
+        for_jobs = _change_launcher(recipe, quoted(changes))
         sweeper, launcher = _components(recipe)
         unfinished = [job for job in manifest.jobs if job.folder.finished_result() is None]
         for job in manifest.jobs if for_jobs else ():

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,7 +68,8 @@ def _labels(train: Table) -> list[str]:
         raise InputError(f"{train.source} has only the label '{labels[0]}'. A task needs at least two.")
     spellings: dict[str, str] = {}
     for label in labels:
-        first = spellings.setdefault(re.sub(r"(?<=\d)\.0+$", "", " ".join(label.casefold().split())), label)
+        plain = unicodedata.normalize("NFKC", label).casefold().replace("’", "'")
+        first = spellings.setdefault(re.sub(r"\.0*$", "", plain), label)
         if first != label:
             log.warning("%s has the labels '%s' and '%s', which count as two classes.", train.source, first, label)
             break

@@ -62,7 +62,7 @@ class Header:
             name = self.missing(nearest)[0]
             hint = suggest(name, {known for known in self.names if known.strip()} - set(nearest.values()))
             raise InputError(
-                f"{where}: there is no column '{name}'. {hint} Columns `text` and `label` mean classification, and "
+                f"{where}: there is no column '{name}'. {hint and hint + ' '}Columns `text` and `label` mean classification, and "
                 "`prompt` and `response` generation; name others with benchmark.text_column and the like."
             )
         if len(complete) > 1:
@@ -93,7 +93,8 @@ def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[st
             raise InputError(f"{where}: '{column}' is empty. Fill it in, or remove the row.")
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_long(where)
-        row[role] = unicodedata.normalize("NFC", text) if role in ("label", "group") else text
+        # An accent may be stored composed or apart, and a space in a name may be a non-breaking one.
+        row[role] = unicodedata.normalize("NFC", " ".join(text.split()) if role in ("label", "group") else text)
     return row
 
 

@@ -15,7 +15,13 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambd
 
 
 def json_lines(path: Path) -> Iterator[Record]:
-    for number, line in enumerate(lines(path, detect_encoding(path)), start=1):
+    encoding = detect_encoding(path)
+    with open_text(path, encoding) as file:
+        is_a_list = file.read(200).lstrip().startswith("[")
+    if is_a_list:  # JSON under the name .jsonl
+        yield from json_document(path)
+        return
+    for number, line in enumerate(lines(path, encoding), start=1):
         if line.strip():
             record = _decode(line, path, number)
             if not isinstance(record, dict):

@@ -1,6 +1,7 @@
 """A plain text file as rows, for language modelling."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def read_passages(path: Path, length: int) -> Table:
 
     with open_text(path, detect_encoding(path)) as file:
         # Spaces at the end of a line are invisible to whoever saved the file, and must not change a result.
-        text = re.sub(r"(?<![ \t])[ \t]+(?=\n)", "", file.read()).strip()
+        text = re.sub(r"(?<![ \t])[ \t]+(?=\n)", "", unicodedata.normalize("NFC", file.read())).strip()
     if not text or "\0" in text:
         raise InputError(f"{path} holds no plain text.")
     passages = list(_cut(text, length))
