@@ -32,6 +32,7 @@ trainer:
   devices: 1          # on each node
   num_nodes: 1
   precision: 32-true  # or bf16-mixed, or bf16-true, which also stores the frozen base in bf16
+  deterministic: true # on a GPU, use only kernels that repeat to the bit
 
 checkpoint:
   every_n_steps: null  # when set, it replaces every_seconds

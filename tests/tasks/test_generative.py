@@ -49,6 +49,11 @@ def test_a_prompt_gives_way_to_its_response_at_the_models_own_limit(tiny):
         encode(tiny("gpt2"), "Task : Task : {prompt}", 4, prompt=["a"], response=["cat"])
 
 
+def test_an_answer_that_the_tokenizer_cannot_spell_gives_a_warning(tiny, caplog):
+    encode(tiny("t5"), prompt=["a", "a", "a"], response=["a cat", "an ocelot", "dog"])
+    assert "cannot spell 1 of the responses" in caplog.text
+
+
 def test_only_the_task_scenario_tells_the_model_the_task():
     assert prompts.choose_template(None, ["text"], True, "task") == "Task: {task}\nOptions: {options}\n{text}\nAnswer:"
     assert prompts.choose_template(None, ["text"], True, "class") == "{text}\nAnswer:"

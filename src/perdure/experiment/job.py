@@ -56,7 +56,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         if earlier is not None:
             source = earlier
             stored = ranks.on_first(lambda: continuing.final_state(earlier, job.settings))
-        held.enter_context(repeatable(device, threads))
+        held.enter_context(repeatable(threads, device.type == "cuda" and config.trainer.deterministic))
         held.enter_context(quiet_lightning())
         held.enter_context(borrowed_generators())
 

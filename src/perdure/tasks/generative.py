@@ -1,6 +1,7 @@
 """Objectives for a language model: generating a response or a label, and modelling plain text."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
@@ -18,6 +19,8 @@ from perdure.tasks.rows import Batch, Encoded, Rows
 from perdure.tasks.text_metrics import METRICS
 from perdure.tasks.texts import Ragged, RaggedBuilder, TextRows
 from perdure.tasks.token_cache import Arrays, cached
+
+log = logging.getLogger(__name__)
 
 _Pairs = Iterator[tuple[list[list[int]], list[list[int]], int]]  # prompts, responses, how many were truncated
 
@@ -89,13 +92,24 @@ class Generation(CrossEntropy):
     def sized(self, splits: Sequence[Rows], network: Network) -> "Generation":
         """With room to generate the task's longest response. No prompt then depends on its own response."""
 
-        def longest() -> Arrays:
-            texts = [self.answers] if self.answers else (c["response"] for r in splits for c in _texts(r).chunks())
-            tokens = (prompts.response_tokens(network, responses, self.template) for responses in texts)
-            return {"longest": np.array([max(len(row) for rows in tokens for row in rows)])}
+        def survey() -> Arrays:
+            longest, unwritable = 0, 0
+            for texts in (
+                [self.answers] if self.answers else (c["response"] for r in splits for c in _texts(r).chunks())
+            ):
+                tokens = prompts.response_tokens(network, texts, self.template)
+                written = network.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+                longest = max(longest, *map(len, tokens))
+                unwritable += sum(METRICS[self.scored_by](*pair) < 1 for pair in zip(written, texts, strict=True))
+            return {"found": np.array([longest, unwritable])}
 
         settings = json.dumps([asdict(self), network.tokenizer_id, network.chat, network.encoder_decoder]).encode()
-        room = int(cached(chain([settings], *(rows.content() for rows in splits)), longest)["longest"][0])
+        room, unwritable = cached(chain([settings], *(rows.content() for rows in splits)), survey)["found"].tolist()
+        if unwritable:
+            log.warning(
+                "Task '%s': this model's tokenizer cannot spell %d of the %s, so those can never score in full.",
+                *(self.constants["task"], unwritable, "labels" if self.answers else "responses"),
+            )
         if network.positions is not None and room >= network.positions:
             raise InputError(
                 f"Task '{self.constants['task']}' has a response of {room} tokens, and the model takes "

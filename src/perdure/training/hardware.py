@@ -24,6 +24,7 @@ class Hardware:
     devices: int = 1
     num_nodes: int = 1
     precision: str = "32-true"
+    deterministic: bool = True
 
     def __post_init__(self) -> None:
         self.precision = {"32": "32-true", "bf16": "bf16-mixed"}.get(self.precision, self.precision)
@@ -128,10 +129,10 @@ def quiet_lightning() -> Iterator[None]:
 
 
 @contextmanager
-def repeatable(device: torch.device, threads: int) -> Iterator[None]:
+def repeatable(threads: int, choose_kernels: bool) -> Iterator[None]:
     """Fix what else the last bits of a result depend on: the thread count, and on a GPU the kernels."""
     before = torch.get_num_threads()
-    choose_kernels = device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+    choose_kernels = choose_kernels and not torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(threads)
     if choose_kernels:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -62,8 +62,9 @@ class Header:
             name = self.missing(nearest)[0]
             hint = suggest(name, {known for known in self.names if known.strip()} - set(nearest.values()))
             raise InputError(
-                f"{where}: there is no column '{name}'. {hint and hint + ' '}Columns `text` and `label` mean classification, and "
-                "`prompt` and `response` generation; name others with benchmark.text_column and the like."
+                f"{where}: there is no column '{name}'. {hint}".strip()
+                + " Columns `text` and `label` mean classification, and `prompt` and `response` generation;"
+                " name others with benchmark.text_column and the like."
             )
         if len(complete) > 1:
             both = " and for ".join(" + ".join(layout.values()) for layout in complete)
