@@ -14,6 +14,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def avoid_leaked_semaphores() -> None:
+    """For a process that may end abruptly: tqdm, even when hidden, makes one that Python then warns about."""
+    from tqdm.std import TqdmDefaultWriteLock
+
+    TqdmDefaultWriteLock.mp_lock = None
+
+
 class _StopNow(Exception):
     """Not a KeyboardInterrupt, which Lightning would turn into exit status 1."""
 

@@ -2,6 +2,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -29,6 +31,14 @@ def test_parallel_jobs_equal_runs_on_their_own():
         assert_same_run(job, perdure.run([*QUICK, *GROWING, alone])["folder"])
         assert f"{result(job)['metrics']['average']:.3f}" in command.out
     assert "in use" in sweep("seed=0,1").expect(2).err
+
+
+def test_a_sweep_of_text_jobs_prints_no_library_warning(on_text):
+    command = [sys.executable, "-m", "perdure", "run", "-m", *on_text, "train.epochs=1", "seed=0,1", "out=sweep"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(line.startswith(("Sweep in", "[")) for line in done.stderr.splitlines()), done.stderr
+    logs = [line for job in jobs() for line in (job / "log.txt").read_text().splitlines()]
+    assert all(line.startswith(("Starting in", "task ")) for line in logs), logs
 
 
 def test_every_job_is_checked_before_the_first_starts():

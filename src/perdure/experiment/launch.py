@@ -22,7 +22,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from perdure.errors import InputError, Interrupted, RunError, exit_status, one_line, print_warnings
 from perdure.experiment.config import parse
 from perdure.experiment.job import Job, Outcome, execute
-from perdure.processes import StopRequest
+from perdure.processes import StopRequest, avoid_leaked_semaphores
 from perdure.results.folder import RunFolder
 from perdure.training.hardware import Hardware
 
@@ -149,6 +149,7 @@ def _rank(rank: int, job: Job, count: int, threads: int, scratch: Path) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(threads)
     print_warnings()
+    avoid_leaked_semaphores()
     report: dict[str, Any] = {"rank": rank, "status": 0}
     try:
         with _process_group(parse(job.settings).trainer, (scratch / "rendezvous").as_uri()):

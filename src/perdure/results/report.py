@@ -11,7 +11,7 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 70rem; padding: 0 1rem; color: #1b1f24 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 td, th { padding: .35rem .7rem; text-align: right; border: 1px solid #fff }
-th { font-weight: 600 }
+th { font-weight: 600; white-space: nowrap }
 th:first-child { text-align: left }
 h2 { font-size: 1.1rem; margin-top: 2rem }
 div { overflow-x: auto }
@@ -31,7 +31,7 @@ def render(result: Mapping[str, Any], title: str) -> str:
         ink = "#fff" if good > 0.7 else "inherit"
         return f'<td style="background: hsl(208 70% {97 - 62 * good:.0f}%); color: {ink}">{number(score)}</td>'
 
-    header = _header(["after", *(f"{j + 1} {task}" for j, task in enumerate(result["tasks"]))])
+    header = _header(["after", *(str(j + 1) for j in range(len(result["tasks"])))])
     matrix = "".join(f"<tr><th>{escape(name)}</th>{''.join(map(cell, row))}</tr>" for name, row in rows)
     metrics = "".join(f"<tr><th>{n}</th><td>{a}</td><td>{b}</td></tr>" for n, a, b in metric_rows(result))
     notes = [
