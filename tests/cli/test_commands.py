@@ -37,8 +37,8 @@ def test_a_piped_run_prints_plain_progress_then_the_matrix_and_no_warnings(on_te
     first, *progress = done.stderr.splitlines()
     assert first.startswith("Starting in")
     step = r"step \d+/18  loss [\d.]+  lr \S+  \S+ left"
-    assert all(re.fullmatch(rf"task [12]/2 \w+  ({step}|done: .*)", line) for line in progress), progress
-    assert re.search(step, progress[0])
+    assert all(re.fullmatch(rf"task [12]/2 \w+  ({step}|done: .*)|scoring \w+", line) for line in progress), progress
+    assert re.search(step, done.stderr)
     last_row = " +".join(f"{score:.3f}" for score in result("run")["matrix"][1])
     assert re.search(rf"2 weather +{last_row}\n", done.stdout)
     assert re.search(rf"average +{result('run')['metrics']['average']:.3f}", done.stdout)

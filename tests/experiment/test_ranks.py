@@ -37,7 +37,7 @@ def assert_matches_one_rank(folder, overrides):
 def test_two_ranks_match_one(overrides):
     command = two_ranks(*overrides).expect(0)
     assert command.out.count("Results:") == command.err.count("Starting in") == 1
-    assert all(line.startswith(("Starting in", "task ")) for line in command.err.splitlines()), command.err
+    assert all(line.startswith(("Starting in", "task ", "scoring ")) for line in command.err.splitlines()), command.err
     assert result("two")["environment"]["ranks"] == 2
     assert_matches_one_rank("two", overrides)
 

@@ -38,7 +38,7 @@ def test_a_sweep_of_text_jobs_prints_no_library_warning(on_text):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(line.startswith(("Sweep in", "[")) for line in done.stderr.splitlines()), done.stderr
     logs = [line for job in jobs() for line in (job / "log.txt").read_text().splitlines()]
-    assert all(line.startswith(("Starting in", "task ")) for line in logs), logs
+    assert all(line.startswith(("Starting in", "task ", "scoring ")) for line in logs), logs
 
 
 def test_every_job_is_checked_before_the_first_starts():

@@ -186,6 +186,8 @@ class TaskLoop:
             for index in range(len(self.sequence.tasks)):
                 self._stop_if_asked()
                 view = self.sequence.scoring_view(index, begun)
+                if view is not None:
+                    self.recorder.display.scoring(view.task.name)
                 for split, row in scores.items():
                     row.append(None if view is None else self.module.scorer.score(view, split))
         return scores["test"], scores["validation"]

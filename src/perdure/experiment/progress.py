@@ -19,6 +19,7 @@ class Display:
         self._bar: Progress | None = None
         self._first: tuple[float, int] | None = None  # the time and the count at this process's first step
         self._shown_at = -_SECONDS_BETWEEN_LINES
+        self._opened_at = time.monotonic()
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -34,11 +35,20 @@ class Display:
         if not self._silent:
             print(line, file=sys.stderr, flush=True)
 
+    def scoring(self, task: str) -> None:
+        """Scoring by generation can take minutes, which must not look like a hang."""
+        line = f"scoring {task}"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], description=line)
+        elif time.monotonic() - max(self._shown_at, self._opened_at) >= _SECONDS_BETWEEN_LINES:
+            self._shown_at = time.monotonic()
+            self.say(line)
+
     def step(self, where: str, loss: float, lr: float, done: int, total: int) -> None:
         """`done` of `total` steps of the whole run are spent. The estimate includes scoring between tasks."""
         now = time.monotonic()
         began, done_before = self._first = self._first or (now, done)
-        if now - self._shown_at < (0.1 if self._bar else _SECONDS_BETWEEN_LINES):
+        if done > done_before and now - self._shown_at < (0.1 if self._bar else _SECONDS_BETWEEN_LINES):
             return
         self._shown_at = now
         left = duration((now - began) / (done - done_before) * (total - done)) if done > done_before else "?"
