@@ -27,7 +27,7 @@ def test_twenty_kills_at_random_moments_change_nothing(model, on_text):
     overrides = [*overrides, *(["benchmark.n_tasks=5"] if model == "digits" else ["train.steps_per_task=120"])]
     reference = perdure.run([*overrides, "out=reference"])
     draw, reached = random.Random(0), []
-    early = ["scoring", "growth", "rename", "write", "growth", "clock", "write", "clock", "rename", "consolidation"]
+    early = ["clock", "growth", "rename", "write", "growth", "clock", "write", "clock", "rename", "consolidation"]
     places = [*early, "scoring", "growth", *draw.choices(["clock", "write", "rename"], k=7), "consolidation"]
     for place in places:
         arguments = ["resume", "run"] if reached else ["run", *overrides, "out=run"]

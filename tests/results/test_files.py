@@ -13,7 +13,7 @@ from perdure.results.record import Record, Scores
 
 def made_up(tasks, last=0.5):
     scores = Scores([None] * 2, [[0.9, None], [last, 0.7]])
-    record = Record(0, tasks, ["accuracy"] * 2, True, {}, {}, scores, scores)
+    record = Record(0, tasks, ["accuracy"] * 2, True, {}, {}, test=scores, validation=scores)
     record.steps |= {"taken": 9, "skipped": 1}
     return record.result("finished")
 

@@ -44,7 +44,9 @@ class RayLauncher(Launcher):
         check_range("hydra.launcher.cpus_per_device", self.cpus_per_device, at_least=1)
         check_range("hydra.launcher.jobs_per_device", self.jobs_per_device, at_least=1)
         check_range("hydra.launcher.max_restarts", self.max_restarts, at_least=0)
+        # For a Ray that starts here. It would run jobs at nice 15, where any other work on the machine starves them.
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        os.environ.setdefault("RAY_worker_niceness", "0")
         self._ray = import_extra("ray", "ray", "hydra/launcher=ray")
         self._tasks: dict[Any, tuple[SweepJob, int]] = {}  # with the size of the job's log when it was submitted
         self._stopping = False
