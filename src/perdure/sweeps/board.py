@@ -70,12 +70,14 @@ class Board:
     def refresh(self) -> None:
         if self._live is not None:
             with suppress(OSError):
-                self._live.update(self._table(rows=max(3, self._live.console.height - 5)), refresh=True)
+                self._live.update(self._table(self._live.console), refresh=True)
 
-    def _table(self, rows: int) -> Table:
+    def _table(self, console: Console) -> Table:
         counts = Counter(entry.state for entry in self.entries.values())
         caption = ", ".join(f"{counts[state]} {state}" for state in _COLOURS if counts[state] or state != "stopped")
-        table = Table(box=None, caption=caption, caption_justify="left", expand=True, pad_edge=False)
+        # Short of the full width, or the ^C that a terminal echoes would wrap and leave a line of the table behind.
+        table = Table(box=None, caption=caption, caption_justify="left", width=console.width - 3, pad_edge=False)
+        rows = max(3, console.height - 5)
         for title, ratio in (("job", 2), ("state", None), ("time", None), ("", 3)):
             table.add_column(title, no_wrap=True, ratio=ratio)
         for entry in sorted(self.entries.values(), key=lambda entry: list(_COLOURS).index(entry.state))[:rows]:
