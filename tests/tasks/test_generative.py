@@ -55,7 +55,10 @@ def test_an_answer_that_the_tokenizer_cannot_spell_gives_a_warning(tiny, caplog)
 
 
 def test_only_the_task_scenario_tells_the_model_the_task():
-    assert prompts.choose_template(None, ["text"], True, "task") == "Task: {task}\nOptions: {options}\n{text}\nAnswer:"
+    assert (
+        prompts.choose_template(None, ["text"], True, "task")
+        == "{text}\nTask: {task}. Choose one of these options: {options}\nAnswer:"
+    )
     assert prompts.choose_template(None, ["text"], True, "class") == "{text}\nAnswer:"
     assert prompts.fill("{text} {task}", {"text": "{task} {0.x}", "task": "t"}) == "{task} {0.x} t"
     for template, message in (("{task} {text}", "scenario=class"), ("{txt}", "Did you mean 'text'"), ("x", "lacks")):

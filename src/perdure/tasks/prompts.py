@@ -18,8 +18,10 @@ def choose_template(given: str | None, inputs: Sequence[str], labelled: bool, sc
     """Only the task scenario may tell the model which task a row is from, by name or by its options."""
     extras = ["task"] * (scenario == "task") + ["options"] * (labelled and scenario != "class")
     if given is None:
-        lead = [f"{name.capitalize()}: {{{name}}}" for name in extras] if labelled else []
-        return "\n".join([*lead, *(f"{{{name}}}" for name in inputs), "Answer:"])
+        # The instruction comes last: with it first, an untrained flan-t5-small just repeats the task's name.
+        wording = {"task": "Task: {task}.", "options": "Choose one of these options: {options}"}
+        instruction = " ".join(wording[name] for name in extras) if labelled else ""
+        return "\n".join(filter(None, [*(f"{{{name}}}" for name in inputs), instruction, "Answer:"]))
     template = given.replace("\\n", "\n")
     used = _PLACEHOLDER.findall(template)
     for name in used:
