@@ -49,7 +49,7 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any
 
 
 def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, more_tasks: bool) -> None:
-    """Check that `stored` was trained on the data and base that `fresh` describes, and fit its record to it."""
+    """Check that `stored` was trained on the data that `fresh` describes, and fit its record to it."""
     record = Record.from_state_dict(stored["record"])
     if record.tasks != (fresh.tasks[: len(record.tasks)] if more_tasks else fresh.tasks):
         raise InputError(f"The tasks have changed: the run had {record.tasks}, and there are now {fresh.tasks}.")
@@ -69,10 +69,9 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
     for scores in (record.test, record.validation):
         scores.untrained = scores.untrained and [*scores.untrained, *added]
         scores.matrix = [[*row, *added] for row in scores.matrix]
-    for field in ("seed", "tasks", "task_metrics", "rows", "truncated"):
+    for field in ("seed", "tasks", "task_metrics", "rows", "truncated", "environment"):
         setattr(record, field, getattr(fresh, field))
-    trained_on, record.environment = record.environment["base"], fresh.environment
-    stored["record"], stored["trained_on"] = record.state_dict(), trained_on
+    stored["record"] = record.state_dict()
 
 
 def copy_history(source: RunFolder, folder: RunFolder) -> None:

@@ -1,7 +1,6 @@
 """Scoring a trained model again, on the rows that its run was scored on."""
 
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 from perdure.errors import InputError
@@ -10,7 +9,7 @@ from perdure.experiment.adapter_folder import About
 from perdure.experiment.config import RunConfig
 from perdure.experiment.trained import TrainedModel, adapter_after
 from perdure.results.folder import RunFolder
-from perdure.results.metrics import Score
+from perdure.results.metrics import Score, mean_of_all, metric_name
 from perdure.tasks.sequence import Task
 
 _SPLITS = ("test", "validation")
@@ -31,13 +30,12 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
             row.append(None if view is None else model.scorer.score(view, split))
 
     def summary(row: list[Score]) -> dict[str, Any]:
-        known = [score for score in row if score is not None]
-        return {"scores": row, "average": fmean(known) if len(known) == len(row) else None}
+        return {"scores": row, "average": mean_of_all(row)}
 
     metrics = [task.objective.metric for task in tasks]
     return {
         "tasks": [task.name for task in tasks],
-        "metric": metrics[0] if len(set(metrics)) == 1 else "mixed",
+        "metric": metric_name(metrics),
         "task_metrics": metrics,
         "higher_is_better": result["higher_is_better"],
         **summary(scores["test"]),

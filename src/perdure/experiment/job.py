@@ -67,9 +67,10 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         record = _new_record(config, tasks, built, device)
         loop = TaskLoop(config, built, record, device, started)
         if stored is not None:
+            trained_on = stored["record"]["environment"]["base"]
             continuing.carry_over(stored, record, built.sequence, more_tasks=earlier is not None)
             loop.load_state_dict(stored)  # first, as a shape that differs says more than a hash that does
-            base.check_unchanged(stored["trained_on"], built.base_fingerprint)
+            base.check_unchanged(trained_on, built.base_fingerprint)
 
         def prepare_folder() -> RunFolder:
             name = "_".join(config.choices.get(group, group) for group in ("benchmark", "method"))

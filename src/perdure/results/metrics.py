@@ -39,7 +39,16 @@ def summarise(
         "backward_transfer": [gain(a[last][j], a[j][j]) for j in range(last)],
         "forward_transfer": [gain(a[j - 1][j], untrained[j]) for j in range(1, tasks)],
     }
-    return {name: fmean(known) if (known := _complete(values)) else None for name, values in terms.items()}
+    return {name: mean_of_all(values) for name, values in terms.items()}
+
+
+def mean_of_all(values: Sequence[Score]) -> Score:
+    """None if there are no values, or if any is missing."""
+    return fmean(known) if (known := _complete(values)) else None
+
+
+def metric_name(task_metrics: Sequence[str]) -> str:
+    return task_metrics[0] if len(set(task_metrics)) == 1 else "mixed"
 
 
 def _complete(values: Sequence[Score]) -> list[float] | None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from perdure.results.metrics import Score, summarise
+from perdure.results.metrics import Score, metric_name, summarise
 
 FORMAT = 1
 
@@ -45,7 +45,7 @@ class Record:
             **({"error": error} if error else {}),
             "seed": self.seed,
             "tasks": self.tasks,
-            "metric": self.task_metrics[0] if len(set(self.task_metrics)) == 1 else "mixed",
+            "metric": metric_name(self.task_metrics),
             "higher_is_better": self.higher_is_better,
             "task_metrics": self.task_metrics,
             **self._summary(self.test),
