@@ -27,6 +27,15 @@ train:
   restore_best: false    # end each task on its best weights, not its last
   keep_optimizer: false  # carry the optimiser's moments from task to task
 
+replay:
+  size: 0           # rows of earlier tasks to keep and rehearse, beside any method
+  balanced: false   # give each class an equal share of them
+  batch_size: null  # rehearsed at each step; unset, as many as a step has of its own
+
+evaluation:
+  every_n_steps: null  # also score the earlier tasks this often within a task, for the worst case
+  future_tasks: true   # score tasks before they are learned, for forward transfer
+
 trainer:
   accelerator: auto   # auto, cpu or gpu
   devices: 1          # on each node
@@ -39,7 +48,17 @@ checkpoint:
   every_seconds: 300.0
 
 # What the methods look their own settings up in. An experiment overlays this table and never sets
-# method.strength, which would mistune whichever other method the command line chose.
+# method.strength, which would mistune whichever other method the command line chose. In place of a number,
+# a table by scenario will do: {class: 10, other: 100}.
 tuned:
   space: kronecker
+  replay_size: 500
   ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 2000.0}
+  ewc: {kronecker: 100.0, product: 2000.0, factors: 2000.0}
+  online_ewc: {kronecker: 100.0, product: 2000.0, factors: 2000.0}
+  si: 1.0
+  lwf: 1.0
+  lwf_softmax: old
+  olora: 0.5
+  replay: 1.0
+  der_pp: 0.5

@@ -11,4 +11,5 @@ optimizer: {lr: 3.0e-3}
 train: {epochs: 21, batch_size: 64, eval_batch_size: 512}
 growth: {patience: 2, min_delta: 0.05, max_events_per_task: 2}
 tuned:
+  replay_size: 200
   ewc_pp: {kronecker: 20.0, product: 100.0, factors: 100.0}

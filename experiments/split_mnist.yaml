@@ -10,3 +10,5 @@ defaults:
 model: {hidden: [400, 400], input_mean: 0.1, input_std: 0.2752}
 optimizer: {lr: 1.0e-3}
 train: {epochs: 4, batch_size: 128, eval_batch_size: 1024}
+tuned:
+  replay_size: 1100

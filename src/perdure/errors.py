@@ -18,6 +18,10 @@ class RunError(RuntimeError):
     """A failure with a known cause. The command line prints the message alone and exits 1."""
 
 
+class NotFinite(RunError):
+    """A model's outputs are not numbers."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Work stopped on a signal and can be resumed. The command line exits 128 + `signum`."""
 

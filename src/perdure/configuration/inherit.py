@@ -47,7 +47,10 @@ def overrides(
         for key, value in earlier.get(group, {}).items():
             lines.append(f"{'' if key in option_keys(group, option) else '++'}{group}.{key}={literal(value)}")
     plain = {"seed": earlier["seed"], "data_dir": earlier["data_dir"]}
+    if given.get("method", choices["method"]) == choices["method"]:
+        plain |= {f"replay.{key}": value for key, value in earlier["replay"].items()}
     if same_setting:
+        plain |= {f"evaluation.{key}": value for key, value in earlier["evaluation"].items()}
         plain |= {f"train.{key}": value for key, value in earlier["train"].items()}
     lines += [f"{key}={literal(value)}" for key, value in plain.items()]
     # Never taken over: a key that would run code that the user did not name.

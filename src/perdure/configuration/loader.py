@@ -36,6 +36,7 @@ class Loader(ConfigLoaderImpl):
     def __init__(self, config_dir: str | None = None) -> None:
         setup_globals()
         OmegaConf.register_new_resolver("perdure.times", operator.mul, replace=True)
+        OmegaConf.register_new_resolver("perdure.tuned", _tuned, replace=True)
         super().__init__(search_path(config_dir))
         self.option_keys = cache(self._option_keys)
 
@@ -119,6 +120,12 @@ class Loader(ConfigLoaderImpl):
                         del config[group][key]
                     if override is not None:
                         raise unknown_key(f"{group}.{key}", config)
+
+
+def _tuned(*names: str, _root_: DictConfig) -> Any:
+    """The entry of the `tuned` table at `names`. One that is a table itself is by scenario, or else `other`."""
+    entry = OmegaConf.select(_root_, ".".join(["tuned", *map(str, names)]), default=0)
+    return entry.get(_root_.benchmark.scenario, entry.get("other")) if OmegaConf.is_dict(entry) else entry
 
 
 def parse_overrides(overrides: list[str], loader: ConfigLoaderImpl | None = None) -> list[Override]:

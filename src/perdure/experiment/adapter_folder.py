@@ -1,16 +1,14 @@
 """An adapter's folder: the trained weights, and in `perdure.json` all else that it takes to use them."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from perdure.errors import InputError
 from perdure.experiment.parts import Parts
 from perdure.lora import lora_layers, peft_format
 from perdure.lora.peft_reader import read_tensors
+from perdure.methods.base import Method
 from perdure.models.network import DataShape, Network
 from perdure.results.files import read_versioned, to_json, write_folder
 from perdure.tasks.sequence import Task, TaskSequence
@@ -23,9 +21,9 @@ HEADS_FILE = "heads.safetensors"
 BACKBONE_FILE = "backbone.safetensors"
 
 
-def save(path: Path, parts: Parts, begun: int, artifacts: Mapping[str, dict[str, Tensor]]) -> None:
+def save(path: Path, parts: Parts, begun: int, method: Method) -> None:
     network, sequence = parts.network, parts.sequence
-    tensors = {f"{name}.safetensors": content for name, content in artifacts.items()}
+    tensors = {f"{name}.safetensors": content for name, content in method.artifacts().items()}
     files: dict[str, bytes | str] = {}
     if lora_layers(network):
         config, tensors[peft_format.WEIGHTS_FILE] = peft_format.peft_adapter(network.backbone, network.source)
@@ -41,6 +39,7 @@ def save(path: Path, parts: Parts, begun: int, artifacts: Mapping[str, dict[str,
     about = {
         "format": FORMAT,
         "after": sequence.tasks[begun - 1].name,
+        "adapter_per_task": method.adapter_per_task,
         "scenario": sequence.scenario,
         "heads": heads,
         "tasks": [task.description() for task in sequence.tasks[:begun]],

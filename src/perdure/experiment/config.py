@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from perdure.errors import InputError, suggest
+from perdure.experiment.scores import Evaluation
 from perdure.growth.callback import Growth
 from perdure.lora.config import Adapter
 from perdure.methods.base import Method
+from perdure.methods.rehearsal import ReplaySettings
 from perdure.models.network import Model
 from perdure.schema import component, typed
 from perdure.tasks.benchmark import Benchmark
@@ -29,11 +31,13 @@ class RunConfig:
     model: Model
     adapter: Adapter
     method: Method
+    replay: ReplaySettings
     growth: Growth
     guard: GuardCallback
     optimizer: Optimizer
     schedule: Schedule
     train: Training
+    evaluation: Evaluation
     trainer: Hardware
     checkpoint: Checkpointing
     seed: int = 0

@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure.errors import InputError
 from perdure.experiment.loop import CHECKPOINT_FORMAT
+from perdure.methods.base import Method
 from perdure.results.files import cannot_write, check_format
 from perdure.results.folder import RunFolder
 from perdure.results.record import Record
@@ -26,7 +27,7 @@ def own_state(folder: RunFolder) -> dict[str, Any] | None:
     return stored
 
 
-def final_state(folder: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any]:
+def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) -> dict[str, Any]:
     """A finished run's last state, less what belongs to components that the new `settings` replace."""
     path = Checkpoints(folder.checkpoints).latest
     try:
@@ -35,6 +36,17 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any
         raise InputError(f"init_from needs {path}, which is missing or damaged ({error}).") from None
     check_format(path, stored, CHECKPOINT_FORMAT)
     before = folder.read_config()
+    if stored["adapter_per_task"] != method.adapter_per_task:
+        raise InputError(
+            f"init_from used method={before['choices']['method']}. A run with an adapter for each task and a run "
+            "with one for all cannot continue each other. Keep the method."
+        )
+    if before["replay"]["size"] != settings["replay"]["size"]:
+        if before["replay"]["size"] and settings["replay"]["size"]:
+            raise InputError(f"init_from has a buffer of replay.size={before['replay']['size']}, which cannot change.")
+        if settings["replay"]["size"]:
+            log.warning("init_from kept no rows, so the buffer starts empty and will hold none of its tasks.")
+        stored["replay"] = {}
     for group, key in (
         ("method", "method"),
         ("growth", "growth"),
@@ -48,7 +60,7 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any]) -> dict[str, Any
     return stored
 
 
-def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, more_tasks: bool) -> None:
+def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, more_tasks: bool, watched: bool) -> None:
     """Check that `stored` was trained on the data that `fresh` describes, and fit its record to it."""
     record = Record.from_state_dict(stored["record"])
     if record.tasks != (fresh.tasks[: len(record.tasks)] if more_tasks else fresh.tasks):
@@ -68,6 +80,7 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
     added = [None] * (len(fresh.tasks) - len(record.tasks))
     for scores in (record.test, record.validation):
         scores.untrained = scores.untrained and [*scores.untrained, *added]
+        scores.worst = scores.worst if watched else []
         scores.matrix = [[*row, *added] for row in scores.matrix]
     for field in ("seed", "tasks", "task_metrics", "rows", "truncated", "environment"):
         setattr(record, field, getattr(fresh, field))

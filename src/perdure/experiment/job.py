@@ -20,7 +20,7 @@ from perdure.results.folder import RunFolder, claim, locked
 from perdure.results.record import Record
 from perdure.seeding import borrowed_generators
 from perdure.tasks.data import TaskData
-from perdure.training import ranks
+from perdure.training import memory, ranks
 from perdure.training.hardware import quiet_lightning, repeatable
 from perdure.training.tensor_tree import flat_bytes
 
@@ -43,6 +43,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
     started = time.monotonic()
     config = parse(job.settings)
     device = config.trainer.device()
+    memory.forget_peak(device)
     with ExitStack() as held:
         source, stored = None, None
         if job.folder is not None:
@@ -55,7 +56,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         earlier = RunFolder(Path(config.init_from)) if config.init_from and stored is None else None
         if earlier is not None:
             source = earlier
-            stored = ranks.on_first(lambda: continuing.final_state(earlier, job.settings))
+            stored = ranks.on_first(lambda: continuing.final_state(earlier, job.settings, config.method))
         held.enter_context(repeatable(threads, device.type == "cuda" and config.trainer.deterministic))
         held.enter_context(quiet_lightning())
         held.enter_context(borrowed_generators())
@@ -68,7 +69,9 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         loop = TaskLoop(config, built, record, device, started)
         if stored is not None:
             trained_on = stored["record"]["environment"]["base"]
-            continuing.carry_over(stored, record, built.sequence, more_tasks=earlier is not None)
+            continuing.carry_over(
+                stored, record, built.sequence, earlier is not None, bool(config.evaluation.every_n_steps)
+            )
             loop.load_state_dict(stored)  # first, as a shape that differs says more than a hash that does
             base.check_unchanged(trained_on, built.base_fingerprint)
 

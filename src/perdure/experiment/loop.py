@@ -1,7 +1,7 @@
 """The task loop: for each task, fit (grow, fit again…), consolidate, score all tasks, record."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Literal
@@ -10,22 +10,23 @@ import torch
 from lightning.pytorch import Trainer
 
 from perdure.errors import Interrupted, RunError, one_line
+from perdure.experiment import scores
+from perdure.experiment.advice import PenaltyWatch
 from perdure.experiment.config import RunConfig
 from perdure.experiment.parts import Parts
 from perdure.experiment.recorder import Recorder
-from perdure.lora import lora_layers
 from perdure.processes import StopRequest
 from perdure.results.folder import RunFolder, resume_command
 from perdure.results.metrics import Score
 from perdure.results.record import Record
-from perdure.results.text import number
 from perdure.seeding import reseed
+from perdure.tasks.sequence import Stage, TaskView
 from perdure.training import ranks, state
 from perdure.training.checkpoints import Checkpoints
 from perdure.training.guard import TooManySkips
 from perdure.training.module import Cursor, TaskModule
 from perdure.training.protocol import Learner, LearnerCallback
-from perdure.training.tensor_tree import snapshot
+from perdure.training.tensor_tree import size_in_bytes, snapshot
 from perdure.training.validation import KeepBest, Validator
 
 CHECKPOINT_FORMAT = 1
@@ -40,11 +41,18 @@ class TaskLoop:
         self.config, self.parts, self.device = config, parts, device
         self.network, self.sequence = parts.network, parts.sequence
         self.module = TaskModule(
-            self.network, config.train, config.schedule, config.optimizer.lr, config.trainer, config.seed
+            self.network,
+            parts.frozen_base,
+            config.train,
+            config.schedule,
+            config.optimizer.lr,
+            config.trainer,
+            config.seed,
         ).to(device)
+        self.rehearsal = config.method.rehearsal(config.replay)
         self.recorder = Recorder(config, parts, self.module, record, started)
         self.best = KeepBest(self._state_without_best)
-        self.index = 0  # of the task that is next, or under way
+        self.index = 0  # of the task that is next, or of the first new one in the stage under way
         self.phase: Phase = "waiting"
         self._stop = StopRequest()
         self._event_bytes = 0
@@ -81,25 +89,37 @@ class TaskLoop:
             self._record_task()
 
     def _begin_task(self) -> None:
-        carried = state.moments(self.network, self.module.optimizer) if self.config.train.keep_optimizer else {}
-        self._add_heads(begun=self.index + 1)
-        view = self.sequence.training_view(self.index)
-        self.module.set_task(view, Cursor())
-        self._new_optimizer(carried)
+        config = self.config
+        stage = self._set_stage(Cursor())
+        reseed(config.seed, "task start", stage.name)
+        config.method.on_task_start(self.module)
+        # After the method, so that parameters which it has replaced start without moments.
+        self._new_optimizer(state.moments(self.network, self.module.optimizer) if config.train.keep_optimizer else {})
+        self.recorder.count_parameters()
         self.best.reset()
-        self.config.guard.start_task(view.task.objective.chance_loss(len(view.labels) or self.network.width))
-        self.config.growth.start_task()
-        reseed(self.config.seed, "task start", view.task.name)
-        self.config.method.on_task_start(self.module)
+        chance = (view.task.objective.chance_loss(len(view.labels) or self.network.width) for view in stage.views)
+        config.guard.start_task(max(chance))
+        config.growth.start_task(len(stage.views))
         self.phase = "training"
+
+    def _set_stage(self, cursor: Cursor) -> Stage:
+        method = self.config.method
+        stage = self.sequence.stage(method.stage(self.index, len(self.sequence.tasks)))
+        self._add_heads(begun=stage.tasks.stop)
+        self.module.set_stage(stage, cursor, all_heads=method.trains_all_heads or self.rehearsal.settings.size > 0)
+        self.rehearsal.set_stage(self.module)
+        return stage
 
     def _train_task(self) -> None:
         config, module = self.config, self.module
         # In this order, so that the best state and the checkpoints hold a step that has wholly ended.
         callbacks = [
             config.method,
+            self.rehearsal,
             self.recorder,
             config.guard,
+            PenaltyWatch(),
+            scores.Checkups(config.evaluation.every_n_steps, self._check_up),
             Validator([self.recorder, config.growth, self.best]),
             _AfterStep(self._after_step),
         ]
@@ -148,7 +168,7 @@ class TaskLoop:
         record.growth.append(event)
         self.recorder.event("growth", **event)
         self.recorder.display.say(
-            f"{self.recorder.task_title(self.index)}  plateau at step {module.cursor.step}: "
+            f"{self.recorder.title()}  plateau at step {module.cursor.step}: "
             f"{event['kind']} growth to {event['trainable_parameters']:,} trained parameters"
         )
         self.best.retake()
@@ -165,32 +185,41 @@ class TaskLoop:
             self._roll_back()
         reseed(self.config.seed, "task end", self.module.task_name)
         self.config.method.on_task_end(self.module)
+        self.rehearsal.on_task_end()
         self.phase = "scoring"
 
     def _record_task(self) -> None:
-        recorder, record = self.recorder, self.recorder.record
-        test, validation = self._score_all(begun=self.index + 1)
-        recorder.save_adapter(self._folder.adapter(self.index, self.module.task_name))
-        record.test.matrix.append(test)
-        record.validation.matrix.append(validation)
-        recorder.event("scores", test=test, validation=validation)
-        score = f"{record.task_metrics[self.index]} {number(test[self.index])}"
-        recorder.display.say(f"{recorder.task_title(self.index)}  done: test {score}")
-        self.index, self.phase = self.index + 1, "waiting"
+        recorder, stage, method = self.recorder, self.module.stage, self.config.method
+        last = stage.tasks[-1]
+        test, validation = self._score_all(begun=last + 1)
+        recorder.save_adapter(self._folder.adapter(last, self.sequence.tasks[last].name))
+        recorder.finish_stage(test, validation)
+        recorder.count_state(
+            method.state_bytes(self.module) + size_in_bytes(self.rehearsal.state_dict()),
+            len(self.module.pool) if len(stage.views) > 1 else len(self.rehearsal.buffer),
+        )
+        self.index, self.phase = last + 1, "waiting"
         self._checkpoint()
         recorder.publish("running")
 
     def _score_all(self, begun: int) -> tuple[list[Score], list[Score]]:
-        scores: dict[str, list[Score]] = {"test": [], "validation": []}
+        tasks = len(self.sequence.tasks)
+        wanted = tasks if self.config.evaluation.future_tasks else begun
+        views = [self.sequence.scoring_view(index, begun) if index < wanted else None for index in range(tasks)]
+        return self._score(views, self._stop_if_asked)
+
+    def _check_up(self) -> None:
+        self.recorder.check_up(*self._score(self.module.stage.earlier, lambda: None))
+
+    def _score(self, views: Sequence[TaskView | None], pause: Callable[[], None]) -> tuple[list[Score], list[Score]]:
+        found = []
         with self.recorder.timing("evaluate"):
-            for index in range(len(self.sequence.tasks)):
-                self._stop_if_asked()
-                view = self.sequence.scoring_view(index, begun)
+            for view in views:
+                pause()
                 if view is not None:
                     self.recorder.display.scoring(view.task.name)
-                for split, row in scores.items():
-                    row.append(None if view is None else self.module.scorer.score(view, split))
-        return scores["test"], scores["validation"]
+                found.append(scores.score(self.module, self.config.method, view))
+        return [test for test, _ in found], [validation for _, validation in found]
 
     def _stop_if_asked(self) -> None:
         (signum,) = ranks.largest([self._stop.signum])
@@ -206,6 +235,7 @@ class TaskLoop:
                 self._checkpoints.save_best(self.best.state)
             self._checkpoints.save(self.state_dict())
 
+        self.recorder.count_memory()
         ranks.on_first(write)
         self._saved_at, self._saved_best = time.monotonic(), self.best.state
 
@@ -227,12 +257,13 @@ class TaskLoop:
             "task": self.index,
             "phase": self.phase,
             "cursor": asdict(self.module.cursor),
-            "ranks": {name: layer.rank for name, layer in lora_layers(self.network).items()},
             "heads": self.sequence.head_labels,
             "objectives": {task.name: asdict(task.objective) for task in self.sequence.tasks},
-            "weights": state.trained_weights(self.network, self.parts.frozen_base),
+            "weights": self.module.trained_weights(),
             "moments": state.moments(self.network, self.module.optimizer),
             "method": config.method.state_dict(),
+            "adapter_per_task": config.method.adapter_per_task,
+            "replay": self.rehearsal.state_dict(),
             "guard": config.guard.state_dict(),
             "growth": config.growth.state_dict(),
             "record": self.recorder.record.state_dict(),
@@ -245,13 +276,11 @@ class TaskLoop:
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         self.index, self.phase, self._event_bytes = stored["task"], stored["phase"], stored["event_bytes"]
         self.recorder.record = Record.from_state_dict(stored["record"])
-        if self.recorder.record.growth:  # otherwise another rank is a mismatch, which loading will name
-            for name, layer in lora_layers(self.network).items():
-                if stored["ranks"].get(name, 0) > layer.rank:
-                    layer.grow(stored["ranks"][name] - layer.rank)
-        self._add_heads(begun=self.index + (self.phase != "waiting"))
+        # Without growth another rank is a mismatch, which loading will name.
+        state.fit_adapters(self.network, stored["weights"], grown=bool(self.recorder.record.growth))
+        self._add_heads(begun=self.index)
         if self.phase != "waiting":
-            self.module.set_task(self.sequence.training_view(self.index), Cursor(**stored["cursor"]))
+            self._set_stage(Cursor(**stored["cursor"]))
         self._load_learning(stored)
         for key, callback in (
             ("guard", self.config.guard),
@@ -262,10 +291,12 @@ class TaskLoop:
                 callback.load_state_dict(stored[key])
 
     def _load_learning(self, stored: dict[str, Any]) -> None:
-        state.load_weights(state.trained_weights(self.network, self.parts.frozen_base), stored["weights"])
+        state.load_weights(self.module.trained_weights(), stored["weights"])
         self._new_optimizer(stored["moments"])
         if stored["method"]:
             self.config.method.load_state_dict(snapshot(stored["method"]))
+            self.config.method.move_to(self.device)
+        self.rehearsal.load_state_dict(stored["replay"])
 
 
 class _AfterStep(LearnerCallback):

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from perdure.errors import InputError
-from perdure.experiment import base, wiring
+from perdure.experiment import advice, base, wiring
 from perdure.experiment.config import RunConfig
 from perdure.models.network import DataShape, Network
 from perdure.seeding import reseed
@@ -55,8 +55,11 @@ def check(config: RunConfig, tasks: list[TaskData]) -> None:
     """Try the model's structure against the tasks and the other components, without loading its weights."""
     network = config.model.build(_shape(config, tasks), weights=False)
     config.adapter.apply(network.backbone, network.default_targets())
-    config.growth.check(network)
+    config.method.prepare(network)
     config.method.check(network)
+    config.method.rehearsal(config.replay)
+    config.growth.check(network)
+    advice.check_scenario(config, network, len(tasks))
     _posed(tasks, network, config.benchmark.scenario)
     if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
@@ -80,6 +83,7 @@ def build(config: RunConfig, tasks: list[TaskData], stored_base: dict[str, Tenso
 
     beyond_peft = wiring.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)))
     base.lower_precision(network, config.trainer.precision)
+    config.method.prepare(network)
     heads = {} if network.generative else plan_heads(tasks, benchmark.scenario)
     sequence = TaskSequence(encoded, heads, benchmark.scenario, benchmark.train_logits)
     return Parts(sequence, network, shape, frozen_names(network), fingerprint, made, beyond_peft)

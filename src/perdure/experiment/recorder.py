@@ -16,8 +16,10 @@ from perdure.results import report
 from perdure.results.events import EventLog
 from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder
+from perdure.results.metrics import Score, mean_of_all, metric_name
 from perdure.results.record import Record
-from perdure.training import ranks
+from perdure.results.text import number
+from perdure.training import memory, ranks
 from perdure.training.module import TaskModule
 from perdure.training.protocol import Learner
 from perdure.training.validation import ValidationListener
@@ -31,8 +33,8 @@ class Recorder(ValidationListener):
         self.writes = ranks.rank() == 0
         self.display = Display(silent=not self.writes)
         self._config, self._parts, self._module = config, parts, module
-        self._budgets = [module.budget_for(task) for task in parts.sequence.tasks]
-        self._clock = started
+        self._budgets = [module.budget_for(parts.sequence.stage(range(i, i + 1))) for i in range(len(record.tasks))]
+        self._clock, self._cpu_clock = started, time.process_time()
         self._activity: str | None = None
 
     def open(self, folder: RunFolder, event_bytes: int) -> None:
@@ -42,18 +44,21 @@ class Recorder(ValidationListener):
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         self.tick()
-        self._activity = activity
+        outer, self._activity = self._activity, activity
         try:
             yield
         finally:
             self.tick()
-            self._activity = None
+            self._activity = outer
 
     def tick(self) -> None:
         """Bring the record's seconds up to date."""
         elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
         for name in filter(None, ("total", self._activity)):
             self.record.seconds[name] += elapsed
+        used, self._cpu_clock = time.process_time() - self._cpu_clock, time.process_time()
+        if self._activity == "train":
+            self.record.cost["train_cpu_seconds"] += used
 
     def event(self, kind: str, /, **fields: Any) -> None:
         self.events.write(kind, **({"task": self._module.task_name, "step": self.record.step} | fields))
@@ -64,22 +69,47 @@ class Recorder(ValidationListener):
         self.record.steps["skipped" if verdict.skipped else "taken"] += 1
         self.record.steps["clipped"] += verdict.clipped
         loss, _ = learner.step.task_loss
-        terms = {name: float(term) for name, term in learner.step.terms.items()}
-        fields = {"loss": loss, **terms, "lr": module.lr, "grad_norm": verdict.grad_norm}
+        fields = {"loss": loss, **learner.step.mean_terms, "lr": module.lr, "grad_norm": verdict.grad_norm}
         if verdict.skipped:
             self.event("skip", **fields, reason=verdict.skipped)
         else:
             self.event("step", **fields, clipped=verdict.clipped)
 
-        index = self.record.tasks.index(module.task_name)
-        where = f"{self.task_title(index)}  step {module.cursor.step}/{module.budget}"
-        self.display.step(where, loss, module.lr, sum(self._budgets[:index]) + module.cursor.step, sum(self._budgets))
+        before, after = sum(self._budgets[: module.stage.tasks.start]), sum(self._budgets[module.stage.tasks.stop :])
+        where = f"{self.title()}  step {module.cursor.step}/{module.budget}"
+        self.display.step(where, loss, module.lr, before + module.cursor.step, before + module.budget + after)
 
     def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
         self.event("validation", loss=loss)
 
-    def task_title(self, index: int) -> str:
-        return f"task {index + 1}/{len(self.record.tasks)} {self.record.tasks[index]}"
+    def title(self) -> str:
+        stage = self._module.stage
+        return stage.name if len(stage.tasks) > 1 else f"task {stage.tasks.stop}/{len(self.record.tasks)} {stage.name}"
+
+    def check_up(self, test: list[Score], validation: list[Score]) -> None:
+        """The scores of the earlier tasks, part of the way through this one."""
+        self.record.note_worst(test, validation)
+        self.event("checkup", test=test, validation=validation)
+
+    def finish_stage(self, test: list[Score], validation: list[Score]) -> None:
+        record, tasks = self.record, self._module.stage.tasks
+        for scores, row in ((record.test, test), (record.validation, validation)):
+            scores.matrix += [[None] * len(row) for _ in range(len(scores.matrix), tasks[-1])] + [row]
+        if self._config.evaluation.every_n_steps:
+            record.note_worst(test[: tasks.stop], validation[: tasks.stop])
+        self.event("scores", test=test, validation=validation)
+        own = mean_of_all([test[index] for index in tasks])
+        metric = metric_name([record.task_metrics[index] for index in tasks])
+        self.display.say(f"{self.title()}  done: test {metric} {number(own)}")
+
+    def count_state(self, state_bytes: int, stored_examples: int) -> None:
+        self.record.cost |= {"state_bytes": state_bytes, "stored_examples": stored_examples}
+
+    def count_memory(self) -> None:
+        """The peak of the rank that needed most. Every rank must ask."""
+        peaks = ranks.largest([memory.peak_bytes(), memory.peak_gpu_bytes(self._module.device)])
+        for name, peak in zip(("peak_memory_bytes", "peak_gpu_memory_bytes"), peaks, strict=True):
+            self.record.cost[name] = max(self.record.cost[name], int(peak))
 
     def count_parameters(self) -> None:
         sizes = {name: parameter.numel() for name, parameter in self._parts.network.named_parameters()}
@@ -100,5 +130,4 @@ class Recorder(ValidationListener):
 
     def save_adapter(self, path: Path) -> None:
         if self.writes:
-            begun = self.record.tasks.index(self._module.task_name) + 1
-            adapter_folder.save(path, self._parts, begun, self._config.method.artifacts())
+            adapter_folder.save(path, self._parts, self._module.stage.tasks.stop, self._config.method)

@@ -1,6 +1,7 @@
 """What a model has to keep: the stored Fisher, the anchor, and the penalty for leaving it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from perdure.fisher.statistics import add, pad_to
 from perdure.lora.layer import LoRALayer
 
 
+@dataclass(eq=False)
 class ElasticWeights:
     """The Fisher of all consolidated tasks in one term, as in online EWC (Schwarz et al. 2018).
 
@@ -19,12 +21,11 @@ class ElasticWeights:
     Tensors are replaced and never changed in place, so holding on to the two dicts is a snapshot.
     """
 
-    def __init__(self) -> None:
-        self.fisher: dict[str, Tensor] = {}
-        self.anchor: dict[str, Tensor] = {}
+    fisher: dict[str, Tensor] = field(default_factory=dict)
+    anchor: dict[str, Tensor] = field(default_factory=dict)
 
     @torch.no_grad()
-    def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int) -> None:
+    def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int = 16) -> None:
         """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights."""
         entrywise = ("/diagonal", "/product")
         fisher = add(

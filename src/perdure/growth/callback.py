@@ -23,8 +23,8 @@ class Growth(ValidationListener):
     def check(self, network: nn.Module) -> None:
         """Raise InputError if this network cannot grow in this way."""
 
-    def start_task(self) -> None:
-        """Losses on the new task are not compared with those on the last."""
+    def start_task(self, tasks: int = 1) -> None:
+        """Losses on the new task are not compared with those on the last. `tasks` may be trained at once."""
 
     def grow(self, network: nn.Module) -> None:
         """Grow, leaving the outputs unchanged."""
@@ -58,31 +58,31 @@ class PlateauGrowth(Growth, ABC):
     def enlarge(self, network: nn.Module) -> None:
         """The operation itself."""
 
-    def start_task(self) -> None:
+    def start_task(self, tasks: int = 1) -> None:
         self._plateau = Plateau(self.patience, self.min_delta, self.cooldown)
-        self._events_in_task = 0
+        self._left_in_task = (self.max_events if self.max_events_per_task is None else self.max_events_per_task) * tasks
         self.pending = False
 
     def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
-        allowed = self._events < self.max_events and self._events_in_task != self.max_events_per_task
+        allowed = self._events < self.max_events and self._left_in_task > 0
         if self._plateau.observe(loss) and allowed and steps_left >= self.min_steps_left:
             self.pending = trainer.should_stop = True
 
     def grow(self, network: nn.Module) -> None:
         self.enlarge(network)
         self._events += 1
-        self._events_in_task += 1
+        self._left_in_task -= 1
         self.pending = False
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "plateau": asdict(self._plateau),
             "events": self._events,
-            "events_in_task": self._events_in_task,
+            "left_in_task": self._left_in_task,
             "pending": self.pending,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._plateau = Plateau(**state_dict["plateau"])
-        self._events, self._events_in_task = state_dict["events"], state_dict["events_in_task"]
+        self._events, self._left_in_task = state_dict["events"], state_dict["left_in_task"]
         self.pending = state_dict["pending"]

@@ -1,5 +1,6 @@
 """`growth=rank`: every LoRA layer gains ranks."""
 
+import logging
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -7,7 +8,9 @@ from torch import nn
 
 from perdure.errors import InputError, check_range
 from perdure.growth.callback import PlateauGrowth
-from perdure.lora import lora_layers
+from perdure.lora import LoRALayer, lora_layers
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -22,7 +25,14 @@ class RankGrowth(PlateauGrowth):
     def check(self, network: nn.Module) -> None:
         if not lora_layers(network):
             raise InputError("growth=rank cannot work with adapter=none. Use adapter=lora, or growth=none.")
+        if not _training(network):
+            log.warning("growth=rank has no effect here, as no LoRA layer trains.")
+            self.max_events = 0
 
     def enlarge(self, network: nn.Module) -> None:
-        for layer in lora_layers(network).values():
+        for layer in _training(network):
             layer.grow(self.amount)
+
+
+def _training(network: nn.Module) -> list[LoRALayer]:
+    return [layer for layer in lora_layers(network).values() if layer.lora_A.requires_grad]

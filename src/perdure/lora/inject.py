@@ -60,6 +60,12 @@ def lora_layers(model: nn.Module) -> dict[str, LoRALayer]:
     return {path: module for path, module in model.named_modules() if isinstance(module, LoRALayer)}
 
 
+def remove(model: nn.Module) -> None:
+    """Put each base layer back in its place, with the update only if that has been merged."""
+    for path, layer in lora_layers(model).items():
+        model.set_submodule(path, layer.base)
+
+
 @dataclass(frozen=True)
 class ParameterCounts:
     trainable: int

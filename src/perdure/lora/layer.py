@@ -30,8 +30,11 @@ class LoRALayer(nn.Module):
 
     The scale s is alpha/rank, or alpha/√rank with `rslora` (Kalajdzievski 2023). B starts at zero, so the
     layer starts equal to its base. A and B are float32 when the base has less precision than that.
+    `keep` sets the update aside as frozen ranks, which go on acting, and a new one trains beside them.
     """
 
+    kept_A: Tensor | None
+    kept_B: Tensor | None
     _unmerged: Tensor | None
 
     def __init__(
@@ -49,11 +52,14 @@ class LoRALayer(nn.Module):
         like = self._base_weight.new_empty(0, dtype=torch.promote_types(self._base_weight.dtype, torch.float32))
         self.lora_A = nn.Parameter(self._random_rows(rank).to(like))
         self.lora_B = nn.Parameter(like.new_zeros(self.out_features, rank))
+        self.register_buffer("kept_A", None)
+        self.register_buffer("kept_B", None)
         self.register_buffer("_unmerged", None, persistent=False)
         self.train(base.training)
 
     @property
     def rank(self) -> int:
+        """Of the update that trains."""
         return self.lora_A.shape[0]
 
     @property
@@ -65,11 +71,19 @@ class LoRALayer(nn.Module):
         if self.merged:
             return y
         x = F.dropout(x.to(self.lora_A.dtype), self.dropout, self.training)
-        return y + F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B).to(y.dtype)
+        a, b = self.factors()
+        return y + F.linear(F.linear(x, a) * self.scale, b).to(y.dtype)
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """A and B of the whole update: the kept ranks, then those that train."""
+        if self.kept_A is None or self.kept_B is None:
+            return self.lora_A, self.lora_B
+        return torch.cat([self.kept_A, self.lora_A]), torch.cat([self.kept_B, self.lora_B], dim=1)
 
     def delta_weight(self) -> Tensor:
         """s·B·A, as [out, in]."""
-        return self.scale * (self.lora_B @ self.lora_A)
+        a, b = self.factors()
+        return self.scale * (b @ a)
 
     def effective_weight(self) -> Tensor:
         """The base weight plus the update, in the base's own layout and dtype."""
@@ -117,6 +131,23 @@ class LoRALayer(nn.Module):
         a, b = self.lora_A, self.lora_B
         self.lora_A = nn.Parameter(torch.cat([a, self._random_rows(extra).to(a)]), a.requires_grad)
         self.lora_B = nn.Parameter(F.pad(b, (0, extra)), b.requires_grad)
+
+    @torch.no_grad()
+    def keep(self, rank: int) -> None:
+        """Freeze the whole update, and start a new one of `rank` beside it. The output stays as it is."""
+        a, b = (factor.detach().clone() for factor in self.factors())
+        self.renew(rank)
+        self.kept_A, self.kept_B = a, b
+
+    @torch.no_grad()
+    def renew(self, rank: int, kept: int = 0) -> None:
+        """Start again from the base, with new parameters, and with room for `kept` frozen ranks."""
+        self.unmerge()
+        like, trains = self.lora_A, self.lora_A.requires_grad
+        self.lora_A = nn.Parameter(self._random_rows(rank).to(like), trains)
+        self.lora_B = nn.Parameter(like.new_zeros(self.out_features, rank), trains)
+        self.kept_A = like.new_zeros(kept, self.in_features) if kept else None
+        self.kept_B = like.new_zeros(self.out_features, kept) if kept else None
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, scale={self.scale:g}, dropout={self.dropout:g}, merged={self.merged}"

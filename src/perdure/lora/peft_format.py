@@ -17,8 +17,9 @@ def peft_adapter(model: nn.Module, base_name: str | None) -> tuple[dict[str, Any
     Alpha is written as scale × rank, which is right after rank growth and for rank-stabilised scaling too.
     """
     layers = lora_layers(model)
-    ranks = {path: layer.rank for path, layer in layers.items()}
-    alphas = {path: layer.scale * layer.rank for path, layer in layers.items()}
+    factors = {path: layer.factors() for path, layer in layers.items()}
+    ranks = {path: len(a) for path, (a, _) in factors.items()}
+    alphas = {path: layer.scale * ranks[path] for path, layer in layers.items()}
     rank = Counter(ranks.values()).most_common(1)[0][0]
     alpha = Counter(alphas.values()).most_common(1)[0][0]
     config = {
@@ -37,7 +38,7 @@ def peft_adapter(model: nn.Module, base_name: str | None) -> tuple[dict[str, Any
         "bias": "none",
     }
     tensors = {}
-    for path, layer in layers.items():
-        tensors[f"base_model.model.{path}.lora_A.weight"] = layer.lora_A.detach()
-        tensors[f"base_model.model.{path}.lora_B.weight"] = layer.lora_B.detach()
+    for path, (a, b) in factors.items():
+        tensors[f"base_model.model.{path}.lora_A.weight"] = a.detach()
+        tensors[f"base_model.model.{path}.lora_B.weight"] = b.detach()
     return config, tensors

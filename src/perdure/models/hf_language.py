@@ -1,13 +1,13 @@
 """A Hugging Face causal or encoder-decoder model that answers in words."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from perdure.errors import InputError
+from perdure.errors import InputError, NotFinite
 from perdure.models.hf_network import HubNetwork
 
 # The layers of an encoder-decoder that see the prompt's tokens: the encoder, and cross-attention's keys and values.
@@ -65,9 +65,6 @@ class LanguageNetwork(HubNetwork):
             logits = self.backbone(input_ids=tokens, attention_mask=mask, use_cache=False).logits
         return logits if selected else logits[rows, before]
 
-    def forward(self, inputs: Mapping[str, Tensor], heads: Sequence[str] = ()) -> Tensor:
-        return self.features(inputs)
-
     def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor:
         if self.encoder_decoder:
             return inputs["attention_mask" if _SEES_PROMPT.search(layer) else "response_mask"]
@@ -92,10 +89,15 @@ class LanguageNetwork(HubNetwork):
                 use_cache=True,
             ),
         )
+        peaks: list[Tensor] = []
+        layer = self.backbone.get_submodule(self._output_layer)
         try:
-            output = self.backbone.generate(input_ids=tokens, attention_mask=mask)
+            with layer.register_forward_hook(lambda _, __, logits: peaks.append(logits[:, -1].amax())):
+                output = self.backbone.generate(input_ids=tokens, attention_mask=mask)
         finally:
             self.backbone.generation_config = own
+        if peaks and not torch.stack(peaks).isfinite().all():
+            raise NotFinite("The model's logits are not finite, so what it writes means nothing.")
         texts = []
         for row in output[:, 1 if self.encoder_decoder else tokens.shape[1] :].tolist():
             end = next((position for position, token in enumerate(row) if token in self._stops), len(row))

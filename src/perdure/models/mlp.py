@@ -26,6 +26,8 @@ class Perceptron(nn.Module):
 
 
 class MLPNetwork(Network):
+    backbone: Perceptron
+
     def __init__(self, sizes: list[int], has_output: bool, mean: float, std: float) -> None:
         super().__init__(Perceptron(sizes, has_output), sizes[-1])
         self.has_output = has_output
@@ -33,6 +35,9 @@ class MLPNetwork(Network):
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         return self.backbone((inputs["x"] - self.mean) / self.std)
+
+    def output_layer(self) -> nn.Module | None:
+        return self.backbone.layers[-1] if self.has_output else None
 
     def default_targets(self) -> list[str]:
         return ["layers.*"]

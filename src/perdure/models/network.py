@@ -49,11 +49,17 @@ class Network(nn.Module, ABC):
         """The layers that LoRA adapts when the user names none."""
 
     def forward(self, inputs: Mapping[str, Tensor], heads: Sequence[str] = ()) -> Tensor:
+        return self.through_heads(self.features(inputs), heads)
+
+    def through_heads(self, features: Tensor, heads: Sequence[str]) -> Tensor:
         """The outputs of the named heads, side by side."""
-        features = self.features(inputs)
-        if self.has_output:
+        if self.has_output or self.generative:
             return features
         return torch.cat([self.head(name)(features) for name in heads], dim=-1)
+
+    def output_layer(self) -> nn.Module | None:
+        """The part of the backbone that stands in for a head, if it `has_output`."""
+        return None
 
     def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor | None:
         """[examples, tokens]: which of the tokens that reach this layer are real. None if there is no padding."""

@@ -20,7 +20,7 @@ def compare(runs: Sequence[Run]) -> str:
         test = [_spread([r["metrics"][name] for r in results]) for name in ("average", "learning", "forgetting")]
         validation = _spread([r["validation"]["metrics"]["average"] for r in results])
         skipped, taken = (sum(r["steps"][kind] for r in results) for kind in ("skipped", "taken"))
-        rows.append([*values, str(len(results)), *test, validation, f"{skipped / (skipped + taken):.1%}"])
+        rows.append([*values, str(len(results)), *test, validation, f"{skipped / max(1, skipped + taken):.1%}"])
     metrics = " and ".join(sorted({result["metric"] for _, result in runs}))
     several = ", mean ± standard deviation over seeds" if len(groups) < len(runs) else ""
     return f"Test {metrics}{several}. Choose between settings by the validation column.\n\n{table(rows, len(keys))}"

@@ -42,6 +42,15 @@ def summarise(
     return {name: mean_of_all(values) for name, values in terms.items()}
 
 
+def worst_case(matrix: Sequence[Sequence[Score]], worst: Sequence[Score], tasks: int) -> Score:
+    """The mean of each task's worst score since it was learned (De Lange et al. 2023), which for the last is a(T, T).
+
+    None where tasks were learned at once, as none of them was then watched while another was trained.
+    """
+    watched = len(matrix) == len(worst) == tasks and all(row[j] is not None for j, row in enumerate(matrix))
+    return mean_of_all(worst) if watched else None
+
+
 def mean_of_all(values: Sequence[Score]) -> Score:
     """None if there are no values, or if any is missing."""
     return fmean(known) if (known := _complete(values)) else None

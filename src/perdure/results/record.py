@@ -1,11 +1,13 @@
 """The content of `result.json`."""
 
 from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 from typing import Any
 
-from perdure.results.metrics import Score, metric_name, summarise
+from perdure.results.metrics import Score, metric_name, summarise, worst_case
 
 FORMAT = 1
+_MEASURED_COSTS = ("state_bytes", "stored_examples", "train_cpu_seconds", "peak_memory_bytes", "peak_gpu_memory_bytes")
 
 
 @dataclass
@@ -14,6 +16,7 @@ class Scores:
 
     untrained: list[Score] = field(default_factory=list)
     matrix: list[list[Score]] = field(default_factory=list)
+    worst: list[Score] = field(default_factory=list)  # of each task since it was learned, if there are checkups
 
 
 @dataclass
@@ -31,11 +34,19 @@ class Record:
     steps: dict[str, int] = field(default_factory=lambda: {"taken": 0, "skipped": 0, "clipped": 0})
     growth: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: {"total": 0.0, "train": 0.0, "evaluate": 0.0})
+    cost: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_MEASURED_COSTS, 0))
 
     @property
     def step(self) -> int:
         """Steps spent so far over all tasks, whether taken, skipped or rolled back."""
         return self.steps["taken"] + self.steps["skipped"]
+
+    def note_worst(self, test: list[Score], validation: list[Score]) -> None:
+        """Scores of the first tasks, all of which have been learned."""
+        worse = min if self.higher_is_better else max
+        for scores, row in ((self.test, test), (self.validation, validation)):
+            pairs = ([score for score in pair if score is not None] for pair in zip_longest(scores.worst, row))
+            scores.worst = [worse(known) if known else None for known in pairs]
 
     def result(self, status: str, error: str | None = None) -> dict[str, Any]:
         """The published form. Until the last task is scored, `matrix` is short and most metrics are null."""
@@ -56,13 +67,21 @@ class Record:
             "steps": self.steps,
             "growth": self.growth,
             "seconds": {name: round(value, 3) for name, value in self.seconds.items()},
+            "cost": {
+                "trainable_parameters": self.parameters.get("trainable"),
+                "train_seconds": round(self.seconds["train"], 3),
+                **{name: round(value, 3) for name, value in self.cost.items()},
+            },
             "environment": self.environment,
         }
 
     def _summary(self, scores: Scores) -> dict[str, Any]:
         untrained = scores.untrained or [None] * len(self.tasks)
         metrics = summarise(scores.matrix, untrained, self.higher_is_better)
-        return {"untrained": untrained, "matrix": scores.matrix, "metrics": metrics}
+        summary = {"untrained": untrained, "matrix": scores.matrix, "metrics": metrics}
+        if scores.worst:
+            metrics["worst_case"] = worst_case(scores.matrix, scores.worst, len(self.tasks))
+        return summary | ({"worst": scores.worst} if scores.worst else {})
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

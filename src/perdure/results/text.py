@@ -12,6 +12,15 @@ def number(value: Score) -> str:
     return f"{value:.3f}".replace("-0.000", "0.000")
 
 
+def size(count: float) -> str:
+    """Of bytes, in powers of 1,000."""
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
+
+
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Aligned columns: the first `left` to the left, the others to the right. Nothing is wrapped or cut."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -24,7 +33,11 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 def score_rows(result: Mapping[str, Any]) -> list[tuple[str, list[Score]]]:
     """The test matrix with a title for each row, led by the untrained scores if there are any."""
-    rows = [(f"{i + 1} {result['tasks'][i]}", row) for i, row in enumerate(result["matrix"])]
+    rows = [
+        (f"{i + 1} {result['tasks'][i]}", row)
+        for i, row in enumerate(result["matrix"])
+        if any(s is not None for s in row)
+    ]
     scored = any(score is not None for score in result["untrained"])
     return [("untrained", result["untrained"]), *rows] if scored else rows
 
@@ -44,7 +57,11 @@ def facts(result: Mapping[str, Any]) -> list[str]:
     if result["growth"]:
         places = ", ".join(f"{event['step']} ({event['task']})" for event in result["growth"])
         lines.append(f"Growth at step {places}.")
-    return [*lines, f"Time: {result['seconds']['total']:.1f} s."]
+    cost = result["cost"]
+    if cost["state_bytes"] or cost["stored_examples"]:
+        lines.append(f"The method keeps {size(cost['state_bytes'])} and {cost['stored_examples']:,} examples.")
+    gpu = f", and {size(cost['peak_gpu_memory_bytes'])} on a GPU" if cost["peak_gpu_memory_bytes"] else ""
+    return [*lines, f"Time: {result['seconds']['total']:.1f} s. Peak memory: {size(cost['peak_memory_bytes'])}{gpu}."]
 
 
 def describe(result: Mapping[str, Any]) -> str:

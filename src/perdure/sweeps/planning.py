@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
@@ -17,10 +19,12 @@ from perdure.sweeps.manifest import Planned, Recipe
 class Planner:
     """`axes` are the overrides with several values, from the sweeper's `params` and then the command line."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._loader = Loader(recipe.config_dir)
+    def __init__(self, recipe: Recipe, case: Mapping[str, Any] | None = None) -> None:
+        """The values of a `case` go between those two, and are named in its jobs' labels even if they are single."""
+        self._recipe, self._loader = recipe, Loader(recipe.config_dir)
         self._working_dir = recipe.working_dir if Path(recipe.working_dir).is_dir() else "."
-        params = [f"{key}={value}" for key, value in (recipe.sweeper.get("params") or {}).items()]
+        params = [f"{key}={value}" for key, value in {**(recipe.sweeper.get("params") or {}), **(case or {})}.items()]
+        self.given = {o.key_or_group: o for o in parse_overrides(recipe.overrides, self._loader)}
         latest = {o.key_or_group: o for o in parse_overrides([*params, *recipe.overrides], self._loader)}
         self.axes: dict[str, Override] = {o.get_key_element(): o for o in latest.values() if o.is_sweep_override()}
         for key in self.axes:
@@ -29,7 +33,22 @@ class Planner:
         self._fixed = {
             key: o.input_line or "" for key, o in latest.items() if not o.is_sweep_override() and key != "out"
         }
+        self._named = {key: self._fixed[key].partition("=")[2] for key in case or () if key in self._fixed}
         self._own = self._loader.load_configuration(ROOT_CONFIG, recipe.overrides, RunMode.MULTIRUN)
+
+    def within(self, case: Mapping[str, Any]) -> "Planner | None":
+        """The planner of one case. None if the command line has chosen other options of a group that it sets."""
+        own = parse_overrides([f"{key}={value}" for key, value in case.items()], self._loader)
+        for override in own:
+            group = override.key_or_group
+            if group in self.given and self._loader.repository.group_exists(group):
+                kept = [option for option in _values(override) if option in _values(self.given[group])]
+                if not kept:
+                    return None
+                case = {**case, group: ",".join(kept)}
+        groups = {key for key in case if self._loader.repository.group_exists(key)}
+        lines = [o.input_line or "" for key, o in self.given.items() if key not in groups]
+        return Planner(replace(self._recipe, overrides=lines), case)
 
     def plan(self, points: Sequence[Mapping[str, str]], strict: bool = True) -> list[Planned]:
         """A job for each choice of values on the axes.
@@ -37,18 +56,22 @@ class Planner:
         A key that only some jobs have, like `method.strength`, is left out of the others. With `strict`, one
         that no job has is an error.
         """
-        planned, unknown = [], []
+        planned = []
+        self.unknown: list[dict[str, UnknownKey]] = []  # for each job, the keys that it lacks
         with chdir(self._working_dir):
             for point in points:
                 config, missing = self._compose(point)
                 if config.hydra.launcher != self._own.hydra.launcher:
                     raise InputError("A swept option sets hydra/launcher, which belongs to the whole sweep.")
-                swept = {key.lstrip("+"): value for key, value in point.items() if key.lstrip("+") not in missing}
+                swept = {
+                    key.lstrip("+"): value
+                    for key, value in {**self._named, **point}.items()
+                    if key.lstrip("+") not in missing
+                }
                 planned.append(Planned(swept, resolve(config) | {"out": None}))
-                unknown.append(missing)
-        for key in unknown[0]:
-            if strict and all(key in missing for missing in unknown):
-                raise max((missing[key] for missing in unknown), key=lambda error: len(str(error)))  # the most help
+                self.unknown.append(missing)
+        if strict:
+            refuse_keys_that_no_job_has(self.unknown)
         return planned
 
     def _compose(self, point: Mapping[str, str]) -> tuple[DictConfig, dict[str, UnknownKey]]:
@@ -61,3 +84,13 @@ class Planner:
                 if error.key in missing or error.key not in lines:
                     raise
                 missing[error.key] = error
+
+
+def refuse_keys_that_no_job_has(unknown: Sequence[Mapping[str, UnknownKey]]) -> None:
+    for key in unknown[0]:
+        if all(key in missing for missing in unknown):
+            raise max((missing[key] for missing in unknown), key=lambda error: len(str(error)))  # the most help
+
+
+def _values(override: Override) -> list[str]:
+    return list(override.sweep_string_iterator()) if override.is_discrete_sweep() else [str(override.value())]

@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure.errors import InputError
 from perdure.sweeps.manifest import Manifest, Planned, SweepJob
-from perdure.sweeps.planning import Planner
+from perdure.sweeps.planning import Planner, refuse_keys_that_no_job_has
 
 
 @dataclass
@@ -37,15 +37,36 @@ class Sweeper(ABC):
 
 @dataclass
 class Grid(Sweeper):
+    """With `cases`, a grid for each of them, which shares `params` with the others."""
+
+    cases: list[Any] | None = None
+
     def to_check(self, planner: Planner) -> list[Planned]:
-        for override in planner.axes.values():
-            if not override.is_discrete_sweep():
-                raise InputError(f"{override.input_line} is no list of values. Search it with hydra/sweeper=tpe.")
-        values = {key: list(override.sweep_string_iterator()) for key, override in planner.axes.items()}
-        for key, options in values.items():
-            if not options:
-                raise InputError(f"{planner.axes[key].input_line} has no values.")
-        return planner.plan([dict(zip(values, point, strict=True)) for point in product(*values.values())])
+        if not self.cases:
+            return planner.plan(_points(planner))
+        if not all(isinstance(case, dict) for case in self.cases):
+            raise InputError("Each of hydra.sweeper.cases must be a table of KEY: VALUES, like params.")
+        planned, unknown = [], []
+        for case in self.cases:
+            if own := planner.within(case):
+                planned += own.plan(_points(own), strict=False)
+                refuse_keys_that_no_job_has([{k: e for k, e in job.items() if k in case} for job in own.unknown])
+                unknown += own.unknown
+        if not planned:
+            raise InputError("The command line rules out every one of this sweep's cases.")
+        refuse_keys_that_no_job_has(unknown)
+        return planned
 
     def begin(self, manifest: Manifest, checked: list[Planned] | None, higher_is_better: bool) -> None:
         manifest.add(checked or [])
+
+
+def _points(planner: Planner) -> list[dict[str, str]]:
+    for override in planner.axes.values():
+        if not override.is_discrete_sweep():
+            raise InputError(f"{override.input_line} is no list of values. Search it with hydra/sweeper=tpe.")
+    values = {key: list(override.sweep_string_iterator()) for key, override in planner.axes.items()}
+    for key, options in values.items():
+        if not options:
+            raise InputError(f"{planner.axes[key].input_line} has no values.")
+    return [dict(zip(values, point, strict=True)) for point in product(*values.values())]

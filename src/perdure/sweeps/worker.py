@@ -44,7 +44,7 @@ def check(jobs: Sequence[Planned]) -> Findings:
     for job in jobs:
         settings = job.settings
         data = json.dumps([{**settings["benchmark"], "seed": 0}, settings["data_dir"], settings.get("earlier")])
-        whole = json.dumps([data, *(settings[group] for group in ("model", "adapter", "growth", "method"))])
+        whole = json.dumps([data, *(settings[group] for group in ("model", "adapter", "growth", "method", "replay"))])
         try:
             config = parse(settings)
             if data not in tasks:

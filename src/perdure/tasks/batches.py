@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from perdure.seeding import numpy_stream
+from perdure.tasks.pool import Pool
 from perdure.tasks.rows import Batch, Encoded
 from perdure.tasks.sequence import TaskView
 
@@ -22,7 +24,7 @@ class StepPlan:
     Each epoch uses every row once; its last rows make a smaller step.
     """
 
-    def __init__(self, rows: Encoded, step_size: int, seed: int) -> None:
+    def __init__(self, rows: Encoded | Pool, step_size: int, seed: int) -> None:
         self._count = len(rows)
         self._lengths = rows.lengths()
         self._step_size = step_size
@@ -47,12 +49,29 @@ class StepPlan:
         return [steps[i] for i in random.permutation(len(steps))]
 
 
-def step_batches(view: TaskView, indices: np.ndarray, accumulate: int, rank: int, ranks: int) -> Iterator[Batch]:
+@dataclass
+class Share:
+    """One of the parts into which a step's rows are divided, over ranks and accumulated batches."""
+
+    rows: np.ndarray  # never empty: where there are fewer rows than parts, a filler with no weight
+    examples: int
+    weight: float
+    part: int
+
+    @classmethod
+    def of(cls, pool: Pool, indices: np.ndarray, part: int, parts: int) -> "Share":
+        rows = np.array_split(indices, parts)[part]
+        weight = pool.terms(rows) * parts / pool.terms(indices)
+        return cls(rows if len(rows) else indices[:1], len(rows), weight, part)
+
+    def batch(self, pool: Pool) -> Any:
+        return replace(pool.batch(self.rows), examples=self.examples, weight=self.weight, part=self.part)
+
+
+def step_batches(pool: Pool, indices: np.ndarray, accumulate: int, rank: int, ranks: int) -> Iterator[Any]:
     """This rank's `accumulate` batches of a step."""
-    parts, terms = np.array_split(indices, accumulate * ranks), view.task.splits["train"].terms
-    for part, rows in list(enumerate(parts))[rank::ranks]:
-        batch = view.batch("train", rows if len(rows) else indices[:1])
-        yield replace(batch, examples=len(rows), weight=terms(rows) * len(parts) / terms(indices), part=part)
+    parts = accumulate * ranks
+    return (Share.of(pool, indices, part, parts).batch(pool) for part in range(rank, parts, ranks))
 
 
 def scoring_batches(view: TaskView, split: str, size: int, rank: int, ranks: int) -> Iterator[Batch]:

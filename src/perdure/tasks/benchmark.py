@@ -31,6 +31,7 @@ class Benchmark(ABC):
     order: Any = None  # a list of tasks, "shuffled", or the name of an order
     max_train_rows: int | None = None
     max_test_rows: int | None = None
+    max_validation_rows: int | None = None
     validation_fraction: float = 0.1
     seed: int = 0
     prompt: str | None = None
@@ -42,6 +43,7 @@ class Benchmark(ABC):
         check_range("benchmark.n_tasks", self.n_tasks, at_least=1)
         check_range("benchmark.max_train_rows", self.max_train_rows, at_least=1)
         check_range("benchmark.max_test_rows", self.max_test_rows, at_least=1)
+        check_range("benchmark.max_validation_rows", self.max_validation_rows, at_least=1)
         check_range("benchmark.validation_fraction", self.validation_fraction, above=0, below=1)
         if self.metric is not None:
             check_choice("benchmark.metric", self.metric, METRICS)
@@ -104,7 +106,7 @@ class Benchmark(ABC):
             prompt=self.prompt,
             train=limited(train, self.max_train_rows, "train"),
             test=limited(task.test, self.max_test_rows, "test"),
-            validation=limited(validation, self.max_test_rows, "validation"),
+            validation=limited(validation, self.max_validation_rows or self.max_test_rows, "validation"),
             fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
         )
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from perdure.errors import InputError
 from perdure.models.network import Network
 from perdure.tasks import prompts
-from perdure.tasks.objectives import IGNORED, CrossEntropy
+from perdure.tasks.objectives import IGNORED, CrossEntropy, Outputs
 from perdure.tasks.rows import Batch, Encoded, Rows
 from perdure.tasks.text_metrics import METRICS
 from perdure.tasks.texts import Ragged, RaggedBuilder, TextRows
@@ -140,11 +140,11 @@ class Generation(CrossEntropy):
             done += len(values)
             yield tokens, responses, truncated
 
-    def score(self, network: Network, batch: Batch, outputs: Tensor) -> tuple[Tensor | float, Tensor | int]:
+    def score(self, network: Network, batch: Batch, outputs: Outputs) -> tuple[Tensor | float, Tensor | int]:
         written = network.generate(batch.inputs, self.max_new_tokens)
         return sum(map(METRICS[self.scored_by], written, batch.references or ())), len(written)
 
-    def predict(self, network: Network, batch: Batch, outputs: Any, labels: Sequence[str]) -> list[dict[str, Any]]:
+    def predict(self, network: Network, batch: Batch, outputs: Outputs, labels: Sequence[str]) -> list[dict[str, Any]]:
         return [{"prediction": text} for text in network.generate(batch.inputs, self.max_new_tokens)]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +14,8 @@ from perdure.models.network import Network
 from perdure.tasks.rows import Batch, Encoded, Rows
 
 IGNORED = -100  # a target that is padding
+
+Outputs = Callable[[], Tensor]  # runs the network on a batch, which an objective that generates has no need of
 
 
 @dataclass
@@ -45,12 +47,16 @@ class Objective(ABC):
     def sample(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Targets drawn from the distribution that `outputs` describes, padded like `targets`."""
 
-    def score(self, network: Network, batch: Batch, outputs: Tensor) -> tuple[Tensor | float, Tensor | int]:
-        """A sum and a count, whose totals over a split give its score as their ratio. By default, the loss."""
-        return self.losses(outputs, batch.targets).double().sum(), self.terms(batch.targets)
+    @abstractmethod
+    def divergence(self, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        """[rows]: how far each row of `outputs` is from that of `teacher`, and 0 where they are equal."""
 
-    def predict(self, network: Network, batch: Batch, outputs: Any, labels: Sequence[str]) -> list[dict[str, Any]]:
-        """For each row, its `prediction` and whatever goes with it. `outputs()` runs the network on the batch."""
+    def score(self, network: Network, batch: Batch, outputs: Outputs) -> tuple[Tensor | float, Tensor | int]:
+        """A sum and a count, whose totals over a split give its score as their ratio. By default, the loss."""
+        return self.losses(outputs(), batch.targets).double().sum(), self.terms(batch.targets)
+
+    def predict(self, network: Network, batch: Batch, outputs: Outputs, labels: Sequence[str]) -> list[dict[str, Any]]:
+        """For each row, its `prediction` and whatever goes with it."""
         return [{"prediction": row} for row in outputs().tolist()]
 
     def chance_loss(self, outputs: int) -> float:
@@ -74,6 +80,14 @@ class CrossEntropy(Objective, ABC):
         drawn = (outputs - torch.empty_like(outputs).exponential_().log()).argmax(-1)
         return drawn.masked_fill(targets == IGNORED, IGNORED)
 
+    def divergence(self, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        """T²·KL(softmax(teacher/T) ‖ softmax(outputs/T)) (Hinton et al. 2015).
+
+        The teacher may lack the last columns, to which it then gives no probability.
+        """
+        ours, theirs = ((logits / temperature).log_softmax(-1) for logits in (outputs, teacher))
+        return temperature**2 * (theirs.exp() * (theirs - ours[:, : teacher.shape[1]])).sum(-1)
+
     def chance_loss(self, outputs: int) -> float:
         return math.log(outputs)
 
@@ -86,10 +100,10 @@ class Classification(CrossEntropy):
     def metric(self) -> str:
         return "accuracy"
 
-    def score(self, network: Network, batch: Batch, outputs: Tensor) -> tuple[Tensor | float, Tensor | int]:
-        return (outputs.argmax(-1) == batch.targets).sum(), len(outputs)
+    def score(self, network: Network, batch: Batch, outputs: Outputs) -> tuple[Tensor | float, Tensor | int]:
+        return (outputs().argmax(-1) == batch.targets).sum(), len(batch.targets)
 
-    def predict(self, network: Network, batch: Batch, outputs: Any, labels: Sequence[str]) -> list[dict[str, Any]]:
+    def predict(self, network: Network, batch: Batch, outputs: Outputs, labels: Sequence[str]) -> list[dict[str, Any]]:
         logits = outputs()
         best, probabilities = logits.argmax(-1).tolist(), logits.softmax(-1).amax(-1).tolist()
         return [{"prediction": labels[i], "probability": p} for i, p in zip(best, probabilities, strict=True)]
@@ -114,3 +128,11 @@ class Regression(Objective):
 
     def sample(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs + torch.randn_like(outputs)
+
+    def divergence(self, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        return self.losses(outputs, teacher)
+
+
+def real_rows(outputs: Tensor, targets: Tensor) -> Tensor:
+    """[terms, width]: a row for each example, or for each token of a response that is not padding."""
+    return outputs if outputs.dim() == 2 else outputs[targets != IGNORED]

@@ -60,9 +60,33 @@ class TaskView:
         return batch if self.columns is None else replace(batch, targets=self.columns[batch.targets])
 
     def outputs(self, network: Network, inputs: Mapping[str, Tensor]) -> Tensor:
-        outputs = network(inputs, self.heads)
+        return self.read(network, network.features(inputs))
+
+    def read(self, network: Network, features: Tensor) -> Tensor:
+        outputs = network.through_heads(features, self.heads)
         outputs = outputs if self.kept is None else outputs[:, self.kept]
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+
+@dataclass
+class Stage:
+    """What is trained in one go: one task, or several at once."""
+
+    tasks: range  # positions in the sequence
+    views: list[TaskView]  # of those tasks, as they are trained
+    seen: list[TaskView]  # of every task up to the last of them, as it is scored
+
+    @property
+    def name(self) -> str:
+        return self.views[0].task.name if len(self.views) == 1 else "all tasks"
+
+    @property
+    def earlier(self) -> list[TaskView]:
+        return self.seen[: self.tasks.start]
+
+
+def heads_of(views: Sequence[TaskView]) -> list[str]:
+    return list(dict.fromkeys(head for view in views for head in view.heads))
 
 
 def separate_labels(tasks: Sequence[TaskData], scenario: str, repeated: str | None) -> list[TaskData]:
@@ -116,6 +140,10 @@ class TaskSequence:
         return self.view_through(
             self.tasks[index], [self.tasks[index].name] if self.scenario == "task" else self.heads(begun)
         )
+
+    def stage(self, tasks: range) -> Stage:
+        seen = [view for index in range(tasks.stop) if (view := self.scoring_view(index, tasks.stop))]
+        return Stage(tasks, seen[tasks.start :] if len(tasks) > 1 else [self.training_view(tasks.start)], seen)
 
     def training_view(self, index: int) -> TaskView:
         view = self.scoring_view(index, index + 1)

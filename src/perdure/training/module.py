@@ -1,21 +1,24 @@
 """The one Lightning module, which serves every model and method, and the `train` config section."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from perdure.errors import check_range
 from perdure.fisher.signals import Likelihoods
 from perdure.models.network import Network
-from perdure.seeding import derive, reseed
+from perdure.seeding import derive, numpy_stream, reseed
 from perdure.tasks.batches import StepPlan, step_batches
+from perdure.tasks.pool import Mixture, Pool
 from perdure.tasks.rows import Batch
-from perdure.tasks.sequence import Task, TaskView
-from perdure.training import ranks
+from perdure.tasks.sequence import Stage, TaskView, heads_of
+from perdure.training import ranks, state
 from perdure.training.hardware import Hardware
 from perdure.training.protocol import Learner
 from perdure.training.schedules import Schedule
@@ -55,12 +58,15 @@ class Cursor:
 
 class TaskModule(Learner):
     network: Network
-    view: TaskView
+    stage: Stage
+    view: TaskView  # the stage's first, and nearly always its only one
+    features: Tensor | None = None  # the backbone's, of the batch under way, for the terms that are added to its loss
     optimizer: torch.optim.Optimizer
 
     def __init__(
         self,
         network: Network,
+        frozen_base: Collection[str],
         settings: Training,
         schedule: Schedule,
         lr: float,
@@ -69,6 +75,7 @@ class TaskModule(Learner):
     ) -> None:
         super().__init__()
         self.network = network
+        self._frozen_base = frozen_base
         self.settings = settings
         self.schedule = schedule
         self.base_lr = lr
@@ -76,20 +83,47 @@ class TaskModule(Learner):
         self.seed = seed
         self.cursor = Cursor()
 
-    def set_task(self, view: TaskView, cursor: Cursor) -> None:
-        self.view = view
-        self.task_name = view.task.name
+    def set_stage(self, stage: Stage, cursor: Cursor, all_heads: bool) -> None:
+        """With `all_heads`, those of earlier tasks train too."""
+        self.stage, self.view = stage, stage.views[0]
+        self.task_name = stage.name
         self.cursor = cursor
-        self.plan = self._plan(view.task)
-        self.budget = self.budget_for(view.task)
-        self.network.train_heads(view.heads)
+        self.pool = Pool(stage.views)
+        self.plan = StepPlan(self.pool, self.step_size, derive(self.seed, "batches", stage.name))
+        self.network.train_heads(heads_of(stage.seen if all_heads else stage.views))
+        self.budget = self.budget_for(stage)
+        # Heads that a batch may miss. DDP would wait for their gradients.
+        missed = all_heads or len(stage.views) > 1
+        self._spare = [p for p in self.network.heads.parameters() if p.requires_grad and missed]
 
-    def _plan(self, task: Task) -> StepPlan:
-        step_size = self.settings.batch_size * self.settings.accumulate
-        return StepPlan(task.splits["train"], step_size, derive(self.seed, "batches", task.name))
+    @property
+    def step_size(self) -> int:
+        return self.settings.batch_size * self.settings.accumulate
 
-    def budget_for(self, task: Task) -> int:
-        return self.settings.steps_per_task or self.settings.epochs * self._plan(task).steps_per_epoch
+    @property
+    def parts(self) -> int:
+        """How many batches make a step, over all ranks."""
+        return self.settings.accumulate * ranks.count()
+
+    def budget_for(self, stage: Stage) -> int:
+        if self.network.generative and not any(parameter.requires_grad for parameter in self.parameters()):
+            return 0
+        if self.settings.steps_per_task:
+            return self.settings.steps_per_task * len(stage.views)
+        return self.settings.epochs * math.ceil(len(Pool(stage.views)) / self.step_size)
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        return state.trained_weights(self.network, self._frozen_base)
+
+    def task_batches(self, max_rows: int | None = None) -> Iterator[Batch]:
+        rows = numpy_stream(self.seed, "pass", self.task_name).permutation(len(self.pool))[:max_rows]
+        if (lengths := self.pool.lengths()) is not None:
+            rows = rows[np.argsort(-lengths[rows], kind="stable")]
+        for start in range(0, len(rows), self.settings.batch_size):
+            indices = rows[start : start + self.settings.batch_size]
+            for batch in step_batches(self.pool, indices, 1, ranks.rank(), ranks.count()):
+                reseed(self.seed, "pass", self.task_name, start, batch.part)
+                yield batch.to(self.device)
 
     def train_dataloader(self) -> "_RemainingBatches":
         return _RemainingBatches(self, self.cursor.step)
@@ -114,10 +148,16 @@ class TaskModule(Learner):
         for group in self.optimizer.param_groups:
             group["lr"] = self.lr
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        objective = self.view.task.objective
-        losses = objective.losses(self.scorer.outputs(self.view, batch), batch.targets)
-        return self.total_loss(losses.sum() / objective.terms(batch.targets), batch.examples, batch.weight)
+    def training_step(self, batch: Batch | Mixture, batch_idx: int) -> Tensor:
+        if isinstance(batch, Mixture):
+            loss = self.scorer.mixed_loss(batch)
+        else:
+            objective, self.features = self.view.task.objective, self.scorer.features(batch.inputs)
+            losses = objective.losses(self.scorer.read(self.view, self.features), batch.targets)
+            loss = losses.sum() / objective.terms(batch.targets)
+        total = self.total_loss(loss, batch.examples, batch.weight)
+        self.features = None
+        return total + 0 * torch.stack([p.sum() for p in self._spare]).sum() if self._spare else total
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
@@ -147,4 +187,4 @@ class _RemainingBatches:
         module = self._module
         for step in self._steps:
             indices = module.plan.indices(step)
-            yield from step_batches(module.view, indices, module.settings.accumulate, ranks.rank(), ranks.count())
+            yield from step_batches(module.pool, indices, module.settings.accumulate, ranks.rank(), ranks.count())

@@ -20,7 +20,8 @@ class Optimizer(ABC):
         check_range("optimizer.weight_decay", self.weight_decay, at_least=0)
 
     @abstractmethod
-    def build(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer: ...
+    def build(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
+        """`parameters` is empty where nothing trains."""
 
 
 @dataclass
@@ -38,7 +39,7 @@ class AdamW(Optimizer):
 
     def build(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
         betas = (self.betas[0], self.betas[1])
-        return torch.optim.AdamW(parameters, self.lr, betas, self.eps, self.weight_decay, fused=True)
+        return torch.optim.AdamW([{"params": parameters}], self.lr, betas, self.eps, self.weight_decay, fused=True)
 
 
 @dataclass
@@ -50,4 +51,4 @@ class SGD(Optimizer):
         check_range("optimizer.momentum", self.momentum, at_least=0, below=1)
 
     def build(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
-        return torch.optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay)
+        return torch.optim.SGD([{"params": parameters}], self.lr, self.momentum, weight_decay=self.weight_decay)

@@ -1,6 +1,7 @@
 """All that a callback may know of the Lightning module that it serves."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,7 +20,7 @@ class StepReport:
 
     number: int = -1  # the trainer's `global_step` while the step is under way
     batches: list[tuple[Tensor, float, int]] = field(default_factory=list)  # mean task loss, weight, examples
-    terms: dict[str, Tensor] = field(default_factory=dict)
+    terms: dict[str, list[Tensor]] = field(default_factory=dict)  # each added term, for each batch
     verdict: Verdict | None = None  # set by the guard
 
     @property
@@ -32,6 +33,12 @@ class StepReport:
         own = [(float(loss) * weight, weight, examples) for loss, weight, examples in self.batches]
         summed, weight, examples = ranks.total([sum(column) for column in zip(*own, strict=True)])
         return summed / weight, int(examples)
+
+    @cached_property
+    def mean_terms(self) -> dict[str, float]:
+        """Each added term, averaged over the batches of all ranks. Every rank must ask."""
+        totals = ranks.total([sum(map(float, values)) / len(values) for values in self.terms.values()])
+        return {name: total / ranks.count() for name, total in zip(self.terms, totals, strict=True)}
 
 
 class Learner(LightningModule, ABC):
@@ -46,7 +53,7 @@ class Learner(LightningModule, ABC):
         super().__init__()
         self.task_name = ""
         self.step = StepReport()
-        self._terms: dict[str, Tensor] = {}
+        self._terms: dict[str, Tensor | Callable[[], Tensor]] = {}
 
     @abstractmethod
     def log_likelihoods(self, batch: Any, sampled: bool) -> Likelihoods:
@@ -56,17 +63,26 @@ class Learner(LightningModule, ABC):
         """False for a filler batch, which only keeps its rank in step with the others."""
         return True
 
-    def add_loss(self, name: str, term: Tensor) -> None:
-        """Add a named term to the loss of the coming batch. Call it from `on_train_batch_start`."""
+    def task_batches(self, max_rows: int | None = None) -> Iterator[Any]:
+        """This rank's share of one pass over the training rows of the task that has just been fitted."""
+        raise NotImplementedError(f"This method needs a pass over the task: give {type(self).__name__} task_batches.")
+
+    def add_loss(self, name: str, term: Tensor | Callable[[], Tensor]) -> None:
+        """Add a named term to the loss of the coming batch. Call it from `on_train_batch_start`.
+
+        A function is called after the batch's forward pass.
+        """
         self._terms[name] = term
 
     def total_loss(self, task_loss: Tensor, examples: int, weight: float = 1.0) -> Tensor:
         """The mean `task_loss` of a batch, times its `weight` in the step, plus the added terms."""
         if self.step.number != self.global_step:
             self.step = StepReport(self.global_step)
-        terms, self._terms = self._terms, {}
+        terms = {name: term() if callable(term) else term for name, term in self._terms.items()}
+        self._terms = {}
         self.step.batches.append((task_loss.detach(), weight, examples))
-        self.step.terms = {name: term.detach() for name, term in terms.items()}
+        for name, term in terms.items():
+            self.step.terms.setdefault(name, []).append(term.detach())
         return sum(terms.values(), start=task_loss * weight)
 
 

@@ -30,7 +30,7 @@ def largest(values: Sequence[float]) -> list[float]:
 
 
 def _reduce(values: Sequence[float], operation: str) -> list[float]:
-    if count() == 1:
+    if count() == 1 or not values:
         return list(values)
     tensor = torch.tensor(values, dtype=torch.float64, device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
@@ -39,7 +39,7 @@ def _reduce(values: Sequence[float], operation: str) -> list[float]:
 
 def total_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each tensor summed over the ranks, in one message."""
-    if count() == 1:
+    if count() == 1 or not tensors:
         return dict(tensors)
     flat = torch.cat([tensor.flatten() for tensor in tensors.values()])
     dist.all_reduce(flat)

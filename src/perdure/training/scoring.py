@@ -1,15 +1,21 @@
 """Scoring a network on a split. Training and `perdure evaluate` share it, and so agree."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from perdure.errors import RunError
+from perdure.errors import NotFinite
 from perdure.fisher.signals import evaluation_mode
 from perdure.models.network import Network
 from perdure.tasks.batches import scoring_batches
+from perdure.tasks.objectives import Objective, Outputs
+from perdure.tasks.pool import Mixture
 from perdure.tasks.rows import Batch
 from perdure.tasks.sequence import TaskView
 from perdure.training import ranks
@@ -29,17 +35,51 @@ class Scorer:
         return next(self.network.parameters()).device
 
     def outputs(self, view: TaskView, batch: Batch) -> Tensor:
+        return self.read(view, self.features(batch.inputs))
+
+    def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         with self.hardware.autocast(self.device):
-            return view.outputs(self.network, batch.inputs)
+            return self.network.features(inputs)
+
+    def read(self, view: TaskView, features: Tensor) -> Tensor:
+        with self.hardware.autocast(self.device):
+            return view.read(self.network, features)
+
+    def mixed_features(self, mixture: Mixture) -> list[Tensor]:
+        """For each piece. One pass serves them all, unless their responses would have to be padded too."""
+        inputs = [batch.inputs for _, batch in mixture.pieces]
+        if len(inputs) == 1 or self.network.generative or any(piece.keys() != inputs[0].keys() for piece in inputs):
+            return [self.features(piece) for piece in inputs]
+        joined = {}
+        for name in inputs[0]:
+            longest = max(piece[name].shape[-1] for piece in inputs)
+            fill = self.network.pad_id if name == "input_ids" else 0
+            joined[name] = torch.cat([F.pad(p[name], (0, longest - p[name].shape[-1]), value=fill) for p in inputs])
+        return list(self.features(joined).split([len(batch.targets) for _, batch in mixture.pieces]))
+
+    def mixed_loss(self, mixture: Mixture) -> Tensor:
+        """The mean over all terms of all pieces."""
+        sums, terms = [], []
+        for (view, batch), features in zip(mixture.pieces, self.mixed_features(mixture), strict=True):
+            sums.append(view.task.objective.losses(self.read(view, features), batch.targets).sum())
+            terms.append(view.task.objective.terms(batch.targets))
+        return torch.stack(sums).sum() / sum(terms)
 
     def loss(self, view: TaskView, split: str) -> float:
-        return self._means(view, split, scored=False)[0]
+        return self._mean(view, split, partial(Objective.score, view.task.objective, self.network))
 
     def score(self, view: TaskView, split: str) -> float:
         """Refuses outputs that are not numbers, whose argmax would pass for a prediction."""
-        loss, score = self._means(view, split, scored=True)
-        if not math.isfinite(loss):
-            raise RunError(
+
+        def checked(batch: Batch, outputs: Outputs) -> tuple[Tensor | float, Tensor | int]:
+            try:
+                return view.task.objective.score(self.network, batch, lambda: _finite(outputs()))
+            except NotFinite:
+                return math.nan, 1  # rather than raise now, while other ranks wait for the sum
+
+        score = self._mean(view, split, checked)
+        if not math.isfinite(score):
+            raise NotFinite(
                 f"The model's outputs on the {split} rows of '{view.task.name}' are not finite, so it has no "
                 "score. Training has diverged: lower optimizer.lr, and keep the guard on."
             )
@@ -53,15 +93,18 @@ class Scorer:
             return self.outputs(view, batch.to(self.device))
 
     @torch.no_grad()
-    def _means(self, view: TaskView, split: str, scored: bool) -> tuple[float, float]:
-        objective, sums = view.task.objective, [0.0] * 4
-        with evaluation_mode(self.network):
+    def _mean(self, view: TaskView, split: str, measure: Callable[[Batch, Outputs], tuple[Any, Any]]) -> float:
+        sums = [0.0, 0.0]
+        with evaluation_mode(self.network), self.hardware.autocast(self.device):
             for batch in scoring_batches(view, split, self.batch_size, ranks.rank(), ranks.count()):
                 batch = batch.to(self.device)
-                outputs = self.outputs(view, batch)
-                loss = objective.losses(outputs, batch.targets).double().sum(), objective.terms(batch.targets)
-                with self.hardware.autocast(self.device):
-                    score = objective.score(self.network, batch, outputs) if scored else (0, 1)
-                sums = [total + float(value) for total, value in zip(sums, (*loss, *score), strict=True)]
-        sums = ranks.total(sums)
-        return sums[0] / sums[1], sums[2] / sums[3]
+                values = measure(batch, partial(view.outputs, self.network, batch.inputs))
+                sums = [total + float(value) for total, value in zip(sums, values, strict=True)]
+        summed, count = ranks.total(sums)
+        return summed / count
+
+
+def _finite(outputs: Tensor) -> Tensor:
+    if not outputs.amax(-1).isfinite().all():
+        raise NotFinite
+    return outputs

@@ -1,12 +1,14 @@
 """Weights and optimiser moments by parameter name, so that they survive growth and a change of process."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from perdure.errors import InputError
+from perdure.lora import lora_layers
 
 Moments = dict[str, dict[str, Any]]
 
@@ -32,6 +34,31 @@ def load_weights(live: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> No
             )
     for name, tensor in live.items():
         tensor.copy_(stored[name])
+
+
+def fit_adapters(network: nn.Module, stored: Mapping[str, Tensor], grown: bool = True) -> None:
+    """Give each LoRA layer its kept ranks in `stored`, and if `grown` its rank there, ready for `load_weights`."""
+    for path, layer in lora_layers(network).items():
+        if f"{path}.lora_A" in stored:
+            layer.renew(len(stored[f"{path}.lora_A"]) if grown else layer.rank, len(stored.get(f"{path}.kept_A", ())))
+
+
+@contextmanager
+def borrowed_weights(network: nn.Module, stored: Mapping[str, Tensor]) -> Iterator[None]:
+    """Compute with `stored`, without gradients, and then have the very same tensors back.
+
+    The parameters stay the objects that the optimiser and DDP know, even where their shapes differ meanwhile.
+    """
+    live = network.state_dict(keep_vars=True)
+    own = {name: live[name].data for name in stored}
+    try:
+        for name, tensor in stored.items():
+            live[name].data = tensor.to(own[name].device)
+        with torch.no_grad():
+            yield
+    finally:
+        for name, tensor in own.items():
+            live[name].data = tensor
 
 
 def moments(network: nn.Module, optimizer: torch.optim.Optimizer) -> Moments:

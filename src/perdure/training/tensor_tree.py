@@ -37,6 +37,12 @@ def snapshot(tree: Any) -> Any:
     return map_tensors(tree, lambda tensor: tensor.detach().to("cpu", copy=True).contiguous())
 
 
+def size_in_bytes(tree: Any) -> int:
+    sizes: list[int] = []
+    map_tensors(tree, lambda tensor: sizes.append(tensor.nbytes))
+    return sum(sizes)
+
+
 def flat_bytes(tensors: Mapping[str, Tensor]) -> bytes:
     """An ordinary safetensors file of named tensors."""
     return safetensors.torch.save(snapshot(tensors), {"format": "pt"})

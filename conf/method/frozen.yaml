@@ -1,0 +1,2 @@
+# A reference: only the heads train.
+_target_: perdure.methods.frozen.Frozen

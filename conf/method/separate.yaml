@@ -1,0 +1,2 @@
+# A reference: an adapter for each task, so nothing is forgotten and nothing is shared.
+_target_: perdure.methods.separate.Separate

@@ -1,0 +1,46 @@
+"""The `evaluation` config section, and scoring the tasks: after each one, and at intervals within it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning.pytorch import Trainer
+
+from perdure.errors import check_range
+from perdure.methods.base import Method
+from perdure.results.metrics import Score
+from perdure.tasks.sequence import TaskView
+from perdure.training.module import TaskModule
+from perdure.training.protocol import Learner, LearnerCallback
+
+
+@dataclass
+class Evaluation:
+    every_n_steps: int | None = None
+    future_tasks: bool = True
+
+    def __post_init__(self) -> None:
+        check_range("evaluation.every_n_steps", self.every_n_steps, at_least=1)
+
+
+def score(module: TaskModule, method: Method, view: TaskView | None) -> tuple[Score, Score]:
+    """On the test rows and on the validation rows. None for a task that the model has no way to answer yet."""
+    if view is not None:
+        with method.serving(module, view.task.name) as able:
+            if able:
+                return module.scorer.score(view, "test"), module.scorer.score(view, "validation")
+    return None, None
+
+
+class Checkups(LearnerCallback):
+    """Calls `look` every N steps of a task that has earlier ones.
+
+    Old tasks often dip right after a switch and then recover (De Lange et al. 2023), which the matrix never shows.
+    """
+
+    def __init__(self, every_n_steps: int | None, look: Callable[[], None]) -> None:
+        self._every, self._look = every_n_steps, look
+
+    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
+        assert isinstance(learner, TaskModule)
+        if self._every and learner.stage.earlier and learner.cursor.step % self._every == 0:
+            self._look()

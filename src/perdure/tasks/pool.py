@@ -1,0 +1,54 @@
+"""The training rows of one task or of several, numbered end to end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from perdure.tasks.rows import Batch
+from perdure.tasks.sequence import TaskView
+
+
+@dataclass
+class Mixture:
+    """A batch whose rows come from several tasks: a piece for each. The other fields are as in `Batch`."""
+
+    pieces: list[tuple[TaskView, Batch]]
+    examples: int
+    weight: float = 1.0
+    part: int = 0
+
+    def to(self, device: torch.device) -> "Mixture":
+        return replace(self, pieces=[(view, batch.to(device)) for view, batch in self.pieces])
+
+
+class Pool:
+    """A row keeps its number when further tasks are added."""
+
+    def __init__(self, views: Sequence[TaskView]) -> None:
+        self.views = views
+        self._rows = [view.task.splits["train"] for view in views]
+        self.starts = np.cumsum([0, *map(len, self._rows)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def lengths(self) -> np.ndarray | None:
+        lengths = [known for rows in self._rows if (known := rows.lengths()) is not None]
+        return np.concatenate(lengths) if lengths else None
+
+    def terms(self, indices: np.ndarray) -> int:
+        return sum(self._rows[task].terms(rows) for task, rows in self._by_task(indices))
+
+    def mixture(self, indices: np.ndarray) -> Mixture:
+        """Its pieces are in task order, so sorted `indices` keep their order."""
+        pieces = [(self.views[task], self.views[task].batch("train", rows)) for task, rows in self._by_task(indices)]
+        return Mixture(pieces, len(indices))
+
+    def batch(self, indices: np.ndarray) -> Batch | Mixture:
+        return self.views[0].batch("train", indices) if len(self.views) == 1 else self.mixture(indices)
+
+    def _by_task(self, indices: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        owners = np.searchsorted(self.starts, indices, side="right") - 1
+        return [(task, indices[owners == task] - self.starts[task]) for task in np.unique(owners)]
