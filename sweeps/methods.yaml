@@ -1,7 +1,7 @@
 # @package _global_
-# Each method, five seeds each.
+# Each method that serves all tasks with one model, five seeds each.
 hydra:
   sweeper:
     params:
-      method: finetune,ewc_pp
+      method: finetune,ewc_pp,online_ewc,ewc,si,lwf,replay,der_pp,olora,frozen,joint
       seed: 0,1,2,3,4

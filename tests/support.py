@@ -3,14 +3,18 @@
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
+import perdure
 from perdure import cli
+from perdure.experiment.loop import TaskLoop
 from perdure.training import tensor_tree
 
 CONF = str(Path(__file__).parent / "conf")
@@ -41,6 +45,8 @@ def assert_close(actual, expected, tolerance=0.0):
         assert actual.keys() == expected.keys()
         for key in expected:
             assert_close(actual[key], expected[key], tolerance)
+    elif isinstance(expected, list):
+        assert_close(dict(enumerate(actual)), dict(enumerate(expected)), tolerance)
     elif isinstance(expected, torch.Tensor):
         torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
     else:
@@ -49,7 +55,7 @@ def assert_close(actual, expected, tolerance=0.0):
 
 def assert_same_run(folder, reference):
     """The same weights, moments, method state, scores, log and adapters, to the bit."""
-    for key in ("weights", "moments", "method"):
+    for key in ("weights", "moments", "method", "replay"):
         assert_close(checkpoint(folder)[key], checkpoint(reference)[key])
     for key in ("status", "matrix", "validation", "untrained", "steps", "growth"):
         assert result(folder)[key] == result(reference)[key]
@@ -59,6 +65,19 @@ def assert_same_run(folder, reference):
         for run in (folder, reference)
     )
     assert ours == theirs
+
+
+def interrupt(overrides, step):
+    """Make a run that is told to stop after this many steps."""
+
+    def stop(loop, trainer, after_step=TaskLoop._after_step):
+        if loop.recorder.record.step == step:
+            signal.raise_signal(signal.SIGTERM)
+        after_step(loop, trainer)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(perdure.Interrupted):
+        patch.setattr(TaskLoop, "_after_step", stop)
+        perdure.run(overrides)
 
 
 def wait_for(condition, seconds=180):

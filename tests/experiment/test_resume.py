@@ -13,9 +13,8 @@ from transformers import AutoModel
 
 import perdure
 from faults import arrange_death
-from perdure.experiment.loop import TaskLoop
 from perdure.results import files, folder
-from support import CONF, GROWING, QUICK, Command, assert_same_run, checkpoint, events, result, wait_for
+from support import CONF, GROWING, QUICK, Command, assert_same_run, checkpoint, events, interrupt, result, wait_for
 
 DIGITS = [*QUICK, *GROWING, "method.every=3", "checkpoint.every_n_steps=3"]
 
@@ -45,15 +44,7 @@ def test_twenty_kills_at_random_moments_change_nothing(model, on_text):
 def interrupted():
     """A run that was stopped in its second task, with an uninterrupted `reference` beside it."""
     perdure.run([*DIGITS, "out=reference"])
-
-    def stop(loop, trainer, after_step=TaskLoop._after_step):
-        if loop.recorder.record.step == 56:
-            signal.raise_signal(signal.SIGTERM)
-        after_step(loop, trainer)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(perdure.Interrupted):
-        patch.setattr(TaskLoop, "_after_step", stop)
-        perdure.run([*DIGITS, "out=run"])
+    interrupt([*DIGITS, "out=run"], step=56)
     return Path("run")
 
 

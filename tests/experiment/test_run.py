@@ -141,7 +141,9 @@ def test_a_pretrained_model_trains_with_its_dropout_on(on_text):
 def test_bf16_learns_with_float32_adapters(on_text, precision):
     exact, rounded = (perdure.run([*on_text, "train.epochs=4", f"trainer.precision={p}"]) for p in (32, precision))
     stored = checkpoint(rounded["folder"])
-    assert {t.dtype for t in [*stored["weights"].values(), *stored["method"]["fisher"].values()]} == {torch.float32}
+    assert {t.dtype for t in [*stored["weights"].values(), *stored["method"]["terms"][0]["fisher"].values()]} == {
+        torch.float32
+    }
     first, first_exact = (events(run["folder"], "step")[0]["loss"] for run in (rounded, exact))
     assert first != first_exact
     assert rounded["metrics"]["learning"] > 0.8

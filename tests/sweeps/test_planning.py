@@ -42,13 +42,62 @@ def test_the_command_line_beats_a_named_sweep():
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    {"demo": 4, "methods": 10, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
+    {"demo": 4, "methods": 55, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
 )
 def test_every_shipped_sweep_plans_valid_jobs(name, count):
-    assert len(shipped.options("sweep")) == 6
+    assert len(shipped.options("sweep")) == 7
     configs = [parse(job.settings) for job in plan(f"sweep={name}")]
     assert len(configs) == count
     assert {config.adapter.alpha / config.adapter.rank for config in configs} == {2}
+
+
+def test_the_split_mnist_sweep_is_the_published_protocol_with_a_strength_for_each_cell():
+    configs = [parse(job.settings) for job in plan("sweep=reproduce_split_mnist")]
+    cells = {(c.choices["method"], c.benchmark.scenario, c.seed) for c in configs}
+    assert len(configs) == len(cells) == 7 * 3 * 5
+    assert {(c.choices["guard"], c.choices["growth"], c.choices["adapter"]) for c in configs} == {("none",) * 3}
+    assert {c.replay.size for c in configs if c.choices["method"] == "replay"} == {1100}
+    assert len({c.method.strength for c in configs if c.choices["method"] == "si"}) > 1
+
+
+CASES = """# @package _global_
+hydra:
+  sweeper:
+    params: {seed: "0,1"}
+    cases:
+      - {method: "si,lwf", method.strength: 3}
+      - {method: frozen, optimizer.lr: "0.1,0.2"}
+"""
+
+
+@pytest.mark.parametrize(
+    ("overrides", "labels"),
+    [
+        (
+            "seed=0",
+            "method.strength=3 method=si|method.strength=3 method=lwf|"
+            "method=frozen optimizer.lr=0.1|method=frozen optimizer.lr=0.2",
+        ),
+        ("method=lwf", "method=lwf method.strength=3 seed=0|method=lwf method.strength=3 seed=1"),
+        (
+            "method=si,frozen seed=0 optimizer.lr=1 method.strength=2",
+            "method=si method.strength=2|method=frozen optimizer.lr=1",
+        ),
+    ],
+)
+def test_cases_are_grids_side_by_side_from_which_the_command_line_picks(overrides, labels):
+    Path("conf/sweep").mkdir(parents=True)
+    Path("conf/sweep/mine.yaml").write_text(CASES)
+    assert [job.label for job in plan("sweep=mine", *overrides.split(), config_dir="conf")] == labels.split("|")
+    with pytest.raises(InputError, match="rules out every one"):
+        plan("sweep=mine", "method=joint", config_dir="conf")
+
+
+@pytest.mark.parametrize("name", [path.stem for path in (shipped.ROOT / "results/conf/sweep").glob("*.yaml")])
+def test_the_sweeps_behind_the_results_still_plan(name):
+    assert [
+        parse(job.settings) for job in plan(f"sweep={name}", "seed=0", config_dir=str(shipped.ROOT / "results/conf"))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +105,7 @@ def test_every_shipped_sweep_plans_valid_jobs(name, count):
     [
         ("method=finetune,ewc_pp method.strenght=1,2", "Did you mean 'method.strength'"),
         ("method=finetune method.strength=1,2", "with method=finetune"),
-        ("method=finetune,ewc", "Did you mean 'ewc_pp'"),
+        ("method=finetune,ewcpp", "Did you mean 'ewc_pp'"),
         ("out=a,b", "belongs to the whole sweep"),
         ("hydra.launcher.device=1", "Did you mean 'hydra.launcher.devices'"),
         ("optimizer.lr=interval(0,1)", "hydra/sweeper=tpe"),

@@ -5,6 +5,7 @@ import torch
 from perdure.tasks.batches import StepPlan, scoring_batches, step_batches
 from perdure.tasks.digits import PermutedDigits
 from perdure.tasks.objectives import Classification
+from perdure.tasks.pool import Pool
 from perdure.tasks.rows import NumberRows
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
 from perdure.tasks.texts import Ragged, TokenRows
@@ -40,7 +41,7 @@ def test_rows_are_padded_on_the_right_and_masked():
 @pytest.mark.parametrize("count", [1, 5, 6, 13])
 def test_the_parts_of_a_step_average_to_its_mean(count):
     rows, indices = view(token_rows([1] * 20)), np.arange(3, 3 + count)
-    parts = [batch for rank in range(3) for batch in step_batches(rows, indices, 2, rank, 3)]
+    parts = [batch for rank in range(3) for batch in step_batches(Pool([rows]), indices, 2, rank, 3)]
     assert sorted(batch.part for batch in parts) == list(range(6))
     assert sum(batch.examples for batch in parts) == count
     assert np.mean([b.weight * b.targets.double().mean() for b in parts]) == pytest.approx(indices.mean())

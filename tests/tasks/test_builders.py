@@ -163,7 +163,7 @@ def test_class_incremental_heads_grow_and_the_method_covers_the_old_ones():
         assert (before.labels(), after.labels()) == (["0", "1"], ["0", "1", "2", "3"])
         moved[strength] = (after.network.heads[0].weight - before.network.heads[0].weight).norm()
     assert moved[1e6] < moved[0] / 2
-    assert {"heads.0.weight/diagonal", "heads.1.bias/diagonal"} < checkpoint(run)["method"]["fisher"].keys()
+    assert {"heads.0.weight/diagonal", "heads.1.bias/diagonal"} < checkpoint(run)["method"]["terms"][0]["fisher"].keys()
 
 
 @pytest.mark.parametrize("settings", [["model.pooling=mean"], ["model.pooling=native", "model.image_size=12"]])

@@ -25,6 +25,7 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
     for task in tasks:
         if task.name not in data or data[task.name].fingerprint != result["environment"]["data"][task.name]:
             raise InputError(f"The data of task '{task.name}' has changed since the run, so scores would not compare.")
+        model.serve(task.name)
         view = _view(model, task.with_rows(data[task.name], model.network, _SPLITS))
         for split, row in scores.items():
             row.append(None if view is None else model.scorer.score(view, split))

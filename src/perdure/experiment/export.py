@@ -14,6 +14,7 @@ from perdure.experiment import trained
 from perdure.experiment.adapter_folder import ABOUT_FILE, BACKBONE_FILE, HEADS_FILE, About
 from perdure.experiment.config import RunConfig
 from perdure.lora import lora_layers
+from perdure.lora.inject import remove
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE
 from perdure.lora.peft_reader import read_adapter, read_tensors
 from perdure.models.hf import quiet_transformers
@@ -30,6 +31,12 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
     """`out` appears whole or not at all."""
     check_unused(out)
     about = About.read(trained.adapter_after(folder, after))
+    if about.content["adapter_per_task"] and len(about.sequence.tasks) > 1:
+        names = [known.name for known in about.sequence.tasks]
+        if (task or after) not in names:
+            raise InputError(f"Each task has its own adapter, so name one with --task: {', '.join(names)}.")
+        task = after = task or after
+        about = About.read(trained.adapter_after(folder, after))
     if not merged and (about.folder / BACKBONE_FILE).exists():
         raise InputError("This run trained all weights, so it has no adapter. Add --merged.")
     if not merged and about.content["beyond_peft"]:
@@ -126,7 +133,7 @@ def _write_merged(place: Path, network: Network, about: About, heads: list[str])
         if owners.count(id(layer.base.weight)) > 1:
             raise InputError(f"{path} shares its weight with another layer, which merging would change too.")
         layer.merge()
-        network.backbone.set_submodule(path, layer.base)
+    remove(network.backbone)
     if not isinstance(network, HubNetwork):
         (place / "model.safetensors").write_bytes(flat_bytes(network.backbone.state_dict()))
         return

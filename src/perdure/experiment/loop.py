@@ -279,6 +279,7 @@ class TaskLoop:
         # Without growth another rank is a mismatch, which loading will name.
         state.fit_adapters(self.network, stored["weights"], grown=bool(self.recorder.record.growth))
         self._add_heads(begun=self.index)
+        self.rehearsal.load_state_dict(stored["replay"])  # before the stage, whose priorities come from its seed
         if self.phase != "waiting":
             self._set_stage(Cursor(**stored["cursor"]))
         self._load_learning(stored)

@@ -94,7 +94,8 @@ class Recorder(ValidationListener):
     def finish_stage(self, test: list[Score], validation: list[Score]) -> None:
         record, tasks = self.record, self._module.stage.tasks
         for scores, row in ((record.test, test), (record.validation, validation)):
-            scores.matrix += [[None] * len(row) for _ in range(len(scores.matrix), tasks[-1])] + [row]
+            scores.matrix += [[None] * len(row) for _ in range(len(scores.matrix), tasks[-1])]
+            scores.matrix.append(row)
         if self._config.evaluation.every_n_steps:
             record.note_worst(test[: tasks.stop], validation[: tasks.stop])
         self.event("scores", test=test, validation=validation)

@@ -17,6 +17,7 @@ from perdure.experiment import base
 from perdure.experiment.adapter_folder import ABOUT_FILE, BACKBONE_FILE, About
 from perdure.experiment.config import RunConfig
 from perdure.fisher.signals import evaluation_mode
+from perdure.lora.inject import remove
 from perdure.lora.peft_reader import attach, read_adapter, read_tensors
 from perdure.models.network import Network
 from perdure.results.folder import RunFolder, resume_command
@@ -35,8 +36,10 @@ _ROWS_AT_A_TIME = 4096
 class TrainedModel(nn.Module):
     """What `perdure.load` returns. `backbone` is the adapted model itself, and `tokenizer` its tokenizer."""
 
-    def __init__(self, network: Network, about: About, config: RunConfig) -> None:
+    def __init__(self, network: Network, about: About, config: RunConfig, adapters: Mapping[str, Path]) -> None:
+        """`adapters` holds the folder of each task, if each has its own."""
         super().__init__()
+        self._config, self._adapters, self._serving = config, adapters, about.folder
         self.network = network
         self.about = about
         self.scorer = Scorer(network, config.trainer, config.train.eval_batch_size)
@@ -64,6 +67,7 @@ class TrainedModel(nn.Module):
         For a model that answers in words, the logits of the next token at every position.
         """
         if self.network.generative:
+            self.serve(task)
             return self.backbone(**inputs).logits
         return self.view(task).outputs(self.network, inputs if x is None else {"x": x})
 
@@ -77,6 +81,7 @@ class TrainedModel(nn.Module):
         """Like `predict`, but lazily, and each with its `probability` where there is one."""
         view, source, truncated = self.view(task), iter(rows), 0
         while chunk := list(islice(source, _ROWS_AT_A_TIME)):
+            self.serve(task)  # another call may have come between two chunks
             encoded = view.task.objective.encode(new_rows(view.task, chunk, self.about.shape), self.network)
             truncated += encoded.truncated_rows()
             size = self.scorer.batch_size
@@ -97,10 +102,25 @@ class TrainedModel(nn.Module):
         if task is not None:
             if task not in usable:
                 raise InputError(f"This model has not learned a task '{task}'. {suggest(task, usable)}")
+            self.serve(task)
             return usable[task]
+        self.serve(None)
         if len({repr(_manner(view)) for view in usable.values()}) > 1:
             raise InputError(f"This model treats its tasks differently, so name one with --task: {', '.join(usable)}.")
         return max(usable.values(), key=lambda view: getattr(view.task.objective, "max_new_tokens", 0))
+
+    def serve(self, task: str | None) -> None:
+        """Put this task's weights in place, if each task has its own."""
+        if len(self._adapters) < 2:
+            return
+        if task is None or task not in self._adapters:
+            raise InputError(f"Each task has its own adapter, so name one with --task: {', '.join(self._adapters)}.")
+        if self._serving != self._adapters[task]:
+            with borrowed_generators():
+                _put_weights(self.network, self._adapters[task], self._config)
+                About.read(self._adapters[task]).load_heads(self.network)
+            self._serving = self._adapters[task]
+            self.eval()
 
 
 def _for_new_rows(task: Task) -> Task:
@@ -119,14 +139,15 @@ def _manner(view: TaskView) -> Any:
 def adapter_after(folder: RunFolder, task: str | None) -> Path:
     """The adapter saved after `task`; unnamed, after the last task of a finished run."""
     result = folder.read_result() or {}
-    done = result.get("tasks", [])[: len(result.get("matrix", []))]
+    rows = enumerate(zip(result.get("tasks", []), result.get("matrix", []), strict=False))
+    done = {name: index for index, (name, row) in rows if row[index] is not None}
     if task is None and result.get("status") != "finished":
         earlier = f", or name a task that it has learned with --after: {', '.join(done)}" if done else ""
         raise InputError(f"{folder.path} has not finished. Finish it with `{resume_command(folder.path)}`{earlier}.")
     if task is not None and task not in done:
-        raise InputError(f"{folder.path} has not learned a task '{task}'. {suggest(task, done)}")
-    name = done[-1] if task is None else task
-    return folder.adapter(done.index(name), name)
+        raise InputError(f"{folder.path} has no adapter from after a task '{task}'. {suggest(task, done)}")
+    name = list(done)[-1] if task is None else task
+    return folder.adapter(done[name], name)
 
 
 def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter: Path | None = None) -> TrainedModel:
@@ -141,12 +162,23 @@ def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter
             about = About.read(adapter)
             if about.content["base"] != found:
                 raise InputError(f"{adapter} was trained on another base model than {folder.path}.")
-        if (weights / BACKBONE_FILE).exists():
-            load_weights(network.backbone.state_dict(), read_tensors(weights / BACKBONE_FILE))
-        else:
-            unplaced = attach(network.backbone, read_adapter(weights, getattr(config.adapter, "alpha", None)))
-            if unplaced and about is own:
-                log.warning("%s also holds %s, which is not used: the heads are the run's own.", weights, unplaced[0])
-            base.lower_precision(network, config.trainer.precision)
+        unplaced = _put_weights(network, weights, config)
+        if unplaced and about is own:
+            log.warning("%s also holds %s, which is not used: the heads are the run's own.", weights, unplaced[0])
         about.load_heads(network)
-    return TrainedModel(network, about, config)
+    separate = own.sequence.tasks if own.content["adapter_per_task"] and adapter is None else []
+    return TrainedModel(
+        network, about, config, {task.name: folder.adapter(i, task.name) for i, task in enumerate(separate)}
+    )
+
+
+def _put_weights(network: Network, place: Path, config: RunConfig) -> list[str]:
+    """Returns the names of an adapter's tensors for which the model has no place."""
+    if (place / BACKBONE_FILE).exists():
+        load_weights(network.backbone.state_dict(), read_tensors(place / BACKBONE_FILE))
+        return []
+    adapter = read_adapter(place, getattr(config.adapter, "alpha", None))
+    remove(network.backbone)
+    unplaced = attach(network.backbone, adapter)
+    base.lower_precision(network, config.trainer.precision)
+    return unplaced

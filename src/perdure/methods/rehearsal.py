@@ -1,7 +1,7 @@
 """The `replay` config section: a buffer of earlier rows, rehearsed at every step beside any method."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,13 +39,15 @@ class Rehearsal(LearnerCallback):
     def __init__(self, settings: ReplaySettings, weight: float = 1.0, fills_itself: bool = True) -> None:
         self.settings, self.weight, self._fills_itself = settings, weight, fills_itself
         self.buffer = Reservoir(settings.size)
+        self._seed: int | None = None  # of the rows' priorities, which must outlast a new seed under `init_from`
 
     def set_stage(self, learner: TaskModule) -> None:
         if not self.settings.size:
             return
         self.pool = Pool(learner.stage.seen)
         self.first_row = self.pool.starts[learner.stage.tasks.start]  # of the task under way
-        streams = (numpy_stream(learner.seed, "reservoir", view.task.name) for view in self.pool.views)
+        self._seed = learner.seed if self._seed is None else self._seed
+        streams = (numpy_stream(self._seed, "reservoir", view.task.name) for view in self.pool.views)
         self._priorities = np.concatenate(
             [s.random(n) for s, n in zip(streams, np.diff(self.pool.starts), strict=True)]
         )
@@ -72,10 +74,12 @@ class Rehearsal(LearnerCallback):
             self.buffer = self.offered(np.arange(self.first_row, len(self.pool)))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": torch.from_numpy(self.buffer.rows)} if len(self.buffer) else {}
+        return {"rows": torch.from_numpy(self.buffer.rows), "seed": self._seed} if len(self.buffer) else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.buffer = Reservoir(self.settings.size, *(rows.numpy() for rows in state_dict.values()))
+        self.buffer = Reservoir(self.settings.size)
+        if state_dict:
+            self.buffer, self._seed = replace(self.buffer, rows=state_dict["rows"].numpy()), state_dict["seed"]
 
 
 def _classes(views: Sequence[TaskView]) -> np.ndarray:

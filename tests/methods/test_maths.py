@@ -1,0 +1,191 @@
+"""Each method's whole run against a naive version, weight for weight."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn import functional as F
+
+from naive import ROWS, SCENARIOS, STEPS, Naive
+from perdure.seeding import reseed
+from support import checkpoint, events
+
+# Loops call their closures at once.
+# ruff: noqa: B023
+
+
+def quadratic_form(naive, task, space):
+    """A function of two sets of weights, from one backward pass for each example. And the Kronecker factors."""
+    squares, x_rows, g_rows = [], {}, {}
+    for row in range(ROWS):
+        w, signals = naive.live(), {}
+        loss = naive.loss(w, task, rows=slice(row, row + 1), signals=signals)
+        for layer, (x, y) in signals.items():
+            x_rows.setdefault(layer, []).append(x.detach()[0])
+            g_rows.setdefault(layer, []).append(torch.autograd.grad(loss, y, retain_graph=True)[0][0])
+        squares.append(torch.autograd.grad(loss, list(w.values())))
+    mean_squares = {
+        name: torch.stack(g).square().mean(0) for name, g in zip(w, zip(*squares, strict=True), strict=True)
+    }
+    if space == "factors":
+        return {name: mean_squares[name] for name in naive.trained}
+    if space == "product":
+        return {layer: mean_squares[f"{layer}.base.weight"] for layer in naive.layers}
+    second_moment = lambda rows: torch.stack(rows).T @ torch.stack(rows) / ROWS  # noqa: E731
+    return {layer: (second_moment(g_rows[layer]), second_moment(x_rows[layer])) for layer in naive.layers}
+
+
+def distance(naive, fisher, w, anchor):
+    total = 0
+    for name, f in fisher.items():
+        change = w[name] - anchor[name] if name in w else naive.update(w, name) - naive.update(anchor, name)
+        total += torch.trace(f[0] @ change @ f[1] @ change.T) if isinstance(f, tuple) else (f * change**2).sum()
+    return total
+
+
+@pytest.mark.parametrize("method", ["ewc", "online_ewc"])
+@pytest.mark.parametrize("space", ["kronecker", "product", "factors", "adapter=none"])
+def test_ewc(method, space):
+    chosen = space if "=" in space else f"method.space={space}"
+    strength = 3 if "=" in space else 60
+    online = ["method.gamma=0.5"] if method == "online_ewc" else []
+    naive = Naive(
+        f"method={method}",
+        chosen,
+        f"method.strength={strength}",
+        "method.labels=observed",
+        "method.directions=64",
+        *online,
+    )
+    terms = []
+    for task in range(3):
+        naive.fit(
+            lambda w: naive.loss(w, task) + strength / 2 * sum(distance(naive, f, w, anchor) for f, anchor in terms)
+        )
+        fisher = quadratic_form(naive, task, "factors" if "=" in space else space)
+        for name, old in terms.pop()[0].items() if online and terms else ():
+            if space == "kronecker":  # only the second task's fold is ever used, so the first weighs 1
+                fisher[name] = 0.5 * old[0] + fisher[name][0], (0.5 * old[1] + fisher[name][1]) / 1.5
+            else:
+                fisher[name] = 0.5 * old + fisher[name]
+        terms.append((fisher, naive.w))
+    naive.check()
+    assert events(naive.run["folder"], "step")[-1]["penalty"] > 5e-4  # so the weights show it
+
+
+@pytest.mark.parametrize(("adapter", "scenario"), [("lora", "domain"), ("none", "class")])
+def test_si(adapter, scenario):
+    naive = Naive("method=si", f"adapter={adapter}", "method.strength=5", "method.damping=0.01", scenario=scenario)
+    omega, anchor = dict.fromkeys(naive.trained, 0), naive.w
+    for task in range(3):
+        path = dict.fromkeys(naive.trained, 0)
+        for _ in range(STEPS):
+            before, gradient = naive.w, naive.gradient(lambda w: naive.loss(w, task))
+            naive.step(lambda w: naive.loss(w, task) + 5 / 2 * distance(naive, omega, w, anchor))
+            path = {name: path[name] - gradient[name] * (naive.w[name] - before[name]) for name in path}
+        omega = {n: omega[n] + path[n].clamp_min(0) / ((naive.w[n] - anchor[n]) ** 2 + 0.01) for n in omega}
+        anchor = naive.w
+    naive.check()
+
+
+@pytest.mark.parametrize(("scenario", "softmax"), [*((s, "old") for s in SCENARIOS), ("class", "seen")])
+def test_lwf(scenario, softmax):
+    naive = Naive(
+        "method=lwf", "method.strength=0.7", "method.temperature=3", f"method.softmax={softmax}", scenario=scenario
+    )
+    for task, (x, _) in enumerate(naive.data):
+        teacher = naive.w
+
+        def distillation(w, earlier):
+            ours = naive.logits(w, x, earlier, task + (softmax == "seen"))
+            theirs = (naive.logits(teacher, x, earlier, task) / 3).softmax(-1)
+            return 9 * F.cross_entropy(ours / 3, F.pad(theirs, (0, ours.shape[1] - theirs.shape[1])))
+
+        naive.fit(lambda w: naive.loss(w, task) + 0.7 * sum(distillation(w, earlier) for earlier in range(task)))
+    naive.check()
+
+
+WHOLE_BUFFER = [f"replay.size={3 * ROWS}", f"replay.batch_size={3 * ROWS}"]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(("method", "weight"), [("method=replay method.strength=0.4", 0.4), ("method=finetune", 1)])
+def test_replay(scenario, method, weight):
+    naive = Naive(*method.split(), *WHOLE_BUFFER, scenario=scenario)
+    for task in range(3):
+        naive.fit(lambda w: naive.loss(w, task) + weight * sum(naive.loss(w, t, task + 1) / task for t in range(task)))
+    naive.check()
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_der_pp(scenario):
+    naive = Naive("method=der_pp", "method.strength=0.3", "method.beta=0.6", *WHOLE_BUFFER, scenario=scenario)
+    stored = {}
+
+    def rehearsal(w, t, begun):
+        logits = naive.logits(w, naive.data[t][0], t, begun)[:, : stored[t].shape[1]]
+        return 0.3 * F.mse_loss(logits, stored[t]) + 0.6 * naive.loss(w, t, begun)
+
+    for task, (x, _) in enumerate(naive.data):
+        for _ in range(STEPS):
+            seen = naive.logits(naive.w, x, task)
+            naive.step(lambda w: naive.loss(w, task) + sum(rehearsal(w, t, task + 1) / len(stored) for t in stored))
+            stored.setdefault(task, seen)
+    naive.check()
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_joint(scenario):
+    naive = Naive("method=joint", scenario=scenario)
+    naive.fit(lambda w: sum(naive.loss(w, task, 3) for task in range(3)) / 3, 3 * STEPS)
+    naive.check()
+    assert naive.run["matrix"][:2] == [[None] * 3] * 2
+    assert [name for name, value in naive.run["metrics"].items() if value is not None] == ["average"]
+
+
+@pytest.mark.parametrize(("adapter", "scenario"), [("lora", "task"), ("none", "domain")])
+def test_separate(adapter, scenario):
+    naive = Naive("method=separate", f"adapter={adapter}", scenario=scenario)
+    first = {name: tensor for name, tensor in naive.w.items() if name.startswith("backbone")}
+    for task in range(3):
+        naive.w = naive.w | first
+        naive.fit(lambda w: naive.loss(w, task))
+    naive.check()
+
+
+@pytest.mark.parametrize(("scenario", "trained"), [("task", "heads."), ("domain", "backbone.layers.1.lora")])
+def test_frozen(scenario, trained):
+    naive = Naive("method=frozen", scenario=scenario)
+    naive.trained = [name for name in naive.trained if name.startswith(trained)]
+    for task in range(3):
+        naive.fit(lambda w: naive.loss(w, task))
+    naive.check()
+    assert set(checkpoint(naive.run["folder"])["weights"]) == set(naive.trained)
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_olora(power):
+    naive = Naive("method=olora", "method.strength=0.05", f"method.power={power}")
+    earlier = {layer: [] for layer in naive.layers}
+
+    def overlap(w):
+        pairs = ((old, new) for layer in earlier for a in earlier[layer] for old in a for new in w[f"{layer}.lora_A"])
+        return sum(abs(old @ new) ** power for old, new in pairs)
+
+    base = dict(naive.w)
+    for task, name in enumerate(naive.run["tasks"]):
+        reseed(0, "task start", name)
+        for layer in naive.layers if task else ():
+            a, b = naive.w[f"{layer}.lora_A"], naive.w[f"{layer}.lora_B"]
+            earlier[layer].append(a)
+            naive.w[f"{layer}.base.weight"] = naive.w[f"{layer}.base.weight"] + naive.update(naive.w, layer)
+            naive.w[f"{layer}.lora_A"] = (
+                torch.empty(a.shape).uniform_(-(a.shape[1] ** -0.5), a.shape[1] ** -0.5).double()
+            )
+            naive.w[f"{layer}.lora_B"] = torch.zeros_like(b)
+        naive.fit(lambda w: naive.loss(w, task) + 0.05 * overlap(w))
+    saved = load_file(f"{naive.run['folder']}/adapters/03-perm3/adapter_model.safetensors")
+    for layer in naive.layers:
+        a, b = (saved[f"base_model.model.{layer.removeprefix('backbone.')}.lora_{f}.weight"].double() for f in "AB")
+        whole = naive.w[f"{layer}.base.weight"] + naive.update(naive.w, layer) - base[f"{layer}.base.weight"]
+        assert len(a) == 12
+        torch.testing.assert_close(2 * b @ a, whole, rtol=0, atol=1e-5)
