@@ -5,11 +5,11 @@ defaults: [text_tasks, _self_]
 benchmark:
   scenario: class
   order: [dbpedia, agnews, sst2, qqp]
-  max_train_rows: 224
-  max_test_rows: 140
+  max_train_rows: 160
+  max_test_rows: 112
   max_validation_rows: 14
 model: {max_length: 40}
 optimizer: {lr: 3.0e-3}
 train: {batch_size: 8, eval_batch_size: 28}
 evaluation: {future_tasks: false}
-tuned: {replay_size: 56}
+tuned: {replay_size: 40}
