@@ -26,6 +26,8 @@ train:
   validate_every: null   # steps; unset, once an epoch
   restore_best: false    # end each task on its best weights, not its last
   keep_optimizer: false  # carry the optimiser's moments from task to task
+  open_ended: false      # train one task until growth is used up, max_seconds have passed or a signal comes
+  max_seconds: null
 
 replay:
   size: 0           # rows of earlier tasks to keep and rehearse, beside any method

@@ -2,4 +2,5 @@
 _target_: perdure.training.guard_callback.Guard
 max_grad_norm: 1.0         # null turns clipping off
 max_loss: null             # unset, 3× the larger of the chance-level loss and the task's first 20 losses
+max_above_chance: null     # or, in place of that, the chance-level loss plus this
 max_consecutive_skips: 50  # this many in a row end the run

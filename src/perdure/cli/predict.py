@@ -11,15 +11,23 @@ def main(arguments: list[str]) -> None:
     file = ("file", "a table with the task's input columns, a .txt with a row a line, an image or a folder of images")
     parser = _stored.parser("predict", "Print one JSON line with a `prediction` for each row.", file)
     parser.add_argument("--task", metavar="NAME", help="whose head or prompt to use, where the tasks differ in that")
+    parser.add_argument("--max-new-tokens", metavar="N", type=int, help="how much a language model may write")
+    parser.add_argument(
+        "--temperature", metavar="T", type=float, default=0.0, help="sample what it writes; 0 is greedy"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for sampling")
     flags = parser.parse_intermixed_args(arguments)
     folder, config = _stored.opened(flags)
 
     from perdure.experiment import trained
+    from perdure.seeding import reseed
     from perdure.tasks.new_rows import read_new_rows
 
     model = trained.load(folder, config, flags.after).to(config.trainer.device())
     rows = list(read_new_rows(flags.file, model.view(flags.task).task))  # a bad row is refused before any output
     if not rows:
         raise InputError(f"{flags.file} has no rows.")
-    for row, answer in zip(rows, model.predictions(rows, flags.task), strict=True):
+    reseed(flags.seed, "predict")
+    answers = model.predictions(rows, flags.task, max_new_tokens=flags.max_new_tokens, temperature=flags.temperature)
+    for row, answer in zip(rows, answers, strict=True):
         print(json.dumps(answer | ({"file": str(row)} if isinstance(row, Path) else {})))

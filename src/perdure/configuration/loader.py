@@ -77,7 +77,11 @@ class Loader(ConfigLoaderImpl):
         """The overrides that go before the user's: those of `init_from`, and the experiment that fits the benchmark."""
         implied = inherit.overrides(values, self.option_keys, self.get_group_options)
         chosen = values.get("benchmark")
-        if "experiment" not in values and chosen is not None and not any(o.startswith("experiment=") for o in implied):
+        if "experiment" in values or any(line.startswith("experiment=") for line in implied):
+            return implied
+        if values.get("model") == "moe" or (chosen == "corpus" and "model" not in values):
+            implied.append("experiment=moe_growth")  # a model from scratch shares no setting with a pretrained one
+        elif chosen is not None:
             implied.append(f"experiment={chosen if chosen in self.get_group_options('experiment') else 'none'}")
         return implied
 

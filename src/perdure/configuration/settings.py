@@ -16,7 +16,7 @@ from perdure.results.folder import RunFolder
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
 _RELOCATABLE = tuple(key for key in PATH_KEYS if key != "out")
 _OPERATIONAL = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "checkpoint.every_n_steps")
-CHANGEABLE = (*_RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds")
+CHANGEABLE = (*_RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.max_seconds")
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:

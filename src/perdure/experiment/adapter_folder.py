@@ -4,15 +4,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from perdure.errors import InputError
 from perdure.experiment.parts import Parts
-from perdure.lora import lora_layers, peft_format
+from perdure.growth import structure
+from perdure.lora import LoRALayer, lora_layers, peft_format
 from perdure.lora.peft_reader import read_tensors
 from perdure.methods.base import Method
 from perdure.models.network import DataShape, Network
 from perdure.results.files import read_versioned, to_json, write_folder
 from perdure.tasks.sequence import Task, TaskSequence
-from perdure.training.state import load_weights
+from perdure.training.state import fit_adapters, frozen_names, load_weights
 from perdure.training.tensor_tree import flat_bytes
 
 FORMAT = 1
@@ -25,11 +28,12 @@ def save(path: Path, parts: Parts, begun: int, method: Method) -> None:
     network, sequence = parts.network, parts.sequence
     tensors = {f"{name}.safetensors": content for name, content in method.artifacts().items()}
     files: dict[str, bytes | str] = {}
-    if lora_layers(network):
+    layers = lora_layers(network.backbone)
+    if layers and not network.history:
         config, tensors[peft_format.WEIGHTS_FILE] = peft_format.peft_adapter(network.backbone, network.source)
         files[peft_format.CONFIG_FILE] = to_json(config)
     else:
-        tensors[BACKBONE_FILE] = network.backbone.state_dict()
+        tensors[BACKBONE_FILE] = _changeable(network) if layers else network.backbone.state_dict()
     tensors[HEADS_FILE] = network.heads.state_dict()
     files |= {name: flat_bytes(content) for name, content in tensors.items() if content}
     heads = [
@@ -44,10 +48,17 @@ def save(path: Path, parts: Parts, begun: int, method: Method) -> None:
         "heads": heads,
         "tasks": [task.description() for task in sequence.tasks[:begun]],
         "shape": asdict(parts.shape),
+        "growth": network.history,
+        "scales": {path: layer.scale for path, layer in layers.items()} if network.history else {},
         "base": parts.base_fingerprint,
         "beyond_peft": parts.beyond_peft,
     }
     write_folder(path, files | {ABOUT_FILE: to_json(about)})
+
+
+def _changeable(network: Network) -> dict[str, Tensor]:
+    tensors = network.backbone.state_dict()
+    return {name: tensor for name, tensor in tensors.items() if f"backbone.{name}" not in network.frozen_base}
 
 
 @dataclass
@@ -68,6 +79,21 @@ class About:
             return cls(folder, content, sequence, DataShape(**content["shape"]))
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / ABOUT_FILE} is damaged, or holds an unknown kind of task: {error}.") from None
+
+    def load_backbone(self, network: Network) -> None:
+        """From `BACKBONE_FILE`, which holds all weights, or those of a grown model that its base lacks."""
+        stored, backbone = read_tensors(self.folder / BACKBONE_FILE), network.backbone
+        if scales := self.content["scales"]:
+            backbone.requires_grad_(False)
+            for path, module in list(backbone.named_modules()):
+                if path in scales:
+                    backbone.set_submodule(path, LoRALayer(module, 1, scales[path]))
+            network.frozen_base = frozen_names(network)
+        structure.rebuild(network, self.content["growth"])
+        fit_adapters(backbone, stored)
+        load_weights(_changeable(network), stored)
+        for path, layer in lora_layers(backbone).items():
+            layer.scale = scales[path]
 
     def load_heads(self, network: Network) -> None:
         stored = read_tensors(self.folder / HEADS_FILE) if any(h["tensors"] for h in self.content["heads"]) else {}

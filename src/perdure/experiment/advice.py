@@ -16,10 +16,24 @@ log = logging.getLogger(__name__)
 _FEWEST_STEPS, _ENOUGH_STEPS = 3, 20
 
 
-def check_scenario(config: RunConfig, network: Network, tasks: int) -> None:
-    benchmark, name = config.benchmark, config.choices.get("method", type(config.method).__name__)
-    if benchmark.scenario != "class" or tasks == 1:
-        return
+def check(config: RunConfig, network: Network, tasks: int) -> None:
+    name = config.choices.get("method", type(config.method).__name__)
+    if config.method.keeps_architecture and config.growth.reshapes:
+        raise InputError(f"method={name} cannot work with growth={config.growth.kind}. Use growth=none.")
+    if config.train.open_ended:
+        if len(config.method.stage(0, tasks)) < tasks:
+            raise InputError(f"train.open_ended=true trains one task, and there are {tasks}. Set benchmark.n_tasks=1.")
+        if config.schedule.needs_length():
+            raise InputError(
+                "train.open_ended=true has no length for a schedule to run over. Use schedule=cyclic_cosine, "
+                "constant or exponential, with any warm-up in steps."
+            )
+    if config.benchmark.scenario == "class" and tasks > 1:
+        _check_class_scenario(config, network, name)
+
+
+def _check_class_scenario(config: RunConfig, network: Network, name: str) -> None:
+    benchmark = config.benchmark
     if config.method.adapter_per_task:
         raise InputError(
             f"method={name} cannot work with benchmark.scenario=class: it must be told each row's task, which that "

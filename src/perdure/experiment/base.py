@@ -1,6 +1,8 @@
 """A run's base model, as it is before any adapter: loaded, pretrained or restored, and fingerprinted."""
 
 import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,30 +11,62 @@ from perdure.errors import InputError
 from perdure.experiment.config import RunConfig
 from perdure.lora.peft_reader import read_tensors
 from perdure.models.network import DataShape, Network, Pretraining
+from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder
 from perdure.seeding import derive, reseed
 from perdure.tasks.batches import StepPlan
 from perdure.tasks.data import TaskData
+from perdure.tasks.texts import TextRows
+from perdure.training import ranks
 from perdure.training.state import load_weights
+from perdure.training.tensor_tree import flat_bytes
 
 
-def build(config: RunConfig, shape: DataShape, stored: dict[str, Tensor] | None) -> Network:
+@dataclass
+class Made:
+    """What of the base a run made itself, and its folder therefore has to keep."""
+
+    tensors: dict[str, Tensor]
+    tokenizer: str | None = None
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Made | None":
+        if not folder.base.exists():
+            return None
+        tokenizer = folder.tokenizer.read_text(encoding="utf-8") if folder.tokenizer.exists() else None
+        return cls(read_tensors(folder.base), tokenizer)
+
+    def write(self, folder: RunFolder) -> None:
+        if self.tensors and not folder.base.exists():
+            if self.tokenizer is not None:
+                write_atomically(folder.tokenizer, self.tokenizer)
+            write_atomically(folder.base, flat_bytes(self.tensors))
+
+
+def build(
+    config: RunConfig, shape: DataShape, stored: Made | None, tasks: Sequence[TaskData] = ()
+) -> tuple[Network, Made]:
     reseed(config.seed, "model")
-    network = config.model.build(shape)
+    network, tokenizer = config.model.build(shape), stored.tokenizer if stored else None
+    if network.learns_tokenizer:
+        if stored is None and tasks:
+            tokenizer = ranks.on_first(lambda: network.learn_tokenizer(_training_texts(tasks)))
+        try:
+            network.use_tokenizer(tokenizer or "")
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise InputError(f"The run's tokenizer.json is missing or damaged ({error}).") from None
     if stored is not None:
-        load_weights(_made(network), stored)
+        load_weights(_made(network), stored.tensors)
     elif (recipe := config.model.pretraining()) and (data := [*config.earlier, config.benchmark][0].pretraining()):
         _pretrain(network, recipe, data, config.seed)
-    return network
+    return network, Made({name: tensor.clone() for name, tensor in _made(network).items()}, tokenizer)
 
 
-def stored(folder: RunFolder) -> dict[str, Tensor] | None:
-    return read_tensors(folder.base) if folder.base.exists() else None
-
-
-def made_tensors(network: Network) -> dict[str, Tensor]:
-    """A copy of the weights that the run made, which its folder therefore has to keep."""
-    return {name: tensor.clone() for name, tensor in _made(network).items()}
+def _training_texts(tasks: Sequence[TaskData]) -> Iterator[str]:
+    for task in tasks:
+        assert isinstance(task.train, TextRows)
+        for chunk in task.train.chunks():
+            yield from chunk["text"]
 
 
 def _made(network: Network) -> dict[str, Tensor]:

@@ -37,6 +37,8 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
             raise InputError(f"Each task has its own adapter, so name one with --task: {', '.join(names)}.")
         task = after = task or after
         about = About.read(trained.adapter_after(folder, after))
+    if not merged and about.content["scales"]:
+        raise InputError("This model has grown, and an adapter would drop its new weights. Add --merged.")
     if not merged and (about.folder / BACKBONE_FILE).exists():
         raise InputError("This run trained all weights, so it has no adapter. Add --merged.")
     if not merged and about.content["beyond_peft"]:

@@ -15,14 +15,12 @@ from perdure.experiment import base, continuing, parts
 from perdure.experiment.config import RunConfig, parse
 from perdure.experiment.loop import TaskLoop
 from perdure.processes import cores
-from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder, claim, locked
 from perdure.results.record import Record
 from perdure.seeding import borrowed_generators
 from perdure.tasks.data import TaskData
 from perdure.training import memory, ranks
 from perdure.training.hardware import quiet_lightning, repeatable
-from perdure.training.tensor_tree import flat_bytes
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
 
         tasks = parts.load_tasks(config)
         parts.check(config, tasks)
-        made = ranks.on_first(lambda: base.stored(source)) if source else None
+        made = ranks.on_first(lambda: base.Made.read(source)) if source else None
         built = parts.build(config, tasks, made)
         record = _new_record(config, tasks, built, device)
         loop = TaskLoop(config, built, record, device, started)
@@ -79,8 +77,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             name = "_".join(config.choices.get(group, group) for group in ("benchmark", "method"))
             folder = RunFolder(job.folder or held.enter_context(claim(config.out, name)))
             folder.write_config({**job.settings, "out": str(folder.path)})
-            if built.made_base and not folder.base.exists():
-                write_atomically(folder.base, flat_bytes(built.made_base))
+            built.made_base.write(folder)
             if earlier is not None:
                 continuing.copy_history(earlier, folder)
             return folder

@@ -1,5 +1,6 @@
 """The task loop: for each task, fit (grow, fit again…), consolidate, score all tasks, record."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,6 +16,8 @@ from perdure.experiment.advice import PenaltyWatch
 from perdure.experiment.config import RunConfig
 from perdure.experiment.parts import Parts
 from perdure.experiment.recorder import Recorder
+from perdure.experiment.telemetry import Telemetry
+from perdure.growth import structure
 from perdure.processes import StopRequest
 from perdure.results.folder import RunFolder, resume_command
 from perdure.results.metrics import Score
@@ -42,7 +45,6 @@ class TaskLoop:
         self.network, self.sequence = parts.network, parts.sequence
         self.module = TaskModule(
             self.network,
-            parts.frozen_base,
             config.train,
             config.schedule,
             config.optimizer.lr,
@@ -112,6 +114,7 @@ class TaskLoop:
 
     def _train_task(self) -> None:
         config, module = self.config, self.module
+        telemetry = [Telemetry(self.recorder, module)] if self.network.reports else []
         # In this order, so that the best state and the checkpoints hold a step that has wholly ended.
         callbacks = [
             config.method,
@@ -120,7 +123,8 @@ class TaskLoop:
             config.guard,
             PenaltyWatch(),
             scores.Checkups(config.evaluation.every_n_steps, self._check_up),
-            Validator([self.recorder, config.growth, self.best]),
+            *telemetry,
+            Validator([self.recorder, *telemetry, config.growth, self.best]),
             _AfterStep(self._after_step),
         ]
         while module.cursor.step < module.budget:
@@ -139,12 +143,22 @@ class TaskLoop:
 
     def _after_step(self, trainer: Trainer) -> None:
         due = self.config.checkpoint.due(self.recorder.record.step, time.monotonic() - self._saved_at)
-        signum, save = ranks.largest([self._stop.signum, due])
-        if signum:
+        signum, save, ended = ranks.largest([self._stop.signum, due, self._has_met_its_limit()])
+        if ended:
+            self.module.cursor.end = self.module.cursor.step
+        if signum or ended:
             trainer.should_stop = True
         elif save:
             self._checkpoint()
             self.recorder.publish("running")
+
+    def _has_met_its_limit(self) -> bool:
+        settings = self.config.train
+        if not settings.open_ended:
+            return False
+        self.recorder.tick()
+        late = settings.max_seconds is not None and self.recorder.record.seconds["train"] >= settings.max_seconds
+        return late or self.config.growth.exhausted
 
     def _grow(self) -> None:
         """Back to the best weights, grow, and restart the schedule. The steps rolled back stay spent."""
@@ -153,7 +167,11 @@ class TaskLoop:
         before = module.scorer.probe(module.view)
         carried = state.moments(self.network, module.optimizer)
         reseed(self.config.seed, "growth", module.task_name, module.cursor.step)
-        self.config.growth.grow(self.network)
+        loss_before = module.validation_loss() if self.best.state is None else self.best.loss
+        if change := self.config.growth.grow(self.network):
+            carried = change.follow(carried)
+            self.config.method.on_growth(module, change)
+        self.best.loss = module.validation_loss()
         self._new_optimizer(carried)
         module.cursor.schedule_start = module.cursor.step
         self.recorder.count_parameters()
@@ -162,6 +180,7 @@ class TaskLoop:
             "step": record.step,
             "kind": self.config.growth.kind,
             "output_change": float((module.scorer.probe(module.view) - before).abs().nan_to_num().max()),
+            "validation_loss": [loss if math.isfinite(loss) else None for loss in (loss_before, self.best.loss)],
             "steps_rolled_back": rolled_back,
             "trainable_parameters": record.parameters["trainable"],
         }
@@ -196,7 +215,7 @@ class TaskLoop:
         recorder.finish_stage(test, validation)
         recorder.count_state(
             method.state_bytes(self.module) + size_in_bytes(self.rehearsal.state_dict()),
-            len(self.module.pool) if len(stage.views) > 1 else len(self.rehearsal.buffer),
+            self.module.pool.epoch_size() if len(stage.views) > 1 else len(self.rehearsal.buffer),
         )
         self.index, self.phase = last + 1, "waiting"
         self._checkpoint()
@@ -225,6 +244,8 @@ class TaskLoop:
         (signum,) = ranks.largest([self._stop.signum])
         if signum:
             self._checkpoint()
+            if self.config.train.open_ended and self.phase != "waiting":
+                self.recorder.save_adapter(self._folder.latest_adapter)
             advice = f"The run is saved at step {self.recorder.record.step}."
             raise Interrupted(int(signum), f"{advice} Continue with: {resume_command(self._folder.path)}")
 
@@ -257,6 +278,7 @@ class TaskLoop:
             "task": self.index,
             "phase": self.phase,
             "cursor": asdict(self.module.cursor),
+            "structure": list(self.network.history),
             "heads": self.sequence.head_labels,
             "objectives": {task.name: asdict(task.objective) for task in self.sequence.tasks},
             "weights": self.module.trained_weights(),
@@ -276,6 +298,7 @@ class TaskLoop:
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         self.index, self.phase, self._event_bytes = stored["task"], stored["phase"], stored["event_bytes"]
         self.recorder.record = Record.from_state_dict(stored["record"])
+        structure.rebuild(self.network, stored["structure"])
         # Without growth another rank is a mismatch, which loading will name.
         state.fit_adapters(self.network, stored["weights"], grown=bool(self.recorder.record.growth))
         self._add_heads(begun=self.index)

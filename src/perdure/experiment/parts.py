@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import Tensor
 
 from perdure.errors import InputError
 from perdure.experiment import advice, base, wiring
@@ -27,9 +26,8 @@ class Parts:
     sequence: TaskSequence
     network: Network
     shape: DataShape
-    frozen_base: frozenset[str]  # the tensors that never train, and that no checkpoint holds
     base_fingerprint: str
-    made_base: dict[str, Tensor]  # those of the base's weights that can be had from nowhere but this run
+    made_base: base.Made
     beyond_peft: list[str]  # the adapted layers that PEFT would refuse or ignore
 
 
@@ -59,16 +57,16 @@ def check(config: RunConfig, tasks: list[TaskData]) -> None:
     config.method.check(network)
     config.method.rehearsal(config.replay)
     config.growth.check(network)
-    advice.check_scenario(config, network, len(tasks))
+    advice.check(config, network, len(tasks))
     _posed(tasks, network, config.benchmark.scenario)
     if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
 
 
-def build(config: RunConfig, tasks: list[TaskData], stored_base: dict[str, Tensor] | None = None) -> Parts:
+def build(config: RunConfig, tasks: list[TaskData], stored_base: base.Made | None = None) -> Parts:
     benchmark, shape = config.benchmark, _shape(config, tasks)
-    network = base.build(config, shape, stored_base)
-    made, fingerprint = base.made_tensors(network), base.fingerprint(network)
+    network, made = base.build(config, shape, stored_base, tasks)
+    fingerprint = base.fingerprint(network)
     reseed(config.seed, "adapter")
     config.adapter.apply(network.backbone, network.default_targets())
 
@@ -86,7 +84,8 @@ def build(config: RunConfig, tasks: list[TaskData], stored_base: dict[str, Tenso
     config.method.prepare(network)
     heads = {} if network.generative else plan_heads(tasks, benchmark.scenario)
     sequence = TaskSequence(encoded, heads, benchmark.scenario, benchmark.train_logits)
-    return Parts(sequence, network, shape, frozen_names(network), fingerprint, made, beyond_peft)
+    network.frozen_base = frozen_names(network)
+    return Parts(sequence, network, shape, fingerprint, made, beyond_peft)
 
 
 def _shape(config: RunConfig, tasks: list[TaskData]) -> DataShape:

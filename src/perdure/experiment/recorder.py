@@ -76,8 +76,12 @@ class Recorder(ValidationListener):
             self.event("step", **fields, clipped=verdict.clipped)
 
         before, after = sum(self._budgets[: module.stage.tasks.start]), sum(self._budgets[module.stage.tasks.stop :])
-        where = f"{self.title()}  step {module.cursor.step}/{module.budget}"
-        self.display.step(where, loss, module.lr, before + module.cursor.step, before + module.budget + after)
+        where = f"{self.title()}  step {module.cursor.step}"
+        if module.settings.open_ended:
+            self.display.step(where, loss, module.lr, module.cursor.step, None)
+        else:
+            total = before + module.budget + after
+            self.display.step(f"{where}/{module.budget}", loss, module.lr, before + module.cursor.step, total)
 
     def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
         self.event("validation", loss=loss)
@@ -113,9 +117,9 @@ class Recorder(ValidationListener):
             self.record.cost[name] = max(self.record.cost[name], int(peak))
 
     def count_parameters(self) -> None:
-        sizes = {name: parameter.numel() for name, parameter in self._parts.network.named_parameters()}
-        total = sum(sizes.values())
-        trained = sum(size for name, size in sizes.items() if name not in self._parts.frozen_base)
+        network = self._parts.network
+        total = sum(parameter.numel() for parameter in network.parameters())
+        trained = total - sum(p.numel() for p in network.backbone.parameters() if not p.requires_grad)
         self.record.parameters = {"trainable": trained, "total": total, "ratio": trained / total}
 
     def publish(self, status: str, error: str | None = None) -> dict[str, Any]:

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perdure.errors import InputError, suggest
+from perdure.errors import InputError, check_range, suggest
 from perdure.experiment import base
 from perdure.experiment.adapter_folder import ABOUT_FILE, BACKBONE_FILE, About
 from perdure.experiment.config import RunConfig
 from perdure.fisher.signals import evaluation_mode
 from perdure.lora.inject import remove
-from perdure.lora.peft_reader import attach, read_adapter, read_tensors
+from perdure.lora.peft_reader import attach, read_adapter
 from perdure.models.network import Network
 from perdure.results.folder import RunFolder, resume_command
 from perdure.seeding import borrowed_generators
@@ -26,7 +26,6 @@ from perdure.tasks.generative import Generation, LanguageModelling
 from perdure.tasks.new_rows import new_rows
 from perdure.tasks.sequence import Task, TaskView
 from perdure.training.scoring import Scorer
-from perdure.training.state import load_weights
 
 log = logging.getLogger(__name__)
 
@@ -71,15 +70,34 @@ class TrainedModel(nn.Module):
             return self.backbone(**inputs).logits
         return self.view(task).outputs(self.network, inputs if x is None else {"x": x})
 
-    def predict(self, rows: Iterable[Any], task: str | None = None) -> list[Any]:
-        """A prediction for each row: a text, an image or its path, a list of numbers, or a dict of columns."""
+    def predict(self, rows: Iterable[Any], task: str | None = None, **writing: Any) -> list[Any]:
+        """A prediction for each row: a text, an image or its path, a list of numbers, or a dict of columns.
+
+        A model that answers in words takes `max_new_tokens`, and a `temperature` at which to sample.
+        """
         if isinstance(rows, str | Mapping):
             raise InputError("predict takes a list of rows. Put a single row in a list.")
-        return [row["prediction"] for row in self.predictions(rows, task)]
+        return [row["prediction"] for row in self.predictions(rows, task, **writing)]
 
-    def predictions(self, rows: Iterable[Any], task: str | None = None) -> Iterator[dict[str, Any]]:
+    def predictions(
+        self,
+        rows: Iterable[Any],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+    ) -> Iterator[dict[str, Any]]:
         """Like `predict`, but lazily, and each with its `probability` where there is one."""
         view, source, truncated = self.view(task), iter(rows), 0
+        check_range("max_new_tokens", max_new_tokens, at_least=1)
+        check_range("temperature", temperature, at_least=0)
+        if max_new_tokens or temperature:
+            if not isinstance(objective := view.task.objective, Generation):
+                raise InputError("A temperature and a number of new tokens are for a model that answers in words.")
+            if self.network.positions is not None and (max_new_tokens or 0) >= self.network.positions:
+                raise InputError(f"This model takes {self.network.positions} tokens in all. Ask for fewer new ones.")
+            length = max_new_tokens or objective.max_new_tokens
+            view.task = replace(view.task, objective=replace(objective, max_new_tokens=length, temperature=temperature))
         while chunk := list(islice(source, _ROWS_AT_A_TIME)):
             self.serve(task)  # another call may have come between two chunks
             encoded = view.task.objective.encode(new_rows(view.task, chunk, self.about.shape), self.network)
@@ -142,6 +160,9 @@ def adapter_after(folder: RunFolder, task: str | None) -> Path:
     rows = enumerate(zip(result.get("tasks", []), result.get("matrix", []), strict=False))
     done = {name: index for index, (name, row) in rows if row[index] is not None}
     if task is None and result.get("status") != "finished":
+        if folder.latest_adapter.exists():
+            log.warning("%s has not finished. This is its model as it was when the run was last stopped.", folder.path)
+            return folder.latest_adapter
         earlier = f", or name a task that it has learned with --after: {', '.join(done)}" if done else ""
         raise InputError(f"{folder.path} has not finished. Finish it with `{resume_command(folder.path)}`{earlier}.")
     if task is not None and task not in done:
@@ -154,7 +175,7 @@ def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter
     """On the CPU. `adapter` replaces the run's own, and its heads too if it brings any."""
     own = About.read(adapter_after(folder, after))
     with borrowed_generators():
-        network = base.build(config, own.shape, base.stored(folder))
+        network, _ = base.build(config, own.shape, base.Made.read(folder))
         found = base.fingerprint(network)
         base.check_unchanged(own.content["base"], found)
         about, weights = own, adapter or own.folder
@@ -175,7 +196,8 @@ def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter
 def _put_weights(network: Network, place: Path, config: RunConfig) -> list[str]:
     """Returns the names of an adapter's tensors for which the model has no place."""
     if (place / BACKBONE_FILE).exists():
-        load_weights(network.backbone.state_dict(), read_tensors(place / BACKBONE_FILE))
+        About.read(place).load_backbone(network)
+        base.lower_precision(network, config.trainer.precision)
         return []
     adapter = read_adapter(place, getattr(config.adapter, "alpha", None))
     remove(network.backbone)

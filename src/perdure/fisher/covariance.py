@@ -25,6 +25,10 @@ class Covariance(NamedTuple):
         projected = self.root.T @ u
         return projected.T @ projected + u.T @ (self.rest.unsqueeze(1) * u)
 
+    def squares(self, u: Tensor) -> Tensor:
+        """[m]: the diagonal of uᵀ·C·u."""
+        return (self.root.T @ u).square().sum(0) + self.rest @ u.square()
+
 
 @lru_cache(maxsize=32)
 def _probe(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -62,6 +66,12 @@ def combine(first: Covariance, a: float, second: Covariance, b: float, direction
     root = torch.cat([a**0.5 * first.root.double(), b**0.5 * second.root.double()], dim=1)
     diagonal = a * first.diagonal().double() + b * second.diagonal().double()
     return _cut(root, diagonal, directions, first.root.dtype)
+
+
+def pulled_back(covariance: Covariance, weight: Tensor, directions: int = 16) -> Covariance:
+    """Wᵀ·C·W, for `weight` [d, d′]."""
+    root = weight.double().T @ torch.cat([covariance.root, covariance.rest.sqrt().diag()], dim=1).double()
+    return _cut(root, root.square().sum(1), max(directions, covariance.root.shape[1]), covariance.root.dtype)
 
 
 def _cut(root: Tensor, diagonal: Tensor, directions: int, dtype: torch.dtype) -> Covariance:

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from perdure.fisher import penalties
 from perdure.fisher.covariance import Covariance, combine, from_sketch
 from perdure.fisher.statistics import add, pad_to
-from perdure.lora.layer import LoRALayer
+from perdure.lora.layer import LoRALayer, is_transposed
+
+KRONECKER_PARTS = ("g_root", "g_rest", "x_root", "x_rest", "x_weight")
 
 
 @dataclass(eq=False)
@@ -37,9 +39,7 @@ class ElasticWeights:
             fisher.update(self._kronecker_update(name, sums, gamma, directions))
 
         parameters = dict(network.named_parameters())
-        layers = _names(fisher, "product") + _names(fisher, "g_root")
-        anchored = _names(fisher, "diagonal") + [name for layer in layers for name in _factor_names(layer)]
-        self.anchor = {name: parameters[name].detach().clone() for name in anchored}
+        self.anchor = {name: parameters[name].detach().clone() for name in anchored_names(fisher, network)}
         for name in _names(fisher, "diagonal"):
             fisher[f"{name}/diagonal"] = pad_to(fisher[f"{name}/diagonal"], parameters[name].shape)
         self.fisher = fisher
@@ -56,8 +56,12 @@ class ElasticWeights:
             elif kind == "product":
                 terms.append(penalties.product_penalty(*self._change(network, name), value))
             elif kind == "g_root":
-                g, x = self._covariance(name, "g"), self._covariance(name, "x")
-                terms.append(penalties.kronecker_penalty(*self._change(network, name), g, x))
+                g, x = self.covariance(name, "g"), self.covariance(name, "x")
+                if isinstance(layer := network.get_submodule(name), LoRALayer):
+                    terms.append(penalties.kronecker_penalty(*self._change(network, name), g, x))
+                else:
+                    change = layer.get_parameter("weight") - self.anchor[f"{name}.weight"]
+                    terms.append(penalties.dense_kronecker_penalty(change.T if is_transposed(layer) else change, g, x))
         return torch.stack(terms).sum() / 2 if terms else None
 
     def _change(self, network: nn.Module, name: str) -> tuple[Tensor, Tensor]:
@@ -65,7 +69,7 @@ class ElasticWeights:
         assert isinstance(layer, LoRALayer)
         return penalties.change_factors(layer, *(self.anchor[factor] for factor in _factor_names(name)))
 
-    def _covariance(self, name: str, side: str) -> Covariance:
+    def covariance(self, name: str, side: str) -> Covariance:
         return Covariance(self.fisher[f"{name}/{side}_root"], self.fisher[f"{name}/{side}_rest"])
 
     def _kronecker_update(
@@ -83,16 +87,23 @@ class ElasticWeights:
                 for side, n in (("g", sums["examples"]), ("x", sums[f"{name}/tokens"]))
             )
             if stored:
-                g = combine(self._covariance(name, "g"), gamma, g, 1, directions)
-                x = combine(self._covariance(name, "x"), weight / (weight + 1), x, 1 / (weight + 1), directions)
+                g = combine(self.covariance(name, "g"), gamma, g, 1, directions)
+                x = combine(self.covariance(name, "x"), weight / (weight + 1), x, 1 / (weight + 1), directions)
             weight += 1
         elif stored:  # this task never used the layer
-            g, x = self._covariance(name, "g"), self._covariance(name, "x")
+            g, x = self.covariance(name, "g"), self.covariance(name, "x")
             g = Covariance(gamma**0.5 * g.root, gamma * g.rest)
         else:
             return {}
-        parts = {"g_root": g.root, "g_rest": g.rest, "x_root": x.root, "x_rest": x.rest}
-        return {f"{name}/{kind}": t for kind, t in (parts | {"x_weight": g.rest.new_tensor(weight)}).items()}
+        return {f"{name}/{k}": t for k, t in zip(KRONECKER_PARTS, (*g, *x, g.rest.new_tensor(weight)), strict=True)}
+
+
+def anchored_names(fisher: Mapping[str, Tensor], network: nn.Module) -> list[str]:
+    """The parameters that `fisher` protects."""
+    names = _names(fisher, "diagonal")
+    for layer in _names(fisher, "product") + _names(fisher, "g_root"):
+        names += _factor_names(layer) if isinstance(network.get_submodule(layer), LoRALayer) else [f"{layer}.weight"]
+    return names
 
 
 def _names(tensors: Mapping[str, Tensor], kind: str) -> list[str]:

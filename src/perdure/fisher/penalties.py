@@ -38,3 +38,8 @@ def product_penalty(u: Tensor, v: Tensor, fisher: Tensor) -> Tensor:
 def kronecker_penalty(u: Tensor, v: Tensor, g: Covariance, x: Covariance) -> Tensor:
     """tr(G·ΔW·X·ΔWᵀ) = Σ (UᵀGU) ⊙ (VXVᵀ), with G [out, out] and X [in, in] (Ritter et al. 2018)."""
     return (g.quadratic(u) * x.quadratic(v.T)).sum()
+
+
+def dense_kronecker_penalty(change: Tensor, g: Covariance, x: Covariance) -> Tensor:
+    """The same for a whole ΔW [out, in]: that of a layer which growth added, and which trains without LoRA."""
+    return g.squares(change @ x.root).sum() + g.squares(change) @ x.rest

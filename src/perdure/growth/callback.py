@@ -8,7 +8,9 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from perdure.errors import check_range
+from perdure.growth.change import Change
 from perdure.growth.plateau import Plateau
+from perdure.training.protocol import as_learner
 from perdure.training.validation import ValidationListener
 
 
@@ -18,16 +20,21 @@ class Growth(ValidationListener):
     """
 
     kind: ClassVar[str] = "none"
+    #: Whether it changes the model itself, and not only its adapter.
+    reshapes: ClassVar[bool] = False
     pending = False
+    #: Whether the last validation found a plateau that the limits left no growth for.
+    exhausted = False
 
-    def check(self, network: nn.Module) -> None:
+    def check(self, network: Any) -> None:
         """Raise InputError if this network cannot grow in this way."""
 
     def start_task(self, tasks: int = 1) -> None:
         """Losses on the new task are not compared with those on the last. `tasks` may be trained at once."""
 
-    def grow(self, network: nn.Module) -> None:
-        """Grow, leaving the outputs unchanged."""
+    def grow(self, network: Any) -> Change | None:
+        """Grow, leaving the outputs unchanged. None if parameters have only been extended."""
+        return None
 
 
 @dataclass(eq=False)
@@ -42,6 +49,7 @@ class PlateauGrowth(Growth, ABC):
     cooldown: int = 1
     max_events: int = 10
     max_events_per_task: int | None = None
+    max_parameters: int | None = None
     min_steps_left: int = 10
 
     def __post_init__(self) -> None:
@@ -50,13 +58,18 @@ class PlateauGrowth(Growth, ABC):
         check_range("growth.cooldown", self.cooldown, at_least=0)
         check_range("growth.max_events", self.max_events, at_least=0)
         check_range("growth.max_events_per_task", self.max_events_per_task, at_least=0)
+        check_range("growth.max_parameters", self.max_parameters, at_least=1)
         check_range("growth.min_steps_left", self.min_steps_left, at_least=1)
         self._events = 0
         self.start_task()
 
     @abstractmethod
-    def enlarge(self, network: nn.Module) -> None:
+    def enlarge(self, network: Any) -> Change | None:
         """The operation itself."""
+
+    @abstractmethod
+    def parameters_added(self, network: Any) -> int:
+        """By the next `enlarge`."""
 
     def start_task(self, tasks: int = 1) -> None:
         self._plateau = Plateau(self.patience, self.min_delta, self.cooldown)
@@ -64,15 +77,22 @@ class PlateauGrowth(Growth, ABC):
         self.pending = False
 
     def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
-        allowed = self._events < self.max_events and self._left_in_task > 0
-        if self._plateau.observe(loss) and allowed and steps_left >= self.min_steps_left:
+        plateau = self._plateau.observe(loss)
+        self.exhausted = plateau and not self._may_grow(as_learner(trainer.lightning_module).network)
+        if plateau and not self.exhausted and steps_left >= self.min_steps_left:
             self.pending = trainer.should_stop = True
 
-    def grow(self, network: nn.Module) -> None:
-        self.enlarge(network)
+    def _may_grow(self, network: nn.Module) -> bool:
+        if self._events >= self.max_events or self._left_in_task <= 0:
+            return False
+        size = sum(parameter.numel() for parameter in network.parameters())
+        return self.max_parameters is None or size + self.parameters_added(network) <= self.max_parameters
+
+    def grow(self, network: Any) -> Change | None:
         self._events += 1
         self._left_in_task -= 1
         self.pending = False
+        return self.enlarge(network)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -29,6 +29,9 @@ class RankGrowth(PlateauGrowth):
             log.warning("growth=rank has no effect here, as no LoRA layer trains.")
             self.max_events = 0
 
+    def parameters_added(self, network: nn.Module) -> int:
+        return self.amount * sum(layer.in_features + layer.out_features for layer in _training(network))
+
     def enlarge(self, network: nn.Module) -> None:
         for layer in _training(network):
             layer.grow(self.amount)

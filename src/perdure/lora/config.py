@@ -48,7 +48,7 @@ class LoRA(Adapter):
                 log.warning("%s also holds %s, which is not used: heads start anew.", self.init, unplaced[0])
             return
         if self.targets is None and not default_targets:
-            raise InputError("No default LoRA targets are known for this model. Set adapter.targets.")
+            raise InputError("No default LoRA targets are known for this model. Set adapter.targets, or adapter=none.")
         targets = default_targets if self.targets is None else self.targets
         inject(backbone, targets, self.rank, self.alpha, self.dropout, self.rslora)
 

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from perdure.growth.change import Change
 from perdure.methods.rehearsal import Rehearsal, ReplaySettings
 from perdure.training.protocol import Learner, LearnerCallback
 from perdure.training.tensor_tree import map_tensors, size_in_bytes
@@ -25,6 +26,8 @@ class Method(LearnerCallback):
     trains_all_heads: ClassVar[bool] = False
     #: Whether each task is served by the weights that were saved after it, and not by the latest.
     adapter_per_task: ClassVar[bool] = False
+    #: Whether growth in depth or width would defeat its purpose.
+    keeps_architecture: ClassVar[bool] = False
 
     def prepare(self, network: Any) -> None:
         """Once, when the adapter is in place: the time to freeze what the method never trains."""
@@ -45,6 +48,9 @@ class Method(LearnerCallback):
 
     def on_task_end(self, learner: Any) -> None:
         """After a task's last step, before the tasks are scored: the time to consolidate."""
+
+    def on_growth(self, learner: Any, change: Change) -> None:
+        """The network has grown in depth or width, within a task."""
 
     def serving(self, learner: Any, task: str) -> AbstractContextManager[bool]:
         """Within it the network is as `task` should be scored with. It gives False if there is no such state."""

@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from perdure.errors import check_range
 from perdure.fisher import statistics
+from perdure.growth.change import Change
 from perdure.methods.fisher_method import FisherMethod
 from perdure.training.protocol import Learner
 
@@ -42,6 +43,11 @@ class EWCPlusPlus(FisherMethod):
             self._steps += 1
             if batches and (sums := self.measure(learner, batches)):
                 self.running = statistics.add(self.running, sums, self.decay ** float(sums["examples"]))
+
+    def on_growth(self, learner: Learner, change: Change) -> None:
+        """The average starts again: the old one knows nothing of the new weights, and would dilute theirs."""
+        super().on_growth(learner, change)
+        self.running, self._steps = {}, 0
 
     def on_task_end(self, learner: Learner) -> None:
         self.move_to(learner.device)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from perdure.errors import InputError, check_choice, check_range
 from perdure.fisher import statistics
 from perdure.fisher.elastic import ElasticWeights
+from perdure.growth.change import Change
+from perdure.growth.inheritance import inherited
 from perdure.lora import lora_layers
 from perdure.methods.base import Method
 from perdure.training import ranks
@@ -54,6 +56,9 @@ class FisherMethod(Method):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         add_penalty(as_learner(pl_module), self.strength, self.terms)
+
+    def on_growth(self, learner: Learner, change: Change) -> None:
+        self.terms = [inherited(term, learner.network, change, self.space) for term in self.terms]
 
     def measure(self, learner: Learner, batches: Iterable[Any]) -> statistics.Statistics:
         """Summed over the ranks. Empty if not finite: one NaN would stop all training from the next task on."""

@@ -1,6 +1,7 @@
 """`method=frozen`: only the heads train. What the pretrained model is worth on its own."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
@@ -17,6 +18,8 @@ class Frozen(Method):
 
     Where the backbone ends in the tasks' shared output layer, that layer trains as the adapter would have it.
     """
+
+    keeps_architecture: ClassVar[bool] = True
 
     def prepare(self, network: Network) -> None:
         layer = network.output_layer()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from perdure.errors import check_choice, check_range
 from perdure.fisher.signals import evaluation_mode
+from perdure.growth.change import Change
 from perdure.methods.base import Method
 from perdure.tasks.objectives import real_rows
 from perdure.tasks.rows import Batch
@@ -44,6 +45,9 @@ class LearningWithoutForgetting(Method):
     def on_task_start(self, learner: TaskModule) -> None:
         if learner.stage.earlier and not self.teacher:  # after `init_from` a run of another method
             self._take(learner, learner.stage.earlier)
+
+    def on_growth(self, learner: TaskModule, change: Change) -> None:
+        self.teacher = self.teacher and change.carry(self.teacher)
 
     def on_task_end(self, learner: TaskModule) -> None:
         self._take(learner, learner.stage.seen)

@@ -27,6 +27,7 @@ class Separate(Method):
     """
 
     adapter_per_task: ClassVar[bool] = True
+    keeps_architecture: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self.first: dict[str, Tensor] = {}

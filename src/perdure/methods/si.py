@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from perdure.errors import check_range
 from perdure.fisher.elastic import ElasticWeights
 from perdure.fisher.statistics import pad_to
+from perdure.growth.change import Change
+from perdure.growth.inheritance import inherited
 from perdure.methods.base import Method
 from perdure.methods.fisher_method import add_penalty
 from perdure.training.protocol import Learner, as_learner
@@ -63,6 +65,10 @@ class SynapticIntelligence(Method):
                 sums[name] = pad_to(sums[name], step.shape) if name in sums else torch.zeros_like(step)
             self.path[name].addcmul_(gradient, step, value=-1)
             self.moved[name].add_(step)
+
+    def on_growth(self, learner: Learner, change: Change) -> None:
+        self.elastic = inherited(self.elastic, learner.network, change, "factors")
+        self.path, self.moved = change.follow(self.path), change.follow(self.moved)
 
     def on_task_end(self, learner: Learner) -> None:
         self.move_to(learner.device)

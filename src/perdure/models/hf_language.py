@@ -70,7 +70,7 @@ class LanguageNetwork(HubNetwork):
             return inputs["attention_mask" if _SEES_PROMPT.search(layer) else "response_mask"]
         return inputs["response_mask"] if layer == f"backbone.{self._output_layer}" else self._joined_mask(inputs)
 
-    def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int) -> list[str]:
+    def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int, temperature: float = 0.0) -> list[str]:
         from transformers import GenerationConfig
 
         tokens, mask = inputs["input_ids"], inputs["attention_mask"]
@@ -87,6 +87,7 @@ class LanguageNetwork(HubNetwork):
                 pad_token_id=self.pad_id,
                 decoder_start_token_id=self._start_id if self.encoder_decoder else None,
                 use_cache=True,
+                **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
             ),
         )
         peaks: list[Tensor] = []

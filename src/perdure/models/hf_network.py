@@ -63,6 +63,25 @@ class HubNetwork(Network, ABC):
         """The backbone as transformers would load it, with `head` in place if its class has a place for one."""
         return self.backbone
 
+    def stacks(self) -> dict[str, nn.ModuleList]:
+        """The lists of blocks, by path: one, or an encoder's and a decoder's."""
+        from transformers.modeling_layers import GradientCheckpointingLayer
+
+        lists = {path: module for path, module in self.named_modules() if isinstance(module, nn.ModuleList) and module}
+        return {path: blocks for path, blocks in lists.items() if isinstance(blocks[0], GradientCheckpointingLayer)}
+
+    def note_depth(self) -> None:
+        """Tell the configs of a new block. Otherwise it might never run, and would get no place in the cache."""
+        root = self.backbone.config
+        for path, blocks in self.stacks().items():
+            own: Any = getattr(self.get_submodule(path.rpartition(".")[0]), "config", root)
+            decoder = root.is_encoder_decoder and own.is_decoder
+            own.num_hidden_layers = len(blocks)
+            for config in (own, root):
+                setattr(config, "num_decoder_layers" if decoder else "num_hidden_layers", len(blocks))
+                if kinds := getattr(config, "layer_types", None):
+                    config.layer_types = [*kinds, kinds[-1]][: len(blocks)]
+
     def checkpoint_blocks(self) -> None:
         """Recompute each block in the backward pass, instead of keeping its activations.
 

@@ -15,14 +15,14 @@ class Perceptron(nn.Module):
     def __init__(self, sizes: list[int], ends_in_output: bool) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(sizes))
-        self.ends_in_output = ends_in_output
+        self.inserted = nn.ModuleList()  # by growth, after the last hidden layer
+        self.hidden = len(self.layers) - ends_in_output
 
     def forward(self, x: Tensor) -> Tensor:
-        for index, layer in enumerate(self.layers, start=1):
-            x = layer(x)
-            if index < len(self.layers) or not self.ends_in_output:
-                x = x.relu()
-        return x
+        layers = list(self.layers)
+        for layer in (*layers[: self.hidden], *self.inserted):
+            x = layer(x).relu()
+        return layers[-1](x) if self.hidden < len(layers) else x
 
 
 class MLPNetwork(Network):
@@ -38,6 +38,18 @@ class MLPNetwork(Network):
 
     def output_layer(self) -> nn.Module | None:
         return self.backbone.layers[-1] if self.has_output else None
+
+    def hidden_layers(self) -> list[tuple[list[str], list[str]]]:
+        hidden = [f"backbone.layers.{index}" for index in range(self.backbone.hidden)]
+        output = (
+            [f"backbone.layers.{len(hidden)}"] if self.has_output else [f"heads.{n}" for n in range(len(self.heads))]
+        )
+        hidden += [f"backbone.inserted.{index}" for index in range(len(self.backbone.inserted))]
+        return list(pairwise([*([path] for path in hidden), output]))
+
+    def note_width(self) -> None:
+        if not self.has_output:
+            self.width = self.get_submodule(self.hidden_layers()[-1][0][0]).out_features  # type: ignore[assignment]
 
     def default_targets(self) -> list[str]:
         return ["layers.*"]

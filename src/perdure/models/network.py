@@ -1,7 +1,7 @@
 """A backbone with named heads, and the interface of the `model` config group."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -20,6 +20,7 @@ class Network(nn.Module, ABC):
     #: Whether the backbone ends in the one output layer that all tasks share, so that no head is added.
     has_output = False
     head_bias = True
+    reports = False
 
     #: For a network that reads text: a Hugging Face tokenizer, and a hash of all that its output depends on.
     tokenizer: Any = None
@@ -27,6 +28,8 @@ class Network(nn.Module, ABC):
     pad_id = 0
     max_length = 0  # tokens in a text or a prompt
     positions: int | None = None  # tokens in a prompt and its response together, if the model has a limit
+    #: Whether it has no tokenizer until `use_tokenizer`, and makes one with `learn_tokenizer`.
+    learns_tokenizer = False
     #: For one that answers in words, and has no heads.
     generative = encoder_decoder = chat = False
     end_id = 0
@@ -39,6 +42,10 @@ class Network(nn.Module, ABC):
         self.width = width
         self.heads = nn.ModuleList()
         self.head_names: list[str] = []
+        #: The tensors that never train and are still the base model's own, so that nothing need store them.
+        self.frozen_base: set[str] = set()
+        #: How it has grown in depth and width. See `growth.structure`.
+        self.history: list[dict[str, Any]] = []
 
     @abstractmethod
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -65,8 +72,29 @@ class Network(nn.Module, ABC):
         """[examples, tokens]: which of the tokens that reach this layer are real. None if there is no padding."""
         return None
 
-    def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int) -> list[str]:
-        """Greedy continuations of the prompts, if the network is `generative`."""
+    def own_losses(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Named terms to train with: means over the batch that `features` has just had, and terms of the weights."""
+        return {}, {}
+
+    def telemetry(self) -> dict[str, Any]:
+        """What a model that `reports` says about its weights, and about the batch that `features` has just had."""
+        return {}
+
+    def hidden_layers(self) -> list[tuple[list[str], list[str]]]:
+        """For each set of units that can be widened, the paths of the layers that give them and that take them."""
+        return []
+
+    def note_width(self) -> None:
+        """Those layers have been widened."""
+
+    def learn_tokenizer(self, texts: Iterable[str]) -> str:
+        raise TypeError(f"{type(self).__name__} learns no tokenizer.")
+
+    def use_tokenizer(self, stored: str) -> None:
+        raise TypeError(f"{type(self).__name__} learns no tokenizer.")
+
+    def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int, temperature: float = 0.0) -> list[str]:
+        """Continuations of the prompts, if the network is `generative`. Greedy at a temperature of 0."""
         raise TypeError(f"{type(self).__name__} does not write text.")
 
     def peft_refuses(self, path: str) -> bool:

@@ -83,8 +83,10 @@ class RunFolder:
         self.events = path / "events.jsonl"
         self.report = path / "report.html"
         self.base = path / "base.safetensors"
+        self.tokenizer = path / "tokenizer.json"
         self.checkpoints = path / "checkpoints"
         self.adapters = path / "adapters"
+        self.latest_adapter = self.adapters / "latest"  # of an open-ended run that was stopped
         self.log = path / "log.txt"
 
     def adapter(self, index: int, task: str) -> Path:

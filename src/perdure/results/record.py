@@ -35,6 +35,8 @@ class Record:
     growth: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: {"total": 0.0, "train": 0.0, "evaluate": 0.0})
     cost: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_MEASURED_COSTS, 0))
+    #: Sums since the last telemetry event.
+    epoch: dict[str, float] = field(default_factory=dict)
 
     @property
     def step(self) -> int:

@@ -25,12 +25,12 @@ class StepPlan:
     """
 
     def __init__(self, rows: Encoded | Pool, step_size: int, seed: int) -> None:
-        self._count = len(rows)
+        self._count, self._epoch_size = len(rows), rows.epoch_size()
         self._lengths = rows.lengths()
         self._step_size = step_size
         self._seed = seed
         self._epoch: tuple[int, list[np.ndarray]] = (-1, [])
-        self.steps_per_epoch = math.ceil(len(rows) / step_size)
+        self.steps_per_epoch = math.ceil(self._epoch_size / step_size)
 
     def indices(self, step: int) -> np.ndarray:
         epoch, position = divmod(step, self.steps_per_epoch)
@@ -40,7 +40,8 @@ class StepPlan:
 
     def _shuffle(self, epoch: int) -> list[np.ndarray]:
         random = numpy_stream(self._seed, "epoch", epoch)
-        order = random.permutation(self._count)
+        every_row = self._epoch_size == self._count
+        order = random.permutation(self._count) if every_row else random.choice(self._count, self._epoch_size, False)
         if self._lengths is None:
             return _cut(order, self._step_size)
         pools = _cut(order, self._step_size * _POOL_STEPS)

@@ -19,6 +19,7 @@ from perdure.tasks.rows import Batch, Encoded, Rows
 from perdure.tasks.text_metrics import METRICS
 from perdure.tasks.texts import Ragged, RaggedBuilder, TextRows
 from perdure.tasks.token_cache import Arrays, cached
+from perdure.tasks.windows import Windows
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +85,7 @@ class Generation(CrossEntropy):
     constants: dict[str, str] = field(default_factory=dict)  # for the template's {task} and {options}
     answers: list[str] = field(default_factory=list)
     max_new_tokens: int = 0
+    temperature: float = 0.0  # for `predict` alone
 
     @property
     def metric(self) -> str:
@@ -145,7 +147,7 @@ class Generation(CrossEntropy):
         return sum(map(METRICS[self.scored_by], written, batch.references or ())), len(written)
 
     def predict(self, network: Network, batch: Batch, outputs: Outputs, labels: Sequence[str]) -> list[dict[str, Any]]:
-        return [{"prediction": text} for text in network.generate(batch.inputs, self.max_new_tokens)]
+        return [{"prediction": text} for text in network.generate(batch.inputs, self.max_new_tokens, self.temperature)]
 
 
 @dataclass
@@ -155,6 +157,7 @@ class LanguageModelling(CrossEntropy):
     kind: ClassVar[str] = "language_modelling"
     higher_is_better: ClassVar[bool] = False
     max_new_tokens: int = 48  # of a continuation, for `predict`
+    random_windows: bool = False  # train on windows that start anywhere in a row
 
     @property
     def metric(self) -> str:
@@ -165,6 +168,14 @@ class LanguageModelling(CrossEntropy):
         if not len(encoded):
             raise InputError("A split of this text has no row of two tokens or more, so there is nothing to predict.")
         return encoded
+
+    def encode_training(self, rows: Rows, network: Network) -> Encoded:
+        if not self.random_windows:
+            return self.encode(rows, network)
+        tokens = RaggedBuilder()
+        for chunk in _texts(rows).chunks():
+            tokens.extend(prompts.opening_tokens(network, chunk["text"]))
+        return Windows.over(tokens.build(), network.max_length)
 
     def _windows(self, rows: TextRows, network: Network) -> _Pairs:
         """A row that is too long is cut into windows that overlap by one token, so nothing is dropped."""

@@ -32,6 +32,9 @@ class Objective(ABC):
     def encode(self, rows: Rows, network: Network) -> Encoded:
         return rows.encode(network)
 
+    def encode_training(self, rows: Rows, network: Network) -> Encoded:
+        return self.encode(rows, network)
+
     @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """[examples]: each one's loss, summed over its terms."""

@@ -34,6 +34,9 @@ class Pool:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
+    def epoch_size(self) -> int:
+        return sum(rows.epoch_size() for rows in self._rows)
+
     def lengths(self) -> np.ndarray | None:
         lengths = [known for rows in self._rows if (known := rows.lengths()) is not None]
         return np.concatenate(lengths) if lengths else None

@@ -60,6 +60,10 @@ class Encoded(ABC):
     def batch(self, indices: np.ndarray) -> "Batch":
         return Batch(self.inputs(indices), self.targets[indices], len(indices))
 
+    def epoch_size(self) -> int:
+        """How many rows make one pass over the data: fewer than all, if they overlap."""
+        return len(self)
+
     def terms(self, indices: np.ndarray) -> int:
         """How many terms the loss of these rows is a mean of: one a row, or one for each token to predict."""
         return len(indices)

@@ -42,7 +42,10 @@ class Task:
         return cls(stored["name"], stored["labels"], objective, {}, stored["columns"], Transform(**stored["transform"]))
 
     def with_rows(self, data: TaskData, network: Network, splits: Sequence[str]) -> "Task":
-        return replace(self, splits={split: self.objective.encode(data.splits()[split], network) for split in splits})
+        encoders = {s: self.objective.encode_training if s == "train" else self.objective.encode for s in splits}
+        return replace(
+            self, splits={split: encode(data.splits()[split], network) for split, encode in encoders.items()}
+        )
 
 
 @dataclass

@@ -30,17 +30,20 @@ class Verdict:
 class StepGuard:
     """Call `review` between the backward pass and the optimiser's step.
 
-    With `max_loss` unset, the limit is three times the larger of the chance-level loss and the highest of
-    the task's first 20 losses. It applies from the 21st step on, to steps of 8 examples or more.
+    The limit on the loss is `max_loss`, or else the chance-level loss plus `max_above_chance`. With neither, it
+    is three times the larger of the chance-level loss and the highest of the task's first 20 losses, and
+    applies from the 21st step on, to steps of 8 examples or more.
     """
 
     max_grad_norm: float | None = 1.0
     max_loss: float | None = None
+    max_above_chance: float | None = None
     max_consecutive_skips: int = 50
 
     def __post_init__(self) -> None:
         check_range("guard.max_grad_norm", self.max_grad_norm, above=0)
         check_range("guard.max_loss", self.max_loss, above=0)
+        check_range("guard.max_above_chance", self.max_above_chance, at_least=0)
         check_range("guard.max_consecutive_skips", self.max_consecutive_skips, at_least=1)
         self.start_task()
 
@@ -83,6 +86,8 @@ class StepGuard:
         if not math.isfinite(norm):
             return "the gradient is not finite"
         limit = self.max_loss
+        if limit is None and self.max_above_chance is not None and self._chance_loss:
+            limit = self._chance_loss + self.max_above_chance
         if limit is None and len(self._first_losses) == _CALIBRATION_STEPS and examples >= _SMALLEST_JUDGED_BATCH:
             limit = _SPIKE_FACTOR * max(self._chance_loss, *self._first_losses)
         if limit is not None and loss > limit:

@@ -1,16 +1,17 @@
 """The one Lightning module, which serves every model and method, and the `train` config section."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perdure.errors import check_range
+from perdure.errors import InputError, check_range
 from perdure.fisher.signals import Likelihoods
 from perdure.models.network import Network
 from perdure.seeding import derive, numpy_stream, reseed
@@ -24,6 +25,8 @@ from perdure.training.protocol import Learner
 from perdure.training.schedules import Schedule
 from perdure.training.scoring import Scorer
 
+ENDLESS = 10**12  # the budget of an open-ended task
+
 
 @dataclass
 class Training:
@@ -35,6 +38,8 @@ class Training:
     validate_every: int | None = None
     restore_best: bool = False
     keep_optimizer: bool = False
+    open_ended: bool = False
+    max_seconds: float | None = None
 
     def __post_init__(self) -> None:
         for name in (
@@ -46,6 +51,9 @@ class Training:
             "validate_every",
         ):
             check_range(f"train.{name}", getattr(self, name), at_least=1)
+        check_range("train.max_seconds", self.max_seconds, at_least=0)
+        if self.max_seconds is not None and not self.open_ended:
+            raise InputError("train.max_seconds is the limit of an open-ended run. Add train.open_ended=true.")
 
 
 @dataclass
@@ -54,6 +62,7 @@ class Cursor:
 
     step: int = 0  # steps spent on the task
     schedule_start: int = 0  # the step at which the schedule last began
+    end: int | None = None  # the step at which an open-ended task has been ended
 
 
 class TaskModule(Learner):
@@ -66,7 +75,6 @@ class TaskModule(Learner):
     def __init__(
         self,
         network: Network,
-        frozen_base: Collection[str],
         settings: Training,
         schedule: Schedule,
         lr: float,
@@ -75,7 +83,6 @@ class TaskModule(Learner):
     ) -> None:
         super().__init__()
         self.network = network
-        self._frozen_base = frozen_base
         self.settings = settings
         self.schedule = schedule
         self.base_lr = lr
@@ -91,10 +98,12 @@ class TaskModule(Learner):
         self.pool = Pool(stage.views)
         self.plan = StepPlan(self.pool, self.step_size, derive(self.seed, "batches", stage.name))
         self.network.train_heads(heads_of(stage.seen if all_heads else stage.views))
-        self.budget = self.budget_for(stage)
-        # Heads that a batch may miss. DDP would wait for their gradients.
-        missed = all_heads or len(stage.views) > 1
-        self._spare = [p for p in self.network.heads.parameters() if p.requires_grad and missed]
+        self._budget = self.budget_for(stage)
+        self._may_miss_heads = all_heads or len(stage.views) > 1
+
+    @property
+    def budget(self) -> int:
+        return self._budget if self.cursor.end is None else self.cursor.end
 
     @property
     def step_size(self) -> int:
@@ -108,15 +117,21 @@ class TaskModule(Learner):
     def budget_for(self, stage: Stage) -> int:
         if self.network.generative and not any(parameter.requires_grad for parameter in self.parameters()):
             return 0
+        if self.settings.open_ended:
+            return ENDLESS
         if self.settings.steps_per_task:
             return self.settings.steps_per_task * len(stage.views)
-        return self.settings.epochs * math.ceil(len(Pool(stage.views)) / self.step_size)
+        return self.settings.epochs * math.ceil(Pool(stage.views).epoch_size() / self.step_size)
+
+    def validation_loss(self) -> float:
+        return fmean(self.scorer.loss(view, "validation") for view in self.stage.views)
 
     def trained_weights(self) -> dict[str, Tensor]:
-        return state.trained_weights(self.network, self._frozen_base)
+        return state.trained_weights(self.network, self.network.frozen_base)
 
     def task_batches(self, max_rows: int | None = None) -> Iterator[Batch]:
-        rows = numpy_stream(self.seed, "pass", self.task_name).permutation(len(self.pool))[:max_rows]
+        rows = numpy_stream(self.seed, "pass", self.task_name).permutation(len(self.pool))
+        rows = rows[: self.pool.epoch_size()][:max_rows]
         if (lengths := self.pool.lengths()) is not None:
             rows = rows[np.argsort(-lengths[rows], kind="stable")]
         for start in range(0, len(rows), self.settings.batch_size):
@@ -155,9 +170,14 @@ class TaskModule(Learner):
             objective, self.features = self.view.task.objective, self.scorer.features(batch.inputs)
             losses = objective.losses(self.scorer.read(self.view, self.features), batch.targets)
             loss = losses.sum() / objective.terms(batch.targets)
+        of_batch, of_weights = self.network.own_losses()
+        for name, term in ({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights).items():
+            self.add_loss(name, term)
         total = self.total_loss(loss, batch.examples, batch.weight)
         self.features = None
-        return total + 0 * torch.stack([p.sum() for p in self._spare]).sum() if self._spare else total
+        if self._may_miss_heads:  # DDP would wait for their gradients
+            total = total + sum(0 * p.sum() for p in self.network.heads.parameters() if p.requires_grad)
+        return total
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)

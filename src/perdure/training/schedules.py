@@ -25,6 +25,10 @@ class Schedule(ABC):
         if self.floor > lr:
             raise InputError(f"schedule.floor={self.floor} is above optimizer.lr={lr}. Lower the floor.")
 
+    def needs_length(self) -> bool:
+        """Whether the rate at a step depends on how many steps there will be."""
+        return any(self.rate(1.0, step, 10**6) != self.rate(1.0, step, 10**9) for step in (0, 10**3, 10**5, 10**6 - 1))
+
     def rate(self, lr: float, step: int, length: int) -> float:
         """The rate for `step`, counted from 0, of `length` steps."""
         warmup = _in_steps(self.warmup, length)

@@ -13,8 +13,8 @@ from perdure.lora import lora_layers
 Moments = dict[str, dict[str, Any]]
 
 
-def frozen_names(network: nn.Module) -> frozenset[str]:
-    return frozenset(name for name, p in network.named_parameters(remove_duplicate=False) if not p.requires_grad)
+def frozen_names(network: nn.Module) -> set[str]:
+    return {name for name, p in network.named_parameters(remove_duplicate=False) if not p.requires_grad}
 
 
 def trained_weights(network: nn.Module, frozen_base: Collection[str]) -> dict[str, Tensor]:

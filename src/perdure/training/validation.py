@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from statistics import fmean
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -42,7 +41,7 @@ class Validator(LearnerCallback):
         assert isinstance(learner, TaskModule)
         step, every = learner.cursor.step, learner.settings.validate_every or learner.plan.steps_per_epoch
         if step % every == 0 or step == learner.budget:
-            loss = fmean(learner.scorer.loss(view, "validation") for view in learner.stage.views)
+            loss = learner.validation_loss()
             for listener in self._listeners:
                 listener.on_validation_loss(trainer, loss, learner.budget - step)
 

@@ -29,16 +29,19 @@ def is_data_set(folder: Path) -> bool:
 
 def task_places(folder: Path) -> dict[str, Path]:
     """The folder or text file of each task, in natural order."""
-    children = visible(folder)
-    places = {child.name: child for child in children if child.is_dir()}
-    if not places:
-        texts = [child for child in children if suffix(child) == ".txt"]
-        places = {re.sub(r"\.txt(\.gz)?$", "", text.name, flags=re.IGNORECASE): text for text in texts}
-        if len(places) < len(texts):
-            raise InputError(f"{folder} has the same text both gzipped and not. Keep one of them.")
+    places = {child.name: child for child in visible(folder) if child.is_dir()} or text_files(folder)
     if not places:
         raise InputError(f"{folder} holds no tasks. It should hold {LAYOUT}.")
     return {name: places[name] for name in sorted(places, key=natural)}
+
+
+def text_files(folder: Path) -> dict[str, Path]:
+    """By name without the ending, in natural order."""
+    texts = [child for child in visible(folder) if child.is_file() and suffix(child) == ".txt"]
+    files = {re.sub(r"\.txt(\.gz)?$", "", text.name, flags=re.IGNORECASE): text for text in texts}
+    if len(files) < len(texts):
+        raise InputError(f"{folder} has the same text both gzipped and not. Keep one of them.")
+    return {name: files[name] for name in sorted(files, key=natural)}
 
 
 def read_place(name: str, place: Path, columns: Columns, passage_length: int) -> TaskData:

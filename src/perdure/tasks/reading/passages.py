@@ -12,16 +12,38 @@ from perdure.tasks.reading.decoding import detect_encoding, open_text
 from perdure.tasks.reading.tables import Table
 
 
-def read_passages(path: Path, length: int) -> Table:
-    import pyarrow
-
+def read_text(path: Path) -> str:
     with open_text(path, detect_encoding(path)) as file:
         # Spaces at the end of a line are invisible to whoever saved the file, and must not change a result.
         text = re.sub(r"(?<![ \t])[ \t]+(?=\n)", "", unicodedata.normalize("NFC", file.read())).strip()
     if not text or "\0" in text:
         raise InputError(f"{path} holds no plain text.")
-    passages = list(_cut(text, length))
+    return text
+
+
+def read_passages(path: Path, length: int) -> Table:
+    import pyarrow
+
+    passages = [passage for piece in _cut(read_text(path), length) if (passage := piece.strip())]
     return Table(str(path), "passage", pyarrow.table({"text": passages, "place": np.arange(1, len(passages) + 1)}))
+
+
+def hold_out(text: str, places: int, length: int) -> dict[str, list[str]]:
+    """A validation and a test passage at each of `places` even steps, and the stretches between them for training.
+
+    A short text has fewer places, so that at most a fifth of it is held out.
+    """
+    pieces = list(_cut(text, length))
+    places = min(places, len(pieces) // 10)
+    splits: dict[str, list[str]] = {"train": [], "validation": [], "test": []}
+    start = 0
+    for place in range(places):
+        at = (2 * place + 1) * len(pieces) // (2 * places)
+        for texts, part in zip(splits.values(), ("".join(pieces[start:at]), pieces[at], pieces[at + 1]), strict=True):
+            texts.append(part)
+        start = at + 2
+    splits["train"].append("".join(pieces[start:]))
+    return {split: [part.strip() for part in texts if part.strip()] for split, texts in splits.items()}
 
 
 def _cut(text: str, length: int) -> Iterator[str]:
@@ -32,6 +54,5 @@ def _cut(text: str, length: int) -> Iterator[str]:
         if end < len(text):
             breaks = (text.rfind(mark, start + length // 2, end) for mark in "\n ")
             end = next((position for position in breaks if position > start), end)
-        if passage := text[start:end].strip():
-            yield passage
+        yield text[start:end]
         start = end

@@ -1,0 +1,7 @@
+# A folder of .txt files to model, in random windows: as one corpus, or a task for each file.
+defaults: [_common, _self_]
+_target_: perdure.tasks.corpus.Corpus
+path: null           # unset, corpora/ under data_dir
+per_file: false
+held_out: 32         # places in each file, evenly spread, that give a validation and a test passage
+passage_length: 400  # characters in each of those

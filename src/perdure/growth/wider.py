@@ -1,0 +1,80 @@
+"""Net2Wider (Chen et al. 2016): more hidden units, and the same outputs."""
+
+import torch
+from torch import Tensor, nn
+
+from perdure.growth.change import Change
+from perdure.lora import LoRALayer
+from perdure.models.network import Network
+
+
+@torch.no_grad()
+def widen(network: Network, units: int) -> Change:
+    """Copy `units`/2 units of every hidden layer twice. The two copies go out through opposite weights, +v and −v.
+
+    The shares of a unit's outgoing weight w are thus w, +v and −v, where the paper has w/2 and w/2. That breaks
+    the symmetry without noise, and no old weight changes, so anchors, moments and LoRA updates all stay true.
+    |v| is the mean size of its row, which leaves a ternary layer's scale as it is.
+    """
+    before, change = network.state_dict(), Change()
+    for producers, consumers in network.hidden_layers():
+        width = len(_plain(network.get_submodule(producers[0])).get_parameter("weight"))
+        source = torch.randperm(width).repeat(-(-units // (2 * width)))[: units // 2].repeat(2)
+        for path in producers:
+            _add_outputs(network.get_submodule(path), source)
+            change.rows[path] = source
+        for path in consumers:
+            _add_inputs(network.get_submodule(path), units)
+            change.columns[path] = source
+    network.note_width()
+    after = network.state_dict()
+    change.replaced = {name: tensor for name, tensor in before.items() if tensor.shape != after[name].shape}
+    return change
+
+
+def parameters_added(network: Network, units: int) -> int:
+    groups = network.hidden_layers()
+    produce, consume = ({path for group in groups for path in group[side]} for side in (0, 1))
+    total = 0
+    for path in produce | consume:
+        layer, rows, columns = network.get_submodule(path), units * (path in produce), units * (path in consume)
+        outputs, inputs = _plain(layer).get_parameter("weight").shape
+        total += (outputs + rows) * (inputs + columns) - outputs * inputs
+        total += rows * (getattr(layer, "bias", None) is not None)
+        total += (rows + columns) * layer.rank if isinstance(layer, LoRALayer) else 0
+    return total
+
+
+def _add_outputs(layer: nn.Module, source: Tensor) -> None:
+    for owner, name in ((_plain(layer), "weight"), (_plain(layer), "bias"), (layer, "lora_B"), (layer, "kept_B")):
+        if (tensor := getattr(owner, name, None)) is not None:
+            _put(owner, name, torch.cat([tensor, tensor[source]]))
+    _note_sizes(layer)
+
+
+def _add_inputs(layer: nn.Module, units: int) -> None:
+    weight = _plain(layer).get_parameter("weight")
+    signs = torch.randint(2, (len(weight), units // 2)).to(weight) * 2 - 1
+    # An earlier task's head could not answer the copies' drifting apart, so it does not hear them at all.
+    listens = any(parameter.requires_grad for parameter in layer.parameters())
+    v = listens * signs * weight.double().abs().mean(1, keepdim=True).to(weight)
+    _put(_plain(layer), "weight", torch.cat([weight, v, -v], dim=1))
+    for name in ("lora_A", "kept_A"):
+        if (tensor := getattr(layer, name, None)) is not None:
+            _put(layer, name, nn.functional.pad(tensor, (0, units)))
+    _note_sizes(layer)
+
+
+def _plain(layer: nn.Module) -> nn.Module:
+    return layer.base if isinstance(layer, LoRALayer) else layer
+
+
+def _put(owner: nn.Module, name: str, value: Tensor) -> None:
+    old = getattr(owner, name)
+    setattr(owner, name, nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value)
+
+
+def _note_sizes(layer: nn.Module) -> None:
+    outputs, inputs = _plain(layer).get_parameter("weight").shape
+    for module in (layer, _plain(layer)):
+        vars(module).update(out_features=outputs, in_features=inputs)
