@@ -9,6 +9,7 @@ defaults:
   - guard: standard
   - optimizer: adamw
   - schedule: cosine
+  - tracker: none
   - experiment: digits
   - sweep: null
 

@@ -1,5 +1,8 @@
 # @package _global_
 # Each method that serves all tasks with one model, five seeds each.
+defaults:
+  - override /tracker: wandb
+
 hydra:
   sweeper:
     params:

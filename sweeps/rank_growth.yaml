@@ -1,5 +1,8 @@
 # @package _global_
 # Starting ranks with and without rank growth, at one LoRA scale, three seeds each.
+defaults:
+  - override /tracker: wandb
+
 adapter:
   alpha: ${perdure.times:2,${adapter.rank}}
 hydra:

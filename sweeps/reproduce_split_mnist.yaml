@@ -1,5 +1,8 @@
 # @package _global_
 # The Split MNIST table of Hsu et al. 2018: seven methods, three scenarios, five seeds each.
+defaults:
+  - override /tracker: wandb
+
 hydra:
   sweeper:
     params:

@@ -1,5 +1,8 @@
 # @package _global_
 # A grid of penalty strengths, three seeds each.
+defaults:
+  - override /tracker: wandb
+
 hydra:
   sweeper:
     params:

@@ -1,5 +1,8 @@
 # @package _global_
 # Three orders of the five digits tasks, for each method, three seeds each.
+defaults:
+  - override /tracker: wandb
+
 hydra:
   sweeper:
     params:

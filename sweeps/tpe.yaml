@@ -1,6 +1,7 @@
 # @package _global_
 # A TPE search over the penalty's strength and the learning rate.
 defaults:
+  - override /tracker: wandb
   - override /hydra/sweeper: tpe
 
 hydra:

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE), os.environ.g
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_datasets_cache(tmp_path_factory):
+def private_caches(tmp_path_factory):
     import datasets
 
     cache = tmp_path_factory.mktemp("datasets")
     os.environ["HF_DATASETS_CACHE"] = str(cache)
     datasets.config.HF_DATASETS_CACHE = cache
+    os.environ.update(
+        {f"WANDB_{kind}_DIR": str(tmp_path_factory.mktemp("wandb")) for kind in ("CONFIG", "DATA", "CACHE")}
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +29,26 @@ def outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def chromium():
+    return shutil.which("chromium") or shutil.which("chromium-browser")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=chromium(), args=[*quiet, "--disable-sync"])
+        yield launched
+        launched.close()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("data") and not os.environ.get("PERDURE_DATA"):
         pytest.skip("needs the real data sets: set PERDURE_DATA to their folder")
+    if item.get_closest_marker("browser") and not chromium():
+        pytest.skip("needs Chromium: put chromium on the PATH")
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -77,6 +98,39 @@ def text_tasks(tmp_path_factory):
 def on_text(tiny_bert, text_tasks):
     """Overrides for a quick run of the tiny transformer."""
     return ["benchmark=files", f"benchmark.path='{text_tasks}'", f"model.name='{tiny_bert}'", "optimizer.lr=1e-2"]
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    from tiny_models import FILLER, TOPICS
+
+    folder, draw = tmp_path_factory.mktemp("corpus"), random.Random(0)
+    for name, classes in TOPICS.items():
+        lines = (" ".join([*draw.choices(FILLER, k=2), draw.choice(list(classes.values()))]) for _ in range(400))
+        (folder / f"{name}.txt").write_text("\n".join(lines))
+    return folder
+
+
+@pytest.fixture
+def on_corpus(corpus):
+    """Overrides for a quick run of a tiny mixture of experts."""
+    sizes = ["model.vocabulary=300", "model.size=16", "model.heads=2", "model.expert_size=8", "model.context=16"]
+    return ["experiment=moe_growth", f"benchmark.path='{corpus}'", "benchmark.held_out=2", "train.batch_size=8", *sizes]
+
+
+@pytest.fixture(scope="session")
+def image_tasks(tmp_path_factory):
+    """Two tasks of telling dark noise from light."""
+    import numpy as np
+    from PIL import Image
+
+    folder, draw = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    for place in (folder / task / split / label for task in "ab" for split in ("train", "test") for label in "01"):
+        place.mkdir(parents=True)
+        for number in range(10):
+            pixels = draw.integers(0, 128, (8, 8, 3)) + 100 * int(place.name)
+            Image.fromarray(pixels.astype(np.uint8)).save(place / f"{number}.png")
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -59,7 +59,9 @@ def assert_same_run(folder, reference):
         assert_close(checkpoint(folder)[key], checkpoint(reference)[key])
     for key in ("status", "matrix", "validation", "untrained", "steps", "growth"):
         assert result(folder)[key] == result(reference)[key]
-    assert events(folder) == events(reference)
+    assert [e | {"tokens_per_second": 0} for e in events(folder)] == [
+        e | {"tokens_per_second": 0} for e in events(reference)
+    ]
     ours, theirs = (
         {path.relative_to(run): path.read_bytes() for path in Path(run).glob("adapters/*/*")}
         for run in (folder, reference)

@@ -42,6 +42,13 @@ _MODELS = {
         hf.MambaConfig(hidden_size=32, state_size=4, num_hidden_layers=2, initializer_range=0.2, **_IDS)
     ),
     "roberta": lambda: hf.RobertaForMaskedLM(hf.RobertaConfig(initializer_range=0.2, **_SIZES, **_IDS)),
+    **{
+        kind: lambda kind=kind: hf.AutoModelForCausalLM.from_config(
+            hf.AutoConfig.for_model(kind, num_key_value_heads=1, head_dim=16, initializer_range=0.2, **_SIZES, **_IDS)
+        )
+        for kind in ("mistral", "qwen2", "qwen3", "gemma")
+    },
+    "dinov2": lambda: hf.Dinov2Model(hf.Dinov2Config(image_size=8, patch_size=4, initializer_range=0.2, **_SIZES)),
     "vit": lambda: hf.ViTForImageClassification(
         hf.ViTConfig(image_size=8, patch_size=4, initializer_range=0.2, **_SIZES)
     ),
@@ -51,7 +58,7 @@ _MODELS = {
 def save(name, folder):
     torch.manual_seed(0)
     _MODELS[name.removesuffix("-chat")]().save_pretrained(folder)
-    if name == "vit":
+    if name in ("vit", "dinov2"):
         hf.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(folder)
         return folder
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(VOCABULARY)}, "<unk>"))

@@ -53,7 +53,7 @@ def test_growth_starts_from_the_best_weights_moments_and_fisher(monkeypatch):
         after_step(loop, trainer)
 
     monkeypatch.setattr(TaskLoop, "_after_step", note_step)
-    monkeypatch.setattr(RankGrowth, "enlarge", lambda *a: (at_growth.append(learned(loops[-1])), enlarge(*a)))
+    monkeypatch.setattr(RankGrowth, "enlarge", lambda *a: at_growth.append(learned(loops[-1])) or enlarge(*a))
     # A rate this high makes the validation loss go up as well as down.
     wild = ["optimizer.lr=0.3", "train.validate_every=1", "growth.min_delta=0", "growth.patience=4", "method.every=1"]
     outcome = perdure.run([*QUICK, *wild, "benchmark.n_tasks=1", "train.steps_per_task=80", "growth.max_events=1"])

@@ -57,7 +57,7 @@ def test_a_job_that_fails_in_any_way_stops_no_other():
         assert command.err.index(f"failed   {job.name}: ") < command.err.index(f"running  {last.name}")
         assert f"log: {job.absolute()}/log.txt" in command.err
     assert "Traceback" in (failed[0] / "log.txt").read_text()
-    assert "not in the table: 4 of 5 jobs" in command.out
+    assert "not in the tables: 4." in command.out
 
 
 def test_one_failing_rank_fails_its_own_job_alone():

@@ -12,7 +12,13 @@ from support import QUICK, Command, result, wait_for
 
 
 def test_a_killed_search_resumes_and_optimises_validation_over_all_seeds():
-    search = ["sweep=tpe", "hydra.sweeper.trials=6", "hydra.sweeper.startup_trials=3", "hydra.launcher.devices=2"]
+    search = [
+        "sweep=tpe",
+        "tracker=none",
+        "hydra.sweeper.trials=6",
+        "hydra.sweeper.startup_trials=3",
+        "hydra.launcher.devices=2",
+    ]
     space = ["adapter.rank=int(interval(2,8))", "schedule=cosine,linear", "seed=0,1"]
     command = Command("run", *QUICK, "train.steps_per_task=60", *search, *space, "out=search")
     wait_for(lambda: len(list(Path("search").glob("0*/result.json"))) >= 4)

@@ -12,6 +12,9 @@ from perdure.errors import InputError, RunError, exit_status, print_warnings, su
 _COMMANDS = {
     "run": "train through a sequence of tasks; with -m or sweep=NAME, many times",
     "resume": "finish an interrupted run or sweep",
+    "compare": "which setting won, and whether that is real",
+    "watch": "serve the reports live while runs go on",
+    "sync": "send finished runs to W&B",
     "evaluate": "score every task with a run's model, or with another adapter",
     "predict": "answer new rows with a run's model",
     "export": "write a run's model as a PEFT adapter or a Hugging Face model",

@@ -22,10 +22,10 @@ def main(arguments: list[str]) -> None:
 
     from perdure.cli.run import train
     from perdure.configuration.settings import stored
-    from perdure.results.folder import RunFolder
-    from perdure.sweeps import manifest, supervisor
+    from perdure.results.folder import SWEEP_FILE, RunFolder
+    from perdure.sweeps import supervisor
 
-    if (path / manifest.FILE).exists():
+    if (path / SWEEP_FILE).exists():
         supervisor.resume(path, flags.changes, flags.trust)
     else:
         train(stored(RunFolder(path), flags.changes, flags.trust), path)

@@ -21,7 +21,7 @@ from perdure.configuration.source import search_path
 from perdure.errors import InputError, suggest
 
 ROOT_CONFIG = "config"
-COMPONENT_GROUPS = ("benchmark", "model", "adapter", "method", "growth", "guard", "optimizer", "schedule")
+COMPONENT_GROUPS = ("benchmark", "model", "adapter", "method", "growth", "guard", "optimizer", "schedule", "tracker")
 
 
 class UnknownKey(InputError):

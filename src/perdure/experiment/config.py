@@ -13,6 +13,7 @@ from perdure.lora.config import Adapter
 from perdure.methods.base import Method
 from perdure.methods.rehearsal import ReplaySettings
 from perdure.models.network import Model
+from perdure.results.tracking.config import Tracker
 from perdure.schema import component, typed
 from perdure.tasks.benchmark import Benchmark
 from perdure.training.checkpoints import Checkpointing
@@ -40,6 +41,7 @@ class RunConfig:
     evaluation: Evaluation
     trainer: Hardware
     checkpoint: Checkpointing
+    tracker: Tracker
     seed: int = 0
     out: str | None = None
     data_dir: str | None = None

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -66,16 +66,19 @@ class TaskLoop:
         self._folder, self._checkpoints = folder, Checkpoints(folder.checkpoints)
         self._saved_at = time.monotonic()
         self.recorder.open(folder, self._event_bytes)
-        try:
-            with self._stop.listening(), self.recorder.display.open():
-                self.recorder.publish("running")
-                self._run_tasks()
-        except BaseException as error:
-            stopped = isinstance(error, KeyboardInterrupt)
-            with suppress(RunError):  # the disk may be what failed
-                self.recorder.publish("interrupted" if stopped else "failed", None if stopped else one_line(error))
-            raise
-        return self.recorder.publish("finished")
+        with ExitStack() as tracked:
+            try:
+                with self._stop.listening(), self.recorder.display.open():
+                    self.recorder.publish("running")
+                    if self.recorder.writes:
+                        tracked.enter_context(self.config.tracker.following(folder.path))
+                    self._run_tasks()
+            except BaseException as error:
+                stopped = isinstance(error, KeyboardInterrupt)
+                with suppress(RunError):  # the disk may be what failed
+                    self.recorder.publish("interrupted" if stopped else "failed", None if stopped else one_line(error))
+                raise
+            return self.recorder.publish("finished")
 
     def _run_tasks(self) -> None:
         record = self.recorder.record

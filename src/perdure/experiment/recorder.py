@@ -12,12 +12,12 @@ from perdure.experiment import adapter_folder
 from perdure.experiment.config import RunConfig
 from perdure.experiment.parts import Parts
 from perdure.experiment.progress import Display
-from perdure.results import report
 from perdure.results.events import EventLog
 from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder
 from perdure.results.metrics import Score, mean_of_all, metric_name
 from perdure.results.record import Record
+from perdure.results.report.writing import run_report
 from perdure.results.text import number
 from perdure.training import memory, ranks
 from perdure.training.module import TaskModule
@@ -127,9 +127,8 @@ class Recorder(ValidationListener):
         result = self.record.result(status, error)
         if self.writes:
             self.events.flush()
-            choices = self._config.choices
-            title = f"{choices.get('method', 'perdure')} on {choices.get('benchmark', 'tasks')}"
-            write_atomically(self.folder.report, report.render(result, title))
+            if status != "running":
+                write_atomically(self.folder.report, run_report(self.folder, result))
             self.folder.write_result(result)  # last: a run that says "finished" has all of its files
         return result
 

@@ -4,10 +4,12 @@ import json
 import math
 import os
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from perdure.results.files import cannot_write
+from perdure.results.files import cannot_write, check_format
 
 FORMAT = 1
 _FLUSH_SECONDS = 1.0
@@ -51,3 +53,36 @@ class EventLog:
             self._size = self.size()
             self._pending.clear()
         self._flushed_at = time.monotonic()
+
+
+class EventReader:
+    """Follows a log that may still be growing. A line that is not whole yet waits; a damaged one is passed over."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset, self._last = 0, b""
+
+    def rewind_if_rewritten(self) -> bool:
+        """Resuming cuts the log back to its checkpoint. Returns whether reading starts again for that reason."""
+        with suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._offset - len(self._last))
+            if file.read(len(self._last)) != self._last:
+                self._offset, self._last = 0, b""
+                return True
+        return False
+
+    def new_events(self) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self._offset, self._last = self._offset + len(line), line
+                try:
+                    event = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(event, dict) and "event" in event:
+                    if event["event"] == "start":
+                        check_format(self._path, event, FORMAT)
+                    yield event

@@ -15,14 +15,17 @@ from perdure.results import record
 from perdure.results.files import check_format, read_versioned, safe_name, to_json, write_atomically
 
 CONFIG_FORMAT = 1
+SWEEP_FORMAT = 1
+SWEEP_FILE = "sweep.json"
 DEFAULT_PARENT = Path("results/runs")
+_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where libyaml is there
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 10.0  # a process that was just told to stop may still be saving
 
 
 def check_unused(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(child.name != _LOCK for child in out.iterdir())):
-        stored = (out / "config.yaml").exists() or (out / "sweep.json").exists()
+        stored = (out / "config.yaml").exists() or (out / SWEEP_FILE).exists()
         advice = f", or continue it with `{resume_command(out)}`" if stored else ""
         raise InputError(f"out={out} is in use, and results are never overwritten. Choose another{advice}.")
 
@@ -100,7 +103,7 @@ class RunFolder:
         if not self.config.is_file():
             raise InputError(f"{self.path} is not a run's folder: it has no config.yaml.")
         try:
-            content = yaml.safe_load(self.config.read_bytes())
+            content = yaml.load(self.config.read_bytes(), _SAFE_LOADER)
         except yaml.YAMLError as error:
             raise InputError(f"{self.config} cannot be read: {' '.join(str(error).split())}") from None
         check_format(self.config, content, CONFIG_FORMAT)

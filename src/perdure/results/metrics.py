@@ -51,6 +51,11 @@ def worst_case(matrix: Sequence[Sequence[Score]], worst: Sequence[Score], tasks:
     return mean_of_all(worst) if watched else None
 
 
+def is_better_high(metric: str, higher_is_better: bool) -> bool:
+    """`higher_is_better` is that of the scores. Forgetting and the transfers have their own signs."""
+    return metric.endswith("_transfer") or (metric != "forgetting" and higher_is_better)
+
+
 def mean_of_all(values: Sequence[Score]) -> Score:
     """None if there are no values, or if any is missing."""
     return fmean(known) if (known := _complete(values)) else None

@@ -12,6 +12,11 @@ def number(value: Score) -> str:
     return f"{value:.3f}".replace("-0.000", "0.000")
 
 
+def printable(text: str) -> str:
+    """Without line breaks, or codes that a terminal would obey."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def size(count: float) -> str:
     """Of bytes, in powers of 1,000."""
     for unit in ("B", "kB", "MB"):

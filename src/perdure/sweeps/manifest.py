@@ -8,10 +8,7 @@ from typing import Any
 
 from perdure.errors import InputError
 from perdure.results.files import read_versioned, safe_name, to_json, write_atomically
-from perdure.results.folder import RunFolder
-
-FORMAT = 1
-FILE = "sweep.json"
+from perdure.results.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
 
 
 @dataclass
@@ -76,16 +73,16 @@ class Manifest:
 
     def save(self) -> None:
         jobs = [{"folder": job.name, "swept": job.swept} for job in self.jobs]
-        write_atomically(self.path / FILE, to_json({"format": FORMAT, **asdict(self.recipe), "jobs": jobs}))
+        write_atomically(self.path / SWEEP_FILE, to_json({"format": SWEEP_FORMAT, **asdict(self.recipe), "jobs": jobs}))
 
     @classmethod
     def load(cls, path: Path) -> "Manifest":
-        content = read_versioned(path / FILE, FORMAT)
+        content = read_versioned(path / SWEEP_FILE, SWEEP_FORMAT)
         try:
             recipe = Recipe(**{key: value for key, value in content.items() if key not in ("format", "jobs")})
             return cls(path, recipe, [_stored_job(path, entry) for entry in content["jobs"]])
         except (KeyError, TypeError) as error:
-            raise InputError(f"{path / FILE} is damaged ({error}). Resume its jobs one by one.") from None
+            raise InputError(f"{path / SWEEP_FILE} is damaged ({error}). Resume its jobs one by one.") from None
 
 
 def _stored_job(sweep: Path, entry: Mapping[str, Any]) -> SweepJob:

@@ -14,15 +14,18 @@ from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.quoting import quoted
 from perdure.errors import InputError, Interrupted, RunError
 from perdure.processes import StopRequest
+from perdure.results import runs, tables
 from perdure.results.comparison import compare
-from perdure.results.folder import check_unused, claim, locked, resume_command
+from perdure.results.folder import SWEEP_FILE, check_unused, claim, locked, resume_command
+from perdure.results.report.writing import write_sweep_report
 from perdure.results.text import number
+from perdure.results.tracking.config import Tracker
 from perdure.schema import component
 from perdure.sweeps import forkserver, worker
 from perdure.sweeps.board import Board, Entry
 from perdure.sweeps.foreign import ForeignLauncher
 from perdure.sweeps.launcher import Launcher
-from perdure.sweeps.manifest import FILE, Manifest, Planned, Recipe, SweepJob
+from perdure.sweeps.manifest import Manifest, Planned, Recipe, SweepJob
 from perdure.sweeps.planning import Planner
 from perdure.sweeps.sweeper import Grid, Sweeper
 
@@ -59,11 +62,13 @@ def resume(path: Path, changes: list[str], trust: bool) -> None:
         recipe = manifest.recipe
         if not trust:
             named = [recipe.launcher, recipe.sweeper, *(job.settings for job in manifest.jobs)]
-            stored_settings.check_shipped(named, path / FILE)
+            stored_settings.check_shipped(named, path / SWEEP_FILE)
             if any("hydra.searchpath" in line for line in recipe.overrides):
-                raise InputError(f"{path / FILE} sets hydra.searchpath, which imports code. To use it, add --trust.")
+                raise InputError(
+                    f"{path / SWEEP_FILE} sets hydra.searchpath, which imports code. To use it, add --trust."
+                )
             if recipe.launcher.get("setup") or recipe.launcher.get("sbatch"):
-                raise InputError(f"{path / FILE} holds commands or options for Slurm. To use them, add --trust.")
+                raise InputError(f"{path / SWEEP_FILE} holds commands or options for Slurm. To use them, add --trust.")
         for_jobs = _change_launcher(recipe, quoted(changes))
         sweeper, launcher = _components(recipe)
         unfinished = [job for job in manifest.jobs if job.folder.finished_result() is None]
@@ -74,7 +79,7 @@ def resume(path: Path, changes: list[str], trust: bool) -> None:
         if sweeper.is_open_ended():
             to_check = [*unfinished, *sweeper.to_check(Planner(recipe))]
             if not trust:
-                stored_settings.check_shipped([plan.settings for plan in to_check], path / FILE)
+                stored_settings.check_shipped([plan.settings for plan in to_check], path / SWEEP_FILE)
         with closing(launcher):
             findings = _check(to_check, manifest.jobs or to_check, sweeper, launcher) if to_check else None
             for job in manifest.jobs if for_jobs else ():
@@ -150,8 +155,7 @@ def _supervise(manifest: Manifest, sweeper: Sweeper, launcher: Launcher) -> None
             board.refresh()
             changed = bool(ended)
 
-    with suppress(OSError):
-        _print_comparison(manifest, sweeper)
+    _conclude(manifest, sweeper, whole=not stop.signum)
     if stop.signum and (board.named("stopped") or sweeper.is_open_ended()):
         raise Interrupted(
             stop.signum,
@@ -180,9 +184,14 @@ def _outcome(job: SweepJob, how: str, stopping: bool) -> tuple[str, str]:
     return "failed", how
 
 
-def _print_comparison(manifest: Manifest, sweeper: Sweeper) -> None:
-    runs = [(job.swept, result) for job in manifest.jobs if (result := job.folder.finished_result())]
-    if runs:
-        left_out = f"Not finished, and not in the table: {len(manifest.jobs) - len(runs)} of {len(manifest.jobs)} jobs."
-        parts = [compare(runs), left_out if len(runs) < len(manifest.jobs) else "", sweeper.conclusion()]
-        print("\n\n".join(filter(None, [*parts, f"Results: {manifest.path}"])), flush=True)
+def _conclude(manifest: Manifest, sweeper: Sweeper, whole: bool) -> None:
+    comparison = compare(runs.read(job.folder.path) for job in manifest.jobs)
+    if not comparison.sections:
+        return
+    parts = [tables.plain(comparison).rstrip(), sweeper.conclusion(), f"Results: {manifest.path}"]
+    with suppress(OSError):  # after a hang-up there is no terminal
+        print("\n\n".join(filter(None, parts)), flush=True)
+    write_sweep_report(manifest.path, comparison)
+    trackers = [component("tracker", Tracker, job.settings["tracker"]) for job in manifest.jobs]
+    if whole and (tracker := next((found for found in trackers if type(found) is not Tracker), None)):
+        tracker.summarise(manifest.path)

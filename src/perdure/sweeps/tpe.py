@@ -9,7 +9,7 @@ from typing import Any
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from perdure.errors import InputError, RunError, check_range, import_extra, suggest
-from perdure.results.metrics import METRICS
+from perdure.results.metrics import METRICS, is_better_high
 from perdure.sweeps.manifest import Manifest, Planned, SweepJob
 from perdure.sweeps.planning import Planner
 from perdure.sweeps.sweeper import Sweeper
@@ -54,9 +54,7 @@ class TPE(Sweeper):
         self._manifest = manifest
         if checked is None:
             self._read_space(Planner(manifest.recipe))
-        lower_is_better = self.metric == "forgetting" or (
-            self.metric in ("average", "learning") and not higher_is_better
-        )
+        lower_is_better = not is_better_high(self.metric, higher_is_better)
         from sqlalchemy import URL
 
         self._storage = self._optuna.storages.RDBStorage(

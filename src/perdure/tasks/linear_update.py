@@ -10,7 +10,7 @@ from perdure.seeding import numpy_stream
 from perdure.tasks.benchmark import Benchmark
 from perdure.tasks.data import TaskData
 from perdure.tasks.objectives import Regression
-from perdure.tasks.rows import NumberRows
+from perdure.tasks.rows import NumberRows, fingerprint
 
 _INPUTS, _OUTPUTS, _RANK = 4, 8, 2
 
@@ -41,4 +41,6 @@ class LinearUpdate(Benchmark):
         x = numpy_stream(self.seed, "inputs", name).normal(size=(400, _INPUTS))
         rows = NumberRows(torch.from_numpy(x @ weight.T).float(), x=torch.from_numpy(x).float())
         train, test = (rows.select(part) for part in np.split(np.arange(len(x)), [300]))
-        return TaskData(name, [f"y{i}" for i in range(_OUTPUTS)], train, test, objective=Regression())
+        labels = [f"y{i}" for i in range(_OUTPUTS)]
+        # The source is the recipe, from which each seed draws: runs of different seeds are on the same data.
+        return TaskData(name, labels, train, test, objective=Regression(), fingerprint=fingerprint([name, *labels]))

@@ -1,0 +1,76 @@
+"""`perdure compare`"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from perdure.cli._stored import path
+from perdure.errors import InputError, RunError
+from perdure.results import runs, tables
+from perdure.results.comparison import SCORES, compare
+from perdure.results.files import to_json, write_atomically
+from perdure.results.folder import RunFolder
+from perdure.results.report.writing import comparison_report, run_report
+
+_FORMS = {"csv": "CSV, at full precision", "html": "a report", "markdown": "Markdown", "latex": "LaTeX"}
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "perdure compare", description="Which setting won, and is that real? Compares all runs under the folders."
+    )
+    parser.add_argument(
+        "folders", metavar="DIR", type=path, nargs="+", help="a run, a sweep, or any folder above those"
+    )
+    parser.add_argument("--metric", default="average", help=f"to rank and to test by: {', '.join(SCORES)}")
+    parser.add_argument(
+        "--baseline",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="what to test against, and may be repeated; unset, method=finetune if it is there, or else the first",
+    )
+    parser.add_argument("--columns", metavar="A,B", help=f"one table of these: {', '.join(tables.COLUMNS)}")
+    parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    for form, what in _FORMS.items():
+        parser.add_argument(f"--{form}", metavar="FILE", help=f"also write {what}; with -, print only that")
+    flags = parser.parse_intermixed_args(arguments)
+    files = {form: name for form in _FORMS if (name := getattr(flags, form))}
+    if list(files.values()).count("-") + flags.json > 1:
+        raise InputError("Only one form can be printed. Give the others a file.")
+    for form, name in files.items():
+        if name != "-" and (path(name).is_dir() or path(name).name in ("result.json", "config.yaml", "sweep.json")):
+            raise InputError(f"--{form} {name} must name a file of its own.")
+
+    found = runs.find(flags.folders)
+    if not found:
+        raise InputError(f"There are no runs under {', '.join(map(str, flags.folders))}.")
+    comparison = compare(map(runs.read, found), flags.metric, flags.baseline)
+    columns = flags.columns.split(",") if flags.columns else []
+
+    def html() -> str:
+        if found == flags.folders[:1]:
+            return run_report(RunFolder(found[0]), RunFolder(found[0]).read_result())
+        title = ", ".join(folder.name for folder in flags.folders[:4]) + "…" * (len(flags.folders) > 4)
+        return comparison_report(comparison, title, path(files["html"]).parent)
+
+    writers = {
+        "csv": lambda: tables.as_csv(comparison),
+        "html": html,
+        "markdown": lambda: tables.markdown(comparison, columns),
+        "latex": lambda: tables.latex(comparison, columns),
+    }
+    printed = to_json(comparison.as_json()) if flags.json else tables.plain(comparison, columns)
+    for form, name in files.items():
+        if name == "-":
+            printed = writers[form]()
+        else:
+            _write(path(name), writers[form]())
+    sys.stdout.write(printed)
+
+
+def _write(file: Path, content: str) -> None:
+    try:
+        write_atomically(file, content)
+    except RunError as error:
+        raise InputError(f"{str(error).partition(' What was saved')[0]} Choose another place.") from None

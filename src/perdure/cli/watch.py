@@ -1,0 +1,29 @@
+"""`perdure watch`"""
+
+import argparse
+from contextlib import suppress
+
+from perdure.cli._stored import path
+from perdure.errors import InputError, check_range
+from perdure.results import runs
+from perdure.results.report.live import Watcher
+
+_USUAL_PORT = 8642
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("perdure watch", description="Serve the reports live, to this machine alone.")
+    parser.add_argument("folder", metavar="DIR", type=path, help="a run, a sweep, or any folder above those")
+    parser.add_argument("--port", type=int, help=f"unset, {_USUAL_PORT} if it is free, or else any; 0 for any")
+    flags = parser.parse_args(arguments)
+    check_range("--port", flags.port, at_least=0, at_most=65535)
+    runs.find([flags.folder])
+    server = None
+    for port in [_USUAL_PORT, 0] if flags.port is None else [flags.port]:
+        with suppress(OSError):
+            server = server or Watcher(flags.folder, port)
+    if server is None:
+        raise InputError(f"Port {flags.port} is in use or not allowed. Choose another, or leave --port out.")
+    with server:
+        print(f"Watching {flags.folder} at http://127.0.0.1:{server.server_port}/ (Ctrl-C stops it)", flush=True)
+        server.serve_forever()

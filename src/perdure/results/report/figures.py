@@ -1,0 +1,71 @@
+"""Plotly figures as plain data, in one style."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+# Okabe and Ito's colours, which readers with any common colour blindness can tell apart; less the pale yellow.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DASHES = ("solid", "dash", "dot", "dashdot")
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "star")
+GREY = "#8a9099"
+
+Trace = dict[str, Any]
+
+
+@dataclass
+class Figure:
+    name: str  # of its exported file, and unique on its page
+    title: str
+    data: list[Trace]
+    layout: dict[str, Any] = field(default_factory=dict)
+    note: str = ""
+    wide: bool = False
+
+
+def literal(text: Any) -> str:
+    """Plotly reads tags in every label."""
+    return escape(str(text), quote=False)
+
+
+def look(number: int) -> dict[str, Any]:
+    """The line and marker of a series. Colour is never all that tells two apart."""
+    colour, lap = _COLOURS[number % len(_COLOURS)], number // len(_COLOURS)
+    return {
+        "line": {"color": colour, "dash": _DASHES[lap % len(_DASHES)], "width": 1.8},
+        "marker": {"color": colour, "symbol": _SYMBOLS[number % len(_SYMBOLS)], "size": 7},
+    }
+
+
+def series(name: str, x: Sequence[Any], y: Sequence[Any], number: int, mode: str = "lines", **more: Any) -> Trace:
+    return {"type": "scatter", "mode": mode, "name": literal(name), "x": list(x), "y": list(y), **look(number), **more}
+
+
+def axes(x: str, y: str, **more: Any) -> dict[str, Any]:
+    """`more` may hold further settings of `xaxis` and `yaxis`, or any other of a layout."""
+    common = {"automargin": True, "zeroline": False, "gridcolor": "#eceef1", "showline": True, "linecolor": GREY}
+    common |= {"exponentformat": "power", "minexponent": 5}
+    named = {
+        key: {"title": {"text": literal(title), "standoff": 8}, **common, **more.pop(key, {})}
+        for key, title in (("xaxis", x), ("yaxis", y))
+    }
+    frame = {"margin": {"l": 10, "r": 14, "t": 26, "b": 10}, "font": {"family": "Arial, sans-serif", "size": 13}}
+    return {**named, **frame, "height": 330, "hoverlabel": {"namelength": -1}, "uirevision": 1, **more}
+
+
+def named_ticks(names: Sequence[str], limit: int = 28) -> dict[str, Any]:
+    """By position, as Plotly would take a name like 2-3 for a date."""
+    short = [name if len(name) <= limit else name[: limit - 1] + "…" for name in names]
+    return {"tickvals": list(range(len(names))), "ticktext": list(map(literal, short))}
+
+
+def heatmap(values: Sequence[Sequence[float | None]], digits: int = 2, **more: Any) -> Trace:
+    numbers = {"texttemplate": f"%{{z:.{digits}f}}"} if max(len(values), *map(len, values)) <= 12 else {}
+    cells = {"z": values, "xgap": 1, "ygap": 1, "hoverongaps": False, "hovertemplate": "%{z:.4f}<extra></extra>"}
+    return {"type": "heatmap", "colorscale": "Cividis", "colorbar": {"thickness": 12}, **cells, **numbers, **more}
+
+
+def grid_axes(x: str, y: str, columns: Sequence[str], rows: Sequence[str]) -> dict[str, Any]:
+    bare = {"showgrid": False, "showline": False}
+    return axes(x, y, xaxis=named_ticks(columns) | bare, yaxis=named_ticks(rows) | bare | {"autorange": "reversed"})

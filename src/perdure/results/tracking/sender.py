@@ -1,0 +1,187 @@
+"""The process that talks to W&B. Its first line of input is its order; the next, or the end, says to finish."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from perdure.errors import one_line
+from perdure.results.comparison import compare_folders
+from perdure.results.events import EventReader
+from perdure.results.folder import SWEEP_FILE, RunFolder
+from perdure.results.tracking.config import WeightsAndBiases
+from perdure.results.tracking.receipt import Receipt
+
+_POLL_SECONDS = 1.0
+
+
+class Sender:
+    def __init__(self, tracker: WeightsAndBiases, ended: threading.Event) -> None:
+        self._tracker, self._ended = tracker, ended
+        asked = tracker.mode == "offline" or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+        #: Why nothing goes to the server, or None while it may.
+        self.offline_because = "offline mode is set" if asked else None
+        self.counts = {"online": 0, "offline": 0, "already": 0}
+
+    def send(self, folder: Path) -> None:
+        receipt, sweep = Receipt.read(folder), (folder / SWEEP_FILE).exists()
+        if self._ended.is_set() and receipt.sent == self._state(folder) and self._is_there(folder, receipt):
+            self.counts["already"] += 1
+        else:
+            (self._send_sweep if sweep else self._send_run)(folder, receipt)
+
+    def _is_there(self, folder: Path, receipt: Receipt) -> bool:
+        """An offline copy will do for as long as there is no way online, or if `wandb sync` has sent it."""
+        if receipt.offline is None or any((_home(folder) / "wandb" / receipt.offline).glob("*.synced")):
+            return True
+        return not self._may_go_online()
+
+    def _may_go_online(self) -> bool:
+        import wandb
+
+        if self.offline_because is None:
+            try:
+                wandb.login(verify=False)  # with no terminal, it raises where it would have asked
+            except wandb.errors.UsageError:
+                self.offline_because = "nobody is logged in"
+        return self.offline_because is None
+
+    def _state(self, folder: Path) -> str:
+        if (folder / SWEEP_FILE).exists():
+            groups = [group for section in compare_folders([folder]).sections for group in section.groups]
+            return f"{sum(len(group.runs) for group in groups)} runs finished"
+        result = RunFolder(folder).read_result() or {}
+        return (
+            f"{result.get('status')} after {sum(result.get('steps', {}).get(k, 0) for k in ('taken', 'skipped'))} steps"
+        )
+
+    def _send_run(self, path: Path, receipt: Receipt) -> None:
+        from perdure.results.tracking import content
+
+        folder, reader, seen = RunFolder(path), EventReader(RunFolder(path).events), 0
+        with self._opened(path, receipt, content.identity(path)) as run:
+            run.define_metric(content.AXIS)
+            run.define_metric("*", step_metric=content.AXIS)
+            tasks = (folder.read_result() or {}).get("tasks", [])
+            # A resumed run repeats its events since the checkpoint exactly, so their count says what is new.
+            known = 0 if run.offline else receipt.events
+            while True:
+                last = self._ended.is_set()
+                for event in reader.new_events():
+                    seen += 1
+                    if seen > known and (row := content.row(event, tasks)):
+                        run.log(row)
+                if not run.offline and seen > receipt.events:
+                    receipt.events = seen
+                    receipt.write(path)
+                if last:
+                    break
+                self._ended.wait(_POLL_SECONDS)
+            result = folder.read_result() or {"status": "not started"}
+            if result.get("matrix"):
+                run.log(content.matrix(result))
+            if self._tracker.artifact and result["status"] == "finished":
+                run.log_artifact(content.adapter(folder, result, receipt.id))
+            run.summary.update(content.summary(result))
+            run.finish(exit_code=int(result["status"] != "finished"))
+
+    def _send_sweep(self, path: Path, receipt: Receipt) -> None:
+        from perdure.results import tables
+        from perdure.results.tracking import content
+
+        comparison = compare_folders([path])
+        with self._opened(
+            path, receipt, {"name": f"{path.name} summary", "group": path.name, "job_type": "summary"}
+        ) as run:
+            run.log(content.sweep_tables(comparison))
+            for section in comparison.sections[:1]:
+                best = section.groups[0]
+                run.summary.update(
+                    {"best/setting": tables.label(best, section.keys), "best/average": best.metrics["average"].mean}
+                )
+            run.finish()
+
+    @contextmanager
+    def _opened(self, folder: Path, receipt: Receipt, identity: dict[str, Any]) -> Iterator[Any]:
+        import wandb
+
+        tracker, run = self._tracker, None
+        quiet = {"silent": True, "console": "off", "disable_git": True, "x_disable_stats": self._ended.is_set()}
+        options = {"id": receipt.id, "dir": _home(folder), "tags": tracker.tags, "reinit": "create_new", **identity}
+        options |= {"project": receipt.project or tracker.project, "entity": receipt.entity or tracker.entity}
+        options |= {"settings": wandb.Settings(**quiet, init_timeout=30)}
+        if self._may_go_online():
+            try:
+                run = wandb.init(mode="online", resume="allow", **options)
+            except wandb.errors.Error as error:
+                self.offline_because = f"the server could not be used ({one_line(error)})"
+        run = run or wandb.init(mode="offline", **options)
+        if receipt.offline:  # W&B cannot add to an offline run, so the new one holds all and replaces it
+            old = _home(folder) / "wandb" / Path(receipt.offline).name
+            if old.name.startswith("offline-run-") and old != Path(run.dir).parent:
+                shutil.rmtree(old, ignore_errors=True)
+        receipt.offline, receipt.sent = Path(run.dir).parent.name if run.offline else None, None
+        if not run.offline:
+            receipt.project, receipt.entity = run.project, run.entity
+            print(f"W&B: {run.url}", file=sys.stderr)
+        receipt.write(folder)
+        self.counts["offline" if run.offline else "online"] += 1
+        yield run
+        receipt.sent = self._state(folder)
+        receipt.write(folder)
+
+
+def _home(folder: Path) -> Path:
+    return Path(os.environ.get("WANDB_DIR") or folder)
+
+
+def main() -> int:
+    order = json.loads(sys.stdin.readline())
+    ended, orders = threading.Event(), sys.stdin
+    sys.stdin = Path(os.devnull).open()  # noqa: SIM115
+
+    def wait_for_the_end() -> None:
+        orders.readline()
+        ended.set()
+        if order["seconds"] is not None:
+            time.sleep(order["seconds"])
+            os.killpg(os.getpid(), signal.SIGKILL)  # the group that this process leads
+
+    waiter = threading.Thread(target=wait_for_the_end, daemon=True)
+    waiter.start()
+    if order["seconds"] is None:
+        waiter.join()
+    if os.environ.get("WANDB_MODE") == "disabled":
+        print("W&B: nothing is sent, as WANDB_MODE is disabled.", file=sys.stderr)
+        return 0
+    os.environ["WANDB_SILENT"] = "true"
+    sender, failed = Sender(WeightsAndBiases(**order["tracker"]), ended), 0
+    for folder in order["folders"]:
+        try:
+            sender.send(Path(folder))
+        except Exception as error:
+            failed += 1
+            print(f"W&B: {folder} was not sent: {one_line(error)}", file=sys.stderr)
+    if order["seconds"] is None:
+        print(
+            "W&B: {online} sent, {offline} saved offline, {already} done before.".format(**sender.counts),
+            file=sys.stderr,
+        )
+    if sender.offline_because and (sender.counts["offline"] or order["seconds"] is None):
+        command = f"perdure sync {shlex.quote(os.path.commonpath(order['folders']))}"
+        print(
+            f"W&B is offline, as {sender.offline_because}. To send this later: wandb login; {command}", file=sys.stderr
+        )
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

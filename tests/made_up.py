@@ -1,0 +1,44 @@
+"""Run folders with chosen scores, written without training."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from perdure.configuration.loader import Loader
+from perdure.configuration.settings import resolve
+from perdure.results.folder import RunFolder
+from perdure.results.record import Record, Scores
+
+HOSTILE = ["<script>alert(1)</script><img src=x onerror=alert(1)>", "=1+1", "a_b & 5%"]
+
+
+@cache
+def settings(*overrides):
+    return resolve(Loader().compose(list(overrides)))
+
+
+def write_run(
+    place, seed, last, *overrides, validation=None, tasks=("a", "b"), data="d", status="finished", loss=False
+):
+    """Its matrix has 0.9 on the diagonal, and `last` for every task at the end."""
+
+    def scores(end):
+        size = len(tasks)
+        rows = [[0.9 if j <= i and "method=joint" not in overrides else None for j in range(size)] for i in range(size)]
+        return Scores([None] * size, [*rows[:-1], [end] * size])
+
+    config = settings(*overrides)
+    metrics, environment = ["loss" if loss else "accuracy"] * len(tasks), {"data": dict.fromkeys(tasks, data)}
+    record = Record(seed, list(tasks), metrics, not loss, {}, environment)
+    record.test, record.validation = scores(last), scores(last if validation is None else validation)
+    record.steps |= {"taken": 9, "skipped": 1}
+    record.parameters = {"trainable": 10, "total": 100, "ratio": 0.1}
+    folder = RunFolder(Path(place))
+    folder.write_config(config | {"seed": seed, "out": str(place), "benchmark": config["benchmark"] | {"seed": seed}})
+    folder.write_result(record.result(status, "it broke" if status == "failed" else None))
+    return folder
+
+
+def step_lines(steps, task="a", loss=lambda step: 1 / step):
+    fields = {"penalty": 0.5, "lr": 0.001, "grad_norm": 2.0, "clipped": True}
+    return (json.dumps({"event": "step", "task": task, "step": s, "loss": loss(s), **fields}) + "\n" for s in steps)
