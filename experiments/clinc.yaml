@@ -7,4 +7,5 @@ defaults:
 optimizer: {lr: 2.0e-3}
 train: {epochs: 2, batch_size: 16}
 tuned:
-  ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 2000.0}
+  ewc_pp: {kronecker: 100.0, factors: 1000.0}
+  olora: 0.05
