@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test lint format constraints
+.PHONY: demo install test lint format constraints results
 
 demo: install
 	$(BIN)/perdure run -m sweep=demo
@@ -24,6 +24,10 @@ lint: $(VENV)/.installed-dev
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# RUNS holds a folder for each of the sweeps that results/ names.
+results: $(VENV)/.installed-dev
+	$(BIN)/python results/update.py $(RUNS)
 
 # Adds what pyproject.toml has gained and keeps the other pins. ARGS=--upgrade renews them all.
 constraints: $(VENV)/.installed-dev

@@ -9,3 +9,4 @@ train: {epochs: 2, batch_size: 16}
 tuned:
   ewc_pp: {kronecker: 100.0, factors: 1000.0}
   olora: 0.05
+  replay: 3.0

@@ -53,6 +53,10 @@ def test_an_inserted_layer_inherits_the_kronecker_fisher_that_measuring_would_gi
     torch.testing.assert_close(
         heir.penalty(network), torch.trace(g.T @ g @ moved @ x.T @ x @ moved.T) / 50**2 / 2, rtol=1e-3, atol=0
     )
+    layer.lora_B.data.zero_() if lora else layer.weight.data.copy_(before)
+    for side in "gx":
+        ours, true = (t.covariance("backbone.inserted.0", side) for t in (heir, measured(network, inputs, "kronecker")))
+        torch.testing.assert_close(ours.quadratic(torch.eye(6)), true.quadratic(torch.eye(6)), rtol=1e-3, atol=1e-4)
     change.inherit = 0
     assert inherited(term, network, change, "kronecker").penalty(network) == 0
 

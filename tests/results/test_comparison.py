@@ -33,9 +33,10 @@ def write_group(name, scores, *overrides, first_seed=0, **options):
 
 @pytest.mark.parametrize("seeds", [2, 3, 8])
 def test_intervals_and_paired_tests_are_scipys(seeds, compare):
-    draw = np.random.default_rng(seeds)
+    draw = np.random.default_rng(1)
     luck = draw.normal(0.5, 0.1, seeds)
     scores = {m: luck + gain + draw.normal(0, 0.004, seeds) for m, gain in (("finetune", 0), ("si", 0.1), ("lwf", 0))}
+    scores["lwf"] += scores["finetune"].mean() - scores["lwf"].mean() + 1e-4
     for method, values in scores.items():
         write_group(method, values, f"method={method}")
     groups = {group["config"]["method"]: group for group in compare()["groups"]}

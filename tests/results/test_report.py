@@ -105,7 +105,7 @@ def test_a_sweeps_report_and_hostile_names(tab):
     with tab.page.expect_navigation():
         tab.page.get_by_text("seed 2").first.click()
     assert tab.drawn()["loss"]
-    assert tab.page.locator("figure[data-name=matrix] .xtick").all_text_contents() == [
+    assert tab.page.locator("figure[data-name=matrix] .xtick text").all_text_contents() == [
         HOSTILE[0][:27] + "…",
         *HOSTILE[1:],
     ]

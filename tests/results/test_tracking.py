@@ -89,7 +89,7 @@ def test_the_axis_runs_on_across_tasks_growth_and_resuming():
     whole = Stored("run")
     assert whole.run.run_id == first.run.run_id
     assert whole.curve("train/loss") == [(event["step"], event["loss"]) for event in events("run", "step")]
-    assert whole.curve("test_scores/01_perm1") == [(40, run["matrix"][0][0]), (80, run["matrix"][1][0])]
+    assert whole.curve("test_scores/task01_perm1") == [(40, run["matrix"][0][0]), (80, run["matrix"][1][0])]
     assert [step for step, _ in whole.curve("growth/output_change")] == [10, 20, 50, 60]
     assert ("*", "step") in [(metric.glob_name, metric.step_metric) for metric in whole.of["metric"]]
     (adapter,) = (artifact for artifact in whole.of["artifact"] if artifact.type == "model")

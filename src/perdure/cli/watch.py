@@ -4,7 +4,8 @@ import argparse
 from contextlib import suppress
 
 from perdure.cli._stored import path
-from perdure.errors import InputError, check_range
+from perdure.errors import InputError, Interrupted, check_range
+from perdure.processes import StopRequest
 from perdure.results import runs
 from perdure.results.report.live import Watcher
 
@@ -24,6 +25,9 @@ def main(arguments: list[str]) -> None:
             server = server or Watcher(flags.folder, port)
     if server is None:
         raise InputError(f"Port {flags.port} is in use or not allowed. Choose another, or leave --port out.")
-    with server:
+    server.timeout = 0.2
+    with server, StopRequest().listening() as stop:
         print(f"Watching {flags.folder} at http://127.0.0.1:{server.server_port}/ (Ctrl-C stops it)", flush=True)
-        server.serve_forever()
+        while not stop.signum:
+            server.handle_request()
+    raise Interrupted(stop.signum)

@@ -103,7 +103,7 @@ def anchored_names(fisher: Mapping[str, Tensor], network: nn.Module) -> list[str
     names = _names(fisher, "diagonal")
     for layer in _names(fisher, "product") + _names(fisher, "g_root"):
         names += _factor_names(layer) if isinstance(network.get_submodule(layer), LoRALayer) else [f"{layer}.weight"]
-    return names
+    return list(dict.fromkeys(names))
 
 
 def _names(tensors: Mapping[str, Tensor], kind: str) -> list[str]:

@@ -22,6 +22,7 @@ from perdure.fisher.signals import LayerSignals, Likelihoods, catch_signals
 from perdure.lora.layer import LoRALayer, is_linear, is_transposed
 
 SPACES = ("kronecker", "product", "factors")
+_AS_ADAPTER = "_measured_as_adapter"
 _CHUNK_ELEMENTS = 2**24  # per-example gradients are formed this many numbers at a time
 
 Statistics = dict[str, Tensor]
@@ -30,7 +31,8 @@ Statistics = dict[str, Tensor]
 def measure(network: nn.Module, likelihoods: Callable[[], Likelihoods], space: str) -> Statistics:
     """The statistics of one batch for every trainable parameter of `network`.
 
-    LoRA layers are measured in `space`; every other parameter gets its diagonal Fisher.
+    LoRA layers, and those given to `measure_as_adapter`, are measured in `space`. Every other parameter gets its
+    diagonal Fisher.
     """
     layers, others = _coverage(network)
     signals = catch_signals(network, likelihoods, layers, others)
@@ -41,10 +43,15 @@ def measure(network: nn.Module, likelihoods: Callable[[], Likelihoods], space: s
             if name in bypassed:
                 continue
             caught = signals.layers.get(name) or _silence(layer)
-            found = _lora(layer, caught, space) if isinstance(layer, LoRALayer) else _linear(layer, caught)
+            found = _lora(layer, caught, space) if isinstance(layer, LoRALayer) else _linear(layer, caught, space)
             sums.update({(name + key).lstrip("."): value for key, value in found.items()})
     sums["examples"] = next(iter(sums.values())).new_tensor(signals.examples)
     return sums
+
+
+def measure_as_adapter(layer: nn.Module) -> None:
+    """For a linear layer that trains whole beside LoRA. A diagonal Fisher would leave it far freer than they are."""
+    vars(layer)[_AS_ADAPTER] = True
 
 
 def add(total: Mapping[str, Tensor], batch: Mapping[str, Tensor], discount: float = 1.0) -> Statistics:
@@ -97,11 +104,13 @@ def _squared_gradient(g: Tensor, x: Tensor) -> Tensor:
     return total
 
 
-def _linear(layer: nn.Module, signals: LayerSignals) -> Statistics:
+def _linear(layer: nn.Module, signals: LayerSignals, space: str) -> Statistics:
     x, g = signals.x, signals.g
     trainable = {name for name, p in layer.named_parameters() if p.requires_grad}
     sums = {}
-    if "weight" in trainable:
+    if "weight" in trainable and space == "kronecker" and getattr(layer, _AS_ADAPTER, False):
+        sums = _kronecker(signals)
+    elif "weight" in trainable:
         sums[".weight/diagonal"] = _squared_gradient(x, g) if is_transposed(layer) else _squared_gradient(g, x)
     if "bias" in trainable:
         sums[".bias/diagonal"] = g.sum(1).square().sum(0)
@@ -117,7 +126,11 @@ def _lora(layer: LoRALayer, signals: LayerSignals, space: str) -> Statistics:
         }
     if space == "product":
         return {"/product": _squared_gradient(g, x)}
+    return _kronecker(signals)
+
+
+def _kronecker(signals: LayerSignals) -> Statistics:
     sums = {"/tokens": signals.tokens}
-    sums["/x_sketch"], sums["/x_diagonal"] = sketch(x.flatten(0, 1))
-    sums["/g_sketch"], sums["/g_diagonal"] = sketch(g.flatten(0, 1))
+    sums["/x_sketch"], sums["/x_diagonal"] = sketch(signals.x.flatten(0, 1))
+    sums["/g_sketch"], sums["/g_diagonal"] = sketch(signals.g.flatten(0, 1))
     return sums

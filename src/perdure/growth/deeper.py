@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from perdure.errors import InputError
+from perdure.fisher.statistics import measure_as_adapter
 from perdure.growth.change import Change
 from perdure.lora import LoRALayer, lora_layers
 from perdure.lora.inject import remove
+from perdure.lora.layer import is_linear
 from perdure.models.hf_network import HubNetwork
 from perdure.models.mlp import MLPNetwork
 from perdure.models.network import Network
@@ -91,7 +93,7 @@ def _next_layer(network: MLPNetwork, clone: bool, lora: bool) -> nn.Module:
     layer = nn.Linear(last.out_features, last.out_features, device=last.weight.device)
     layer.weight.copy_(last.weight if clone else torch.eye(last.out_features))
     layer.bias.copy_(last.bias if clone else torch.zeros(()))
-    return _adapted(layer, network) if lora else layer
+    return _adapted(layer, network) if lora else _trained_whole(layer)
 
 
 def _next_block(network: HubNetwork, stack: nn.ModuleList, lora: bool) -> nn.Module:
@@ -107,7 +109,7 @@ def _next_block(network: HubNetwork, stack: nn.ModuleList, lora: bool) -> nn.Mod
         for layer in lora_layers(block).values():
             layer.merge()
         remove(block)
-        return block.float().requires_grad_(True)
+        return _trained_whole(block)
     # The writers need an update of their own: at zero and frozen, they would keep the whole block silent.
     for path in _writers(network, block):
         if not isinstance(block.get_submodule(path), LoRALayer):
@@ -139,6 +141,12 @@ def _neutralise(network: HubNetwork, change: Change, source: str, new: str) -> N
 def _writers(network: HubNetwork, block: nn.Module) -> list[str]:
     pattern = _WRITERS[network.backbone.config.model_type]
     return [path for path, _ in block.named_modules() if re.fullmatch(pattern, path)]
+
+
+def _trained_whole(part: nn.Module) -> nn.Module:
+    for layer in filter(is_linear, part.modules()):
+        measure_as_adapter(layer)
+    return part.float().requires_grad_(True)
 
 
 def _adapted(layer: nn.Module, network: Network) -> LoRALayer:

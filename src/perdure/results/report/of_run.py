@@ -53,13 +53,13 @@ def matrix_figure(result: Mapping[str, Any]) -> Iterator[Figure]:
 
 
 def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
-    traces = []
+    traces, dense = [], any(len(curve.points()["step"]) > 30 for curve in history.scores.values())
     for number, (name, untrained) in enumerate(zip(result["tasks"], result["untrained"], strict=True)):
         if number in history.scores:
             *band, line = _curve(name, history.scores[number], number)
             if untrained is not None:
                 line |= {"x": [0, *line["x"]], "y": [untrained, *line["y"]]}
-            traces += [*band, line | {"mode": "lines+markers" if len(line["x"]) <= 30 else "lines"}]
+            traces += [*band, line | {"mode": "lines+markers", "marker": line["marker"] | {"size": 3 if dense else 7}}]
     if traces:
         note = "Solid rules are task boundaries, and dotted ones growth."
         yield Figure(

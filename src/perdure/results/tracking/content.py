@@ -1,5 +1,6 @@
 """What W&B is told of a run and of a sweep."""
 
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,6 @@ import wandb
 
 from perdure.results import runs, tables
 from perdure.results.comparison import Comparison
-from perdure.results.files import safe_name
 from perdure.results.folder import RunFolder
 from perdure.results.report.of_run import matrix_figure
 
@@ -24,7 +24,7 @@ def identity(folder: Path) -> dict[str, Any]:
     swept = runs.sweep_jobs(folder.parent).get(folder.name)
     setting = " ".join(f"{key}={value}" for key, value in (swept or {}).items() if key != "seed")
     setting = setting or f"method={config.get('method')}"
-    # W&B reads a dot as a path into a nested config, so it cannot filter by a key that has one.
+    # W&B reads a dot as a path into a nested config.
     flat = {key.replace(".", "_"): value for key, value in config.items() if not key.endswith("_target_")}
     return {
         "name": folder.name,
@@ -47,9 +47,7 @@ def row(event: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
         scores = (
             (split, number, score) for split in ("test", "validation") for number, score in enumerate(event[split])
         )
-        found = {
-            f"{split}_scores/{n + 1:02d}_{safe_name(tasks[n]).replace('.', '_')}": score for split, n, score in scores
-        }
+        found = {f"{split}_scores/{_metric_name(n, tasks[n])}": score for split, n, score in scores}
     elif kind == "growth":
         found = {f"growth/{name}": event[name] for name in ("trainable_parameters", "output_change")}
     elif kind == "telemetry":
@@ -61,6 +59,11 @@ def row(event: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
     else:
         return {}
     return {AXIS: event["step"]} | {name: value for name, value in found.items() if value is not None}
+
+
+def _metric_name(number: int, task: str) -> str:
+    """W&B sorts and filters only by names of letters, digits and underscores."""
+    return f"task{number + 1:02d}_{re.sub('[^A-Za-z0-9]+', '_', task)[:40]}"
 
 
 def summary(result: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,147 @@
+"""Rewrite the tables and figures in this folder from run records: `make results RUNS=DIR`.
+
+A table stands between `<!-- KIND FOLDER [ARGUMENT…] -->` and `<!-- end -->`. One whose folder is not in DIR stays.
+"""
+
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+from perdure.results import tables
+from perdure.results.comparison import Comparison, compare_folders
+from perdure.results.events import EventReader
+from perdure.results.report import figures, of_sweep
+from perdure.results.report.page import Page
+
+HERE, RUNS = Path(__file__).parent, Path(sys.argv[1])
+SCENARIOS = ("task", "domain", "class")
+# Hsu et al. 2018, in percent.
+PUBLISHED = {
+    "finetune": (93.46, 55.16, 19.71),
+    "ewc": (97.70, 58.85, 19.80),
+    "online_ewc": (98.04, 57.33, 19.77),
+    "si": (98.56, 64.76, 19.67),
+    "lwf": (99.60, 71.02, 24.17),
+    "replay": (99.40, 95.16, 90.78),
+    "joint": (99.52, 98.59, 97.53),
+}
+
+
+def grid(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def groups(comparison: Comparison) -> list:
+    if comparison.skipped:
+        sys.exit(f"{comparison.skipped[0].folder} is {comparison.skipped[0].status}.")
+    (section,) = comparison.sections
+    return section.groups
+
+
+def compare(comparison: Comparison, columns: str, *baseline: str) -> str:
+    """What `perdure compare --markdown - --columns …` prints."""
+    groups(comparison)
+    return tables.markdown(comparison, columns.split(",")).strip()
+
+
+def published(comparison: Comparison) -> str:
+    cells = {(g.setting["method"], g.setting["benchmark.scenario"]): g.metrics["average"] for g in groups(comparison)}
+    rows = []
+    for column, scenario in enumerate(SCENARIOS):
+        for method, figures_ in PUBLISHED.items():
+            ours, theirs = cells[method, scenario], figures_[column]
+            seeds = " ".join(f"{100 * value:.1f}" for value in ours.values)
+            mean = f"{100 * ours.mean:.2f} ± {100 * (ours.high - ours.mean):.2f}"
+            rows.append([scenario, method, f"{theirs:.2f}", mean, f"{100 * ours.mean - theirs:+.2f}", seeds])
+    return grid(["Scenario", "Method", "Published", "Ours", "Difference", "Seeds 0 to 4"], rows)
+
+
+def trials(comparison: Comparison) -> str:
+    """A row for each method with the validation average of each value that it tried; the best in bold."""
+    tried: dict[str, list] = {}
+    for group in groups(comparison):
+        setting = group.setting
+        key = "method.strength" if "method.strength" in setting else "optimizer.lr"
+        kinds = [k for k in ("method", "method.space", "method.softmax", "benchmark.scenario") if k in setting]
+        varied = [str(setting[k]) for k in kinds if k == "method" or k in comparison.sections[0].keys]
+        tried.setdefault(f"{' '.join(varied)} | `{key}`", []).append((setting[key], group.validation["average"].mean))
+    rows = []
+    for name, found in sorted(tried.items()):
+        best = max(score for _, score in found)
+        cells = (f"{'**' * (s == best)}{value:g}: {s:.3f}{'**' * (s == best)}" for value, s in sorted(found))
+        rows.append([name, ", ".join(cells)])
+    return grid(["Method", "Key", "Value: validation average"], rows)
+
+
+def growths(comparison: Comparison) -> str:
+    rows = [
+        [
+            f"{e['step']:,}",
+            f"{e['trainable_parameters']:,}",
+            *(f"{loss:.6f}" for loss in e["validation_loss"]),
+            f"{e['output_change']:g}",
+        ]
+        for e in groups(comparison)[0].runs[0].result["growth"]
+    ]
+    return grid(["Step", "Parameters after", "Validation loss before", "After", "Largest change of a logit"], rows)
+
+
+def curves(comparison: Comparison, file: str) -> str:
+    traces, keys = [], [key for key in comparison.sections[0].keys if key in ("growth.init", "model.blocks")]
+    for number, group in enumerate(groups(comparison)):
+        logs = (
+            [e for e in EventReader(run.folder / "events.jsonl").new_events() if e["event"] == "validation"]
+            for run in group.runs
+        )
+        points = [(seeds[0]["step"], fmean(e["loss"] for e in seeds)) for seeds in zip(*logs, strict=True)]
+        traces.append(figures.series(tables.label(group, keys), *zip(*points, strict=True), number, "lines+markers"))
+    steps = {event["step"] for group in groups(comparison) for run in group.runs for event in run.result["growth"]}
+    rule = {
+        "type": "line",
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+        "line": {"color": figures.GREY, "dash": "dot", "width": 1},
+    }
+    layout = figures.axes("step", "validation loss", shapes=[rule | {"x0": step, "x1": step} for step in sorted(steps)])
+    return exported(figures.Figure("curves", "Validation loss", traces, layout), file)
+
+
+def figure(comparison: Comparison, name: str, file: str) -> str:
+    """One of the sweep's report."""
+    parts = of_sweep.page(comparison, "", str).parts
+    return exported(next(part for part in parts if getattr(part, "name", None) == name), file)
+
+
+def exported(made: figures.Figure, file: str) -> str:
+    """Through the report's own SVG button."""
+    from playwright.sync_api import sync_playwright
+
+    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+        Path(scratch, "page.html").write_text(Page("", [made]).html())
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        page = browser.new_page(viewport={"width": 860, "height": 900})
+        page.goto(Path(scratch, "page.html").as_uri())
+        page.wait_for_selector("body[data-drawn]")
+        with page.expect_download() as download:
+            page.get_by_text("SVG").click()
+        download.value.save_as(HERE / file)
+    return f"![{made.title}]({file})"
+
+
+def rewritten(block: re.Match) -> str:
+    kind, folders, *arguments = block[1].split()
+    places = [RUNS / folder for folder in folders.split("+")]
+    if not all(place.exists() for place in places):
+        return block[0]
+    comparison = compare_folders(places, baseline=arguments[1:] if kind == "compare" else ())
+    return f"<!-- {block[1]} -->\n{KINDS[kind](comparison, *arguments)}\n<!-- end -->"
+
+
+KINDS = {kind.__name__: kind for kind in (compare, published, trials, growths, curves, figure)}
+for document in HERE.glob("*.md"):
+    document.write_text(re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", rewritten, document.read_text(), flags=re.S))
