@@ -56,12 +56,12 @@ checkpoint:
 tuned:
   space: kronecker
   replay_size: 500
-  ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 2000.0}
-  ewc: {kronecker: 100.0, product: 2000.0, factors: 2000.0}
-  online_ewc: {kronecker: 100.0, product: 2000.0, factors: 2000.0}
+  ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
+  ewc: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
+  online_ewc: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
   si: 1.0
   lwf: 1.0
   lwf_softmax: old
-  olora: 0.5
+  olora: 0.05
   replay: 1.0
   der_pp: 0.5

@@ -1,5 +1,6 @@
 """Everything that a run tells the outside: its record, events, progress, adapters and report."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from perdure.errors import one_line
 from perdure.experiment import adapter_folder
 from perdure.experiment.config import RunConfig
 from perdure.experiment.parts import Parts
@@ -23,6 +25,8 @@ from perdure.training import memory, ranks
 from perdure.training.module import TaskModule
 from perdure.training.protocol import Learner
 from perdure.training.validation import ValidationListener
+
+log = logging.getLogger(__name__)
 
 
 class Recorder(ValidationListener):
@@ -128,9 +132,17 @@ class Recorder(ValidationListener):
         if self.writes:
             self.events.flush()
             if status != "running":
-                write_atomically(self.folder.report, run_report(self.folder, result))
+                self._write_report(result)
             self.folder.write_result(result)  # last: a run that says "finished" has all of its files
         return result
+
+    def _write_report(self, result: dict[str, Any]) -> None:
+        try:
+            page = run_report(self.folder, result)
+        except Exception as error:  # a picture must not stand between a run and its result
+            log.warning("report.html could not be drawn: %s", one_line(error))
+        else:
+            write_atomically(self.folder.report, page)
 
     def save_adapter(self, path: Path) -> None:
         if self.writes:

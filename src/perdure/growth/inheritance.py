@@ -63,12 +63,16 @@ class _Heir:
             _extend(self.anchor, f"{path}.{name}", 0, lambda old: old[source])
 
     def pull_back(self, path: str, consumers: list[str]) -> None:
-        """An identity layer sees the inputs X of the layer W that it feeds, and the gradients Wᵀ·G·W."""
+        """An identity layer sees the inputs X of the layer W that it feeds, and the gradients Wᵀ·G·W.
+
+        Those have no more directions than W has outputs. But its ReLU mutes other units for each example, so
+        changes that would cancel in W do not: the diagonal is added once more, to leave no direction free.
+        """
         weights: dict[str, Any] = {name: self.network.get_submodule(name).weight for name in consumers}
         known = {name: found for name in consumers if (found := self._entrywise(name)) is not None}
         if known and f"{consumers[0]}/g_root" in self.fisher:
             g = pulled_back(self.term.covariance(consumers[0], "g"), weights[consumers[0]].float())
-            self._set_kronecker(path, consumers[0], g)
+            self._set_kronecker(path, consumers[0], Covariance(g.root, g.rest + g.diagonal()))
             self._set_diagonal(f"{path}.bias", g.diagonal())
         elif known:
             squares = {name: weights[name].float().square().T for name in known}
