@@ -15,25 +15,32 @@ LEARNS = [*QUICK, "growth=none", "model.hidden=[64]", "model.pretrain_steps=200"
 LEARNS += ["optimizer.lr=1e-2", "adapter.rank=16", "adapter.alpha=32", "benchmark.scenario=task"]
 
 
+SHARED = [*LEARNS, "benchmark.scenario=domain"]
+
+
 @pytest.fixture(scope="module")
 def unprotected(tmp_path_factory):
-    return perdure.run([*LEARNS, "method=finetune", f"out={tmp_path_factory.mktemp('finetune')}"])
+    return perdure.run([*SHARED, "method=finetune", f"out={tmp_path_factory.mktemp('finetune')}"])
 
 
 @pytest.mark.parametrize(
     "setting",
     [
-        *("ewc method.strength=20", "online_ewc method.strength=20", "si method.strength=5", "lwf method.strength=1"),
-        *("replay", "der_pp method.beta=0", "finetune replay.size=200", "frozen", "separate", "joint"),
+        *("ewc method.strength=20", "online_ewc method.strength=20", "si method.strength=5", "lwf method.strength=0.3"),
+        *("replay", "der_pp method.beta=0", "finetune replay.size=200", "separate", "joint"),
     ],
 )
 def test_it_keeps_the_first_task_better_than_fine_tuning(setting, unprotected):
-    run = perdure.run([*LEARNS, *f"method={setting}".split()])
+    run = perdure.run([*SHARED, *f"method={setting}".split()])
     kept, last = run["matrix"][-1]
     assert kept > unprotected["matrix"][-1][0] + 0.1
     assert last > 0.4
-    if setting in ("frozen", "separate"):
-        assert run["metrics"]["forgetting"] == 0
+
+
+@pytest.mark.parametrize("method", ["frozen", "separate"])
+def test_with_a_head_for_each_task_it_learns_and_forgets_nothing(method):
+    run = perdure.run([*LEARNS, f"method={method}"])
+    assert run["matrix"][1][0] == run["matrix"][0][0] > 0.6
 
 
 def test_olora_makes_the_new_adapter_orthogonal_and_leaves_the_old_one_alone():

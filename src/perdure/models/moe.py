@@ -75,7 +75,7 @@ class MoENetwork(LanguageNetwork):
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
-        options = {"special_tokens": [_END], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+        options: dict[str, Any] = {"special_tokens": [_END], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
         tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=self.width, show_progress=False, **options))
         return tokenizer.to_str()
 

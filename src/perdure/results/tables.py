@@ -187,7 +187,8 @@ def as_csv(comparison: Comparison) -> str:
     rows = [row for kind in records(comparison) for row in kind]
     names = list(dict.fromkeys(name for row in rows for name in row))
     output = io.StringIO()
-    csv.writer(output).writerows(map(_inert, line) for line in [names, *([row.get(n) for n in names] for row in rows)])
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(output).writerows(map(_inert, line) for line in lines)
     return output.getvalue()
 
 

@@ -44,7 +44,8 @@ class Watcher(ThreadingHTTPServer):
         return "/?" + urlencode({"run": str(folder.relative_to(self.root))})
 
     def _history(self, path: Path) -> History:
-        history = self._histories[path] = self._histories.pop(path, None) or History(RunFolder(path).events)
+        known = self._histories.pop(path, None)  # and put back last, so that the first is the longest unused
+        history = self._histories[path] = known or History(RunFolder(path).events)
         if len(self._histories) > _HISTORIES:
             del self._histories[next(iter(self._histories))]
         return history.update()

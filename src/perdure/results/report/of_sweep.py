@@ -89,15 +89,9 @@ def _cut_short(section: Section, limit: int) -> str:
 def _ranking(section: Section, metric: str) -> Iterator[Figure]:
     groups = section.groups[:40]
     estimates = [group.metrics[metric] for group in groups]
-    each = [(value, row) for row, estimate in enumerate(estimates) for value in estimate.values]
+    values, places = zip(*((v, row) for row, estimate in enumerate(estimates) for v in estimate.values), strict=True)
     traces = [
-        series(
-            "a seed",
-            *zip(*each, strict=True),
-            0,
-            "markers",
-            marker={"color": GREY, "symbol": "line-ns-open", "size": 11},
-        ),  # type: ignore[arg-type]
+        series("a seed", values, places, 0, "markers", marker={"color": GREY, "symbol": "line-ns-open", "size": 11}),
         series("mean", [e.mean for e in estimates], range(len(groups)), 0, "markers", error_x=_margins(estimates)),
     ]
     rows = named_ticks([_name(group, section) for group in groups], 64) | {"range": [len(groups) - 0.5, -0.5]}
