@@ -8,3 +8,6 @@ benchmark: {max_train_rows: 2000, max_test_rows: 1000}
 model: {name: google/flan-t5-small}
 optimizer: {lr: 1.0e-3}
 train: {epochs: 1, batch_size: 16, eval_batch_size: 32}
+tuned:
+  ewc_pp: {kronecker: 30.0, factors: 3000.0}
+  olora: 0.005

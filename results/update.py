@@ -134,11 +134,10 @@ def exported(made: figures.Figure, file: str) -> str:
 
 
 def rewritten(block: re.Match) -> str:
-    kind, folders, *arguments = block[1].split()
-    places = [RUNS / folder for folder in folders.split("+")]
-    if not all(place.exists() for place in places):
+    kind, folder, *arguments = block[1].split()
+    if not (RUNS / folder).exists():
         return block[0]
-    comparison = compare_folders(places, baseline=arguments[1:] if kind == "compare" else ())
+    comparison = compare_folders([RUNS / folder], baseline=arguments[1:] if kind == "compare" else ())
     return f"<!-- {block[1]} -->\n{KINDS[kind](comparison, *arguments)}\n<!-- end -->"
 
 

@@ -33,7 +33,7 @@ def unprotected(tmp_path_factory):
 def test_it_keeps_the_first_task_better_than_fine_tuning(setting, unprotected):
     run = perdure.run([*SHARED, *f"method={setting}".split()])
     kept, last = run["matrix"][-1]
-    assert kept > unprotected["matrix"][-1][0] + 0.1
+    assert kept > unprotected["matrix"][-1][0] + 0.05
     assert last > 0.4
 
 

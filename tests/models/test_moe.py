@@ -66,7 +66,14 @@ def test_held_out_passages_are_spread_through_each_file_and_never_trained_on():
 
 def test_it_learns_reports_and_writes_samples(on_corpus, capsys):
     run = perdure.run(
-        [*on_corpus, "train.steps_per_task=60", "train.validate_every=20", "growth=none", "model.ternary=true"]
+        [
+            *on_corpus,
+            "train.steps_per_task=60",
+            "train.validate_every=20",
+            "growth=none",
+            "model.ternary=true",
+            "model.l1=1e-5",
+        ]
     )
     assert run["untrained"][0] == pytest.approx(math.log(300), abs=0.1)
     assert run["matrix"][0][0] < run["untrained"][0] - 1.5
@@ -84,7 +91,7 @@ def test_it_learns_reports_and_writes_samples(on_corpus, capsys):
     assert last["sparsity"] == pytest.approx([float(zeros.float().mean())], abs=1e-3)
     first = load_file(Path(run["folder"], "base.safetensors"))
     assert steps[0]["l1"] == pytest.approx(
-        1e-5 * sum(w.abs().sum() for k, w in first.items() if "_proj" in k), rel=1e-4
+        1e-5 * sum(float(w.abs().sum()) for k, w in first.items() if "_proj" in k), rel=1e-4
     )
 
     Path("prompts.txt").write_text("the wet\na dog\n")

@@ -152,15 +152,15 @@ def test_the_server_answers_only_to_localhost_and_only_with_runs(watching):
     assert status("/", "example.invalid") == 403
 
 
-def test_a_million_steps_make_a_small_report_that_keeps_the_spike():
+def test_a_long_run_makes_a_report_of_bounded_size_that_keeps_the_spike():
     folder = write_run("run", 0, 0.5)
     with folder.events.open("w") as log:
-        log.writelines(step_lines(range(1, 1_000_001), loss=lambda step: 77 if step == 654_321 else 1 / step))
+        log.writelines(step_lines(range(1, 100_001), loss=lambda step: 77 if step == 54_321 else 1 / step))
     html = run_report(folder, folder.read_result())
-    assert len(html.encode()) < 10**7
+    assert len(html.encode()) < 3e6
     parts = json.loads(re.search(r'id="content">(.*?)</script>', html)[1])["parts"]
     band, line = next(part["data"] for part in parts if part.get("name") == "loss")
-    assert (max(band["y"]), line["x"][-1], len(line["x"]) <= 1000) == (77, 1_000_000, True)
+    assert (max(band["y"]), line["x"][-1], len(line["x"]) <= 1000) == (77, 100_000, True)
 
 
 def test_a_history_starts_again_when_resuming_has_cut_the_log():

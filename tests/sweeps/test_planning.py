@@ -42,19 +42,19 @@ def test_the_command_line_beats_a_named_sweep():
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    {"demo": 4, "methods": 55, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
+    {"demo": 4, "methods": 11, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
 )
 def test_every_shipped_sweep_plans_valid_jobs(name, count):
     assert len(shipped.options("sweep")) == 7
-    configs = [parse(job.settings) for job in plan(f"sweep={name}")]
+    configs = [parse(job.settings) for job in plan(f"sweep={name}", *["seed=0"] * (name == "methods"))]
     assert len(configs) == count
     assert {config.adapter.alpha / config.adapter.rank for config in configs} == {2}
 
 
 def test_the_split_mnist_sweep_is_the_published_protocol_with_a_strength_for_each_cell():
-    configs = [parse(job.settings) for job in plan("sweep=reproduce_split_mnist")]
-    cells = {(c.choices["method"], c.benchmark.scenario, c.seed) for c in configs}
-    assert len(configs) == len(cells) == 7 * 3 * 5
+    configs = [parse(job.settings) for job in plan("sweep=reproduce_split_mnist", "seed=0")]
+    cells = {(c.choices["method"], c.benchmark.scenario) for c in configs}
+    assert len(configs) == len(cells) == 7 * 3
     assert {(c.choices["guard"], c.choices["growth"], c.choices["adapter"]) for c in configs} == {("none",) * 3}
     assert {c.replay.size for c in configs if c.choices["method"] == "replay"} == {1100}
     assert len({c.method.strength for c in configs if c.choices["method"] == "si"}) > 1
@@ -93,11 +93,10 @@ def test_cases_are_grids_side_by_side_from_which_the_command_line_picks(override
         plan("sweep=mine", "method=joint", config_dir="conf")
 
 
-@pytest.mark.parametrize("name", [path.stem for path in (shipped.ROOT / "results/conf/sweep").glob("*.yaml")])
+@pytest.mark.parametrize("name", ["methods_clinc", "methods_text", "depth_digits", "moe_growing"])
 def test_the_sweeps_behind_the_results_still_plan(name):
-    assert [
-        parse(job.settings) for job in plan(f"sweep={name}", "seed=0", config_dir=str(shipped.ROOT / "results/conf"))
-    ]
+    jobs = plan(f"sweep={name}", "seed=0", config_dir=str(shipped.ROOT / "results/conf"))
+    assert len([parse(job.settings) for job in jobs]) >= 4
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import gzip
 import os
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -149,7 +150,9 @@ def test_a_repeated_label_is_one_class_or_two_on_purpose():
     assert shared == {"2019": ["no", "yes"], "2020": ["maybe"]}
     sequence = TaskSequence([Task(t.name, t.labels, t.objective) for t in tasks], shared, "class", "current")
     assert sequence.scoring_view(1, 2).columns.tolist() == [2, 1]
-    assert sequence.training_view(1).outputs(lambda *_: torch.tensor([[0.0, 1, 2]]), {}).tolist() == [[2, 1]]
+    assert sequence.training_view(1).read(
+        SimpleNamespace(through_heads=lambda x, _: x), torch.tensor([[0.0, 1, 2]])
+    ).tolist() == [[2, 1]]
 
 
 def test_class_incremental_heads_grow_and_the_method_covers_the_old_ones():

@@ -2,6 +2,6 @@
 # Five CLINC150 domains, class-incremental, cut to fit a CPU.
 defaults: [clinc, _self_]
 
-benchmark: {scenario: class, train_logits: current, n_tasks: 5, max_train_rows: 450, max_test_rows: 300, max_validation_rows: 45}
+benchmark: {scenario: class, train_logits: current, n_tasks: 5, max_train_rows: 450, max_test_rows: 225, max_validation_rows: 45}
 optimizer: {lr: 4.0e-3}
 tuned: {replay_size: 150}

@@ -6,7 +6,7 @@ benchmark:
   scenario: class
   order: [dbpedia, agnews, sst2, qqp]
   max_train_rows: 160
-  max_test_rows: 112
+  max_test_rows: 84
   max_validation_rows: 14
 model: {max_length: 40}
 optimizer: {lr: 3.0e-3}

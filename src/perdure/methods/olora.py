@@ -24,7 +24,7 @@ class OrthogonalLoRA(Method):
     """
 
     regulariser: ClassVar[bool] = True
-    strength: float = 0.5
+    strength: float = 0.05
     power: float = 1.0
 
     def __post_init__(self) -> None:

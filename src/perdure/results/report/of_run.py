@@ -60,7 +60,7 @@ def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
             if untrained is not None:
                 line |= {"x": [0, *line["x"]], "y": [untrained, *line["y"]]}
             traces += [*band, line | {"mode": "lines+markers", "marker": line["marker"] | {"size": 3 if dense else 7}}]
-    if traces:
+    if traces and len(result["tasks"]) > 1:
         note = "Solid rules are task boundaries, and dotted ones growth."
         yield Figure(
             "scores", "Each task's score over time", traces, _over_steps(f"test {result['metric']}", history), note

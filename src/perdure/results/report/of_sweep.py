@@ -9,12 +9,11 @@ from perdure.results.comparison import Comparison, Group, Section
 from perdure.results.history import History
 from perdure.results.metrics import mean_of_all
 from perdure.results.report import markup
-from perdure.results.report.figures import GREY, Figure, axes, grid_axes, heatmap, literal, named_ticks, series
+from perdure.results.report.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, named_ticks, series
 from perdure.results.report.page import Page
 from perdure.results.statistics import Estimate
 
 _MOST = 14  # series in a figure; more could not be told apart
-_BELOW = {"legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}, "height": 420}
 
 Link = Callable[[Path], str]
 
@@ -63,18 +62,26 @@ def _running(running: Mapping[Path, History], link: Link) -> Iterator[Any]:
             "running",
             "Loss of the runs under way",
             traces,
-            axes("step", "task loss", showlegend=True, **_BELOW),
+            axes("step", "task loss", showlegend=True, **_below(traces)),
             wide=True,
         )
 
 
 def _name(group: Group, section: Section) -> str:
-    """Short enough for a legend: a key's last word stands for it, where that is unambiguous."""
-    ends = [key.rpartition(".")[2] for key in section.keys]
-    name = tables.label(group, section.keys)
-    for key, end in zip(section.keys, ends, strict=True):
+    """Short enough for a legend: only what tells it from others of its method, and a key's last word for the key."""
+    kin = [other for other in section.groups if other.setting.get("method") == group.setting.get("method")]
+    keys = [key for key in section.keys if key == "method" or any(o.shown([key]) != group.shown([key]) for o in kin)]
+    name, ends = tables.label(group, keys), [key.rpartition(".")[2] for key in keys]
+    for key, end in zip(keys, ends, strict=True):
         name = name.replace(f"{key}=", f"{end}=") if ends.count(end) == 1 else name
     return name
+
+
+def _below(traces: Sequence[Trace]) -> dict[str, Any]:
+    """A legend under the plot, with room for all of it: an exported figure cannot scroll."""
+    side_by_side = max(1, 70 // (9 + max(len(trace["name"]) for trace in traces)))
+    legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "maxheight": 0.9}
+    return {"legend": legend, "height": 340 + 20 * -(-len(traces) // side_by_side)}
 
 
 def _margins(estimates: Sequence[Estimate]) -> dict[str, Any]:
@@ -118,7 +125,9 @@ def _trade_off(section: Section) -> Iterator[Figure]:
         trace = series(family, xs, ys, number, "markers", hovertext=[literal(_name(g, section)) for g in groups])
         traces.append(trace | {"hoverinfo": "text+x+y", "marker": trace["marker"] | {"size": 10}})
     note = "Means on test data. No setting beats one on the front in both."
-    yield Figure("trade-off", "Learning against forgetting", traces, axes("forgetting", "learning", **_BELOW), note)
+    yield Figure(
+        "trade-off", "Learning against forgetting", traces, axes("forgetting", "learning", **_below(traces)), note
+    )
 
 
 def _over_tasks(section: Section) -> Iterator[Figure]:
@@ -135,7 +144,7 @@ def _over_tasks(section: Section) -> Iterator[Figure]:
             f"mean test {section.result['metric']}",
             xaxis={"dtick": 1 + tasks // 16},
             showlegend=True,
-            **_BELOW,
+            **_below(traces),
         )
         yield Figure("over-tasks", "Mean score on the tasks so far", traces, layout, _cut_short(section, _MOST))
 
@@ -160,7 +169,7 @@ def _against_values(section: Section, metric: str) -> Iterator[Figure]:
             traces.append(series(name, x, [e.mean for e in estimates], number, mode, error_y=_margins(estimates)))
         values = [value for trace in traces for value in trace["x"]]
         scale = {"type": "log", "dtick": 1} if 0 < 30 * min(values) <= max(values) else {}
-        layout = axes(key, f"test {metric.replace('_', ' ')}", xaxis=scale, **_BELOW)
+        layout = axes(key, f"test {metric.replace('_', ' ')}", xaxis=scale, **_below(traces))
         note = f"The first {_MOST} of {len(swept)} lines." * (len(swept) > _MOST)
         yield Figure(f"against-{key}", f"{metric.replace('_', ' ').capitalize()} against {key}", traces, layout, note)
 
@@ -174,7 +183,7 @@ def _matrix(section: Section) -> Iterator[Figure]:
     if any(run.result["tasks"] != tasks for run in best.runs):
         tasks = [f"task {number + 1}" for number in range(len(tasks))]
     scale = {"zmin": 0, "zmax": 1} if section.result["higher_is_better"] else {"reversescale": True}
-    layout = grid_axes("scored on", "after training", tasks, tasks) | {"height": 420}
+    layout = grid_axes("scored on", "after training", tasks, tasks)
     yield Figure(
         "matrix",
         "The matrix of the first setting",
