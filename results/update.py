@@ -37,11 +37,10 @@ def grid(header: list[str], rows: list[list[str]]) -> str:
 def groups(comparison: Comparison) -> list:
     if comparison.skipped:
         sys.exit(f"{comparison.skipped[0].folder} is {comparison.skipped[0].status}.")
-    (section,) = comparison.sections
-    return section.groups
+    return [group for section in comparison.sections for group in section.groups]
 
 
-def compare(comparison: Comparison, columns: str, *baseline: str) -> str:
+def compare(comparison: Comparison, columns: str, *_baseline: str) -> str:
     """What `perdure compare --markdown - --columns …` prints."""
     groups(comparison)
     return tables.markdown(comparison, columns.split(",")).strip()
@@ -66,7 +65,9 @@ def trials(comparison: Comparison) -> str:
         setting = group.setting
         key = "method.strength" if "method.strength" in setting else "optimizer.lr"
         kinds = [k for k in ("method", "method.space", "method.softmax", "benchmark.scenario") if k in setting]
-        varied = [str(setting[k]) for k in kinds if k == "method" or k in comparison.sections[0].keys]
+        varied = [
+            str(setting[k]) for k in kinds if k == "method" or any(k in section.keys for section in comparison.sections)
+        ]
         tried.setdefault(f"{' '.join(varied)} | `{key}`", []).append((setting[key], group.validation["average"].mean))
     rows = []
     for name, found in sorted(tried.items()):

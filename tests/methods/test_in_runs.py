@@ -152,6 +152,12 @@ def test_checkups_find_the_dip_that_the_matrix_misses_and_change_nothing():
     assert worst[0] < min(row[0] for row in watched["matrix"])
 
 
+def test_checkups_cannot_begin_after_tasks_that_had_none():
+    first = perdure.run(QUICK)
+    with pytest.raises(perdure.InputError, match="worst case is unknown"):
+        perdure.run([f"init_from={first['folder']}", "benchmark.n_tasks=3", "evaluation.every_n_steps=5"])
+
+
 def test_future_tasks_can_be_left_unscored():
     run = perdure.run([*QUICK, "evaluation.future_tasks=false"])
     assert (run["untrained"], run["matrix"][0][1], run["metrics"]["forward_transfer"]) == ([None, None], None, None)

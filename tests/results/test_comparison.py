@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import perdure
 from made_up import HOSTILE, write_run
 from perdure import cli
 from perdure.results.statistics import holm
@@ -133,6 +134,15 @@ def test_other_data_is_not_pooled(compare):
     write_run("y", 1, 0.6, data="edited")
     assert [(group["n"], group["rank"], group["difference"]) for group in compare()["groups"]] == [(1, 1, None)] * 2
     assert "not pooled" in compare(".")
+
+
+def test_seeds_that_deal_the_classes_out_differently_are_still_one_group(compare, on_text, text_tasks):
+    common = [*on_text, "train.steps_per_task=1", "benchmark.scenario=class", f"benchmark.path='{text_tasks}/animals'"]
+    runs = [
+        perdure.run([*common, "benchmark.n_tasks=2", "benchmark.shuffle_classes=true", f"seed={s}"]) for s in range(3)
+    ]
+    assert len({frozenset(run["environment"]["data"].values()) for run in runs}) > 1
+    assert [group["n"] for group in compare()["groups"]] == [3]
 
 
 @pytest.mark.parametrize("first", range(3))

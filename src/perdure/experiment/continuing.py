@@ -77,6 +77,14 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
             new = [label for label in heads.get(name, ()) if label not in labels]
             raise InputError(f"The head '{name}' was trained without the labels {new}, and cannot gain any.")
 
+    if watched and not record.test.worst:
+        if len(record.test.matrix) > 1:
+            raise InputError(
+                "init_from had no evaluation.every_n_steps, so its worst case is unknown. Leave that unset."
+            )
+        for test, validation in zip(record.test.matrix, record.validation.matrix, strict=True):
+            record.note_worst(test[:1], validation[:1])
+
     added = [None] * (len(fresh.tasks) - len(record.tasks))
     for scores in (record.test, record.validation):
         scores.untrained = scores.untrained and [*scores.untrained, *added]

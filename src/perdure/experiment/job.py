@@ -107,6 +107,7 @@ def _new_record(config: RunConfig, data: list[TaskData], built: parts.Parts, dev
             "threads": torch.get_num_threads(),
             "precision": config.trainer.precision,
             "data": {task.name: task.fingerprint for task in data},
+            "sources": sorted({task.source or task.fingerprint for task in data}),
             "base": built.base_fingerprint,
         },
     )

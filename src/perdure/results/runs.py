@@ -40,7 +40,8 @@ class Run:
     @property
     def source(self) -> tuple[Any, ...]:
         """Equal for runs whose scores measure the same thing."""
-        prints = sorted(set(self.result["environment"]["data"].values()))
+        environment = self.result["environment"]
+        prints = environment.get("sources") or sorted(set(environment["data"].values()))
         return self.result["metric"], self.result["higher_is_better"], len(self.result["tasks"]), *prints
 
 

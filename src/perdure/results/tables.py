@@ -11,7 +11,7 @@ from typing import Any
 from perdure.errors import check_choice
 from perdure.results import text
 from perdure.results.comparison import FEWEST_SEEDS, Comparison, Group, Section
-from perdure.results.statistics import Estimate
+from perdure.results.statistics import LEVEL, Estimate
 
 
 def _interval(estimate: Estimate) -> str:
@@ -114,6 +114,8 @@ def notes(comparison: Comparison) -> list[str]:
         lines.append(
             f"Too few seeds to tell whether {which} real: that takes {FEWEST_SEEDS} in common, and 5 is better."
         )
+    if any(d.verdict == "cannot tell" and (d.estimate.p_value() or 1) < 1 - LEVEL for d in differences):
+        lines.append("Some differences would pass alone, but not among this many tests. Add seeds, or compare fewer.")
     return lines
 
 

@@ -11,7 +11,7 @@ from perdure.seeding import numpy_stream
 from perdure.tasks.data import TaskData
 from perdure.tasks.images import ImageRows, Transform
 from perdure.tasks.reading.assembly import natural
-from perdure.tasks.rows import Rows
+from perdure.tasks.rows import Rows, fingerprint
 
 
 def by_class(whole: TaskData, count: int, scenario: str, seed: int | None) -> list[TaskData]:
@@ -29,6 +29,7 @@ def by_class(whole: TaskData, count: int, scenario: str, seed: int | None) -> li
     names = ["-".join(whole.labels[label] for label in group) for group in groups]
     if max(map(len, names)) > 24 or len(set(names)) < count:
         names = [f"task{number + 1}" for number in range(count)]
+    whole = replace(whole, source=fingerprint(whole.labels, whole.train, whole.validation, whole.test))
     tasks = [of_classes(whole, name, group) for name, group in zip(names, groups, strict=True)]
     if scenario == "domain":
         shared = ["/".join(labels) for labels in zip(*(task.labels for task in tasks), strict=True)]

@@ -18,6 +18,8 @@ class TaskData:
     validation: Rows | None = None  # carved from `train` when there is none
     objective: Objective = field(default_factory=Classification)
     fingerprint: str = ""  # of the data before sampling; left empty, it is a hash of these rows
+    #: Of the whole data set, for a task that is some of its classes: which ones may depend on the seed.
+    source: str = ""
     #: The column that each input came from, and what was done to it since: `predict` does the same to new rows.
     columns: dict[str, str] = field(default_factory=lambda: {"x": "x"})
     transform: Transform = field(default_factory=Transform)
