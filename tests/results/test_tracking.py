@@ -3,6 +3,8 @@
 import json
 import socket
 import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -105,6 +107,24 @@ def test_two_ranks_make_one_run_and_without_a_login_it_is_offline(monkeypatch):
         command = Command("run", *QUICK, *ranks, "tracker=wandb", "out=run", environment=nobody).expect(0)
     assert command.err.count("nobody is logged in. To send this later: wandb login; perdure sync") == 1
     assert len(Stored("run").curve("train/loss")) == 40
+
+
+def test_a_server_that_refuses_leaves_an_offline_run(monkeypatch, capfd):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(401)
+
+    write_run("run", 0, 0.5)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("NETRC", str(Path("netrc").absolute()))
+        status = cli.main(["sync", "run"])
+        server.shutdown()
+    assert (status, Stored("run").summary["average"]) == (0, 0.5)
+    assert "the server could not be used" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("fault", ["raise RuntimeError('on cue')", "import time; time.sleep(600)"])

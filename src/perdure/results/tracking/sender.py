@@ -123,6 +123,7 @@ class Sender:
                 run = wandb.init(mode="online", resume="allow", **options)
             except wandb.errors.Error as error:
                 self.offline_because = f"the server could not be used ({one_line(error)})"
+                wandb.teardown()  # or its service would hold on to the run's id
         run = run or wandb.init(mode="offline", **options)
         if receipt.offline:  # W&B cannot add to an offline run, so the new one holds all and replaces it
             old = _home(folder) / "wandb" / Path(receipt.offline).name
