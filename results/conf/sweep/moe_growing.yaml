@@ -5,4 +5,4 @@ hydra:
     params: {experiment: moe_short, seed: "0,1,2"}
     cases:
       - {growth: depth, growth.init: "identity,clone"}
-      - {growth: none, model.blocks: "1,2"}
+      - {growth: none, model.blocks: "1,2,3"}
