@@ -19,7 +19,7 @@ def apply(network: Network, step: Mapping[str, Any]) -> Change:
         raise InputError(f"This perdure does not know the growth {step}. Upgrade it.")
     change: Change = _OPERATIONS[arguments.pop("kind")](network, **arguments)
     network.history.append(dict(step))
-    network.frozen_base -= change.replaced.keys()  # no longer what the base model holds
+    network.frozen_base -= change.replaced.keys()  # these differ from the base model, so they must be stored
     return change
 
 
