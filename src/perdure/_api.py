@@ -47,6 +47,32 @@ def load(
     return trained.load(*open_run(Path(folder).expanduser().absolute(), overrides, trust), after)
 
 
+def merge(
+    adapters: Sequence[str | Path],
+    method: str,
+    out: str | Path,
+    *,
+    weights: Sequence[float] | None = None,
+    density: float | None = None,
+    t: float | None = None,
+    rank: int | None = None,
+    seed: int = 42,
+) -> dict[str, Any]:
+    """Write the merge of LoRA adapters, as `perdure merge` does.
+
+    Returns its `folder`, each module's rank in `ranks`, and what truncation cost: `relative_error` over all
+    modules, which is None for an exact merge, and `errors` for each truncated one.
+    """
+    from perdure.merging.folders import merge_folders
+    from perdure.merging.rules import Rule
+
+    if isinstance(adapters, str | Path):
+        raise InputError("adapters must be a list of folders.")
+    places = [Path(place).expanduser().absolute() for place in (*adapters, out)]
+    rule = Rule(method, None if weights is None else list(weights), density, t, rank, seed)
+    return merge_folders(places[:-1], rule, places[-1])
+
+
 def open_run(path: Path, overrides: Sequence[str], trust: bool) -> tuple["RunFolder", "RunConfig"]:
     """For use in one process, on whatever device is here."""
     from perdure.configuration.settings import stored

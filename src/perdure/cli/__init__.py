@@ -18,6 +18,8 @@ _COMMANDS = {
     "evaluate": "score every task with a run's model, or with another adapter",
     "predict": "answer new rows with a run's model",
     "export": "write a run's model as a PEFT adapter or a Hugging Face model",
+    "merge": "merge LoRA adapters into one",
+    "adapt": "go on learning from a stream of scored examples",
     "list": "the experiments, sweeps, methods, models and other options",
 }
 _USAGE = "\n".join(

@@ -14,14 +14,10 @@ from perdure.lora.peft_reader import read_tensors
 from perdure.methods.base import Method
 from perdure.models.network import DataShape, Network
 from perdure.results.files import read_versioned, to_json, write_folder
+from perdure.results.folder import ABOUT_FILE, ADAPTER_FORMAT, BACKBONE_FILE, HEADS_FILE
 from perdure.tasks.sequence import Task, TaskSequence
 from perdure.training.state import fit_adapters, frozen_names, load_weights
 from perdure.training.tensor_tree import flat_bytes
-
-FORMAT = 1
-ABOUT_FILE = "perdure.json"
-HEADS_FILE = "heads.safetensors"
-BACKBONE_FILE = "backbone.safetensors"
 
 
 def save(path: Path, parts: Parts, begun: int, method: Method) -> None:
@@ -41,7 +37,7 @@ def save(path: Path, parts: Parts, begun: int, method: Method) -> None:
         for index, name in enumerate(sequence.heads(begun))
     ]
     about = {
-        "format": FORMAT,
+        "format": ADAPTER_FORMAT,
         "after": sequence.tasks[begun - 1].name,
         "adapter_per_task": method.adapter_per_task,
         "scenario": sequence.scenario,
@@ -72,7 +68,7 @@ class About:
 
     @classmethod
     def read(cls, folder: Path) -> "About":
-        content = read_versioned(folder / ABOUT_FILE, FORMAT)
+        content = read_versioned(folder / ABOUT_FILE, ADAPTER_FORMAT)
         try:
             heads = {head["name"]: head["labels"] for head in content["heads"]}
             sequence = TaskSequence([Task.described(task) for task in content["tasks"]], heads, content["scenario"])

@@ -18,6 +18,7 @@ _FEWEST_STEPS, _ENOUGH_STEPS = 3, 20
 
 def check(config: RunConfig, network: Network, tasks: int) -> None:
     name = config.choices.get("method", type(config.method).__name__)
+    config.method.check_tasks(tasks)
     if config.method.keeps_architecture and config.growth.reshapes:
         raise InputError(f"method={name} cannot work with growth={config.growth.kind}. Use growth=none.")
     if config.train.open_ended:

@@ -11,7 +11,7 @@ from torch import nn
 
 from perdure.errors import InputError, suggest
 from perdure.experiment import trained
-from perdure.experiment.adapter_folder import ABOUT_FILE, BACKBONE_FILE, HEADS_FILE, About
+from perdure.experiment.adapter_folder import About
 from perdure.experiment.config import RunConfig
 from perdure.lora import lora_layers
 from perdure.lora.inject import remove
@@ -21,7 +21,7 @@ from perdure.models.hf import quiet_transformers
 from perdure.models.hf_network import HubNetwork
 from perdure.models.network import Network
 from perdure.results.files import cannot_write, to_json
-from perdure.results.folder import RunFolder, check_unused
+from perdure.results.folder import ABOUT_FILE, BACKBONE_FILE, HEADS_FILE, RunFolder, check_unused
 from perdure.training.tensor_tree import flat_bytes
 
 log = logging.getLogger(__name__)

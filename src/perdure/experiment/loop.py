@@ -18,6 +18,7 @@ from perdure.experiment.parts import Parts
 from perdure.experiment.recorder import Recorder
 from perdure.experiment.telemetry import Telemetry
 from perdure.growth import structure
+from perdure.lora import lora_layers
 from perdure.processes import StopRequest
 from perdure.results.folder import RunFolder, resume_command
 from perdure.results.metrics import Score
@@ -58,6 +59,7 @@ class TaskLoop:
         self.phase: Phase = "waiting"
         self._stop = StopRequest()
         self._event_bytes = 0
+        self._first_ranks = [layer.rank for layer in lora_layers(self.network).values()]
         self._saved_best: dict[str, Any] | None = None
         self._add_heads(begun=0)
         self._new_optimizer({})
@@ -282,6 +284,7 @@ class TaskLoop:
             "phase": self.phase,
             "cursor": asdict(self.module.cursor),
             "structure": list(self.network.history),
+            "first_ranks": self._first_ranks,
             "heads": self.sequence.head_labels,
             "objectives": {task.name: asdict(task.objective) for task in self.sequence.tasks},
             "weights": self.module.trained_weights(),
@@ -302,8 +305,8 @@ class TaskLoop:
         self.index, self.phase, self._event_bytes = stored["task"], stored["phase"], stored["event_bytes"]
         self.recorder.record = Record.from_state_dict(stored["record"])
         structure.rebuild(self.network, stored["structure"])
-        # Without growth another rank is a mismatch, which loading will name.
-        state.fit_adapters(self.network, stored["weights"], grown=bool(self.recorder.record.growth))
+        # Growth and merging change ranks. Another rank to start from is a mismatch, which loading will name.
+        state.fit_adapters(self.network, stored["weights"], grown=stored["first_ranks"] == self._first_ranks)
         self._add_heads(begun=self.index)
         self.rehearsal.load_state_dict(stored["replay"])  # before the stage, whose priorities come from its seed
         if self.phase != "waiting":

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from perdure.errors import InputError, check_range, suggest
 from perdure.experiment import base
-from perdure.experiment.adapter_folder import ABOUT_FILE, BACKBONE_FILE, About
+from perdure.experiment.adapter_folder import About
 from perdure.experiment.config import RunConfig
 from perdure.fisher.signals import evaluation_mode
 from perdure.lora.inject import remove
 from perdure.lora.peft_reader import attach, read_adapter
 from perdure.models.network import Network
-from perdure.results.folder import RunFolder, resume_command
+from perdure.results.folder import ABOUT_FILE, BACKBONE_FILE, RunFolder, resume_command
 from perdure.seeding import borrowed_generators
 from perdure.tasks.generative import Generation, LanguageModelling
 from perdure.tasks.new_rows import new_rows

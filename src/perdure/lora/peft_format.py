@@ -1,7 +1,8 @@
 """LoRA layers as the two files of a PEFT adapter."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,15 +12,31 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 
 
+class Update(NamedTuple):
+    """Δ = scale·b·a, with a [rank, in] and b [out, rank]."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
 def peft_adapter(model: nn.Module, base_name: str | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The contents of `CONFIG_FILE` and `WEIGHTS_FILE` for the LoRA layers of `model`.
+    """`peft_files` for the LoRA layers of `model`."""
+    layers = lora_layers(model)
+    updates = {path: Update(*layer.factors(), layer.scale) for path, layer in layers.items()}
+    dropout = max(layer.dropout for layer in layers.values())
+    return peft_files(updates, base_name, dropout, any(layer.transposed for layer in layers.values()))
+
+
+def peft_files(
+    updates: Mapping[str, Update], base_name: str | None, dropout: float = 0.0, transposed: bool = False
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The contents of `CONFIG_FILE` and `WEIGHTS_FILE`.
 
     Alpha is written as scale × rank, which is right after rank growth and for rank-stabilised scaling too.
     """
-    layers = lora_layers(model)
-    factors = {path: layer.factors() for path, layer in layers.items()}
-    ranks = {path: len(a) for path, (a, _) in factors.items()}
-    alphas = {path: layer.scale * ranks[path] for path, layer in layers.items()}
+    ranks = {path: len(update.a) for path, update in updates.items()}
+    alphas = {path: update.scale * ranks[path] for path, update in updates.items()}
     rank = Counter(ranks.values()).most_common(1)[0][0]
     alpha = Counter(alphas.values()).most_common(1)[0][0]
     config = {
@@ -27,18 +44,18 @@ def peft_adapter(model: nn.Module, base_name: str | None) -> tuple[dict[str, Any
         "task_type": None,
         "base_model_name_or_path": base_name,
         "inference_mode": True,
-        "target_modules": list(layers),
+        "target_modules": list(updates),
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {path: value for path, value in ranks.items() if value != rank},
         "alpha_pattern": {path: value for path, value in alphas.items() if value != alpha},
         "use_rslora": False,
-        "lora_dropout": max(layer.dropout for layer in layers.values()),
-        "fan_in_fan_out": any(layer.transposed for layer in layers.values()),
+        "lora_dropout": dropout,
+        "fan_in_fan_out": transposed,
         "bias": "none",
     }
     tensors = {}
-    for path, (a, b) in factors.items():
+    for path, (a, b, _) in updates.items():
         tensors[f"base_model.model.{path}.lora_A.weight"] = a.detach()
         tensors[f"base_model.model.{path}.lora_B.weight"] = b.detach()
     return config, tensors

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from perdure.errors import InputError, suggest
 from perdure.lora.layer import LoRALayer, is_linear
-from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE
+from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE, Update
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +30,12 @@ _UNDERSTOOD = frozenset(
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # other initialisations rewrite the base weights
 
 
-class Update(NamedTuple):
-    a: Tensor
-    b: Tensor
-    scale: float
-
-
 @dataclass
 class StoredAdapter:
     source: Path
     updates: dict[str, Update]  # by module path
     others: dict[str, Tensor]  # whole tensors, from PEFT's modules_to_save
+    config: dict[str, Any]
 
 
 def read_adapter(place: Path, fallback_alpha: float | None = None) -> StoredAdapter:
@@ -62,7 +57,8 @@ def read_adapter(place: Path, fallback_alpha: float | None = None) -> StoredAdap
             others[name.replace(".base_layer.", ".")] = tensor
     if not factors:
         raise InputError(f"{file} holds no LoRA factors, such as <module>.lora_A.weight.")
-    return StoredAdapter(place, {path: _update(path, pair, config, file) for path, pair in factors.items()}, others)
+    updates = {path: _update(path, pair, config, file) for path, pair in factors.items()}
+    return StoredAdapter(place, updates, others, config)
 
 
 def read_tensors(file: Path) -> dict[str, Tensor]:
@@ -107,6 +103,8 @@ def _update(path: str, pair: Mapping[str, Tensor], config: Mapping[str, Any], fi
         rank, alpha = setting("r", "rank_pattern", len(a)), setting("lora_alpha", "alpha_pattern", 8)
     except (re.error, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{file.with_name(CONFIG_FILE)} has an invalid rank or alpha: {error}.") from None
+    if not (math.isfinite(alpha) and rank):
+        raise InputError(f"{file.with_name(CONFIG_FILE)} gives {path} alpha {alpha:g} and rank {rank:g}.")
     if rank != len(a):
         raise InputError(f"{file}: {path} has rank {len(a)}, but {CONFIG_FILE} says {rank:g}.")
     return Update(a.float(), b.float(), alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))

@@ -35,6 +35,9 @@ class Method(LearnerCallback):
     def check(self, network: nn.Module) -> None:
         """Raise InputError if the method cannot work with this network."""
 
+    def check_tasks(self, tasks: int) -> None:
+        """Likewise, if it cannot work with a sequence of this many."""
+
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
         """The rehearsal that runs beside the method."""
         return Rehearsal(settings)

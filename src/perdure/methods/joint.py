@@ -1,12 +1,9 @@
 """`method=joint`: all tasks at once, in shuffled batches. The upper bound for one model."""
 
-import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from perdure.methods.base import Method
-from perdure.methods.rehearsal import Rehearsal, ReplaySettings
-
-log = logging.getLogger(__name__)
+from perdure.methods.rehearsal import Rehearsal, ReplaySettings, without_buffer
 
 
 @dataclass(eq=False)
@@ -17,6 +14,4 @@ class Joint(Method):
         return range(tasks)
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
-        if settings.size:
-            log.warning("replay.size has no effect with method=joint, which trains on every row anyway.")
-        return Rehearsal(replace(settings, size=0))
+        return without_buffer(settings, "method=joint, which trains on every row anyway")

@@ -1,5 +1,6 @@
 """The `replay` config section: a buffer of earlier rows, rehearsed at every step beside any method."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,8 @@ from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import TaskView
 from perdure.training.module import TaskModule
 from perdure.training.protocol import LearnerCallback
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -80,6 +83,13 @@ class Rehearsal(LearnerCallback):
         self.buffer = Reservoir(self.settings.size)
         if state_dict:
             self.buffer, self._seed = replace(self.buffer, rows=state_dict["rows"].numpy()), state_dict["seed"]
+
+
+def without_buffer(settings: ReplaySettings, method: str) -> Rehearsal:
+    """For a method that has no use for one. `method` names it, and says why."""
+    if settings.size:
+        log.warning("replay.size has no effect with %s.", method)
+    return Rehearsal(replace(settings, size=0))
 
 
 def _classes(views: Sequence[TaskView]) -> np.ndarray:

@@ -17,6 +17,12 @@ from perdure.results.files import check_format, read_versioned, safe_name, to_js
 CONFIG_FORMAT = 1
 SWEEP_FORMAT = 1
 SWEEP_FILE = "sweep.json"
+# What an adapter's folder may hold beside PEFT's two files.
+ADAPTER_FORMAT = 1
+ABOUT_FILE = "perdure.json"
+HEADS_FILE = "heads.safetensors"
+BACKBONE_FILE = "backbone.safetensors"
+FISHER_FILE = "fisher.safetensors"
 DEFAULT_PARENT = Path("results/runs")
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where libyaml is there
 _LOCK = ".lock"

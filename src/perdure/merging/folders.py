@@ -1,0 +1,94 @@
+"""From adapters' folders to the folder of their merge."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from perdure.errors import InputError, RunError
+from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE, peft_files
+from perdure.merging.heads import merged_about
+from perdure.merging.inputs import Input, read_inputs
+from perdure.merging.low_rank import Cut, relative_error
+from perdure.merging.rules import Rule, mean
+from perdure.results.files import to_json, write_folder
+from perdure.results.folder import ABOUT_FILE, HEADS_FILE, RunFolder, check_unused
+
+
+def merge_folders(places: Sequence[Path], rule: Rule, out: Path) -> dict[str, Any]:
+    """`out` appears whole or not at all. Returns the ranks, and the relative errors of what was truncated."""
+    rule.check()
+    _check_count(rule, len(places))
+    check_unused(out)
+    inputs = read_inputs(places)
+    weights = rule.coefficients(len(inputs))
+    about, heads = merged_about(inputs, weights)
+    updates = [one.updates for one in inputs]
+    cuts: dict[str, Cut] = {}
+    for path in dict.fromkeys(path for own in updates for path in own):
+        importances = [one.importance(path) for one in inputs] if rule.name == "fisher" else []
+        if cut := rule.merge(path, [own.get(path) for own in updates], importances):
+            if not (cut.update.b.isfinite().all() and cut.update.a.isfinite().all()):
+                raise InputError(f"The merged update of {path} overflows. Use smaller weights.")
+            cuts[path] = cut
+
+    files = _adapter_files(inputs, weights, cuts)
+    if about:
+        files[ABOUT_FILE] = to_json(about)
+    if heads:
+        files[HEADS_FILE] = _tensor_file(heads)
+    for base in (RunFolder(one.folder).base for one in inputs):
+        if base.exists():  # the weights that an exported adapter cannot do without
+            files[base.name] = base.read_bytes()
+    try:
+        write_folder(out, files)
+    except RunError as error:
+        raise InputError(f"{str(error).partition(' What was saved')[0]} Choose another --out.") from None
+    errors = {path: relative_error([cut]) for path, cut in cuts.items() if cut.lost is not None}
+    return {
+        "folder": str(out),
+        "ranks": {path: len(cut.update.a) for path, cut in cuts.items()},
+        "relative_error": relative_error(list(cuts.values())),
+        "errors": errors,
+    }
+
+
+def _check_count(rule: Rule, count: int) -> None:
+    if rule.name == "slerp" and count != 2:
+        raise InputError(f"slerp goes between exactly two adapters, and there are {count}.")
+    if count < (2 if replace(rule, seed=0) == Rule(rule.name, seed=0) else 1):
+        raise InputError("Merging takes two adapters or more; or one, with --weights, --density or --rank.")
+    if rule.weights is not None and len(rule.weights) != count:
+        raise InputError(f"There are {len(rule.weights)} --weights for {count} adapters. Give one for each.")
+
+
+def _adapter_files(inputs: Sequence[Input], weights: Sequence[float], cuts: dict[str, Cut]) -> dict[str, bytes | str]:
+    def given(field: str) -> list[Any]:
+        return [value for one in inputs if (value := one.adapter.config.get(field))]
+
+    config, tensors = peft_files(
+        {path: cut.update for path, cut in cuts.items()},
+        next(iter(given("base_model_name_or_path")), None),
+        transposed=bool(given("fan_in_fan_out")),
+    )
+    # PEFT wraps the model by its task type, and a classifier's wrapper expects the tensors of its head.
+    kinds = {
+        kind
+        for one in inputs
+        if (kind := one.adapter.config.get("task_type")) and (one.others or not any(o.others for o in inputs))
+    }
+    saved = sorted({name for names in given("modules_to_save") for name in names})
+    config |= {"task_type": kinds.pop() if len(kinds) == 1 else None, "modules_to_save": saved or None}
+    config["revision"] = next(iter(given("revision")), None)
+    others = [one.others for one in inputs]
+    for name in dict.fromkeys(name for own in others for name in own):
+        found = [(own[name], weight) for own, weight in zip(others, weights, strict=True) if name in own]
+        tensors[f"base_model.model.{name}"] = mean(*zip(*found, strict=True))
+    return {CONFIG_FILE: to_json(config), WEIGHTS_FILE: _tensor_file(tensors)}
+
+
+def _tensor_file(tensors: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save({key: tensor.contiguous() for key, tensor in tensors.items()}, {"format": "pt"})

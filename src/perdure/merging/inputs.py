@@ -1,0 +1,113 @@
+"""The adapters that are to be merged: read, and checked against each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from torch import Tensor
+
+from perdure.errors import InputError
+from perdure.lora.peft_format import Update
+from perdure.lora.peft_reader import StoredAdapter, read_adapter, read_tensors
+from perdure.merging.importance import importance
+from perdure.merging.rules import Importance
+from perdure.results.files import read_versioned
+from perdure.results.folder import ABOUT_FILE, ADAPTER_FORMAT, BACKBONE_FILE, FISHER_FILE, HEADS_FILE, RunFolder
+
+
+@dataclass
+class Input:
+    folder: Path
+    adapter: StoredAdapter
+    about: dict[str, Any] | None  # if perdure wrote it
+    prefix: str = ""  # what its paths lack, where another input was made on a class that wraps the same model
+
+    @classmethod
+    def read(cls, place: Path) -> "Input":
+        if RunFolder(place).config.is_file() and RunFolder(place).adapters.is_dir():
+            raise InputError(f"{place} is a run. Name one of the folders in {RunFolder(place).adapters}.")
+        if (place / BACKBONE_FILE).is_file():
+            raise InputError(f"{place} holds whole weights, of a grown model or adapter=none. Only LoRA is merged.")
+        adapter, folder = read_adapter(place), place if place.is_dir() else place.parent
+        about = read_versioned(folder / ABOUT_FILE, ADAPTER_FORMAT) if (folder / ABOUT_FILE).exists() else None
+        return cls(folder, adapter, about)
+
+    @property
+    def updates(self) -> dict[str, Update]:
+        return {self.prefix + path: update for path, update in self.adapter.updates.items()}
+
+    @property
+    def others(self) -> dict[str, Tensor]:
+        return {self.prefix + name: tensor for name, tensor in self.adapter.others.items()}
+
+    def head(self, described: dict[str, Any]) -> dict[str, Tensor]:
+        start, stored = f"{described['tensors']}.", read_tensors(self.folder / HEADS_FILE)
+        tensors = {key.removeprefix(start): tensor for key, tensor in stored.items() if key.startswith(start)}
+        if "weight" not in tensors:
+            raise InputError(f"{self.folder / HEADS_FILE} lacks the head '{described['name']}'.")
+        return tensors
+
+    def importance(self, path: str) -> Importance | None:
+        """Read for this module alone, since a product Fisher is as large as the base model's weights."""
+        file, own = self.folder / FISHER_FILE, path.removeprefix(self.prefix)
+        if not file.exists():
+            raise InputError(
+                f"{self.folder} has no {FISHER_FILE}. Train it with an EWC method, or with method=separate "
+                "method.fisher=true; or merge by another method."
+            )
+        if path not in self.updates:
+            return None
+        try:
+            with safetensors.safe_open(file, "pt") as stored:
+                return importance(set(stored.keys()), stored.get_tensor, f"backbone.{own}", self.updates[path], file)
+        except (safetensors.SafetensorError, OSError) as error:
+            raise InputError(f"{file} is damaged ({error}).") from None
+
+
+def read_inputs(places: Sequence[Path]) -> list[Input]:
+    inputs = [Input.read(place) for place in places]
+    for one in inputs:
+        one.prefix = next(filter(None, (_missing_prefix(one, other) for other in inputs)), "")
+    for first, second in combinations(inputs, 2):
+        _check_same_base(first, second)
+        ours, theirs = _shapes(first), _shapes(second)
+        for name in sorted(ours.keys() & theirs.keys()):
+            if ours[name] != theirs[name]:
+                raise InputError(
+                    f"{name} is {ours[name]} in {first.folder} and {theirs[name]} in {second.folder}. "
+                    "They were made for different models."
+                )
+    return inputs
+
+
+def _missing_prefix(one: Input, other: Input) -> str:
+    """BertModel says "encoder…" where BertForSequenceClassification says "bert.encoder…"."""
+    roots = {path.partition(".")[0] for path in one.adapter.updates}
+    starts = [[*path.split("."), ""][:2] for path in other.adapter.updates]
+    if any(first in roots for first, _ in starts):
+        return ""
+    return next((f"{first}." for first, second in starts if second in roots and not second.isdigit()), "")
+
+
+def _shapes(one: Input) -> dict[str, str]:
+    shapes = {path: f"{len(update.b)}×{update.a.shape[1]}" for path, update in one.updates.items()}
+    return shapes | {name: "×".join(map(str, tensor.shape)) for name, tensor in one.others.items()}
+
+
+def _check_same_base(first: Input, second: Input) -> None:
+    """By the fingerprint of the weights where both have one, and otherwise by what they call their base."""
+    both = f"{first.folder} and {second.folder}"
+    if first.about and second.about:
+        if first.about.get("base") != second.about.get("base"):
+            raise InputError(f"{both} were trained on different base models, so their updates do not add up.")
+        return
+    for field in ("base_model_name_or_path", "revision"):
+        ours, theirs = (str(one.adapter.config.get(field) or "").rstrip("/") for one in (first, second))
+        if ours and theirs and ours != theirs:
+            raise InputError(
+                f"{both} were trained on different base models: {ours} and {theirs}. "
+                f"If those are the same weights, give both the same {field} in adapter_config.json."
+            )

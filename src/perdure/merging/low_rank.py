@@ -1,0 +1,60 @@
+"""Cutting an update to a rank, and what that loses."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from perdure.lora.peft_format import Update
+
+_EXACT_SIDE = 1024  # a full SVD takes half a second here, and half a minute at 4096
+_POWER_ITERATIONS = 4
+_ROWS = 256
+
+
+class Cut(NamedTuple):
+    """`lost` and `whole` are squared Frobenius norms. `lost` is None if nothing was truncated."""
+
+    update: Update
+    lost: float | None = None
+    whole: float = 0.0
+
+
+def cut_factors(update: Update, rank: int | None) -> Cut:
+    """The best approximation of that rank (Eckart and Young 1936), from QR of both factors and a small SVD."""
+    a, b = update.a.double(), update.scale * update.b.double()
+    if rank is None or rank >= len(a):
+        return Cut(update, None, float(((b.T @ b) * (a @ a.T)).sum().clamp_min(0)))
+    (q_b, r_b), (q_a, r_a) = torch.linalg.qr(b), torch.linalg.qr(a.T)
+    left, values, right = torch.linalg.svd(r_b @ r_a.T, full_matrices=False)
+    values = torch.where(values > 1e-12 * b.norm() * a.norm(), values, 0)  # updates that cancel leave rounding
+    kept = _balanced(q_b @ left[:, :rank], values[:rank], right[:rank] @ q_a.T)
+    return Cut(kept, float(values[rank:].square().sum()), float(values.square().sum()))
+
+
+def cut_dense(delta: Tensor, rank: int) -> Cut:
+    """For Δ [out, in]. A large one takes a randomised SVD (Halko et al. 2011); `lost` is exact either way."""
+    if min(delta.shape) <= max(_EXACT_SIDE, 4 * rank):
+        left, values, right = torch.linalg.svd(delta, full_matrices=False)
+    else:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            left, values, right = torch.svd_lowrank(delta, 2 * rank + 16, _POWER_ITERATIONS)
+        right = right.T
+    kept = _balanced(left[:, :rank], values[:rank], right[:rank])
+    lost = whole = 0.0
+    for rows, b in zip(delta.split(_ROWS), kept.b.split(_ROWS), strict=True):
+        lost += float((rows - b @ kept.a).square().sum(dtype=torch.float64))
+        whole += float(rows.square().sum(dtype=torch.float64))
+    return Cut(kept, lost if rank < min(delta.shape) else None, whole)
+
+
+def relative_error(cuts: list[Cut]) -> float | None:
+    """‖Δ − its truncation‖ / ‖Δ‖ over all of these modules together. None if none was truncated."""
+    lost, whole = [cut.lost for cut in cuts if cut.lost is not None], sum(cut.whole for cut in cuts)
+    return (sum(lost) / whole if whole else 0.0) ** 0.5 if lost else None
+
+
+def _balanced(left: Tensor, values: Tensor, right: Tensor) -> Update:
+    roots = values.sqrt()
+    return Update((roots[:, None] * right).float().contiguous(), (left * roots).float().contiguous(), 1.0)
