@@ -11,6 +11,7 @@ defaults:
   - schedule: cosine
   - tracker: none
   - experiment: digits
+  - preset: null
   - sweep: null
 
 seed: 0
@@ -50,11 +51,19 @@ checkpoint:
   every_n_steps: null  # when set, it replaces every_seconds
   every_seconds: 300.0
 
+online:                   # for `perdure adapt`
+  threshold: 0.3          # an example of lower quality is skipped
+  queue: 64               # examples that `submit` holds; with 0 it learns at once
+  consolidate_every: 1000 # examples; null, only on start_task()
+  schedule_steps: 1000    # the length that the schedule runs over, before it starts again
+  seed: ${seed}           # for dropout and sampled labels
+
 # What the methods look their own settings up in. An experiment overlays this table and never sets
 # method.strength, which would mistune whichever other method the command line chose. In place of a number,
 # a table by scenario will do: {class: 10, other: 100}.
 tuned:
   space: kronecker
+  peak: null
   replay_size: 500
   ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
   ewc: {kronecker: 100.0, product: 2000.0, factors: 1000.0}

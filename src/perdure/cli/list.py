@@ -7,7 +7,7 @@ from perdure.configuration import shipped
 
 _GROUPS = (
     *("experiment", "sweep", "method", "model", "benchmark", "adapter", "growth", "guard"),
-    *("optimizer", "schedule", "tracker", "hydra/launcher", "hydra/sweeper"),
+    *("optimizer", "schedule", "preset", "tracker", "hydra/launcher", "hydra/sweeper"),
 )
 
 

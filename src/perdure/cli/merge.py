@@ -13,9 +13,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--method", required=True, help="average, weighted, task_arithmetic, slerp, ties, dare, magmax or fisher"
     )
-    parser.add_argument(
-        "--weights", metavar="A,B", help="one for each adapter, as in --weights=-1,0.5"
-    )
+    parser.add_argument("--weights", metavar="A,B", help="one for each adapter, as in --weights=-1,0.5")
     parser.add_argument("--density", metavar="D", type=float, help="the share of entries that ties and dare keep (0.5)")
     parser.add_argument("--t", metavar="T", type=float, help="how far slerp goes from the first to the second (0.5)")
     parser.add_argument("--rank", metavar="R", type=int, help="the highest rank; unset, the sum of the inputs'")

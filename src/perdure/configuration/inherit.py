@@ -9,6 +9,7 @@ from perdure.errors import InputError
 from perdure.results.folder import RunFolder, resume_command
 
 _OF_THE_WEIGHTS = ("model", "adapter", "method")
+OF_A_PRESET = ("optimizer", "schedule", "guard")
 # A model or an adapter may have moved; the weights themselves are checked.
 _MAY_DIFFER = {"model": {"name", "gradient_checkpointing", "trust_remote_code"}, "adapter": {"dropout", "init"}}
 
@@ -21,6 +22,8 @@ def earlier_settings(run: str) -> dict[str, Any]:
         settings = folder.read_config()
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
+    if "online" in settings:
+        raise InputError(f"init_from={run} has learned online, and has no matrix to extend. Use `perdure adapt` on it.")
     if folder.finished_result() is None:
         raise InputError(f"init_from={run} has not finished. Finish it with `{resume_command(folder.path)}`.")
     return settings
@@ -55,7 +58,10 @@ def overrides(
     lines += [f"{key}={literal(value)}" for key, value in plain.items()]
     # Never taken over: a key that would run code that the user did not name.
     keys = {line: line.partition("=")[0].lstrip("+") for line in lines}
-    return [line for line, key in keys.items() if key not in given and not key.endswith(("_target_", "remote_code"))]
+    lines = [line for line, key in keys.items() if key not in given and not key.endswith(("_target_", "remote_code"))]
+    if given.get("preset", choices.get("preset")) == choices.get("preset"):
+        return lines
+    return [line for line in lines if not keys[line].startswith((*OF_A_PRESET, "train.batch_size", "method.strength"))]
 
 
 def add_history(settings: dict[str, Any]) -> None:

@@ -115,7 +115,8 @@ class Loader(ConfigLoaderImpl):
         """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""
         for group in COMPONENT_GROUPS:
             option = config.hydra.runtime.choices.get(group)
-            if option is None or not (group in given or config.init_from) or not OmegaConf.is_dict(config.get(group)):
+            replaced = group in given or config.init_from or ("preset" in given and group in inherit.OF_A_PRESET)
+            if option is None or not replaced or not OmegaConf.is_dict(config.get(group)):
                 continue
             for key in set(config[group]) - self.option_keys(group, option):
                 override = given.get(f"{group}.{key}")

@@ -14,13 +14,16 @@ from perdure.errors import InputError, suggest
 from perdure.results.folder import RunFolder
 
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
-_RELOCATABLE = tuple(key for key in PATH_KEYS if key != "out")
+RELOCATABLE = tuple(key for key in PATH_KEYS if key != "out")
 _OPERATIONAL = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "checkpoint.every_n_steps")
-CHANGEABLE = (*_RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.max_seconds")
+CHANGEABLE = (*RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.max_seconds")
 
 
-def resolve(config: DictConfig) -> dict[str, Any]:
-    names = [str(key) for key in config if key not in ("hydra", "tuned")]
+def resolve(config: DictConfig, for_a_run: bool = True) -> dict[str, Any]:
+    for line in config.hydra.overrides.task if for_a_run else ():
+        if line.lstrip("+").startswith("online."):
+            raise InputError(f"{line} is for `perdure adapt`, and a run would ignore it.")
+    names = [str(key) for key in config if key not in ("hydra", "tuned", "online")]
     try:
         values = {name: config[name] for name in names}
         settings: dict[str, Any] = {
@@ -33,6 +36,8 @@ def resolve(config: DictConfig) -> dict[str, Any]:
         raise InputError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
     chosen = config.hydra.runtime.choices
     settings["choices"] = {group: chosen.get(group) for group in ("experiment", *COMPONENT_GROUPS)}
+    if chosen.get("preset"):
+        settings["choices"]["preset"] = chosen["preset"]
     if settings.get("out") is None and config.hydra.run.dir != ".":
         settings["out"] = config.hydra.run.dir
     _make_paths_absolute(settings)

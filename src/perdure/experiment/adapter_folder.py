@@ -1,5 +1,6 @@
 """An adapter's folder: the trained weights, and in `perdure.json` all else that it takes to use them."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from perdure.training.state import fit_adapters, frozen_names, load_weights
 from perdure.training.tensor_tree import flat_bytes
 
 
-def save(path: Path, parts: Parts, begun: int, method: Method) -> None:
+def save(path: Path, parts: Parts, begun: int, method: Method, more: Mapping[str, bytes] | None = None) -> None:
     network, sequence = parts.network, parts.sequence
     tensors = {f"{name}.safetensors": content for name, content in method.artifacts().items()}
     files: dict[str, bytes | str] = {}
@@ -49,7 +50,7 @@ def save(path: Path, parts: Parts, begun: int, method: Method) -> None:
         "base": parts.base_fingerprint,
         "beyond_peft": parts.beyond_peft,
     }
-    write_folder(path, files | {ABOUT_FILE: to_json(about)})
+    write_folder(path, {**files, **(more or {}), ABOUT_FILE: to_json(about)})
 
 
 def _changeable(network: Network) -> dict[str, Tensor]:

@@ -48,6 +48,8 @@ class RunConfig:
     init_from: str | None = None
     #: The benchmarks of the runs that `init_from` continues, oldest first.
     earlier: list[Benchmark] = field(default_factory=list)
+    #: Set if `perdure adapt` wrote this config: its `online` section.
+    online: dict[str, Any] | None = None
     #: The option chosen in each config group.
     choices: dict[str, str] = field(default_factory=dict)
 
@@ -79,4 +81,5 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
         if item.default is dataclasses.MISSING and item.default_factory is dataclasses.MISSING
     }
     earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
-    return RunConfig(**sections, **vars(scalars), earlier=earlier, choices=dict(settings.get("choices", {})))
+    choices = dict(settings.get("choices", {}))
+    return RunConfig(**sections, **vars(scalars), earlier=earlier, online=settings.get("online"), choices=choices)

@@ -16,17 +16,22 @@ _SPLITS = ("test", "validation")
 
 
 def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: str | None) -> dict[str, Any]:
-    """Every task that the run had learned by then. One for which the model has no head gets null."""
+    """Every task that the run had learned by then. One for which there is no head, or no data, gets null."""
     result = folder.read_result() or {}
     data = {task.name: task for task in parts.load_tasks(config)}
     # The run's own description of each task, so that another adapter meets the same prompts.
     tasks = About.read(adapter_after(folder, after)).sequence.tasks
     scores: dict[str, list[Score]] = {split: [] for split in _SPLITS}
     for task in tasks:
-        if task.name not in data or data[task.name].fingerprint != result["environment"]["data"][task.name]:
+        if task.name not in result["environment"]["data"]:  # it was learned online, and no data set has it
+            for row in scores.values():
+                row.append(None)
+            continue
+        found = data.get(task.name) or parts.look_up(config, task.name)
+        if found is None or found.fingerprint != result["environment"]["data"][task.name]:
             raise InputError(f"The data of task '{task.name}' has changed since the run, so scores would not compare.")
         model.serve(task.name)
-        view = _view(model, task.with_rows(data[task.name], model.network, _SPLITS))
+        view = _view(model, task.with_rows(found, model.network, _SPLITS))
         for split, row in scores.items():
             row.append(None if view is None else model.scorer.score(view, split))
 

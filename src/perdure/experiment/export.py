@@ -14,14 +14,14 @@ from perdure.experiment import trained
 from perdure.experiment.adapter_folder import About
 from perdure.experiment.config import RunConfig
 from perdure.lora import lora_layers
-from perdure.lora.inject import remove
+from perdure.lora.inject import check_mergeable, remove
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE
 from perdure.lora.peft_reader import read_adapter, read_tensors
 from perdure.models.hf import quiet_transformers
 from perdure.models.hf_network import HubNetwork
 from perdure.models.network import Network
 from perdure.results.files import cannot_write, to_json
-from perdure.results.folder import ABOUT_FILE, BACKBONE_FILE, HEADS_FILE, RunFolder, check_unused
+from perdure.results.folder import ABOUT_FILE, BACKBONE_FILE, HEADS_FILE, LEARNER_FILE, RunFolder, check_unused
 from perdure.training.tensor_tree import flat_bytes
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ def _classifier(network: HubNetwork, about: About, heads: list[str]) -> Any:
 def _write_adapter(place: Path, folder: RunFolder, about: About, network: Network | None, heads: list[str]) -> None:
     read_adapter(about.folder)  # so that a damaged one is not passed on
     for file in about.folder.iterdir():
-        if file.name not in (ABOUT_FILE, HEADS_FILE):
+        if file.name not in (ABOUT_FILE, HEADS_FILE, LEARNER_FILE):
             (place / file.name).write_bytes(file.read_bytes())
     final = getattr(network, "classifier", None)
     if not (isinstance(network, HubNetwork) and final and heads):
@@ -130,10 +130,8 @@ def _write_adapter(place: Path, folder: RunFolder, about: About, network: Networ
 
 
 def _write_merged(place: Path, network: Network, about: About, heads: list[str]) -> None:
-    owners = [id(p) for _, p in network.backbone.named_parameters(remove_duplicate=False)]
-    for path, layer in lora_layers(network.backbone).items():
-        if owners.count(id(layer.base.weight)) > 1:
-            raise InputError(f"{path} shares its weight with another layer, which merging would change too.")
+    check_mergeable(network.backbone)
+    for layer in lora_layers(network.backbone).values():
         layer.merge()
     remove(network.backbone)
     if not isinstance(network, HubNetwork):

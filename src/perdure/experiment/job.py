@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from perdure.errors import InputError
 from perdure.experiment import base, continuing, parts
 from perdure.experiment.config import RunConfig, parse
 from perdure.experiment.loop import TaskLoop
@@ -40,6 +41,8 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
     """A new run makes its folder only when all of its input has proved good, so a refusal leaves nothing."""
     started = time.monotonic()
     config = parse(job.settings)
+    if config.online is not None:
+        raise InputError(f"{job.folder} has learned online. Go on with `perdure adapt` on it.")
     device = config.trainer.device()
     memory.forget_peak(device)
     with ExitStack() as held:

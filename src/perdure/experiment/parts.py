@@ -1,6 +1,7 @@
 """Building a run's tasks and network from its config. Whatever is wrong with them shows here, before training."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -47,6 +48,15 @@ def load_tasks(config: RunConfig) -> list[TaskData]:
     if len({task.objective.higher_is_better for task in tasks.values()}) > 1:
         raise InputError("Tasks scored by a loss and tasks scored by their answers cannot share one sequence.")
     return separate_labels(list(tasks.values()), config.benchmark.scenario, config.benchmark.repeated_labels)
+
+
+def look_up(config: RunConfig, name: str) -> TaskData | None:
+    """A task that the run did not train on, if one of its benchmarks offers it."""
+    for benchmark in [config.benchmark, *config.earlier]:
+        with suppress(InputError):
+            found = replace(benchmark, order=[name]).tasks(config.data_path)
+            return separate_labels(found, config.benchmark.scenario, config.benchmark.repeated_labels)[0]
+    return None
 
 
 def check(config: RunConfig, tasks: list[TaskData]) -> None:

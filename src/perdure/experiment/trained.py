@@ -157,6 +157,10 @@ def _manner(view: TaskView) -> Any:
 def adapter_after(folder: RunFolder, task: str | None) -> Path:
     """The adapter saved after `task`; unnamed, after the last task of a finished run."""
     result = folder.read_result() or {}
+    if "online" in result:
+        if task is not None:
+            raise InputError(f"{folder.path} has learned online, and keeps only its latest adapter. Leave --after out.")
+        return folder.latest_adapter
     rows = enumerate(zip(result.get("tasks", []), result.get("matrix", []), strict=False))
     done = {name: index for index, (name, row) in rows if row[index] is not None}
     if task is None and result.get("status") != "finished":

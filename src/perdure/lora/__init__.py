@@ -2,5 +2,6 @@
 
 from perdure.lora.inject import ParameterCounts, count_parameters, inject, lora_layers
 from perdure.lora.layer import LoRALayer
+from perdure.lora.named import Adapters
 
-__all__ = ["LoRALayer", "ParameterCounts", "count_parameters", "inject", "lora_layers"]
+__all__ = ["Adapters", "LoRALayer", "ParameterCounts", "count_parameters", "inject", "lora_layers"]

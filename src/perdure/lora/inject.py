@@ -2,7 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -30,19 +31,23 @@ def inject(
     check_settings(rank, alpha, dropout)
     if lora_layers(model):
         raise InputError("This model already has LoRA layers. Name all targets in one call.")
-    targets = [targets] if isinstance(targets, str) else list(targets)
-    if not targets:
-        raise InputError("adapter.targets is empty. Name at least one linear layer, or leave it unset.")
-    paths = [path for path, module in model.named_modules() if path and is_linear(module)]
-    chosen = {path for target in targets for path in _select(target, paths)}
+    paths = chosen(targets, [path for path, module in model.named_modules() if path and is_linear(module)])
     model.requires_grad_(False)
     for path in paths:
-        if path in chosen:
-            model.set_submodule(path, LoRALayer(model.get_submodule(path), rank, alpha, dropout, rslora))
+        model.set_submodule(path, LoRALayer(model.get_submodule(path), rank, alpha, dropout, rslora))
     return lora_layers(model)
 
 
-def _select(target: str, paths: list[str]) -> list[str]:
+def chosen(targets: str | Sequence[str], paths: Collection[str]) -> list[str]:
+    """Those of `paths` that `targets` select, in their order."""
+    targets = [targets] if isinstance(targets, str) else list(targets)
+    if not targets:
+        raise InputError("adapter.targets is empty. Name at least one linear layer, or leave it unset.")
+    found = {path for target in targets for path in _select(target, paths)}
+    return [path for path in paths if path in found]
+
+
+def _select(target: str, paths: Collection[str]) -> list[str]:
     if _REGEX.search(target):
         try:
             found = list(filter(re.compile(target).fullmatch, paths))
@@ -58,6 +63,13 @@ def _select(target: str, paths: list[str]) -> list[str]:
 
 def lora_layers(model: nn.Module) -> dict[str, LoRALayer]:
     return {path: module for path, module in model.named_modules() if isinstance(module, LoRALayer)}
+
+
+def check_mergeable(model: nn.Module) -> None:
+    owners = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    for path, layer in lora_layers(model).items():
+        if owners[id(layer.base.weight)] > 1:
+            raise InputError(f"{path} shares its weight with another layer, which merging would change too.")
 
 
 def remove(model: nn.Module) -> None:

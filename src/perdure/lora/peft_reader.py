@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -116,29 +116,9 @@ def attach(model: nn.Module, adapter: StoredAdapter, dropout: float = 0.0) -> li
     Returns the names of the adapter's other tensors that the model has no place for, such as a classifier.
     """
     linear = {path: module for path, module in model.named_modules() if is_linear(module)}
-    own = model.state_dict()
-
-    def spellings(path: str) -> list[str]:
-        # An adapter made on BertForSequenceClassification says "bert.encoder…" where BertModel says "encoder…".
-        prefix = f"{getattr(model, 'base_model_prefix', '')}."
-        return [path, path.removeprefix(prefix), prefix + path]
-
-    layers = {}
-    for path, (a, b, scale) in adapter.updates.items():
-        found = next((name for name in spellings(path) if name in linear), None)
-        if found is None:
-            raise InputError(f"{adapter.source} adapts {path}, which this model does not use. {suggest(path, linear)}")
-        layer = layers[found] = LoRALayer(linear[found], len(a), scale * len(a), dropout)
-        if (len(b), a.shape[1]) != (layer.out_features, layer.in_features):
-            raise InputError(
-                f"{adapter.source} updates {path} as {len(b)}×{a.shape[1]}, but in this model it is "
-                f"{layer.out_features}×{layer.in_features}. It was made for another model."
-            )
-        layer.set_A(a)
-        layer.set_B(b)
-    unplaced = []
+    own, layers, unplaced = model.state_dict(), fitted_layers(model, linear, adapter, dropout), []
     for name, tensor in adapter.others.items():
-        ours = next((own[key] for key in spellings(name) if key in own), None)
+        ours = own.get(spelled(model, name, own) or "")
         if ours is None:
             unplaced.append(name)
         elif not ours.is_meta and (ours.shape != tensor.shape or not torch.equal(ours.to(tensor), tensor)):
@@ -147,3 +127,31 @@ def attach(model: nn.Module, adapter: StoredAdapter, dropout: float = 0.0) -> li
     for path, layer in layers.items():
         model.set_submodule(path, layer)
     return unplaced
+
+
+def fitted_layers(
+    model: nn.Module, linear: Mapping[str, nn.Module], adapter: StoredAdapter, dropout: float = 0.0
+) -> dict[str, LoRALayer]:
+    """The adapter's updates round the `linear` layers of `model`, by path. They are not put in place."""
+    layers = {}
+    for path, (a, b, scale) in adapter.updates.items():
+        found = spelled(model, path, linear)
+        if found is None:
+            raise InputError(f"{adapter.source} adapts {path}, which this model does not use. {suggest(path, linear)}")
+        if found in layers:
+            raise InputError(f"{adapter.source} adapts {found} under two names.")
+        layer = layers[found] = LoRALayer(linear[found], len(a), scale * len(a), dropout)
+        if (len(b), a.shape[1]) != (layer.out_features, layer.in_features):
+            raise InputError(
+                f"{adapter.source} updates {path} as {len(b)}×{a.shape[1]}, but in this model it is "
+                f"{layer.out_features}×{layer.in_features}. It was made for another model."
+            )
+        layer.set_A(a)
+        layer.set_B(b)
+    return layers
+
+
+def spelled(model: nn.Module, path: str, known: Container[str]) -> str | None:
+    """An adapter made on BertForSequenceClassification says "bert.encoder…" where BertModel says "encoder…"."""
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    return next((name for name in (path, path.removeprefix(prefix), prefix + path) if name in known), None)

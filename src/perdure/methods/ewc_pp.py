@@ -8,8 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 from perdure.errors import check_range
 from perdure.fisher import statistics
 from perdure.growth.change import Change
-from perdure.methods.fisher_method import FisherMethod
-from perdure.training.protocol import Learner
+from perdure.methods.fisher_method import FisherMethod, add_penalty
+from perdure.training.protocol import Learner, as_learner
 
 
 @dataclass(eq=False)
@@ -33,11 +33,17 @@ class EWCPlusPlus(FisherMethod):
         self._batches: list[Any] = []  # of the step under way, if it is to be measured
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self._steps % self.every == 0:
-            self._batches.append(batch)
+        self.before_batches(as_learner(pl_module), [batch])
 
     def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
+        self.after_step(learner)
+
+    def before_batches(self, learner: Learner, batches: list[Any]) -> None:
+        add_penalty(learner, self.strength, self.terms)
+        if self._steps % self.every == 0:
+            self._batches += batches
+
+    def after_step(self, learner: Learner) -> None:
         batches, self._batches = self._batches, []
         if not learner.step.skipped:
             self._steps += 1

@@ -110,6 +110,19 @@ class Network(nn.Module, ABC):
             self.heads.append(nn.Linear(self.width, outputs, self.head_bias).to(next(self.parameters()).device))
             self.head_names.append(name)
 
+    @torch.no_grad()
+    def widen_head(self, name: str, outputs: int) -> None:
+        """Give a head, which is added if need be, this many outputs. The new ones start at zero."""
+        old = self.head(name).state_dict() if name in self.head_names else {}
+        if self.has_output or len(old.get("weight", ())) == outputs:
+            return
+        self.add_head(name, outputs)
+        head = nn.Linear(self.width, outputs, self.head_bias).to(next(self.parameters()).device)
+        for key, tensor in head.state_dict().items():
+            kept = old.get(key, tensor[:0])
+            tensor.zero_()[: len(kept)] = kept
+        self.heads[self.head_names.index(name)] = head
+
     def train_heads(self, names: Sequence[str]) -> None:
         """Freeze every other head, so that neither weight decay nor a penalty moves it."""
         for name, head in zip(self.head_names, self.heads, strict=True):

@@ -23,6 +23,7 @@ ABOUT_FILE = "perdure.json"
 HEADS_FILE = "heads.safetensors"
 BACKBONE_FILE = "backbone.safetensors"
 FISHER_FILE = "fisher.safetensors"
+LEARNER_FILE = "learner.safetensors"
 DEFAULT_PARENT = Path("results/runs")
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where libyaml is there
 _LOCK = ".lock"
@@ -95,7 +96,7 @@ class RunFolder:
         self.tokenizer = path / "tokenizer.json"
         self.checkpoints = path / "checkpoints"
         self.adapters = path / "adapters"
-        self.latest_adapter = self.adapters / "latest"  # of an open-ended run that was stopped
+        self.latest_adapter = self.adapters / "latest"  # of an open-ended run that was stopped, or of online learning
         self.log = path / "log.txt"
 
     def adapter(self, index: int, task: str) -> Path:

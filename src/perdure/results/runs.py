@@ -48,7 +48,7 @@ class Run:
 @dataclass
 class Skipped:
     folder: Path
-    status: str  # running, interrupted, failed, not started, unreadable, missing or repeated
+    status: str  # running, interrupted, failed, not started, adapted, unreadable, missing or repeated
     reason: str = ""
 
 
@@ -118,6 +118,8 @@ def read(path: Path) -> Run | Skipped:
         result = folder.read_result()
         if result is None:
             return Skipped(path, "not started")
+        if "online" in result:
+            return Skipped(path, "adapted", "it learned online and has no matrix; `perdure evaluate` scores it")
         if result["status"] != "finished":
             steps = result.get("steps", {})
             progress = f"{len(result['matrix'])} of {len(result['tasks'])} tasks done" if steps else ""

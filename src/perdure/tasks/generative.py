@@ -49,7 +49,7 @@ class SequenceRows(Encoded):
 
         model = [network.tokenizer_id, network.max_length, network.positions, network.chat, network.encoder_decoder]
         settings = [json.dumps([key, model, network.end_id]).encode(), rows.targets.numpy().tobytes()]
-        arrays = cached(chain(settings, rows.content()), compute)
+        arrays = cached(chain(settings, rows.content()), compute, rows.lasting)
         first, second = (Ragged(arrays[f"{n}.flat"], arrays[f"{n}.starts"]) for n in range(2))
         return cls(torch.zeros(len(first.starts) - 1), first, second, network.pad_id, int(arrays["truncated"][0]))
 
@@ -106,7 +106,8 @@ class Generation(CrossEntropy):
             return {"found": np.array([longest, unwritable])}
 
         settings = json.dumps([asdict(self), network.tokenizer_id, network.chat, network.encoder_decoder]).encode()
-        room, unwritable = cached(chain([settings], *(rows.content() for rows in splits)), survey)["found"].tolist()
+        key = chain([settings], *(rows.content() for rows in splits))
+        room, unwritable = cached(key, survey, _texts(splits[0]).lasting)["found"].tolist()
         if unwritable:
             log.warning(
                 "Task '%s': this model's tokenizer cannot spell %d of the %s, so those can never score in full.",

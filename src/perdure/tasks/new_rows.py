@@ -31,22 +31,22 @@ def read_new_rows(path: Path, task: Task) -> Iterator[Any]:
         yield from filter(str.strip, lines(path, detect_encoding(path)))
     elif kind in tables.SUFFIXES:
         for place, record in tables.records(path, [task.columns]):
-            row = _by_role(record, task, f"{path}, {tables.unit_of(path)} {place}")
-            yield path.parent / row["image"] if "image" in row else _Checked(row)
+            row = by_role(record, task, f"{path}, {tables.unit_of(path)} {place}")
+            yield path.parent / row["image"] if "image" in row else Checked(row)
     else:
         raise InputError(
             f"{path} is not one of the kinds of file that can be read: {', '.join(tables.SUFFIXES)}, .txt."
         )
 
 
-class _Checked(dict[str, Any]):
+class Checked(dict[str, Any]):
     """A row whose columns are already named by role."""
 
 
 def new_rows(task: Task, rows: Sequence[Any], shape: DataShape) -> Rows:
-    records = [_by_role(row, task, f"Row {number}") for number, row in enumerate(rows, start=1)]
+    records = [by_role(row, task, f"Row {number}") for number, row in enumerate(rows, start=1)]
     if shape.inputs == "text":
-        return TextRows.of({role: [record[role] for record in records] for role in task.columns})
+        return TextRows.of({role: [record[role] for record in records] for role in task.columns}, lasting=False)
     targets = torch.zeros(len(rows), dtype=torch.long)
     if shape.inputs == "numbers":
         x = torch.stack([record["x"] for record in records])
@@ -62,8 +62,8 @@ def new_rows(task: Task, rows: Sequence[Any], shape: DataShape) -> Rows:
     )
 
 
-def _by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
-    if isinstance(row, _Checked):
+def by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
+    if isinstance(row, Checked):
         return row
     layout = task.columns
     if not isinstance(row, Mapping):

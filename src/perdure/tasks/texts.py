@@ -23,13 +23,15 @@ class TextRows(Rows):
     kind: ClassVar[str] = "text"
     table: Any  # a pyarrow.Table, usually memory-mapped: text and perhaps text_pair, or prompt and response
     indices: np.ndarray
+    #: False for rows that are met once, whose tokens would only litter the cache.
+    lasting: bool = True
 
     @classmethod
-    def of(cls, columns: Mapping[str, Sequence[str]]) -> "TextRows":
+    def of(cls, columns: Mapping[str, Sequence[str]], lasting: bool = True) -> "TextRows":
         import pyarrow
 
         table = pyarrow.table(dict(columns))
-        return cls(torch.zeros(len(table), dtype=torch.long), table, np.arange(len(table)))
+        return cls(torch.zeros(len(table), dtype=torch.long), table, np.arange(len(table)), lasting)
 
     def select(self, indices: np.ndarray) -> Self:
         return replace(self, targets=self.targets[indices], indices=self.indices[indices])
@@ -49,7 +51,7 @@ class TextRows(Rows):
 
     def encode(self, network: Network) -> Encoded:
         key = chain([network.tokenizer_id.encode(), b"classify %d" % network.max_length], self.content())
-        arrays = cached(key, lambda: self._tokenise(network))
+        arrays = cached(key, lambda: self._tokenise(network), self.lasting)
         tokens = {name: Ragged(flat, arrays["starts"]) for name, flat in arrays.items() if name.endswith("_ids")}
         return TokenRows(self.targets, tokens, network.pad_id, int(arrays["truncated"][0]))
 

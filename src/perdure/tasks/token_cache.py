@@ -18,8 +18,10 @@ _VERSION = b"1"
 Arrays = dict[str, np.ndarray]
 
 
-def cached(key: Iterable[bytes], compute: Callable[[], Arrays]) -> Arrays:
+def cached(key: Iterable[bytes], compute: Callable[[], Arrays], wanted: bool = True) -> Arrays:
     """`key` must hold everything that the arrays depend on. A cache that cannot be used is done without."""
+    if not wanted:
+        return compute()
     import datasets
 
     digest = hashlib.sha256(_VERSION)

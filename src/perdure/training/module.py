@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -184,10 +183,7 @@ class TaskModule(Learner):
         self.cursor.step += 1
 
     def log_likelihoods(self, batch: Batch, sampled: bool) -> Likelihoods:
-        objective, outputs = self.view.task.objective, self.scorer.outputs(self.view, batch)
-        targets = objective.sample(outputs.detach(), batch.targets) if sampled else batch.targets
-        masks = partial(self.network.token_mask, inputs=batch.inputs)
-        return Likelihoods(objective.log_likelihoods(outputs, targets), masks)
+        return self.scorer.likelihoods(self.view, batch, sampled)
 
     def counts(self, batch: Batch) -> bool:
         return batch.examples > 0

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from perdure.errors import NotFinite
-from perdure.fisher.signals import evaluation_mode
+from perdure.fisher.signals import Likelihoods, evaluation_mode
 from perdure.models.network import Network
 from perdure.tasks.batches import scoring_batches
 from perdure.tasks.objectives import Objective, Outputs
@@ -44,6 +44,12 @@ class Scorer:
     def read(self, view: TaskView, features: Tensor) -> Tensor:
         with self.hardware.autocast(self.device):
             return view.read(self.network, features)
+
+    def likelihoods(self, view: TaskView, batch: Batch, sampled: bool) -> Likelihoods:
+        objective, outputs = view.task.objective, self.outputs(view, batch)
+        targets = objective.sample(outputs.detach(), batch.targets) if sampled else batch.targets
+        masks = partial(self.network.token_mask, inputs=batch.inputs)
+        return Likelihoods(objective.log_likelihoods(outputs, targets), masks)
 
     def mixed_features(self, mixture: Mixture) -> list[Tensor]:
         """For each piece. One pass serves them all, unless their responses would have to be padded too."""

@@ -11,7 +11,7 @@ from perdure.tasks.reading.decoding import detect_encoding, lines, open_text
 Record = tuple[int, dict[str, Any]]
 
 # Numbers keep their spelling, so the labels 1 and "1" are one class, and 1.10 is not 1.1.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
 def json_lines(path: Path) -> Iterator[Record]:
@@ -51,7 +51,7 @@ def json_document(path: Path) -> Iterator[Record]:
 
 def _decode(text: str, path: Path, line: int | None) -> Any:
     try:
-        return _DECODER.decode(text)
+        return DECODER.decode(text)
     except json.JSONDecodeError as error:
         advice = " Each line must hold one whole object." if line else ""
         raise InputError(f"{path}, line {line or error.lineno}: not valid JSON ({error.msg}).{advice}") from None

@@ -1,0 +1,60 @@
+"""Train on three CLINC150 domains, then stream a fourth with a third of its labels wrong, under several settings.
+
+    python results/streaming.py RUNS DATA_DIR SEED…
+
+The scores of each seed go to RUNS/streams/SEED.json.
+"""
+
+import contextlib
+import gzip
+import io
+import json
+import random
+import sys
+from pathlib import Path
+from statistics import fmean
+
+import perdure
+from perdure import cli
+
+RUNS, DATA = Path(sys.argv[1]) / "streams", Path(sys.argv[2])
+DOMAIN, EXAMPLES = "home", 900
+SETTINGS = {
+    "defaults": [],
+    "scores ignored": [],
+    "`method.strength=0`": ["method.strength=0"],
+    **{f"`preset={name}`": [f"preset={name}"] for name in ("online", "realtime", "batch", "stable")},
+}
+
+
+def printed(*arguments: object) -> dict:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert cli.main([*map(str, arguments), "--json"]) == 0
+    return json.loads(output.getvalue())
+
+
+def stream(seed: int) -> list[dict]:
+    """A wrong label has a quality from 0 to 0.4, so a quarter of those pass the threshold; a right one 0.6 to 1."""
+    draw = random.Random(seed)
+    with gzip.open(DATA / "clinc150" / DOMAIN / "train.jsonl.gz", "rt") as file:
+        rows = draw.sample([json.loads(line) | {"task": DOMAIN} for line in file], EXAMPLES)
+    labels = sorted({row["label"] for row in rows})
+    for number, row in enumerate(rows):
+        row["quality"] = draw.uniform(0.6, 1) if number % 3 else draw.uniform(0, 0.4)
+        if not number % 3:
+            row["label"] = draw.choice([label for label in labels if label != row["label"]])
+    return draw.sample(rows, len(rows))
+
+
+for seed in map(int, sys.argv[3:]):
+    place, found = RUNS / str(seed), {}
+    overrides = ["experiment=clinc_small", "benchmark.n_tasks=3", f"data_dir={DATA}", f"seed={seed}"]
+    before = perdure.run([*overrides, f"out={place / 'run'}"], Path(__file__).parent / "conf")["metrics"]["average"]
+    for number, (name, changes) in enumerate(SETTINGS.items()):
+        ignored = {"quality": 1} if name == "scores ignored" else {}
+        (place / "feedback.jsonl").write_text("".join(json.dumps(row | ignored) + "\n" for row in stream(seed)))
+        printed("adapt", place / "run", place / "feedback.jsonl", "--out", place / str(number), *changes)
+        *old, new = printed("evaluate", place / str(number))["scores"]
+        found[name] = {"new": new, "forgetting": before - fmean(old)}
+        print(seed, name, found[name], flush=True)
+    (RUNS / f"{seed}.json").write_text(json.dumps(found))

@@ -1,0 +1,46 @@
+"""`perdure adapt`"""
+
+import argparse
+
+from perdure.cli._stored import path
+from perdure.errors import InputError
+from perdure.results.files import to_json
+from perdure.results.folder import check_unused
+from perdure.results.text import table
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("perdure adapt", description="Go on training a run from scored examples.")
+    parser.add_argument("run", metavar="RUN", type=path, help="a finished run, or a folder that this command wrote")
+    parser.add_argument(
+        "feedback", metavar="FEEDBACK", help="JSON Lines in the task's columns, with a quality; - for standard input"
+    )
+    parser.add_argument(
+        "changes",
+        metavar="KEY=VALUE",
+        nargs="*",
+        help="preset, online.*, method.*, optimizer.*, schedule.*, guard.*, train.batch_size, or where things now are",
+    )
+    parser.add_argument("--out", metavar="DIR", type=path, required=True, help="a folder that is not in use")
+    parser.add_argument("--json", action="store_true", help="print the statistics as JSON, and nothing else")
+    parser.add_argument("--trust", action="store_true", help="run code that the folder names from outside perdure")
+    flags = parser.parse_intermixed_args(arguments)
+    feedback = None if flags.feedback == "-" else path(flags.feedback)
+    if feedback is not None and (feedback.is_dir() or not feedback.exists()):
+        raise InputError(f"{feedback} is not a file.")
+    check_unused(flags.out)
+
+    from perdure.online.feedback import Follower
+
+    learner = Follower(flags.run, flags.changes, flags.trust)
+    learner.follow(feedback, flags.out)
+    statistics = learner.statistics()
+    if flags.json:
+        print(to_json(statistics), end="")
+        return
+    del statistics["waiting"], statistics["dropped"]
+    rows = [
+        [name.replace("_", " "), "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"]
+        for name, value in statistics.items()
+    ]
+    print(f"{table(rows)}\nResults: {flags.out}")

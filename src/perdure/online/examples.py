@@ -1,0 +1,226 @@
+"""From a row of feedback to a batch, and the tasks and labels that a stream adds to a run's."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from perdure.errors import InputError, suggest
+from perdure.experiment import parts
+from perdure.experiment.config import RunConfig
+from perdure.models.network import DataShape, Network
+from perdure.tasks.generative import Generation, LanguageModelling
+from perdure.tasks.images import Transform
+from perdure.tasks.new_rows import Checked, by_role, new_rows
+from perdure.tasks.objectives import IGNORED, Regression
+from perdure.tasks.reading.columns import Header, cells
+from perdure.tasks.rows import Batch
+from perdure.tasks.sequence import Task, TaskSequence, TaskView
+from perdure.tasks.texts import TextRows
+
+log = logging.getLogger(__name__)
+
+_TOKENS = ("input_ids", "response_ids")
+_MOST_WINDOWS = 32  # of one text, which all go into one batch
+
+
+@dataclass
+class Example:
+    task: str
+    batch: Batch  # one row; or for plain text, its windows
+    quality: float
+
+
+def quality_of(row: Any) -> float:
+    if not isinstance(row, Mapping):
+        raise InputError("An example must be an object with the task's columns and a quality.")
+    value = _column(row, "quality")
+    try:
+        if not isinstance(value, bool) and 0 <= float(value) <= 1:
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise InputError("There is no 'quality'." if value is None else f"The quality {value!s:.40} is not from 0 to 1.")
+
+
+def task_name(given: Any) -> str:
+    return _cell({"task": given}, "task", "label")
+
+
+class StreamTasks:
+    """The tasks in `sequence` are those that the model knows. Reading an example may add a task, or a label."""
+
+    def __init__(self, config: RunConfig, network: Network, sequence: TaskSequence, shape: DataShape) -> None:
+        self._config, self._network, self._shape = config, network, shape
+        self.sequence = replace(sequence, train_logits=config.benchmark.train_logits)
+        self.current = sequence.tasks[-1].name  # of rows that name none
+        #: The tasks that no data set describes, whose labels are therefore taken as they come.
+        self.open: list[str] = []
+        self.fingerprints: dict[str, str] = {}  # of the new tasks that a data set does describe
+        self.changes = 0
+
+    def read(self, row: Mapping[str, Any], quality: float) -> Example:
+        """Raises InputError, and then has changed nothing."""
+        known = {task.name: task for task in self.sequence.tasks}
+        named = _column(row, "task")
+        name = self.current if named in (None, "") else task_name(named)
+        task, data = known.get(name), None
+        if task is None:
+            data = parts.look_up(self._config, name)
+            task = self._like_the_others(name, row, data)
+        is_open = name in self.open or (name not in known and data is None)
+        answer = self._answer(task, row)
+        if self._is_labelled(task) and answer not in task.labels:
+            if f"{task.name}/{answer}" in task.labels or (
+                is_open and self._config.benchmark.repeated_labels == "apart"
+            ):
+                answer = f"{task.name}/{answer}" if self.sequence.scenario == "class" else answer
+            if answer not in task.labels:
+                task = self._with_label(task, answer) if is_open else self._owner(task, answer, named in (None, ""))
+        task, batch = self._encoded(task, by_role(row, task, "The example"), answer, task.name not in known or is_open)
+        if task.name not in known:
+            where = "its labels as they come" if data is None else "the benchmark's labels"
+            log.warning("The run has not learned a task '%s'. It begins as a new one, with %s.", name, where)
+            self.open += [name] * is_open
+            self.fingerprints |= {} if data is None else {name: data.fingerprint}
+        if known.get(task.name) is not task:
+            self._put(task)
+        return Example(task.name, batch, quality)
+
+    def view(self, name: str) -> TaskView:
+        """As the task is trained: with `train_logits=current` on its own classes, and otherwise as it is scored."""
+        sequence = self.sequence
+        index = [task.name for task in sequence.tasks].index(name)
+        own_only = sequence.scenario == "class" and sequence.train_logits == "current"
+        view = sequence.training_view(index) if own_only else sequence.scoring_view(index, len(sequence.tasks))
+        assert view is not None
+        return view
+
+    def pieces(self, examples: Sequence[Example]) -> list[tuple[TaskView, Batch, Tensor]]:
+        """For each task among them its view, its batch, and the quality of each of that batch's rows."""
+        found = []
+        for name in dict.fromkeys(example.task for example in examples):
+            own, view = [example for example in examples if example.task == name], self.view(name)
+            inputs = {
+                key: _stacked([e.batch.inputs[key] for e in own], self._network.pad_id if key in _TOKENS else 0)
+                for key in own[0].batch.inputs
+            }
+            targets = _stacked([example.batch.targets for example in own], IGNORED)
+            batch = Batch(inputs, targets if view.columns is None else view.columns[targets], len(targets))
+            found.append((view, batch, torch.tensor([e.quality for e in own for _ in e.batch.targets])))
+        return found
+
+    def _is_labelled(self, task: Task) -> bool:
+        if isinstance(task.objective, Generation):
+            return bool(task.objective.answers) or (not task.labels and "prompt" not in task.columns)
+        return not isinstance(task.objective, LanguageModelling | Regression)
+
+    def _answer(self, task: Task, row: Mapping[str, Any]) -> Any:
+        if isinstance(task.objective, LanguageModelling):
+            return None
+        role = "label" if self._is_labelled(task) or isinstance(task.objective, Regression) else "response"
+        benchmarks = [self._config.benchmark, *self._config.earlier]
+        columns = [*(getattr(benchmark, f"{role}_column", None) or role for benchmark in benchmarks), role]
+        column = next((name for name in columns if not Header(row).missing({role: name})), None)
+        if column is None:
+            raise InputError(f"There is no '{columns[0]}'.")
+        if not isinstance(task.objective, Regression):
+            return _cell(row, column, role)
+        values = by_role({"x": _column(row, column)}, replace(task, columns={"x": "x"}), f"'{column}'")["x"]
+        if len(values) != len(task.labels):
+            raise InputError(f"'{column}' must be a list of {len(task.labels)} numbers.")
+        return values
+
+    def _like_the_others(self, name: str, row: Mapping[str, Any], data: Any) -> Task:
+        """A new task, posed like the latest one that has this row's columns."""
+        fitting = (task for task in reversed(self.sequence.tasks) if not Header(row).missing(task.columns))
+        model = next(fitting, self.sequence.tasks[-1])
+        labels, objective = list(model.labels), model.objective
+        if self._is_labelled(model) and self.sequence.scenario != "domain":
+            labels = [] if data is None else list(data.labels)
+        elif self._is_labelled(model):  # all tasks share their outputs, to which none can be added
+            labels = list(dict.fromkeys(label for task in self.sequence.tasks for label in task.labels))
+        if data is not None and not set(data.labels) <= set(labels):
+            raise InputError(f"Task '{name}' has labels that the shared head lacks, and that head cannot gain any.")
+        if isinstance(objective, Generation):
+            scored_by = getattr(data and data.objective, "scored_by", objective.scored_by)
+            objective = replace(objective, constants=objective.constants | {"task": name}, scored_by=scored_by)
+        transform = Transform(model.transform.pad) if data is None else data.transform
+        return self._labelled(Task(name, [], objective, {}, model.columns, transform), data.labels if data else labels)
+
+    def _labelled(self, task: Task, labels: list[str]) -> Task:
+        objective = task.objective
+        if isinstance(objective, Generation):
+            listed = self.sequence.scenario == "task" and "options" in objective.constants
+            options = {"options": ", ".join(labels)} if listed else {}
+            objective = replace(objective, answers=labels, constants=objective.constants | options)
+        return replace(task, labels=labels, objective=objective)
+
+    def _with_label(self, task: Task, label: str) -> Task:
+        if self.sequence.scenario == "domain":
+            raise InputError(
+                f"The shared head has no label '{label}', and cannot gain any. {suggest(label, task.labels)}"
+            )
+        return self._labelled(task, [*task.labels, label])
+
+    def _owner(self, task: Task, label: str, may_be_another: bool) -> Task:
+        owners = [other for other in self.sequence.tasks if label in other.labels]
+        if may_be_another and (len(owners) == 1 or (owners and self.sequence.scenario != "task")):
+            return owners[-1]
+        raise InputError(
+            f"Task '{task.name}' has no label '{label}'. {suggest(label, task.labels)} "
+            "To teach new labels, name a new task."
+        )
+
+    def _encoded(self, task: Task, inputs: dict[str, Any], answer: Any, is_new: bool) -> tuple[Task, Batch]:
+        """Also the task, if it is a new one that needs more room for its answers."""
+        objective, labelled = task.objective, self._is_labelled(task)
+        if isinstance(objective, Generation) and not labelled:
+            rows: Any = TextRows.of({role: [text] for role, text in (inputs | {"response": answer}).items()}, False)
+        else:
+            rows = new_rows(task, [Checked(inputs)], self._shape)
+        if answer is not None and (labelled or isinstance(objective, Regression)):
+            rows.targets = torch.tensor([task.labels.index(answer)]) if labelled else answer[None]
+        if isinstance(objective, Generation) and (is_new or not labelled):
+            room = objective.sized([rows], self._network).max_new_tokens
+            if room > objective.max_new_tokens:
+                objective = replace(objective, max_new_tokens=room)
+                task = replace(task, objective=objective) if is_new else task
+        encoded = objective.encode(rows, self._network)
+        if len(encoded) > _MOST_WINDOWS:
+            raise InputError(
+                f"The text is over {_MOST_WINDOWS} times model.max_length. Split it into several examples."
+            )
+        return task, encoded.batch(np.arange(len(encoded)))
+
+    def _put(self, task: Task) -> None:
+        sequence, self.changes = self.sequence, self.changes + 1
+        sequence.tasks = list(({other.name: other for other in sequence.tasks} | {task.name: task}).values())
+        if self._network.generative or sequence.scenario == "domain":
+            return
+        others = {name: labels for name, labels in sequence.head_labels.items() if name != task.name}
+        taken = {label for labels in others.values() for label in labels} if sequence.scenario == "class" else set()
+        if own := [label for label in task.labels if label not in taken]:
+            sequence.head_labels = sequence.head_labels | {task.name: own}
+
+
+def _column(row: Mapping[str, Any], name: str) -> Any:
+    return next((row[key] for key in Header(row).find(name)), None)
+
+
+def _cell(row: Mapping[str, Any], column: str, role: str) -> str:
+    layout = {role: column}
+    return cells(row, layout, Header(row).resolve(layout, "The example"), "The example")[role]
+
+
+def _stacked(tensors: Sequence[Tensor], fill: int) -> Tensor:
+    """Rows of tokens are padded on the right."""
+    if tensors[0].dim() != 2 or tensors[0].is_floating_point():
+        return torch.cat(list(tensors))
+    longest = max(tensor.shape[1] for tensor in tensors)
+    return torch.cat([F.pad(tensor, (0, longest - tensor.shape[1]), value=fill) for tensor in tensors])

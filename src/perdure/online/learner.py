@@ -1,0 +1,245 @@
+"""`OnlineLearner`: the threads, the queue and the public methods round a session."""
+
+import logging
+import math
+import threading
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from perdure.errors import InputError, check_range
+from perdure.online.examples import Example, quality_of, task_name
+from perdure.online.serving import Server
+from perdure.online.session import Session
+from perdure.results.folder import RunFolder, claim, locked
+
+log = logging.getLogger(__name__)
+
+
+class OnlineLearner:
+    """Goes on training a run's adapter from single examples, and predicts meanwhile. Any thread may call it.
+
+    An example is a row in its task's columns, with a `quality` from 0 to 1 and perhaps a `task`. `run` is a finished
+    run, or a folder that `save` wrote. `overrides` are those of `perdure adapt`.
+    """
+
+    def __init__(self, run: str | Path, overrides: Sequence[str] = (), trust: bool = False) -> None:
+        if isinstance(overrides, str):
+            raise InputError(f"overrides must be a list of strings, such as {overrides.split()}.")
+        self._origin, self._overrides, self._trust = _absolute(run), list(overrides), trust
+        self._learning = threading.RLock()
+        self._waiting = threading.Condition()  # guards the queue and the counts, and is never held for long
+        self._queue: deque[dict[str, Any]] = deque()
+        self._pending: list[Example] = []
+        self._server: Server | None = None
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+        self._saved: set[Path] = set()
+        self._session = Session(self._origin, overrides, trust)
+
+    def learn(self, example: Mapping[str, Any]) -> bool:
+        """Take one example now, and a step if it completes a batch. False if its quality is under the threshold."""
+        self._raise_failure()
+        quality = self._wanted(example)
+        if quality is not None:
+            with self._learning:
+                self._take(example, quality)
+        return quality is not None
+
+    def submit(self, example: Mapping[str, Any]) -> bool:
+        """Queue it and return at once. A full queue drops its oldest. With `online.queue=0`, this is `learn`."""
+        if not self._session.stream.queue:
+            return self.learn(example)
+        self._raise_failure()
+        if self._wanted(example) is None:
+            return False
+        with self._waiting:
+            self._queue.append(dict(example))
+            while len(self._queue) > self._session.stream.queue:
+                self._queue.popleft()
+                self._session.unused["dropped"] += 1
+            self._waiting.notify()
+        return True
+
+    def drain(self) -> int:
+        """Learn from the examples that are queued now. Returns how many it took from the queue."""
+        self._raise_failure()
+        return sum(self._take_next() for _ in range(len(self._queue)))
+
+    def flush(self) -> None:
+        """`drain`, and then take a step on the examples that do not fill a batch."""
+        with self._learning:
+            self.drain()
+            self._step()
+
+    def start(self) -> Self:
+        """Drain the queue in a background thread until `stop`. A failure there is raised by the next call here."""
+        with self._learning:
+            self._serving()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, name="perdure-online", daemon=True)
+                self._thread.start()
+        return self
+
+    def stop(self) -> None:
+        """End the background thread, and `flush`."""
+        with self._waiting:
+            thread, self._thread = self._thread, None
+            self._waiting.notify_all()
+        if thread is not None:
+            thread.join()
+        self.flush()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def start_task(self, name: str | None = None) -> None:
+        """Consolidate all so far, and restart the schedule. Examples that name no task then belong to `name`."""
+        with self._learning:
+            self.flush()
+            self._session.stepper.start_task()
+            if name is not None:
+                self._session.tasks.current = task_name(name)
+
+    def predict(self, rows: Iterable[Any], task: str | None = None, **writing: Any) -> list[Any]:
+        """As the loaded model's `predict`, with the weights of one whole step for all of the rows."""
+        if isinstance(rows, str | Mapping):
+            raise InputError("predict takes a list of rows. Put a single row in a list.")
+        return [row["prediction"] for row in self.predictions(rows, task, **writing)]
+
+    def predictions(self, rows: Iterable[Any], task: str | None = None, **writing: Any) -> list[dict[str, Any]]:
+        """Like `predict`, and each with its `probability` where there is one."""
+        return (self._server or self._serving()).predictions(rows, task, **writing)
+
+    @property
+    def strength(self) -> float:
+        """λ. A new value applies from the next step."""
+        return self._session.stepper.method.strength
+
+    @strength.setter
+    def strength(self, value: float) -> None:
+        check_range("strength", float(value), at_least=0)
+        self._session.stepper.method.strength = float(value)
+
+    def statistics(self) -> dict[str, Any]:
+        tally = self._session.stepper.tally
+        found = {
+            **{name: getattr(tally, name) for name in ("steps", "skipped_steps", "clipped_steps", "examples")},
+            **self._session.unused,
+            "waiting": len(self._queue) + len(self._pending),
+            "consolidations": tally.consolidations,
+            "mean_loss": tally.loss_sum / tally.examples if tally.examples else None,
+            "mean_quality": tally.quality_sum / tally.examples if tally.examples else None,
+            **{name: getattr(tally, name) for name in ("lr", "penalty", "grad_norm")},
+            "strength": self.strength,
+        }
+        return {name: value if value is None or math.isfinite(value) else None for name, value in found.items()}
+
+    def save(self, out: str | Path) -> None:
+        """`flush`, and write a run folder. It must be unused, or one that this learner has saved to before."""
+        with self._learning:
+            self.flush()
+            self._write(_absolute(out))
+
+    def restore(self, folder: str | Path) -> None:
+        """Go on from a saved folder, with this learner's overrides. What was not saved is lost, the queue too."""
+        session = Session(_absolute(folder), self._overrides, self._trust)
+        with self._learning:
+            with self._waiting:
+                self._queue.clear()
+                self._session, self._pending, self._failure = session, [], None
+            if self._server is not None:
+                self._server = self._new_server()
+
+    def reset(self) -> None:
+        """Back to the run that this learner was made from."""
+        self.restore(self._origin)
+
+    def _write(self, path: Path) -> None:
+        with locked(path) if path in self._saved and path.is_dir() else claim(str(path), ""):
+            self._saved.add(path)
+            self._session.write(RunFolder(path), self.statistics())
+
+    def _wanted(self, example: Any) -> float | None:
+        try:
+            quality = quality_of(example)
+        except InputError:
+            self._count("malformed")
+            raise
+        if quality >= self._session.stream.threshold and quality:
+            return quality
+        self._count("skipped")
+        return None
+
+    def _count(self, name: str) -> None:
+        with self._waiting:
+            self._session.unused[name] += 1
+
+    def _take(self, row: Mapping[str, Any], quality: float) -> None:
+        session, changes = self._session, self._session.tasks.changes
+        try:
+            self._pending.append(session.tasks.read(row, quality))
+        except InputError:
+            self._count("malformed")
+            raise
+        if session.tasks.changes != changes:
+            session.stepper.fit_heads(session.tasks.sequence)
+            if self._server is not None:
+                self._server = self._new_server()
+        if len(self._pending) >= session.config.train.batch_size:
+            self._step()
+
+    def _take_next(self) -> bool:
+        with self._learning:
+            with self._waiting:
+                if not self._queue:
+                    return False
+                row = self._queue.popleft()
+            try:
+                self._take(row, quality_of(row))
+            except InputError as error:
+                log.warning("A queued example is skipped. %s", error)
+        return True
+
+    def _step(self) -> None:
+        examples, self._pending = self._pending, []
+        if examples:
+            stepper = self._session.stepper
+            stepper.take(self._session.tasks.pieces(examples), [example.quality for example in examples])
+            if self._server is not None:
+                self._server.swap_in(stepper.weights())
+
+    def _serving(self) -> Server:
+        """Made when it is first needed, so that a learner that only learns pays for no swaps."""
+        with self._learning:
+            self._server = self._server or self._new_server()
+            return self._server
+
+    def _new_server(self) -> Server:
+        session = self._session
+        return Server(session.network, session.about, session.config, session.stepper.weights())
+
+    def _work(self) -> None:
+        me = threading.current_thread()
+        while True:
+            with self._waiting:
+                self._waiting.wait_for(lambda: self._queue or self._thread is not me)
+                if self._thread is not me:
+                    return
+            try:
+                self._take_next()
+            except Exception as error:
+                self._failure, self._thread = error, None
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+
+def _absolute(place: str | Path) -> Path:
+    return Path(place).expanduser().absolute()
