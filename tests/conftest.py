@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import random
 import shutil
@@ -27,6 +28,13 @@ def private_caches(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    """Gives all that perdure has warned of, as one text."""
+    monkeypatch.setattr(logging.getLogger("perdure"), "propagate", True)
+    return lambda: caplog.text
 
 
 def chromium():

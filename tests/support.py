@@ -82,11 +82,24 @@ def interrupt(overrides, step):
         perdure.run(overrides)
 
 
+def perdure_says(capsys, *arguments, status=0):
+    """The command in this process. Returns its standard output, or if it is to fail its standard error."""
+    capsys.readouterr()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cli, "print_warnings", lambda: None)
+        assert cli.main([str(argument) for argument in arguments]) == status, capsys.readouterr().err
+    return capsys.readouterr()[status != 0]
+
+
 def wait_for(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
+
+
+def read_input_from(path):
+    os.dup2(os.open(path, os.O_RDONLY), 0)
 
 
 def _command(arguments, folder, environment, prepare):

@@ -83,6 +83,29 @@ def test_an_experiments_settings_do_not_follow_another_option():
     assert settings("benchmark=clinc") == settings("experiment=clinc")
 
 
+@pytest.mark.parametrize(
+    ("preset", "expected"),
+    [
+        ("online", (0.002, 0.01, 1, 2000, 1.0, 0.3, 64)),
+        ("realtime", (0.001, 0.01, 1, 2000, 1.0, 0.3, 32)),
+        ("batch", (0.002, 0.01, 8, 2000, 1.0, 0.3, 0)),
+        ("stable", (0.0005, 0.02, 1, 5000, 0.5, 0.5, 64)),
+    ],
+)
+def test_a_preset_beats_the_experiment_and_the_command_line_beats_it(preset, expected):
+    c = Loader().compose([f"preset={preset}"])
+    found = c.optimizer.lr, c.optimizer.weight_decay, c.train.batch_size, c.method.strength, c.guard.max_grad_norm
+    assert (*found, c.online.threshold, c.online.queue) == expected
+    assert (c.method.space, c.schedule.warmup, c.schedule.floor) == ("factors", 100, 1e-5)
+    changed = settings(f"preset={preset}", "optimizer.lr=0.005", "schedule=one_cycle", "method=si", "guard=none")
+    assert (parse(changed).optimizer.lr, changed["schedule"]["peak"], changed["method"]["strength"]) == (
+        0.005,
+        0.01,
+        6.4,
+    )
+    assert type(parse(settings("experiment=moe_growth", f"preset={preset}")).schedule).__name__ == "Cosine"
+
+
 def test_epochs_on_the_command_line_beat_an_experiments_steps():
     assert settings("experiment=lora_demo", "train.epochs=2")["train"]["steps_per_task"] is None
     assert settings("train.epochs=2", "train.steps_per_task=7")["train"]["steps_per_task"] == 7

@@ -12,10 +12,10 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import perdure
-from perdure import InputError, cli
+from perdure import InputError
 from perdure.lora import lora_layers
 from perdure.lora.peft_reader import attach, read_adapter
-from support import QUICK, assert_close, result
+from support import QUICK, assert_close, perdure_says, result
 
 CLASSES = {"bert": hf.AutoModel, "t5": hf.AutoModelForSeq2SeqLM} | dict.fromkeys(
     ["llama", "gpt2", "mamba"], hf.AutoModelForCausalLM
@@ -35,17 +35,6 @@ GROW_ONCE = [
 def logits(model, name):
     with torch.no_grad():
         return model.eval()(input_ids=TOKENS, **({"decoder_input_ids": TOKENS} if name == "t5" else {}))[0]
-
-
-def perdure_says(capsys, *arguments, status=0):
-    capsys.readouterr()
-    assert cli.main([str(argument) for argument in arguments]) == status, capsys.readouterr().err
-    return capsys.readouterr()[status != 0]
-
-
-@pytest.fixture(autouse=True)
-def keep_logging_as_it_is(monkeypatch):
-    monkeypatch.setattr(cli, "print_warnings", lambda: None)
 
 
 @pytest.mark.parametrize("name", CLASSES)

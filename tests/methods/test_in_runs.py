@@ -10,7 +10,7 @@ import perdure
 from perdure import cli
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, events, interrupt, result
 
-METHODS = ["ewc", "online_ewc", "si", "lwf", "replay", "der_pp", "olora", "frozen", "separate", "joint"]
+METHODS = ["ewc", "online_ewc", "si", "lwf", "replay", "der_pp", "olora", "frozen", "separate", "joint", "merge"]
 LEARNS = [*QUICK, "growth=none", "model.hidden=[64]", "model.pretrain_steps=200", "train.steps_per_task=100"]
 LEARNS += ["optimizer.lr=1e-2", "adapter.rank=16", "adapter.alpha=32", "benchmark.scenario=task"]
 
@@ -103,13 +103,13 @@ def test_on_a_transformer(method, model, on_text, tiny, capsys):
     )
     assert run["steps"]["taken"] == (0 if (method, model) == ("frozen", "t5") else 8)
     for term in {"replay": ["replay"], "der_pp": ["replay", "logits"]}.get(method, ["penalty"]):
-        assert method in ("frozen", "separate", "joint") or events(run["folder"], "step")[-1][term] > 0
+        assert method in ("frozen", "separate", "joint", "merge") or events(run["folder"], "step")[-1][term] > 0
     capsys.readouterr()
     assert cli.main(["evaluate", run["folder"], "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["scores"] == run["matrix"][-1]
 
 
-@pytest.mark.parametrize("method", ["ewc", "si", "lwf", "replay", "der_pp", "olora", "separate"])
+@pytest.mark.parametrize("method", ["ewc", "si", "lwf", "replay", "der_pp", "olora", "separate", "merge"])
 def test_init_from_continues_as_one_run_would(method):
     whole = perdure.run([*QUICK, f"method={method}", "benchmark.n_tasks=3"])
     first = perdure.run([*QUICK, f"method={method}"])
@@ -218,6 +218,11 @@ def test_warnings(overrides, warning, caplog, monkeypatch):
     [
         ("method=olora adapter=none growth=none", "method=olora cannot work with adapter=none"),
         (f"method=separate {CLASSES}", "method=separate cannot work with benchmark.scenario=class"),
+        ("method=merge adapter=none growth=none", "method=merge cannot work with adapter=none"),
+        ("method=merge method.rule=weighted method.weights=[1]", "1 numbers for 2 tasks"),
+        ("method=merge method.weights=2", "average takes no method.weights"),
+        ("method=merge method.rule=tie", "Did you mean 'ties'"),
+        ("online.queue=3", "is for `perdure adapt`"),
         ("method=replay replay.size=0", "needs a buffer"),
         ("method=der_pp replay.size=0", "needs a buffer"),
         ("replay.size=-1", "at least 0"),

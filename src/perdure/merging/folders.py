@@ -31,8 +31,6 @@ def merge_folders(places: Sequence[Path], rule: Rule, out: Path) -> dict[str, An
     for path in dict.fromkeys(path for own in updates for path in own):
         importances = [one.importance(path) for one in inputs] if rule.name == "fisher" else []
         if cut := rule.merge(path, [own.get(path) for own in updates], importances):
-            if not (cut.update.b.isfinite().all() and cut.update.a.isfinite().all()):
-                raise InputError(f"The merged update of {path} overflows. Use smaller weights.")
             cuts[path] = cut
 
     files = _adapter_files(inputs, weights, cuts)

@@ -84,8 +84,8 @@ class Rule:
             delta = _fisher(parts, [found for i in inputs if (found := importances[i])])
         else:
             a, b = torch.cat([u.a for u, _ in parts]), torch.cat([w * u.scale * u.b for u, w in parts], dim=1)
-            return cut_factors(Update(a, b, 1.0), self.rank)
-        return cut_dense(delta, self.rank or sum(len(update.a) for update in updates if update is not None))
+            return cut_factors(Update(a, _finite(b, path), 1.0), self.rank)
+        return cut_dense(_finite(delta, path), self.rank or sum(len(u.a) for u in updates if u is not None))
 
 
 def mean(tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
@@ -111,6 +111,12 @@ def _on_the_arc(first: Update, second: Update, t: float) -> list[float]:
         return [1 - t, t]
     angle = math.acos(cosine)
     return [math.sin(share * angle) / math.sin(angle) for share in (1 - t, t)]
+
+
+def _finite(tensor: Tensor, path: str) -> Tensor:
+    if not all(map(math.isfinite, map(float, tensor.aminmax()))):
+        raise InputError(f"The merged update of {path} overflows. Use smaller weights.")
+    return tensor
 
 
 def _empty(parts: _Parts) -> Tensor:
