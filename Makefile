@@ -2,10 +2,12 @@
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))' 2>/dev/null && echo $$p && break; done)
 VENV ?= .venv
+PEERS ?= .venv-peers
+DATA ?= $(PERDURE_DATA)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test lint format constraints results
+.PHONY: demo install test lint format constraints results benchmark
 
 demo: install
 	$(BIN)/perdure run -m sweep=demo
@@ -28,6 +30,15 @@ format: $(VENV)/.installed-dev
 # RUNS holds a folder for each of the sweeps that results/ names.
 results: $(VENV)/.installed-dev
 	$(BIN)/python results/update.py $(RUNS)
+
+# DATA is the folder of real data sets. ARGS go to benchmarks/speed.py, such as --device cuda or --only merge.
+benchmark: install $(PEERS)/.installed
+	$(BIN)/python benchmarks/speed.py --data '$(DATA)' --peers $(PEERS)/bin/python $(ARGS)
+
+$(PEERS)/.installed: benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt -r $<
+	@touch $@
 
 # Adds what pyproject.toml has gained and keeps the other pins. ARGS=--upgrade renews them all.
 constraints: $(VENV)/.installed-dev

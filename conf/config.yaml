@@ -30,6 +30,7 @@ train:
   keep_optimizer: false  # carry the optimiser's moments from task to task
   open_ended: false      # train one task until growth is used up, max_seconds have passed or a signal comes
   max_seconds: null
+  cache_prefix: true     # keep what the frozen start of a backbone makes of each row, in up to 1 GB
 
 replay:
   size: 0           # rows of earlier tasks to keep and rehearse, beside any method
@@ -46,6 +47,7 @@ trainer:
   num_nodes: 1
   precision: 32-true  # or bf16-mixed, or bf16-true, which also stores the frozen base in bf16
   deterministic: true # on a GPU, use only kernels that repeat to the bit
+  compile: false      # torch.compile the training pass
 
 checkpoint:
   every_n_steps: null  # when set, it replaces every_seconds

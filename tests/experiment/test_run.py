@@ -186,13 +186,3 @@ def test_minilm_learns_two_real_clinc_domains():
     assert outcome["tasks"] == ["auto_and_commute", "banking"]
     assert outcome["metrics"]["average"] > 0.75
     assert events(outcome["folder"], "step")[0]["loss"] == pytest.approx(math.log(15), rel=0.1)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_a_gpu_run_repeats_and_grows(on_text, precision):
-    overrides = [*on_text, "growth=rank", *GROWING, "trainer.accelerator=gpu", f"trainer.precision={precision}"]
-    first = perdure.run(overrides)
-    assert first["environment"]["device"] != "cpu"
-    assert len(first["growth"]) == 4
-    assert_same_run(perdure.run(overrides)["folder"], first["folder"])

@@ -30,6 +30,8 @@ def test_parallel_jobs_equal_runs_on_their_own():
     for job, alone in zip(jobs(), ["method=finetune", "method.strength=1", "method.strength=10"], strict=True):
         assert_same_run(job, perdure.run([*QUICK, *GROWING, alone])["folder"])
         assert f"{result(job)['metrics']['average']:.3f}" in command.out
+    assert sum("Took task 1" in (job / "log.txt").read_text() for job in jobs()) == 1
+    assert not Path("sweep/.shared").exists()
     assert "in use" in sweep("seed=0,1").expect(2).err
 
 

@@ -6,3 +6,4 @@ metric: average    # any metric of result.json, always on validation data
 parallel: null     # jobs at once; unset, as many as the launcher has room for
 startup_trials: 8  # drawn at random, before the model steers
 seed: 0
+share: true   # jobs do what they have in common once: pretraining, untrained scores, task 1

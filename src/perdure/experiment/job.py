@@ -3,8 +3,9 @@
 import platform
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from perdure.errors import InputError
 from perdure.experiment import base, continuing, parts
 from perdure.experiment.config import RunConfig, parse
 from perdure.experiment.loop import TaskLoop
+from perdure.experiment.sharing import Sharing
 from perdure.processes import cores
 from perdure.results.folder import RunFolder, claim, locked
 from perdure.results.record import Record
@@ -29,6 +31,8 @@ class Job:
     settings: Mapping[str, Any]
     #: The folder to continue in, from its checkpoint if it has one. None for a new run, which claims `out`.
     folder: Path | None = None
+    #: Where the jobs of its sweep leave the work that they have in common.
+    shared: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,15 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
 
         tasks = parts.load_tasks(config)
         parts.check(config, tasks)
+        sharing, copied = held.enter_context(closing(Sharing())), None
+        if job.shared is not None and job.folder is not None and stored is None:
+            context = [_hardware(config, device), [task.fingerprint for task in tasks]]
+            # Further ranks would be waiting in a collective, which times out.
+            join = partial(sharing.join, job.shared, folder, job.settings, config, context, wait=ranks.count() == 1)
+            before = time.monotonic()
+            copied = ranks.on_first(join)
+            started += time.monotonic() - before
+            stored = ranks.on_first(lambda: continuing.own_state(folder))
         made = ranks.on_first(lambda: base.Made.read(source)) if source else None
         built = parts.build(config, tasks, made)
         record = _new_record(config, tasks, built, device)
@@ -88,13 +101,14 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         folder = ranks.on_first(prepare_folder)
         on_start(folder.path)
         step = loop.recorder.record.step
+        if copied:
+            loop.recorder.display.say(f"Took {copied} from another job of the sweep.")
         loop.recorder.display.say(f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}")
-        return Outcome(folder.path, loop.run(folder))
+        return Outcome(folder.path, loop.run(folder, sharing))
 
 
 def _new_record(config: RunConfig, data: list[TaskData], built: parts.Parts, device: torch.device) -> Record:
     tasks = built.sequence.tasks
-    libraries = ("perdure", "torch", "lightning", "transformers", "datasets", "numpy")
     return Record(
         seed=config.seed,
         tasks=[task.name for task in tasks],
@@ -103,14 +117,21 @@ def _new_record(config: RunConfig, data: list[TaskData], built: parts.Parts, dev
         rows={task.name: {split: len(rows) for split, rows in task.splits().items()} for task in data},
         truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in tasks},
         environment={
-            "versions": {"python": platform.python_version(), **{name: version(name) for name in libraries}},
-            "platform": platform.platform(),
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            "ranks": ranks.count(),
-            "threads": torch.get_num_threads(),
-            "precision": config.trainer.precision,
+            **_hardware(config, device),
             "data": {task.name: task.fingerprint for task in data},
             "sources": sorted({task.source or task.fingerprint for task in data}),
             "base": built.base_fingerprint,
         },
     )
+
+
+def _hardware(config: RunConfig, device: torch.device) -> dict[str, Any]:
+    libraries = ("perdure", "torch", "lightning", "transformers", "datasets", "numpy")
+    return {
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in libraries}},
+        "platform": platform.platform(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "ranks": ranks.count(),
+        "threads": torch.get_num_threads(),
+        "precision": config.trainer.precision,
+    }

@@ -16,6 +16,7 @@ from perdure.experiment.advice import PenaltyWatch
 from perdure.experiment.config import RunConfig
 from perdure.experiment.parts import Parts
 from perdure.experiment.recorder import Recorder
+from perdure.experiment.sharing import Sharing
 from perdure.experiment.telemetry import Telemetry
 from perdure.growth import structure
 from perdure.lora import lora_layers
@@ -27,9 +28,10 @@ from perdure.seeding import reseed
 from perdure.tasks.sequence import Stage, TaskView
 from perdure.training import ranks, state
 from perdure.training.checkpoints import Checkpoints
+from perdure.training.frozen_prefix import remember_prefix
 from perdure.training.guard import TooManySkips
 from perdure.training.module import Cursor, TaskModule
-from perdure.training.protocol import Learner, LearnerCallback
+from perdure.training.protocol import InOrder
 from perdure.training.tensor_tree import size_in_bytes, snapshot
 from perdure.training.validation import KeepBest, Validator
 
@@ -52,6 +54,10 @@ class TaskLoop:
             config.trainer,
             config.seed,
         ).to(device)
+        # A method from outside might unfreeze or rewrite any weight.
+        ours = type(config.method).__module__.startswith("perdure.")
+        if config.train.cache_prefix and ours and not config.growth.reshapes:
+            remember_prefix(self.sequence, self.module.scorer, config.method.without_dropout)
         self.rehearsal = config.method.rehearsal(config.replay)
         self.recorder = Recorder(config, parts, self.module, record, started)
         self.best = KeepBest(self._state_without_best)
@@ -64,8 +70,8 @@ class TaskLoop:
         self._add_heads(begun=0)
         self._new_optimizer({})
 
-    def run(self, folder: RunFolder) -> dict[str, Any]:
-        self._folder, self._checkpoints = folder, Checkpoints(folder.checkpoints)
+    def run(self, folder: RunFolder, sharing: Sharing) -> dict[str, Any]:
+        self._folder, self._checkpoints, self._sharing = folder, Checkpoints(folder.checkpoints), sharing
         self._saved_at = time.monotonic()
         self.recorder.open(folder, self._event_bytes)
         with ExitStack() as tracked:
@@ -85,7 +91,10 @@ class TaskLoop:
     def _run_tasks(self) -> None:
         record = self.recorder.record
         if not record.test.untrained:
-            record.test.untrained, record.validation.untrained = self._score_all(begun=0)
+            base = self.parts.base_fingerprint
+            untrained = ranks.from_first(self._sharing.untrained(base)) or self._score_all(begun=0)
+            record.test.untrained, record.validation.untrained = untrained
+            self._sharing.offer_start(base, list(untrained))
         while self.index < len(self.sequence.tasks):
             if self.phase == "waiting":
                 self._begin_task()
@@ -94,6 +103,7 @@ class TaskLoop:
                     self._train_task()
                     self._consolidate()
             self._record_task()
+            self._sharing.offer_first_task()
 
     def _begin_task(self) -> None:
         config = self.config
@@ -121,16 +131,18 @@ class TaskLoop:
         config, module = self.config, self.module
         telemetry = [Telemetry(self.recorder, module)] if self.network.reports else []
         # In this order, so that the best state and the checkpoints hold a step that has wholly ended.
-        callbacks = [
-            config.method,
-            self.rehearsal,
-            self.recorder,
-            config.guard,
+        afterwards = [
             PenaltyWatch(),
             scores.Checkups(config.evaluation.every_n_steps, self._check_up),
             *telemetry,
             Validator([self.recorder, *telemetry, config.growth, self.best]),
-            _AfterStep(self._after_step),
+        ]
+        callbacks = [
+            config.method,
+            *[self.rehearsal] * (self.rehearsal.settings.size > 0),
+            self.recorder,
+            config.guard,
+            InOrder(*(callback.on_step_end for callback in afterwards), lambda trainer, _: self._after_step(trainer)),
         ]
         while module.cursor.step < module.budget:
             if config.growth.pending:
@@ -327,11 +339,3 @@ class TaskLoop:
             self.config.method.load_state_dict(snapshot(stored["method"]))
             self.config.method.move_to(self.device)
         self.rehearsal.load_state_dict(stored["replay"])
-
-
-class _AfterStep(LearnerCallback):
-    def __init__(self, action: Callable[[Trainer], None]) -> None:
-        self._action = action
-
-    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
-        self._action(trainer)

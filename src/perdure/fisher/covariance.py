@@ -22,8 +22,8 @@ class Covariance(NamedTuple):
 
     def quadratic(self, u: Tensor) -> Tensor:
         """uᵀ·C·u for u [d, m], without forming C."""
-        projected = self.root.T @ u
-        return projected.T @ projected + u.T @ (self.rest.unsqueeze(1) * u)
+        projected = self.root.mT @ u
+        return projected.mT @ projected + u.mT @ (self.rest.unsqueeze(-1) * u)
 
     def squares(self, u: Tensor) -> Tensor:
         """[m]: the diagonal of uᵀ·C·u."""

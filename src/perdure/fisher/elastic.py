@@ -67,7 +67,8 @@ class ElasticWeights:
     def _change(self, network: nn.Module, name: str) -> tuple[Tensor, Tensor]:
         layer = network.get_submodule(name)
         assert isinstance(layer, LoRALayer)
-        return penalties.change_factors(layer, *(self.anchor[factor] for factor in _factor_names(name)))
+        anchor_a, anchor_b = (self.anchor[factor] for factor in _factor_names(name))
+        return penalties.change_factors(layer.lora_A, layer.lora_B, layer.scale, anchor_a, anchor_b)
 
     def covariance(self, name: str, side: str) -> Covariance:
         return Covariance(self.fisher[f"{name}/{side}_root"], self.fisher[f"{name}/{side}_rest"])

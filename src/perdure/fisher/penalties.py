@@ -1,6 +1,7 @@
 """The three quadratic penalties, without their factor λ/2.
 
 An anchor may be smaller than its parameter, which has grown since: it then stands for the leading block.
+The Kronecker penalty and its factors also take a batch of layers, in a first dimension.
 """
 
 import torch
@@ -8,26 +9,26 @@ from torch import Tensor
 
 from perdure.fisher.covariance import Covariance
 from perdure.fisher.statistics import pad_to
-from perdure.lora.layer import LoRALayer
 
 
 def diagonal_penalty(parameter: Tensor, anchor: Tensor, fisher: Tensor) -> Tensor:
     """Σ F·(θ − θ*)² (Kirkpatrick et al. 2017). Entries added after the anchor was taken are free."""
-    if parameter.shape != anchor.shape:
-        parameter = parameter[tuple(slice(size) for size in anchor.shape)]
-    return (fisher * (parameter - anchor).square()).sum()
+    return (fisher * (leading(parameter, anchor.shape) - anchor).square()).sum()
 
 
-def change_factors(layer: LoRALayer, anchor_a: Tensor, anchor_b: Tensor) -> tuple[Tensor, Tensor]:
+def leading(tensor: Tensor, shape: torch.Size) -> Tensor:
+    return tensor if tensor.shape == shape else tensor[tuple(map(slice, shape))]
+
+
+def change_factors(a: Tensor, b: Tensor, scale: float, anchor_a: Tensor, anchor_b: Tensor) -> tuple[Tensor, Tensor]:
     """U [out, r + r*] and V [r + r*, in] with U·V = ΔW = s·B·A − s·B*·A*.
 
     Written as (B − B*)·A + B*·(A − A*): both terms vanish at the anchor, whereas in the plain difference
     two large terms cancel and leave float32 rounding as the penalty.
     """
-    a, b = layer.lora_A, layer.lora_B
-    u = torch.cat([b - pad_to(anchor_b, b.shape), anchor_b], dim=1)
-    v = torch.cat([a, a[: len(anchor_a)] - anchor_a])
-    return layer.scale * u, v
+    u = torch.cat([b - pad_to(anchor_b, b.shape), anchor_b], dim=-1)
+    v = torch.cat([a, leading(a, anchor_a.shape) - anchor_a], dim=-2)
+    return scale * u, v
 
 
 def product_penalty(u: Tensor, v: Tensor, fisher: Tensor) -> Tensor:
@@ -37,7 +38,7 @@ def product_penalty(u: Tensor, v: Tensor, fisher: Tensor) -> Tensor:
 
 def kronecker_penalty(u: Tensor, v: Tensor, g: Covariance, x: Covariance) -> Tensor:
     """tr(G·ΔW·X·ΔWᵀ) = Σ (UᵀGU) ⊙ (VXVᵀ), with G [out, out] and X [in, in] (Ritter et al. 2018)."""
-    return (g.quadratic(u) * x.quadratic(v.T)).sum()
+    return (g.quadratic(u) * x.quadratic(v.mT)).sum()
 
 
 def dense_kronecker_penalty(change: Tensor, g: Covariance, x: Covariance) -> Tensor:

@@ -4,9 +4,12 @@ Examples do not interact in evaluation mode, so the gradient of the summed log-l
 is, row by row, each example's own. With the layer's input, it gives every per-example weight gradient.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,13 +33,6 @@ class LayerSignals:
     tokens: Tensor  # how many real tokens there are in all
 
 
-@dataclass
-class Signals:
-    examples: int
-    layers: dict[str, LayerSignals]  # only the layers that the likelihood depends on
-    squared_gradients: dict[str, Tensor]  # Σ over examples, for the parameters that no hook can serve
-
-
 @contextmanager
 def evaluation_mode(network: nn.Module) -> Iterator[None]:
     """Switch to evaluation mode, then give every module back the mode that it had."""
@@ -54,39 +50,64 @@ def catch_signals(
     likelihoods: Callable[[], Likelihoods],
     layers: Mapping[str, nn.Module],
     others: Mapping[str, nn.Parameter],
-) -> Signals:
-    """Run `likelihoods` once, in evaluation mode. No parameter's `.grad` is touched."""
-    calls: list[tuple[str, Tensor, Tensor]] = []
+    take: Callable[[str, LayerSignals], None],
+) -> tuple[int, dict[str, Tensor]]:
+    """Run `likelihoods` once, in evaluation mode. No parameter's `.grad` is touched.
 
-    def recorder(name: str) -> Callable[[nn.Module, tuple[Tensor, ...], Tensor], Tensor]:
-        def record(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            calls.append((name, inputs[0].detach(), output))
-            return output.clone()  # an in-place activation must not rewrite the tensor that is watched
+    `take` gets the signals of each layer that the likelihood depends on as the backward pass reaches it, so that
+    those of all layers are never held at once. Returns the number of examples, and Σ over them of the squared
+    gradients of the parameters that no hook can serve.
+    """
+    expected: Counter[str] = Counter()
+    arrived: dict[str, list[LayerSignals]] = {}
+    listening = False
+    root = torch.zeros((), requires_grad=True)
 
-        return record
+    def receive(name: str, x: Tensor, g: Tensor) -> None:
+        if listening:
+            arrived.setdefault(name, []).append(_by_example(name, x, g, result))
+            if len(arrived[name]) == expected[name]:
+                take(name, _join(arrived.pop(name)))
+
+    def tap(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        expected[name] += 1
+        return _Tap.apply(output, root, partial(receive, name, inputs[0].detach()))
 
     with evaluation_mode(network), torch.enable_grad():
         with ExitStack() as hooks:
             for name, layer in layers.items():
-                hooks.enter_context(layer.register_forward_hook(recorder(name)))
-            result = likelihoods()
+                hooks.enter_context(layer.register_forward_hook(partial(tap, name)))
+            found = likelihoods()
+        # The graph holds `receive`, so that must not hold the graph: nothing would ever free the two.
+        values, result = found.values, replace(found, values=found.values.detach())
         # Some models read a layer's weight without calling it, and no hook sees that.
-        called = {name for name, _, _ in calls}
         bypassed = {
             f"{name}.{own}": parameter
             for name, layer in layers.items()
             for own, parameter in layer.named_parameters(recurse=False)
-            if name not in called and parameter.requires_grad
+            if name not in expected and parameter.requires_grad
         }
-        squared = _one_by_one(result.values, {**others, **_connected(result.values, bypassed)})
-        outputs = [output for _, _, output in calls]
-        gradients = torch.autograd.grad(result.values.sum(), outputs, allow_unused=True) if outputs else ()
+        squared = _one_by_one(values, {**others, **_connected(values, bypassed)})
+        listening = True
+        if expected:
+            torch.autograd.grad(values.sum(), root, allow_unused=True)
+    for name, uses in arrived.items():  # some of its calls had no effect
+        take(name, _join(uses))
+    return len(result.values), squared
 
-    uses: dict[str, list[LayerSignals]] = {}
-    for (name, x, _), g in zip(calls, gradients, strict=True):
-        if g is not None:
-            uses.setdefault(name, []).append(_by_example(name, x, g, result))
-    return Signals(len(result.values), {name: _join(parts) for name, parts in uses.items()}, squared)
+
+class _Tap(torch.autograd.Function):
+    """The identity, which shows its gradient to `listener`. Asking for that of `root` runs every tap and no more."""
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, root: Tensor, listener: Callable[[Tensor], None]) -> Tensor:
+        context.listener = listener
+        return output.clone()  # not a view, which an in-place activation could not rewrite
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        context.listener(gradients[0])
+        return gradients[0], torch.zeros(()), None
 
 
 def _connected(values: Tensor, parameters: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:

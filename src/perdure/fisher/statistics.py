@@ -11,7 +11,7 @@ with the number of examples under "examples". All are sums, so batches and ranks
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -35,17 +35,22 @@ def measure(network: nn.Module, likelihoods: Callable[[], Likelihoods], space: s
     diagonal Fisher.
     """
     layers, others = _coverage(network)
-    signals = catch_signals(network, likelihoods, layers, others)
-    sums = {f"{name}/diagonal": value for name, value in signals.squared_gradients.items()}
-    bypassed = {name.rpartition(".")[0] for name in signals.squared_gradients.keys() - others.keys()}
-    with torch.no_grad():
-        for name, layer in layers.items():
-            if name in bypassed:
-                continue
-            caught = signals.layers.get(name) or _silence(layer)
-            found = _lora(layer, caught, space) if isinstance(layer, LoRALayer) else _linear(layer, caught, space)
-            sums.update({(name + key).lstrip("."): value for key, value in found.items()})
-    sums["examples"] = next(iter(sums.values())).new_tensor(signals.examples)
+    found: dict[str, Statistics] = {}
+
+    @torch.no_grad()
+    def take(name: str, signals: LayerSignals) -> None:
+        layer = layers[name]
+        found[name] = _lora(layer, signals, space) if isinstance(layer, LoRALayer) else _linear(layer, signals, space)
+
+    examples, squared = catch_signals(network, likelihoods, layers, others, take)
+    sums = {f"{name}/diagonal": value for name, value in squared.items()}
+    bypassed = {name.rpartition(".")[0] for name in squared.keys() - others.keys()}
+    for name, layer in layers.items():  # in their own order, which is the same on every rank
+        if name not in bypassed:
+            if name not in found:
+                take(name, _silence(layer))
+            sums.update({(name + key).lstrip("."): value for key, value in found[name].items()})
+    sums["examples"] = next(iter(sums.values())).new_tensor(examples)
     return sums
 
 
@@ -56,14 +61,14 @@ def measure_as_adapter(layer: nn.Module) -> None:
 
 def add(total: Mapping[str, Tensor], batch: Mapping[str, Tensor], discount: float = 1.0) -> Statistics:
     """discount·total + batch. A tensor that has grown since `total` keeps its history in its leading block."""
-    result = {key: discount * value for key, value in total.items()}
+    result = dict(total) if discount == 1 else {key: discount * value for key, value in total.items()}
     for key, value in batch.items():
         result[key] = value + pad_to(result[key], value.shape) if key in result else value
     return result
 
 
-def pad_to(tensor: Tensor, shape: torch.Size) -> Tensor:
-    if tensor.shape == shape:
+def pad_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if tensor.shape == tuple(shape):
         return tensor
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=True)
     return F.pad(tensor, [pad for old, new in sizes for pad in (0, new - old)])

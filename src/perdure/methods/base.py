@@ -28,6 +28,10 @@ class Method(LearnerCallback):
     adapter_per_task: ClassVar[bool] = False
     #: Whether growth in depth or width would defeat its purpose.
     keeps_architecture: ClassVar[bool] = False
+    #: Whether the backbone trains in evaluation mode.
+    without_dropout: ClassVar[bool] = False
+    #: The settings that change nothing until task 1 has been scored. A sweep over these trains that task once.
+    after_first_task: ClassVar[tuple[str, ...]] = ()
 
     def prepare(self, network: Any) -> None:
         """Once, when the adapter is in place: the time to freeze what the method never trains."""

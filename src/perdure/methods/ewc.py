@@ -1,6 +1,7 @@
 """`method=ewc`: Elastic Weight Consolidation (Kirkpatrick et al. 2017), with a penalty for each earlier task."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from perdure.errors import check_range
 from perdure.fisher.elastic import ElasticWeights
@@ -12,6 +13,7 @@ from perdure.training.protocol import Learner
 class EWC(FisherMethod):
     """Each task keeps its own Fisher and its own anchor, so state and time grow with the number of tasks."""
 
+    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
     max_rows: int | None = None
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """`method=ewc_pp`: EWC++ (Chaudhry et al. 2018), whose Fisher is a moving average kept during training."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -19,6 +19,7 @@ class EWCPlusPlus(FisherMethod):
     Sums and counts fade alike, so their ratio needs no bias correction. At a task's end, F ← γ·F + that ratio.
     """
 
+    after_first_task: ClassVar[tuple[str, ...]] = ("strength", "gamma")
     gamma: float = 1.0
     decay: float = 0.999
     every: int = 10
@@ -39,7 +40,7 @@ class EWCPlusPlus(FisherMethod):
         self.after_step(learner)
 
     def before_batches(self, learner: Learner, batches: list[Any]) -> None:
-        add_penalty(learner, self.strength, self.terms)
+        add_penalty(learner, self.strength, self.terms, self.fused)
         if self._steps % self.every == 0:
             self._batches += batches
 

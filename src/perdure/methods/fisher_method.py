@@ -1,7 +1,7 @@
 """What the EWC family shares: its settings, and measuring the Fisher on batches."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from perdure.errors import InputError, check_choice, check_range
 from perdure.fisher import statistics
 from perdure.fisher.elastic import ElasticWeights
+from perdure.fisher.fused import FusedPenalty
 from perdure.growth.change import Change
 from perdure.growth.inheritance import inherited
 from perdure.lora import lora_layers
@@ -24,10 +25,10 @@ from perdure.training.tensor_tree import map_tensors
 log = logging.getLogger(__name__)
 
 
-def add_penalty(learner: Learner, strength: float, terms: Iterable[ElasticWeights]) -> None:
+def add_penalty(learner: Learner, strength: float, terms: Sequence[ElasticWeights], fused: FusedPenalty) -> None:
     """λ/2·(θ − θ*)ᵀ·F·(θ − θ*) for each term, under the name "penalty"."""
-    penalties = [found for term in terms if strength and (found := term.penalty(learner.network)) is not None]
-    learner.add_loss("penalty", strength * torch.stack(penalties).sum() if penalties else torch.zeros(()))
+    found = fused(terms, learner.network) if strength else None
+    learner.add_loss("penalty", torch.zeros(()) if found is None else strength * found)
 
 
 @dataclass(eq=False)
@@ -44,6 +45,7 @@ class FisherMethod(Method):
         check_range("method.strength", self.strength, at_least=0)
         check_range("method.directions", self.directions, at_least=1)
         self.terms = [ElasticWeights()]
+        self.fused = FusedPenalty()
 
     @property
     def elastic(self) -> ElasticWeights:
@@ -55,7 +57,7 @@ class FisherMethod(Method):
             raise InputError(f"method.space={self.space} needs LoRA. With adapter=none, use method.space=factors.")
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        add_penalty(as_learner(pl_module), self.strength, self.terms)
+        add_penalty(as_learner(pl_module), self.strength, self.terms, self.fused)
 
     def on_growth(self, learner: Learner, change: Change) -> None:
         self.terms = [inherited(term, learner.network, change, self.space) for term in self.terms]

@@ -20,6 +20,7 @@ class Frozen(Method):
     """
 
     keeps_architecture: ClassVar[bool] = True
+    without_dropout: ClassVar[bool] = True
 
     def prepare(self, network: Network) -> None:
         layer = network.output_layer()

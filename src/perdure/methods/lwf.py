@@ -31,6 +31,7 @@ class LearningWithoutForgetting(Method):
 
     regulariser: ClassVar[bool] = True
     trains_all_heads: ClassVar[bool] = True
+    after_first_task: ClassVar[tuple[str, ...]] = ("strength", "temperature", "softmax")
     strength: float = 1.0
     temperature: float = 2.0
     softmax: str = "old"
@@ -60,6 +61,7 @@ class LearningWithoutForgetting(Method):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert isinstance(pl_module, TaskModule)
+        pl_module.keeps_features = True
         if not (self.teacher and self.strength):
             pl_module.add_loss("penalty", torch.zeros(()))
             return

@@ -24,6 +24,7 @@ class OrthogonalLoRA(Method):
     """
 
     regulariser: ClassVar[bool] = True
+    after_first_task: ClassVar[tuple[str, ...]] = ("strength", "power")
     strength: float = 0.05
     power: float = 1.0
 

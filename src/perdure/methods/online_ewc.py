@@ -1,6 +1,7 @@
 """`method=online_ewc`: one penalty for all tasks (Schwarz et al. 2018), from a pass over each when it ends."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from perdure.errors import check_range
 from perdure.methods.fisher_method import FisherMethod
@@ -11,6 +12,7 @@ from perdure.training.protocol import Learner
 class OnlineEWC(FisherMethod):
     """At a task's end F ← γ·F + the task's Fisher, and the anchor moves."""
 
+    after_first_task: ClassVar[tuple[str, ...]] = ("strength", "gamma")
     gamma: float = 1.0
     max_rows: int | None = None
 

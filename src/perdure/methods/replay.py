@@ -1,6 +1,7 @@
 """`method=replay`: experience replay (Chaudhry et al. 2019), which is rehearsal and nothing else."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from perdure.errors import InputError, check_range
 from perdure.methods.base import Method
@@ -11,6 +12,7 @@ from perdure.methods.rehearsal import Rehearsal, ReplaySettings
 class Replay(Method):
     """`strength` weighs the loss on the buffer's rows against that on the task's."""
 
+    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
     strength: float = 1.0
 
     def __post_init__(self) -> None:

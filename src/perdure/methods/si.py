@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from perdure.errors import check_range
 from perdure.fisher.elastic import ElasticWeights
+from perdure.fisher.fused import FusedPenalty
 from perdure.fisher.statistics import pad_to
 from perdure.growth.change import Change
 from perdure.growth.inheritance import inherited
@@ -28,19 +29,20 @@ class SynapticIntelligence(Method):
     """
 
     regulariser: ClassVar[bool] = True
+    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
     strength: float = 1.0
     damping: float = 0.1
 
     def __post_init__(self) -> None:
         check_range("method.strength", self.strength, at_least=0)
         check_range("method.damping", self.damping, above=0)
-        self.elastic = ElasticWeights()
+        self.elastic, self._fused = ElasticWeights(), FusedPenalty()
         self.path: dict[str, Tensor] = {}  # ω
         self.moved: dict[str, Tensor] = {}  # Δ; a sum of steps, as entries that growth adds have no starting point
         self._before: list[tuple[str, Tensor, Tensor, Tensor]] = []  # name, parameter, its value, its gradient
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        add_penalty(as_learner(pl_module), self.strength, [self.elastic])
+        add_penalty(as_learner(pl_module), self.strength, [self.elastic], self._fused)
 
     @torch.no_grad()
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:

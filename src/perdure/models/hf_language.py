@@ -1,17 +1,21 @@
 """A Hugging Face causal or encoder-decoder model that answers in words."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from perdure.errors import InputError, NotFinite
+from perdure.fisher.signals import evaluation_mode
+from perdure.models.chunked_loss import token_losses
 from perdure.models.hf_network import HubNetwork
 
 # The layers of an encoder-decoder that see the prompt's tokens: the encoder, and cross-attention's keys and values.
 _SEES_PROMPT = re.compile(r"(^|\.)encoder\.|(EncDecAttention|encoder_attn|cross_attn)\.(k|v|k_proj|v_proj)$")
+_MANY_LOGITS = 2**25  # in a batch, from which on they are computed in chunks
 
 
 class LanguageNetwork(HubNetwork):
@@ -27,6 +31,8 @@ class LanguageNetwork(HubNetwork):
         self.encoder_decoder = backbone.config.is_encoder_decoder
         head = backbone.get_output_embeddings()
         self._output_layer = next(path for path, module in backbone.named_modules() if module is head)
+        causal = {module.is_causal for module in backbone.modules() if hasattr(module, "is_causal")}
+        self._only_looks_back = causal == {True}
 
     def speak(self, chat: bool) -> None:
         """After `read_text`."""
@@ -41,12 +47,51 @@ class LanguageNetwork(HubNetwork):
         self._start_id = self.pad_id if start is None else start
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self._logits(inputs, lambda states: states)
+
+    def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
+        layer, real = self.backbone.get_submodule(self._output_layer), inputs["response_mask"].bool()
+        if real.numel() * self.width <= _MANY_LOGITS or type(layer) is not nn.Linear:
+            return None
+        if any(parameter.requires_grad for parameter in layer.parameters()) or not self._ends_in_its_output_layer:
+            return None
+        caught: list[Tensor] = []
+
+        def keep(states: Tensor) -> Tensor:
+            caught.append(states)
+            return states[:, :1]
+
+        self._logits(inputs, keep)
+        losses = token_losses(layer, caught[0][real], None if sampled else inputs["response_ids"][real])
+        return losses.new_zeros(real.shape).index_put((real,), losses).sum(1)
+
+    @cached_property
+    def _ends_in_its_output_layer(self) -> bool:
+        """Not if the model scales or caps its logits afterwards, as Gemma 2 does."""
+        layer, outputs = self.backbone.get_submodule(self._output_layer), []
+        ones = torch.ones(1, 2, dtype=torch.long, device=layer.weight.device)
+        inputs = dict.fromkeys(("input_ids", "attention_mask", "response_ids", "response_mask"), ones)
+        with (
+            torch.no_grad(),
+            evaluation_mode(self),
+            layer.register_forward_hook(lambda *a: outputs.append(a[2].clone())),
+        ):
+            logits = self._logits(inputs, lambda states: states)
+        return len(outputs) == 1 and torch.equal(outputs[0].to(logits), logits)
+
+    def _logits(self, inputs: Mapping[str, Tensor], passed_on: Callable[[Tensor], Tensor]) -> Tensor:
+        """`passed_on` gets the states [examples, response, width], and gives those that the output layer is to have."""
         prompt, response = inputs["input_ids"], inputs["response_ids"]
+        layer = self.backbone.get_submodule(self._output_layer)
         if self.encoder_decoder:
             shifted = torch.cat([torch.full_like(response[:, :1], self._start_id), response[:, :-1]], dim=1)
-            return self.backbone(
-                input_ids=prompt, attention_mask=inputs["attention_mask"], decoder_input_ids=shifted, use_cache=False
-            ).logits
+            with layer.register_forward_pre_hook(lambda _, arguments: passed_on(arguments[0])):
+                return self.backbone(
+                    input_ids=prompt,
+                    attention_mask=inputs["attention_mask"],
+                    decoder_input_ids=shifted,
+                    use_cache=False,
+                ).logits
 
         mask = self._joined_mask(inputs)
         places = inputs["attention_mask"].sum(1, keepdim=True) + torch.arange(response.shape[1], device=prompt.device)
@@ -54,15 +99,17 @@ class LanguageNetwork(HubNetwork):
         rows, before = torch.arange(len(tokens)).unsqueeze(1), (places - 1).clamp(max=mask.shape[1] - 1)
         # The output layer is often the largest, so it is given only the positions that have a loss. A hook
         # keeps whatever the model does to its logits afterwards.
-        layer = self.backbone.get_submodule(self._output_layer)
         selected = []
 
         def select(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-            selected.append(arguments[0][rows, before])
+            selected.append(passed_on(arguments[0][rows, before]))
             return selected[-1]
 
+        # No real token of a causal model sees the padding on its right, and without a mask attention takes its
+        # fastest kernel.
+        seen = torch.ones_like(mask) if self._only_looks_back else mask
         with layer.register_forward_pre_hook(select):
-            logits = self.backbone(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+            logits = self.backbone(input_ids=tokens, attention_mask=seen, use_cache=False).logits
         return logits if selected else logits[rows, before]
 
     def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor:

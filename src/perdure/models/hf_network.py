@@ -70,6 +70,9 @@ class HubNetwork(Network, ABC):
         lists = {path: module for path, module in self.named_modules() if isinstance(module, nn.ModuleList) and module}
         return {path: blocks for path, blocks in lists.items() if isinstance(blocks[0], GradientCheckpointingLayer)}
 
+    def blocks(self) -> list[nn.Module]:
+        return [block for stack in self.stacks().values() for block in stack] or [self.backbone]
+
     def note_depth(self) -> None:
         """Tell the configs of a new block. Otherwise it might never run, and would get no place in the cache."""
         root = self.backbone.config

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from perdure.models.hf_network import HubNetwork
+from perdure.models.network import replaced_forwards
+
+
+class _Reached(Exception):
+    """Ends a forward pass early, with a block's output."""
 
 
 class PooledNetwork(HubNetwork):
@@ -39,6 +45,38 @@ class PooledNetwork(HubNetwork):
                 setattr(backbone, name, None)
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        if "features" in inputs:
+            return inputs["features"]
+        if "prefix_states" not in inputs:
+            return self._computed(inputs)
+        with replaced_forwards(dict.fromkeys(self._frozen_blocks(), lambda *_, **__: inputs["prefix_states"])):
+            return self._computed(inputs)
+
+    def prefix_states(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        if not any(parameter.requires_grad for parameter in self.backbone.parameters()):
+            return self._computed(inputs)
+        if not (blocks := self._frozen_blocks()):
+            return None
+
+        def stop(_: nn.Module, __: Any, output: Any) -> None:
+            raise _Reached(output)
+
+        try:
+            with blocks[-1].register_forward_hook(stop):
+                self._computed(inputs)
+        except _Reached as reached:  # T5's blocks hand on more than their states, and cannot be skipped
+            return reached.args[0] if isinstance(reached.args[0], Tensor) else None
+        return None
+
+    def _frozen_blocks(self) -> list[nn.Module]:
+        """Those before the first that trains, if nothing outside the blocks does."""
+        stacks = list(self.stacks().values())
+        outside = set(self.backbone.parameters()) - {p for stack in stacks for p in stack.parameters()}
+        if len(stacks) != 1 or any(parameter.requires_grad for parameter in outside):
+            return []
+        return list(takewhile(lambda block: not any(p.requires_grad for p in block.parameters()), stacks[0]))
+
+    def _computed(self, inputs: Mapping[str, Tensor]) -> Tensor:
         arguments: dict[str, Any] = {"use_cache": False, "interpolate_pos_encoding": self.resized, **inputs}
         output = self._body()(**{key: value for key, value in arguments.items() if key in self._accepted})
         if self.classifier:

@@ -101,6 +101,9 @@ class MoENetwork(LanguageNetwork):
         self._routing = [logits[real] for logits in caught]
         return outputs
 
+    def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
+        return None  # `own_losses` needs the routing that `features` catches
+
     def own_losses(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         settings, routing, self._routing = self.settings, self._routing, []
         balance = torch.stack([experts.balance_loss(logits, settings.top_k) for logits in routing]).mean()

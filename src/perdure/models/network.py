@@ -1,7 +1,8 @@
 """A backbone with named heads, and the interface of the `model` config group."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -63,6 +64,21 @@ class Network(nn.Module, ABC):
         if self.has_output or self.generative:
             return features
         return torch.cat([self.head(name)(features) for name in heads], dim=-1)
+
+    def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
+        """[examples]: the cross-entropy of the responses, or of sampled ones, if it has a better way than by logits."""
+        return None
+
+    def prefix_states(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        """What the leading part of the backbone, in which nothing trains, makes of `inputs`. None if there is none.
+
+        `features` takes these as `inputs["prefix_states"]`; or as `inputs["features"]`, if they are [examples, width].
+        """
+        return None
+
+    def blocks(self) -> list[nn.Module]:
+        """The parts that are worth compiling."""
+        return [self.backbone]
 
     def output_layer(self) -> nn.Module | None:
         """The part of the backbone that stands in for a head, if it `has_output`."""
@@ -127,6 +143,19 @@ class Network(nn.Module, ABC):
         """Freeze every other head, so that neither weight decay nor a penalty moves it."""
         for name, head in zip(self.head_names, self.heads, strict=True):
             head.requires_grad_(name in names)
+
+
+@contextmanager
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    own = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, before in own.items():
+            del vars(module)["forward"]
+            vars(module).update({"forward": before} if before else {})
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ class Stepper(Learner):
 
     def _backward(self, pieces: Sequence[tuple[TaskView, Batch, Tensor]]) -> float:
         self.method.before_batches(self, [(view, batch) for view, batch, _ in pieces])
-        losses = torch.cat([v.task.objective.losses(self.scorer.outputs(v, b), b.targets) for v, b, _ in pieces])
+        losses = torch.cat([self.scorer.losses(view, batch) for view, batch, _ in pieces])
         terms = sum(view.task.objective.terms(batch.targets) for view, batch, _ in pieces)
         for own in self.network.own_losses():
             for name, term in own.items():

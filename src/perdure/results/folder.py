@@ -17,6 +17,7 @@ from perdure.results.files import check_format, read_versioned, safe_name, to_js
 CONFIG_FORMAT = 1
 SWEEP_FORMAT = 1
 SWEEP_FILE = "sweep.json"
+SHARED_WORK = ".shared"  # in a sweep's folder, until its jobs have finished
 # What an adapter's folder may hold beside PEFT's two files.
 ADAPTER_FORMAT = 1
 ABOUT_FILE = "perdure.json"

@@ -1,6 +1,7 @@
 """A sweep from start to end: check every job, hand them to the launcher, watch them, compare them."""
 
 import os
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from perdure.errors import InputError, Interrupted, RunError
 from perdure.processes import StopRequest
 from perdure.results import runs, tables
 from perdure.results.comparison import compare
-from perdure.results.folder import SWEEP_FILE, check_unused, claim, locked, resume_command
+from perdure.results.folder import SHARED_WORK, SWEEP_FILE, check_unused, claim, locked, resume_command
 from perdure.results.report.writing import write_sweep_report
 from perdure.results.text import number
 from perdure.results.tracking.config import Tracker
@@ -52,7 +53,7 @@ def start(overrides: list[str], config_dir: str | None) -> None:
         with claim(out, config.hydra.runtime.choices.get("sweep") or "sweep") as path:
             manifest = Manifest(path, recipe)
             sweeper.begin(manifest, planned, findings.higher_is_better)
-            _supervise(manifest, sweeper, launcher)
+            _supervise(manifest, sweeper, launcher, findings.followers)
 
 
 def resume(path: Path, changes: list[str], trust: bool) -> None:
@@ -85,7 +86,7 @@ def resume(path: Path, changes: list[str], trust: bool) -> None:
             for job in manifest.jobs if for_jobs else ():
                 job.folder.write_config(job.settings)
             sweeper.begin(manifest, None, findings is None or findings.higher_is_better)
-            _supervise(manifest, sweeper, launcher)
+            _supervise(manifest, sweeper, launcher, findings.followers if findings else frozenset())
 
 
 def _plain(node: Any) -> Any:
@@ -121,13 +122,16 @@ def _check(jobs: Sequence[Planned], everything: Sequence[Planned], sweeper: Swee
     return findings
 
 
-def _supervise(manifest: Manifest, sweeper: Sweeper, launcher: Launcher) -> None:
-    board = Board()
+def _supervise(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: frozenset[str]) -> None:
+    board, shared = Board(), manifest.path / SHARED_WORK
+    if sweeper.share and (len(manifest.jobs) > 1 or sweeper.is_open_ended()):
+        shared.mkdir(exist_ok=True)
 
     def admit(jobs: Iterable[SweepJob]) -> None:
         entries = [Entry(job, "finished" if job.folder.finished_result() else "queued") for job in jobs]
         board.entries |= {entry.job.name: entry for entry in entries}
-        launcher.submit([entry.job for entry in entries if entry.state == "queued"])
+        queued = [entry.job for entry in entries if entry.state == "queued"]
+        launcher.submit(sorted(queued, key=lambda job: job.identity in followers))  # so that few have to wait
 
     advice = f"Continue with: {resume_command(manifest.path)}"
     board.say(f"Sweep in {manifest.path}")
@@ -155,6 +159,8 @@ def _supervise(manifest: Manifest, sweeper: Sweeper, launcher: Launcher) -> None
             board.refresh()
             changed = bool(ended)
 
+    if not stop.signum and not board.named("failed"):
+        shutil.rmtree(shared, ignore_errors=True)
     _conclude(manifest, sweeper, whole=not stop.signum)
     if stop.signum and (board.named("stopped") or sweeper.is_open_ended()):
         raise Interrupted(

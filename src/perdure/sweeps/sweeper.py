@@ -13,6 +13,7 @@ from perdure.sweeps.planning import Planner, refuse_keys_that_no_job_has
 @dataclass
 class Sweeper(ABC):
     params: dict[str, Any] | None = None
+    share: bool = True
 
     @abstractmethod
     def to_check(self, planner: Planner) -> list[Planned]:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.errors import InputError, RunError, exit_status, one_line, print_warnings
-from perdure.results.folder import RunFolder
+from perdure.results.folder import SHARED_WORK, RunFolder
 from perdure.sweeps.manifest import Planned
 
 SECONDS_TO_SAVE = 600.0  # before a job whose sweep is gone is taken to hang
@@ -30,6 +30,7 @@ SECONDS_TO_SAVE = 600.0  # before a job whose sweep is gone is taken to hang
 class Findings:
     gpus: int
     higher_is_better: bool
+    followers: frozenset[str]  # the identities of the jobs whose first task an earlier job has too
 
 
 def check(jobs: Sequence[Planned]) -> Findings:
@@ -38,15 +39,20 @@ def check(jobs: Sequence[Planned]) -> Findings:
 
     from perdure.experiment import parts
     from perdure.experiment.config import parse
+    from perdure.experiment.sharing import first_task_key
 
     tasks: dict[str, Any] = {}
     checked = set()
+    leaders: dict[str | None, str] = {}
+    followers = set()
     for job in jobs:
         settings = job.settings
         data = json.dumps([{**settings["benchmark"], "seed": 0}, settings["data_dir"], settings.get("earlier")])
         whole = json.dumps([data, *(settings[group] for group in ("model", "adapter", "growth", "method", "replay"))])
         try:
             config = parse(settings)
+            if (key := first_task_key(settings, config)) and leaders.setdefault(key, job.identity) != job.identity:
+                followers.add(job.identity)
             if data not in tasks:
                 tasks[data] = parts.load_tasks(config)
             if whole not in checked:
@@ -54,7 +60,8 @@ def check(jobs: Sequence[Planned]) -> Findings:
                 checked.add(whole)
         except InputError as error:
             raise InputError(f"Job {job.label}: {error}" if job.label else str(error)) from None
-    return Findings(torch.cuda.device_count(), next(iter(tasks.values()))[0].objective.higher_is_better)
+    higher_is_better = next(iter(tasks.values()))[0].objective.higher_is_better
+    return Findings(torch.cuda.device_count(), higher_is_better, frozenset(followers))
 
 
 def run(path: Path, start_method: str = "fork") -> int:
@@ -65,7 +72,8 @@ def run(path: Path, start_method: str = "fork") -> int:
     print_warnings()
     folder = RunFolder(path)
     try:
-        launch(Job(folder.read_config(), path), start_method)
+        shared = path.parent / SHARED_WORK
+        launch(Job(folder.read_config(), path, shared if shared.is_dir() else None), start_method)
     except (Exception, KeyboardInterrupt, SystemExit) as error:
         known = isinstance(error, InputError | RunError | KeyboardInterrupt)
         print(error if known else traceback.format_exc(), file=sys.stderr, flush=True)

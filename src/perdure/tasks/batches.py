@@ -77,11 +77,13 @@ def step_batches(pool: Pool, indices: np.ndarray, accumulate: int, rank: int, ra
 
 def scoring_batches(view: TaskView, split: str, size: int, rank: int, ranks: int) -> Iterator[Batch]:
     """This rank's share of a split. Over all ranks every row comes exactly once."""
-    rows = view.task.splits[split]
+    return (view.batch(split, part) for part in scoring_order(view.task.splits[split], size)[rank::ranks])
+
+
+def scoring_order(rows: Encoded, size: int) -> list[np.ndarray]:
     size = max(1, min(size, _SCORED_TERMS * len(rows) // rows.terms(np.arange(len(rows)))))
     lengths = rows.lengths()
-    order = np.arange(len(rows)) if lengths is None else np.argsort(-lengths, kind="stable")
-    return (view.batch(split, part) for part in _cut(order, size)[rank::ranks])
+    return _cut(np.arange(len(rows)) if lengths is None else np.argsort(-lengths, kind="stable"), size)
 
 
 def _cut(order: np.ndarray, size: int) -> list[np.ndarray]:

@@ -102,5 +102,5 @@ class _ImageInputs(Encoded):
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         pictures, transform, chosen = self.rows.pictures, self.rows.transform, self.rows.indices[indices]
         if self.prepare is None:
-            return {"x": torch.from_numpy(transform.apply(pictures.array[chosen])).flatten(1) / 255}
+            return {"x": torch.from_numpy(transform.apply(pictures.array[chosen])).flatten(1).float().div_(255)}
         return self.prepare([transform.apply(pictures.pixels(row)[None])[0] for row in chosen])

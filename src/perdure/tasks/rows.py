@@ -90,8 +90,17 @@ class Batch:
     references: list[str] | None = None
 
     def to(self, device: torch.device) -> "Batch":
-        inputs = {key: value.to(device) for key, value in self.inputs.items()}
-        return replace(self, inputs=inputs, targets=self.targets.to(device))
+        if self.targets.device == device:
+            return self
+
+        def moved(tensor: Tensor) -> Tensor:
+            # From pinned memory, the copy does not wait for the GPU to finish the last step.
+            pinned = device.type == "cuda" and tensor.is_cpu
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True) if pinned else tensor.to(device)
+
+        return replace(
+            self, inputs={key: moved(value) for key, value in self.inputs.items()}, targets=moved(self.targets)
+        )
 
 
 @dataclass

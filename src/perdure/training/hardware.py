@@ -25,6 +25,7 @@ class Hardware:
     num_nodes: int = 1
     precision: str = "32-true"
     deterministic: bool = True
+    compile: bool = False
 
     def __post_init__(self) -> None:
         self.precision = {"32": "32-true", "bf16": "bf16-mixed"}.get(self.precision, self.precision)

@@ -1,18 +1,18 @@
 """The one Lightning module, which serves every model and method, and the `train` config section."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from perdure.errors import InputError, check_range
 from perdure.fisher.signals import Likelihoods
-from perdure.models.network import Network
+from perdure.models.network import Network, replaced_forwards
 from perdure.seeding import derive, numpy_stream, reseed
 from perdure.tasks.batches import StepPlan, step_batches
 from perdure.tasks.pool import Mixture, Pool
@@ -39,6 +39,7 @@ class Training:
     keep_optimizer: bool = False
     open_ended: bool = False
     max_seconds: float | None = None
+    cache_prefix: bool = True
 
     def __post_init__(self) -> None:
         for name in (
@@ -68,7 +69,9 @@ class TaskModule(Learner):
     network: Network
     stage: Stage
     view: TaskView  # the stage's first, and nearly always its only one
-    features: Tensor | None = None  # the backbone's, of the batch under way, for the terms that are added to its loss
+    #: If it `keeps_features`, the backbone's of the batch under way, for the terms that are added to its loss.
+    features: Tensor | None = None
+    keeps_features = False
     optimizer: torch.optim.Optimizer
 
     def __init__(
@@ -88,6 +91,7 @@ class TaskModule(Learner):
         self.scorer = Scorer(network, hardware, settings.eval_batch_size)
         self.seed = seed
         self.cursor = Cursor()
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
 
     def set_stage(self, stage: Stage, cursor: Cursor, all_heads: bool) -> None:
         """With `all_heads`, those of earlier tasks train too."""
@@ -149,6 +153,7 @@ class TaskModule(Learner):
         return batch.to(device)
 
     def on_fit_start(self) -> None:
+        self._forwards = {}  # the network may have grown
         self.train()  # Lightning leaves modes as they are, and pretrained models arrive in evaluation mode
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
@@ -163,12 +168,8 @@ class TaskModule(Learner):
             group["lr"] = self.lr
 
     def training_step(self, batch: Batch | Mixture, batch_idx: int) -> Tensor:
-        if isinstance(batch, Mixture):
-            loss = self.scorer.mixed_loss(batch)
-        else:
-            objective, self.features = self.view.task.objective, self.scorer.features(batch.inputs)
-            losses = objective.losses(self.scorer.read(self.view, self.features), batch.targets)
-            loss = losses.sum() / objective.terms(batch.targets)
+        with replaced_forwards(self._compiled()):
+            loss = self.scorer.mixed_loss(batch) if isinstance(batch, Mixture) else self._mean_loss(batch)
         of_batch, of_weights = self.network.own_losses()
         for name, term in ({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights).items():
             self.add_loss(name, term)
@@ -177,6 +178,20 @@ class TaskModule(Learner):
         if self._may_miss_heads:  # DDP would wait for their gradients
             total = total + sum(0 * p.sum() for p in self.network.heads.parameters() if p.requires_grad)
         return total
+
+    def _mean_loss(self, batch: Batch) -> Tensor:
+        objective = self.view.task.objective
+        if not self.keeps_features:
+            return self.scorer.losses(self.view, batch).sum() / objective.terms(batch.targets)
+        self.features = self.scorer.features(batch.inputs)
+        losses = objective.losses(self.scorer.read(self.view, self.features), batch.targets)
+        return losses.sum() / objective.terms(batch.targets)
+
+    def _compiled(self) -> dict[nn.Module, Callable[..., Any]]:
+        """For the training pass alone: compiled code would not notice the hooks by which the Fisher is measured."""
+        if self.scorer.hardware.compile and not self._forwards:
+            self._forwards = {block: torch.compile(block.forward, dynamic=True) for block in self.network.blocks()}
+        return self._forwards
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)

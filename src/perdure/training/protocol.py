@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
@@ -30,15 +31,25 @@ class StepReport:
     @cached_property
     def task_loss(self) -> tuple[float, int]:
         """The mean task loss over all ranks, and the number of examples. Every rank must ask."""
-        own = [(float(loss) * weight, weight, examples) for loss, weight, examples in self.batches]
+        own = [(self._numbers[id(loss)] * weight, weight, examples) for loss, weight, examples in self.batches]
         summed, weight, examples = ranks.total([sum(column) for column in zip(*own, strict=True)])
         return summed / weight, int(examples)
 
     @cached_property
     def mean_terms(self) -> dict[str, float]:
         """Each added term, averaged over the batches of all ranks. Every rank must ask."""
-        totals = ranks.total([sum(map(float, values)) / len(values) for values in self.terms.values()])
+        totals = ranks.total(
+            [sum(self._numbers[id(v)] for v in values) / len(values) for values in self.terms.values()]
+        )
         return {name: total / ranks.count() for name, total in zip(self.terms, totals, strict=True)}
+
+    @cached_property
+    def _numbers(self) -> dict[int, float]:
+        """All in one copy when the guard needs the loss, so that logging does not wait for a GPU again."""
+        tensors = [*(loss for loss, _, _ in self.batches), *(v for values in self.terms.values() for v in values)]
+        away = [tensor for tensor in tensors if not tensor.is_cpu]
+        copied = torch.stack([tensor.reshape(()).double() for tensor in away]).tolist() if away else []
+        return {id(t): float(t) for t in tensors if t.is_cpu} | dict(zip(map(id, away), copied, strict=True))
 
 
 class Learner(LightningModule, ABC):
@@ -101,6 +112,17 @@ class LearnerCallback(Callback):
         learner = as_learner(pl_module)
         if trainer.global_step != learner.step.number:
             self.on_step_end(trainer, learner)
+
+
+class InOrder(LearnerCallback):
+    """Several `on_step_end` as one callback, since Lightning takes its time over every hook of every callback."""
+
+    def __init__(self, *actions: Callable[[Trainer, Learner], None]) -> None:
+        self._actions = actions
+
+    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
+        for action in self._actions:
+            action(trainer, learner)
 
 
 def as_learner(module: LightningModule) -> Learner:

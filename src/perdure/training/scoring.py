@@ -46,15 +46,29 @@ class Scorer:
             return view.read(self.network, features)
 
     def likelihoods(self, view: TaskView, batch: Batch, sampled: bool) -> Likelihoods:
+        masks = partial(self.network.token_mask, inputs=batch.inputs)
+        if (losses := self._quick_losses(batch, sampled)) is not None:
+            return Likelihoods(-losses, masks)
         objective, outputs = view.task.objective, self.outputs(view, batch)
         targets = objective.sample(outputs.detach(), batch.targets) if sampled else batch.targets
-        masks = partial(self.network.token_mask, inputs=batch.inputs)
         return Likelihoods(objective.log_likelihoods(outputs, targets), masks)
 
+    def losses(self, view: TaskView, batch: Batch) -> Tensor:
+        """[examples]"""
+        quick = self._quick_losses(batch, sampled=False)
+        return view.task.objective.losses(self.outputs(view, batch), batch.targets) if quick is None else quick
+
+    def _quick_losses(self, batch: Batch, sampled: bool) -> Tensor | None:
+        if not self.network.generative:
+            return None
+        with self.hardware.autocast(self.device):
+            return self.network.quick_losses(batch.inputs, sampled)
+
     def mixed_features(self, mixture: Mixture) -> list[Tensor]:
-        """For each piece. One pass serves them all, unless their responses would have to be padded too."""
+        """For each piece. One pass serves them all, unless their responses or states would have to be padded too."""
         inputs = [batch.inputs for _, batch in mixture.pieces]
-        if len(inputs) == 1 or self.network.generative or any(piece.keys() != inputs[0].keys() for piece in inputs):
+        apart = self.network.generative or "prefix_states" in inputs[0]
+        if len(inputs) == 1 or apart or any(piece.keys() != inputs[0].keys() for piece in inputs):
             return [self.features(piece) for piece in inputs]
         joined = {}
         for name in inputs[0]:

@@ -1,0 +1,209 @@
+"""What `speed.py` measures. Each contest yields rows of its table: the work, the rival, the target, the finding."""
+
+import gzip
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+SIDES = Path(__file__).parent / "sides"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+Side = Callable[[], dict]
+Row = tuple[str, str, str, str, bool, str]  # work, against, target, measured, met, the evidence
+
+
+@dataclass
+class Bench:
+    data: Path
+    peers: str
+    device: str
+    compile: bool
+    peak_tflops: float | None
+    repeats: int
+    profile: bool
+    scratch: Path
+
+    def __post_init__(self) -> None:
+        self._folders = (self.scratch / str(number) for number in count())
+
+    def folder(self) -> Path:
+        return next(self._folders)
+
+    def call(self, python: str, *arguments: object, **environment: str) -> str:
+        command = [python, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+        if done.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+        return done.stdout
+
+    def side(self, script: str, *arguments: object, peer: bool = False, **environment: str) -> dict:
+        profiled = ["-m", "cProfile", "-s", "tottime"] * (self.profile and not peer)
+        python = self.peers if peer else sys.executable
+        lines = self.call(python, *profiled, SIDES / script, *arguments, **environment).splitlines()
+        at = max(number for number, line in enumerate(lines) if line.startswith('{"'))
+        print(script, *lines[at : at + 25], sep="\n  ", file=sys.stderr)
+        return json.loads(lines[at])
+
+    def hardware(self, mixed: bool = False) -> list[str]:
+        precision = "bf16-mixed" if mixed and self.device == "cuda" else "32-true"
+        trainer = {"accelerator": self.device, "precision": precision, "deterministic": False, "compile": self.compile}
+        return [f"trainer.{key}={value}" for key, value in trainer.items()]
+
+    def run(self, clock: str, *overrides: str, mixed: bool = False) -> dict:
+        out, settings = self.folder(), [*overrides, f"data_dir={self.data}", *self.hardware(mixed)]
+        return self.side("perdure_run.py", out, clock, *settings) | {"out": out}
+
+    def alternate(self, *sides: Side) -> list[list[dict]]:
+        """Each side `repeats` times, in an order that reverses from round to round."""
+        found: list[list[dict]] = [[] for _ in sides]
+        for turn in range(self.repeats):
+            for runs, side in list(zip(found, sides, strict=True))[:: -1 if turn % 2 else 1]:
+                runs.append(side())
+        return found
+
+
+def ratio(above: list[dict], below: list[dict], key: str = "seconds") -> tuple[float, str]:
+    """The median over the rounds, and that with their range."""
+    each = [a[key] / b[key] for a, b in zip(above, below, strict=True)]
+    digits = 2 if median(each) < 20 else 0
+    return median(each), f"{median(each):.{digits}f}× ({min(each):.{digits}f} to {max(each):.{digits}f})"
+
+
+def middle(runs: list[dict], key: str = "seconds") -> float:
+    return median(run[key] for run in runs)
+
+
+def faster(work: str, rival: str, target: float, ours: list, theirs: list, key: str, same: bool, more: str = "") -> Row:
+    value, text = ratio(theirs, ours)
+    evidence = f"{middle(ours):.3g} s against {middle(theirs):.3g} s; {key} {middle(ours, key):.4g} against "
+    evidence += f"{middle(theirs, key):.4g}{'' if same else ', WHICH IS NOT THE SAME QUALITY'}{more}"
+    return work, rival, f"{target:g}× faster", text, same and value >= target, evidence
+
+
+def lora(bench: Bench) -> Iterator[Row]:
+    task = bench.folder() / "amazon"
+    task.mkdir(parents=True)
+    with gzip.open(bench.data / "text_tasks/amazon/train.jsonl.gz", "rt") as file:
+        reviews = list(map(json.loads, file))
+    reviews = random.Random(0).sample(reviews, 17 + (64 if bench.device == "cpu" else min(4000, len(reviews) - 17)))
+    for split, rows in (("validation", reviews[:1]), ("test", reviews[1:17]), ("train", reviews[17:])):
+        lines = (json.dumps({"text": " ".join(row["text"].split()[:200]), "label": row["label"]}) for row in rows)
+        (task / f"{split}.jsonl").write_text("\n".join(lines))
+
+    def ours() -> dict:
+        settings = ["benchmark=files", f"benchmark.path={task.parent}", "benchmark.prompt={text}\\nAnswer:"]
+        settings += [f"model.name={SMOL}", "model.max_length=1024", "method=finetune", "schedule=linear"]
+        settings += ["train.epochs=1", "train.batch_size=8", "optimizer.lr=3e-3", "benchmark.max_test_rows=1"]
+        found = bench.run("train", *settings, "evaluation.future_tasks=false", mixed=True)
+        return found | {"adapter": found["out"] / "adapters/01-amazon"}
+
+    def theirs(job: str, adapter: Path) -> dict:
+        compiled = ["compile"] * bench.compile
+        return bench.side("trainer_lora.py", job, SMOL, task, adapter, bench.device, *compiled, peer=True) | {
+            "adapter": adapter
+        }
+
+    found = bench.alternate(ours, lambda: theirs("train", bench.folder()), lambda: theirs("grouped", bench.folder()))
+    for runs in found:  # a side's seed is the same in every round
+        loss = theirs("judge", runs[0]["adapter"])["loss"]
+        runs[:] = [run | {"held-out loss": loss} for run in runs]
+    speed = found[1][0]["tokens"] / middle(found[0])
+    for runs, rival, target in zip(found[1:], ("its defaults", "length grouping"), (1.7, 1.4), strict=True):
+        same = middle(found[0], "held-out loss") <= 1.15 * middle(runs, "held-out loss")
+        more = f"; {speed:,.0f} tokens/s; {middle(found[0], 'memory') / 1e9:.1f} GB against "
+        more += f"{middle(runs, 'memory') / 1e9:.1f} GB"
+        if bench.peak_tflops:  # 2 operations a weight forward, and 2 backward where the weight is frozen
+            more += f"; {4 * runs[0]['weights'] * speed / (bench.peak_tflops * 1e12):.1%} of the card's peak"
+        work = "LoRA on SmolLM2-135M, text → label"
+        yield faster(work, f"Trainer with PEFT, {rival}", target, found[0], runs, "held-out loss", same, more)
+
+
+def mnist(bench: Bench) -> Iterator[Row]:
+    ours, theirs = bench.alternate(
+        lambda: bench.run("whole", "experiment=split_mnist", "method=ewc"),
+        lambda: bench.side("avalanche_mnist.py", bench.data / "mnist", bench.device, peer=True),
+    )
+    same = middle(ours, "average") >= middle(theirs, "average") - 0.01
+    yield faster("Split MNIST with EWC, the whole sequence", "Avalanche", 2.5, ours, theirs, "average", same)
+
+
+_CLINC = ["experiment=clinc", "benchmark.max_test_rows=150", "benchmark.max_validation_rows=15"]
+
+
+def ewc(bench: Bench) -> Iterator[Row]:
+    settings = [*_CLINC, "benchmark.n_tasks=4", "benchmark.max_train_rows=480"]
+    ours, plain = bench.alternate(
+        *(
+            lambda m=method: bench.run("train", *settings, f"method={m}", mixed=True)
+            for method in ("ewc_pp", "finetune")
+        )
+    )
+    value, text = ratio(ours, plain)
+    scores = [middle(runs, "average") for runs in (ours, plain)]
+    evidence = f"{middle(ours):.3g} s against {middle(plain):.3g} s; average {scores[0]:.3f} against {scores[1]:.3f}"
+    met = value <= 1.15 and scores[0] >= scores[1] - 0.01
+    yield "EWC++ (Kronecker) on MiniLM", "our fine-tuning", "at most 1.15× the time", text, met, evidence
+
+
+def state(bench: Bench) -> Iterator[Row]:
+    # So that glibc hands freed tensors back, and the resident size follows what is held.
+    found = bench.side("fisher_state.py", bench.device, MALLOC_MMAP_THRESHOLD_="65536")
+    first, last, collecting = (found[key] / 1e6 for key in ("first", "last", "collecting"))
+    yield (
+        *("Its state, Llama-7B's q and v, 15 tasks", "", "under 100 MB, and 1 GB collecting; flat"),
+        f"{last:.0f} MB, and {collecting:.0f} MB",
+        last < 100 and collecting < 1000 and last <= first,
+        f"{first:.0f} MB after one task; collecting is the peak above a training step's, on 1,024 tokens",
+    )
+
+
+def sweep(bench: Bench) -> Iterator[Row]:
+    def timed(*launcher: str) -> dict:
+        out, began = bench.folder(), time.perf_counter()
+        strengths = "method.strength=1,2,5,10,20,50,100,200"
+        bench.call(sys.executable, "-m", "perdure", "run", "-m", strengths, *launcher, *bench.hardware(), f"out={out}")
+        seconds = time.perf_counter() - began
+        scores = [json.loads(file.read_text())["metrics"]["average"] for file in out.glob("*/result.json")]
+        print("sweep", *launcher, f"{seconds:.1f} s", file=sys.stderr)
+        return {"seconds": seconds, "best average": max(scores)}
+
+    two = "hydra.launcher.devices=2" if bench.device == "cpu" else "hydra.launcher.jobs_per_device=2"
+    ours, theirs = bench.alternate(
+        lambda: timed(two), lambda: timed("hydra/launcher=basic", "hydra.sweeper.share=false")
+    )
+    same = middle(ours, "best average") >= middle(theirs, "best average") - 0.01
+    yield faster("A sweep of 8 strengths on digits", "Hydra's basic launcher", 2, ours, theirs, "best average", same)
+
+
+def merge(bench: Bench) -> Iterator[Row]:
+    ours, theirs = bench.alternate(
+        lambda: bench.side("merging.py", "perdure", bench.folder()),
+        lambda: bench.side("merging.py", "peft", bench.folder(), peer=True),
+    )
+    same = middle(ours, "error") <= middle(theirs, "error") + 1e-6
+    yield faster("Merging 8 adapters to rank 16, 4096×4096", "PEFT's `svd`", 50, ours, theirs, "error", same)
+
+
+def scaling(bench: Bench) -> Iterator[Row]:
+    for work, settings, key, usual in (
+        ("rows (CLINC150, 1,440)", [*_CLINC, "benchmark.n_tasks=2", "train.epochs=1"], "max_train_rows", 144),
+        ("tasks (digits, 50)", ["growth=none", "train.epochs=7"], "n_tasks", 5),
+    ):
+        sizes = ([*settings, f"benchmark.{key}={size}"] for size in (10 * usual, usual))
+        large, small = bench.alternate(*(lambda s=size: bench.run("train", *s) for size in sizes))
+        (value, text), (memory, _) = ratio(large, small), ratio(large, small, "memory")
+        yield (
+            *(f"Ten times the {work}", "the usual size", "at most 11× the time; memory near flat", text),
+            value <= 11 and memory <= 1.15,
+            f"{middle(large):.3g} s against {middle(small):.3g} s; {memory:.2f}× the memory",
+        )
+
+
+CONTESTS = {contest.__name__: contest for contest in (lora, mnist, ewc, state, sweep, merge, scaling)}

@@ -1,0 +1,17 @@
+"""One perdure run: `perdure_run.py OUT CLOCK KEY=VALUE…`. CLOCK is `train`, or `whole` for all but the imports."""
+
+import json
+import sys
+import time
+
+import torch._dynamo  # noqa: F401 (which an optimiser imports, as it does for the peers)
+
+import perdure
+import perdure.experiment.launch
+
+out, clock, *overrides = sys.argv[1:]
+began = time.perf_counter()
+result = perdure.run([*overrides, f"out={out}"])
+seconds = result["seconds"]["train"] if clock == "train" else time.perf_counter() - began
+memory = result["cost"]["peak_gpu_memory_bytes"] or result["cost"]["peak_memory_bytes"]
+print(json.dumps({"seconds": seconds, "memory": memory, **result["metrics"]}))

@@ -1,0 +1,64 @@
+"""transformers' Trainer with PEFT, and the judge of every side's adapter.
+
+trainer_lora.py train|grouped|judge MODEL TASK_FOLDER ADAPTER DEVICE [compile]
+"""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+
+import peft
+import torch
+import transformers as hf
+
+job, name, task, adapter, device, *compiled = sys.argv[1:]
+tokenizer = hf.AutoTokenizer.from_pretrained(name)
+tokenizer.pad_token = tokenizer.eos_token
+base = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def examples(split: str) -> list[dict]:
+    found = []
+    for row in map(json.loads, Path(task, f"{split}.jsonl").read_text().splitlines()):
+        prompt = tokenizer(f"{row['text']}\nAnswer:")["input_ids"]
+        answer = [*tokenizer(f" {row['label']}")["input_ids"], tokenizer.eos_token_id]
+        found.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
+    return found
+
+
+@torch.no_grad()
+def mean_loss(model: torch.nn.Module) -> float:
+    rows = [{key: torch.tensor([value], device=device) for key, value in row.items()} for row in examples("test")]
+    return sum(float(model(**row).loss) for row in rows) / len(rows)
+
+
+if job == "judge":
+    print(json.dumps({"loss": mean_loss(peft.PeftModel.from_pretrained(base, adapter).to(device).eval())}))
+    sys.exit()
+
+hf.set_seed(0)
+lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "k_proj", "v_proj"], task_type="CAUSAL_LM")
+model, rows = peft.get_peft_model(base, lora), examples("train")
+arguments = hf.TrainingArguments(
+    adapter,
+    per_device_train_batch_size=8,
+    num_train_epochs=1,
+    learning_rate=3e-3,
+    use_cpu=device == "cpu",
+    bf16=device == "cuda",
+    torch_compile=bool(compiled),
+    train_sampling_strategy="group_by_length" if job == "grouped" else "random",
+    save_strategy="no",
+    report_to=[],
+    disable_tqdm=True,
+)
+trainer = hf.Trainer(model, arguments, hf.DataCollatorForSeq2Seq(tokenizer), rows)
+began = time.perf_counter()
+trainer.train()
+seconds = time.perf_counter() - began
+model.save_pretrained(adapter)
+resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+found = {"seconds": seconds, "memory": torch.cuda.max_memory_allocated() if device == "cuda" else resident}
+print(json.dumps(found | {"tokens": sum(len(row["input_ids"]) for row in rows), "weights": base.num_parameters()}))

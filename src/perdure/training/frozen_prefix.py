@@ -1,0 +1,113 @@
+"""Computing the part of a network that never changes once for each row, instead of at every pass."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from perdure.fisher.signals import evaluation_mode
+from perdure.models.network import Network
+from perdure.seeding import borrowed_generators
+from perdure.tasks.batches import scoring_order
+from perdure.tasks.rows import Encoded
+from perdure.tasks.sequence import TaskSequence
+from perdure.training.scoring import Scorer
+
+_BUDGET_BYTES = 2**30  # of main memory; splits that no longer fit are computed as usual
+
+
+def remember_prefix(sequence: TaskSequence, scorer: Scorer, trains_in_evaluation_mode: bool) -> None:
+    """Let the tasks' splits give the prefix's states with their inputs. Training rows, only if it has no dropout."""
+    network = scorer.network
+    first = sequence.tasks[0].splits["train"]
+    lengths = first.lengths()
+    unlike = np.arange(1) if lengths is None else np.array([lengths.argmax(), lengths.argmin()])
+    probe = _on(scorer, first.inputs(unlike))
+    states = _states(scorer, probe)
+    if states is None or not _stand_in_for_the_prefix(scorer, probe, states):
+        return
+    splits = ["test", "validation"] + ["train"] * (trains_in_evaluation_mode or _repeats(network, probe))
+    left = _BUDGET_BYTES
+    for split in splits:
+        for task in sequence.tasks:
+            rows = task.splits[split]
+            lengths = rows.lengths()
+            size = len(rows) * states[0].nbytes
+            if lengths is not None and states.dim() == 3:
+                size = int(lengths.sum()) * states[0, 0].nbytes
+            if size <= left:
+                left -= size
+                task.splits[split] = _WithStates(rows.targets, rows, scorer.batch_size, lambda x: _states(scorer, x))
+
+
+def _on(scorer: Scorer, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.to(scorer.device) for name, tensor in inputs.items()}
+
+
+@torch.no_grad()
+def _states(scorer: Scorer, inputs: Mapping[str, Tensor]) -> Tensor | None:
+    with evaluation_mode(scorer.network), scorer.hardware.autocast(scorer.device):
+        states = scorer.network.prefix_states(_on(scorer, inputs))
+    return None if states is None else states.cpu()
+
+
+@torch.no_grad()
+def _stand_in_for_the_prefix(scorer: Scorer, inputs: dict[str, Tensor], states: Tensor) -> bool:
+    """Not in a model that pads its rows further itself, reads its padding, or hands more than states along."""
+    if states.dim() == 2:
+        return True
+    states = states.to(scorer.device)
+    if (mask := inputs.get("attention_mask")) is not None:
+        if mask.shape != states.shape[:2]:
+            return False
+        states = states * mask.unsqueeze(-1)
+    with evaluation_mode(scorer.network):
+        return torch.allclose(scorer.features(inputs | {"prefix_states": states}), scorer.features(inputs), atol=1e-5)
+
+
+@torch.no_grad()
+def _repeats(network: Network, inputs: Mapping[str, Tensor]) -> bool:
+    """Whether the prefix draws no random number in training mode."""
+    if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in network.modules()):
+        return False
+
+    def generators() -> Tensor:
+        on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+        return torch.cat([torch.get_rng_state(), *on_gpu])
+
+    with evaluation_mode(network), borrowed_generators():
+        before = generators()
+        network.train().prefix_states(inputs)
+        return torch.equal(before, generators())
+
+
+@dataclass
+class _WithStates(Encoded):
+    rows: Encoded
+    batch_size: int
+    compute: Callable[[Mapping[str, Tensor]], Tensor | None] = field(repr=False)
+
+    @cached_property
+    def _by_row(self) -> dict[int, Tensor]:
+        """All at once and in scoring's own batches, so that their last bits depend on no step, rank or resumption."""
+        found, lengths = {}, self.rows.lengths()
+        for indices in scoring_order(self.rows, self.batch_size):
+            states = self.compute(self.rows.inputs(indices))
+            assert states is not None
+            for row, own in zip(indices.tolist(), states, strict=True):
+                found[row] = (own if lengths is None or own.dim() == 1 else own[: lengths[row]]).clone()
+        return found
+
+    def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
+        states = pad_sequence([self._by_row[row] for row in indices.tolist()], batch_first=True)
+        return {"features": states} if states.dim() == 2 else self.rows.inputs(indices) | {"prefix_states": states}
+
+    def lengths(self) -> np.ndarray | None:
+        return self.rows.lengths()
+
+    def truncated_rows(self) -> int:
+        return self.rows.truncated_rows()
