@@ -32,12 +32,12 @@ results: $(VENV)/.installed-dev
 	$(BIN)/python results/update.py $(RUNS)
 
 # DATA is the folder of real data sets. ARGS go to benchmarks/speed.py, such as --device cuda or --only merge.
-benchmark: install $(PEERS)/.installed
-	$(BIN)/python benchmarks/speed.py --data '$(DATA)' --peers $(PEERS)/bin/python $(ARGS)
+benchmark: install $(PEERS)/peft/.installed $(PEERS)/avalanche/.installed
+	$(BIN)/python benchmarks/speed.py --data '$(DATA)' --peers $(PEERS) $(ARGS)
 
-$(PEERS)/.installed: benchmarks/peers.txt constraints.txt
-	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt -r $<
+$(PEERS)/%/.installed: benchmarks/peers/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
 # Adds what pyproject.toml has gained and keeps the other pins. ARGS=--upgrade renews them all.

@@ -22,7 +22,7 @@ Row = tuple[str, str, str, str, bool, str]  # work, against, target, measured, m
 @dataclass
 class Bench:
     data: Path
-    peers: str
+    peers: Path
     device: str
     compile: bool
     peak_tflops: float | None
@@ -43,9 +43,9 @@ class Bench:
             sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
         return done.stdout
 
-    def side(self, script: str, *arguments: object, peer: bool = False, **environment: str) -> dict:
+    def side(self, script: str, *arguments: object, peer: str = "", **environment: str) -> dict:
         profiled = ["-m", "cProfile", "-s", "tottime"] * (self.profile and not peer)
-        python = self.peers if peer else sys.executable
+        python = str(self.peers / peer / "bin/python") if peer else sys.executable
         lines = self.call(python, *profiled, SIDES / script, *arguments, **environment).splitlines()
         at = max(number for number, line in enumerate(lines) if line.startswith('{"'))
         print(script, *lines[at : at + 25], sep="\n  ", file=sys.stderr)
@@ -106,7 +106,7 @@ def lora(bench: Bench) -> Iterator[Row]:
 
     def theirs(job: str, adapter: Path) -> dict:
         compiled = ["compile"] * bench.compile
-        return bench.side("trainer_lora.py", job, SMOL, task, adapter, bench.device, *compiled, peer=True) | {
+        return bench.side("trainer_lora.py", job, SMOL, task, adapter, bench.device, *compiled, peer="peft") | {
             "adapter": adapter
         }
 
@@ -128,7 +128,7 @@ def lora(bench: Bench) -> Iterator[Row]:
 def mnist(bench: Bench) -> Iterator[Row]:
     ours, theirs = bench.alternate(
         lambda: bench.run("whole", "experiment=split_mnist", "method=ewc"),
-        lambda: bench.side("avalanche_mnist.py", bench.data / "mnist", bench.device, peer=True),
+        lambda: bench.side("avalanche_mnist.py", bench.data / "mnist", bench.device, peer="avalanche"),
     )
     same = middle(ours, "average") >= middle(theirs, "average") - 0.01
     yield faster("Split MNIST with EWC, the whole sequence", "Avalanche", 2.5, ours, theirs, "average", same)
@@ -165,19 +165,23 @@ def state(bench: Bench) -> Iterator[Row]:
 
 
 def sweep(bench: Bench) -> Iterator[Row]:
-    def timed(*launcher: str) -> dict:
+    strengths = "strength=1,2,5,10,20,50,100,200"
+    two = "hydra.launcher.devices=2" if bench.device == "cpu" else "hydra.launcher.jobs_per_device=2"
+
+    def timed(basic: bool) -> dict:
         out, began = bench.folder(), time.perf_counter()
-        strengths = "method.strength=1,2,5,10,20,50,100,200"
-        bench.call(sys.executable, "-m", "perdure", "run", "-m", strengths, *launcher, *bench.hardware(), f"out={out}")
+        if basic:
+            settings = (f"+{line}" for line in (strengths, f"out={out}", *bench.hardware()))
+            bench.call(sys.executable, SIDES / "hydra_basic.py", "-m", *settings, f"hydra.sweep.dir={bench.folder()}")
+        else:
+            settings = (f"method.{strengths}", f"out={out}", *bench.hardware())
+            bench.call(sys.executable, "-m", "perdure", "run", "-m", two, *settings)
         seconds = time.perf_counter() - began
         scores = [json.loads(file.read_text())["metrics"]["average"] for file in out.glob("*/result.json")]
-        print("sweep", *launcher, f"{seconds:.1f} s", file=sys.stderr)
+        print("hydra_basic.py" if basic else "perdure run -m", f"{seconds:.1f} s", file=sys.stderr)
         return {"seconds": seconds, "best average": max(scores)}
 
-    two = "hydra.launcher.devices=2" if bench.device == "cpu" else "hydra.launcher.jobs_per_device=2"
-    ours, theirs = bench.alternate(
-        lambda: timed(two), lambda: timed("hydra/launcher=basic", "hydra.sweeper.share=false")
-    )
+    ours, theirs = bench.alternate(lambda: timed(basic=False), lambda: timed(basic=True))
     same = middle(ours, "best average") >= middle(theirs, "best average") - 0.01
     yield faster("A sweep of 8 strengths on digits", "Hydra's basic launcher", 2, ours, theirs, "best average", same)
 
@@ -185,7 +189,7 @@ def sweep(bench: Bench) -> Iterator[Row]:
 def merge(bench: Bench) -> Iterator[Row]:
     ours, theirs = bench.alternate(
         lambda: bench.side("merging.py", "perdure", bench.folder()),
-        lambda: bench.side("merging.py", "peft", bench.folder(), peer=True),
+        lambda: bench.side("merging.py", "peft", bench.folder(), peer="peft"),
     )
     same = middle(ours, "error") <= middle(theirs, "error") + 1e-6
     yield faster("Merging 8 adapters to rank 16, 4096×4096", "PEFT's `svd`", 50, ours, theirs, "error", same)

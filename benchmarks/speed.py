@@ -15,7 +15,7 @@ PEAK_TFLOPS = {"H100 80GB HBM3": 989, "H200": 989, "A100": 312}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=lambda text: Path(text).absolute(), required=True, help="the real data sets")
-parser.add_argument("--peers", required=True, help="the Python of an environment with peers.txt installed")
+parser.add_argument("--peers", type=Path, required=True, help="a folder with an environment for each file in peers/")
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
 parser.add_argument("--compile", action="store_true", help="torch.compile, for perdure and for the Trainer")
 parser.add_argument("--peak-tflops", type=float, help="of the card in bf16, if it is no A100, H100 or H200")

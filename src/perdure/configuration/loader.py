@@ -3,7 +3,6 @@
 import operator
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import Any
 
 import yaml
@@ -22,6 +21,7 @@ from perdure.errors import InputError, suggest
 
 ROOT_CONFIG = "config"
 COMPONENT_GROUPS = ("benchmark", "model", "adapter", "method", "growth", "guard", "optimizer", "schedule", "tracker")
+_SHIPPED_KEYS: dict[str, frozenset[str]] = {}  # by option; each costs a whole composition
 
 
 class UnknownKey(InputError):
@@ -38,7 +38,7 @@ class Loader(ConfigLoaderImpl):
         OmegaConf.register_new_resolver("perdure.times", operator.mul, replace=True)
         OmegaConf.register_new_resolver("perdure.tuned", _tuned, replace=True)
         super().__init__(search_path(config_dir))
-        self.option_keys = cache(self._option_keys)
+        self._known_keys = _SHIPPED_KEYS if config_dir is None else {}
 
     def compose(self, overrides: list[str]) -> DictConfig:
         return self.load_configuration(ROOT_CONFIG, overrides, RunMode.RUN)
@@ -107,9 +107,11 @@ class Loader(ConfigLoaderImpl):
                         options = self.get_group_options(group)
                         raise InputError(f"{group}={value} does not exist. {suggest(str(value), options)}")
 
-    def _option_keys(self, group: str, option: str) -> frozenset[str]:
+    def option_keys(self, group: str, option: str) -> frozenset[str]:
         """The keys that an option's own YAML gives its group."""
-        return frozenset(map(str, self._compose(f"{group}/{option}", [], RunMode.RUN).get(group) or ()))
+        if (name := f"{group}/{option}") not in self._known_keys:
+            self._known_keys[name] = frozenset(map(str, self._compose(name, [], RunMode.RUN).get(group) or ()))
+        return self._known_keys[name]
 
     def _drop_foreign_keys(self, config: DictConfig, given: Mapping[str, Override]) -> None:
         """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""

@@ -47,7 +47,11 @@ def start(overrides: list[str], config_dir: str | None) -> None:
     if recipe.sweeper["_target_"] == _HYDRAS_GRID:
         recipe.sweeper = {"_target_": f"{Grid.__module__}.Grid", "params": recipe.sweeper["params"]}
     sweeper, launcher = _components(recipe)
-    planned = sweeper.to_check(Planner(recipe))
+    planner = Planner(recipe)
+    if not recipe.sweeper.get("cases") and not planner.axes.keys() & {"experiment", "benchmark", "model", "init_from"}:
+        with suppress(InputError):  # all jobs need the same imports, which can go on while they are planned
+            _warm_up(planner.plan([{}], strict=False))
+    planned = sweeper.to_check(planner)
     with closing(launcher):
         findings = _check(planned, planned, sweeper, launcher)
         with claim(out, config.hydra.runtime.choices.get("sweep") or "sweep") as path:
@@ -114,9 +118,13 @@ def _change_launcher(recipe: Recipe, changes: list[str]) -> list[str]:
     return [line for line, o in zip(changes, parsed, strict=True) if not o.key_or_group.startswith(launcher_keys)]
 
 
+def _warm_up(jobs: Sequence[Planned]) -> None:
+    forkserver.warm_up([job.settings[group]["_target_"] for job in jobs for group in ("benchmark", "model")])
+
+
 def _check(jobs: Sequence[Planned], everything: Sequence[Planned], sweeper: Sweeper, launcher: Launcher) -> Any:
     """`everything` sizes the pool, so that a resumed sweep's jobs get the threads that they would have had."""
-    forkserver.warm_up([job.settings[group]["_target_"] for job in jobs for group in ("benchmark", "model")])
+    _warm_up(jobs)
     findings = forkserver.call(worker.check, jobs)
     launcher.prepare(list({job.identity: job for job in everything}.values()), findings.gpus, sweeper.is_open_ended())
     return findings

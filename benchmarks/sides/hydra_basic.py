@@ -1,0 +1,15 @@
+"""A plain Hydra app round one perdure run, as a user would write it: `hydra_basic.py -m +strength=1,10 +out=DIR …`."""
+
+import hydra
+from omegaconf import DictConfig
+
+import perdure
+
+
+@hydra.main(config_path=None, version_base=None)
+def main(config: DictConfig) -> None:
+    trainer = [f"trainer.{key}={value}" for key, value in config.trainer.items()]
+    perdure.run([f"method.strength={config.strength}", f"out={config.out}/{config.strength}", *trainer])
+
+
+main()
