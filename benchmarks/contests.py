@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -126,12 +127,14 @@ def lora(bench: Bench) -> Iterator[Row]:
 
 
 def mnist(bench: Bench) -> Iterator[Row]:
-    ours, theirs = bench.alternate(
-        lambda: bench.run("whole", "experiment=split_mnist", "method=ewc"),
-        lambda: bench.side("avalanche_mnist.py", bench.data / "mnist", bench.device, peer="avalanche"),
+    rivals = {"transforms": "Avalanche, on torchvision's MNIST", "tensors": "Avalanche, on prepared tensors"}
+    theirs = partial(bench.side, "avalanche_mnist.py", bench.data / "mnist", bench.device, peer="avalanche")
+    ours, *found = bench.alternate(
+        partial(bench.run, "whole", "experiment=split_mnist", "method=ewc"), *(partial(theirs, kind) for kind in rivals)
     )
-    same = middle(ours, "average") >= middle(theirs, "average") - 0.01
-    yield faster("Split MNIST with EWC, the whole sequence", "Avalanche", 2.5, ours, theirs, "average", same)
+    for rival, runs in zip(rivals.values(), found, strict=True):
+        same = middle(ours, "average") >= middle(runs, "average") - 0.01
+        yield faster("Split MNIST with EWC, the whole sequence", rival, 2.5, ours, runs, "average", same)
 
 
 _CLINC = ["experiment=clinc", "benchmark.max_test_rows=150", "benchmark.max_validation_rows=15"]

@@ -1,12 +1,15 @@
-"""Task-incremental Split MNIST with Avalanche's EWC, from tensors in memory: `avalanche_mnist.py MNIST_DIR DEVICE`."""
+"""Task-incremental Split MNIST with Avalanche's EWC: `avalanche_mnist.py MNIST_DIR DEVICE transforms|tensors`.
+
+With `transforms` it reads torchvision's MNIST, as Avalanche's own SplitMNIST does. With `tensors`, all is prepared once.
+"""
 
 import gzip
 import json
 import sys
+import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch._dynamo
 from avalanche.benchmarks import nc_benchmark
@@ -15,20 +18,25 @@ from avalanche.models import MultiHeadClassifier, MultiTaskModule
 from avalanche.training import EWC
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
+from torchvision import datasets, transforms
 
-folder, device = Path(sys.argv[1]), sys.argv[2]
+folder, device, source = Path(sys.argv[1]), *sys.argv[2:]
+root = tempfile.TemporaryDirectory()
+Path(root.name, "MNIST/raw").mkdir(parents=True)
+for file in folder.glob("*.gz"):
+    Path(root.name, "MNIST/raw", file.stem).write_bytes(gzip.decompress(file.read_bytes()))
 
 
-def read(split: str, rows: int) -> TensorDataset:
-    pixels, labels = (
-        np.frombuffer(gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes()), np.uint8, offset=offset)
-        for name, offset in (("images-idx3", 16), ("labels-idx1", 8))
-    )
-    x = torch.tensor(np.pad(pixels.reshape(-1, 28, 28)[:rows], [(0, 0), (2, 2), (2, 2)])).flatten(1)
-    data = TensorDataset((x / 255 - 0.1) / 0.2752, torch.tensor(labels[:rows]).long())
-    data.targets = labels[:rows].tolist()
-    return data
+def read(train: bool, rows: int) -> Dataset:
+    steps = [transforms.Pad(2), transforms.ToTensor(), transforms.Normalize(0.1, 0.2752)]
+    data = datasets.MNIST(root.name, train, transforms.Compose(steps))
+    data.data, data.targets = data.data[:rows], data.targets[:rows]
+    if source == "transforms":
+        return data
+    prepared = TensorDataset((nn.functional.pad(data.data, [2] * 4) / 255 - 0.1) / 0.2752, data.targets)
+    prepared.targets = data.targets.tolist()
+    return prepared
 
 
 class Perceptron(MultiTaskModule):
@@ -38,14 +46,14 @@ class Perceptron(MultiTaskModule):
         self.classifier = MultiHeadClassifier(400)
 
     def forward_single_task(self, x: torch.Tensor, task_label: int) -> torch.Tensor:
-        return self.classifier(self.layers(x), task_label)
+        return self.classifier(self.layers(x.flatten(1)), task_label)
 
 
 began = time.perf_counter()
 torch.manual_seed(0)
 # As many training rows as perdure has left when it has set a tenth aside for validation.
 tasks = nc_benchmark(
-    read("train", 54_000), read("t10k", 10_000), 5, True, shuffle=False, class_ids_from_zero_in_each_exp=True
+    read(True, 54_000), read(False, 10_000), 5, True, shuffle=False, class_ids_from_zero_in_each_exp=True
 )
 model = Perceptron()
 strategy = EWC(

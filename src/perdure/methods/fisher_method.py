@@ -68,7 +68,11 @@ class FisherMethod(Method):
         for batch in batches:
             likelihoods = partial(learner.log_likelihoods, batch, self.labels == "sampled")
             measured = statistics.measure(learner.network, likelihoods, self.space)
-            sums = statistics.add(sums, measured if learner.counts(batch) else map_tensors(measured, torch.zeros_like))
+            measured = measured if learner.counts(batch) else map_tensors(measured, torch.zeros_like)
+            if sums.keys() == measured.keys():  # in place, as a pass over a task has hundreds of batches
+                torch._foreach_add_(list(sums.values()), [measured[key] for key in sums])
+            else:
+                sums = map_tensors(statistics.add(sums, measured), torch.clone)
         sums = ranks.total_tensors(sums)
         return sums if sums and torch.stack([value.isfinite().all() for value in sums.values()]).all() else {}
 

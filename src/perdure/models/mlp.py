@@ -34,7 +34,8 @@ class MLPNetwork(Network):
         self.mean, self.std = mean, std
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return self.backbone((inputs["x"] - self.mean) / self.std)
+        x = inputs["x"]
+        return self.backbone(x if (self.mean, self.std) == (0, 1) else (x - self.mean).div_(self.std))
 
     def output_layer(self) -> nn.Module | None:
         return self.backbone.layers[-1] if self.has_output else None

@@ -3,6 +3,7 @@
 As a program, `python -m perdure.sweeps.worker FOLDER`, it stops when its standard input closes.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -85,6 +86,7 @@ def run(path: Path, start_method: str = "fork") -> int:
 
 def run_forked(path: Path, environment: Mapping[str, str]) -> None:
     """A job of the local launcher, in a process from the fork server."""
+    gc.freeze()  # a collection would walk, and so copy, all that the fork server has imported
     os.setsid()  # one group with its ranks, so that the launcher can end them all
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ.update(environment)

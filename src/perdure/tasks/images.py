@@ -25,7 +25,10 @@ class Transform:
     def apply(self, images: np.ndarray) -> np.ndarray:
         """To bytes [images, height, width] or [images, height, width, 3]."""
         if self.pad:
-            images = np.pad(images, [(0, 0), (self.pad,) * 2, (self.pad,) * 2, (0, 0)][: images.ndim])
+            count, height, width, *colours = images.shape
+            padded = np.zeros((count, height + 2 * self.pad, width + 2 * self.pad, *colours), images.dtype)
+            padded[:, self.pad : -self.pad, self.pad : -self.pad] = images  # np.pad takes five times as long
+            images = padded
         if self.degrees:
             turned = (Image.fromarray(image).rotate(self.degrees, Image.Resampling.BILINEAR) for image in images)
             images = np.stack([np.asarray(image) for image in turned])
@@ -102,5 +105,7 @@ class _ImageInputs(Encoded):
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         pictures, transform, chosen = self.rows.pictures, self.rows.transform, self.rows.indices[indices]
         if self.prepare is None:
-            return {"x": torch.from_numpy(transform.apply(pictures.array[chosen])).flatten(1).float().div_(255)}
+            return {
+                "x": torch.from_numpy(np.divide(transform.apply(pictures.array[chosen]), 255, dtype="f4")).flatten(1)
+            }
         return self.prepare([transform.apply(pictures.pixels(row)[None])[0] for row in chosen])

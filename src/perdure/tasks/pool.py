@@ -53,5 +53,7 @@ class Pool:
         return self.views[0].batch("train", indices) if len(self.views) == 1 else self.mixture(indices)
 
     def _by_task(self, indices: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        if len(self.views) == 1 and len(indices):
+            return [(0, indices)]
         owners = np.searchsorted(self.starts, indices, side="right") - 1
         return [(task, indices[owners == task] - self.starts[task]) for task in np.unique(owners)]

@@ -58,7 +58,7 @@ class Encoded(ABC):
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]: ...
 
     def batch(self, indices: np.ndarray) -> "Batch":
-        return Batch(self.inputs(indices), self.targets[indices], len(indices))
+        return Batch(self.inputs(indices), self.targets[torch.from_numpy(indices)], len(indices))
 
     def epoch_size(self) -> int:
         """How many rows make one pass over the data: fewer than all, if they overlap."""
@@ -124,7 +124,7 @@ class NumberRows(Rows, Encoded):
         return self
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
-        return {"x": self.x[indices]}
+        return {"x": self.x.index_select(0, torch.from_numpy(indices))}
 
 
 def fingerprint(labels: Iterable[str], *splits: Rows | None) -> str:
