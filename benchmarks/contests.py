@@ -98,26 +98,30 @@ def lora(bench: Bench) -> Iterator[Row]:
         lines = (json.dumps({"text": " ".join(row["text"].split()[:200]), "label": row["label"]}) for row in rows)
         (task / f"{split}.jsonl").write_text("\n".join(lines))
 
+    seeds = {side: count() for side in ("ours", "train", "grouped")}  # a few steps are noisy, so each round has its own
+    script = partial(bench.side, "trainer_lora.py", peer="peft")
+
     def ours() -> dict:
         settings = ["benchmark=files", f"benchmark.path={task.parent}", "benchmark.prompt={text}\\nAnswer:"]
         settings += [f"model.name={SMOL}", "model.max_length=1024", "method=finetune", "schedule=linear"]
         settings += ["train.epochs=1", "train.batch_size=8", "optimizer.lr=3e-3", "benchmark.max_test_rows=1"]
-        found = bench.run("train", *settings, "evaluation.future_tasks=false", mixed=True)
+        found = bench.run(
+            "train", *settings, "evaluation.future_tasks=false", f"seed={next(seeds['ours'])}", mixed=True
+        )
         return found | {"adapter": found["out"] / "adapters/01-amazon"}
 
-    def theirs(job: str, adapter: Path) -> dict:
-        compiled = ["compile"] * bench.compile
-        return bench.side("trainer_lora.py", job, SMOL, task, adapter, bench.device, *compiled, peer="peft") | {
-            "adapter": adapter
-        }
+    def theirs(job: str) -> dict:
+        adapter, compiled = bench.folder(), ["compile"] * bench.compile
+        return script(job, SMOL, task, bench.device, adapter, next(seeds[job]), *compiled) | {"adapter": adapter}
 
-    found = bench.alternate(ours, lambda: theirs("train", bench.folder()), lambda: theirs("grouped", bench.folder()))
-    for runs in found:  # a side's seed is the same in every round
-        loss = theirs("judge", runs[0]["adapter"])["loss"]
-        runs[:] = [run | {"held-out loss": loss} for run in runs]
+    found = bench.alternate(ours, partial(theirs, "train"), partial(theirs, "grouped"))
+    every = [run for runs in found for run in runs]
+    losses = script("judge", SMOL, task, bench.device, *(run["adapter"] for run in every))["losses"]
+    for run, loss in zip(every, losses, strict=True):
+        run["held-out loss"] = loss
     speed = found[1][0]["tokens"] / middle(found[0])
     for runs, rival, target in zip(found[1:], ("its defaults", "length grouping"), (1.7, 1.4), strict=True):
-        same = middle(found[0], "held-out loss") <= 1.15 * middle(runs, "held-out loss")
+        same = middle(found[0], "held-out loss") <= 1.1 * middle(runs, "held-out loss")
         more = f"; {speed:,.0f} tokens/s; {middle(found[0], 'memory') / 1e9:.1f} GB against "
         more += f"{middle(runs, 'memory') / 1e9:.1f} GB"
         if bench.peak_tflops:  # 2 operations a weight forward, and 2 backward where the weight is frozen

@@ -1,6 +1,7 @@
 """transformers' Trainer with PEFT, and the judge of every side's adapter.
 
-trainer_lora.py train|grouped|judge MODEL TASK_FOLDER ADAPTER DEVICE [compile]
+trainer_lora.py train|grouped MODEL TASK_FOLDER DEVICE ADAPTER SEED [compile]
+trainer_lora.py judge MODEL TASK_FOLDER DEVICE ADAPTER…
 """
 
 import json
@@ -13,7 +14,7 @@ import peft
 import torch
 import transformers as hf
 
-job, name, task, adapter, device, *compiled = sys.argv[1:]
+job, name, task, device, *rest = sys.argv[1:]
 tokenizer = hf.AutoTokenizer.from_pretrained(name)
 tokenizer.pad_token = tokenizer.eos_token
 base = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -35,16 +36,23 @@ def mean_loss(model: torch.nn.Module) -> float:
 
 
 if job == "judge":
-    print(json.dumps({"loss": mean_loss(peft.PeftModel.from_pretrained(base, adapter).to(device).eval())}))
+    losses = []
+    for adapter in rest:
+        judged = peft.PeftModel.from_pretrained(base, adapter).to(device).eval()
+        losses.append(mean_loss(judged))
+        base = judged.unload()
+    print(json.dumps({"losses": losses}))
     sys.exit()
 
-hf.set_seed(0)
+adapter, seed, *compiled = rest
+hf.set_seed(int(seed))
 lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "k_proj", "v_proj"], task_type="CAUSAL_LM")
 model, rows = peft.get_peft_model(base, lora), examples("train")
 arguments = hf.TrainingArguments(
     adapter,
     per_device_train_batch_size=8,
     num_train_epochs=1,
+    seed=int(seed),
     learning_rate=3e-3,
     use_cpu=device == "cpu",
     bf16=device == "cuda",
