@@ -7,7 +7,7 @@ DATA ?= $(PERDURE_DATA)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test lint format constraints results benchmark
+.PHONY: demo install test lint format constraints results benchmark docs
 
 demo: install
 	$(BIN)/perdure run -m sweep=demo
@@ -26,6 +26,9 @@ lint: $(VENV)/.installed-dev
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: install
+	$(BIN)/python docs/reference.py
 
 # RUNS holds a folder for each of the sweeps that results/ names.
 results: $(VENV)/.installed-dev

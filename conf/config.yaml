@@ -14,22 +14,22 @@ defaults:
   - preset: null
   - sweep: null
 
-seed: 0
+seed: 0          # of the first weights, the batches, dropout and sampled labels
 out: null        # the output folder; unset, a new one under results/runs/
 data_dir: null   # local copies of benchmark data; unset, data comes from the hub
 init_from: null  # a finished run to continue with further tasks
 
 train:
-  epochs: 3
+  epochs: 3              # over each task
   steps_per_task: null   # when set, it replaces epochs
-  batch_size: 16         # over all devices together
+  batch_size: 16         # rows in a batch, over all devices together
   accumulate: 1          # batches in one step
-  eval_batch_size: 64
+  eval_batch_size: 64    # rows scored at once
   validate_every: null   # steps; unset, once an epoch
   restore_best: false    # end each task on its best weights, not its last
   keep_optimizer: false  # carry the optimiser's moments from task to task
   open_ended: false      # train one task until growth is used up, max_seconds have passed or a signal comes
-  max_seconds: null
+  max_seconds: null      # of training, in an open-ended run
   cache_prefix: true     # keep what the frozen start of a backbone makes of each row, in up to 1 GB
 
 replay:
@@ -42,23 +42,23 @@ evaluation:
   future_tasks: true   # score tasks before they are learned, for forward transfer
 
 trainer:
-  accelerator: auto   # auto, cpu or gpu
-  devices: 1          # on each node
-  num_nodes: 1
-  precision: 32-true  # or bf16-mixed, or bf16-true, which also stores the frozen base in bf16
-  deterministic: true # on a GPU, use only kernels that repeat to the bit
-  compile: false      # torch.compile the training pass
+  accelerator: auto    # auto, cpu or gpu
+  devices: 1           # for one run, on each node
+  num_nodes: 1         # machines
+  precision: 32-true   # or bf16-mixed, or bf16-true, which also stores the frozen base in bf16
+  deterministic: true  # on a GPU, use only kernels that repeat to the bit
+  compile: false       # torch.compile the training pass
 
 checkpoint:
-  every_n_steps: null  # when set, it replaces every_seconds
-  every_seconds: 300.0
+  every_n_steps: null   # steps between checkpoints; when set, it replaces every_seconds
+  every_seconds: 300.0  # between checkpoints; one is also written after each task
 
-online:                   # for `perdure adapt`
-  threshold: 0.3          # an example of lower quality is skipped
-  queue: 64               # examples that `submit` holds; with 0 it learns at once
-  consolidate_every: 1000 # examples; null, only on start_task()
-  schedule_steps: 1000    # the length that the schedule runs over, before it starts again
-  seed: ${seed}           # for dropout and sampled labels
+online:                    # for `perdure adapt`
+  threshold: 0.3           # an example of lower quality is skipped
+  queue: 64                # examples that `submit` holds; with 0 it learns at once
+  consolidate_every: 1000  # examples; null, only on start_task()
+  schedule_steps: 1000     # the length that the schedule runs over, before it starts again
+  seed: ${seed}            # for dropout and sampled labels
 
 # What the methods look their own settings up in. An experiment overlays this table and never sets
 # method.strength, which would mistune whichever other method the command line chose. In place of a number,

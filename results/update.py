@@ -1,8 +1,9 @@
 """Rewrite the tables and figures in this folder from run records: `make results RUNS=DIR`.
 
-A table stands between `<!-- KIND FOLDER [ARGUMENT…] -->` and `<!-- end -->`. One whose folder is not in DIR stays.
+A table stands between `<!-- KIND PLACE [ARGUMENT…] -->` and `<!-- end -->`. One whose runs are not in DIR stays.
 """
 
+import json
 import re
 import shutil
 import sys
@@ -10,11 +11,12 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from perdure.results import tables
+from perdure.results import tables, text
 from perdure.results.comparison import Comparison, compare_folders
 from perdure.results.events import EventReader
 from perdure.results.report import figures, of_sweep
 from perdure.results.report.page import Page
+from perdure.results.statistics import Estimate
 
 HERE, RUNS = Path(__file__).parent, Path(sys.argv[1])
 SCENARIOS = ("task", "domain", "class")
@@ -134,14 +136,43 @@ def exported(made: figures.Figure, file: str) -> str:
     return f"![{made.title}]({file})"
 
 
+def with_seeds(values: list[float]) -> list[str]:
+    summary = Estimate.of(values)
+    return [f"{text.number(summary.mean)} ± {summary.high - summary.mean:.3f}", " ".join(map(text.number, values))]
+
+
+def merges(file: Path) -> str:
+    def tried(row: dict) -> str:
+        best = max((score for _, score in row.get("trials", ())), default=None)
+        values = [(options.get("weights", [options.get("density")])[0], s) for options, s in row.get("trials", ())]
+        return ", ".join(f"{'**' * (s == best)}{value:g}: {s:.3f}{'**' * (s == best)}" for value, s in values)
+
+    rows = [
+        [row["name"], *with_seeds(row["test"]), f"{row['error']:.2f}" if row.get("error") else "", tried(row)]
+        for row in json.loads(file.read_text())
+    ]
+    return grid(["", "Average", "Seeds", "Truncation error", "Weight (or for `ties` density): validation"], rows)
+
+
+def streams(folder: Path) -> str:
+    seeds = [json.loads((folder / f"{seed}.json").read_text()) for seed in range(3)]
+    rows = [
+        [name, *(cell for key in ("new", "forgetting") for cell in with_seeds([seed[name][key] for seed in seeds]))]
+        for name in seeds[0]
+    ]
+    return grid(["", "New domain", "Seeds", "Forgetting", "Seeds"], rows)
+
+
 def rewritten(block: re.Match) -> str:
     kind, folder, *arguments = block[1].split()
     if not (RUNS / folder).exists():
         return block[0]
-    comparison = compare_folders([RUNS / folder], baseline=arguments[1:] if kind == "compare" else ())
-    return f"<!-- {block[1]} -->\n{KINDS[kind](comparison, *arguments)}\n<!-- end -->"
+    source = RUNS / folder
+    if kind not in ("merges", "streams"):
+        source = compare_folders([source], baseline=arguments[1:] if kind == "compare" else ())
+    return f"<!-- {block[1]} -->\n{KINDS[kind](source, *arguments)}\n<!-- end -->"
 
 
-KINDS = {kind.__name__: kind for kind in (compare, published, trials, growths, curves, figure)}
+KINDS = {kind.__name__: kind for kind in (compare, published, trials, growths, curves, figure, merges, streams)}
 for document in HERE.glob("*.md"):
     document.write_text(re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", rewritten, document.read_text(), flags=re.S))

@@ -3,8 +3,10 @@
 import gc
 import weakref
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -22,8 +24,9 @@ from perdure.tasks.generative import Generation
 from perdure.tasks.sequence import Task, TaskView
 from perdure.tasks.texts import TextRows
 from perdure.training.hardware import Hardware
+from perdure.training.optimizers import AdamW
 from perdure.training.scoring import Scorer
-from support import assert_close, assert_same_run, checkpoint, interrupt
+from support import assert_close, assert_same_run, checkpoint, events, interrupt
 
 
 @pytest.mark.parametrize("space", statistics.SPACES)
@@ -190,3 +193,46 @@ def test_a_compiled_run_equals_the_plain_one_fisher_included(on_text, tiny, monk
     assert graphs
     for key in ("weights", "method"):
         assert_close(checkpoint(compiled)[key], checkpoint(plain)[key], 1e-4)
+
+
+def test_the_fused_optimiser_equals_the_plain_one():
+    ours, theirs = (nn.Parameter(torch.linspace(-1, 1, 50)) for _ in range(2))
+    optimizers = AdamW(0.01, 0.1).build([ours]), torch.optim.AdamW([theirs], 0.01, weight_decay=0.1, foreach=False)
+    for _ in range(20):
+        for weight, optimizer in zip((ours, theirs), optimizers, strict=True):
+            weight.grad = weight.detach().sin()
+            optimizer.step()
+    assert_close(ours, theirs, 1e-6)
+
+
+@pytest.mark.parametrize("model", ["bert", "llama", "t5"])
+def test_scores_in_batches_equal_those_of_one_row_at_a_time(model, on_text, tiny):
+    overrides = [*on_text, f"model.name={tiny(model)}", "benchmark.n_tasks=1", "train.epochs=8", "optimizer.lr=2e-2"]
+    run = perdure.run([*overrides, "benchmark.max_test_rows=9", "method=finetune"])
+    texts = ["purr", "the very wet bark of today", "a wing nest", "some fetch"]
+    trained = perdure.load(run["folder"])
+    assert trained.predict(texts) == [trained.predict([text])[0] for text in texts]
+    single = perdure.run([*overrides, "benchmark.max_test_rows=9", "method=finetune", "train.eval_batch_size=1"])
+    assert single["matrix"] == run["matrix"] != [[0.0]]
+
+
+def test_on_the_same_batches_training_equals_that_of_transformers_trainer_with_peft(tiny):
+    tokenizer, rows = hf.AutoTokenizer.from_pretrained(tiny("llama")), []
+    Path("data").mkdir()
+    for split in ("train", "validation", "test"):
+        pairs = zip(*PAIRS.values(), strict=True)
+        Path(f"data/{split}.csv").write_text("\n".join(["prompt,response", *map(",".join, pairs)]))
+    for prompt, response in zip(*PAIRS.values(), strict=True):
+        asked, answer = tokenizer(f"{prompt}\nAnswer:")["input_ids"], [*tokenizer(response)["input_ids"], 1]
+        rows.append({"input_ids": asked + answer, "labels": [-100] * len(asked) + answer})
+    base = hf.AutoModelForCausalLM.from_pretrained(tiny("llama"))
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"))
+    model.save_pretrained("start")
+    quiet = {"use_cpu": True, "save_strategy": "no", "report_to": [], "disable_tqdm": True, "logging_steps": 1}
+    arguments = hf.TrainingArguments("theirs", num_train_epochs=6, learning_rate=0.01, **quiet)
+    trainer = hf.Trainer(model, arguments, hf.DataCollatorForSeq2Seq(tokenizer), rows)
+    trainer.train()
+    settings = ["benchmark=files", "benchmark.path=data", f"model.name={tiny('llama')}", "adapter.init=start"]
+    run = perdure.run([*settings, "schedule=linear", "train.epochs=6", "optimizer.lr=0.01", "trainer.accelerator=cpu"])
+    theirs = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert [step["loss"] for step in events(run["folder"], "step")] == pytest.approx(theirs, abs=1e-3)

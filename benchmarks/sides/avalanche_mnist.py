@@ -1,6 +1,6 @@
 """Task-incremental Split MNIST with Avalanche's EWC: `avalanche_mnist.py MNIST_DIR DEVICE transforms|tensors`.
 
-With `transforms` it reads torchvision's MNIST, as Avalanche's own SplitMNIST does. With `tensors`, all is prepared once.
+With `transforms` it reads torchvision's MNIST, as Avalanche's own SplitMNIST does. `tensors` prepares all rows once.
 """
 
 import gzip

@@ -1,12 +1,12 @@
-scenario: task            # task: the task is known; domain: one shared head; class: choose among all classes so far
-train_logits: seen        # the classes in a class-incremental softmax: seen or current
-repeated_labels: null     # with scenario=class, a label name that several tasks use is shared, or kept apart
-n_tasks: null             # how many tasks to take, or to build from one data set
-order: null               # a list of task names, or shuffled
-max_train_rows: null      # per task
-max_test_rows: null       # per task
-max_validation_rows: null # per task; unset, max_test_rows
-validation_fraction: 0.1  # of the training rows, where a task has no validation rows
-seed: ${seed}             # for sampling, splits and shuffling
-prompt: null              # a template for a model that answers in words, such as "{text}\nTopic:"
-metric: null              # for responses: exact_match or rouge_l
+scenario: task             # task: the task is known; domain: one shared head; class: choose among all classes so far
+train_logits: seen         # the classes in a class-incremental softmax: seen or current
+repeated_labels: null      # with scenario=class, a label name that several tasks use is shared, or kept apart
+n_tasks: null              # how many tasks to take, or to build from one data set
+order: null                # a list of task names, or shuffled
+max_train_rows: null       # per task
+max_test_rows: null        # per task
+max_validation_rows: null  # per task; unset, max_test_rows
+validation_fraction: 0.1   # of the training rows, where a task has no validation rows
+seed: ${seed}              # for sampling, splits and shuffling; it follows seed
+prompt: null               # a template for a model that answers in words, such as "{text}\nTopic:"
+metric: null               # for responses: exact_match or rouge_l

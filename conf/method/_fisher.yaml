@@ -1,3 +1,3 @@
 space: ${tuned.space}  # kronecker, product or factors
-labels: sampled        # from the model; or observed, for the empirical Fisher
-directions: 16         # kept of each Kronecker factor, beside its diagonal
+labels: sampled        # for the Fisher: sampled from the model, or observed
+directions: 16         # eigenvectors kept of each Kronecker factor, beside its diagonal

@@ -1,6 +1,6 @@
 # An adapter for each task, all merged into one.
 _target_: perdure.methods.merge.Merge
-rule: average  # weighted, task_arithmetic, slerp, ties, dare, magmax or fisher
+rule: average  # average, weighted, task_arithmetic, slerp, ties, dare, magmax or fisher
 weights: null  # of the tasks' updates: one number for all, or a list; unset, 1
 density: null  # the share of entries that ties and dare keep; unset, 0.5
 t: null        # how far slerp goes from the merge so far towards task k; unset, 1/k

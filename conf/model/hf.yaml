@@ -1,10 +1,10 @@
 # A Hugging Face encoder, causal model, encoder-decoder, vision transformer or Mamba, by hub id or folder.
 _target_: perdure.models.hf.HuggingFace
-name: sentence-transformers/all-MiniLM-L6-v2
-head: auto           # linear, or lm to write the label; auto: lm if the model can write and pooling is mean
-pooling: mean        # for linear heads: over the real tokens; or native, as transformers' own classifier pools
-max_length: 256      # tokens in a text or a prompt; the model's own limit applies too
-chat_template: null  # unset, the tokenizer's is used if it has one
-image_size: null     # pixels a side; unset, the model's own
-gradient_checkpointing: false
-trust_remote_code: false
+name: sentence-transformers/all-MiniLM-L6-v2  # a hub id or a folder
+head: auto                     # linear, or lm to write the label; auto: lm if the model can write and pooling is mean
+pooling: mean                  # for linear heads: over the real tokens; or native, as transformers' own classifier pools
+max_length: 256                # tokens in a text or a prompt; the model's own limit applies too
+chat_template: null            # unset, the tokenizer's is used if it has one
+image_size: null               # pixels a side; unset, the model's own
+gradient_checkpointing: false  # recompute each block in the backward pass, to save memory
+trust_remote_code: false       # run a model's own code

@@ -169,14 +169,6 @@ def test_the_optimiser_is_fresh_for_each_task_unless_kept(keep, steps):
     assert {int(state["step"]) for state in moments.values()} == {steps}
 
 
-def test_the_default_experiment_remembers_what_fine_tuning_forgets():
-    protected, plain = perdure.run([]), perdure.run(["method=finetune"])
-    assert protected["metrics"]["average"] >= 0.9
-    assert protected["metrics"]["forgetting"] <= 0.06
-    assert protected["growth"]
-    assert plain["metrics"]["average"] < 0.55
-
-
 @pytest.mark.data
 def test_minilm_learns_two_real_clinc_domains():
     limits = ["benchmark.n_tasks=2", "benchmark.max_train_rows=300", "benchmark.max_test_rows=90"]

@@ -270,3 +270,15 @@ def test_responses_plain_text_images_and_numbers_are_learned_too(tiny, on_corpus
         learner = OnlineLearner(folder, ["schedule.warmup=0", "method.strength=0", "train.batch_size=2"])
         first = fed(learner, [row | {"quality": 1}] * 2).statistics()["mean_loss"]
         assert fed(learner, [row | {"quality": 1}] * 10).statistics()["mean_loss"] < first
+
+
+@pytest.mark.parametrize("logits", ["seen", "current"])
+def test_new_classes_that_come_in_any_order_keep_their_heads_when_saved(logits, rows):
+    classes = ["benchmark.scenario=class", "benchmark.n_tasks=1", f"benchmark.train_logits={logits}"]
+    learner = OnlineLearner(perdure.run([*QUICK, *classes])["folder"], ["schedule.warmup=0", "method.every=1"])
+    order = [("a", 3), ("b", "x"), ("b", "y"), ("a", "z"), ("a", "x"), ("a", "w")]  # so b has a head before a
+    stream = [row | {"task": task, "label": label} for row, (task, label) in zip(rows(6), order, strict=True)]
+    fed(learner, stream).save("out")
+    again, probe = OnlineLearner("out"), [row["x"] for row in stream]
+    assert fed(again, stream).predictions(probe, "a") == fed(learner, stream).predictions(probe, "a")
+    assert perdure.load("out").labels("a")[10:] == ["z", "w", "x", "y"]

@@ -66,8 +66,8 @@ def test_the_heads_of_each_scenario():
     assert seen(by_task.scoring_view(1, begun=1)) is seen(by_class.scoring_view(1, begun=1)) is None
     assert seen(by_task.scoring_view(1, begun=2)) == (("two",), [0, 1])
     assert seen(by_class.scoring_view(0, begun=2)) == (("one", "two"), [0, 1])
-    assert seen(by_class.scoring_view(1, begun=2)) == seen(by_class.training_view(1)) == (("one", "two"), [2, 3])
-    assert seen(TaskSequence(tasks, labels, "class", "current").training_view(1)) == (("two",), [0, 1])
+    assert seen(by_class.scoring_view(1, begun=2)) == seen(by_class.training_view(1, 2)) == (("one", "two"), [2, 3])
+    assert seen(TaskSequence(tasks, labels, "class", "current").training_view(1, 2)) == (("two",), [0, 1])
     by_domain = TaskSequence(tasks, {"shared": list("abcd")}, "domain", "seen")
     assert seen(by_domain.scoring_view(1, begun=0)) == (("shared",), [2, 3])
 

@@ -34,8 +34,12 @@ def save(path: Path, parts: Parts, begun: int, method: Method, more: Mapping[str
     tensors[HEADS_FILE] = network.heads.state_dict()
     files |= {name: flat_bytes(content) for name, content in tensors.items() if content}
     heads = [
-        {"name": name, "tensors": None if network.has_output else str(index), "labels": sequence.head_labels[name]}
-        for index, name in enumerate(sequence.heads(begun))
+        {
+            "name": name,
+            "tensors": None if network.has_output else str(network.head_names.index(name)),
+            "labels": sequence.head_labels[name],
+        }
+        for name in sequence.heads(begun)
     ]
     about = {
         "format": ADAPTER_FORMAT,
@@ -94,7 +98,8 @@ class About:
 
     def load_heads(self, network: Network) -> None:
         stored = read_tensors(self.folder / HEADS_FILE) if any(h["tensors"] for h in self.content["heads"]) else {}
-        for head in self.content["heads"]:
+        # In the order of their numbers, by which the Fisher and the moments know them.
+        for head in sorted(self.content["heads"], key=lambda head: int(head["tensors"] or 0)):
             if head["tensors"] is not None:
                 network.add_head(head["name"], len(head["labels"]))
                 prefix = f"{head['tensors']}."

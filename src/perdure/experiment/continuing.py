@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from perdure.errors import InputError
-from perdure.experiment.loop import CHECKPOINT_FORMAT
+from perdure.experiment.run_state import CHECKPOINT_FORMAT
 from perdure.methods.base import Method
 from perdure.results.files import cannot_write, check_format
 from perdure.results.folder import RunFolder

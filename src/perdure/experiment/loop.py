@@ -4,8 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -15,60 +14,34 @@ from perdure.experiment import scores
 from perdure.experiment.advice import PenaltyWatch
 from perdure.experiment.config import RunConfig
 from perdure.experiment.parts import Parts
-from perdure.experiment.recorder import Recorder
+from perdure.experiment.run_state import RunState
 from perdure.experiment.sharing import Sharing
 from perdure.experiment.telemetry import Telemetry
-from perdure.growth import structure
-from perdure.lora import lora_layers
 from perdure.processes import StopRequest
 from perdure.results.folder import RunFolder, resume_command
 from perdure.results.metrics import Score
 from perdure.results.record import Record
 from perdure.seeding import reseed
-from perdure.tasks.sequence import Stage, TaskView
+from perdure.tasks.sequence import TaskView
 from perdure.training import ranks, state
 from perdure.training.checkpoints import Checkpoints
 from perdure.training.frozen_prefix import remember_prefix
 from perdure.training.guard import TooManySkips
-from perdure.training.module import Cursor, TaskModule
+from perdure.training.module import Cursor
 from perdure.training.protocol import InOrder
-from perdure.training.tensor_tree import size_in_bytes, snapshot
-from perdure.training.validation import KeepBest, Validator
-
-CHECKPOINT_FORMAT = 1
-
-Phase = Literal["waiting", "training", "scoring"]
+from perdure.training.tensor_tree import size_in_bytes
+from perdure.training.validation import Validator
 
 
-class TaskLoop:
-    """Between any two steps or phases, `state_dict` holds all that the rest of the run depends on."""
-
+class TaskLoop(RunState):
     def __init__(self, config: RunConfig, parts: Parts, record: Record, device: torch.device, started: float) -> None:
-        self.config, self.parts, self.device = config, parts, device
-        self.network, self.sequence = parts.network, parts.sequence
-        self.module = TaskModule(
-            self.network,
-            config.train,
-            config.schedule,
-            config.optimizer.lr,
-            config.trainer,
-            config.seed,
-        ).to(device)
+        super().__init__(config, parts, record, device, started)
+        self._stop = StopRequest()
+        self._saved_best: dict[str, Any] | None = None
         # A method from outside might unfreeze or rewrite any weight.
         ours = type(config.method).__module__.startswith("perdure.")
         if config.train.cache_prefix and ours and not config.growth.reshapes:
             remember_prefix(self.sequence, self.module.scorer, config.method.without_dropout)
-        self.rehearsal = config.method.rehearsal(config.replay)
-        self.recorder = Recorder(config, parts, self.module, record, started)
-        self.best = KeepBest(self._state_without_best)
-        self.index = 0  # of the task that is next, or of the first new one in the stage under way
-        self.phase: Phase = "waiting"
-        self._stop = StopRequest()
-        self._event_bytes = 0
-        self._first_ranks = [layer.rank for layer in lora_layers(self.network).values()]
-        self._saved_best: dict[str, Any] | None = None
-        self._add_heads(begun=0)
-        self._new_optimizer({})
 
     def run(self, folder: RunFolder, sharing: Sharing) -> dict[str, Any]:
         self._folder, self._checkpoints, self._sharing = folder, Checkpoints(folder.checkpoints), sharing
@@ -118,14 +91,6 @@ class TaskLoop:
         config.guard.start_task(max(chance))
         config.growth.start_task(len(stage.views))
         self.phase = "training"
-
-    def _set_stage(self, cursor: Cursor) -> Stage:
-        method = self.config.method
-        stage = self.sequence.stage(method.stage(self.index, len(self.sequence.tasks)))
-        self._add_heads(begun=stage.tasks.stop)
-        self.module.set_stage(stage, cursor, all_heads=method.trains_all_heads or self.rehearsal.settings.size > 0)
-        self.rehearsal.set_stage(self.module)
-        return stage
 
     def _train_task(self) -> None:
         config, module = self.config, self.module
@@ -209,13 +174,6 @@ class TaskLoop:
         )
         self.best.retake()
 
-    def _roll_back(self) -> int:
-        """Restore the best weights with their moments and method state. Returns how many steps that undid."""
-        if self.best.state is None:
-            return 0
-        self._load_learning(self.best.state)
-        return self.module.cursor.step - self.best.state["cursor"]["step"]
-
     def _consolidate(self) -> None:
         if self.config.train.restore_best:
             self._roll_back()
@@ -276,66 +234,3 @@ class TaskLoop:
         self.recorder.count_memory()
         ranks.on_first(write)
         self._saved_at, self._saved_best = time.monotonic(), self.best.state
-
-    def _add_heads(self, begun: int) -> None:
-        for name in self.sequence.heads(begun):
-            reseed(self.config.seed, "head", name)
-            self.network.add_head(name, len(self.sequence.head_labels[name]))
-        self.recorder.count_parameters()
-
-    def _new_optimizer(self, moments: state.Moments) -> None:
-        self.module.optimizer = self.config.optimizer.build([p for p in self.network.parameters() if p.requires_grad])
-        state.load_moments(self.network, self.module.optimizer, moments)
-
-    def _state_without_best(self) -> dict[str, Any]:
-        self.recorder.tick()
-        config = self.config
-        return {
-            "format": CHECKPOINT_FORMAT,
-            "task": self.index,
-            "phase": self.phase,
-            "cursor": asdict(self.module.cursor),
-            "structure": list(self.network.history),
-            "first_ranks": self._first_ranks,
-            "heads": self.sequence.head_labels,
-            "objectives": {task.name: asdict(task.objective) for task in self.sequence.tasks},
-            "weights": self.module.trained_weights(),
-            "moments": state.moments(self.network, self.module.optimizer),
-            "method": config.method.state_dict(),
-            "adapter_per_task": config.method.adapter_per_task,
-            "replay": self.rehearsal.state_dict(),
-            "guard": config.guard.state_dict(),
-            "growth": config.growth.state_dict(),
-            "record": self.recorder.record.state_dict(),
-            "event_bytes": self.recorder.events.size(),
-        }
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state_without_best() | {"best": self.best.state_dict() if self.phase == "training" else None}
-
-    def load_state_dict(self, stored: dict[str, Any]) -> None:
-        self.index, self.phase, self._event_bytes = stored["task"], stored["phase"], stored["event_bytes"]
-        self.recorder.record = Record.from_state_dict(stored["record"])
-        structure.rebuild(self.network, stored["structure"])
-        # Growth and merging change ranks. Another rank to start from is a mismatch, which loading will name.
-        state.fit_adapters(self.network, stored["weights"], grown=stored["first_ranks"] == self._first_ranks)
-        self._add_heads(begun=self.index)
-        self.rehearsal.load_state_dict(stored["replay"])  # before the stage, whose priorities come from its seed
-        if self.phase != "waiting":
-            self._set_stage(Cursor(**stored["cursor"]))
-        self._load_learning(stored)
-        for key, callback in (
-            ("guard", self.config.guard),
-            ("growth", self.config.growth),
-            ("best", self.best),
-        ):
-            if stored[key]:
-                callback.load_state_dict(stored[key])
-
-    def _load_learning(self, stored: dict[str, Any]) -> None:
-        state.load_weights(self.module.trained_weights(), stored["weights"])
-        self._new_optimizer(stored["moments"])
-        if stored["method"]:
-            self.config.method.load_state_dict(snapshot(stored["method"]))
-            self.config.method.move_to(self.device)
-        self.rehearsal.load_state_dict(stored["replay"])

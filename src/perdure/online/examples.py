@@ -14,6 +14,7 @@ from perdure.errors import InputError, suggest
 from perdure.experiment import parts
 from perdure.experiment.config import RunConfig
 from perdure.models.network import DataShape, Network
+from perdure.tasks.data import TaskData
 from perdure.tasks.generative import Generation, LanguageModelling
 from perdure.tasks.images import Transform
 from perdure.tasks.new_rows import Checked, by_role, new_rows
@@ -66,22 +67,17 @@ class StreamTasks:
 
     def read(self, row: Mapping[str, Any], quality: float) -> Example:
         """Raises InputError, and then has changed nothing."""
-        known = {task.name: task for task in self.sequence.tasks}
-        named = _column(row, "task")
-        name = self.current if named in (None, "") else task_name(named)
-        task, data = known.get(name), None
-        if task is None:
-            data = parts.look_up(self._config, name)
-            task = self._like_the_others(name, row, data)
+        known, named = {task.name: task for task in self.sequence.tasks}, _column(row, "task") not in (None, "")
+        name = task_name(_column(row, "task")) if named else self.current
+        data = None if name in known else parts.look_up(self._config, name)
+        task = known.get(name) or self._like_the_others(name, row, data)
         is_open = name in self.open or (name not in known and data is None)
         answer = self._answer(task, row)
         if self._is_labelled(task) and answer not in task.labels:
-            if f"{task.name}/{answer}" in task.labels or (
-                is_open and self._config.benchmark.repeated_labels == "apart"
-            ):
-                answer = f"{task.name}/{answer}" if self.sequence.scenario == "class" else answer
+            if (self.sequence.scenario, self._config.benchmark.repeated_labels) == ("class", "apart"):
+                answer = f"{name}/{answer}"
             if answer not in task.labels:
-                task = self._with_label(task, answer) if is_open else self._owner(task, answer, named in (None, ""))
+                task = self._with_label(task, answer) if is_open else self._owner(task, answer, not named)
         task, batch = self._encoded(task, by_role(row, task, "The example"), answer, task.name not in known or is_open)
         if task.name not in known:
             where = "its labels as they come" if data is None else "the benchmark's labels"
@@ -92,20 +88,12 @@ class StreamTasks:
             self._put(task)
         return Example(task.name, batch, quality)
 
-    def view(self, name: str) -> TaskView:
-        """As the task is trained: with `train_logits=current` on its own classes, and otherwise as it is scored."""
-        sequence = self.sequence
-        index = [task.name for task in sequence.tasks].index(name)
-        own_only = sequence.scenario == "class" and sequence.train_logits == "current"
-        view = sequence.training_view(index) if own_only else sequence.scoring_view(index, len(sequence.tasks))
-        assert view is not None
-        return view
-
     def pieces(self, examples: Sequence[Example]) -> list[tuple[TaskView, Batch, Tensor]]:
         """For each task among them its view, its batch, and the quality of each of that batch's rows."""
-        found = []
+        found, names = [], [task.name for task in self.sequence.tasks]
         for name in dict.fromkeys(example.task for example in examples):
-            own, view = [example for example in examples if example.task == name], self.view(name)
+            own = [example for example in examples if example.task == name]
+            view = self.sequence.training_view(names.index(name), len(names))
             inputs = {
                 key: _stacked([e.batch.inputs[key] for e in own], self._network.pad_id if key in _TOKENS else 0)
                 for key in own[0].batch.inputs
@@ -136,7 +124,7 @@ class StreamTasks:
             raise InputError(f"'{column}' must be a list of {len(task.labels)} numbers.")
         return values
 
-    def _like_the_others(self, name: str, row: Mapping[str, Any], data: Any) -> Task:
+    def _like_the_others(self, name: str, row: Mapping[str, Any], data: TaskData | None) -> Task:
         """A new task, posed like the latest one that has this row's columns."""
         fitting = (task for task in reversed(self.sequence.tasks) if not Header(row).missing(task.columns))
         model = next(fitting, self.sequence.tasks[-1])

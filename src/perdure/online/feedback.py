@@ -102,7 +102,7 @@ def _arriving(feedback: Path | None, stop: StopRequest) -> Iterator[tuple[int, s
 
     def read() -> None:
         try:
-            with open_bytes(feedback or Path("/dev/stdin")) as file:
+            with open_bytes(feedback) if feedback else open(0, "rb", closefd=False) as file:
                 text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
                 while line := text.readline(MAX_ROW_CHARACTERS + 2):
                     lines.put(line)
@@ -110,7 +110,7 @@ def _arriving(feedback: Path | None, stop: StopRequest) -> Iterator[tuple[int, s
                         line = text.readline(MAX_ROW_CHARACTERS + 2)
             lines.put(None)
         except Exception as error:
-            lines.put(InputError(f"{feedback} is not text ({error}).") if isinstance(error, UnicodeError) else error)
+            lines.put(InputError(f"The feedback is not text ({error}).") if isinstance(error, UnicodeError) else error)
 
     threading.Thread(target=read, daemon=True).start()
     number = 0

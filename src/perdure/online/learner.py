@@ -143,7 +143,10 @@ class OnlineLearner:
         """`flush`, and write a run folder. It must be unused, or one that this learner has saved to before."""
         with self._learning:
             self.flush()
-            self._write(_absolute(out))
+            path = _absolute(out)
+            with locked(path) if path in self._saved and path.is_dir() else claim(str(path), ""):
+                self._saved.add(path)
+                self._session.write(RunFolder(path), self.statistics())
 
     def restore(self, folder: str | Path) -> None:
         """Go on from a saved folder, with this learner's overrides. What was not saved is lost, the queue too."""
@@ -158,11 +161,6 @@ class OnlineLearner:
     def reset(self) -> None:
         """Back to the run that this learner was made from."""
         self.restore(self._origin)
-
-    def _write(self, path: Path) -> None:
-        with locked(path) if path in self._saved and path.is_dir() else claim(str(path), ""):
-            self._saved.add(path)
-            self._session.write(RunFolder(path), self.statistics())
 
     def _wanted(self, example: Any) -> float | None:
         try:

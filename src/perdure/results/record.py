@@ -1,6 +1,7 @@
 """The content of `result.json`."""
 
-from dataclasses import asdict, dataclass, field
+import json
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -86,7 +87,7 @@ class Record:
         return summary | ({"worst": scores.worst} if scores.worst else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return json.loads(json.dumps(self, default=vars))  # `asdict` is slow on a large matrix, at every validation
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Record":

@@ -146,10 +146,12 @@ class TaskSequence:
 
     def stage(self, tasks: range) -> Stage:
         seen = [view for index in range(tasks.stop) if (view := self.scoring_view(index, tasks.stop))]
-        return Stage(tasks, seen[tasks.start :] if len(tasks) > 1 else [self.training_view(tasks.start)], seen)
+        return Stage(
+            tasks, seen[tasks.start :] if len(tasks) > 1 else [self.training_view(tasks.start, tasks.stop)], seen
+        )
 
-    def training_view(self, index: int) -> TaskView:
-        view = self.scoring_view(index, index + 1)
+    def training_view(self, index: int, begun: int) -> TaskView:
+        view = self.scoring_view(index, begun)
         assert view is not None
         if self.head_labels and self.scenario == "class" and self.train_logits == "current":
             own = set(view.task.labels)

@@ -1,0 +1,57 @@
+"""Folders that a release wrote must open, whole, for good. Those in stored/ are never written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import perdure
+from perdure.online import OnlineLearner
+from support import Command, assert_close, checkpoint, perdure_says, result
+
+X = [[(row * pixel % 7) / 7 for pixel in range(64)] for row in range(1, 5)]
+
+
+@pytest.fixture(autouse=True, params=["format1"])
+def expected(request, outside_the_checkout):
+    shutil.copytree(Path(__file__).parent / "stored" / request.param, Path(), dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["finished", "grown", "adapted"])
+def test_a_model_predicts_scores_and_exports_as_it_did(name, expected, capsys):
+    found = list(perdure.load(name).predictions(X, "perm2"))
+    assert found == [row | {"probability": pytest.approx(row["probability"], 1e-4)} for row in expected[name]["rows"]]
+    scores = json.loads(perdure_says(capsys, "evaluate", name, "--json"))["scores"]
+    assert scores == pytest.approx(expected[name]["scores"], abs=0.021)
+    perdure_says(capsys, "export", name, "--merged", "--out", "whole")
+
+
+def test_an_interrupted_run_ends_where_the_whole_one_did():
+    perdure.resume("interrupted")
+    assert_close(checkpoint("interrupted")["weights"], checkpoint("finished")["weights"], 1e-3)
+    assert result("interrupted")["steps"] == result("finished")["steps"]
+
+
+def test_runs_go_on_with_further_tasks_and_online():
+    assert (
+        perdure.run(["init_from=finished", "benchmark.n_tasks=3"])["matrix"][1][:2] == result("finished")["matrix"][1]
+    )
+    for name, steps in (("finished", 1), ("adapted", 4)):
+        learner = OnlineLearner(name)
+        for _ in range(2):
+            learner.learn({"x": X[0], "label": 1, "quality": 1})
+        assert learner.statistics()["steps"] == steps + 1 and learner.statistics()["penalty"] > 0
+
+
+def test_adapters_merge_and_runs_compare(capsys):
+    assert perdure.merge(sorted(Path("finished/adapters").iterdir()), "fisher", "merged")["ranks"]
+    assert len(json.loads(perdure_says(capsys, "compare", "finished", "grown", "--json"))["groups"]) == 2
+    perdure_says(capsys, "compare", "finished", "--html", "report.html")
+    assert "Each task" in Path("report.html").read_text()
+
+
+def test_a_sweep_runs_its_jobs():
+    Command("resume", "sweep").expect(0)
+    assert [result(job)["status"] for job in Path("sweep").glob("0*")] == ["finished"] * 2
