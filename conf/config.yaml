@@ -30,6 +30,7 @@ train:
   keep_optimizer: false  # carry the optimiser's moments from task to task
   open_ended: false      # train one task until growth is used up, max_seconds have passed or a signal comes
   max_seconds: null      # of training, in an open-ended run
+  group_by_length: true  # batch texts of similar length together, for less padding
   cache_prefix: true     # keep what the frozen start of a backbone makes of each row, in up to 1 GB
 
 replay:
@@ -45,7 +46,7 @@ trainer:
   accelerator: auto    # auto, cpu or gpu
   devices: 1           # for one run, on each node
   num_nodes: 1         # machines
-  precision: 32-true   # or bf16-mixed, or bf16-true, which also stores the frozen base in bf16
+  precision: 32-true   # 32-true, bf16-mixed, or bf16-true, which also stores the frozen base in bf16
   deterministic: true  # on a GPU, use only kernels that repeat to the bit
   compile: false       # torch.compile the training pass
 

@@ -22,7 +22,7 @@ from perdure.models.hf import HuggingFace
 from perdure.models.network import DataShape
 from perdure.tasks.generative import Generation
 from perdure.tasks.sequence import Task, TaskView
-from perdure.tasks.texts import TextRows
+from perdure.tasks.texts import Ragged, TextRows
 from perdure.training.hardware import Hardware
 from perdure.training.optimizers import AdamW
 from perdure.training.scoring import Scorer
@@ -236,3 +236,16 @@ def test_on_the_same_batches_training_equals_that_of_transformers_trainer_with_p
     run = perdure.run([*settings, "schedule=linear", "train.epochs=6", "optimizer.lr=0.01", "trainer.accelerator=cpu"])
     theirs = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert [step["loss"] for step in events(run["folder"], "step")] == pytest.approx(theirs, abs=1e-3)
+
+
+def test_grouping_by_length_pads_less_and_uses_the_same_rows(on_text, monkeypatch):
+    batches, original = [], Ragged.padded
+    monkeypatch.setattr(Ragged, "padded", lambda *call: batches[-1].append(call[:2]) or original(*call))
+    for on in (True, False):
+        batches.append([])
+        perdure.run(
+            [*on_text, "benchmark.n_tasks=1", "train.epochs=1", f"train.group_by_length={on}", "method=finetune"]
+        )
+    grouped, shuffled = ([rows.lengths()[indices] for rows, indices in run] for run in batches)
+    assert sorted(np.concatenate(grouped)) == sorted(np.concatenate(shuffled))
+    assert sum(len(b) * b.max() for b in grouped) < 0.9 * sum(len(b) * b.max() for b in shuffled)

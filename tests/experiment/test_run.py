@@ -87,7 +87,7 @@ def test_training_equals_a_plain_pytorch_loop():
 
 def test_lora_demo_learns_the_update_and_moves_only_its_factors(monkeypatch):
     loops, run = [], TaskLoop.run
-    monkeypatch.setattr(TaskLoop, "run", lambda loop, folder: (loops.append(loop), run(loop, folder))[1])
+    monkeypatch.setattr(TaskLoop, "run", lambda loop, *arguments: (loops.append(loop), run(loop, *arguments))[1])
     outcome = perdure.run(["experiment=lora_demo", "out=run"])
     assert (outcome["metric"], outcome["higher_is_better"], outcome["steps"]["taken"]) == ("mse", False, 50)
     assert outcome["matrix"][0][0] < outcome["untrained"][0] / 2

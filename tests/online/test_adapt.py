@@ -50,6 +50,7 @@ def test_malformed_lines_are_named_and_change_nothing(run, rows, capsys):
         "reads 64 values": {"x": [1, 2], "task": "perm2"},
         "list of numbers": {"x": "abc"},
         "holds a list": {"task": ["a"]},
+        "a slip for 'perm1'": {"task": "Perm1."},
         "cannot gain any": {"task": "other", "label": "z"},
     }
     lines = [line if isinstance(line, bytes) else json.dumps(good[0] | line).encode() for line in bad.values()]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -20,7 +20,7 @@ CHANGEABLE = (*RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.ma
 
 
 def resolve(config: DictConfig, for_a_run: bool = True) -> dict[str, Any]:
-    for line in config.hydra.overrides.task if for_a_run else ():
+    for line in cast(list[str], OmegaConf.to_container(config.hydra.overrides.task)) if for_a_run else ():
         if line.lstrip("+").startswith("online."):
             raise InputError(f"{line} is for `perdure adapt`, and a run would ignore it.")
     names = [str(key) for key in config if key not in ("hydra", "tuned", "online")]

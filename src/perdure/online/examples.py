@@ -1,6 +1,7 @@
 """From a row of feedback to a batch, and the tasks and labels that a stream adds to a run's."""
 
 import logging
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,6 +71,9 @@ class StreamTasks:
         known, named = {task.name: task for task in self.sequence.tasks}, _column(row, "task") not in (None, "")
         name = task_name(_column(row, "task")) if named else self.current
         data = None if name in known else parts.look_up(self._config, name)
+        for other in known if name not in known and data is None else ():
+            if _letters(other) == _letters(name):
+                raise InputError(f"The task '{name}' looks like a slip for '{other}'. Spell it so, or rename it.")
         task = known.get(name) or self._like_the_others(name, row, data)
         is_open = name in self.open or (name not in known and data is None)
         answer = self._answer(task, row)
@@ -195,6 +199,10 @@ class StreamTasks:
         taken = {label for labels in others.values() for label in labels} if sequence.scenario == "class" else set()
         if own := [label for label in task.labels if label not in taken]:
             sequence.head_labels = sequence.head_labels | {task.name: own}
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
 def _column(row: Mapping[str, Any], name: str) -> Any:

@@ -24,9 +24,9 @@ class StepPlan:
     Each epoch uses every row once; its last rows make a smaller step.
     """
 
-    def __init__(self, rows: Encoded | Pool, step_size: int, seed: int) -> None:
+    def __init__(self, rows: Encoded | Pool, step_size: int, seed: int, by_length: bool = True) -> None:
         self._count, self._epoch_size = len(rows), rows.epoch_size()
-        self._lengths = rows.lengths()
+        self._lengths = rows.lengths() if by_length else None
         self._step_size = step_size
         self._seed = seed
         self._epoch: tuple[int, list[np.ndarray]] = (-1, [])

@@ -39,6 +39,7 @@ class Training:
     keep_optimizer: bool = False
     open_ended: bool = False
     max_seconds: float | None = None
+    group_by_length: bool = True
     cache_prefix: bool = True
 
     def __post_init__(self) -> None:
@@ -99,7 +100,8 @@ class TaskModule(Learner):
         self.task_name = stage.name
         self.cursor = cursor
         self.pool = Pool(stage.views)
-        self.plan = StepPlan(self.pool, self.step_size, derive(self.seed, "batches", stage.name))
+        seed = derive(self.seed, "batches", stage.name)
+        self.plan = StepPlan(self.pool, self.step_size, seed, self.settings.group_by_length)
         self.network.train_heads(heads_of(stage.seen if all_heads else stage.views))
         self._budget = self.budget_for(stage)
         self._may_miss_heads = all_heads or len(stage.views) > 1
