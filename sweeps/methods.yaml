@@ -6,5 +6,5 @@ defaults:
 hydra:
   sweeper:
     params:
-      method: finetune,ewc_pp,online_ewc,ewc,si,lwf,replay,der_pp,olora,frozen,joint
+      method: finetune,ewc_pp,online_ewc,ewc,si,lwf,replay,der_pp,olora,merge,frozen,joint
       seed: 0,1,2,3,4

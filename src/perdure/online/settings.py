@@ -43,14 +43,13 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool) ->
             raise InputError(f"{given[key]} does not apply to online learning, which uses EWC++. {suggest(key, known)}")
     moved = [given.pop(key) for key in _OF_THE_RUN if key in given]
     run = stored(folder, ["trainer.accelerator=auto", *moved, "trainer.devices=1"], trust)
-    loader = Loader()
     implied = _continued(run, given) if "online" in run and "preset" not in given else []
     implied = [
         f"seed={run.get('online', run)['seed']}",
         *_of_the_method(run, named_preset="preset" in given),
         *(line for line in implied if line.partition("=")[0] not in given),
     ]
-    config = loader.compose(
+    config = Loader().compose(
         ["experiment=none", *["preset=online"] * ("preset" not in given), *implied, *given.values()]
     )
     own = resolve(config, for_a_run=False)
@@ -82,6 +81,7 @@ def _continued(run: Mapping[str, Any], given: Mapping[str, str]) -> list[str]:
     lines = [f"{group}={run['choices'][group]}" for group in (*kept, "preset")]
     lines.append(f"train.batch_size={run['train']['batch_size']}")
     for section in (*kept, "online"):
-        own = {key: value for key, value in run[section].items() if key not in ("_target_", "seed")}
+        # Only plain names, so that a folder from anyone cannot spell `_target_` in another way.
+        own = {k: v for k, v in run[section].items() if str(k).isidentifier() and k not in ("_target_", "seed")}
         lines += [f"{section}.{key}={literal(value)}" for key, value in own.items()]
     return lines
