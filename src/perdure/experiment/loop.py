@@ -87,8 +87,7 @@ class TaskLoop(RunState):
         self._new_optimizer(state.moments(self.network, self.module.optimizer) if config.train.keep_optimizer else {})
         self.recorder.count_parameters()
         self.best.reset()
-        chance = (view.task.objective.chance_loss(len(view.labels) or self.network.width) for view in stage.views)
-        config.guard.start_task(max(chance))
+        config.guard.start_task(self.module.scorer.chance_loss(stage.views))
         config.growth.start_task(len(stage.views))
         self.phase = "training"
 

@@ -67,7 +67,7 @@ class ElasticWeights:
     def _change(self, network: nn.Module, name: str) -> tuple[Tensor, Tensor]:
         layer = network.get_submodule(name)
         assert isinstance(layer, LoRALayer)
-        anchor_a, anchor_b = (self.anchor[factor] for factor in _factor_names(name))
+        anchor_a, anchor_b = (self.anchor[factor] for factor in factor_names(name))
         return penalties.change_factors(layer.lora_A, layer.lora_B, layer.scale, anchor_a, anchor_b)
 
     def covariance(self, name: str, side: str) -> Covariance:
@@ -103,7 +103,7 @@ def anchored_names(fisher: Mapping[str, Tensor], network: nn.Module) -> list[str
     """The parameters that `fisher` protects."""
     names = _names(fisher, "diagonal")
     for layer in _names(fisher, "product") + _names(fisher, "g_root"):
-        names += _factor_names(layer) if isinstance(network.get_submodule(layer), LoRALayer) else [f"{layer}.weight"]
+        names += factor_names(layer) if isinstance(network.get_submodule(layer), LoRALayer) else [f"{layer}.weight"]
     return list(dict.fromkeys(names))
 
 
@@ -111,5 +111,5 @@ def _names(tensors: Mapping[str, Tensor], kind: str) -> list[str]:
     return [key.removesuffix(f"/{kind}") for key in tensors if key.endswith(f"/{kind}")]
 
 
-def _factor_names(layer: str) -> tuple[str, str]:
+def factor_names(layer: str) -> tuple[str, str]:
     return f"{layer}.lora_A".lstrip("."), f"{layer}.lora_B".lstrip(".")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from perdure.fisher import penalties
 from perdure.fisher.covariance import Covariance
-from perdure.fisher.elastic import ElasticWeights
+from perdure.fisher.elastic import ElasticWeights, factor_names
 from perdure.fisher.statistics import pad_to
 from perdure.lora.layer import LoRALayer
 
@@ -66,7 +66,7 @@ class FusedPenalty:
 
 
 def _parts(term: ElasticWeights, name: str) -> tuple[Tensor, ...]:
-    anchors = term.anchor[f"{name}.lora_A"], term.anchor[f"{name}.lora_B"]
+    anchors = (term.anchor[factor] for factor in factor_names(name))
     return *anchors, *term.covariance(name, "g"), *term.covariance(name, "x")
 
 

@@ -1,7 +1,6 @@
 """From adapters' folders to the folder of their merge."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +56,8 @@ def merge_folders(places: Sequence[Path], rule: Rule, out: Path) -> dict[str, An
 def _check_count(rule: Rule, count: int) -> None:
     if rule.name == "slerp" and count != 2:
         raise InputError(f"slerp goes between exactly two adapters, and there are {count}.")
-    if count < (2 if replace(rule, seed=0) == Rule(rule.name, seed=0) else 1):
+    changes_one = any(setting is not None for setting in (rule.weights, rule.density, rule.t, rule.rank))
+    if count < (1 if changes_one else 2):
         raise InputError("Merging takes two adapters or more; or one, with --weights, --density or --rank.")
     if rule.weights is not None and len(rule.weights) != count:
         raise InputError(f"There are {len(rule.weights)} --weights for {count} adapters. Give one for each.")

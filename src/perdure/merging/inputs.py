@@ -58,11 +58,12 @@ class Input:
                 f"{self.folder} has no {FISHER_FILE}. Train it with an EWC method, or with method=separate "
                 "method.fisher=true; or merge by another method."
             )
-        if path not in self.updates:
+        update = self.adapter.updates.get(own) if path.startswith(self.prefix) else None
+        if update is None:
             return None
         try:
             with safetensors.safe_open(file, "pt") as stored:
-                return importance(set(stored.keys()), stored.get_tensor, f"backbone.{own}", self.updates[path], file)
+                return importance(set(stored.keys()), stored.get_tensor, f"backbone.{own}", update, file)
         except (safetensors.SafetensorError, OSError) as error:
             raise InputError(f"{file} is damaged ({error}).") from None
 

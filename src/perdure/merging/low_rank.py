@@ -7,7 +7,7 @@ from torch import Tensor
 
 from perdure.lora.peft_format import Update
 
-_EXACT_SIDE = 1024  # a full SVD takes half a second here, and half a minute at 4096
+_EXACT_SIDE = 1024  # a full SVD's time grows with the cube of the side
 _POWER_ITERATIONS = 4
 _ROWS = 256
 
@@ -20,11 +20,16 @@ class Cut(NamedTuple):
     whole: float = 0.0
 
 
+def inner(x: Update, y: Update) -> float:
+    """The Frobenius product of two updates, from their factors."""
+    return x.scale * y.scale * float(((x.b.double().T @ y.b.double()) * (x.a.double() @ y.a.double().T)).sum())
+
+
 def cut_factors(update: Update, rank: int | None) -> Cut:
     """The best approximation of that rank (Eckart and Young 1936), from QR of both factors and a small SVD."""
+    if rank is None or rank >= len(update.a):
+        return Cut(update, None, max(0.0, inner(update, update)))
     a, b = update.a.double(), update.scale * update.b.double()
-    if rank is None or rank >= len(a):
-        return Cut(update, None, float(((b.T @ b) * (a @ a.T)).sum().clamp_min(0)))
     (q_b, r_b), (q_a, r_a) = torch.linalg.qr(b), torch.linalg.qr(a.T)
     left, values, right = torch.linalg.svd(r_b @ r_a.T, full_matrices=False)
     values = torch.where(values > 1e-12 * b.norm() * a.norm(), values, 0)  # updates that cancel leave rounding

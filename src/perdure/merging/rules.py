@@ -11,7 +11,7 @@ from torch import Tensor
 
 from perdure.errors import InputError, check_choice, check_range
 from perdure.lora.peft_format import Update
-from perdure.merging.low_rank import Cut, cut_dense, cut_factors
+from perdure.merging.low_rank import Cut, cut_dense, cut_factors, inner
 
 log = logging.getLogger(__name__)
 
@@ -102,12 +102,8 @@ _Parts = Sequence[tuple[Update, float]]
 
 def _on_the_arc(first: Update, second: Update, t: float) -> list[float]:
     """sin((1 − t)θ)/sin θ and sin(tθ)/sin θ (Shoemake 1985), where θ is the angle between the two updates."""
-
-    def dot(x: Update, y: Update) -> float:
-        return x.scale * y.scale * float(((x.b.double().T @ y.b.double()) * (x.a.double() @ y.a.double().T)).sum())
-
-    lengths = math.sqrt(max(0.0, dot(first, first) * dot(second, second)))
-    if not lengths or abs(cosine := dot(first, second) / lengths) > _PARALLEL:
+    lengths = math.sqrt(max(0.0, inner(first, first) * inner(second, second)))
+    if not lengths or abs(cosine := inner(first, second) / lengths) > _PARALLEL:
         return [1 - t, t]
     angle = math.acos(cosine)
     return [math.sin(share * angle) / math.sin(angle) for share in (1 - t, t)]
@@ -140,7 +136,7 @@ def _ties(parts: _Parts, density: float) -> Tensor:
         for rows, (block,) in _blocks([part]):
             merged[rows] = block.abs()
         sizes = merged.view(-1).numpy()
-        sizes.partition(dropped)  # in place, where torch.kthvalue would take three times the memory
+        sizes.partition(dropped)  # in place, where torch.kthvalue would copy it
         floors.append(float(sizes[dropped]))
     for rows, blocks in _blocks(parts):
         up, down, up_weight, down_weight = torch.zeros(4, *merged[rows].shape)

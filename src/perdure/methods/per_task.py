@@ -53,5 +53,5 @@ def task_fisher(learner: TaskModule) -> dict[str, Tensor]:
 
 def _contested(learner: TaskModule) -> dict[str, Tensor]:
     """The weights that every task would train: all but the heads that belong to one."""
-    shared = learner.view.heads == (SHARED_HEAD,) != (learner.task_name,)
+    shared = learner.view.heads == (SHARED_HEAD,) and learner.task_name != SHARED_HEAD
     return {name: t for name, t in learner.trained_weights().items() if shared or not name.startswith("heads.")}

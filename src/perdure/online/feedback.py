@@ -65,11 +65,8 @@ class Follower(OnlineLearner):
 
     def _learn_line(self, line: str, number: int, name: object, beside: Path) -> None:
         try:
-            try:
+            with self._counting_malformed():
                 row = _decoded(line)
-            except InputError:
-                self._count("malformed")
-                raise
             for column in row.keys() & {task.columns.get("image", "") for task in self._session.tasks.sequence.tasks}:
                 row[column] = beside / str(row[column])
             self.learn(row)

@@ -4,7 +4,8 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -163,15 +164,20 @@ class OnlineLearner:
         self.restore(self._origin)
 
     def _wanted(self, example: Any) -> float | None:
-        try:
+        with self._counting_malformed():
             quality = quality_of(example)
-        except InputError:
-            self._count("malformed")
-            raise
         if quality >= self._session.stream.threshold and quality:
             return quality
         self._count("skipped")
         return None
+
+    @contextmanager
+    def _counting_malformed(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            self._count("malformed")
+            raise
 
     def _count(self, name: str) -> None:
         with self._waiting:
@@ -179,11 +185,8 @@ class OnlineLearner:
 
     def _take(self, row: Mapping[str, Any], quality: float) -> None:
         session, changes = self._session, self._session.tasks.changes
-        try:
+        with self._counting_malformed():
             self._pending.append(session.tasks.read(row, quality))
-        except InputError:
-            self._count("malformed")
-            raise
         if session.tasks.changes != changes:
             session.stepper.fit_heads(session.tasks.sequence)
             if self._server is not None:

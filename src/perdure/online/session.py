@@ -49,8 +49,7 @@ class Session:
         self._made, self._result = base.Made.read(folder), folder.read_result() or {}
         self.tasks = StreamTasks(self.config, self.network, self.about.sequence, self.about.shape)
         self.about = replace(self.about, sequence=self.tasks.sequence)
-        self.stepper = Stepper(self.network.to(self.config.trainer.device()), self.config, self.stream)
-        self.stepper.to(self.config.trainer.device())
+        self.stepper = Stepper(self.network, self.config, self.stream).to(self.config.trainer.device())
         #: Of the examples that reached no step.
         self.unused = Counter({"skipped": 0, "dropped": 0, "malformed": 0})
         if "online" in self._result:

@@ -165,8 +165,7 @@ class Stepper(Learner):
         """A task that the stream has not had may begin with losses far above those so far, and that is no explosion."""
         if new := [view for view in views if view.task.name not in self.met]:
             self.met = [*self.met, *(view.task.name for view in new)]
-            chance = (view.task.objective.chance_loss(len(view.labels) or self.network.width) for view in views)
-            self.config.guard.start_task(max(chance))
+            self.config.guard.start_task(self.scorer.chance_loss(views))
 
     def _new_optimizer(self, moments: state.Moments) -> None:
         self.network.train_heads(self.network.head_names)

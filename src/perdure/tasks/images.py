@@ -27,7 +27,7 @@ class Transform:
         if self.pad:
             count, height, width, *colours = images.shape
             padded = np.zeros((count, height + 2 * self.pad, width + 2 * self.pad, *colours), images.dtype)
-            padded[:, self.pad : -self.pad, self.pad : -self.pad] = images  # np.pad takes five times as long
+            padded[:, self.pad : -self.pad, self.pad : -self.pad] = images  # np.pad is slow on a batch
             images = padded
         if self.degrees:
             turned = (Image.fromarray(image).rotate(self.degrees, Image.Resampling.BILINEAR) for image in images)

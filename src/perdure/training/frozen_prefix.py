@@ -17,7 +17,7 @@ from perdure.tasks.rows import Encoded
 from perdure.tasks.sequence import TaskSequence
 from perdure.training.scoring import Scorer
 
-_BUDGET_BYTES = 2**30  # of main memory; splits that no longer fit are computed as usual
+_BUDGET_BYTES = 2**30  # of main memory; splits beyond it are computed as usual
 
 
 def remember_prefix(sequence: TaskSequence, scorer: Scorer, trains_in_evaluation_mode: bool) -> None:

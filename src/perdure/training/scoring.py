@@ -1,7 +1,7 @@
 """Scoring a network on a split. Training and `perdure evaluate` share it, and so agree."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -84,6 +84,10 @@ class Scorer:
             sums.append(view.task.objective.losses(self.read(view, features), batch.targets).sum())
             terms.append(view.task.objective.terms(batch.targets))
         return torch.stack(sums).sum() / sum(terms)
+
+    def chance_loss(self, views: Iterable[TaskView]) -> float:
+        """The highest loss that a model which knows nothing has on any of these."""
+        return max(view.task.objective.chance_loss(len(view.labels) or self.network.width) for view in views)
 
     def loss(self, view: TaskView, split: str) -> float:
         return self._mean(view, split, partial(Objective.score, view.task.objective, self.network))
