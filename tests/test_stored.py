@@ -55,3 +55,36 @@ def test_adapters_merge_and_runs_compare(capsys):
 def test_a_sweep_runs_its_jobs():
     Command("resume", "sweep").expect(0)
     assert [result(job)["status"] for job in Path("sweep").glob("0*")] == ["finished"] * 2
+
+
+MOVED = ["model.name=inputs/bert", "benchmark.path=inputs/tasks"]
+TEXTS = ["wet umbrella", "hot bright shade today", "the drizzle"]
+
+
+@pytest.mark.parametrize(("name", "model"), [("encoder_olora", "bert"), ("causal_grown", "llama")])
+def test_a_transformer_predicts_scores_and_exports_as_it_did(name, model, capsys):
+    """Their data has a dev.csv that is the test set, and an eval.csv that they did not read."""
+    expected = json.loads(Path("expected_transformers.json").read_text())[name]
+    moved = [*MOVED, f"model.name=inputs/{model}"]
+    found = perdure.load(name, overrides=moved).predictions(TEXTS, "weather")
+    assert list(found) == [pytest.approx(row, 1e-4) for row in expected["rows"]]
+    scores = json.loads(perdure_says(capsys, "evaluate", name, *moved, "--json"))
+    assert scores["scores"] == expected["scores"] == result(name)["matrix"][-1]
+    assert scores["validation"]["scores"] == expected["validation"]
+    perdure_says(capsys, "export", name, *moved, "--merged", "--out", "whole")
+    assert Path("whole/config.json").exists()
+
+
+def test_an_interrupted_transformer_ends_where_the_whole_one_did():
+    perdure.resume("encoder_interrupted", MOVED)
+    assert_close(checkpoint("encoder_interrupted")["weights"], checkpoint("encoder_ewc")["weights"], 1e-3)
+    for key in ("steps", "rows", "matrix"):
+        assert result("encoder_interrupted")[key] == result("encoder_ewc")[key]
+
+
+def test_a_half_finished_sweep_of_transformers_goes_on():
+    finished, waiting = sorted(Path("encoder_sweep").glob("0*"))
+    before = result(finished)
+    Command("resume", "encoder_sweep", *MOVED).expect(0)
+    assert result(finished) == before
+    assert (result(waiting)["rows"], result(waiting)["matrix"][0]) == (before["rows"], before["matrix"][0])
