@@ -1,6 +1,5 @@
 """Write reference.md from the schemas and from the comments in conf/: `make docs`."""
 
-import dataclasses
 import json
 import pydoc
 import re
@@ -13,6 +12,7 @@ from perdure.configuration import shipped
 from perdure.configuration.loader import COMPONENT_GROUPS
 from perdure.experiment.config import RunConfig
 from perdure.online.settings import Stream
+from perdure.schema import defaults as values_of
 
 PAGE = Path(__file__).with_suffix(".md")
 SECTIONS = ("train", "replay", "evaluation", "trainer", "checkpoint")
@@ -25,9 +25,7 @@ and those marked "tuned" are looked up by experiment. `perdure list` describes e
 
 
 def defaults(schema: type) -> dict[str, str]:
-    fields = [f for f in dataclasses.fields(schema) if (f.default, f.default_factory) != (dataclasses.MISSING,) * 2]
-    values = {f.name: f.default_factory() if f.default is dataclasses.MISSING else f.default for f in fields}
-    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}
+    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in values_of(schema).items()}
 
 
 def comments(text: str, indent: str = " *") -> dict[str, str]:

@@ -67,7 +67,7 @@ def test_a_transformer_predicts_scores_and_exports_as_it_did(name, model, capsys
     expected = json.loads(Path("expected_transformers.json").read_text())[name]
     moved = [*MOVED, f"model.name=inputs/{model}"]
     found = perdure.load(name, overrides=moved).predictions(TEXTS, "weather")
-    assert list(found) == [pytest.approx(row, 1e-4) for row in expected["rows"]]
+    assert list(found) == [pytest.approx(row, abs=1e-4) for row in expected["rows"]]
     scores = json.loads(perdure_says(capsys, "evaluate", name, *moved, "--json"))
     assert scores["scores"] == expected["scores"] == result(name)["matrix"][-1]
     assert scores["validation"]["scores"] == expected["validation"]

@@ -1,5 +1,7 @@
 """Tiny random models of each architecture, and the made-up words that they know."""
 
+from functools import partial
+
 import tokenizers
 import torch
 import transformers as hf
@@ -30,6 +32,23 @@ CHAT = "{% for m in messages %}<user> {{ m.content }} {% endfor %}{% if add_gene
 
 _IDS = {"vocab_size": len(VOCABULARY), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 1}
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+_TEXT = _SIZES | _IDS | {"initializer_range": 0.2}
+_GEMMA = _TEXT | {"num_key_value_heads": 1, "head_dim": 16}
+_PATCHES = _SIZES | {"image_size": 8, "patch_size": 4, "initializer_range": 0.2}
+_BART = {
+    f"{side}_{key}": value
+    for side in ("encoder", "decoder")
+    for key, value in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))
+}
+_RELATIVE = {"relative_attention": True, "position_buckets": 8, "share_att_key": True, "pos_att_type": ["p2c", "c2p"]}
+_STAGES = {"depths": [1, 1], "num_heads": [1, 2], "initializer_range": 0.2}
+_MOBILE = {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "num_attention_heads": 1, "initializer_range": 0.3}
+
+
+def _from_config(loader, kind, **settings):
+    return loader.from_config(hf.AutoConfig.for_model(kind, **settings))
+
+
 _MODELS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(initializer_range=0.2, **_SIZES, **_IDS)),
     "gpt2": lambda: hf.GPT2LMHeadModel(
@@ -52,15 +71,62 @@ _MODELS = {
     "vit": lambda: hf.ViTForImageClassification(
         hf.ViTConfig(image_size=8, patch_size=4, initializer_range=0.2, **_SIZES)
     ),
+    "bart": lambda: hf.BartForConditionalGeneration(
+        hf.BartConfig(d_model=32, decoder_start_token_id=3, init_std=0.2, **_BART, **_IDS)
+    ),
+    "t5gemma": lambda: hf.T5GemmaForConditionalGeneration(
+        hf.T5GemmaConfig(encoder=_GEMMA | {"bos_token_id": 3}, decoder=_GEMMA | {"bos_token_id": 3}, **_IDS)
+    ),
+    "gemma3": lambda: hf.Gemma3ForConditionalGeneration(
+        hf.Gemma3Config(text_config=_GEMMA, vision_config=_PATCHES, mm_tokens_per_image=4)
+    ),
+    "bidirectional-gemma3": lambda: hf.Gemma3ForCausalLM(
+        hf.Gemma3TextConfig(use_bidirectional_attention=True, **_GEMMA | {"initializer_range": 0.02})
+    ),
+    **{
+        kind: partial(_from_config, hf.AutoModelForCausalLM, kind, **_GEMMA)
+        for kind in ("gemma2", "gemma3_text", "olmo2", "phi3", "phi")
+    },
+    "mixtral": partial(_from_config, hf.AutoModelForCausalLM, "mixtral", num_local_experts=3, **_GEMMA),
+    "gpt_neox": partial(_from_config, hf.AutoModelForCausalLM, "gpt_neox", **_TEXT),
+    "falcon": partial(_from_config, hf.AutoModelForCausalLM, "falcon", **_TEXT),
+    "opt": partial(_from_config, hf.AutoModelForCausalLM, "opt", ffn_dim=48, word_embed_proj_dim=32, **_TEXT),
+    "bloom": partial(_from_config, hf.AutoModelForCausalLM, "bloom", **_TEXT),
+    **{kind: partial(_from_config, hf.AutoModel, kind, **_TEXT) for kind in ("xlm-roberta", "electra", "modernbert")},
+    "albert": partial(_from_config, hf.AutoModel, "albert", embedding_size=16, **_TEXT),
+    "distilbert": partial(_from_config, hf.AutoModel, "distilbert", hidden_dim=48, **_TEXT),
+    "deberta-v2": partial(_from_config, hf.AutoModel, "deberta-v2", **_RELATIVE, **_TEXT),
+    "xlnet": partial(_from_config, hf.AutoModel, "xlnet", d_model=32, n_layer=1, n_head=2, d_inner=48, **_IDS),
+    "vit_mae": partial(_from_config, hf.AutoModel, "vit_mae", **_PATCHES),
+    "swin": partial(
+        _from_config, hf.AutoModel, "swin", image_size=8, patch_size=1, embed_dim=8, window_size=2, **_STAGES
+    ),
+    "resnet": partial(_from_config, hf.AutoModel, "resnet", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]),
+    "convnext": partial(
+        _from_config, hf.AutoModel, "convnext", patch_size=2, num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]
+    ),
+    "mobilevit": partial(_from_config, hf.AutoModel, "mobilevit", **_MOBILE),
+    **{
+        kind: partial(_from_config, hf.AutoModel, kind, text_config=_TEXT, vision_config=_PATCHES)
+        for kind in ("clip", "siglip")
+    },
 }
+ENCODERS = ("bert", "roberta", "xlm-roberta", "electra", "modernbert", "albert", "distilbert", "deberta-v2")
+WRITERS = (
+    *("llama", "qwen3", "mixtral", "gemma2", "gemma3_text", "gemma3", "phi", "phi3", "olmo2", "gpt2", "gpt_neox"),
+    *("falcon", "opt", "bloom", "mamba", "t5", "t5gemma", "bart"),
+)
+VISION = ("vit", "dinov2", "swin", "mobilevit", "resnet", "convnext", "clip", "siglip")
 
 
 def save(name, folder):
     torch.manual_seed(0)
     _MODELS[name.removesuffix("-chat")]().save_pretrained(folder)
-    if name in ("vit", "dinov2"):
-        hf.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(folder)
-        return folder
+    if name in (*VISION, "vit_mae"):
+        side = 64 if name == "mobilevit" else 8
+        hf.ViTImageProcessorPil(size={"height": side, "width": side}).save_pretrained(folder)
+        if name != "clip":
+            return folder
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(VOCABULARY)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     if name == "t5":

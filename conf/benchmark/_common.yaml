@@ -10,3 +10,4 @@ validation_fraction: 0.1   # of the training rows, where a task has no validatio
 seed: ${seed}              # for sampling, splits and shuffling; it follows seed
 prompt: null               # a template for a model that answers in words, such as "{text}\nTopic:"
 metric: null               # for responses: exact_match or rouge_l
+rules_version: 2           # 1 reads and splits data as runs of format 1 did; those runs keep it

@@ -1,4 +1,4 @@
-# A Hugging Face encoder, causal model, encoder-decoder, vision transformer or Mamba, by hub id or folder.
+# A Hugging Face encoder, causal model, encoder-decoder, vision model or Mamba, by hub id or folder.
 _target_: perdure.models.hf.HuggingFace
 name: sentence-transformers/all-MiniLM-L6-v2  # a hub id or a folder
 head: auto                     # linear, or lm to write the label; auto: lm if the model can write and pooling is mean
@@ -8,3 +8,4 @@ chat_template: null            # unset, the tokenizer's is used if it has one
 image_size: null               # pixels a side; unset, the model's own
 gradient_checkpointing: false  # recompute each block in the backward pass, to save memory
 trust_remote_code: false       # run a model's own code
+rules_version: 2               # 1 begins and ends responses as runs of format 1 did; those runs keep it

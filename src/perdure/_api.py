@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perdure.errors import InputError
+from perdure.warning_log import warn
 
 if TYPE_CHECKING:
     from perdure.experiment.config import RunConfig
@@ -79,6 +80,9 @@ def open_run(path: Path, overrides: Sequence[str], trust: bool) -> tuple["RunFol
     from perdure.results.folder import RunFolder
 
     folder = RunFolder(path)
+    for line in overrides:
+        if line.startswith(("trainer.devices=", "trainer.num_nodes=", "checkpoint.", "train.max_seconds=")):
+            warn(f"{line} has no effect: a trained model is used in one process, and does not train.")
     settings = stored(folder, ["trainer.accelerator=auto", *overrides, "trainer.devices=1"], trust)
 
     from perdure.experiment.config import parse

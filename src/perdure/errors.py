@@ -2,12 +2,13 @@
 
 import difflib
 import importlib
-import logging
 import math
+import re
 import signal
-import sys
 from collections.abc import Iterable
 from typing import Any
+
+_ALIKE = 0.7  # the least `_likeness` of a suggestion
 
 
 class InputError(ValueError):
@@ -46,34 +47,34 @@ def one_line(error: BaseException) -> str:
     return text if isinstance(error, InputError | RunError | Interrupted) else f"{type(error).__name__}: {text}"
 
 
-class _WarningPrinter(logging.Handler):
-    """Says each thing once, as a model and its data are looked at again after they have been checked."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self._said: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage() in self._said:
-            return
-        self._said.add(record.getMessage())
-        # sys.stderr is looked up each time, as a progress bar replaces it while it is drawn.
-        print(f"Warning: {record.getMessage()}", file=sys.stderr)
-
-
-def print_warnings() -> None:
-    """For processes that are perdure's own. As a library it leaves logging to its caller."""
-    logger = logging.getLogger("perdure")
-    logger.handlers, logger.propagate = [_WarningPrinter()], False
-
-
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence or two that name the choice nearest to `word`, and all of them if they are few."""
+    """A sentence that names the choice for which `word` may be a slip, and one that lists all if they are few."""
     options = sorted(set(choices))
-    parts = [f"Did you mean '{near}'?" for near in difflib.get_close_matches(word, options, n=1, cutoff=0)]
-    if 1 < len(options) <= 15:
-        parts.append(f"Choices: {', '.join(options)}.")
+    nearest = max(options, key=lambda option: _likeness(word, option), default=None)
+    parts = []
+    if nearest is not None and _likeness(word, nearest) >= _ALIKE:
+        parts.append(f"Did you mean '{nearest}'?")
+    if options and len(options) <= 15 and len(options) > len(parts):
+        parts.append(f"Choices: {', '.join(map(_shortened, options))}.")
     return " ".join(parts)
+
+
+def _likeness(word: str, option: str) -> float:
+    """From 0 to 1. A section that two dotted names share does not make them alike, and nor does a digit."""
+    word, option = word.casefold(), option.casefold()
+    if word.partition(".")[0] == option.partition(".")[0] and "." in word and "." in option:
+        return _likeness(word.partition(".")[2], option.partition(".")[2]) if word[0].isalpha() else 0.0
+    if not any(map(str.isalpha, word)):
+        return 0.0
+    ratio = difflib.SequenceMatcher(None, word, option).ratio()
+    letters_swapped = sorted(word) == sorted(option)
+    abbreviated = word[0] == option[:1] and ratio >= 0.6
+    a_part = " " not in option and (word in re.split(r"[._]", option) or option.endswith(f".{word}"))
+    return max(ratio, _ALIKE) if letters_swapped or abbreviated or a_part else ratio
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 40 else f"{text[:39]}…"
 
 
 def check_choice(key: str, value: str, choices: Iterable[str]) -> None:

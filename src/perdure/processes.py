@@ -1,11 +1,14 @@
-"""What a process needs from the system: its share of the cores, and signals as requests to stop."""
+"""What a process needs from the system: its share of the cores, output that may close, and signals to stop."""
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 from types import FrameType
+from typing import Any, TextIO
 
 from perdure.errors import Interrupted
 
@@ -19,6 +22,46 @@ def avoid_leaked_semaphores() -> None:
     from tqdm.std import TqdmDefaultWriteLock
 
     TqdmDefaultWriteLock.mp_lock = None
+
+
+class _Forgiving:
+    """An output stream that turns into /dev/null once nobody reads it."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or Path(os.devnull).open("w")  # noqa: SIM115 (it was closed when the process began)
+
+    def write(self, text: str) -> int:
+        try:
+            return self._stream.write(text)
+        except OSError:
+            self._give_up()
+            return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except OSError:
+            self._give_up()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _give_up(self) -> None:
+        with suppress(OSError, ValueError), Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())  # for what is buffered, and for child processes
+
+
+@contextmanager
+def outliving_readers() -> Iterator[None]:
+    """Within it, printing does nothing once its pipe or terminal has closed: training must not end with them."""
+    out: Any = _Forgiving(sys.stdout)
+    err: Any = _Forgiving(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()
+            err.flush()
 
 
 class _StopNow(Exception):

@@ -46,6 +46,17 @@ def typed(prefix: str, schema: type, values: Mapping[str, Any]) -> Any:
     return schema(**checked)
 
 
+def defaults(schema: type) -> dict[str, Any]:
+    """The default value of each field that has one."""
+    found = {}
+    for item in dataclasses.fields(schema):
+        if item.default_factory is not dataclasses.MISSING:
+            found[item.name] = item.default_factory()
+        elif item.default is not dataclasses.MISSING:
+            found[item.name] = item.default
+    return found
+
+
 def _locate(key: str, target: str, kind: type) -> type:
     module, _, name = str(target).rpartition(".")
     try:

@@ -98,7 +98,7 @@ def test_no_slot_is_idle_while_a_job_that_fits_waits(per_device, monkeypatch):
 
     monkeypatch.setattr(local.forkserver, "start", Process)
     monkeypatch.setattr(local, "wait", lambda *_: None)
-    monkeypatch.setattr(local, "_kill_group", lambda _: None)
+    monkeypatch.setattr(local, "_kill", lambda _: None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     trainers = [{"devices": n, "num_nodes": 1, "accelerator": "auto"} for n in [1, 3, 2, 1, 4, 1, 2, 2, 1, 3, 1, 1]]
     queue = [SweepJob({}, {"trainer": trainer}, RunFolder(Path(str(i)))) for i, trainer in enumerate(trainers)]

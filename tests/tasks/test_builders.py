@@ -215,7 +215,7 @@ def test_users_hub_ids_with_their_columns_and_hidden_test_labels(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", load)
     common = {"path": "a/b", "text_column": "body", "label_column": "y"}
-    with pytest.raises(InputError, match=r"a/b \(test\), row 1: 'y' is empty.*test_split=validation"):
+    with pytest.raises(InputError, match=r"a/b \(test\) are hidden.*test_split=validation"):
         hub.Hub(**common).tasks(None)
     tasks = hub.Hub(**common, test_split="dev", sources={"one": {"config": "x"}, "two": {"config": "y"}}).tasks(None)
     assert [(t.name, t.labels, next(iter(t.test.keys()))) for t in tasks] == [

@@ -96,7 +96,6 @@ def test_columns_by_name_and_by_template():
         ("t.csv", "text,label,prompt,response\na,b,c,d\n", r"columns for text \+ label and for prompt \+ response"),
         ("t.csv", "text,label\n", "has no rows"),
         ("t.csv", "", "has no rows"),
-        ("t.csv", "text,label\né é é,x\n".encode() + b"\xff,y\n", "UTF-8 except for 1 damaged"),
         ("t.csv", b"text,label\n\x81\x8d,x\n", "not text in UTF-8"),
         ("t.csv", f"text,label\n{'a' * 1_000_001},x\n", r"line 2: a row may have at most 1,000,000"),
         ("t.json", '[{"text": "a", "label": 1},\n{"text": "b" "label": 1}]', r"line 2: not valid JSON"),
@@ -109,6 +108,11 @@ def test_columns_by_name_and_by_template():
 def test_what_is_wrong_or_ambiguous_is_refused_with_its_place(name, content, message):
     with pytest.raises(InputError, match=message):
         read(name, content)
+
+
+def test_a_damaged_utf8_file_is_shown_as_it_is_read(warnings):
+    read("t.csv", "text,label\ncafé,x\n".encode() + b"\xff,y\n")
+    assert "read as Windows-1252" in warnings() and "cafÃ©,x" in warnings()
 
 
 def test_too_many_classes_are_refused_before_the_rest_is_read(monkeypatch):

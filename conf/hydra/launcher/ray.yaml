@@ -1,4 +1,5 @@
 # A Ray task for each job. Needs the `ray` extra.
+defaults: [_common, _self_]
 _target_: perdure.sweeps.on_ray.RayLauncher
 address: null       # of a running cluster, or auto; unset, Ray starts on this machine
 cpus_per_device: 1  # cores for each of a job's devices

@@ -1,4 +1,5 @@
 # A Slurm job for each job, through Submitit. Needs the `slurm` extra.
+defaults: [_common, _self_]
 _target_: perdure.sweeps.on_slurm.SlurmLauncher
 partition: null      # unset, the cluster's default
 timeout_min: 240     # a job that needs longer saves, is requeued and goes on

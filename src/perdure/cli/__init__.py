@@ -5,9 +5,11 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
-from perdure.errors import InputError, RunError, exit_status, print_warnings, suggest
+from perdure.errors import InputError, RunError, exit_status, suggest
+from perdure.processes import outliving_readers
+from perdure.warning_log import print_warnings
 
 _COMMANDS = {
     "run": "train through a sequence of tasks; with -m or sweep=NAME, many times",
@@ -22,6 +24,7 @@ _COMMANDS = {
     "adapt": "go on learning from a stream of scored examples",
     "list": "the experiments, sweeps, methods, models and other options",
 }
+_NOT_FOR_THEIR_OUTPUT = ("run", "resume", "adapt", "sync", "export", "merge", "watch")
 _USAGE = "\n".join(
     [
         "usage: perdure COMMAND [ARGUMENT ...]",
@@ -51,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise InputError(f"There is no command '{command}'. {suggest(command, _COMMANDS)}")
-        importlib.import_module(f"{__name__}.{command}").main(arguments)
+        with outliving_readers() if command in _NOT_FOR_THEIR_OUTPUT else nullcontext():
+            importlib.import_module(f"{__name__}.{command}").main(arguments)
     except (InputError, RunError, KeyboardInterrupt) as error:
         with suppress(OSError):  # after a hang-up there is no terminal
             print(

@@ -22,5 +22,12 @@ def main(arguments: list[str]) -> None:
         return
     validation = scores["validation"]
     rows = list(zip(scores["tasks"], scores["task_metrics"], scores["scores"], validation["scores"], strict=True))
-    rows.append(("average", "", scores["average"], validation["average"]))
+    rows.append(
+        (
+            "average",
+            "of different metrics" if scores["metric"] == "mixed" else "",
+            scores["average"],
+            validation["average"],
+        )
+    )
     print(table([["task", "metric", "test", "validation"], *([t, m, number(a), number(b)] for t, m, a, b in rows)], 2))

@@ -1,10 +1,11 @@
 """`perdure predict`"""
 
-import json
+import sys
 from pathlib import Path
 
 from perdure.cli import _stored
 from perdure.errors import InputError
+from perdure.results.files import readable_json
 
 
 def main(arguments: list[str]) -> None:
@@ -24,10 +25,12 @@ def main(arguments: list[str]) -> None:
     from perdure.tasks.new_rows import read_new_rows
 
     model = trained.load(folder, config, flags.after).to(config.trainer.device())
-    rows = list(read_new_rows(flags.file, model.view(flags.task).task))  # a bad row is refused before any output
+    names = getattr(config.benchmark, "columns", None)
+    rows = list(read_new_rows(flags.file, model.view(flags.task).task, names))  # a bad one is refused before any output
     if not rows:
         raise InputError(f"{flags.file} has no rows.")
     reseed(flags.seed, "predict")
     answers = model.predictions(rows, flags.task, max_new_tokens=flags.max_new_tokens, temperature=flags.temperature)
     for row, answer in zip(rows, answers, strict=True):
-        print(json.dumps(answer | ({"file": str(row)} if isinstance(row, Path) else {})))
+        line = answer | ({"file": str(row)} if isinstance(row, Path) else {})
+        print(readable_json(line, sys.stdout.encoding))

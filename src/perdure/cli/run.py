@@ -24,7 +24,8 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     if flags.config_path or flags.config_name or flags.experimental_rerun or flags.shell_completion:
         raise InputError("That Hydra flag does not apply here. Add your own configs with --config-dir DIR.")
-    flags.overrides = quoted(flags.overrides)
+    sweeping = flags.multirun or any(line.startswith(("sweep=", "hydra.mode=")) for line in flags.overrides)
+    typed, flags.overrides = flags.overrides, quoted(flags.overrides, sweeping)
     loader = Loader(flags.config_dir)
     if _only_shows(Hydra("perdure", loader), parser, flags):
         return
@@ -33,7 +34,7 @@ def main(arguments: list[str]) -> None:
     if config is None or config.hydra.mode == RunMode.MULTIRUN:
         from perdure.sweeps import supervisor
 
-        supervisor.start(flags.overrides, flags.config_dir)
+        supervisor.start(quoted(typed, in_a_sweep=True), flags.config_dir)
         return
     for key in keys:
         if key.startswith(("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweeper")):

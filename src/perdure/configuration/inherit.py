@@ -10,6 +10,7 @@ from perdure.results.folder import RunFolder, resume_command
 
 _OF_THE_WEIGHTS = ("model", "adapter", "method")
 OF_A_PRESET = ("optimizer", "schedule", "guard")
+_PLACEMENT = ("accelerator", "devices", "num_nodes")  # which depend on the machine
 # A model or an adapter may have moved; the weights themselves are checked.
 _MAY_DIFFER = {"model": {"name", "gradient_checkpointing", "trust_remote_code"}, "adapter": {"dropout", "init"}}
 
@@ -52,6 +53,8 @@ def overrides(
     plain = {"seed": earlier["seed"], "data_dir": earlier["data_dir"]}
     if given.get("method", choices["method"]) == choices["method"]:
         plain |= {f"replay.{key}": value for key, value in earlier["replay"].items()}
+    plain |= {f"trainer.{key}": value for key, value in earlier["trainer"].items() if key not in _PLACEMENT}
+    plain |= {f"checkpoint.{key}": value for key, value in earlier["checkpoint"].items()}
     if same_setting:
         plain |= {f"evaluation.{key}": value for key, value in earlier["evaluation"].items()}
         plain |= {f"train.{key}": value for key, value in earlier["train"].items()}
@@ -59,13 +62,22 @@ def overrides(
     # Never taken over: a key that would run code that the user did not name.
     keys = {line: line.partition("=")[0].lstrip("+") for line in lines}
     lines = [line for line, key in keys.items() if key not in given and not key.endswith(("_target_", "remote_code"))]
+    lines = [line for line in lines if keys[line] != "benchmark.rules_version"]  # new tasks are read by today's rules
+    for key, other in (
+        ("train.epochs", "train.steps_per_task"),
+        ("checkpoint.every_seconds", "checkpoint.every_n_steps"),
+    ):
+        lines = [line for line in lines if not (key in given and keys[line] == other)]  # which would replace it
     if given.get("preset", choices.get("preset")) == choices.get("preset"):
         return lines
     return [line for line in lines if not keys[line].startswith((*OF_A_PRESET, "train.batch_size", "method.strength"))]
 
 
-def add_history(settings: dict[str, Any]) -> None:
-    """Note the benchmarks that the earlier run learned, after checking that its weights fit these settings."""
+def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, str]:
+    """Note the benchmarks that the earlier run learned, after checking that its weights fit these settings.
+
+    Returns the earlier run's settings that are neither taken over nor `given` anew, each with the reason.
+    """
     earlier = earlier_settings(settings["init_from"])
     pairs = [("benchmark", "scenario"), ("benchmark", "repeated_labels")]
     pairs += [(g, key) for g, free in _MAY_DIFFER.items() for key in earlier[g] if key not in free]
@@ -78,3 +90,8 @@ def add_history(settings: dict[str, Any]) -> None:
         target = benchmark["_target_"]
         if not target.startswith("perdure.") and target != settings["benchmark"]["_target_"]:
             raise InputError(f"init_from would import {target} to score its tasks. Continue it with that benchmark.")
+    return {
+        f"init_from's trainer.{key}={value}": "where a run is placed is not taken over, so give it again"
+        for key, value in earlier["trainer"].items()
+        if key in _PLACEMENT and f"trainer.{key}" not in given and value != settings["trainer"].get(key)
+    }

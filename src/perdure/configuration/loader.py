@@ -2,8 +2,8 @@
 
 import operator
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -15,8 +15,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from perdure.configuration import inherit
+from perdure.configuration import inherit, shipped
 from perdure.configuration.source import search_path
+from perdure.configuration.user_settings import dotted_keys, keys_given
 from perdure.errors import InputError, suggest
 
 ROOT_CONFIG = "config"
@@ -71,7 +72,16 @@ class Loader(ConfigLoaderImpl):
         self._drop_foreign_keys(config, given)
         if "train.epochs" in given and "train.steps_per_task" not in given:
             config.train.steps_per_task = None  # an experiment's own would silently beat the command line
+        with open_dict(config.hydra.runtime):
+            config.hydra.runtime.given = keys_given(parsed, self._own_overlays(config))
         return config
+
+    def _own_overlays(self, config: DictConfig) -> list[Any]:
+        """The content of the chosen experiment, preset and sweep, where that is the user's own file."""
+        chosen = {group: config.hydra.runtime.choices.get(group) for group in ("experiment", "preset", "sweep")}
+        own = [f"{group}/{name}" for group, name in chosen.items() if name and not shipped.has(group, name)]
+        found = [self.repository.load_config(path) for path in own]
+        return [OmegaConf.to_container(file.config) for file in found if file is not None]
 
     def _implied(self, values: Mapping[str, Any]) -> list[str]:
         """The overrides that go before the user's: those of `init_from`, and the experiment that fits the benchmark."""
@@ -117,7 +127,7 @@ class Loader(ConfigLoaderImpl):
         """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""
         for group in COMPONENT_GROUPS:
             option = config.hydra.runtime.choices.get(group)
-            replaced = group in given or config.init_from or ("preset" in given and group in inherit.OF_A_PRESET)
+            replaced = group in given or config.get("init_from") or ("preset" in given and group in inherit.OF_A_PRESET)
             if option is None or not replaced or not OmegaConf.is_dict(config.get(group)):
                 continue
             for key in set(config[group]) - self.option_keys(group, option):
@@ -151,7 +161,7 @@ def parse_overrides(overrides: list[str], loader: ConfigLoaderImpl | None = None
 
 def unknown_key(key: str, config: DictConfig) -> UnknownKey:
     choices = config.hydra.runtime.choices
-    keys = [*_dotted_keys(OmegaConf.to_container(config)), *choices]
+    keys = [*dotted_keys(cast(dict, OmegaConf.to_container(config))), *choices]
     section, _, _ = key.rpartition(".")
     siblings = [known for known in keys if section and known.rpartition(".")[0] == section]
     if section in COMPONENT_GROUPS:
@@ -160,11 +170,3 @@ def unknown_key(key: str, config: DictConfig) -> UnknownKey:
     # A bare "lr" most likely means the key that ends in it.
     candidates = siblings or [known for known in keys if known.endswith(f".{key}") and "hydra" not in known] or keys
     return UnknownKey(f"There is no config key '{key}'. {suggest(key, candidates)}", key)
-
-
-def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
-    for key, value in node.items():
-        if isinstance(value, dict) and value:
-            yield from _dotted_keys(value, f"{prefix}{key}.")
-        elif key != "_target_":
-            yield f"{prefix}{key}"

@@ -1,4 +1,4 @@
-"""Sparing users Hydra's quoting rules where a value can only be a path or a template."""
+"""Sparing users Hydra's quoting rules where a value can only be a path, a template or a name."""
 
 import json
 import re
@@ -7,18 +7,35 @@ from pathlib import Path
 from typing import Any
 
 PATH_KEYS = ("out", "data_dir", "init_from", "benchmark.path", "model.name", "adapter.init")
+#: The other keys whose value is any text, and not one of a few choices.
+TEXT_KEYS = re.compile(
+    r"benchmark\.(\w+_column|\w+_split|prompt|unlabelled|config)|tracker\.(project|entity)"
+    r"|hydra\.launcher\.(partition|address)"
+)
+_SWEEP = re.compile(r"(glob|choice|range|sort|shuffle)\(.*\)")
 
 
-def quoted(overrides: Iterable[str]) -> list[str]:
-    """Hydra reads "runs/007" as text but "007" as 7, and cannot read a job's folder, with its "=" and ",", at all."""
+def quoted(overrides: Iterable[str], in_a_sweep: bool = False) -> list[str]:
+    """Hydra reads "runs/007" as text but "007" as 7, and cannot read "Stars, 1=best" or a job's folder at all.
+
+    In a sweep a comma separates values, unless it is in a template or in the name of something that exists.
+    """
     lines = []
     for line in overrides:
-        key, _, value = line.partition("=")
-        is_path = key == "out" or (key in PATH_KEYS and ("," not in value or _exists(value)))
-        is_template = (key == "benchmark.prompt" or key.endswith("_column")) and "{" in value
-        plain = value not in ("", "null") and value[0] not in "'\"" and not re.fullmatch(r"(glob|choice)\(.*\)", value)
-        lines.append(f"{key}={literal(value)}" if plain and (is_path or is_template) else line)
+        spelled, equals, value = line.partition("=")
+        key = spelled.lstrip("+")
+        lines.append(f"{spelled}={literal(value)}" if equals and _is_one_text(key, value, in_a_sweep) else line)
     return lines
+
+
+def _is_one_text(key: str, value: str, in_a_sweep: bool) -> bool:
+    several = "," in value or bool(_SWEEP.fullmatch(value))
+    has_quotes = value.startswith(("'", '"')) and (value.endswith(value[0]) or (several and in_a_sweep))
+    if value == "null" or has_quotes:
+        return False
+    if key in PATH_KEYS:
+        return bool(value) and (key == "out" or not several or _exists(value))
+    return bool(TEXT_KEYS.fullmatch(key)) and (not (several and in_a_sweep) or "{" in value)
 
 
 def literal(value: Any) -> str:

@@ -1,13 +1,15 @@
 """A run's settings: plain, resolved values that mean the same in any process and any working folder."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from perdure.configuration import inherit
+from perdure.configuration import inherit, user_settings
 from perdure.configuration.loader import COMPONENT_GROUPS, parse_overrides
 from perdure.configuration.quoting import PATH_KEYS, quoted
 from perdure.errors import InputError, suggest
@@ -19,31 +21,50 @@ _OPERATIONAL = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "
 CHANGEABLE = (*RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.max_seconds")
 
 
-def resolve(config: DictConfig, for_a_run: bool = True) -> dict[str, Any]:
+def resolve(config: DictConfig, for_a_run: bool = True, in_a_sweep: bool = False) -> dict[str, Any]:
     for line in cast(list[str], OmegaConf.to_container(config.hydra.overrides.task)) if for_a_run else ():
         if line.lstrip("+").startswith("online."):
             raise InputError(f"{line} is for `perdure adapt`, and a run would ignore it.")
-    names = [str(key) for key in config if key not in ("hydra", "tuned", "online")]
-    try:
-        values = {name: config[name] for name in names}
-        settings: dict[str, Any] = {
-            name: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-            if OmegaConf.is_config(value)
-            else value
-            for name, value in values.items()
-        }
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
+    given = list(config.hydra.runtime.given)
+    with hydra_values(config):
+        settings = _values_of(config)
+        if settings.get("out") is None and config.hydra.run.dir != ".":
+            settings["out"] = config.hydra.run.dir
+        ignored = user_settings.ignored(config, given, in_a_sweep, lambda: _values_of(config))
     chosen = config.hydra.runtime.choices
     settings["choices"] = {group: chosen.get(group) for group in ("experiment", *COMPONENT_GROUPS)}
     if chosen.get("preset"):
         settings["choices"]["preset"] = chosen["preset"]
-    if settings.get("out") is None and config.hydra.run.dir != ".":
-        settings["out"] = config.hydra.run.dir
     _make_paths_absolute(settings)
     if settings.get("init_from") is not None:
-        inherit.add_history(settings)
+        ignored |= inherit.add_history(settings, given)
+    of_the_run = [key for key in given if not key.startswith(("hydra", "tuned.")) and key not in (*chosen, "out")]
+    settings["user_settings"] = {"given": sorted(of_the_run), "ignored": ignored}
     return settings
+
+
+@contextmanager
+def hydra_values(config: DictConfig) -> Iterator[None]:
+    """Within it `${hydra:…}` reads `config`, or inside another Hydra app that app's. Errors name their key."""
+    shared: Any = HydraConfig.instance()
+    outer = shared.cfg
+    shared.cfg = outer or config
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
+    finally:
+        shared.cfg = outer
+
+
+def _values_of(config: DictConfig) -> dict[str, Any]:
+    values = {str(key): config[key] for key in config if key not in ("hydra", "tuned", "online")}
+    return {
+        name: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        if OmegaConf.is_config(value)
+        else value
+        for name, value in values.items()
+    }
 
 
 def stored(folder: RunFolder, changes: list[str], trust: bool) -> dict[str, Any]:

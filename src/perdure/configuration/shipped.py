@@ -18,3 +18,7 @@ def options(group: str) -> dict[str, str]:
         lines = path.read_text(encoding="utf-8").splitlines()
         described[path.stem] = next((line[2:] for line in lines if line.startswith("# ") and line[2] != "@"), "")
     return described
+
+
+def has(group: str, option: str) -> bool:
+    return (TOP_LEVEL.get(group, CONF / group) / f"{option}.yaml").is_file()

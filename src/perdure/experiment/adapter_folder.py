@@ -5,20 +5,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from perdure.errors import InputError
 from perdure.experiment.parts import Parts
 from perdure.growth import structure
 from perdure.lora import LoRALayer, lora_layers, peft_format
+from perdure.lora.inject import remove
 from perdure.lora.peft_reader import read_tensors
 from perdure.methods.base import Method
 from perdure.models.network import DataShape, Network
 from perdure.results.files import read_versioned, to_json, write_folder
 from perdure.results.folder import ABOUT_FILE, ADAPTER_FORMAT, BACKBONE_FILE, HEADS_FILE
 from perdure.tasks.sequence import Task, TaskSequence
-from perdure.training.state import fit_adapters, frozen_names, load_weights
+from perdure.training.state import fit_adapters, frozen_names, load_weights, put_weights, trained_weights
 from perdure.training.tensor_tree import flat_bytes
+
+_BACKBONE = "backbone."
 
 
 def save(path: Path, parts: Parts, begun: int, method: Method, more: Mapping[str, bytes] | None = None) -> None:
@@ -26,11 +27,15 @@ def save(path: Path, parts: Parts, begun: int, method: Method, more: Mapping[str
     tensors = {f"{name}.safetensors": content for name, content in method.artifacts().items()}
     files: dict[str, bytes | str] = {}
     layers = lora_layers(network.backbone)
-    if layers and not network.history:
+    trained = {name: tensor for name, tensor in trained_weights(network).items() if name.startswith(_BACKBONE)}
+    beyond_an_adapter = bool(network.history or network.changed_base)
+    if layers and not beyond_an_adapter:
         config, tensors[peft_format.WEIGHTS_FILE] = peft_format.peft_adapter(network.backbone, network.source)
         files[peft_format.CONFIG_FILE] = to_json(config)
     else:
-        tensors[BACKBONE_FILE] = _changeable(network) if layers else network.backbone.state_dict()
+        kept = {*trained, *(f"{_BACKBONE}{path}.lora_{factor}" for path in layers for factor in "AB")}
+        whole = network.backbone.state_dict()
+        tensors[BACKBONE_FILE] = {n: t for n, t in whole.items() if not layers or f"{_BACKBONE}{n}" in kept}
     tensors[HEADS_FILE] = network.heads.state_dict()
     files |= {name: flat_bytes(content) for name, content in tensors.items() if content}
     heads = [
@@ -50,16 +55,12 @@ def save(path: Path, parts: Parts, begun: int, method: Method, more: Mapping[str
         "tasks": [task.description() for task in sequence.tasks[:begun]],
         "shape": asdict(parts.shape),
         "growth": network.history,
-        "scales": {path: layer.scale for path, layer in layers.items()} if network.history else {},
+        "scales": {path: layer.scale for path, layer in layers.items()} if beyond_an_adapter else {},
+        "changed_base": sorted(network.changed_base) if layers else [],
         "base": parts.base_fingerprint,
         "beyond_peft": parts.beyond_peft,
     }
     write_folder(path, {**files, **(more or {}), ABOUT_FILE: to_json(about)})
-
-
-def _changeable(network: Network) -> dict[str, Tensor]:
-    tensors = network.backbone.state_dict()
-    return {name: tensor for name, tensor in tensors.items() if f"backbone.{name}" not in network.frozen_base}
 
 
 @dataclass
@@ -82,9 +83,10 @@ class About:
             raise InputError(f"{folder / ABOUT_FILE} is damaged, or holds an unknown kind of task: {error}.") from None
 
     def load_backbone(self, network: Network) -> None:
-        """From `BACKBONE_FILE`, which holds all weights, or those of a grown model that its base lacks."""
+        """From `BACKBONE_FILE`, which holds all weights, or all in which an adapted model differs from its base."""
         stored, backbone = read_tensors(self.folder / BACKBONE_FILE), network.backbone
         if scales := self.content["scales"]:
+            remove(backbone)
             backbone.requires_grad_(False)
             for path, module in list(backbone.named_modules()):
                 if path in scales:
@@ -92,7 +94,8 @@ class About:
             network.frozen_base = frozen_names(network)
         structure.rebuild(network, self.content["growth"])
         fit_adapters(backbone, stored)
-        load_weights(_changeable(network), stored)
+        network.changed_base = set(self.content.get("changed_base", ()))
+        put_weights(network, {f"{_BACKBONE}{name}": tensor for name, tensor in stored.items()}, _BACKBONE)
         for path, layer in lora_layers(backbone).items():
             layer.scale = scales[path]
 

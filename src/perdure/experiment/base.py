@@ -94,8 +94,8 @@ def check_unchanged(trained_on: str, found: str) -> None:
 
 
 def lower_precision(network: Network, precision: str) -> None:
-    for parameter in network.backbone.parameters() if precision == "bf16-true" else ():
-        if not parameter.requires_grad:
+    for name, parameter in network.backbone.named_parameters("backbone") if precision == "bf16-true" else ():
+        if not parameter.requires_grad and name not in network.changed_base:
             parameter.data = parameter.data.bfloat16()
 
 

@@ -14,7 +14,7 @@ from perdure.methods.base import Method
 from perdure.methods.rehearsal import ReplaySettings
 from perdure.models.network import Model
 from perdure.results.tracking.config import Tracker
-from perdure.schema import component, typed
+from perdure.schema import component, defaults, typed
 from perdure.tasks.benchmark import Benchmark
 from perdure.training.checkpoints import Checkpointing
 from perdure.training.guard_callback import GuardCallback
@@ -52,6 +52,8 @@ class RunConfig:
     online: dict[str, Any] | None = None
     #: The option chosen in each config group.
     choices: dict[str, str] = field(default_factory=dict)
+    #: Under "given", the keys that the user set or removed (~KEY). Under "ignored", why some never reached the run.
+    user_settings: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.schedule.check(self.optimizer.lr)
@@ -81,5 +83,16 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
         if item.default is dataclasses.MISSING and item.default_factory is dataclasses.MISSING
     }
     earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
-    choices = dict(settings.get("choices", {}))
-    return RunConfig(**sections, **vars(scalars), earlier=earlier, online=settings.get("online"), choices=choices)
+    notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
+    return RunConfig(**sections, **vars(scalars), **notes, earlier=earlier, online=settings.get("online"))
+
+
+def with_defaults(settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
+    """`settings` with the value of every key that it lacks, so that a stored config says all that its run used."""
+    complete = dict(settings) | {key: value for key, value in defaults(_Scalars).items() if key not in settings}
+    for name, section in vars(config).items():
+        if dataclasses.is_dataclass(section):
+            complete[name] = settings[name] | {
+                k: v for k, v in defaults(type(section)).items() if k not in settings[name]
+            }
+    return complete

@@ -1,6 +1,5 @@
 """Taking up a stored state: the run's own after an interruption, or a finished run's for `init_from`."""
 
-import logging
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -15,8 +14,7 @@ from perdure.results.record import Record
 from perdure.tasks.sequence import TaskSequence
 from perdure.training import tensor_tree
 from perdure.training.checkpoints import Checkpoints
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 
 def own_state(folder: RunFolder) -> dict[str, Any] | None:
@@ -27,15 +25,28 @@ def own_state(folder: RunFolder) -> dict[str, Any] | None:
     return stored
 
 
-def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) -> dict[str, Any]:
-    """A finished run's last state, less what belongs to components that the new `settings` replace."""
+def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) -> dict[str, Any] | None:
+    """A finished run's last state, less what belongs to components that the new `settings` replace.
+
+    None for a method that trains all tasks at once, as the earlier run did: one longer run would start from the base.
+    """
+    before = folder.read_config()
+    same_method = before["method"]["_target_"] == settings["method"]["_target_"]
+    if method.stage(1, 2).start == 0:
+        if same_method:
+            warn(
+                "This method trains all tasks at once, so init_from gives it only its settings and tasks, not weights."
+            )
+            return None
+        warn("This method trains all tasks at once, and here has the steps of init_from on top of a whole run's.")
     path = Checkpoints(folder.checkpoints).latest
     try:
         stored = tensor_tree.read(path)
     except tensor_tree.DamagedFile as error:
         raise InputError(f"init_from needs {path}, which is missing or damaged ({error}).") from None
     check_format(path, stored, CHECKPOINT_FORMAT)
-    before = folder.read_config()
+    if not same_method:
+        stored["trainable"] = None
     if stored["adapter_per_task"] != method.adapter_per_task:
         raise InputError(
             f"init_from used method={before['choices']['method']}. A run with an adapter for each task and a run "
@@ -45,7 +56,7 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) 
         if before["replay"]["size"] and settings["replay"]["size"]:
             raise InputError(f"init_from has a buffer of replay.size={before['replay']['size']}, which cannot change.")
         if settings["replay"]["size"]:
-            log.warning("init_from kept no rows, so the buffer starts empty and will hold none of its tasks.")
+            warn("init_from kept no rows, so the buffer starts empty and will hold none of its tasks.")
         stored["replay"] = {}
     for group, key in (
         ("method", "method"),
@@ -55,7 +66,7 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) 
     ):
         if before[group]["_target_"] != settings[group]["_target_"]:
             if group == "method" and settings[group].keys() != {"_target_"}:
-                log.warning("init_from used another method, so this one starts with no record of those tasks.")
+                warn("init_from used another method, so this one starts with no record of those tasks.")
             stored[key] = {}
     return stored
 
@@ -90,7 +101,7 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
         scores.untrained = scores.untrained and [*scores.untrained, *added]
         scores.worst = scores.worst if watched else []
         scores.matrix = [[*row, *added] for row in scores.matrix]
-    for field in ("seed", "tasks", "task_metrics", "rows", "truncated", "environment"):
+    for field in ("seed", "tasks", "task_metrics", "rows", "truncated", "left_out", "environment"):
         setattr(record, field, getattr(fresh, field))
     stored["record"] = record.state_dict()
 
@@ -101,6 +112,6 @@ def copy_history(source: RunFolder, folder: RunFolder) -> None:
         shutil.copyfile(source.events, folder.events)
         shutil.copytree(source.adapters, folder.adapters, dirs_exist_ok=True, copy_function=shutil.copyfile)
     except FileNotFoundError:
-        log.warning("%s lacks its events or adapters, so this run's folder will too.", source.path)
+        warn("%s lacks its events or adapters, so this run's folder will too.", source.path)
     except OSError as error:
         raise cannot_write(folder.path, error) from None

@@ -1,7 +1,6 @@
 """A run's model in forms that work without perdure: a PEFT adapter, or a whole Hugging Face model."""
 
 import json
-import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -23,8 +22,7 @@ from perdure.models.network import Network
 from perdure.results.files import cannot_write, to_json
 from perdure.results.folder import ABOUT_FILE, BACKBONE_FILE, HEADS_FILE, LEARNER_FILE, RunFolder, check_unused
 from perdure.training.tensor_tree import flat_bytes
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 
 def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, task: str | None, merged: bool) -> None:
@@ -37,6 +35,9 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
             raise InputError(f"Each task has its own adapter, so name one with --task: {', '.join(names)}.")
         task = after = task or after
         about = About.read(trained.adapter_after(folder, after))
+    if not merged and about.content["scales"] and not about.content["growth"]:
+        changed = about.content["changed_base"][0].removeprefix("backbone.")
+        raise InputError(f"This run also changed the base's {changed}, which an adapter would drop. Add --merged.")
     if not merged and about.content["scales"]:
         raise InputError("This model has grown, and an adapter would drop its new weights. Add --merged.")
     if not merged and (about.folder / BACKBONE_FILE).exists():
@@ -48,7 +49,7 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
     config.trainer.precision = "32-true"  # a merged model is exact, whatever the run computed in
     network = trained.load(folder, config, after).network if merged or native else None
     if heads and not native and task is not None:
-        log.warning("transformers' classifiers pool in their own way. To export one, train with model.pooling=native.")
+        warn("transformers' classifiers pool in their own way. To export one, train with model.pooling=native.")
 
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -12,18 +12,21 @@ from typing import Any
 
 import torch
 
+from perdure import heartbeat
 from perdure.errors import InputError
 from perdure.experiment import base, continuing, parts
-from perdure.experiment.config import RunConfig, parse
+from perdure.experiment.config import RunConfig, parse, with_defaults
 from perdure.experiment.loop import TaskLoop
 from perdure.experiment.sharing import Sharing
-from perdure.processes import cores
+from perdure.experiment.unused_settings import warn_of_unused_settings
+from perdure.processes import cores, outliving_readers
 from perdure.results.folder import RunFolder, claim, locked
 from perdure.results.record import Record
 from perdure.seeding import borrowed_generators
 from perdure.tasks.data import TaskData
 from perdure.training import memory, ranks
-from perdure.training.hardware import quiet_lightning, repeatable
+from perdure.training.hardware import quiet_lightning, using_threads
+from perdure.warning_log import collected
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Job:
     folder: Path | None = None
     #: Where the jobs of its sweep leave the work that they have in common.
     shared: Path | None = None
+    #: The file that its launcher watches for signs of progress.
+    heartbeat: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,17 @@ class Outcome:
 def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) -> Outcome:
     """A new run makes its folder only when all of its input has proved good, so a refusal leaves nothing."""
     started = time.monotonic()
-    config = parse(job.settings)
-    if config.online is not None:
-        raise InputError(f"{job.folder} has learned online. Go on with `perdure adapt` on it.")
-    device = config.trainer.device()
-    memory.forget_peak(device)
-    with ExitStack() as held:
+    with ExitStack() as held, ExitStack() as setting_up:
+        held.enter_context(outliving_readers())
+        held.enter_context(heartbeat.beating(job.heartbeat if ranks.rank() == 0 else None))
+        setting_up.enter_context(heartbeat.while_busy())
+        warnings = held.enter_context(collected())
+        config = parse(job.settings)
+        settings = with_defaults(job.settings, config)
+        if config.online is not None:
+            raise InputError(f"{job.folder} has learned online. Go on with `perdure adapt` on it.")
+        device = config.trainer.device()
+        memory.forget_peak(device)
         source, stored = None, None
         if job.folder is not None:
             source = folder = RunFolder(job.folder)
@@ -61,8 +71,9 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         earlier = RunFolder(Path(config.init_from)) if config.init_from and stored is None else None
         if earlier is not None:
             source = earlier
-            stored = ranks.on_first(lambda: continuing.final_state(earlier, job.settings, config.method))
-        held.enter_context(repeatable(threads, device.type == "cuda" and config.trainer.deterministic))
+            stored = ranks.on_first(lambda: continuing.final_state(earlier, settings, config.method))
+        held.enter_context(using_threads(threads))
+        held.enter_context(config.trainer.kernels(device))
         held.enter_context(quiet_lightning())
         held.enter_context(borrowed_generators())
 
@@ -72,15 +83,16 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         if job.shared is not None and job.folder is not None and stored is None:
             context = [_hardware(config, device), [task.fingerprint for task in tasks]]
             # Further ranks would be waiting in a collective, which times out.
-            join = partial(sharing.join, job.shared, folder, job.settings, config, context, wait=ranks.count() == 1)
+            join = partial(sharing.join, job.shared, folder, settings, config, context, wait=ranks.count() == 1)
             before = time.monotonic()
             copied = ranks.on_first(join)
             started += time.monotonic() - before
             stored = ranks.on_first(lambda: continuing.own_state(folder))
         made = ranks.on_first(lambda: base.Made.read(source)) if source else None
         built = parts.build(config, tasks, made)
+        warn_of_unused_settings(config, tasks, built.network)
         record = _new_record(config, tasks, built, device)
-        loop = TaskLoop(config, built, record, device, started)
+        loop = TaskLoop(config, built, record, device, started, warnings)
         if stored is not None:
             trained_on = stored["record"]["environment"]["base"]
             continuing.carry_over(
@@ -92,14 +104,15 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         def prepare_folder() -> RunFolder:
             name = "_".join(config.choices.get(group, group) for group in ("benchmark", "method"))
             folder = RunFolder(job.folder or held.enter_context(claim(config.out, name)))
-            folder.write_config({**job.settings, "out": str(folder.path)})
+            folder.write_config({**settings, "out": str(folder.path)})
             built.made_base.write(folder)
-            if earlier is not None:
+            if earlier is not None and stored is not None:
                 continuing.copy_history(earlier, folder)
             return folder
 
         folder = ranks.on_first(prepare_folder)
         on_start(folder.path)
+        setting_up.close()
         step = loop.recorder.record.step
         if copied:
             loop.recorder.display.say(f"Took {copied} from another job of the sweep.")
@@ -116,6 +129,7 @@ def _new_record(config: RunConfig, data: list[TaskData], built: parts.Parts, dev
         higher_is_better=tasks[0].objective.higher_is_better,
         rows={task.name: {split: len(rows) for split, rows in task.splits().items()} for task in data},
         truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in tasks},
+        left_out=_left_out(data),
         environment={
             **_hardware(config, device),
             "data": {task.name: task.fingerprint for task in data},
@@ -123,6 +137,11 @@ def _new_record(config: RunConfig, data: list[TaskData], built: parts.Parts, dev
             "base": built.base_fingerprint,
         },
     )
+
+
+def _left_out(tasks: list[TaskData]) -> dict[str, dict[str, dict[str, int]]]:
+    """Tasks that were cut from one data set each carry its counts."""
+    return {name: counts for task in tasks for name, counts in task.left_out.items()}
 
 
 def _hardware(config: RunConfig, device: torch.device) -> dict[str, Any]:

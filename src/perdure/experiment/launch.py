@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import signal
 import sys
@@ -19,14 +20,16 @@ import torch.distributed as dist
 import torch.multiprocessing
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from perdure.errors import InputError, Interrupted, RunError, exit_status, one_line, print_warnings
+from perdure.errors import InputError, Interrupted, RunError, exit_status, one_line
 from perdure.experiment.config import parse
 from perdure.experiment.job import Job, Outcome, execute
 from perdure.processes import StopRequest, avoid_leaked_semaphores
 from perdure.results.folder import RunFolder
 from perdure.training.hardware import Hardware
+from perdure.warning_log import print_warnings
 
 _GRACE_SECONDS = 5.0  # for the other ranks to note a failure, before they are ended
+_SECONDS_TO_SAVE = 600.0  # after a signal, before the ranks are taken to hang
 
 
 def launch(job: Job, start_method: str = "spawn") -> Outcome:
@@ -101,12 +104,13 @@ def _start_ranks(job: Job, count: int, start_method: str) -> Outcome:
         death = None
         try:
             with StopRequest().listening() as stop:
-                told = False
-                while not group.join(timeout=0.1, grace_period=_GRACE_SECONDS):
-                    if stop.signum and not told:
-                        told = True
-                        for process in group.processes:
+                deadline = math.inf
+                while time.monotonic() < deadline and not group.join(timeout=0.1, grace_period=_GRACE_SECONDS):
+                    if stop.signum and deadline == math.inf:
+                        deadline = time.monotonic() + _SECONDS_TO_SAVE
+                        for process in filter(lambda process: process.is_alive(), group.processes):
                             process.terminate()
+                            os.kill(process.pid, signal.SIGCONT)  # a stopped rank would hold up all the others
         except torch.multiprocessing.ProcessExitedException as error:
             death = error
         finally:
@@ -126,7 +130,7 @@ def _start_ranks(job: Job, count: int, start_method: str) -> Outcome:
 def _verdict(reports: list[dict[str, Any]], death: Any, signum: int) -> Outcome:
     """The first thing that went wrong: the other ranks' errors only say that they lost their peer."""
     failure = next((report for report in reports if report["status"]), None)
-    if failure is None and death is None:
+    if failure is None and death is None and reports:
         return Outcome(Path(reports[0]["folder"]), reports[0]["result"])
     if failure and failure["status"] > 128:
         raise Interrupted(signum or failure["status"] - 128, failure["message"])

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from perdure import heartbeat
 from perdure.errors import Interrupted, RunError, one_line
 from perdure.experiment import scores
 from perdure.experiment.advice import PenaltyWatch
 from perdure.experiment.config import RunConfig
+from perdure.experiment.growing import grow
 from perdure.experiment.parts import Parts
 from perdure.experiment.run_state import RunState
 from perdure.experiment.sharing import Sharing
@@ -31,16 +33,17 @@ from perdure.training.module import Cursor
 from perdure.training.protocol import InOrder
 from perdure.training.tensor_tree import size_in_bytes
 from perdure.training.validation import Validator
+from perdure.warning_log import warn
 
 
 class TaskLoop(RunState):
-    def __init__(self, config: RunConfig, parts: Parts, record: Record, device: torch.device, started: float) -> None:
-        super().__init__(config, parts, record, device, started)
+    def __init__(
+        self, config: RunConfig, parts: Parts, record: Record, device: torch.device, started: float, warnings: list[str]
+    ) -> None:
+        super().__init__(config, parts, record, device, started, warnings)
         self._stop = StopRequest()
         self._saved_best: dict[str, Any] | None = None
-        # A method from outside might unfreeze or rewrite any weight.
-        ours = type(config.method).__module__.startswith("perdure.")
-        if config.train.cache_prefix and ours and not config.growth.reshapes:
+        if config.train.cache_prefix and config.method.is_shipped() and not config.growth.reshapes:
             remember_prefix(self.sequence, self.module.scorer, config.method.without_dropout)
 
     def run(self, folder: RunFolder, sharing: Sharing) -> dict[str, Any]:
@@ -85,6 +88,8 @@ class TaskLoop(RunState):
         config.method.on_task_start(self.module)
         # After the method, so that parameters which it has replaced start without moments.
         self._new_optimizer(state.moments(self.network, self.module.optimizer) if config.train.keep_optimizer else {})
+        if config.train.keep_optimizer and self.index and not self.module.optimizer.state:
+            warn("train.keep_optimizer has no effect: no weight that the new task trains has moments to keep.")
         self.recorder.count_parameters()
         self.best.reset()
         config.guard.start_task(self.module.scorer.chance_loss(stage.views))
@@ -123,6 +128,9 @@ class TaskLoop(RunState):
             self._stop_if_asked()
 
     def _after_step(self, trainer: Trainer) -> None:
+        heartbeat.beat()
+        if trainer.should_stop and not self.config.growth.pending:
+            warn("The method set trainer.should_stop, which has no effect: a task always takes all of its steps.")
         due = self.config.checkpoint.due(self.recorder.record.step, time.monotonic() - self._saved_at)
         signum, save, ended = ranks.largest([self._stop.signum, due, self._has_met_its_limit()])
         if ended:
@@ -149,9 +157,7 @@ class TaskLoop(RunState):
         carried = state.moments(self.network, module.optimizer)
         reseed(self.config.seed, "growth", module.task_name, module.cursor.step)
         loss_before = module.validation_loss() if self.best.state is None else self.best.loss
-        if change := self.config.growth.grow(self.network):
-            carried = change.follow(carried)
-            self.config.method.on_growth(module, change)
+        carried = grow(module, self.config.growth, self.config.method, carried)
         self.best.loss = module.validation_loss()
         self._new_optimizer(carried)
         module.cursor.schedule_start = module.cursor.step
@@ -231,5 +237,6 @@ class TaskLoop(RunState):
             self._checkpoints.save(self.state_dict())
 
         self.recorder.count_memory()
-        ranks.on_first(write)
+        with heartbeat.while_busy():
+            ranks.on_first(write)
         self._saved_at, self._saved_best = time.monotonic(), self.best.state

@@ -1,6 +1,5 @@
 """Building a run's tasks and network from its config. Whatever is wrong with them shows here, before training."""
 
-import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -15,9 +14,8 @@ from perdure.tasks.data import TaskData
 from perdure.tasks.generative import Generation, LanguageModelling
 from perdure.tasks.prompts import choose_template
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
-from perdure.training.state import frozen_names
-
-log = logging.getLogger(__name__)
+from perdure.training.state import settling_the_base
+from perdure.warning_log import warn
 
 SPLITS = ("train", "validation", "test")
 
@@ -67,7 +65,7 @@ def check(config: RunConfig, tasks: list[TaskData]) -> None:
     config.method.check(network)
     config.method.rehearsal(config.replay)
     config.growth.check(network)
-    advice.check(config, network, len(tasks))
+    advice.check(config, network, tasks)
     _posed(tasks, network, config.benchmark.scenario)
     if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
@@ -87,14 +85,18 @@ def build(config: RunConfig, tasks: list[TaskData], stored_base: base.Made | Non
         encoded.append(task.with_rows(data, network, SPLITS))
         if truncated := sum(rows.truncated_rows() for rows in encoded[-1].splits.values()):
             total = sum(map(len, data.splits().values()))
-            log.warning("Task '%s': %d of %d rows are truncated to fit model.max_length.", task.name, truncated, total)
+            warn("Task '%s': %d of %d rows are truncated to fit model.max_length.", task.name, truncated, total)
 
-    beyond_peft = wiring.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)))
+    default_targets = not any(getattr(config.adapter, key, None) for key in ("targets", "init"))
+    beyond_peft = wiring.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)), default_targets)
     base.lower_precision(network, config.trainer.precision)
-    config.method.prepare(network)
+    with settling_the_base(network, watch_parameters=not config.method.is_shipped()):
+        config.method.prepare(network)
+    advice.check(config, network, tasks)  # again, as its weights may have shown a model to be an encoder
+    if len(metrics := {task.objective.metric for task in encoded}) > 1:
+        warn(f"The average, forgetting and transfer are means over different metrics: {' and '.join(sorted(metrics))}.")
     heads = {} if network.generative else plan_heads(tasks, benchmark.scenario)
     sequence = TaskSequence(encoded, heads, benchmark.scenario, benchmark.train_logits)
-    network.frozen_base = frozen_names(network)
     return Parts(sequence, network, shape, fingerprint, made, beyond_peft)
 
 

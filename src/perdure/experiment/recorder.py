@@ -4,11 +4,13 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from perdure import heartbeat
 from perdure.errors import one_line
 from perdure.experiment import adapter_folder
 from perdure.experiment.config import RunConfig
@@ -17,10 +19,10 @@ from perdure.experiment.progress import Display
 from perdure.results.events import EventLog
 from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder
-from perdure.results.metrics import Score, mean_of_all, metric_name
+from perdure.results.metrics import Score, mean_of_all
 from perdure.results.record import Record
 from perdure.results.report.writing import run_report
-from perdure.results.text import number
+from perdure.results.text import metric_words, number
 from perdure.training import memory, ranks
 from perdure.training.module import TaskModule
 from perdure.training.protocol import Learner
@@ -32,18 +34,23 @@ log = logging.getLogger(__name__)
 class Recorder(ValidationListener):
     """Every rank keeps the same record; only the first writes or prints."""
 
-    def __init__(self, config: RunConfig, parts: Parts, module: TaskModule, record: Record, started: float) -> None:
-        self.record = record
+    def __init__(
+        self, config: RunConfig, parts: Parts, module: TaskModule, record: Record, started: float, warnings: list[str]
+    ) -> None:
+        """`warnings` is the list that gains those of this process."""
+        self.record, self._warnings = record, warnings
         self.writes = ranks.rank() == 0
         self.display = Display(silent=not self.writes)
         self._config, self._parts, self._module = config, parts, module
-        self._budgets = [module.budget_for(parts.sequence.stage(range(i, i + 1))) for i in range(len(record.tasks))]
+        #: For each task, the steps of those before it. The last entry is all of them.
+        self._steps_before = [0, *accumulate(module.budget_for([task]) for task in parts.sequence.tasks)]
         self._clock, self._cpu_clock = started, time.process_time()
         self._activity: str | None = None
 
     def open(self, folder: RunFolder, event_bytes: int) -> None:
         self.folder = folder
         self.events = EventLog(folder.events if self.writes else None, event_bytes)
+        self._module.on_logged = lambda name, number: self.event("log", name=name, value=number)
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -56,7 +63,8 @@ class Recorder(ValidationListener):
             self._activity = outer
 
     def tick(self) -> None:
-        """Bring the record's seconds up to date."""
+        """Bring the record's seconds and warnings up to date."""
+        self.record.warnings = list(dict.fromkeys([*self.record.warnings, *self._warnings]))
         elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
         for name in filter(None, ("total", self._activity)):
             self.record.seconds[name] += elapsed
@@ -79,7 +87,8 @@ class Recorder(ValidationListener):
         else:
             self.event("step", **fields, clipped=verdict.clipped)
 
-        before, after = sum(self._budgets[: module.stage.tasks.start]), sum(self._budgets[module.stage.tasks.stop :])
+        before = self._steps_before[module.stage.tasks.start]
+        after = self._steps_before[-1] - self._steps_before[module.stage.tasks.stop]
         where = f"{self.title()}  step {module.cursor.step}"
         if module.settings.open_ended:
             self.display.step(where, loss, module.lr, module.cursor.step, None)
@@ -108,7 +117,7 @@ class Recorder(ValidationListener):
             record.note_worst(test[: tasks.stop], validation[: tasks.stop])
         self.event("scores", test=test, validation=validation)
         own = mean_of_all([test[index] for index in tasks])
-        metric = metric_name([record.task_metrics[index] for index in tasks])
+        metric = metric_words([record.task_metrics[index] for index in tasks])
         self.display.say(f"{self.title()}  done: test {metric} {number(own)}")
 
     def count_state(self, state_bytes: int, stored_examples: int) -> None:
@@ -138,12 +147,16 @@ class Recorder(ValidationListener):
 
     def _write_report(self, result: dict[str, Any]) -> None:
         try:
-            page = run_report(self.folder, result)
+            with heartbeat.while_busy():
+                page = run_report(self.folder, result)
         except Exception as error:  # a picture must not stand between a run and its result
             log.warning("report.html could not be drawn: %s", one_line(error))
         else:
             write_atomically(self.folder.report, page)
 
     def save_adapter(self, path: Path) -> None:
-        if self.writes:
-            adapter_folder.save(path, self._parts, self._module.stage.tasks.stop, self._config.method)
+        """With the weights that the method scores the newest task with, which need not be those that train."""
+        method, begun = self._config.method, self._module.stage.tasks.stop
+        with method.serving(self._module, self.record.tasks[begun - 1]):
+            if self.writes:
+                adapter_folder.save(path, self._parts, begun, method)

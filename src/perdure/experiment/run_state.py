@@ -26,7 +26,9 @@ Phase = Literal["waiting", "training", "scoring"]
 class RunState:
     """Between any two steps or phases, `state_dict` holds all that the rest of the run depends on."""
 
-    def __init__(self, config: RunConfig, parts: Parts, record: Record, device: torch.device, started: float) -> None:
+    def __init__(
+        self, config: RunConfig, parts: Parts, record: Record, device: torch.device, started: float, warnings: list[str]
+    ) -> None:
         self.config, self.parts, self.device = config, parts, device
         self.network, self.sequence = parts.network, parts.sequence
         self.module = TaskModule(
@@ -38,12 +40,13 @@ class RunState:
             config.seed,
         ).to(device)
         self.rehearsal = config.method.rehearsal(config.replay)
-        self.recorder = Recorder(config, parts, self.module, record, started)
-        self.best = KeepBest(self._state_without_best)
+        self.recorder = Recorder(config, parts, self.module, record, started, warnings)
+        self.best = KeepBest(self._learning_state)
         self.index = 0  # of the task that is next, or of the first new one in the stage under way
         self.phase: Phase = "waiting"
         self._event_bytes = 0
         self._first_ranks = [layer.rank for layer in lora_layers(self.network).values()]
+        self._objectives = {task.name: asdict(task.objective) for task in self.sequence.tasks}
         self._add_heads(begun=0)
         self._new_optimizer({})
 
@@ -64,39 +67,45 @@ class RunState:
 
     def _add_heads(self, begun: int) -> None:
         for name in self.sequence.heads(begun):
-            reseed(self.config.seed, "head", name)
-            self.network.add_head(name, len(self.sequence.head_labels[name]))
+            if name not in self.network.head_names:
+                reseed(self.config.seed, "head", name)
+                self.network.add_head(name, len(self.sequence.head_labels[name]))
         self.recorder.count_parameters()
 
     def _new_optimizer(self, moments: state.Moments) -> None:
         self.module.optimizer = self.config.optimizer.build([p for p in self.network.parameters() if p.requires_grad])
         state.load_moments(self.network, self.module.optimizer, moments)
 
-    def _state_without_best(self) -> dict[str, Any]:
-        self.recorder.tick()
-        config = self.config
+    def _learning_state(self) -> dict[str, Any]:
+        """What a roll-back to the best weights restores."""
+        backbone = self.network.backbone
         return {
             "format": CHECKPOINT_FORMAT,
             "task": self.index,
-            "phase": self.phase,
             "cursor": asdict(self.module.cursor),
             "structure": list(self.network.history),
+            "weights": self.module.trained_weights(),
+            "trainable": [name for name, parameter in backbone.named_parameters() if parameter.requires_grad],
+            "moments": state.moments(self.network, self.module.optimizer),
+            "method": self.config.method.state_dict(),
+            "replay": self.rehearsal.state_dict(),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        self.recorder.tick()
+        config = self.config
+        return self._learning_state() | {
+            "phase": self.phase,
             "first_ranks": self._first_ranks,
             "heads": self.sequence.head_labels,
-            "objectives": {task.name: asdict(task.objective) for task in self.sequence.tasks},
-            "weights": self.module.trained_weights(),
-            "moments": state.moments(self.network, self.module.optimizer),
-            "method": config.method.state_dict(),
+            "objectives": self._objectives,
             "adapter_per_task": config.method.adapter_per_task,
-            "replay": self.rehearsal.state_dict(),
             "guard": config.guard.state_dict(),
             "growth": config.growth.state_dict(),
             "record": self.recorder.record.state_dict(),
             "event_bytes": self.recorder.events.size(),
+            "best": self.best.state_dict() if self.phase == "training" else None,
         }
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state_without_best() | {"best": self.best.state_dict() if self.phase == "training" else None}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         self.index, self.phase, self._event_bytes = stored["task"], stored["phase"], stored["event_bytes"]
@@ -118,7 +127,11 @@ class RunState:
                 callback.load_state_dict(stored[key])
 
     def _load_learning(self, stored: dict[str, Any]) -> None:
-        state.load_weights(self.module.trained_weights(), stored["weights"])
+        state.put_weights(self.network, stored["weights"])
+        if stored.get("trainable"):  # a method may have chosen them at the start of a task that is now resumed
+            trainable = set(stored["trainable"])
+            for name, parameter in self.network.backbone.named_parameters():
+                parameter.requires_grad_(name in trainable)
         self._new_optimizer(stored["moments"])
         if stored["method"]:
             self.config.method.load_state_dict(snapshot(stored["method"]))

@@ -42,5 +42,5 @@ class Checkups(LearnerCallback):
 
     def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
         assert isinstance(learner, TaskModule)
-        if self._every and learner.stage.earlier and learner.cursor.step % self._every == 0:
+        if self._every and learner.stage.tasks.start and learner.cursor.step % self._every == 0:
             self._look()

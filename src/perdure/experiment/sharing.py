@@ -6,7 +6,9 @@ depend on. Whoever holds a key's lock is doing that work. The others wait, and i
 
 import hashlib
 import json
+import os
 import shutil
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,13 +16,16 @@ from typing import Any
 
 import filelock
 
+from perdure import heartbeat
 from perdure.experiment.config import RunConfig
 from perdure.results.files import cannot_write
 from perdure.results.folder import RunFolder
 
 _SCORES = "untrained.json"
+_POLL_SECONDS = 0.5
+_WORK = {"task 1": "task 1", "start": "the base and its untrained scores"}
 _OF_THE_START = ("benchmark", "model", "seed", "data_dir", "evaluation", "trainer")
-_INCIDENTAL = ("out", "tracker", "checkpoint", "choices")
+_INCIDENTAL = ("out", "tracker", "checkpoint", "choices", "user_settings")
 
 
 def first_task_key(settings: Mapping[str, Any], config: RunConfig) -> str | None:
@@ -66,14 +71,33 @@ class Sharing:
                 continue
             entry = place / _hash([stage, key, context])
             lock = filelock.FileLock(entry.with_suffix(".lock"))
-            with suppress(filelock.Timeout):
-                lock.acquire(timeout=-1 if wait else 0)
+            if self._acquire(lock, entry, stage, wait):
                 self._held[stage] = entry, lock
             if entry.is_dir():
                 self._release(stage)
                 self._copy(entry)
-                return "task 1" if stage == "task 1" else "the base and its untrained scores"
+                return _WORK[stage]
         return None
+
+    def _acquire(self, lock: filelock.BaseFileLock, entry: Path, stage: str, wait: bool) -> bool:
+        """While it waits, it says for what, in its log and to its launcher."""
+        owner, said = entry.with_suffix(".owner"), ""
+        while True:
+            try:
+                lock.acquire(timeout=_POLL_SECONDS if wait else 0)
+                break
+            except filelock.Timeout:
+                if not wait:
+                    return False
+            with suppress(OSError):
+                awaited = f"job {os.fsdecode(owner.read_bytes())} to finish {_WORK[stage]}"
+                if awaited != said:
+                    said = awaited
+                    print(f"Waiting for {awaited}, which this job shares.", file=sys.stderr, flush=True)
+            heartbeat.beat(waiting_for=said)
+        with suppress(OSError):
+            owner.write_bytes(os.fsencode(self._folder.path.name))
+        return True
 
     def untrained(self, base: str) -> list[Any] | None:
         """The test and the validation scores, if another job has found them for a base with this fingerprint."""
@@ -116,7 +140,7 @@ class Sharing:
         files = [path.relative_to(entry) for path in entry.rglob("*") if path.is_file()]
         try:
             for file in sorted(
-                files, key=lambda f: (f.parts[0] == folder.checkpoints.name, f.name == folder.base.name)
+                files, key=lambda f: (f.parent.name == folder.checkpoints.name, f.name == folder.base.name)
             ):
                 if file.name == _SCORES:
                     self._untrained = json.loads((entry / file).read_text())

@@ -1,7 +1,7 @@
 """A run's trained model, rebuilt from its folder without its data."""
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -9,25 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from perdure.errors import InputError, check_range, suggest
 from perdure.experiment import base
 from perdure.experiment.adapter_folder import About
 from perdure.experiment.config import RunConfig
-from perdure.fisher.signals import evaluation_mode
 from perdure.lora.inject import remove
 from perdure.lora.peft_reader import attach, read_adapter
-from perdure.models.network import Network
+from perdure.models.network import Network, running_statistics
 from perdure.results.folder import ABOUT_FILE, BACKBONE_FILE, RunFolder, resume_command
 from perdure.seeding import borrowed_generators
 from perdure.tasks.generative import Generation, LanguageModelling
 from perdure.tasks.new_rows import new_rows
 from perdure.tasks.sequence import Task, TaskView
+from perdure.training import tensor_tree
+from perdure.training.checkpoints import Checkpoints
 from perdure.training.scoring import Scorer
-
-log = logging.getLogger(__name__)
+from perdure.training.state import load_weights
+from perdure.warning_log import warn
 
 _ROWS_AT_A_TIME = 4096
 
@@ -100,17 +100,18 @@ class TrainedModel(nn.Module):
             view.task = replace(view.task, objective=replace(objective, max_new_tokens=length, temperature=temperature))
         while chunk := list(islice(source, _ROWS_AT_A_TIME)):
             self.serve(task)  # another call may have come between two chunks
-            encoded = view.task.objective.encode(new_rows(view.task, chunk, self.about.shape), self.network)
+            given = new_rows(view.task, chunk, self.about.shape, self._config.benchmark.rules_version)
+            encoded = view.task.objective.encode(given, self.network)
             truncated += encoded.truncated_rows()
             size = self.scorer.batch_size
             for indices in np.split(np.arange(len(encoded)), range(size, len(encoded), size)):
                 batch = encoded.batch(indices).to(self.scorer.device)
-                with torch.no_grad(), evaluation_mode(self), self.scorer.hardware.autocast(self.scorer.device):
+                with self.scorer.inference():
                     outputs = partial(view.outputs, self.network, batch.inputs)
                     answers = view.task.objective.predict(self.network, batch, outputs, view.labels)
                 yield from answers
         if truncated:
-            log.warning("%d rows were truncated to fit model.max_length.", truncated)
+            warn("%d rows were truncated to fit model.max_length.", truncated)
 
     def view(self, task: str | None) -> TaskView:
         """How the model meets new rows of a task. It need not be named if that is the same for all."""
@@ -165,7 +166,7 @@ def adapter_after(folder: RunFolder, task: str | None) -> Path:
     done = {name: index for index, (name, row) in rows if row[index] is not None}
     if task is None and result.get("status") != "finished":
         if folder.latest_adapter.exists():
-            log.warning("%s has not finished. This is its model as it was when the run was last stopped.", folder.path)
+            warn("%s has not finished. This is its model as it was when the run was last stopped.", folder.path)
             return folder.latest_adapter
         earlier = f", or name a task that it has learned with --after: {', '.join(done)}" if done else ""
         raise InputError(f"{folder.path} has not finished. Finish it with `{resume_command(folder.path)}`{earlier}.")
@@ -189,12 +190,35 @@ def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter
                 raise InputError(f"{adapter} was trained on another base model than {folder.path}.")
         unplaced = _put_weights(network, weights, config)
         if unplaced and about is own:
-            log.warning("%s also holds %s, which is not used: the heads are the run's own.", weights, unplaced[0])
+            warn("%s also holds %s, which is not used: the heads are the run's own.", weights, unplaced[0])
         about.load_heads(network)
+        if adapter is None and "changed_base" not in own.content and not (own.folder / BACKBONE_FILE).exists():
+            _recover_statistics(network, folder, own)
     separate = own.sequence.tasks if own.content["adapter_per_task"] and adapter is None else []
     return TrainedModel(
         network, about, config, {task.name: folder.adapter(i, task.name) for i, task in enumerate(separate)}
     )
+
+
+def _recover_statistics(network: Network, folder: RunFolder, about: About) -> None:
+    """Adapters of format 1 lack the BatchNorm statistics that moved in their run. Its checkpoint has the last ones."""
+    layers = set(running_statistics(network.backbone))
+    live = {
+        name: buffer
+        for path, layer in network.named_modules()
+        if layer in layers
+        for name, buffer in layer.named_buffers(path)
+    }
+    if not live:
+        return
+    with suppress(tensor_tree.DamagedFile):
+        stored = tensor_tree.read(Checkpoints(folder.checkpoints).latest)
+        if (stored["task"], stored["phase"]) == (len(about.sequence.tasks), "waiting"):
+            moved = {name: stored["weights"][name] for name in live if not live[name].equal(stored["weights"][name])}
+            load_weights({name: live[name] for name in moved}, moved)
+            network.changed_base |= moved.keys()
+            return
+    warn(f"{about.folder} lacks the BatchNorm statistics that it was scored with, so it will not score as it did.")
 
 
 def _put_weights(network: Network, place: Path, config: RunConfig) -> list[str]:

@@ -25,6 +25,9 @@ class Likelihoods:
     #: [examples, tokens]: true at real tokens, false at padding. Or a function that gives it for a layer's name.
     mask: Tensor | Callable[[str], Tensor | None] | None = None
 
+    def mask_of(self, layer: str) -> Tensor | None:
+        return self.mask(layer) if callable(self.mask) else self.mask
+
 
 @dataclass
 class LayerSignals:
@@ -128,13 +131,17 @@ def _one_by_one(values: Tensor, parameters: Mapping[str, nn.Parameter]) -> dict[
     return sums
 
 
+def has_examples_first(shape: torch.Size, examples: int, mask: Tensor | None) -> bool:
+    """Whether a layer's input is [examples, …, in], or those tokens flattened to [examples × tokens, in]."""
+    return shape[0] == examples or (mask is not None and len(shape) == 2 and shape[0] == mask.numel())
+
+
 def _by_example(name: str, x: Tensor, g: Tensor, result: Likelihoods) -> LayerSignals:
-    examples, mask = len(result.values), result.mask(name) if callable(result.mask) else result.mask
-    flattened = mask is not None and x.dim() == 2 and len(x) == mask.numel()
-    if len(x) != examples and not flattened:
+    examples, mask = len(result.values), result.mask_of(name)
+    if examples > 1 and not has_examples_first(x.shape, examples, mask):  # a single example owns every row
         raise RunError(
             f"Layer {name} gets an input of shape {list(x.shape)} for a batch of {examples}, so its rows "
-            "cannot be told apart by example and it can have no Fisher. Leave it out of adapter.targets."
+            "cannot be told apart by example for its Fisher. Give it batches of one example, or no LoRA."
         )
     dtype = torch.promote_types(x.dtype, torch.float32)
     x = x.reshape(examples, -1, x.shape[-1]).to(dtype)

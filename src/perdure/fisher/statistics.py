@@ -12,13 +12,14 @@ with the number of examples under "examples". All are sums, so batches and ranks
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from perdure.fisher.covariance import sketch
-from perdure.fisher.signals import LayerSignals, Likelihoods, catch_signals
+from perdure.fisher.signals import LayerSignals, Likelihoods, catch_signals, evaluation_mode, has_examples_first
 from perdure.lora.layer import LoRALayer, is_linear, is_transposed
 
 SPACES = ("kronecker", "product", "factors")
@@ -52,6 +53,26 @@ def measure(network: nn.Module, likelihoods: Callable[[], Likelihoods], space: s
             sums.update({(name + key).lstrip("."): value for key, value in found[name].items()})
     sums["examples"] = next(iter(sums.values())).new_tensor(examples)
     return sums
+
+
+def rows_are_examples(network: nn.Module, likelihoods: Callable[[int], Likelihoods]) -> bool:
+    """Whether `measure` can take a whole batch: whether each layer's input has its examples on the first axis.
+
+    Swin has windows there, DeBERTa also sends relative positions through its layers, and XLNet has time first.
+    `likelihoods` runs the network on the given number of copies of one example.
+    """
+    shapes: list[tuple[str, torch.Size]] = []
+    with ExitStack() as hooks, evaluation_mode(network), torch.no_grad():
+        for name, layer in _coverage(network)[0].items():
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda _, inputs, name=name: shapes.append((name, inputs[0].shape)))
+            )
+        for copies in (1, 2):
+            found = likelihoods(copies)
+            if not all(has_examples_first(shape, copies, found.mask_of(name)) for name, shape in shapes):
+                return False
+            shapes.clear()
+    return True
 
 
 def measure_as_adapter(layer: nn.Module) -> None:

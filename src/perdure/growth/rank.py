@@ -1,6 +1,5 @@
 """`growth=rank`: every LoRA layer gains ranks."""
 
-import logging
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,8 +8,7 @@ from torch import nn
 from perdure.errors import InputError, check_range
 from perdure.growth.callback import PlateauGrowth
 from perdure.lora import LoRALayer, lora_layers
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 
 @dataclass(eq=False)
@@ -26,7 +24,7 @@ class RankGrowth(PlateauGrowth):
         if not lora_layers(network):
             raise InputError("growth=rank cannot work with adapter=none. Use adapter=lora, or growth=none.")
         if not _training(network):
-            log.warning("growth=rank has no effect here, as no LoRA layer trains.")
+            warn("growth=rank has no effect here, as no LoRA layer trains.")
             self.max_events = 0
 
     def parameters_added(self, network: nn.Module) -> int:
@@ -38,4 +36,4 @@ class RankGrowth(PlateauGrowth):
 
 
 def _training(network: nn.Module) -> list[LoRALayer]:
-    return [layer for layer in lora_layers(network).values() if layer.lora_A.requires_grad]
+    return [layer for layer in lora_layers(network).values() if layer.trains]

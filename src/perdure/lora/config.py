@@ -1,6 +1,5 @@
 """The `adapter` config group: which weights of the model train."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +12,7 @@ from perdure.errors import InputError
 from perdure.lora.inject import inject
 from perdure.lora.layer import check_settings
 from perdure.lora.peft_reader import attach, read_adapter
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 
 class Adapter(ABC):
@@ -45,7 +43,7 @@ class LoRA(Adapter):
         if self.init is not None:
             unplaced = attach(backbone, read_adapter(Path(self.init), self.alpha), self.dropout)
             if unplaced:
-                log.warning("%s also holds %s, which is not used: heads start anew.", self.init, unplaced[0])
+                warn("%s also holds %s, which is not used: heads start anew.", self.init, unplaced[0])
             return
         if self.targets is None and not default_targets:
             raise InputError("No default LoRA targets are known for this model. Set adapter.targets, or adapter=none.")

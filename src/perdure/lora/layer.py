@@ -63,6 +63,11 @@ class LoRALayer(nn.Module):
         return self.lora_A.shape[0]
 
     @property
+    def trains(self) -> bool:
+        """Whether A or B does."""
+        return self.lora_A.requires_grad or self.lora_B.requires_grad
+
+    @property
     def merged(self) -> bool:
         return self._unmerged is not None
 
@@ -143,9 +148,9 @@ class LoRALayer(nn.Module):
     def renew(self, rank: int, kept: int = 0) -> None:
         """Start again from the base, with new parameters, and with room for `kept` frozen ranks."""
         self.unmerge()
-        like, trains = self.lora_A, self.lora_A.requires_grad
-        self.lora_A = nn.Parameter(self._random_rows(rank).to(like), trains)
-        self.lora_B = nn.Parameter(like.new_zeros(self.out_features, rank), trains)
+        like = self.lora_A
+        self.lora_A = nn.Parameter(self._random_rows(rank).to(like), self.lora_A.requires_grad)
+        self.lora_B = nn.Parameter(like.new_zeros(self.out_features, rank), self.lora_B.requires_grad)
         self.kept_A = like.new_zeros(kept, self.in_features) if kept else None
         self.kept_B = like.new_zeros(self.out_features, kept) if kept else None
 

@@ -1,7 +1,6 @@
 """Several adapters on one model, and changing between them while it serves."""
 
 import copy
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -17,8 +16,7 @@ from perdure.lora.inject import check_mergeable, chosen, lora_layers
 from perdure.lora.layer import LoRALayer, is_linear
 from perdure.lora.peft_reader import fitted_layers, read_adapter, spelled
 from perdure.results.folder import HEADS_FILE
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 T = TypeVar("T")
 
@@ -170,9 +168,9 @@ class Adapters:
         stored = read_adapter(place)
         made_on, ours = stored.config.get("base_model_name_or_path"), getattr(self.model, "name_or_path", None)
         if made_on and ours and Path(made_on).name != Path(ours).name:
-            log.warning("%s was trained on %s, and this model is %s.", place, made_on, ours)
+            warn("%s was trained on %s, and this model is %s.", place, made_on, ours)
         if (place / HEADS_FILE).exists():
-            log.warning("%s also holds heads, which are not part of this model and are not swapped.", place)
+            warn("%s also holds heads, which are not part of this model and are not swapped.", place)
         layers = fitted_layers(self.model, self._linear, stored)
         with self.pinned():
             return _Adapter(layers, self._replacements(stored.others, str(place)))

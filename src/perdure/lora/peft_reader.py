@@ -1,7 +1,6 @@
 """Reading a PEFT LoRA adapter, and putting it on a model."""
 
 import json
-import logging
 import math
 import re
 from collections.abc import Container, Mapping
@@ -16,8 +15,7 @@ from torch import Tensor, nn
 from perdure.errors import InputError, suggest
 from perdure.lora.layer import LoRALayer, is_linear
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE, Update
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 _FACTOR = re.compile(r"(.+)\.(?:lora_([AB])(?:\.[^.]+)??(?:\.weight)?|([AB]))")
 # The fields that are used, or that say nothing about how a trained adapter computes. Any other must be unset.
@@ -76,7 +74,7 @@ def _config(file: Path, fallback_alpha: float | None) -> dict[str, Any]:
     if not file.exists():
         if fallback_alpha is None:
             raise InputError(f"{file} is missing, and without it the adapter's scale is unknown.")
-        log.warning("%s is missing, so the adapter's scale is taken from adapter.alpha=%g.", file, fallback_alpha)
+        warn("%s is missing, so the adapter's scale is taken from adapter.alpha=%g.", file, fallback_alpha)
         return {"lora_alpha": fallback_alpha}
     try:
         config = dict(json.loads(file.read_bytes()))

@@ -1,6 +1,5 @@
 """The rules that merge one module's updates. None stands for an input that leaves the module alone."""
 
-import logging
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +11,7 @@ from torch import Tensor
 from perdure.errors import InputError, check_choice, check_range
 from perdure.lora.peft_format import Update
 from perdure.merging.low_rank import Cut, cut_dense, cut_factors, inner
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 RULES = ("average", "weighted", "task_arithmetic", "slerp", "ties", "dare", "magmax", "fisher")
 _SIGNED = ("task_arithmetic", "dare", "magmax")  # these take their weights as given; the others as shares
@@ -42,7 +40,7 @@ class Rule:
         check_range(f"{prefix}rank", self.rank, at_least=1)
         for key, users in (("density", ("ties", "dare")), ("t", ("slerp",))):
             if getattr(self, key) is not None and self.name not in users:
-                log.warning("%s%s has no effect on %s: it is for %s.", prefix, key, self.name, " and ".join(users))
+                warn("%s%s has no effect on %s: it is for %s.", prefix, key, self.name, " and ".join(users))
         if self.weights is None:
             return
         if self.name in ("average", "slerp"):

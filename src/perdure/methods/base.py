@@ -33,6 +33,11 @@ class Method(LearnerCallback):
     #: The settings that change nothing until task 1 has been scored. A sweep over these trains that task once.
     after_first_task: ClassVar[tuple[str, ...]] = ()
 
+    @classmethod
+    def is_shipped(cls) -> bool:
+        """Whether it is one of perdure's own. Any other might unfreeze or rewrite any weight."""
+        return cls.__module__.startswith("perdure.")
+
     def prepare(self, network: Any) -> None:
         """Once, when the adapter is in place: the time to freeze what the method never trains."""
 

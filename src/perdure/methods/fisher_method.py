@@ -1,6 +1,5 @@
 """What the EWC family shares: its settings, and measuring the Fisher on batches."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,8 +20,7 @@ from perdure.methods.base import Method
 from perdure.training import ranks
 from perdure.training.protocol import Learner, as_learner
 from perdure.training.tensor_tree import map_tensors
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 
 def add_penalty(learner: Learner, strength: float, terms: Sequence[ElasticWeights], fused: FusedPenalty) -> None:
@@ -65,7 +63,7 @@ class FisherMethod(Method):
     def measure(self, learner: Learner, batches: Iterable[Any]) -> statistics.Statistics:
         """Summed over the ranks. Empty if not finite: one NaN would stop all training from the next task on."""
         sums: statistics.Statistics = {}
-        for batch in batches:
+        for batch in (part for whole in batches for part in learner.fisher_batches(whole)):
             likelihoods = partial(learner.log_likelihoods, batch, self.labels == "sampled")
             measured = statistics.measure(learner.network, likelihoods, self.space)
             measured = measured if learner.counts(batch) else map_tensors(measured, torch.zeros_like)
@@ -78,7 +76,7 @@ class FisherMethod(Method):
 
     def consolidate(self, learner: Learner, sums: statistics.Statistics, gamma: float) -> None:
         if not sums:
-            log.warning("The Fisher of '%s' could not be measured, so nothing will protect it.", learner.task_name)
+            warn("The Fisher of '%s' could not be measured, so nothing will protect it.", learner.task_name)
         self.elastic.consolidate(learner.network, sums, gamma, self.directions)
 
     def artifacts(self) -> dict[str, dict[str, Tensor]]:

@@ -44,7 +44,7 @@ class LearningWithoutForgetting(Method):
         self.heads: list[str] = []  # those that the teacher has
 
     def on_task_start(self, learner: TaskModule) -> None:
-        if learner.stage.earlier and not self.teacher:  # after `init_from` a run of another method
+        if learner.stage.tasks.start and not self.teacher:  # after `init_from` a run of another method
             self._take(learner, learner.stage.earlier)
 
     def on_growth(self, learner: TaskModule, change: Change) -> None:

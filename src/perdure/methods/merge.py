@@ -1,6 +1,5 @@
 """`method=merge`: an adapter for each task, all folded into one."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,8 +17,7 @@ from perdure.merging.rules import Rule, mean
 from perdure.methods.per_task import PerTask, task_fisher
 from perdure.training import state
 from perdure.training.module import TaskModule
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 
 @dataclass(eq=False)
@@ -84,7 +82,7 @@ class Merge(PerTask):
                 b = torch.cat([self.first[f"{path}.lora_B"] * (layer.scale / scale), b], dim=1)
             self.merged |= {f"{path}.lora_A": a, f"{path}.lora_B": b * (scale / layer.scale)}
         if (error := relative_error(cuts)) is not None and error > 1e-5:
-            log.warning("The merge after '%s' is truncated, with a relative error of %.3g.", learner.task_name, error)
+            warn("The merge after '%s' is truncated, with a relative error of %.3g.", learner.task_name, error)
         self.put(learner, self.merged)
 
     def _merge(self, rule: Rule, path: str, scale: float) -> Cut:

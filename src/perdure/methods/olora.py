@@ -40,7 +40,7 @@ class OrthogonalLoRA(Method):
     def on_task_start(self, learner: TaskModule) -> None:
         for path, layer in lora_layers(learner.network).items():
             rank = self.ranks.setdefault(path, layer.rank)
-            if learner.stage.earlier:
+            if learner.stage.tasks.start:
                 layer.keep(rank)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

@@ -1,6 +1,5 @@
 """The `replay` config section: a buffer of earlier rows, rehearsed at every step beside any method."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,8 +16,7 @@ from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import TaskView
 from perdure.training.module import TaskModule
 from perdure.training.protocol import LearnerCallback
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 
 @dataclass
@@ -40,7 +38,7 @@ class Rehearsal(LearnerCallback):
     """
 
     def __init__(self, settings: ReplaySettings, weight: float = 1.0, fills_itself: bool = True) -> None:
-        self.settings, self.weight, self._fills_itself = settings, weight, fills_itself
+        self.settings, self.weight, self.fills_itself = settings, weight, fills_itself
         self.buffer = Reservoir(settings.size)
         self._seed: int | None = None  # of the rows' priorities, which must outlast a new seed under `init_from`
 
@@ -73,7 +71,7 @@ class Rehearsal(LearnerCallback):
             pl_module.add_loss("replay", self.weight * share.weight * loss)
 
     def on_task_end(self) -> None:
-        if self.settings.size and self._fills_itself:
+        if self.settings.size and self.fills_itself:
             self.buffer = self.offered(np.arange(self.first_row, len(self.pool)))
 
     def state_dict(self) -> dict[str, Any]:
@@ -88,7 +86,7 @@ class Rehearsal(LearnerCallback):
 def without_buffer(settings: ReplaySettings, method: str) -> Rehearsal:
     """For a method that has no use for one. `method` names it, and says why."""
     if settings.size:
-        log.warning("replay.size has no effect with %s.", method)
+        warn("replay.size has no effect with %s.", method)
     return Rehearsal(replace(settings, size=0))
 
 

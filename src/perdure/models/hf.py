@@ -1,6 +1,5 @@
 """`model=hf`: a Hugging Face model, with linear heads or answering in words."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +12,10 @@ from perdure.models.hf_language import LanguageNetwork
 from perdure.models.hf_network import HubNetwork
 from perdure.models.hf_pooled import PooledNetwork, final_layer
 from perdure.models.network import DataShape, Model, Network
+from perdure.rules import RULES_VERSION
+from perdure.warning_log import warn
 
-log = logging.getLogger(__name__)
+_TOWERS = {"text": "text_model", "images": "vision_model"}  # of CLIP, SigLIP and their kin
 
 
 @dataclass
@@ -27,12 +28,14 @@ class HuggingFace(Model):
     image_size: int | None = None
     gradient_checkpointing: bool = False
     trust_remote_code: bool = False
+    rules_version: int = RULES_VERSION
 
     def __post_init__(self) -> None:
         check_choice("model.pooling", self.pooling, ("mean", "native"))
         check_choice("model.head", self.head, ("auto", "linear", "lm"))
         check_range("model.max_length", self.max_length, at_least=4)
         check_range("model.image_size", self.image_size, at_least=1)
+        check_range("model.rules_version", self.rules_version, at_least=1, at_most=RULES_VERSION)
 
     def build(self, shape: DataShape, weights: bool = True) -> Network:
         if shape.inputs == "numbers":
@@ -48,6 +51,9 @@ class HuggingFace(Model):
                     f"model.name={self.name} needs its own code to be run. If you trust its author, "
                     "set model.trust_remote_code=true."
                 ) from None
+            if isinstance(error, ImportError):  # all of it, as its last lines say what to install
+                cause = " ".join(str(error).split())
+                raise InputError(f"model.name={self.name} needs a library that is not installed: {cause}") from None
             raise InputError(
                 f"model.name={self.name} could not be loaded: {str(error).strip().splitlines()[0]}\n"
                 "Give the id of a model on the Hugging Face hub, or a folder with a model and its tokenizer."
@@ -60,32 +66,18 @@ class HuggingFace(Model):
         import transformers
 
         config = self._fetch(transformers.AutoConfig)
-        if ("images" if hasattr(config, "image_size") else "text") != shape.inputs:
+        if shape.inputs not in _inputs_of(config):
             example = "facebook/dinov2-small" if shape.inputs == "images" else "google/flan-t5-small"
+            alone = " without a text" if hasattr(config, "vision_config") else ""
             raise InputError(
-                f"model.name={self.name} does not read {shape.inputs}, which this benchmark holds. "
+                f"model.name={self.name} does not read {shape.inputs}{alone}, which this benchmark holds. "
                 f"Choose a model that does, such as {example}" + ", or model=mlp." * (shape.inputs == "images")
             )
-        if self._answers_in_words(config, shape):
-            loader = (
-                transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-            )
-            backbone, missing = self._backbone(loader, config, weights)
-            network: HubNetwork = self._speaking(LanguageNetwork(backbone, self.name), shape)
-        else:
-            native = self.pooling == "native" and _classifier_class(config, shape.inputs)
-            backbone, missing = self._backbone(native or transformers.AutoModel, config, weights)
-            network = pooled = PooledNetwork(
-                backbone, self.name, self.pooling, final_layer(backbone) if native else None
-            )
-            if shape.inputs == "images":
-                pooled.read_images(self._fetch(transformers.AutoImageProcessor), self.image_size)
-            else:
-                pooled.read_text(self._tokenizer(), self.max_length)
-                backbone.config.pad_token_id = pooled.pad_id  # how a causal classifier finds a row's last token
+        built = self._language_network(config, shape, weights) if self._answers_in_words(config, shape) else None
+        network, missing = built or self._pooled_network(config, shape, weights)
         network.made = sorted(missing & network.backbone.state_dict().keys())
         if network.made:
-            log.warning(
+            warn(
                 "%s lacks %d of its architecture's tensors, such as %s. They are drawn at random.",
                 *(self.name, len(network.made), network.made[0]),
             )
@@ -111,17 +103,45 @@ class HuggingFace(Model):
             raise InputError("model.head=linear needs labels, and this benchmark's answers are text.")
         return True
 
-    def _speaking(self, network: LanguageNetwork, shape: DataShape) -> LanguageNetwork:
-        tokenizer = self._tokenizer()
+    def _language_network(self, config: Any, shape: DataShape, weights: bool) -> tuple[HubNetwork, set[str]] | None:
+        """With the names of the tensors that its files lack. None if it proves to be an encoder, and may be one."""
+        from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        backbone, missing = self._backbone(loader, config, weights)
+        network, tokenizer = LanguageNetwork(backbone, self.name), self._tokenizer()
         if self.chat_template and not tokenizer.chat_template:
             raise InputError(f"model.chat_template=true, but the tokenizer of {self.name} has none.")
         if shape.outputs == "text" and network.encoder_decoder:
             raise InputError(f"Plain text is modelled by a causal model, and {self.name} is an encoder-decoder.")
         network.read_text(tokenizer, self.max_length)
-        network.speak(
-            chat=bool(tokenizer.chat_template) and self.chat_template is not False and shape.outputs != "text"
-        )
-        return network
+        chat = bool(tokenizer.chat_template) and self.chat_template is not False and shape.outputs != "text"
+        network.speak(chat, self.rules_version)
+        if not (weights and network.sees_ahead()):
+            return network, missing
+        problem = f"model.name={self.name} is not causal: its attention is bidirectional, so it sees the answer"
+        if self.rules_version == 1:
+            warn(f"{problem} that it is trained and scored on. Its losses mean nothing.")
+            return network, missing
+        if shape.outputs == "classes" and self.head == "auto":
+            warn(f"{problem} that it would write. It is used as an encoder, as with model.head=linear.")
+            return None
+        raise InputError(f"{problem} that it would write. Choose a causal model, or use it with model.head=linear.")
+
+    def _pooled_network(self, config: Any, shape: DataShape, weights: bool) -> tuple[HubNetwork, set[str]]:
+        import transformers
+
+        native = self.pooling == "native" and _classifier_class(config, shape.inputs)
+        backbone, missing = self._backbone(native or transformers.AutoModel, config, weights)
+        tower = _TOWERS[shape.inputs] if all(hasattr(backbone, name) for name in _TOWERS.values()) else None
+        network = PooledNetwork(backbone, self.name, self.pooling, final_layer(backbone) if native else None, tower)
+        if shape.inputs == "images":
+            network.read_images(self._fetch(transformers.AutoImageProcessor), self.image_size)
+        else:
+            network.read_text(self._tokenizer(), self.max_length)
+            for own in (backbone.config, backbone.config.get_text_config()):
+                own.pad_token_id = network.pad_id  # how a causal classifier finds a row's last token
+        return network, missing
 
     def _fetch(self, loader: Any, **options: Any) -> Any:
         return loader.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
@@ -141,6 +161,16 @@ class HuggingFace(Model):
                 return loader.from_config(config, trust_remote_code=self.trust_remote_code), set()
         backbone, loading = self._fetch(loader, dtype=torch.float32, output_loading_info=True)
         return backbone, set(loading["missing_keys"])
+
+
+def _inputs_of(config: Any) -> tuple[str, ...]:
+    """What a model of this config can be given alone: "text", "images", or either, as CLIP can."""
+    import transformers
+
+    if type(config) in transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING:
+        return "text", "images"
+    classifies_images = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    return ("images",) if classifies_images or hasattr(config, "image_size") else ("text",)
 
 
 def _classifier_class(config: Any, inputs: str) -> Any:

@@ -1,21 +1,27 @@
 """A Hugging Face causal or encoder-decoder model that answers in words."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from perdure.errors import InputError, NotFinite
 from perdure.fisher.signals import evaluation_mode
+from perdure.models import special_tokens
 from perdure.models.chunked_loss import token_losses
 from perdure.models.hf_network import HubNetwork
+from perdure.rules import RULES_VERSION
+from perdure.seeding import borrowed_generators
+from perdure.warning_log import warn
 
 # The layers of an encoder-decoder that see the prompt's tokens: the encoder, and cross-attention's keys and values.
 _SEES_PROMPT = re.compile(r"(^|\.)encoder\.|(EncDecAttention|encoder_attn|cross_attn)\.(k|v|k_proj|v_proj)$")
 _MANY_LOGITS = 2**25  # in a batch, from which on they are computed in chunks
+_ROUNDING = 1e-4  # of the change that a token makes to the logits after it
 
 
 class LanguageNetwork(HubNetwork):
@@ -34,17 +40,48 @@ class LanguageNetwork(HubNetwork):
         causal = {module.is_causal for module in backbone.modules() if hasattr(module, "is_causal")}
         self._only_looks_back = causal == {True}
 
-    def speak(self, chat: bool) -> None:
-        """After `read_text`."""
+    def speak(self, chat: bool, rules_version: int = RULES_VERSION) -> None:
+        """Settle the tokens with which a response begins and ends. Call it after `read_text`."""
         tokenizer, own = self.tokenizer, self.backbone.generation_config
-        ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None]
-        if not ends:
+        turn_end = special_tokens.end_of_turn(tokenizer) if chat and not self.encoder_decoder else None
+        ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None][:1]
+        stated_start = getattr(self.backbone.config, "decoder_start_token_id", None)
+        start = self.pad_id if stated_start is None else stated_start
+        if not ends and turn_end is None:
             raise InputError(f"The tokenizer of {self.source} has no end token, so a response could not end.")
-        self.chat, self.end_id = chat, ends[0]
+        ends = ends or [turn_end]
+        used_start = special_tokens.decoder_start(self.backbone, ends[0]) if self.encoder_decoder else None
+        if rules_version > 1:
+            ends = ends if turn_end is None else [turn_end, *ends]
+            start = start if used_start is None else used_start
+        elif turn_end not in (None, ends[0]) or used_start not in (None, start):
+            warn(f"model.rules_version=1 begins or ends a response with another token than {self.source} does itself.")
+        self.chat, self.end_id, self._start_id = chat, ends[0], start
+        self.check_tokens(np.array([self.end_id]))
         others = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
-        self._stops = [i for i in dict.fromkeys([self.end_id, *others]) if i is not None]
-        start = getattr(self.backbone.config, "decoder_start_token_id", None)
-        self._start_id = self.pad_id if start is None else start
+        self._stops = [i for i in dict.fromkeys([*ends, *others]) if i is not None]
+
+    @torch.no_grad()
+    def sees_ahead(self) -> bool:
+        """Whether a later token changes an earlier one's logits, so that the model could read off its answer."""
+        first, second, third = [i for i in range(min(self._embeddings, 100)) if i != self.pad_id][-3:]
+        responses = torch.tensor([[second, first, second, second, first], [second, first, third, third, first]])
+        prompt, logits = torch.tensor([[first, second]]), []
+        with evaluation_mode(self), borrowed_generators():
+            for response in responses.split(1):
+                masks = {"attention_mask": torch.ones_like(prompt), "response_mask": torch.ones_like(response)}
+                logits.append(self.features({"input_ids": prompt, "response_ids": response, **masks})[0].float())
+        # The first three positions predict tokens up to the first that differs. Rounding may move them a little.
+        change = (logits[0] - logits[1]).abs()
+        return bool(change[:3].max() > _ROUNDING * change[3:].max())
+
+    def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
+        """It stops, and if it has a decoder starts, as it was trained to."""
+        settings = self.backbone.generation_config
+        settings.eos_token_id = self._stops if len(self._stops) > 1 else self._stops[0]
+        if self.encoder_decoder:
+            settings.decoder_start_token_id = self._start_id
+        return self.backbone
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         return self._logits(inputs, lambda states: states)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -36,17 +37,40 @@ class HubNetwork(Network, ABC):
         self.processor: Any = None  # for images
 
     def read_text(self, tokenizer: Any, max_length: int) -> None:
-        config = self.backbone.config
         self.tokenizer = tokenizer
-        self.positions = getattr(config, "max_position_embeddings", None)
+        self.positions = getattr(self._text_config(), "max_position_embeddings", None)
+        self.positions = self.positions if (self.positions or 0) > 0 else None  # XLNet says -1 for no limit
         self.max_length = min(filter(None, (max_length, tokenizer.model_max_length, self.positions)))
-        # Any id serves where a tokenizer has none, as padding is masked.
-        self.pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
-        if tokenizer.vocab_size > self.backbone.get_input_embeddings().weight.shape[0]:
+        self._embeddings = self._text_tower().get_input_embeddings().weight.shape[0]
+        if tokenizer.vocab_size > self._embeddings:
             raise InputError(f"The tokenizer of {self.source} has more tokens than the model has embeddings.")
+        # Any id serves where a tokenizer has none, or one that was added without an embedding, as padding is masked.
+        candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+        self.pad_id = next(i for i in candidates if i is not None and i < self._embeddings)
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         about = [type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.truncation_side]
         self.tokenizer_id = hashlib.sha256(json.dumps([*about, tokenizer.model_input_names]).encode()).hexdigest()
+        if tokenizer.pad_token_id not in (None, self.pad_id):  # for those who pad with the loaded or exported one
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(self.pad_id)
+
+    def check_tokens(self, ids: np.ndarray) -> None:
+        if len(ids) and ids.max() >= self._embeddings:
+            raise InputError(
+                f"The token {self.tokenizer.convert_ids_to_tokens(int(ids.max()))!r} was added to the tokenizer of "
+                f"{self.source}, and the model has no embedding for it. Call resize_token_embeddings and save the "
+                "model again, or keep that token out of the rows and the template."
+            )
+
+    def other_towers(self) -> list[str]:
+        configs = [getattr(self.backbone.config, name, None) for name in ("vision_config", "audio_config")]
+        kinds = tuple(type(config) for config in configs if config is not None) if self.tokenizer else ()
+        return [path for path, part in self.backbone.named_modules() if type(getattr(part, "config", None)) in kinds]
+
+    def _text_tower(self) -> Any:
+        return self.backbone
+
+    def _text_config(self) -> Any:
+        return getattr(self.backbone.config, "text_config", None) or self.backbone.config
 
     def default_targets(self) -> list[str]:
         names = {path.rpartition(".")[2] for path, module in self.backbone.named_modules() if is_linear(module)}

@@ -1,7 +1,7 @@
 """`model=moe`: a small causal transformer with experts for its feed-forward layers, trained from scratch."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +68,7 @@ class MoENetwork(LanguageNetwork):
         super().__init__(llama, "model=moe")
         self.settings, self.made = settings, None
         self._routing: list[Tensor] = []  # of the last batch: each block's logits [real tokens, experts]
+        self._within_a_batch = False
 
     def learn_tokenizer(self, texts: Iterable[str]) -> str:
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -98,8 +99,19 @@ class MoENetwork(LanguageNetwork):
                 hooks.enter_context(layer.router.register_forward_hook(lambda _, __, logits: caught.append(logits)))
             outputs = super().features(inputs)
         real = self._joined_mask(inputs).flatten().bool()
-        self._routing = [logits[real] for logits in caught]
+        routing = [logits[real] for logits in caught]
+        if self._within_a_batch and self._routing:
+            routing = [torch.cat(pieces) for pieces in zip(self._routing, routing, strict=True)]
+        self._routing = routing
         return outputs
+
+    @contextmanager
+    def one_batch(self) -> Iterator[None]:
+        self._routing, self._within_a_batch = [], True
+        try:
+            yield
+        finally:
+            self._within_a_batch = False
 
     def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
         return None  # `own_losses` needs the routing that `features` catches

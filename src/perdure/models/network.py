@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -45,6 +45,10 @@ class Network(nn.Module, ABC):
         self.head_names: list[str] = []
         #: The tensors that never train and are still the base model's own, so that nothing need store them.
         self.frozen_base: set[str] = set()
+        #: The base's parameters and buffers that training has changed beside an adapter, and a checksum of each of
+        #: those that it might yet. `training.state` keeps both.
+        self.changed_base: set[str] = set()
+        self.checksums: dict[str, int] = {}
         #: How it has grown in depth and width. See `growth.structure`.
         self.history: list[dict[str, Any]] = []
 
@@ -55,6 +59,17 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def default_targets(self) -> list[str]:
         """The layers that LoRA adapts when the user names none."""
+
+    def train(self, mode: bool = True) -> Self:
+        """As for any module, but a frozen BatchNorm keeps using its statistics, and they stay as they are."""
+        super().train(mode)
+        for layer in running_statistics(self.backbone) if mode else ():
+            if not any(p.requires_grad for p in layer.parameters()) and (layer.affine or self._base_is_frozen()):
+                layer.eval()
+        return self
+
+    def _base_is_frozen(self) -> bool:
+        return not any(p.requires_grad for name, p in self.backbone.named_parameters() if ".lora_" not in name)
 
     def forward(self, inputs: Mapping[str, Tensor], heads: Sequence[str] = ()) -> Tensor:
         return self.through_heads(self.features(inputs), heads)
@@ -88,6 +103,10 @@ class Network(nn.Module, ABC):
         """[examples, tokens]: which of the tokens that reach this layer are real. None if there is no padding."""
         return None
 
+    def one_batch(self) -> AbstractContextManager[None]:
+        """All that `features` is given within it is one batch, as the pieces of a mixture of tasks are."""
+        return nullcontext()
+
     def own_losses(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Named terms to train with: means over the batch that `features` has just had, and terms of the weights."""
         return {}, {}
@@ -112,6 +131,13 @@ class Network(nn.Module, ABC):
     def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int, temperature: float = 0.0) -> list[str]:
         """Continuations of the prompts, if the network is `generative`. Greedy at a temperature of 0."""
         raise TypeError(f"{type(self).__name__} does not write text.")
+
+    def check_tokens(self, ids: np.ndarray) -> None:
+        """Raise InputError if the model has no embedding for one of these tokens."""
+
+    def other_towers(self) -> list[str]:
+        """The paths of the backbone's parts for other kinds of input, such as a language model's vision tower."""
+        return []
 
     def peft_refuses(self, path: str) -> bool:
         """Whether PEFT is known not to load LoRA on this layer."""
@@ -143,6 +169,11 @@ class Network(nn.Module, ABC):
         """Freeze every other head, so that neither weight decay nor a penalty moves it."""
         for name, head in zip(self.head_names, self.heads, strict=True):
             head.requires_grad_(name in names)
+
+
+def running_statistics(module: nn.Module) -> list[Any]:
+    """The BatchNorm and InstanceNorm layers whose statistics move in training mode."""
+    return [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
 
 
 @contextmanager

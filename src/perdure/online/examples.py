@@ -1,6 +1,5 @@
 """From a row of feedback to a batch, and the tasks and labels that a stream adds to a run's."""
 
-import logging
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,8 +23,7 @@ from perdure.tasks.reading.columns import Header, cells
 from perdure.tasks.rows import Batch
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
 from perdure.tasks.texts import TextRows
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 _TOKENS = ("input_ids", "response_ids")
 _MOST_WINDOWS = 32  # of one text, which all go into one batch
@@ -85,7 +83,7 @@ class StreamTasks:
         task, batch = self._encoded(task, by_role(row, task, "The example"), answer, task.name not in known or is_open)
         if task.name not in known:
             where = "its labels as they come" if data is None else "the benchmark's labels"
-            log.warning("The run has not learned a task '%s'. It begins as a new one, with %s.", name, where)
+            warn("The run has not learned a task '%s'. It begins as a new one, with %s.", name, where)
             self.open += [name] * is_open
             self.fingerprints |= {} if data is None else {name: data.fingerprint}
         if known.get(task.name) is not task:
@@ -175,7 +173,7 @@ class StreamTasks:
         if isinstance(objective, Generation) and not labelled:
             rows: Any = TextRows.of({role: [text] for role, text in (inputs | {"response": answer}).items()}, False)
         else:
-            rows = new_rows(task, [Checked(inputs)], self._shape)
+            rows = new_rows(task, [Checked(inputs)], self._shape, self._config.benchmark.rules_version)
         if answer is not None and (labelled or isinstance(objective, Regression)):
             rows.targets = torch.tensor([task.labels.index(answer)]) if labelled else answer[None]
         if isinstance(objective, Generation) and (is_new or not labelled):

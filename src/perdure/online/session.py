@@ -1,6 +1,5 @@
 """A run opened for online learning, and the run folder that it is saved as. For one thread at a time."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,9 +23,8 @@ from perdure.results.record import Record
 from perdure.schema import component
 from perdure.training import tensor_tree
 from perdure.training.checkpoints import Checkpoints
-from perdure.training.state import frozen_names
-
-log = logging.getLogger(__name__)
+from perdure.training.state import settling_the_base
+from perdure.warning_log import warn
 
 FORMAT = 1
 
@@ -42,8 +40,9 @@ class Session:
         model = trained.load(folder, self.config)
         self.network, self.about = model.network, model.about
         self.config.method.check(self.network)
-        if not self.network.history:
-            self.network.frozen_base = frozen_names(self.network)
+        with settling_the_base(self.network, watch_parameters=False):
+            if self.config.trainer.compile:
+                warn("trainer.compile has no effect in online learning.")
         for layer in lora_layers(self.network).values():
             layer.dropout = getattr(self.config.adapter, "dropout", 0.0)
         self._made, self._result = base.Made.read(folder), folder.read_result() or {}
@@ -93,7 +92,7 @@ class Session:
         """As a method's state. Only the checkpoint has all of the terms that `ewc` keeps."""
         before = folder.read_config()
         if "space" not in before["method"] or not (place / FISHER_FILE).exists():
-            log.warning("%s has no Fisher, so nothing protects what it has learned.", folder.path)
+            warn("%s has no Fisher, so nothing protects what it has learned.", folder.path)
             return {}
         if str(before["method"]["_target_"]).endswith(".EWC"):
             terms = _read(Checkpoints(folder.checkpoints).latest)["method"]["terms"]

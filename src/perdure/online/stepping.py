@@ -19,6 +19,7 @@ from perdure.tasks.rows import Batch
 from perdure.tasks.sequence import TaskSequence, TaskView, heads_of
 from perdure.training import state
 from perdure.training.guard import StepGuard, Verdict, gradient_norm
+from perdure.training.optimizers import apply_rate
 from perdure.training.protocol import Learner, StepReport
 from perdure.training.scoring import Scorer
 
@@ -71,12 +72,11 @@ class Stepper(Learner):
         length = self.stream.schedule_steps
         position = tally.schedule_step % length if self._restarts else tally.schedule_step
         tally.lr = self.config.schedule.rate(self.config.optimizer.lr, position, length)
-        for group in self.optimizer.param_groups:
-            group["lr"] = tally.lr
+        apply_rate(self.optimizer, tally.lr, self.config.optimizer.lr)
         self.network.train_heads(heads_of(views))
         self.network.train()
         self.step = StepReport(self.global_step)
-        with borrowed_generators(), torch.enable_grad():
+        with borrowed_generators(), torch.enable_grad(), self.config.trainer.kernels(self.device):
             reseed(self.stream.seed, "stream", tally.steps + tally.skipped_steps)
             loss = self._backward([(view, batch.to(self.device), q.to(self.device)) for view, batch, q in pieces])
             parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
@@ -106,7 +106,8 @@ class Stepper(Learner):
 
     def consolidate(self) -> None:
         if self.tally.unconsolidated:
-            self.method.on_task_end(self)
+            with self.config.trainer.kernels(self.device):
+                self.method.on_task_end(self)
             self.tally.consolidations += 1
             self.tally.unconsolidated = 0
 
@@ -123,13 +124,16 @@ class Stepper(Learner):
 
     def weights(self) -> dict[str, Tensor]:
         """The live tensors that training changes."""
-        weights = state.trained_weights(self.network, self.network.frozen_base)
+        weights = state.trained_weights(self.network)
         if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
             raise NotFinite("The weights are no longer finite. Lower optimizer.lr, and keep the guard on.")
         return weights
 
     def log_likelihoods(self, batch: tuple[TaskView, Batch], sampled: bool) -> Likelihoods:
         return self.scorer.likelihoods(*batch, sampled)
+
+    def fisher_batches(self, batch: tuple[TaskView, Batch]) -> list[tuple[TaskView, Batch]]:
+        return [(batch[0], part) for part in self.scorer.fisher_batches(*batch)]
 
     def learning_state(self) -> dict[str, Any]:
         """All that the next step depends on, but for the weights."""
@@ -152,7 +156,8 @@ class Stepper(Learner):
 
     def _backward(self, pieces: Sequence[tuple[TaskView, Batch, Tensor]]) -> float:
         self.method.before_batches(self, [(view, batch) for view, batch, _ in pieces])
-        losses = torch.cat([self.scorer.losses(view, batch) for view, batch, _ in pieces])
+        with self.network.one_batch():
+            losses = torch.cat([self.scorer.losses(view, batch) for view, batch, _ in pieces])
         terms = sum(view.task.objective.terms(batch.targets) for view, batch, _ in pieces)
         for own in self.network.own_losses():
             for name, term in own.items():

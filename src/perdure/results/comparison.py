@@ -49,6 +49,10 @@ class Group:
     def setting(self) -> dict[str, Any]:
         return self.runs[0].setting
 
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(str(message) for run in self.runs for message in run.result.get("warnings", ())))
+
     def shown(self, keys: Iterable[str]) -> dict[str, Any]:
         return {key: self.setting[key] for key in keys if key in self.setting}
 
@@ -79,7 +83,7 @@ class Comparison:
             "format": FORMAT,
             "ranked_by": self.metric,
             "data": [
-                {key: section.result[key] for key in ("tasks", "metric", "higher_is_better")}
+                {key: section.result[key] for key in ("tasks", "metric", "task_metrics", "higher_is_better")}
                 | {"fingerprints": section.result["environment"]["data"]}
                 for section in self.sections
             ],
@@ -92,7 +96,8 @@ def compare(found: Iterable[Run | Skipped], metric: str = "average", baseline: S
     """`baseline` holds KEY=VALUE conditions. Without any it is fine-tuning if that is there, or else the winner."""
     check_choice("--metric", metric, SCORES)
     sources: dict[Any, dict[str, dict[int, Run]]] = {}
-    skipped = []
+    skipped, found = [], list(found)
+    stored.settle_benchmark_seeds([run for run in found if isinstance(run, Run)])
     for run in found:
         if isinstance(run, Skipped):
             skipped.append(run)
@@ -250,6 +255,7 @@ def _described(group: Group, keys: Sequence[str]) -> dict[str, Any]:
         "n": len(group.runs),
         "seeds": [run.seed for run in group.runs],
         "runs": [str(run.folder) for run in group.runs],
+        "warnings": group.warnings,
         "metrics": {name: vars(estimate) for name, estimate in group.metrics.items()},
         "validation": {name: vars(estimate) for name, estimate in group.validation.items()},
     }

@@ -65,6 +65,17 @@ def to_json(value: Any) -> str:
     return re.sub(r"\[\n((?:[\s,\d.eE+-]|null)+)\]", lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
 
 
+def readable_json(value: Any, encoding: str | None = "utf-8") -> str:
+    """One line of JSON with letters outside ASCII as they are, or escaped if `encoding` cannot hold them."""
+    text = json.dumps(value, ensure_ascii=False)
+    try:
+        text.encode(encoding or "utf-8")
+    except UnicodeEncodeError:
+        return json.dumps(value)
+    # Some readers of lines take these for line ends.
+    return re.sub("[\x85\u2028\u2029]", lambda end: f"\\u{ord(end[0]):04x}", text)
+
+
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """A JSON file whose `format` this release understands."""
     try:

@@ -13,8 +13,9 @@ import yaml
 from perdure.errors import InputError, RunError
 from perdure.results import record
 from perdure.results.files import check_format, read_versioned, safe_name, to_json, write_atomically
+from perdure.results.migrations import migrated_config
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 2
 SWEEP_FORMAT = 1
 SWEEP_FILE = "sweep.json"
 SHARED_WORK = ".shared"  # in a sweep's folder, until its jobs have finished
@@ -99,6 +100,7 @@ class RunFolder:
         self.adapters = path / "adapters"
         self.latest_adapter = self.adapters / "latest"  # of an open-ended run that was stopped, or of online learning
         self.log = path / "log.txt"
+        self.heartbeat = path / ".heartbeat"  # of a sweep's job, while it runs
 
     def adapter(self, index: int, task: str) -> Path:
         return self.adapters / f"{index + 1:02d}-{safe_name(task)}"
@@ -115,8 +117,7 @@ class RunFolder:
         except yaml.YAMLError as error:
             raise InputError(f"{self.config} cannot be read: {' '.join(str(error).split())}") from None
         check_format(self.config, content, CONFIG_FORMAT)
-        del content["format"]
-        return content
+        return migrated_config(content)
 
     def write_result(self, result: Mapping[str, Any]) -> None:
         write_atomically(self.result, to_json(result))

@@ -49,6 +49,7 @@ class History:
         self.step = 0
         self.training: dict[str, Curve] = defaultdict(Curve)  # loss, lr, grad_norm and each added term
         self.validation: dict[str, Curve] = defaultdict(Curve)  # the loss, by task
+        self.logged: dict[str, Curve] = defaultdict(Curve)  # by a method, with `learner.log`
         self.counts: dict[str, Curve] = defaultdict(Curve)  # of steps skipped and clipped so far
         self.scores: dict[int, Curve] = defaultdict(Curve)  # on test data, by the task's number
         self.blocks: dict[str, dict[int, Curve]] = defaultdict(lambda: defaultdict(Curve))
@@ -82,6 +83,8 @@ class History:
             for task, score in enumerate(event["test"]):
                 if score is not None:
                     self.scores[task].add(step, score)
+        elif kind == "log" and event["value"] is not None:
+            self.logged[event["name"]].add(step, event["value"])
         elif kind == "growth":
             self.growth.append(step)
         elif kind == "telemetry":

@@ -1,6 +1,5 @@
 """The content of `result.json`."""
 
-import json
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -38,6 +37,8 @@ class Record:
     cost: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_MEASURED_COSTS, 0))
     #: Sums since the last telemetry event.
     epoch: dict[str, float] = field(default_factory=dict)
+    left_out: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -66,6 +67,8 @@ class Record:
             "validation": self._summary(self.validation),
             "rows": self.rows,
             "truncated": self.truncated,
+            "left_out": self.left_out,
+            "warnings": self.warnings,
             "parameters": self.parameters,
             "steps": self.steps,
             "growth": self.growth,
@@ -87,7 +90,8 @@ class Record:
         return summary | ({"worst": scores.worst} if scores.worst else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return json.loads(json.dumps(self, default=vars))  # `asdict` is slow on a large matrix, at every validation
+        """It shares its values with the record, so store it or copy it before the run goes on."""
+        return vars(self) | {"test": vars(self.test), "validation": vars(self.validation)}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Record":

@@ -1,8 +1,9 @@
 """Finding runs under folders, and reading each one's settings and result."""
 
+import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,11 @@ from perdure.results.files import read_versioned
 from perdure.results.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
 
 # Where things are and who is told of them. The data itself is known by its fingerprint.
-_INCIDENTAL = ("seed", "out", "data_dir", "benchmark.path", "checkpoint", "tracker", "experiment")
+_INCIDENTAL = (
+    *("seed", "out", "data_dir", "benchmark.path", "checkpoint", "tracker", "experiment"),
+    *("benchmark.rules_version", "model.rules_version"),  # a comparison notes it if these differ
+)
+FOLLOWS_SEED = "${seed}"
 
 
 @dataclass
@@ -33,16 +38,19 @@ class Run:
     def setting(self) -> dict[str, Any]:
         """All that decides what it learns, but for the seed and the data."""
         flat = flatten(self.config)
-        if flat.get("benchmark.seed") == self.seed:
-            flat["benchmark.seed"] = "seed"
         return {key: value for key, value in flat.items() if not {key, key.partition(".")[0]} & set(_INCIDENTAL)}
+
+    @property
+    def rules_versions(self) -> tuple[Any, ...]:
+        return tuple(self.config.get(section, {}).get("rules_version") for section in ("benchmark", "model"))
 
     @property
     def source(self) -> tuple[Any, ...]:
         """Equal for runs whose scores measure the same thing."""
         environment = self.result["environment"]
         prints = environment.get("sources") or sorted(set(environment["data"].values()))
-        return self.result["metric"], self.result["higher_is_better"], len(self.result["tasks"]), *prints
+        metrics = tuple(sorted(self.result["task_metrics"]))
+        return metrics, self.result["higher_is_better"], len(self.result["tasks"]), *prints
 
 
 @dataclass
@@ -50,6 +58,28 @@ class Skipped:
     folder: Path
     status: str  # running, interrupted, failed, not started, adapted, unreadable, missing or repeated
     reason: str = ""
+
+
+def settle_benchmark_seeds(runs: Sequence[Run]) -> None:
+    """Mark in each run's `setting` whether its `benchmark.seed` follows its seed, so that such runs are pooled.
+
+    Where the two are equal, the run may be one of several that fix `benchmark.seed` at that number, and is then theirs.
+    """
+    families: dict[Any, list[Run]] = {}
+    for run in runs:
+        if "benchmark.seed" in run.setting:
+            others = json.dumps(run.setting | {"benchmark.seed": None}, sort_keys=True, default=str)
+            families.setdefault((run.source, others), []).append(run)
+    for family in families.values():
+        fixed = {run.setting["benchmark.seed"] for run in family if run.setting["benchmark.seed"] != run.seed}
+        following = []
+        for run in (run for run in family if run.setting["benchmark.seed"] == run.seed):
+            if run.seed in fixed:
+                fixed.remove(run.seed)  # a second run with both of these seeds is one that follows
+            else:
+                following.append(run)
+        for run in following if len(following) > 1 or len(family) == 1 else ():
+            run.setting["benchmark.seed"] = FOLLOWS_SEED
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,7 +93,7 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
             else:
                 flat[f"{prefix}{key}"] = value
 
-    add({key: value for key, value in config.items() if key not in ("choices", "earlier")}, "")
+    add({key: value for key, value in config.items() if key not in ("choices", "earlier", "user_settings")}, "")
     return flat
 
 

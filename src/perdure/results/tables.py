@@ -75,7 +75,7 @@ def label(group: Group, keys: Sequence[str]) -> str:
 def heading(section: Section) -> str:
     tasks = section.result["tasks"]
     names = ", ".join(tasks if len(tasks) <= 6 else [*tasks[:5], f"and {len(tasks) - 5} more"])
-    return text.printable(f"{section.result['metric']} on {names}")
+    return text.printable(f"{text.metric_words(section.result['task_metrics'])} on {names}")
 
 
 def tables(comparison: Comparison, section: Section, columns: Sequence[str] = ()) -> list[Table]:
@@ -116,6 +116,24 @@ def notes(comparison: Comparison) -> list[str]:
         )
     if any(d.verdict == "cannot tell" and (d.estimate.p_value() or 1) < 1 - LEVEL for d in differences):
         lines.append("Some differences would pass alone, but not among this many tests. Add seeds, or compare fewer.")
+    if any(len({run.rules_versions for run in group.runs}) > 1 for s in comparison.sections for group in s.groups):
+        lines.append("Some runs that are pooled differ in their rules_version, which may have changed their results.")
+    return lines
+
+
+def warnings(comparison: Comparison) -> list[str]:
+    """Each warning of the runs once, with the settings that had it."""
+    lines = []
+    for section in comparison.sections:
+        had: dict[str, list[int]] = {}
+        for group in section.groups:
+            for message in group.warnings:
+                had.setdefault(message, []).append(group.rank)
+        for message, ranks in had.items():
+            named = ", ".join(f"#{rank}" for rank in ranks[:10]) + "…" * (len(ranks) > 10)
+            who = f" for {named}" if len(ranks) < len(section.groups) else ""
+            where = f" on {heading(section).partition(' on ')[2]}" if len(comparison.sections) > 1 else ""
+            lines.append(f"Warning{who}{where}: {text.printable(message)}")
     return lines
 
 
@@ -130,7 +148,10 @@ def _document(
     comparison: Comparison, columns: Sequence[str], form: Callable[[Table], str], line: Callable[[str], str]
 ) -> str:
     parts = [form(table) for section in comparison.sections for table in tables(comparison, section, columns)]
-    return "\n\n".join([*parts, *map(line, notes(comparison)), *map(form, left_out(comparison))]) + "\n"
+    return (
+        "\n\n".join([*parts, *map(line, [*notes(comparison), *warnings(comparison)]), *map(form, left_out(comparison))])
+        + "\n"
+    )
 
 
 def plain(comparison: Comparison, columns: Sequence[str] = ()) -> str:
@@ -179,7 +200,9 @@ def records(comparison: Comparison) -> tuple[list[dict[str, Any]], list[dict[str
         for name, estimate in (estimates | {"difference": group["difference"] or {}}).items():
             row |= {f"{name}_{part}": estimate.get(part) for part in ("mean", "low", "high")}
         row |= {key: (group["difference"] or {}).get(key) for key in ("baseline", "p", "p_holm", "verdict")}
-        rows.append(row | {"runs": " ".join(group["runs"]), "status": "finished"})
+        rows.append(
+            row | {"runs": " ".join(group["runs"]), "status": "finished", "warnings": " ".join(group["warnings"])}
+        )
     return rows, [
         {"runs": run["folder"], "status": run["status"], "reason": run["reason"]} for run in content["skipped"]
     ]

@@ -17,6 +17,16 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def metric_words(task_metrics: Sequence[str]) -> str:
+    """What scores of these tasks are, as in "accuracy", or "score (a mix of accuracy and rouge_l)"."""
+    *others, last = dict.fromkeys(task_metrics)
+    return f"score (a mix of {', '.join(others)} and {last})" if others else last
+
+
+def warning_lines(result: Mapping[str, Any]) -> list[str]:
+    return [f"Warning: {printable(str(message))}" for message in result.get("warnings", ())]
+
+
 def size(count: float) -> str:
     """Of bytes, in powers of 1,000."""
     for unit in ("B", "kB", "MB"):
@@ -72,12 +82,14 @@ def facts(result: Mapping[str, Any]) -> list[str]:
 def describe(result: Mapping[str, Any]) -> str:
     header = ["after", *(str(j + 1) for j in range(len(result["tasks"])))]
     matrix = [[title, *map(number, row)] for title, row in score_rows(result)]
+    if result["metric"] == "mixed":
+        matrix.insert(0, ["metric", *result["task_metrics"]])
     return "\n\n".join(
         [
-            f"Test {result['metric']} on each task (columns) after training each task (rows)",
+            f"Test {metric_words(result['task_metrics'])} on each task (columns) after training each task (rows)",
             table([header, *matrix]),
             table([["", "test", "validation"], *metric_rows(result)]),
-            "\n".join(facts(result)),
+            "\n".join([*facts(result), *warning_lines(result)]),
         ]
     )
 

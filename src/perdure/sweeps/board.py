@@ -13,11 +13,13 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from perdure import heartbeat
 from perdure.results.text import duration
 from perdure.sweeps.manifest import SweepJob
 
 # In the order in which a table that is too long for the screen shows them.
 _COLOURS = {"running": "cyan", "failed": "red", "queued": "dim", "stopped": "yellow", "finished": "green"}
+_SECONDS_BEFORE_A_WAIT_SHOWS = 3.0
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Entry:
     detail: str = ""
     began: float | None = None
     seconds: float | None = None
+    awaited: str = ""  # what it was last said to wait for
 
 
 class Board:
@@ -62,6 +65,15 @@ class Board:
         if state == "failed" or (self._live is None and entry.began is not None) or (self._live is None and detail):
             done = f"[{len(self.named('finished', 'failed'))}/{len(self.entries)}]"
             self.say(f"{done} {state:8} {name}" + (f": {detail}" if detail else ""))
+
+    def note_waiting(self) -> None:
+        """Say once what a job waits for, if that takes a while. The live table shows it anyway."""
+        for entry in self.entries.values():
+            if entry.state == "running" and entry.began is not None and self._live is None:
+                _, awaited = heartbeat.read(entry.job.folder.heartbeat)
+                if awaited not in ("", entry.awaited) and time.monotonic() - entry.began > _SECONDS_BEFORE_A_WAIT_SHOWS:
+                    entry.awaited = awaited
+                    self.say(f"{entry.job.name} is waiting for {awaited}")
 
     def say(self, line: str) -> None:
         with suppress(OSError):  # a closed terminal or pipe must not end the jobs

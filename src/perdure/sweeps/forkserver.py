@@ -8,7 +8,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from perdure.errors import InputError, RunError, print_warnings
+from perdure.errors import InputError, RunError
+from perdure.warning_log import print_warnings
 
 _ALWAYS = ["perdure.sweeps.preload", "perdure.experiment.launch", "torch._dynamo"]
 # What a component imports only when it is used, by the end of its `_target_`.

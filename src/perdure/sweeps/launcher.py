@@ -2,12 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from perdure.errors import check_range
 from perdure.sweeps.manifest import Planned, SweepJob
 
 
+@dataclass
 class Launcher(ABC):
     """A job's folder says how the job went. A launcher only adds why a job died without saying so."""
+
+    stall_seconds: float | None = 3600.0
+    stop_seconds: float = 30.0
+
+    def __post_init__(self) -> None:
+        check_range("hydra.launcher.stall_seconds", self.stall_seconds, above=0)
+        check_range("hydra.launcher.stop_seconds", self.stop_seconds, above=0)
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
         """Raise InputError if these jobs cannot run here. `gpus` is how many this machine's PyTorch sees."""
@@ -32,4 +42,4 @@ class Launcher(ABC):
         """Ask every job to save and end, and start no more. `poll` goes on reporting them as they end."""
 
     def close(self) -> None:
-        """The sweep's process is about to end."""
+        """The sweep's process is about to end. Kill the jobs that are left, where that is the launcher's to do."""

@@ -1,9 +1,9 @@
 """`hydra/launcher=local`: a pool of device slots on this machine, and fresh processes for every job."""
 
+import logging
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -15,6 +15,9 @@ from perdure.sweeps import forkserver, worker
 from perdure.sweeps.launcher import Launcher
 from perdure.sweeps.manifest import Planned, SweepJob
 from perdure.sweeps.slots import Slots, gpu_ids
+from perdure.sweeps.stalls import StallWatch, signal_group
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -23,6 +26,7 @@ class LocalLauncher(Launcher):
     jobs_per_device: int = 1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_range("hydra.launcher.jobs_per_device", self.jobs_per_device, at_least=1)
         wanted = self.devices
         numbers = isinstance(wanted, list) and all(type(n) is int and n >= 0 for n in wanted)
@@ -32,6 +36,8 @@ class LocalLauncher(Launcher):
             raise InputError(f"hydra.launcher.devices={wanted} must be a count, or different GPU numbers like [0,1].")
         self._queue: list[SweepJob] = []
         self._active: dict[str, tuple[BaseProcess, list[str]]] = {}
+        self._watched: dict[str, tuple[SweepJob, StallWatch]] = {}
+        self._stopping = False
         self._dropped: dict[str, str] = {}
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
@@ -67,11 +73,19 @@ class LocalLauncher(Launcher):
         ended, self._dropped = self._dropped, {}
         wait([process.sentinel for process, _ in self._active.values()], 0 if ended else timeout)
         for name, (process, devices) in list(self._active.items()):
+            job, watch = self._watched[name]
+            stalled = process.exitcode is None and not self._stopping and watch.has_stalled()
+            if process.exitcode is None and not stalled:
+                continue
+            _kill(process)  # also ranks that outlive a killed job, which would sit on its devices
+            self._slots.give_back(devices)
+            del self._active[name]
+            if stalled and watch.may_retry:
+                log.warning("Job %s %s.", name, watch.verdict())
+                self.submit([job])
+            else:
+                ended[name] = watch.verdict() if stalled else worker.describe_exit(process.exitcode or 0)
             if process.exitcode is not None:
-                _kill_group(process)  # ranks that outlive a killed job would sit on its devices
-                ended[name] = worker.describe_exit(process.exitcode)
-                self._slots.give_back(devices)
-                del self._active[name]
                 process.close()
         return ended
 
@@ -80,13 +94,14 @@ class LocalLauncher(Launcher):
 
     def stop(self) -> None:
         self._dropped, self._queue = dict.fromkeys((job.name for job in self._queue), "not started"), []
+        self._stopping = True
         for process, _ in self._active.values():
             process.terminate()
+            signal_group(process.pid, signal.SIGCONT)  # a stopped process would never see the request
 
     def close(self) -> None:
         for process, _ in self._active.values():
-            process.kill()
-            _kill_group(process)
+            _kill(process)
 
     def _fill(self) -> None:
         """Start every waiting job that fits, so that no slot stays idle while a job could use it."""
@@ -98,6 +113,7 @@ class LocalLauncher(Launcher):
                 continue
             visible = ",".join(devices) if self._gpus else ""
             environment = {"CUDA_VISIBLE_DEVICES": visible, "OMP_NUM_THREADS": str(self._threads)}
+            self._watched.setdefault(job.name, (job, StallWatch(job.folder, self.stall_seconds)))[1].restart()
             self._active[job.name] = (
                 forkserver.start(worker.run_forked, job.folder.path, environment),
                 devices,
@@ -105,7 +121,7 @@ class LocalLauncher(Launcher):
         self._queue = waiting
 
 
-def _kill_group(process: BaseProcess) -> None:
-    assert process.pid is not None
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+def _kill(process: BaseProcess) -> None:
+    process.kill()
+    signal_group(process.pid, signal.SIGKILL)
+    process.join(1)  # one that is stuck in a driver may not even die

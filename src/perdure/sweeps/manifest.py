@@ -25,7 +25,8 @@ class Planned:
     @property
     def identity(self) -> str:
         """Equal for jobs that would make the same run."""
-        return json.dumps({key: value for key, value in self.settings.items() if key != "out"}, sort_keys=True)
+        decisive = {key: value for key, value in self.settings.items() if key not in ("out", "user_settings")}
+        return json.dumps(decisive, sort_keys=True)
 
 
 @dataclass
@@ -61,6 +62,9 @@ class Manifest:
     def add(self, planned: list[Planned]) -> list[SweepJob]:
         """The job for each plan: a new one, unless the sweep has one for the same run."""
         known = {job.identity: job for job in self.jobs}
+        # A stored config may have been completed or migrated since it was planned.
+        by_label = {job.label: job for job in self.jobs}
+        known |= {plan.identity: by_label[plan.label] for plan in planned if plan.label in by_label}
         for plan in planned:
             if plan.identity not in known:
                 label = plan.label.replace(" ", ",")

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,15 @@ class Preempted(Exception):
     """The job saved and stopped on a signal that the sweep did not send."""
 
 
-def _task(folder: str) -> int:
-    process = worker.start_process(Path(folder))
+def _task(folder: str, stall_seconds: float | None, stop_seconds: float) -> int:
+    job = worker.WatchedJob(Path(folder), stall_seconds)
     try:
-        while process.poll() is None:
-            time.sleep(0.1)  # ray.cancel cannot interrupt a blocking wait
+        status = job.wait()
     finally:
-        process.terminate()
-        process.wait()
-    if process.returncode in (128 + signal.SIGTERM, -signal.SIGTERM):
+        job.stop(stop_seconds)
+    if status in (128 + signal.SIGTERM, -signal.SIGTERM):
         raise Preempted
-    return process.returncode
+    return status
 
 
 @dataclass
@@ -41,6 +40,7 @@ class RayLauncher(Launcher):
     max_restarts: int = 10
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_range("hydra.launcher.cpus_per_device", self.cpus_per_device, at_least=1)
         check_range("hydra.launcher.jobs_per_device", self.jobs_per_device, at_least=1)
         check_range("hydra.launcher.max_restarts", self.max_restarts, at_least=0)
@@ -49,7 +49,7 @@ class RayLauncher(Launcher):
         os.environ.setdefault("RAY_worker_niceness", "0")
         self._ray = import_extra("ray", "ray", "hydra/launcher=ray")
         self._tasks: dict[Any, tuple[SweepJob, int]] = {}  # with the size of the job's log when it was submitted
-        self._stopping = False
+        self._deadline: float | None = None  # once it is stopping
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
         if any(int(job.settings["trainer"]["num_nodes"]) > 1 for job in jobs):
@@ -86,7 +86,8 @@ class RayLauncher(Launcher):
                 retry_exceptions=[Preempted],
                 runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}},
             )
-            self._tasks[task.remote(str(job.folder.path))] = (job, _log_size(job))
+            reference = task.remote(str(job.folder.path), self.stall_seconds, self.stop_seconds)
+            self._tasks[reference] = (job, _log_size(job))
 
     def poll(self, timeout: float) -> dict[str, str]:
         ended = {}
@@ -96,8 +97,8 @@ class RayLauncher(Launcher):
                 ended[job.name] = worker.describe_exit(self._ray.get(reference))
             except self._ray.exceptions.RayError as error:
                 ended[job.name] = f"Ray: {str(error).strip().splitlines()[-1]}"
-            if self._stopping:  # Ray reports a cancelled task at once, while its job may still be saving
-                with locked(job.folder.path, wait=worker.SECONDS_TO_SAVE):
+            if self._deadline is not None:  # Ray reports a cancelled task at once, while its job may still be saving
+                with suppress(InputError), locked(job.folder.path, wait=max(0, self._deadline - time.monotonic())):
                     pass
         return ended
 
@@ -105,7 +106,7 @@ class RayLauncher(Launcher):
         return {job.name for job, size in self._tasks.values() if _log_size(job) > size}
 
     def stop(self) -> None:
-        self._stopping = True
+        self._deadline = time.monotonic() + self.stop_seconds
         for reference in self._tasks:
             self._ray.cancel(reference)
 

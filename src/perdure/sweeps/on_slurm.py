@@ -25,25 +25,26 @@ _SECONDS_FOR_SLURM_TO_ACT = 120.0
 class SlurmTask:
     """What Submitit runs on the node."""
 
-    process: subprocess.Popen[bytes] | None = None
+    job: worker.WatchedJob | None = None
+
+    def __init__(self, stall_seconds: float | None, seconds_to_save: float) -> None:
+        self.stall_seconds, self.seconds_to_save = stall_seconds, seconds_to_save
 
     def __call__(self, folder: str) -> int:
-        self.process = worker.start_process(Path(folder))
-        while self.process.poll() is None:
-            time.sleep(0.1)  # not wait(), whose lock `checkpoint` would need from inside a signal handler
-        if self.process.returncode in (128 + signal.SIGTERM, -signal.SIGTERM):
+        self.job = worker.WatchedJob(Path(folder), self.stall_seconds)
+        status = self.job.wait()
+        if status in (128 + signal.SIGTERM, -signal.SIGTERM):
             # Slurm is pre-empting or cancelling the job. To exit now would count as having completed it.
             time.sleep(_SECONDS_FOR_SLURM_TO_ACT)
-        return self.process.returncode
+        return status
 
     def checkpoint(self, folder: str) -> Any:
         """Submitit calls this on Slurm's warning, and requeues what it returns."""
         from submitit.helpers import DelayedSubmission
 
-        if self.process is not None:
-            self.process.terminate()
-            self.process.wait()
-        return DelayedSubmission(SlurmTask(), folder)
+        if self.job is not None:
+            self.job.stop(self.seconds_to_save)
+        return DelayedSubmission(SlurmTask(self.stall_seconds, self.seconds_to_save), folder)
 
 
 @dataclass
@@ -60,6 +61,7 @@ class SlurmLauncher(Launcher):
     executor: str = "slurm"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_choice("hydra.launcher.executor", self.executor, ("slurm", "local"))
         for name in ("timeout_min", "cpus_per_device", "mem_gb", "signal_delay_s"):
             check_range(f"hydra.launcher.{name}", getattr(self, name), at_least=1)
@@ -91,8 +93,9 @@ class SlurmLauncher(Launcher):
                 continue
             name = f"perdure-{job.name.partition('_')[0]}-{uuid.uuid4().hex[:8]}"
             write_atomically(note, name)
+            task = SlurmTask(self.stall_seconds, 0.9 * self.signal_delay_s)  # which leaves time to be requeued
             try:
-                handle = self._executor(job, name).submit(SlurmTask(), str(job.folder.path))
+                handle = self._executor(job, name).submit(task, str(job.folder.path))
             except self._submitit.core.utils.FailedJobError as error:
                 raise RunError(f"Slurm refused job {job.name}: {' '.join(str(error).split())}") from None
             self._handles[job.name] = name if self.executor == "slurm" else handle

@@ -30,9 +30,12 @@ class Planner:
         for key in self.axes:
             if key.lstrip("+").startswith("hydra") or key in ("out", "sweep"):
                 raise InputError(f"{key} belongs to the whole sweep, so it takes one value.")
-        self._fixed = {
-            key: o.input_line or "" for key, o in latest.items() if not o.is_sweep_override() and key != "out"
-        }
+        for key, override in latest.items():
+            if override.is_delete() and key.startswith("trainer"):
+                raise InputError(
+                    f"~{key} cannot be removed from a sweep, which places its jobs by it. Give it a value."
+                )
+        self._fixed = {key: o.input_line or "" for key, o in latest.items() if not o.is_sweep_override()}
         self._named = {key: self._fixed[key].partition("=")[2] for key in case or () if key in self._fixed}
         self._own = self._loader.load_configuration(ROOT_CONFIG, recipe.overrides, RunMode.MULTIRUN)
 
@@ -68,7 +71,7 @@ class Planner:
                     for key, value in {**self._named, **point}.items()
                     if key.lstrip("+") not in missing
                 }
-                planned.append(Planned(swept, resolve(config) | {"out": None}))
+                planned.append(Planned(swept, resolve(config, in_a_sweep=True) | {"out": None}))
                 self.unknown.append(missing)
         if strict:
             refuse_keys_that_no_job_has(self.unknown)

@@ -1,7 +1,9 @@
 """A sweep from start to end: check every job, hand them to the launcher, watch them, compare them."""
 
+import math
 import os
 import shutil
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -39,7 +41,9 @@ def start(overrides: list[str], config_dir: str | None) -> None:
         raise InputError("A sweep starts its jobs' ranks itself. Run it without torchrun.")
     config_dir = config_dir and str(Path(config_dir).absolute())
     config = Loader(config_dir).load_configuration(ROOT_CONFIG, overrides, RunMode.MULTIRUN)
-    out = config.out if config.out is not None else config.hydra.sweep.dir if config.hydra.sweep.dir != "." else None
+    with stored_settings.hydra_values(config):
+        out = config.get("out")
+        out = config.hydra.sweep.dir if out is None and config.hydra.sweep.dir != "." else out
     if out is not None:
         out = str(Path(str(out)).expanduser().absolute())
         check_unused(Path(out))
@@ -145,12 +149,16 @@ def _supervise(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followe
     board.say(f"Sweep in {manifest.path}")
     with StopRequest().listening() as stop, board.open():
         admit(manifest.jobs)
-        stopping, changed = False, True
+        stopping, changed, deadline = False, True, math.inf
         while True:
             if stop.signum and not stopping:
-                stopping = True
-                board.say("Stopping: the running jobs are saving their work.")
+                stopping, deadline = True, time.monotonic() + launcher.stop_seconds
+                board.say(f"Stopping: the running jobs have {launcher.stop_seconds:g} s to save their work.")
                 launcher.stop()
+            if time.monotonic() > deadline:
+                launcher.close()
+                for name in board.named("queued", "running"):
+                    board.update(name, "stopped", "it did not save in time, and will go on from its last checkpoint")
             if changed and not stopping and sweeper.is_open_ended():
                 admit(sweeper.advance(board.named("finished", "failed"), launcher.capacity()))
             if not board.named("queued", "running"):
@@ -164,6 +172,7 @@ def _supervise(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followe
             running = launcher.running()
             for name in board.named("queued", "running"):
                 board.update(name, "running" if name in running else "queued")
+            board.note_waiting()
             board.refresh()
             changed = bool(ended)
 

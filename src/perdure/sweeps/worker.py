@@ -20,9 +20,12 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import InputError, RunError, exit_status, one_line, print_warnings
+from perdure import heartbeat
+from perdure.errors import InputError, RunError, exit_status, one_line
 from perdure.results.folder import SHARED_WORK, RunFolder
 from perdure.sweeps.manifest import Planned
+from perdure.sweeps.stalls import StallWatch, end_within
+from perdure.warning_log import print_warnings
 
 SECONDS_TO_SAVE = 600.0  # before a job whose sweep is gone is taken to hang
 
@@ -67,20 +70,24 @@ def check(jobs: Sequence[Planned]) -> Findings:
 
 def run(path: Path, start_method: str = "fork") -> int:
     """Returns the exit status, and leaves the cause of a failure in the folder."""
-    from perdure.experiment.job import Job
-    from perdure.experiment.launch import launch
+    folder = RunFolder(path)
+    with heartbeat.beating(folder.heartbeat), heartbeat.while_busy():
+        from perdure.experiment.job import Job
+        from perdure.experiment.launch import launch
 
     print_warnings()
-    folder = RunFolder(path)
     try:
         shared = path.parent / SHARED_WORK
-        launch(Job(folder.read_config(), path, shared if shared.is_dir() else None), start_method)
+        launch(Job(folder.read_config(), path, shared if shared.is_dir() else None, folder.heartbeat), start_method)
     except (Exception, KeyboardInterrupt, SystemExit) as error:
         known = isinstance(error, InputError | RunError | KeyboardInterrupt)
         print(error if known else traceback.format_exc(), file=sys.stderr, flush=True)
         if not isinstance(error, KeyboardInterrupt):
             folder.mark_failed(one_line(error))
         return exit_status(error)
+    finally:
+        with suppress(OSError):
+            folder.heartbeat.unlink()
     return 0
 
 
@@ -103,8 +110,34 @@ def run_forked(path: Path, environment: Mapping[str, str]) -> None:
     sys.exit(run(path))
 
 
-def start_process(path: Path) -> subprocess.Popen[bytes]:
-    """A job of a cluster launcher, as a child that saves and stops if this process disappears."""
+class WatchedJob:
+    """A job of a cluster launcher, on its node. If it stalls, it is ended and retried there."""
+
+    def __init__(self, path: Path, stall_seconds: float | None) -> None:
+        self._folder = RunFolder(path)
+        self._watch = StallWatch(self._folder, stall_seconds)
+        self._process = _start_process(path)
+
+    def wait(self) -> int:
+        """Returns its exit status."""
+        # Not a blocking wait, which ray.cancel cannot interrupt, and whose lock a signal handler may need.
+        while self._process.poll() is None:
+            time.sleep(0.1)
+            if self._watch.has_stalled():
+                end_within(self._process, 0)
+                if not self._watch.may_retry:
+                    self._folder.mark_failed(self._watch.verdict())
+                    return 1
+                self._process = _start_process(self._folder.path)
+                self._watch.restart()
+        return self._process.returncode
+
+    def stop(self, seconds: float) -> None:
+        end_within(self._process, seconds)
+
+
+def _start_process(path: Path) -> subprocess.Popen[bytes]:
+    """A child that saves and stops if this process disappears."""
     if not path.is_dir():
         raise RunError(
             f"{path} does not exist on {os.uname().nodename}. Put out= on a file system that all nodes share."
@@ -112,7 +145,7 @@ def start_process(path: Path) -> subprocess.Popen[bytes]:
     # Slurm's warning signal may reach every process of a job; it is for the parent.
     command = ["sh", "-c", 'trap "" USR1 USR2; exec "$@"', "sh", sys.executable, "-m", __name__, str(path)]
     with RunFolder(path).log.open("ab") as log:
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0)
 
 
 def describe_exit(status: int) -> str:

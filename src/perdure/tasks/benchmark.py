@@ -1,22 +1,19 @@
 """The `benchmark` config group: a source of tasks, and the ordering and sampling that all sources share."""
 
-import logging
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-
 from perdure.errors import InputError, check_choice, check_range, suggest
+from perdure.rules import RULES_VERSION
 from perdure.seeding import numpy_stream
+from perdure.tasks import sampling
 from perdure.tasks.data import TaskData
 from perdure.tasks.generative import Generation
-from perdure.tasks.rows import Rows, fingerprint
+from perdure.tasks.rows import fingerprint
 from perdure.tasks.text_metrics import METRICS
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -36,6 +33,7 @@ class Benchmark(ABC):
     seed: int = 0
     prompt: str | None = None
     metric: str | None = None
+    rules_version: int = RULES_VERSION
 
     def __post_init__(self) -> None:
         check_choice("benchmark.scenario", self.scenario, ("task", "domain", "class"))
@@ -45,6 +43,7 @@ class Benchmark(ABC):
         check_range("benchmark.max_test_rows", self.max_test_rows, at_least=1)
         check_range("benchmark.max_validation_rows", self.max_validation_rows, at_least=1)
         check_range("benchmark.validation_fraction", self.validation_fraction, above=0, below=1)
+        check_range("benchmark.rules_version", self.rules_version, at_least=1, at_most=RULES_VERSION)
         if self.metric is not None:
             check_choice("benchmark.metric", self.metric, METRICS)
         if self.repeated_labels is not None:
@@ -73,41 +72,44 @@ class Benchmark(ABC):
         """Data for a model that trains its own base before the first task, if the benchmark has any."""
         return None
 
+    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
+        """Its keys, and `data_dir`, that had no effect, each with the reason. `used`: all tasks' `settings_used`."""
+        if "validation_fraction" in used:
+            return {}
+        unused = {"validation_fraction": "every task has validation rows of its own"}
+        sampled = self.max_train_rows or self.max_test_rows or self.max_validation_rows
+        if not (sampled or self.order == "shuffled" or "seed" in used) and type(self).__module__.startswith("perdure."):
+            unused["seed"] = "nothing is sampled, carved or shuffled"
+        return unused
+
     def tasks(self, data_dir: Path | None) -> list[TaskData]:
         """The chosen tasks in order, each with validation rows and cut to the row limits."""
         return [self.split(self.read(name, data_dir)) for name in self._chosen(self.task_names(data_dir))]
 
     def split(self, task: TaskData) -> TaskData:
         """Carve validation rows if there are none, and sample."""
-        random = numpy_stream(self.seed, "split", task.stream or task.name)
-        train, validation = task.train, task.validation
-        if len(train) < 2:
-            raise InputError(f"Task '{task.name}' has {len(train)} training rows. It needs at least 2.")
-        _warn_of_overlap(task)
-        if validation is None:
-            order = _balanced_order(train, random)
-            held_out = min(max(1, round(len(train) * self.validation_fraction)), len(train) - 1)
-            validation, train = (train.select(np.sort(part)) for part in (order[-held_out:], order[:-held_out]))
-
-        def limited(rows: Rows, limit: int | None, split: str) -> Rows:
-            if limit is None or limit >= len(rows):
-                return rows
-            order = _balanced_order(rows, numpy_stream(self.seed, split, task.stream or task.name))
-            return rows.select(np.sort(order[:limit]))
-
+        if len(task.train) < 2:
+            raise InputError(f"Task '{task.name}' has {len(task.train)} training rows. It needs at least 2.")
+        stream = task.stream or task.name
+        random = numpy_stream(self.seed, "split", stream)
+        carved = sampling.with_validation(task, self.validation_fraction, random, self.rules_version > 1)
+        limits = {"train": self.max_train_rows, "test": self.max_test_rows}
+        limits["validation"] = self.max_validation_rows or self.max_test_rows
+        splits: dict[str, Any] = {
+            split: sampling.sampled(rows, limits[split], numpy_stream(self.seed, split, stream))
+            for split, rows in carved.splits().items()
+        }
         objective = task.objective
         if self.metric is not None:
             if not isinstance(objective, Generation):
                 raise InputError(f"benchmark.metric scores responses, and task '{task.name}' has none.")
             objective = replace(objective, scored_by=self.metric)
         return replace(
-            task,
+            carved,
             objective=objective,
             prompt=self.prompt,
-            train=limited(train, self.max_train_rows, "train"),
-            test=limited(task.test, self.max_test_rows, "test"),
-            validation=limited(validation, self.max_validation_rows or self.max_test_rows, "validation"),
             fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
+            **splits,
         )
 
     def _chosen(self, names: list[str]) -> list[str]:
@@ -126,29 +128,3 @@ class Benchmark(ABC):
         if self.order == "shuffled":
             chosen = [chosen[i] for i in numpy_stream(self.seed, "order").permutation(len(chosen))]
         return chosen
-
-
-def _balanced_order(rows: Rows, random: np.random.Generator) -> np.ndarray:
-    """A shuffle in which any first or last part holds the classes in about their true proportions.
-
-    One row of every class comes first, so that no class is carved or sampled out of the training rows.
-    """
-    order = random.permutation(len(rows))
-    if rows.targets.is_floating_point():
-        return order
-    classes = rows.targets.numpy()[order]
-    counts = np.bincount(classes)
-    place_in_class = np.empty(len(order))
-    place_in_class[np.argsort(classes, kind="stable")] = np.concatenate([np.arange(n) for n in counts])
-    share = (place_in_class + random.random(len(counts))[classes]) / counts[classes]
-    return order[np.argsort(np.where(place_in_class == 0, -1, share), kind="stable")]
-
-
-def _warn_of_overlap(task: TaskData) -> None:
-    unseen = Counter(task.test.keys())
-    shared = sum(unseen.pop(key, 0) for key in task.train.keys())  # noqa: SIM118 (not a dict)
-    if shared:
-        log.warning(
-            "Task '%s': %d of its %d test rows are also training rows, which inflates its score.",
-            *(task.name, shared, len(task.test)),
-        )

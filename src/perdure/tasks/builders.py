@@ -10,7 +10,7 @@ from perdure.errors import InputError
 from perdure.seeding import numpy_stream
 from perdure.tasks.data import TaskData
 from perdure.tasks.images import ImageRows, Transform
-from perdure.tasks.reading.assembly import natural
+from perdure.tasks.reading.labels import natural
 from perdure.tasks.rows import Rows, fingerprint
 
 

@@ -14,7 +14,7 @@ from perdure.tasks.data import TaskData
 from perdure.tasks.hub import HubSource
 from perdure.tasks.public import local_copy
 from perdure.tasks.reading.columns import Columns
-from perdure.tasks.reading.folders import read_place
+from perdure.tasks.reading.folders import FileReader
 
 _SOURCE = HubSource("clinc/clinc_oos", "plus", Columns(label="intent"), validation_split="validation")
 
@@ -26,7 +26,9 @@ class Clinc(Benchmark):
 
     def read(self, name: str, data_dir: Path | None) -> TaskData:
         if data_dir is not None:
-            return read_place(name, local_copy(data_dir, f"clinc150/{name}"), Columns(), 0)
+            return FileReader(Columns(rules_version=self.rules_version)).read(
+                name, local_copy(data_dir, f"clinc150/{name}")
+            )
         # The hub's copy has no domain column, and has out-of-scope queries too.
         intents = DOMAINS[name].split()
         for intent in set(intents) - set(self._hub.labels):

@@ -1,5 +1,6 @@
 """`benchmark=corpus`: a folder of text files to model, as one task or as a task for each file."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from perdure.tasks.benchmark import Benchmark
 from perdure.tasks.data import TaskData
 from perdure.tasks.generative import LanguageModelling
 from perdure.tasks.public import local_copy
-from perdure.tasks.reading.folders import text_files
+from perdure.tasks.reading.layout import text_files
 from perdure.tasks.reading.passages import hold_out, read_text
 from perdure.tasks.texts import TextRows
 
@@ -46,6 +47,9 @@ class Corpus(Benchmark):
         train, validation, test = (TextRows.of({"text": texts}) for texts in splits.values())
         objective = LanguageModelling(random_windows=True)
         return TaskData(name, [], train, test, validation, objective, columns={"text": "text"})
+
+    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
+        return super().unused_settings(used) | ({"data_dir": "the data is at benchmark.path"} if self.path else {})
 
     def _files(self, data_dir: Path | None) -> dict[str, Path]:
         if self.path is None and data_dir is None:

@@ -28,6 +28,10 @@ class TaskData:
     groups: dict[str, np.ndarray] = field(default_factory=dict)
     #: Tasks that are views of the same rows share this, and so their validation split and samples.
     stream: str | None = None
+    #: Those of the benchmark's keys that only some data has a use for, and that this did.
+    settings_used: frozenset[str] = frozenset()
+    #: How many rows of the source are not used: by data set or task, then by split, then by reason.
+    left_out: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
 
     def splits(self) -> dict[str, Rows]:
         rows = {"train": self.train, "validation": self.validation, "test": self.test}

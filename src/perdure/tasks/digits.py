@@ -1,6 +1,7 @@
 """`benchmark=digits`: scikit-learn's 8×8 digits, with the pixels in another order for each task."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +33,9 @@ class PermutedDigits(Benchmark):
         assert isinstance(plain.train, NumberRows) and isinstance(plain.test, NumberRows)
         train, test = (replace(rows, x=rows.x[:, pixels]) for rows in (plain.train, plain.test))
         return replace(plain, name=name, train=train, test=test, transform=Transform(order=pixels.tolist()))
+
+    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
+        return super().unused_settings(used) | {"data_dir": "this benchmark reads no files"}
 
     def pretraining(self) -> TaskData:
         return self.split(self._plain)

@@ -1,7 +1,6 @@
 """Objectives for a language model: generating a response or a label, and modelling plain text."""
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
@@ -20,8 +19,7 @@ from perdure.tasks.text_metrics import METRICS
 from perdure.tasks.texts import Ragged, RaggedBuilder, TextRows
 from perdure.tasks.token_cache import Arrays, cached
 from perdure.tasks.windows import Windows
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 _Pairs = Iterator[tuple[list[list[int]], list[list[int]], int]]  # prompts, responses, how many were truncated
 
@@ -51,6 +49,8 @@ class SequenceRows(Encoded):
         settings = [json.dumps([key, model, network.end_id]).encode(), rows.targets.numpy().tobytes()]
         arrays = cached(chain(settings, rows.content()), compute, rows.lasting)
         first, second = (Ragged(arrays[f"{n}.flat"], arrays[f"{n}.starts"]) for n in range(2))
+        network.check_tokens(first.flat)
+        network.check_tokens(second.flat)
         return cls(torch.zeros(len(first.starts) - 1), first, second, network.pad_id, int(arrays["truncated"][0]))
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
@@ -109,7 +109,7 @@ class Generation(CrossEntropy):
         key = chain([settings], *(rows.content() for rows in splits))
         room, unwritable = cached(key, survey, _texts(splits[0]).lasting)["found"].tolist()
         if unwritable:
-            log.warning(
+            warn(
                 "Task '%s': this model's tokenizer cannot spell %d of the %s, so those can never score in full.",
                 *(self.constants["task"], unwritable, "labels" if self.answers else "responses"),
             )
@@ -176,7 +176,9 @@ class LanguageModelling(CrossEntropy):
         tokens = RaggedBuilder()
         for chunk in _texts(rows).chunks():
             tokens.extend(prompts.opening_tokens(network, chunk["text"]))
-        return Windows.over(tokens.build(), network.max_length)
+        built = tokens.build()
+        network.check_tokens(built.flat)
+        return Windows.over(built, network.max_length)
 
     def _windows(self, rows: TextRows, network: Network) -> _Pairs:
         """A row that is too long is cut into windows that overlap by one token, so nothing is dropped."""

@@ -1,16 +1,20 @@
 """`benchmark=hub`: data sets on the Hugging Face hub, one to be divided or one for each task."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from perdure.errors import InputError, suggest
+from perdure.rules import RULES_VERSION
 from perdure.tasks.data import TaskData
 from perdure.tasks.reading.assembly import assemble
 from perdure.tasks.reading.columns import Columns
-from perdure.tasks.reading.tables import from_dataset, quiet_datasets
+from perdure.tasks.reading.labels import reading_test_rows
+from perdure.tasks.reading.tables import Table, from_dataset, quiet_datasets
 from perdure.tasks.tabular import Tabular
+
+_OF_A_SOURCE = ("path", "config", "unlabelled")
 
 
 @dataclass(frozen=True)
@@ -23,18 +27,17 @@ class HubSource:
     validation_split: str | None = None
     label_names: Sequence[str] | None = None  # by class number, in place of the data set's own
 
-    def read(self, name: str) -> TaskData:
-        splits = {"train": self.train_split, "validation": self.validation_split, "test": self.test_split}
-        tables = {}
-        for split, expression in splits.items():
-            if expression is not None:
-                dataset, source = load_split(self.id, self.config, expression), f"{self.id} ({expression})"
-                try:
-                    tables[split] = from_dataset(dataset, self.columns, source, self.label_names)
-                except InputError as error:
-                    hidden = " If the test labels are not public, set test_split=validation." * (split == "test")
-                    raise InputError(f"{error}{hidden}") from None
-        return assemble(name, tables, self.columns)
+    def read(self, name: str, rules_version: int = RULES_VERSION) -> TaskData:
+        columns = replace(self.columns, rules_version=rules_version)
+        splits = {"train": self.train_split, "validation": self.validation_split}
+        tables = {split: self._table(expression, columns) for split, expression in splits.items() if expression}
+        answers = {"label": columns.label, "response": columns.response}
+        with reading_test_rows(f"{self.id} ({self.test_split})", answers, has_validation=True):
+            tables["test"] = self._table(self.test_split, columns)
+        return assemble(name, tables, columns)
+
+    def _table(self, split: str, columns: Columns) -> Table:
+        return from_dataset(load_split(self.id, self.config, split), columns, f"{self.id} ({split})", self.label_names)
 
 
 def load_split(name: str, config: str | None, split: str) -> Any:
@@ -64,9 +67,7 @@ class Hub(Tabular):
         super().__post_init__()
         if not isinstance(self.sources, dict | None):
             raise InputError("benchmark.sources must be like {reviews:{path:stanfordnlp/imdb},…}.")
-        allowed = [
-            f.name for f in fields(self) if f.name in ("path", "config") or f.name.endswith(("_split", "_column"))
-        ]
+        allowed = [f.name for f in fields(self) if f.name in _OF_A_SOURCE or f.name.endswith(("_split", "_column"))]
         for name, changes in (self.sources or {}).items():
             for key in set(changes if isinstance(changes, dict) else [str(changes)]) - set(allowed):
                 raise InputError(f"benchmark.sources.{name} has no key '{key}'. {suggest(key, allowed)}")
@@ -77,7 +78,7 @@ class Hub(Tabular):
             raise InputError("The benchmark's train_split, test_split and validation_split must all differ.")
 
     def whole(self, data_dir: Path | None) -> TaskData:
-        return self._source().read("all")
+        return self._source().read("all", self.rules_version)
 
     def task_names(self, data_dir: Path | None) -> list[str]:
         if not self.sources:
@@ -88,9 +89,16 @@ class Hub(Tabular):
     def read(self, name: str, data_dir: Path | None) -> TaskData:
         if not self.sources:
             return super().read(name, data_dir)
-        return self.padded(replace(self, sources=None, **self.sources[name])._source().read(name))
+        return self.padded(replace(self, sources=None, **self.sources[name])._source().read(name, self.rules_version))
+
+    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
+        everywhere = set.intersection(*map(set, self.sources.values())) if self.sources else set()
+        return super().unused_settings(used) | dict.fromkeys(everywhere, "each of benchmark.sources has its own")
+
+    def skips_empty_rows(self) -> bool:
+        return True  # nobody can mend a data set on the hub
 
     def _source(self) -> HubSource:
         return HubSource(
-            str(self.path), self.config, self.columns, self.train_split, self.test_split, self.validation_split
+            str(self.path), self.config, self.roles(), self.train_split, self.test_split, self.validation_split
         )

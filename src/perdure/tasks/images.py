@@ -15,6 +15,16 @@ from perdure.errors import InputError
 from perdure.models.network import Network
 from perdure.tasks.rows import Encoded, Rows
 
+WIDE_MODES = ("F", "I")
+_WHITES = (1, 255, 65535)
+_OVERSHOOT = 0.25  # of the range, by which resampling may leave it
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
 
 @dataclass
 class Transform:
@@ -40,12 +50,25 @@ class Transform:
 
 
 class Pictures:
-    """The images of one split, opened on demand and shared by the tasks that are built from it."""
+    """The images of one split, opened on demand and shared by the tasks that are built from it.
 
-    def __init__(self, open_row: Callable[[int], Any], hashes: Sequence[bytes], name: Callable[[int], str]) -> None:
+    `hashes` identify their content. Without `as_viewed`, transparency is ignored and wide values are cut at 255,
+    as under `benchmark.rules_version=1`.
+    """
+
+    def __init__(
+        self,
+        open_row: Callable[[int], Any],
+        hashes: Sequence[bytes],
+        name: Callable[[int], str],
+        as_viewed: bool = True,
+    ) -> None:
         self._open = open_row
         self._name = name
+        self._as_viewed = as_viewed
         self.hashes = hashes
+        #: For each image, something that is equal only for equal ones.
+        self.keys = hashes
 
     @classmethod
     def of_array(cls, pixels: np.ndarray, source: str) -> "Pictures":
@@ -55,11 +78,34 @@ class Pictures:
         return pictures
 
     def pixels(self, row: int) -> np.ndarray:
-        """Bytes, grey or RGB."""
+        """Bytes, grey or RGB, as a viewer shows the image: what is transparent is white."""
         image = self._open(int(row))
         if image.mode.startswith("I;16"):  # converting would clip it at 255
             return (np.asarray(image) >> 8).astype(np.uint8)
-        return np.asarray(image.convert("L" if image.mode in ("L", "1", "LA") else "RGB"))
+        if self._as_viewed and image.mode in WIDE_MODES:
+            return np.asarray(
+                Image.fromarray(np.asarray(image, np.float32) * np.float32(255 / self.white)).convert("L")
+            )
+        mode = "L" if image.mode in ("L", "1", "LA") else "RGB"
+        return np.asarray((on_white(image) if self._as_viewed else image).convert(mode))
+
+    @cached_property
+    def white(self) -> int:
+        """The value that is white in images of floats or of 32-bit integers: 1, 255 or 65,535.
+
+        Their files do not say. It is the least that holds all of the split's values, and so the same for all images.
+        """
+        highest = 0.0
+        for row in range(len(self.hashes)):
+            if (image := self._open(row)).mode in WIDE_MODES:
+                low, high = float(np.min(image)), float(np.max(image))
+                highest = max(highest, high if image.mode == "F" else max(high, 255))
+                if not -_OVERSHOOT * max(1, high) <= low <= high <= _WHITES[-1]:
+                    raise InputError(
+                        f"{self._name(row)} has values from {low:g} to {high:g}, so black and white are unknown. "
+                        "Save it with values from 0 to 1, 255 or 65,535."
+                    )
+        return next(white for white in _WHITES if highest <= white * (1 + _OVERSHOOT))
 
     @cached_property
     def array(self) -> np.ndarray:
@@ -85,10 +131,10 @@ class ImageRows(Rows):
         return replace(self, targets=self.targets[indices], indices=self.indices[indices])
 
     def content(self) -> Iterable[bytes]:
-        return [b"".join(self.keys())]
+        return [b"".join(self.pictures.hashes[row] for row in self.indices)]
 
     def keys(self) -> Iterable[bytes]:
-        return (self.pictures.hashes[row] for row in self.indices)
+        return (self.pictures.keys[row] for row in self.indices)
 
     def width(self) -> int:
         return self.transform.apply(self.pictures.array[:1]).size

@@ -1,5 +1,6 @@
 """`benchmark=linear_update`: regression onto a known linear map plus a known low-rank update."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,9 @@ class LinearUpdate(Benchmark):
 
     def read(self, name: str, data_dir: Path | None) -> TaskData:
         return self._task(name, self.base() + self.update(name))
+
+    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
+        return super().unused_settings(used) | {"data_dir": "this benchmark reads no files"}
 
     def pretraining(self) -> TaskData:
         return self.split(self._task("base", self.base()))

@@ -12,30 +12,34 @@ from PIL import Image
 from perdure.errors import InputError
 from perdure.models.network import DataShape
 from perdure.tasks.images import ImageRows, Pictures
-from perdure.tasks.reading import pictures, tables
-from perdure.tasks.reading.columns import Header, cells
-from perdure.tasks.reading.decoding import detect_encoding, lines, suffix
+from perdure.tasks.reading import pictures, records
+from perdure.tasks.reading.columns import Columns, Header, cells
+from perdure.tasks.reading.decoding import decoded, lines, suffix
+from perdure.tasks.reading.text_tables import without_fasttext_label
 from perdure.tasks.rows import NumberRows, Rows
 from perdure.tasks.sequence import Task
 from perdure.tasks.texts import TextRows
 
 
-def read_new_rows(path: Path, task: Task) -> Iterator[Any]:
-    """A table with the task's input columns, a .txt file with a row on each line, an image, or a folder of images."""
+def read_new_rows(path: Path, task: Task, names: Sequence[str] | None = None) -> Iterator[Any]:
+    """A table with the task's input columns, a .txt file with a row on each line, an image, or a folder of images.
+
+    `names` are the columns of a table that has no header.
+    """
     kind = suffix(path)
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if "image" in task.columns and (path.is_dir() or kind in pictures.SUFFIXES):
         yield from pictures.image_files(path) if path.is_dir() else [path]
     elif kind == ".txt":
-        yield from filter(str.strip, lines(path, detect_encoding(path)))
-    elif kind in tables.SUFFIXES:
-        for place, record in tables.records(path, [task.columns]):
-            row = by_role(record, task, f"{path}, {tables.unit_of(path)} {place}")
+        yield from filter(str.strip, map(without_fasttext_label, lines(decoded(path), path)))
+    elif kind in records.SUFFIXES:
+        for place, record in records.records(path, [task.columns], Columns(names=tuple(names) if names else None)):
+            row = by_role(record, task, f"{path}, {records.unit_of(path)} {place}")
             yield path.parent / row["image"] if "image" in row else Checked(row)
     else:
         raise InputError(
-            f"{path} is not one of the kinds of file that can be read: {', '.join(tables.SUFFIXES)}, .txt."
+            f"{path} is not one of the kinds of file that can be read: {', '.join(records.SUFFIXES)}, .txt."
         )
 
 
@@ -43,17 +47,22 @@ class Checked(dict[str, Any]):
     """A row whose columns are already named by role."""
 
 
-def new_rows(task: Task, rows: Sequence[Any], shape: DataShape) -> Rows:
-    records = [by_role(row, task, f"Row {number}") for number, row in enumerate(rows, start=1)]
+def new_rows(task: Task, rows: Sequence[Any], shape: DataShape, rules_version: int) -> Rows:
+    given = [by_role(row, task, f"Row {number}") for number, row in enumerate(rows, start=1)]
     if shape.inputs == "text":
-        return TextRows.of({role: [record[role] for record in records] for role in task.columns}, lasting=False)
+        return TextRows.of({role: [row[role] for row in given] for role in task.columns}, lasting=False)
     targets = torch.zeros(len(rows), dtype=torch.long)
     if shape.inputs == "numbers":
-        x = torch.stack([record["x"] for record in records])
+        x = torch.stack([row["x"] for row in given])
         found: Rows = NumberRows(targets, x)
     else:
-        images = [record["image"] for record in records]
-        source = Pictures(lambda row: _image(images[row]), [b""] * len(rows), lambda row: f"Image {row + 1}")
+        images = [row["image"] for row in given]
+        source = Pictures(
+            lambda row: _image(images[row]),
+            [b""] * len(rows),
+            lambda row: f"Image {row + 1}",
+            as_viewed=rules_version > 1,
+        )
         found = ImageRows(targets, source, np.arange(len(rows)), task.transform)
     if shape.features is not None and found.width() != shape.features:
         raise InputError(f"This model reads {shape.features} values a row, and these rows have {found.width()}.")

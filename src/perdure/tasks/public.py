@@ -1,6 +1,5 @@
 """The shipped benchmarks of public data: each task comes from `data_dir` if it is there, else from the hub."""
 
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -10,11 +9,11 @@ from perdure.tasks.benchmark import Benchmark
 from perdure.tasks.data import TaskData
 from perdure.tasks.generative import Generation
 from perdure.tasks.hub import HubSource
-from perdure.tasks.reading import folders
 from perdure.tasks.reading.columns import Columns
+from perdure.tasks.reading.folders import FileReader
+from perdure.tasks.reading.layout import task_places
 from perdure.tasks.tabular import Built
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 
 def local_copy(data_dir: Path, name: str) -> Path:
@@ -31,7 +30,7 @@ class Mnist(Built):
     def whole(self, data_dir: Path | None) -> TaskData:
         if data_dir is None:
             return HubSource("ylecun/mnist", "mnist").read("mnist")
-        return folders.read_place("mnist", local_copy(data_dir, "mnist"), Columns(), 0)
+        return FileReader().read("mnist", local_copy(data_dir, "mnist"))
 
 
 @dataclass
@@ -51,9 +50,10 @@ class Collection(Benchmark):
         return list(self.sources)
 
     def read(self, name: str, data_dir: Path | None) -> TaskData:
-        places = {} if data_dir is None else folders.task_places(local_copy(data_dir, self.folder))
+        places = {} if data_dir is None else task_places(local_copy(data_dir, self.folder))
         if name in places:
-            return folders.read_place(name, places[name], Columns(), getattr(self, "passage_length", 0))
+            reader = FileReader(Columns(rules_version=self.rules_version), getattr(self, "passage_length", 0))
+            return reader.read(name, places[name])
         source = self.sources[name]
         if source is None:
             raise InputError(
@@ -61,9 +61,9 @@ class Collection(Benchmark):
                 "or leave it out with benchmark.order."
             )
         if data_dir is not None:
-            log.warning("'%s' is not in %s, so it comes from the hub.", name, data_dir / self.folder)
+            warn("'%s' is not in %s, so it comes from the hub.", name, data_dir / self.folder)
         # `predict` takes the same columns whichever source a task came from.
-        task = source.read(name)
+        task = replace(source, columns=replace(source.columns, skip_empty=True)).read(name)
         return replace(task, columns={role: role for role in task.columns})
 
 

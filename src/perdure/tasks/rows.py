@@ -88,6 +88,25 @@ class Batch:
     part: int = 0
     #: The right answers as text, where a model's own are scored against them.
     references: list[str] | None = None
+    #: The task that its rows are from, whose head and loss they need whenever they are scored.
+    task: str | None = None
+
+    def one_by_one(self) -> list["Batch"]:
+        """Each row as a batch of its own, without padding."""
+        found = []
+        for row in range(len(self.targets)):
+            inputs = {name: tensor[row : row + 1] for name, tensor in self.inputs.items()}
+            targets = self.targets[row : row + 1]
+            if "attention_mask" in inputs:
+                length = int(inputs["attention_mask"].sum())
+                inputs = {name: x if name.startswith("response_") else x[:, :length] for name, x in inputs.items()}
+            if "response_mask" in inputs:
+                length = int(inputs["response_mask"].sum())
+                inputs = {name: x[:, :length] if name.startswith("response_") else x for name, x in inputs.items()}
+                targets = targets[:, :length]
+            references = self.references and self.references[row : row + 1]
+            found.append(Batch(inputs, targets, min(self.examples, 1), references=references, task=self.task))
+        return found
 
     def to(self, device: torch.device) -> "Batch":
         if self.targets.device == device:

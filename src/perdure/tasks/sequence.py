@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,10 @@ class TaskView:
 
     def batch(self, split: str, indices: np.ndarray) -> Batch:
         batch = self.task.splits[split].batch(indices)
-        return batch if self.columns is None else replace(batch, targets=self.columns[batch.targets])
+        batch.task = self.task.name
+        if self.columns is not None:
+            batch.targets = self.columns[batch.targets]
+        return batch
 
     def outputs(self, network: Network, inputs: Mapping[str, Tensor]) -> Tensor:
         return self.read(network, network.features(inputs))
@@ -75,9 +79,21 @@ class TaskView:
 class Stage:
     """What is trained in one go: one task, or several at once."""
 
+    sequence: "TaskSequence"
     tasks: range  # positions in the sequence
-    views: list[TaskView]  # of those tasks, as they are trained
-    seen: list[TaskView]  # of every task up to the last of them, as it is scored
+
+    @cached_property
+    def views(self) -> list[TaskView]:
+        """Of its tasks, as they are trained."""
+        if len(self.tasks) > 1:
+            return self.seen[self.tasks.start :]
+        return [self.sequence.training_view(self.tasks.start, self.tasks.stop)]
+
+    @cached_property
+    def seen(self) -> list[TaskView]:
+        """Of every task up to its last, as that is scored."""
+        views = (self.sequence.scoring_view(index, self.tasks.stop) for index in range(self.tasks.stop))
+        return [view for view in views if view is not None]
 
     @property
     def name(self) -> str:
@@ -86,6 +102,11 @@ class Stage:
     @property
     def earlier(self) -> list[TaskView]:
         return self.seen[: self.tasks.start]
+
+    def training_view(self, task: str | None) -> TaskView:
+        """Of one of its tasks or an earlier one, with the outputs that the targets of its training batches count."""
+        index = [known.name for known in self.sequence.tasks].index(task or "")
+        return self.seen[index] if len(self.tasks) > 1 else self.sequence.training_view(index, self.tasks.stop)
 
 
 def heads_of(views: Sequence[TaskView]) -> list[str]:
@@ -128,6 +149,8 @@ class TaskSequence:
     head_labels: dict[str, list[str]]  # empty for a language model, which needs no heads
     scenario: str
     train_logits: str = "seen"
+    #: The labels of the heads that were last asked for, which in the class scenario serve every task in turn.
+    _outputs: tuple[Any, list[str], list[str], dict[str, int]] | None = field(default=None, init=False, repr=False)
 
     def heads(self, begun: int) -> list[str]:
         """The heads that exist once `begun` tasks have begun."""
@@ -145,10 +168,7 @@ class TaskSequence:
         )
 
     def stage(self, tasks: range) -> Stage:
-        seen = [view for index in range(tasks.stop) if (view := self.scoring_view(index, tasks.stop))]
-        return Stage(
-            tasks, seen[tasks.start :] if len(tasks) > 1 else [self.training_view(tasks.start, tasks.stop)], seen
-        )
+        return Stage(self, tasks)
 
     def training_view(self, index: int, begun: int) -> TaskView:
         view = self.scoring_view(index, begun)
@@ -162,7 +182,9 @@ class TaskSequence:
         return view
 
     def view_through(self, task: Task, heads: list[str]) -> TaskView:
-        labels = [label for head in heads for label in self.head_labels[head]]
-        column = {label: position for position, label in enumerate(labels)}
+        if (known := self._outputs) is None or known[0] is not self.head_labels or known[1] != heads:
+            labels = [label for head in heads for label in self.head_labels[head]]
+            known = self._outputs = self.head_labels, heads, labels, {label: at for at, label in enumerate(labels)}
+        *_, labels, column = known
         columns = None if labels == task.labels else torch.tensor([column[label] for label in task.labels])
         return TaskView(task, tuple(heads), labels, None, columns)

@@ -53,6 +53,7 @@ class TextRows(Rows):
         key = chain([network.tokenizer_id.encode(), b"classify %d" % network.max_length], self.content())
         arrays = cached(key, lambda: self._tokenise(network), self.lasting)
         tokens = {name: Ragged(flat, arrays["starts"]) for name, flat in arrays.items() if name.endswith("_ids")}
+        network.check_tokens(tokens["input_ids"].flat)
         return TokenRows(self.targets, tokens, network.pad_id, int(arrays["truncated"][0]))
 
     def _tokenise(self, network: Network) -> Arrays:

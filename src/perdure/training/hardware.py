@@ -2,9 +2,10 @@
 
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +45,13 @@ class Hardware:
                 f"trainer.devices={self.devices} on trainer.accelerator={self.accelerator}, but PyTorch sees "
                 f"{visible} GPUs. Ask for fewer, or set trainer.accelerator=cpu."
             )
+        if self.deterministic:  # it counts only if it is set before CUDA starts
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         return torch.device("cuda", _local_rank())
+
+    def kernels(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Within it a GPU uses only kernels that repeat to the bit, if `deterministic` is set."""
+        return _DETERMINISTIC if self.deterministic and device.type == "cuda" else nullcontext()
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         # Without its cache, which would keep serving stale or graph-less copies of the trained weights.
@@ -130,17 +137,37 @@ def quiet_lightning() -> Iterator[None]:
 
 
 @contextmanager
-def repeatable(threads: int, choose_kernels: bool) -> Iterator[None]:
-    """Fix what else the last bits of a result depend on: the thread count, and on a GPU the kernels."""
+def using_threads(threads: int) -> Iterator[None]:
+    """The last bits of a result depend on the thread count."""
     before = torch.get_num_threads()
-    choose_kernels = choose_kernels and not torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(threads)
-    if choose_kernels:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
         torch.set_num_threads(before)
-        if choose_kernels:
-            torch.use_deterministic_algorithms(False)
+
+
+class _DeterministicKernels:
+    """PyTorch has one switch for all threads, so the first to enter turns it on, and the last to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._was_on = torch.are_deterministic_algorithms_enabled()
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                if not self._was_on:
+                    torch.use_deterministic_algorithms(True)
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users and not self._was_on:
+                torch.use_deterministic_algorithms(False)
+
+
+_DETERMINISTIC = _DeterministicKernels()

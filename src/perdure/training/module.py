@@ -1,8 +1,8 @@
 """The one Lightning module, which serves every model and method, and the `train` config section."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -10,16 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from perdure import heartbeat
 from perdure.errors import InputError, check_range
 from perdure.fisher.signals import Likelihoods
-from perdure.models.network import Network, replaced_forwards
+from perdure.models.network import Network, replaced_forwards, running_statistics
 from perdure.seeding import derive, numpy_stream, reseed
 from perdure.tasks.batches import StepPlan, step_batches
 from perdure.tasks.pool import Mixture, Pool
 from perdure.tasks.rows import Batch
-from perdure.tasks.sequence import Stage, TaskView, heads_of
+from perdure.tasks.sequence import Stage, Task, TaskView, heads_of
 from perdure.training import ranks, state
 from perdure.training.hardware import Hardware
+from perdure.training.optimizers import apply_rate, note_rates_used
 from perdure.training.protocol import Learner
 from perdure.training.schedules import Schedule
 from perdure.training.scoring import Scorer
@@ -93,6 +95,8 @@ class TaskModule(Learner):
         self.seed = seed
         self.cursor = Cursor()
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+        #: Told of each name and number that a callback gives to `log`.
+        self.on_logged: Callable[[str, float], None] = lambda name, number: None
 
     def set_stage(self, stage: Stage, cursor: Cursor, all_heads: bool) -> None:
         """With `all_heads`, those of earlier tasks train too."""
@@ -103,7 +107,7 @@ class TaskModule(Learner):
         seed = derive(self.seed, "batches", stage.name)
         self.plan = StepPlan(self.pool, self.step_size, seed, self.settings.group_by_length)
         self.network.train_heads(heads_of(stage.seen if all_heads else stage.views))
-        self._budget = self.budget_for(stage)
+        self._budget = self.budget_for([view.task for view in stage.views])
         self._may_miss_heads = all_heads or len(stage.views) > 1
 
     @property
@@ -119,20 +123,22 @@ class TaskModule(Learner):
         """How many batches make a step, over all ranks."""
         return self.settings.accumulate * ranks.count()
 
-    def budget_for(self, stage: Stage) -> int:
+    def budget_for(self, tasks: Sequence[Task]) -> int:
+        """The steps that these tasks get, trained at once."""
         if self.network.generative and not any(parameter.requires_grad for parameter in self.parameters()):
             return 0
         if self.settings.open_ended:
             return ENDLESS
         if self.settings.steps_per_task:
-            return self.settings.steps_per_task * len(stage.views)
-        return self.settings.epochs * math.ceil(Pool(stage.views).epoch_size() / self.step_size)
+            return self.settings.steps_per_task * len(tasks)
+        rows = sum(task.splits["train"].epoch_size() for task in tasks)
+        return self.settings.epochs * math.ceil(rows / self.step_size)
 
     def validation_loss(self) -> float:
         return fmean(self.scorer.loss(view, "validation") for view in self.stage.views)
 
     def trained_weights(self) -> dict[str, Tensor]:
-        return state.trained_weights(self.network, self.network.frozen_base)
+        return state.trained_weights(self.network)
 
     def task_batches(self, max_rows: int | None = None) -> Iterator[Batch]:
         rows = numpy_stream(self.seed, "pass", self.task_name).permutation(len(self.pool))
@@ -142,6 +148,7 @@ class TaskModule(Learner):
         for start in range(0, len(rows), self.settings.batch_size):
             indices = rows[start : start + self.settings.batch_size]
             for batch in step_batches(self.pool, indices, 1, ranks.rank(), ranks.count()):
+                heartbeat.beat()
                 reseed(self.seed, "pass", self.task_name, start, batch.part)
                 yield batch.to(self.device)
 
@@ -157,20 +164,22 @@ class TaskModule(Learner):
     def on_fit_start(self) -> None:
         self._forwards = {}  # the network may have grown
         self.train()  # Lightning leaves modes as they are, and pretrained models arrive in evaluation mode
+        self._norms = running_statistics(self.network) if ranks.count() > 1 else []
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        # The first hook of a batch, so that what a callback draws is addressed by the step too.
+        # The first hook of a batch, so that what a callback draws is addressed by the step too, and so that a
+        # callback has the last word on this batch's learning rate.
         reseed(self.seed, "step", self.task_name, self.cursor.step, batch.part)
+        start = self.cursor.schedule_start
+        self.lr = self.schedule.rate(self.base_lr, self.cursor.step - start, self.budget - start)
+        apply_rate(self.optimizer, self.lr, self.base_lr)
         return batch
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        start = self.cursor.schedule_start
-        self.lr = self.schedule.rate(self.base_lr, self.cursor.step - start, self.budget - start)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.lr
+        note_rates_used(self.optimizer)
 
     def training_step(self, batch: Batch | Mixture, batch_idx: int) -> Tensor:
-        with replaced_forwards(self._compiled()):
+        with replaced_forwards(self._compiled()), self.network.one_batch():
             loss = self.scorer.mixed_loss(batch) if isinstance(batch, Mixture) else self._mean_loss(batch)
         of_batch, of_weights = self.network.own_losses()
         for name, term in ({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights).items():
@@ -198,9 +207,29 @@ class TaskModule(Learner):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         self.cursor.step += 1
+        note_rates_used(self.optimizer)
+        # Each rank has moved these by its own rows. The first rank's are saved, so all must score with them.
+        ranks.copy_from_first(buffer for layer in self._norms if layer.training for buffer in layer.buffers())
 
-    def log_likelihoods(self, batch: Batch, sampled: bool) -> Likelihoods:
-        return self.scorer.likelihoods(self.view, batch, sampled)
+    def log(self, name: str, value: Any, *args: Any, sync_dist: bool = False, **kwargs: Any) -> None:
+        """Lightning's loggers are off in a run, so a logged number becomes an event, at the steps taken so far."""
+        number = float(value.detach() if isinstance(value, Tensor) else value)
+        self.on_logged(name, ranks.total([number])[0] / ranks.count() if sync_dist else number)
+
+    def log_likelihoods(self, batch: Batch | Mixture, sampled: bool) -> Likelihoods:
+        if isinstance(batch, Mixture):
+            pieces = [self.scorer.likelihoods(view, piece, sampled) for view, piece in batch.pieces]
+            return Likelihoods(torch.cat([piece.values for piece in pieces]))
+        return self.scorer.likelihoods(self._view_of(batch), batch.to(self.device), sampled)
+
+    def fisher_batches(self, batch: Batch | Mixture) -> list[Batch]:
+        pieces = [piece for _, piece in batch.pieces] if isinstance(batch, Mixture) else [batch]
+        counted = (replace(piece, examples=min(piece.examples, batch.examples)) for piece in pieces)
+        return [part for piece in counted for part in self.scorer.fisher_batches(self._view_of(piece), piece)]
+
+    def _view_of(self, batch: Batch) -> TaskView:
+        """A method may have kept the batch from an earlier task, whose head and loss it then needs."""
+        return self.view if batch.task in (None, self.view.task.name) else self.stage.training_view(batch.task)
 
     def counts(self, batch: Batch) -> bool:
         return batch.examples > 0

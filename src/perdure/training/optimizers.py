@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from perdure.errors import InputError, check_range
+from perdure.warning_log import warn
 
 
 @dataclass
@@ -52,3 +53,21 @@ class SGD(Optimizer):
 
     def build(self, parameters: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.SGD([{"params": parameters}], self.lr, self.momentum, weight_decay=self.weight_decay)
+
+
+def apply_rate(optimizer: torch.optim.Optimizer, rate: float, base_rate: float) -> None:
+    """Set the schedule's `rate`. A parameter group that was given a rate of its own keeps its ratio to `base_rate`."""
+    for group in optimizer.param_groups:
+        if group["lr"] != group.get("scheduled_lr", group["lr"]):
+            warn(
+                "The method set a parameter group's lr between two steps, where the schedule replaces it. Set it "
+                "in on_train_start for the whole task, or in on_train_batch_start for one step."
+            )
+        group["lr"] = group["scheduled_lr"] = rate * group.setdefault("lr_ratio", group["lr"] / base_rate)
+
+
+def note_rates_used(optimizer: torch.optim.Optimizer) -> None:
+    """After a step: whatever rates it was taken with, a change from here on would be lost."""
+    for group in optimizer.param_groups:
+        if "scheduled_lr" in group:
+            group["scheduled_lr"] = group["lr"]

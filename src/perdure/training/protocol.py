@@ -70,6 +70,10 @@ class Learner(LightningModule, ABC):
     def log_likelihoods(self, batch: Any, sampled: bool) -> Likelihoods:
         """Per example, of the batch's labels, or with `sampled` of labels drawn from the model."""
 
+    def fisher_batches(self, batch: Any) -> list[Any]:
+        """The parts of a batch that `log_likelihoods` must be given apart for their Fisher. Usually the batch."""
+        return [batch]
+
     def counts(self, batch: Any) -> bool:
         """False for a filler batch, which only keeps its rank in step with the others."""
         return True

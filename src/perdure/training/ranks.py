@@ -1,6 +1,6 @@
 """Agreement among the processes of one run. With a single process every call is a no-op."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -45,6 +45,12 @@ def total_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     dist.all_reduce(flat)
     parts = flat.split([tensor.numel() for tensor in tensors.values()])
     return {key: part.view_as(tensor) for (key, tensor), part in zip(tensors.items(), parts, strict=True)}
+
+
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    """Give each tensor the value that it has on rank 0."""
+    for tensor in tensors if count() > 1 else ():
+        dist.broadcast(tensor, 0)
 
 
 def from_first(value: T) -> T:

@@ -1,8 +1,9 @@
 """Scoring a network on a split. Training and `perdure evaluate` share it, and so agree."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from perdure import heartbeat
 from perdure.errors import NotFinite
 from perdure.fisher.signals import Likelihoods, evaluation_mode
+from perdure.fisher.statistics import rows_are_examples
 from perdure.models.network import Network
 from perdure.tasks.batches import scoring_batches
 from perdure.tasks.objectives import Objective, Outputs
@@ -29,6 +32,7 @@ class Scorer:
     network: Network
     hardware: Hardware
     batch_size: int
+    _measures_whole_batches: bool | None = field(default=None, init=False)
 
     @property
     def device(self) -> torch.device:
@@ -52,6 +56,26 @@ class Scorer:
         objective, outputs = view.task.objective, self.outputs(view, batch)
         targets = objective.sample(outputs.detach(), batch.targets) if sampled else batch.targets
         return Likelihoods(objective.log_likelihoods(outputs, targets), masks)
+
+    def fisher_batches(self, view: TaskView, batch: Batch) -> list[Batch]:
+        """The batch; or its rows one by one, for a model whose layers mix the rows of different examples."""
+        if self._measures_whole_batches is None:
+            row = batch.one_by_one()[0]
+
+            def on_copies(count: int) -> Likelihoods:
+                inputs = {name: torch.cat([tensor] * count) for name, tensor in row.inputs.items()}
+                copies = replace(row, inputs=inputs, targets=torch.cat([row.targets] * count))
+                return self.likelihoods(view, copies, sampled=False)
+
+            self._measures_whole_batches = rows_are_examples(self.network, on_copies)
+        return [batch] if self._measures_whole_batches else batch.one_by_one()
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradients and no dropout, in the run's precision and with its choice of kernels."""
+        hardware, device = self.hardware, self.device
+        with torch.no_grad(), evaluation_mode(self.network), hardware.autocast(device), hardware.kernels(device):
+            yield
 
     def losses(self, view: TaskView, batch: Batch) -> Tensor:
         """[examples]"""
@@ -116,11 +140,11 @@ class Scorer:
         with evaluation_mode(self.network):
             return self.outputs(view, batch.to(self.device))
 
-    @torch.no_grad()
     def _mean(self, view: TaskView, split: str, measure: Callable[[Batch, Outputs], tuple[Any, Any]]) -> float:
         sums = [0.0, 0.0]
-        with evaluation_mode(self.network), self.hardware.autocast(self.device):
+        with self.inference():
             for batch in scoring_batches(view, split, self.batch_size, ranks.rank(), ranks.count()):
+                heartbeat.beat()
                 batch = batch.to(self.device)
                 values = measure(batch, partial(view.outputs, self.network, batch.inputs))
                 sums = [total + float(value) for total, value in zip(sums, values, strict=True)]

@@ -1,4 +1,8 @@
-"""Weights and optimiser moments by parameter name, so that they survive growth and a change of process."""
+"""What a trained model is, beyond its base: weights and optimiser moments, by parameter name.
+
+`trained_weights` says which tensors those are, and `put_weights` puts them back. Checkpoints, roll-back, `init_from`,
+adapters' folders and online learning all go through these two, so the model that is saved is the one that was scored.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,17 +13,75 @@ from torch import Tensor, nn
 
 from perdure.errors import InputError
 from perdure.lora import lora_layers
+from perdure.models.network import Network
 
 Moments = dict[str, dict[str, Any]]
+_OF_AN_ADAPTER = (".lora_A", ".lora_B", ".kept_A", ".kept_B")
 
 
 def frozen_names(network: nn.Module) -> set[str]:
     return {name for name, p in network.named_parameters(remove_duplicate=False) if not p.requires_grad}
 
 
-def trained_weights(network: nn.Module, frozen_base: Collection[str]) -> dict[str, Tensor]:
-    """All that training can change, statistics in buffers included. These are the live tensors, not copies."""
-    return {name: tensor for name, tensor in network.state_dict().items() if name not in frozen_base}
+@contextmanager
+def settling_the_base(network: Network, watch_parameters: bool) -> Iterator[None]:
+    """Within it a method may freeze weights, and what is frozen at its end is the base, which nothing need store.
+
+    The base's buffers are watched for changes from its start on. So are its parameters, with `watch_parameters`:
+    that costs a pass over them at each checkpoint, and only a method from outside would unfreeze or rewrite one.
+    """
+    live, frozen = network.backbone.state_dict(prefix="backbone.", keep_vars=True), frozen_names(network)
+    buffers = {name for name, tensor in live.items() if not isinstance(tensor, nn.Parameter)}
+    watched = buffers | (frozen & live.keys() if watch_parameters else set())
+    network.checksums = {name: _checksum(live[name]) for name in watched}
+    yield
+    if not network.history:  # what has grown is not the base's, frozen or not
+        network.frozen_base = frozen_names(network) - network.changed_base
+    for name in network.frozen_base - frozen if watch_parameters else ():
+        network.checksums[name] = _checksum(network.get_parameter(name))
+
+
+def trained_weights(network: nn.Module, frozen_base: Collection[str] | None = None) -> dict[str, Tensor]:
+    """All that training can change or has changed, buffers included. These are the live tensors, not copies.
+
+    A `Network` knows its own frozen base. For any other module, `frozen_base` names the tensors to leave out.
+    """
+    live = network.state_dict(keep_vars=True)
+    if frozen_base is None:
+        assert isinstance(network, Network)
+        for name, checksum in list(network.checksums.items()):
+            if name not in live or live[name].requires_grad or _checksum(live[name]) != checksum:
+                _note_change(network, name)
+        frozen_base = network.frozen_base
+    return {name: tensor.detach() for name, tensor in live.items() if name not in frozen_base}
+
+
+def put_weights(network: Network, stored: Mapping[str, Tensor], prefix: str = "") -> None:
+    """The reverse of `trained_weights`, for those of them whose names begin with `prefix`.
+
+    A tensor of the base that changed only after `stored` was taken stays as it is: its first value is not kept.
+    """
+    for name in network.frozen_base & stored.keys():
+        _note_change(network, name)
+    parameters = dict(network.named_parameters(remove_duplicate=False))
+    for name in network.changed_base & stored.keys() & parameters.keys():
+        parameters[name].data = parameters[name].data.to(stored[name].dtype)
+    later = network.changed_base - stored.keys()
+    live = {name: t for name, t in trained_weights(network).items() if name.startswith(prefix) and name not in later}
+    load_weights(live, stored)
+
+
+def _note_change(network: Network, name: str) -> None:
+    network.checksums.pop(name, None)
+    network.frozen_base.discard(name)
+    if not name.endswith(_OF_AN_ADAPTER):
+        network.changed_base.add(name)
+
+
+def _checksum(tensor: Tensor) -> int:
+    """The sum of its bits as integers, which is the same on any device."""
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    return int(tensor.detach().view(bits).sum())
 
 
 @torch.no_grad()
@@ -53,7 +115,7 @@ def borrowed_weights(network: nn.Module, stored: Mapping[str, Tensor]) -> Iterat
     own = {name: live[name].data for name in stored}
     try:
         for name, tensor in stored.items():
-            live[name].data = tensor.to(own[name].device)
+            live[name].data = tensor.to(own[name].device, own[name].dtype)
         with torch.no_grad():
             yield
     finally:

@@ -1,6 +1,6 @@
 """Pieces of HTML. All text is escaped here, and nowhere else."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 
 from perdure.results.tables import Table
@@ -8,6 +8,11 @@ from perdure.results.tables import Table
 
 def paragraph(*lines: str) -> str:
     return f"<p>{' '.join(map(escape, lines))}</p>"
+
+
+def warnings(lines: Sequence[str]) -> str:
+    items = "".join(f"<li>{escape(line)}</li>" for line in lines)
+    return f'<ul class="warnings">{items}</ul>' if lines else ""
 
 
 def table(content: Table) -> str:

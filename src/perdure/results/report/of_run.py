@@ -33,6 +33,7 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History) 
         title,
         [
             markup.paragraph(status, result.get("error", ""), *facts),
+            markup.warnings(text.warning_lines(result)),
             markup.table(Table("", [["", *names], *metrics], 1)),
             *matrix_figure(result),
             *_scores(result, history),
@@ -49,7 +50,12 @@ def matrix_figure(result: Mapping[str, Any]) -> Iterator[Figure]:
         # Scores have a scale of their own, so that a difference of a point does not look like a cliff.
         scale = {"zmin": 0, "zmax": 1} if result["higher_is_better"] else {"reversescale": True}
         layout = grid_axes("scored on", "after training", result["tasks"], [name for name, _ in rows])
-        yield Figure("matrix", f"Test {result['metric']} matrix", [heatmap([row for _, row in rows], **scale)], layout)
+        yield Figure(
+            "matrix",
+            f"Test {text.metric_words(result['task_metrics'])} matrix",
+            [heatmap([row for _, row in rows], **scale)],
+            layout,
+        )
 
 
 def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
@@ -62,9 +68,8 @@ def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
             traces += [*band, line | {"mode": "lines+markers", "marker": line["marker"] | {"size": 3 if dense else 7}}]
     if traces and len(result["tasks"]) > 1:
         note = "Solid rules are task boundaries, and dotted ones growth."
-        yield Figure(
-            "scores", "Each task's score over time", traces, _over_steps(f"test {result['metric']}", history), note
-        )
+        layout = _over_steps(f"test {text.metric_words(result['task_metrics'])}", history)
+        yield Figure("scores", "Each task's score over time", traces, layout, note)
 
 
 def _training(history: History) -> Iterator[Figure]:
@@ -89,6 +94,8 @@ def _training(history: History) -> Iterator[Figure]:
             yield Figure(
                 name, title, _curve(title, curves[name], 0), _over_steps(title.lower(), history, showlegend=False)
             )
+    for name, curve in history.logged.items():
+        yield Figure(f"logged-{name}", name, _curve(name, curve, 0), _over_steps("logged", history, showlegend=False))
     if history.counts:
         points = {name: curve.points() for name, curve in history.counts.items()}
         traces = [

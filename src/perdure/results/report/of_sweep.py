@@ -12,6 +12,7 @@ from perdure.results.report import markup
 from perdure.results.report.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, named_ticks, series
 from perdure.results.report.page import Page
 from perdure.results.statistics import Estimate
+from perdure.results.text import metric_words
 
 _MOST = 14  # series in a figure; more could not be told apart
 
@@ -20,6 +21,7 @@ Link = Callable[[Path], str]
 
 def page(comparison: Comparison, title: str, link: Link, running: Mapping[Path, History] | None = None) -> Page:
     parts: list[Any] = [markup.paragraph(note) for note in tables.notes(comparison)]
+    parts += filter(None, [markup.warnings(tables.warnings(comparison))])
     if running:
         parts += _running(running, link)
     for number, section in enumerate(comparison.sections):
@@ -73,7 +75,7 @@ def _name(group: Group, section: Section) -> str:
     keys = [key for key in section.keys if key == "method" or any(o.shown([key]) != group.shown([key]) for o in kin)]
     name, ends = tables.label(group, keys), [key.rpartition(".")[2] for key in keys]
     for key, end in zip(keys, ends, strict=True):
-        name = name.replace(f"{key}=", f"{end}=") if ends.count(end) == 1 else name
+        name = name.replace(f"{key}=", f"{end}=") if ends.count(end) == 1 and end != "seed" else name
     return name
 
 
@@ -141,7 +143,7 @@ def _over_tasks(section: Section) -> Iterator[Figure]:
     if traces:
         layout = axes(
             "tasks learned",
-            f"mean test {section.result['metric']}",
+            f"mean test {metric_words(section.result['task_metrics'])}",
             xaxis={"dtick": 1 + tasks // 16},
             showlegend=True,
             **_below(traces),

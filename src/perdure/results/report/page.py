@@ -22,7 +22,7 @@ class Page:
     parts: list[str | Figure]  # HTML from `markup`, and figures
 
     def content(self) -> dict[str, Any]:
-        parts = [{"html": p} if isinstance(p, str) else vars(p) | {"name": safe_name(p.name)} for p in self.parts]
+        parts = [{"html": p} if isinstance(p, str) else vars(p) | {"name": safe_name(p.name)} for p in self.parts if p]
         return {"title": self.title, "parts": parts}
 
     def html(self, live_from: str | None = None) -> str:

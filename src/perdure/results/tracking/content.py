@@ -48,6 +48,8 @@ def row(event: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
             (split, number, score) for split in ("test", "validation") for number, score in enumerate(event[split])
         )
         found = {f"{split}_scores/{_metric_name(n, tasks[n])}": score for split, n, score in scores}
+    elif kind == "log":
+        found = {f"logged/{event['name']}": event["value"]}
     elif kind == "growth":
         found = {f"growth/{name}": event[name] for name in ("trainable_parameters", "output_change")}
     elif kind == "telemetry":
@@ -70,6 +72,7 @@ def summary(result: Mapping[str, Any]) -> dict[str, Any]:
     found = {"status": result["status"], **result.get("metrics", {})}
     found |= {f"validation/{name}": value for name, value in result.get("validation", {}).get("metrics", {}).items()}
     found |= {f"{part}/{name}": value for part in ("cost", "steps") for name, value in result.get(part, {}).items()}
+    found["warnings"] = "\n".join(result.get("warnings", ())) or None
     return {name: value for name, value in found.items() if value is not None}
 
 

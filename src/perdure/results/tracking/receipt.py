@@ -7,7 +7,7 @@ from pathlib import Path
 from perdure.errors import InputError
 from perdure.results.files import read_versioned, to_json, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 FILE = "wandb.json"
 
 
@@ -16,9 +16,8 @@ class Receipt:
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     project: str | None = None  # where it is online, if it is
     entity: str | None = None
-    events: int = 0  # how many have gone there
     offline: str | None = None  # the name of its offline copy, if it has one
-    #: What the run or sweep had come to when all of it was sent. None until then.
+    #: What the run or sweep had come to when all of it was saved offline, or confirmed by the server.
     sent: str | None = None
 
     @classmethod
@@ -26,6 +25,9 @@ class Receipt:
         if not (folder / FILE).exists():
             return cls()
         content = read_versioned(folder / FILE, FORMAT)
+        if content["format"] == 1:  # it counted what was only queued, so the server has to be asked again
+            content.pop("events", None)
+            content["sent"] = content.get("sent") if content.get("offline") else None
         try:
             return cls(**{key: value for key, value in content.items() if key != "format"})
         except TypeError as error:

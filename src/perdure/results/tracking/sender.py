@@ -10,10 +10,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import one_line
+from perdure.errors import RunError, one_line
+from perdure.processes import outliving_readers
 from perdure.results.comparison import compare_folders
 from perdure.results.events import EventReader
 from perdure.results.folder import SWEEP_FILE, RunFolder
@@ -21,12 +23,43 @@ from perdure.results.tracking.config import WeightsAndBiases
 from perdure.results.tracking.receipt import Receipt
 
 _POLL_SECONDS = 1.0
+_SECONDS_BEFORE_ASKING = (0, 2, 5)  # a server may take a moment to count what it has received
+
+
+@dataclass
+class _Upload:
+    """A resumed run repeats its events exactly, so the server's own count of rows says which are new to it."""
+
+    run: Any
+    on_server: int
+    rows: int = 0
+    exit_code: int = 0
+
+    def log(self, row: dict[str, Any]) -> None:
+        self.rows += 1
+        if self.rows > self.on_server:
+            self.run.log(row)
+
+
+def _confirm(upload: _Upload, options: dict[str, Any]) -> None:
+    """`finish` also returns when rows were dropped. Opening the run again has the server say how many it holds."""
+    import wandb
+
+    for seconds in _SECONDS_BEFORE_ASKING:
+        time.sleep(seconds)
+        run = wandb.init(mode="online", resume="allow", **options)
+        held = run.step
+        run.finish(exit_code=upload.exit_code)
+        if held >= upload.rows:
+            return
+    raise RunError(f"the server has only {held:,} of its {upload.rows:,} rows.")
 
 
 class Sender:
-    def __init__(self, tracker: WeightsAndBiases, ended: threading.Event) -> None:
+    def __init__(self, tracker: WeightsAndBiases, ended: threading.Event, own_mode: str) -> None:
+        """`own_mode` is the one that the user has set for W&B itself."""
         self._tracker, self._ended = tracker, ended
-        asked = tracker.mode == "offline" or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+        asked = tracker.mode == "offline" or own_mode in ("offline", "dryrun")
         #: Why nothing goes to the server, or None while it may.
         self.offline_because = "offline mode is set" if asked else None
         self.counts = {"online": 0, "offline": 0, "already": 0}
@@ -66,32 +99,29 @@ class Sender:
     def _send_run(self, path: Path, receipt: Receipt) -> None:
         from perdure.results.tracking import content
 
-        folder, reader, seen = RunFolder(path), EventReader(RunFolder(path).events), 0
-        with self._opened(path, receipt, content.identity(path)) as run:
+        folder, reader, identity = RunFolder(path), EventReader(RunFolder(path).events), content.identity(path)
+        with self._opened(path, receipt, identity) as upload:
+            run = upload.run
             run.define_metric(content.AXIS)
             run.define_metric("*", step_metric=content.AXIS)
             tasks = (folder.read_result() or {}).get("tasks", [])
-            # A resumed run repeats its events since the checkpoint exactly, so their count says what is new.
-            known = 0 if run.offline else receipt.events
             while True:
                 last = self._ended.is_set()
                 for event in reader.new_events():
-                    seen += 1
-                    if seen > known and (row := content.row(event, tasks)):
-                        run.log(row)
-                if not run.offline and seen > receipt.events:
-                    receipt.events = seen
-                    receipt.write(path)
+                    if row := content.row(event, tasks):
+                        upload.log(row)
                 if last:
                     break
                 self._ended.wait(_POLL_SECONDS)
             result = folder.read_result() or {"status": "not started"}
-            if result.get("matrix"):
-                run.log(content.matrix(result))
+            if result["status"] == "finished":
+                upload.log(content.matrix(result))
+            elif result.get("matrix"):  # not as a row, whose number the resumed run's next event will need
+                run.summary.update(content.matrix(result))
             if self._tracker.artifact and result["status"] == "finished":
                 run.log_artifact(content.adapter(folder, result, receipt.id))
             run.summary.update(content.summary(result))
-            run.finish(exit_code=int(result["status"] != "finished"))
+            upload.exit_code = int(result["status"] != "finished")
 
     def _send_sweep(self, path: Path, receipt: Receipt) -> None:
         from perdure.results import tables
@@ -100,17 +130,18 @@ class Sender:
         comparison = compare_folders([path])
         with self._opened(
             path, receipt, {"name": f"{path.name} summary", "group": path.name, "job_type": "summary"}
-        ) as run:
-            run.log(content.sweep_tables(comparison))
+        ) as upload:
+            upload.rows = upload.on_server  # each comparison is a new row
+            upload.log(content.sweep_tables(comparison))
             for section in comparison.sections[:1]:
                 best = section.groups[0]
-                run.summary.update(
+                upload.run.summary.update(
                     {"best/setting": tables.label(best, section.keys), "best/average": best.metrics["average"].mean}
                 )
-            run.finish()
 
     @contextmanager
-    def _opened(self, folder: Path, receipt: Receipt, identity: dict[str, Any]) -> Iterator[Any]:
+    def _opened(self, folder: Path, receipt: Receipt, identity: dict[str, Any]) -> Iterator[_Upload]:
+        """The receipt says that all was sent only once the server has confirmed it."""
         import wandb
 
         tracker, run = self._tracker, None
@@ -134,8 +165,12 @@ class Sender:
             receipt.project, receipt.entity = run.project, run.entity
             print(f"W&B: {run.url}", file=sys.stderr)
         receipt.write(folder)
-        self.counts["offline" if run.offline else "online"] += 1
-        yield run
+        upload, offline = _Upload(run, 0 if run.offline else run.step), run.offline
+        yield upload
+        run.finish(exit_code=upload.exit_code)
+        if not offline:
+            _confirm(upload, options | {"project": receipt.project, "entity": receipt.entity})
+        self.counts["offline" if offline else "online"] += 1
         receipt.sent = self._state(folder)
         receipt.write(folder)
 
@@ -160,11 +195,18 @@ def main() -> int:
     waiter.start()
     if order["seconds"] is None:
         waiter.join()
-    if os.environ.get("WANDB_MODE") == "disabled":
-        print("W&B: nothing is sent, as WANDB_MODE is disabled.", file=sys.stderr)
-        return 0
     os.environ["WANDB_SILENT"] = "true"
-    sender, failed = Sender(WeightsAndBiases(**order["tracker"]), ended), 0
+    try:
+        import wandb
+
+        mode = wandb.setup().settings.mode  # from WANDB_MODE, or the files that `wandb offline` and the like write
+    except Exception as error:
+        print(f"W&B could not be started: {one_line(error)}", file=sys.stderr)
+        return 1
+    if mode == "disabled":
+        print("W&B: nothing is sent, as it is disabled, by `wandb disabled` or WANDB_MODE.", file=sys.stderr)
+        return 0
+    sender, failed = Sender(WeightsAndBiases(**order["tracker"]), ended, mode), 0
     for folder in order["folders"]:
         try:
             sender.send(Path(folder))
@@ -178,11 +220,11 @@ def main() -> int:
         )
     if sender.offline_because and (sender.counts["offline"] or order["seconds"] is None):
         command = f"perdure sync {shlex.quote(os.path.commonpath(order['folders']))}"
-        print(
-            f"W&B is offline, as {sender.offline_because}. To send this later: wandb login; {command}", file=sys.stderr
-        )
+        first = "wandb online" if mode != "online" else "wandb login"
+        print(f"W&B is offline, as {sender.offline_because}. To send this later: {first}; {command}", file=sys.stderr)
     return int(failed > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with outliving_readers():
+        sys.exit(main())

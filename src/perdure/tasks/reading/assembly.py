@@ -1,34 +1,25 @@
 """From the tables of a data set's splits to a task."""
 
-import logging
-import re
-import unicodedata
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 
-from perdure.errors import InputError, suggest
+from perdure.errors import InputError
 from perdure.tasks.data import TaskData
 from perdure.tasks.generative import Generation, LanguageModelling
 from perdure.tasks.images import ImageRows, Pictures
 from perdure.tasks.objectives import Classification, Objective
-from perdure.tasks.reading.columns import Columns
+from perdure.tasks.reading import labels as labelling
+from perdure.tasks.reading.columns import COLUMN_KEYS, Columns
 from perdure.tasks.reading.pictures import from_column
 from perdure.tasks.reading.tables import Table
 from perdure.tasks.rows import Rows
 from perdure.tasks.texts import TextRows
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 _CONTENT = ("text", "text_pair", "prompt", "response")
-
-
-def natural(name: str) -> tuple[list[Any], str]:
-    """A sort key under which task2 comes before task10."""
-    parts = re.split(r"([0-9]{1,18})", name)
-    return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+_REASONS = {"unlabelled": "that have no answer", "empty": "with an empty cell"}
 
 
 def labelled_pictures(source: str, pictures: Pictures, labels: list[str]) -> Table:
@@ -37,17 +28,22 @@ def labelled_pictures(source: str, pictures: Pictures, labels: list[str]) -> Tab
     return Table(source, "image", pyarrow.table({"label": labels, "place": np.arange(1, len(labels) + 1)}), pictures)
 
 
-def assemble(name: str, tables: Mapping[str, Table], columns: Columns) -> TaskData:
-    """`tables` has "train" and "test", and may have "validation"."""
+def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_validation: bool = True) -> TaskData:
+    """`tables` has "train" and "test", and may have "validation".
+
+    `has_validation` says whether the source has validation rows that could stand in for hidden test labels.
+    """
     train = tables["train"]
     roles = train.arrow.column_names
     for table in tables.values():
         if table.arrow.column_names != roles:
             has, wanted = (", ".join(t.arrow.column_names[:-1]) for t in (table, train))
             raise InputError(f"{table.source} has {has}, but {train.source} has {wanted}. They must agree.")
-    labels = _labels(train) if "label" in roles else []
+    labels = labelling.classes(train) if "label" in roles else []
+    if labels:
+        labelling.check_test_labels(tables["test"], labels, has_validation)
     objective: Objective = Classification() if labels else Generation() if "prompt" in roles else LanguageModelling()
-    rows = {split: _rows(table, labels) for split, table in tables.items()}
+    rows = {split: _rows(table, labels, columns) for split, table in tables.items()}
     groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}
     inputs = ["image"] if train.images is not None else [role for role in roles if role in _CONTENT[:3]]
     return TaskData(
@@ -59,38 +55,47 @@ def assemble(name: str, tables: Mapping[str, Table], columns: Columns) -> TaskDa
         objective,
         columns={role: getattr(columns, role) for role in inputs},
         groups=groups,
+        left_out=_left_out(name, tables),
+        settings_used=frozenset(key for table in tables.values() for key in _settings_used(table)),
     )
 
 
-def _labels(train: Table) -> list[str]:
-    labels = sorted(train.arrow["label"].unique().to_pylist(), key=natural)
-    if len(labels) < 2:
-        raise InputError(f"{train.source} has only the label '{labels[0]}'. A task needs at least two.")
-    spellings: dict[str, str] = {}
-    for label in labels:
-        plain = unicodedata.normalize("NFKC", label).casefold().replace("’", "'")
-        first = spellings.setdefault(re.sub(r"\.0*$", "", plain), label)
-        if first != label:
-            log.warning("%s has the labels '%s' and '%s', which count as two classes.", train.source, first, label)
-            break
-    return labels
+def _settings_used(table: Table) -> Iterator[str]:
+    if table.unit == "passage":
+        yield "passage_length"
+    if table.unit in ("line", "row"):
+        roles = [*table.arrow.column_names, *(() if table.images is None else ["image"])]
+        yield from (COLUMN_KEYS[role] for role in roles if role in COLUMN_KEYS)
+        yield "skip_empty"
+    if "unlabelled" in table.left_out:
+        yield "unlabelled"
+    if table.named_by_user:
+        yield "columns"
 
 
-def _rows(table: Table, labels: list[str]) -> Rows:
+def _left_out(name: str, tables: Mapping[str, Table]) -> dict[str, dict[str, dict[str, int]]]:
+    counts = {}
+    for split, table in tables.items():
+        if table.left_out and (split == "train" or table is not tables["train"]):
+            counts[split] = table.left_out
+            reasons = " and ".join(f"{count:,} rows {_REASONS[reason]}" for reason, count in table.left_out.items())
+            warn(f"{table.source}: {reasons} are left out.")
+    return {name: counts} if counts else {}
+
+
+def _rows(table: Table, labels: list[str], columns: Columns) -> Rows:
     import pyarrow.compute
 
     arrow, everything = table.arrow, np.arange(len(table.arrow))
     targets = torch.zeros(len(arrow), dtype=torch.long)
     if labels:
         found = pyarrow.compute.index_in(arrow["label"], pyarrow.array(labels)).fill_null(-1).to_numpy()
-        for row in np.flatnonzero(found < 0)[:1]:
-            label = arrow["label"][int(row)].as_py()
-            raise InputError(
-                f"{table.where(int(row))}: the label '{label}' is in no training row of this task. "
-                + suggest(label, labels[:2000])
-            )
+        if (found < 0).any():
+            raise labelling.unknown_label(table, int(found.argmin()), labels)
         targets = torch.from_numpy(found.astype(np.int64))
     if table.images is None:
         return TextRows(targets, arrow.select([role for role in arrow.column_names if role in _CONTENT]), everything)
-    pictures = table.images if isinstance(table.images, Pictures) else from_column(table.images, table.source)
+    pictures = table.images
+    if not isinstance(pictures, Pictures):
+        pictures = from_column(pictures, table.source, as_viewed=columns.rules_version > 1)
     return ImageRows(targets, pictures, everything)

@@ -9,9 +9,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.errors import InputError, suggest
+from perdure.rules import RULES_VERSION
 from perdure.tasks.reading.decoding import MAX_ROW_CHARACTERS, too_long
 
 FIELD = re.compile(r"\{([^{}]+)\}")
+#: The benchmark's key that names the column of each role.
+COLUMN_KEYS = {role: f"{role}_column" for role in ("text", "label", "prompt", "response", "image")}
+COLUMN_KEYS["text_pair"] = "pair_column"
+
+
+class MissingColumn(InputError):
+    """A table lacks a column that the task needs."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
+class EmptyCell(InputError):
+    """A row has no value in a column that the task needs."""
+
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
 
 
 @dataclass(frozen=True)
@@ -25,10 +45,15 @@ class Columns:
     response: str = "response"
     image: str = "image"
     group: str | None = None  # the column that rows are split into tasks by
+    split: str | None = None  # the column that says whether a row is for training or for testing
+    names: tuple[str, ...] | None = None  # of all columns, for a table that has no header
+    unlabelled: str | None = None  # the label that marks a row as having none
+    skip_empty: bool = False  # whether a row with an empty cell is left out, and not refused
+    rules_version: int = RULES_VERSION
 
     def layouts(self) -> list[dict[str, str]]:
         """The sets of roles that make a task. Those that the user has named columns for come first."""
-        group = {"group": self.group} if self.group else {}
+        group = {role: name for role, name in (("group", self.group), ("split", self.split)) if name}
         if self.label is None:
             return [{"text": self.text} | group]
         pair = {"text_pair": self.text_pair} if self.text_pair != Columns.text_pair else {}
@@ -52,7 +77,7 @@ class Header:
         return exact or [name for name in self.names if name.strip().casefold() == wanted.strip().casefold()]
 
     def missing(self, layout: Mapping[str, str]) -> list[str]:
-        return [name for column in layout.values() for name in FIELD.findall(column) or [column] if not self.find(name)]
+        return [name for name in column_names(layout) if not self.find(name)]
 
     def choose(self, layouts: list[dict[str, str]], where: str, pair: str | None = None) -> dict[str, str]:
         """The one layout that this header has all the columns of."""
@@ -61,10 +86,11 @@ class Header:
             nearest = min(layouts, key=lambda layout: len(self.missing(layout)))
             name = self.missing(nearest)[0]
             hint = suggest(name, {known for known in self.names if known.strip()} - set(nearest.values()))
-            raise InputError(
+            raise MissingColumn(
                 f"{where}: there is no column '{name}'. {hint}".strip()
                 + " Columns `text` and `label` mean classification, and `prompt` and `response` generation;"
-                " name others with benchmark.text_column and the like."
+                " name others with benchmark.text_column and the like.",
+                name,
             )
         if len(complete) > 1:
             both = " and for ".join(" + ".join(layout.values()) for layout in complete)
@@ -75,12 +101,24 @@ class Header:
     def resolve(self, layout: Mapping[str, str], where: str) -> dict[str, str]:
         """The key of each column that `layout` names."""
         keys = {}
-        for column in layout.values():
-            for name in FIELD.findall(column) or [column]:
-                keys[name], *others = self.find(name)
-                if others:
-                    raise InputError(f"{where}: there are two columns named '{name}'. Rename one.")
+        for name in column_names(layout):
+            keys[name], *others = self.find(name)
+            if others:
+                raise InputError(f"{where}: there are two columns named '{name}'. Rename one.")
         return keys
+
+
+def column_names(layout: Mapping[str, str]) -> list[str]:
+    """The columns that `layout` reads, with each template's own."""
+    return [name for column in layout.values() for name in FIELD.findall(column) or [column]]
+
+
+def same_label(label: str, mark: str) -> bool:
+    """Whether they are one text or one number: a column with gaps is often saved with -1.0 for -1."""
+    try:
+        return label == mark or float(label) == float(mark)
+    except ValueError:
+        return False
 
 
 def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[str, str], where: str) -> dict[str, str]:
@@ -91,7 +129,7 @@ def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[st
         else:
             text = FIELD.sub(lambda name: _text(record[keys[name[1]]], name[1], where), column).strip()
         if not text and role != "text_pair":
-            raise InputError(f"{where}: '{column}' is empty. Fill it in, or remove the row.")
+            raise EmptyCell(f"{where}: '{column}' is empty. Fill it in, or remove the row.", role)
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_long(where)
         # An accent may be stored composed or apart, and a space in a name may be a non-breaking one.

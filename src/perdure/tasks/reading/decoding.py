@@ -1,19 +1,17 @@
-"""A text file's lines, whatever its compression, encoding and line ends, in constant memory."""
+"""A file's bytes and its text, whatever its compression, encoding and line ends."""
 
 import gzip
 import hashlib
-import io
 import json
-import logging
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from perdure.errors import InputError
-
-log = logging.getLogger(__name__)
+from perdure.warning_log import warn
 
 MAX_ROW_CHARACTERS = 1_000_000
 
@@ -39,44 +37,30 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+def decoded(path: Path) -> str:
+    """The file's text, with \\n for every line end: as Unicode if it is valid as that, or else as Windows-1252."""
+    from bs4.dammit import UnicodeDammit
+
     with open_bytes(path) as file:
-        try:
-            yield io.TextIOWrapper(file, encoding)
-        except UnicodeError:
-            raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from None
+        content = file.read()
+    encodings = [json.detect_encoding(content), "windows-1252"]
+    found = UnicodeDammit(content, encodings)
+    text = found.unicode_markup or ""
+    if content and found.original_encoding not in encodings:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    if found.original_encoding == "windows-1252":
+        start = next((letter.start() for letter in re.finditer(r"[^\0-\x7f]", text)), 0)
+        sample = text[max(0, start - 15) : start + 15]
+        warn(f"{path} is not UTF-8, and is read as Windows-1252. If {sample!r} looks wrong, save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def detect_encoding(path: Path) -> str:
-    """Unicode if the file is valid as that, else Windows-1252. No statistics decide, so no file is a guess."""
-    with open_bytes(path) as file:
-        found = json.detect_encoding(file.read(4))
-        if not found.startswith("utf-8"):
-            return found
-        file.seek(0)
-        text, valid, invalid = io.TextIOWrapper(file, found, errors="replace"), 0, 0
-        while chunk := text.read(1 << 20):
-            invalid += (broken := chunk.count("\ufffd"))
-            valid += len(chunk) - len(chunk.encode("ascii", "ignore")) - broken
-        file.seek(0)
-        try:
-            for _ in io.TextIOWrapper(text.detach(), found) if invalid else ():
-                pass  # U+FFFD may be the file's own content
-        except UnicodeDecodeError:
-            if valid > invalid:
-                raise InputError(f"{path} is UTF-8 except for {invalid} damaged characters. Mend those.") from None
-            log.warning("%s is not UTF-8, and is read as Windows-1252.", path)
-            return "cp1252"
-    return found
-
-
-def lines(path: Path, encoding: str) -> Iterator[str]:
-    with open_text(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), start=1):
-            if len(line) > MAX_ROW_CHARACTERS + 1:
-                raise too_long(f"{path}, line {number}")
-            yield line.lstrip("\ufeff")  # files joined end to end keep their byte-order marks
+def lines(text: str, path: Path) -> Iterator[str]:
+    """The lines of `text`, one at a time and with their ends. `path` is for errors."""
+    for number, line in enumerate(re.finditer(r".*\n|.+", text), start=1):
+        if line.end() - line.start() > MAX_ROW_CHARACTERS + 1:
+            raise too_long(f"{path}, line {number}")
+        yield line[0].lstrip("\ufeff")  # files joined end to end keep their byte-order marks
 
 
 def too_long(where: str) -> InputError:

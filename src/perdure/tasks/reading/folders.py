@@ -1,97 +1,173 @@
-"""What a folder holds: the splits of one data set, or several tasks."""
+"""Reading one data set: from a folder with a file for each split, or from a single file."""
 
-import re
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from perdure.errors import InputError
+from perdure.seeding import numpy_stream
 from perdure.tasks.data import TaskData
-from perdure.tasks.reading import tables
-from perdure.tasks.reading.assembly import assemble, labelled_pictures, natural
-from perdure.tasks.reading.columns import Columns
-from perdure.tasks.reading.decoding import suffix
+from perdure.tasks.reading import layout, records
+from perdure.tasks.reading.assembly import assemble, labelled_pictures
+from perdure.tasks.reading.columns import Columns, Header
+from perdure.tasks.reading.decoding import decoded, suffix
+from perdure.tasks.reading.labels import reading_test_rows
 from perdure.tasks.reading.passages import read_passages
 from perdure.tasks.reading.pictures import read_idx, read_image_folder, visible
+from perdure.tasks.reading.tables import Table, read_table
+from perdure.tasks.reading.text_tables import format_of
+from perdure.tasks.sampling import balanced_order
+from perdure.warning_log import warn
 
-LAYOUT = "train.* and test.*, or a folder with those for each task, or a .txt file for each task"
-_STEMS = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test", "t10k")}
-_IDX = re.compile(r"(\w+)-images[-.]idx3-ubyte(\.gz)?")
 _TEST_SHARE = 10  # every tenth passage of an unsplit text is for testing
 
-
-def is_data_set(folder: Path) -> bool:
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. It should hold {LAYOUT}.")
-    return any(_split_of(child) for child in visible(folder))
+Source = tuple[Path, str | None]  # a file, and one of its `records.parts` if it has several
 
 
-def task_places(folder: Path) -> dict[str, Path]:
-    """The folder or text file of each task, in natural order."""
-    places = {child.name: child for child in visible(folder) if child.is_dir()} or text_files(folder)
-    if not places:
-        raise InputError(f"{folder} holds no tasks. It should hold {LAYOUT}.")
-    return {name: places[name] for name in sorted(places, key=natural)}
+@dataclass(frozen=True)
+class FileReader:
+    columns: Columns = field(default_factory=Columns)
+    passage_length: int = 800
+    test_split: str = "test"  # or "validation", whose rows are then the test set
+    test_fraction: float = 0.2  # of a single file that has no test rows
 
+    def read(self, name: str, place: Path, may_be_one_file: bool = False) -> TaskData:
+        """With `may_be_one_file`, a folder that has only a train.* counts as that file. Otherwise it is an error."""
+        if place.is_file():
+            return self._one_file(name, place)
+        files, paths = layout.data_files(place), layout.split_files(place, self.columns.rules_version)
+        if len(files) == 1 and (not paths or (may_be_one_file and paths == {"train": files[0]})):
+            layout.warn_of_unread(place, files)
+            return self._one_file(name, files[0])
+        for split in ("train", self.test_split):
+            if split not in paths:
+                stand_in = split == "test" and "validation" in paths
+                advice = " To score on the validation rows, set benchmark.test_split=validation." if stand_in else ""
+                raise InputError(
+                    f"{place} has no {split}.* ({', '.join(layout.READABLE)}) and no {split}/ folder of images."
+                    f"{advice or layout.unreadable_formats(place)}"
+                )
+        layout.warn_of_unread(place, paths.values())
+        return self._from_sources(name, {split: (path, None) for split, path in paths.items()})
 
-def text_files(folder: Path) -> dict[str, Path]:
-    """By name without the ending, in natural order."""
-    texts = [child for child in visible(folder) if child.is_file() and suffix(child) == ".txt"]
-    files = {re.sub(r"\.txt(\.gz)?$", "", text.name, flags=re.IGNORECASE): text for text in texts}
-    if len(files) < len(texts):
-        raise InputError(f"{folder} has the same text both gzipped and not. Keep one of them.")
-    return {name: files[name] for name in sorted(files, key=natural)}
+    def _from_sources(self, name: str, sources: dict[str, Source]) -> TaskData:
+        if self.test_split == "validation":
+            sources = {"train": sources["train"], "test": sources["validation"]}
+        tables = {split: self._table(*source) for split, source in sources.items() if split != "test"}
+        if "test" in sources:
+            answers = {"label": self.columns.label, "response": self.columns.response}
+            with reading_test_rows(records.source_of(*sources["test"]), answers, "validation" in sources):
+                tables["test"] = self._table(*sources["test"])
+        return self._from_tables(name, tables)
 
+    def _from_tables(self, name: str, tables: dict[str, Table]) -> TaskData:
+        task = assemble(name, {"test": tables["train"]} | tables, self.columns, "validation" in tables)
+        return task if "test" in tables else self._with_test_rows_carved(task, tables["train"].source)
 
-def read_place(name: str, place: Path, columns: Columns, passage_length: int) -> TaskData:
-    if place.is_file():
-        return _unsplit_text(name, place, columns, passage_length)
-    found = {}
-    for split in _STEMS:
-        paths = [child for child in visible(place) if _split_of(child) == split]
-        if len(paths) > 1:
-            raise InputError(f"{place} has both {paths[0].name} and {paths[1].name}. Keep one of them.")
-        if not paths and split != "validation":
-            kinds = ", ".join([*tables.SUFFIXES, ".txt"])
-            raise InputError(f"{place} has no {split}.* ({kinds}) and no {split}/ folder of images.")
-        if paths:
-            found[split] = paths[0]
-    return assemble(name, {split: _read(path, columns, passage_length) for split, path in found.items()}, columns)
+    def _table(self, path: Path, part: str | None = None) -> Table:
+        if path.is_dir():
+            return labelled_pictures(str(path), *read_image_folder(path, self.columns.rules_version > 1))
+        if idx := layout.IDX.fullmatch(path.name.lower()):
+            labels = [child for child in visible(path.parent) if child.name.lower().startswith(f"{idx[1]}-labels")]
+            if not labels:
+                raise InputError(f"{path} has no {idx[1]}-labels-idx1-ubyte beside it.")
+            return labelled_pictures(str(path), *read_idx(path, labels[0]))
+        kind = format_of(decoded(path), path, self.columns) if suffix(path) == ".txt" else suffix(path)
+        return read_passages(path, self.passage_length) if kind is None else read_table(path, self.columns, kind, part)
 
+    def _one_file(self, name: str, path: Path) -> TaskData:
+        """Its splits may be its sheets, the keys of its JSON object, or the values of a column `split`."""
+        if suffix(path) not in layout.READABLE:
+            raise InputError(f"{path} is not one of the kinds of file that can be read: {', '.join(layout.READABLE)}.")
+        if parts := _parts_by_split(path):
+            self._check_has_splits(path, parts)
+            return self._from_sources(name, {split: (path, part) for split, part in parts.items()})
+        if tables := self._divided_by_column(path):
+            self._check_has_splits(path, tables)
+            if self.test_split == "validation":
+                tables = {"train": tables["train"], "test": tables["validation"]}
+            return self._from_tables(name, tables)
+        table = self._table(path)
+        self._check_has_splits(path, {"train": table})
+        return self._unsplit_text(name, table) if table.unit == "passage" else self._from_tables(name, {"train": table})
 
-def _split_of(path: Path) -> str | None:
-    name = path.name.lower()
-    if path.is_dir():
-        stem = name if any(child.is_dir() for child in visible(path)) else ""
-    elif idx := _IDX.fullmatch(name):
-        stem = idx[1]
-    else:
-        stem = name.removesuffix(".gz").removesuffix(suffix(path)) if suffix(path) in (*tables.SUFFIXES, ".txt") else ""
-    return next((split for split, stems in _STEMS.items() if stem in stems), None)
+    def _check_has_splits(self, path: Path, found: dict[str, str] | dict[str, Table]) -> None:
+        if "train" not in found:
+            raise InputError(f"{path} has {' and '.join(found)} rows, but no training rows.")
+        if self.test_split == "validation" and "validation" not in found:
+            raise InputError(f"benchmark.test_split=validation, but {path} has no validation rows.")
 
+    def _divided_by_column(self, path: Path) -> dict[str, Table]:
+        """By a column `split` whose values all name splits. Empty if the file has none."""
+        if suffix(path) == ".txt" or (self.columns.group or "").casefold() == "split":
+            return {}
+        _, first = next(records.records(path, self.columns.layouts(), self.columns), (0, {}))
+        if not any(layout.split_named(str(first[key])) for key in Header(first).find("split")):
+            return {}
+        table = read_table(path, replace(self.columns, split="split"))
+        values = table.arrow["split"].to_pylist()
+        splits = np.array([layout.split_named(value) or "" for value in values])
+        if (splits == "").any():
+            row = int((splits == "").argmax())
+            raise InputError(
+                f"{table.where(row)}: the column 'split' has '{values[row]}', which is not train, validation or test. "
+                "Mend it, or rename the column if it means something else."
+            )
+        tables = {}
+        for split in dict.fromkeys(splits.tolist()):
+            rows = np.flatnonzero(splits == split)
+            tables[split] = replace(
+                table,
+                arrow=table.arrow.drop_columns("split").take(rows),
+                images=table.images and table.images.select(rows),
+                left_out=table.left_out if split == "train" else {},
+            )
+        return tables
 
-def _read(path: Path, columns: Columns, passage_length: int) -> tables.Table:
-    if path.is_dir():
-        return labelled_pictures(str(path), *read_image_folder(path))
-    if idx := _IDX.fullmatch(path.name.lower()):
-        labels = [child for child in visible(path.parent) if child.name.lower().startswith(f"{idx[1]}-labels")]
-        if not labels:
-            raise InputError(f"{path} has no {idx[1]}-labels-idx1-ubyte beside it.")
-        return labelled_pictures(str(path), *read_idx(path, labels[0]))
-    return read_passages(path, passage_length) if suffix(path) == ".txt" else tables.read_table(path, columns)
-
-
-def _unsplit_text(name: str, path: Path, columns: Columns, passage_length: int) -> TaskData:
-    """Test passages are spread through the file, since its end may be an index or a licence."""
-    table = read_passages(path, passage_length)
-    whole = assemble(name, {"train": table, "test": table}, columns)
-    if len(whole.train) < _TEST_SHARE:
-        raise InputError(
-            f"{path} makes only {len(whole.train)} passages, and needs {_TEST_SHARE} to be split. "
-            "Use a longer text, or lower benchmark.passage_length."
+    def _with_test_rows_carved(self, whole: TaskData, source: str) -> TaskData:
+        """The test rows are the same for every seed, so tuning on some seeds never sees them."""
+        rows = whole.train
+        if len(rows) < 3:
+            raise InputError(f"{source} has {len(rows)} rows, which are too few to be split.")
+        strata = rows.targets.numpy()
+        if whole.groups:
+            strata = strata + (strata.max() + 1) * np.unique(whole.groups["train"], return_inverse=True)[1]
+        order = balanced_order(strata, numpy_stream(0, "test rows"))
+        count = min(max(1, round(len(rows) * self.test_fraction)), len(rows) - 2)
+        train, test = np.sort(order[:-count]), np.sort(order[-count:])
+        warn(
+            f"{source} has no test rows, so {count:,} of its {len(rows):,} are carved out as those "
+            "(benchmark.test_fraction)."
         )
-    held_out = np.arange(len(whole.train)) % _TEST_SHARE == _TEST_SHARE // 2
-    return replace(
-        whole, train=whole.train.select(np.flatnonzero(~held_out)), test=whole.test.select(np.flatnonzero(held_out))
-    )
+        groups = whole.groups and whole.groups | {
+            "train": whole.groups["train"][train],
+            "test": whole.groups["train"][test],
+        }
+        used = whole.settings_used | {"test_fraction"}
+        return replace(whole, train=rows.select(train), test=rows.select(test), groups=groups, settings_used=used)
+
+    def _unsplit_text(self, name: str, table: Table) -> TaskData:
+        """Test passages are spread through the file, since its end may be an index or a licence."""
+        whole = assemble(name, {"train": table, "test": table}, self.columns)
+        if len(whole.train) < _TEST_SHARE:
+            raise InputError(
+                f"{table.source} makes only {len(whole.train)} passages, and needs {_TEST_SHARE} to be split. "
+                "Use a longer text, or lower benchmark.passage_length."
+            )
+        held_out = np.arange(len(whole.train)) % _TEST_SHARE == _TEST_SHARE // 2
+        return replace(
+            whole, train=whole.train.select(np.flatnonzero(~held_out)), test=whole.test.select(np.flatnonzero(held_out))
+        )
+
+
+def _parts_by_split(path: Path) -> dict[str, str]:
+    """The sheets or JSON keys that are named after splits."""
+    parts = records.parts(path)
+    found: dict[str, str] = {}
+    for part in parts:
+        if (split := layout.split_named(part)) and found.setdefault(split, part) != part:
+            raise InputError(f"{path} has both '{found[split]}' and '{part}'. Keep one of them.")
+    if found and (others := [part for part in parts if part not in found.values()]):
+        warn(f"{path} also holds {', '.join(map(repr, others))}, which the run does not read.")
+    return found

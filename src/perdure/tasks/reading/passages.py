@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from perdure.errors import InputError
-from perdure.tasks.reading.decoding import detect_encoding, open_text
+from perdure.tasks.reading.decoding import decoded
 from perdure.tasks.reading.tables import Table
 
 
 def read_text(path: Path) -> str:
-    with open_text(path, detect_encoding(path)) as file:
-        # Spaces at the end of a line are invisible to whoever saved the file, and must not change a result.
-        text = re.sub(r"(?<![ \t])[ \t]+(?=\n)", "", unicodedata.normalize("NFC", file.read())).strip()
+    # Spaces at the end of a line are invisible to whoever saved the file, and must not change a result.
+    text = re.sub(r"(?<![ \t])[ \t]+(?=\n)", "", unicodedata.normalize("NFC", decoded(path))).strip()
     if not text or "\0" in text:
         raise InputError(f"{path} holds no plain text.")
     return text

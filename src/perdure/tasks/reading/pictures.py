@@ -10,10 +10,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from perdure.errors import InputError
-from perdure.tasks.images import Pictures
+from perdure.tasks.images import WIDE_MODES, Pictures, on_white
 from perdure.tasks.reading.decoding import open_bytes
+from perdure.warning_log import warn
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_OTHER_IMAGES = (".avif", ".heic", ".heif", ".jfif", ".jp2", ".jxl", ".svg", ".dcm", ".exr", ".pbm", ".npy")
 
 
 def visible(folder: Path) -> list[Path]:
@@ -21,10 +23,13 @@ def visible(folder: Path) -> list[Path]:
     return sorted(child for child in folder.iterdir() if not child.name.startswith((".", "__", "~$")))
 
 
-def image_files(folder: Path) -> list[Path]:
+def image_files(folder: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
     found = []
     for child in visible(folder):
-        found += image_files(child) if child.is_dir() else [child] if child.suffix.lower() in SUFFIXES else []
+        if child.is_dir():
+            found += image_files(child, suffixes)
+        elif child.suffix.lower() in suffixes:
+            found.append(child)
     return found
 
 
@@ -36,21 +41,48 @@ def open_image(path: Path) -> Image.Image:
         raise InputError(f"{path} is not a readable image ({error}). Remove or replace it.") from None
 
 
-def from_files(paths: Sequence[Path]) -> Pictures:
+def from_files(paths: Sequence[Path], as_viewed: bool = True) -> Pictures:
     """Each is decoded once now, so that a damaged one does not end the run hours in."""
-    hashes = [hashlib.sha256(open_image(path).tobytes()).digest()[:16] for path in paths]
-    return Pictures(lambda row: open_image(paths[row]), hashes, lambda row: str(paths[row]))
+    hashes, keys, wide, blank = [], [], [], []
+    for row, image in enumerate(map(open_image, paths)):
+        hashes.append(hashlib.sha256(image.tobytes()).digest()[:16])
+        keys.append(hashes[-1] + bytes(image.getpalette() or ()) if image.mode == "P" else hashes[-1])
+        if image.mode in WIDE_MODES:
+            wide.append(row)
+        elif as_viewed and _vanishes_on_white(image):
+            blank.append(paths[row])
+    if blank:
+        warn(
+            f"{len(blank):,} images, such as {blank[0]}, are white on a transparent ground, which is read as white "
+            "too. Save them on a ground of their own."
+        )
+    pictures = Pictures(lambda row: open_image(paths[row]), hashes, lambda row: str(paths[row]), as_viewed)
+    pictures.keys = keys
+    if wide:
+        pictures.pixels(wide[0])  # which checks the range of them all
+    return pictures
 
 
-def read_image_folder(folder: Path) -> tuple[Pictures, list[str]]:
+def _vanishes_on_white(image: Image.Image) -> bool:
+    if not image.has_transparency_data or image.mode.startswith("I"):
+        return False
+    has_a_shape = np.ptp(np.asarray(image.convert("RGBA"))[..., 3]) > 0
+    return bool(has_a_shape and np.asarray(on_white(image)).min() == 255)
+
+
+def read_image_folder(folder: Path, as_viewed: bool = True) -> tuple[Pictures, list[str]]:
     files = [(path, child.name) for child in visible(folder) if child.is_dir() for path in image_files(child)]
     loose = [child for child in visible(folder) if child.suffix.lower() in SUFFIXES]
     if loose or not files:
         raise InputError(f"{folder} must hold a folder of images for each class, and no image outside them.")
-    return from_files([path for path, _ in files]), [label for _, label in files]
+    if unread := image_files(folder, _OTHER_IMAGES):
+        warn(
+            f"{len(unread):,} images, such as {unread[0]}, are in a format that is not read. Save them as PNG or JPEG."
+        )
+    return from_files([path for path, _ in files], as_viewed), [label for _, label in files]
 
 
-def from_column(column: Any, source: str) -> Pictures:
+def from_column(column: Any, source: str, as_viewed: bool = True) -> Pictures:
     """From a datasets.Dataset whose one column holds images."""
     import datasets
 
@@ -59,7 +91,9 @@ def from_column(column: Any, source: str) -> Pictures:
         raise InputError(f"{source}: the column '{name}' does not hold images.")
     stored = (cell for chunk in column.with_format("arrow").iter(500) for cell in chunk[name].to_pylist())
     hashes = [hashlib.sha256(cell["bytes"] or Path(cell["path"]).read_bytes()).digest()[:16] for cell in stored]
-    return Pictures(lambda row: column[row][name], hashes, lambda row: f"{source}, row {row + 1}")
+    pictures = Pictures(lambda row: column[row][name], hashes, lambda row: f"{source}, row {row + 1}", as_viewed)
+    pictures.pixels(0)  # which checks the range of them all, if they are wide
+    return pictures
 
 
 def read_idx(images: Path, labels: Path) -> tuple[Pictures, list[str]]:

@@ -1,23 +1,32 @@
 """Any tabular source as one cached, memory-mapped `datasets` table, with a column for each role."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from perdure.errors import InputError
-from perdure.tasks.reading import decoding
-from perdure.tasks.reading.columns import Columns, Header, cells
-from perdure.tasks.reading.delimited import delimited
-from perdure.tasks.reading.json_records import Record, json_document, json_lines
+from perdure.tasks.reading import decoding, records
+from perdure.tasks.reading.columns import Columns, EmptyCell, Header, MissingColumn, cells, same_label
+from perdure.tasks.reading.grid import Layouts, Record
+from perdure.warning_log import collected, warn
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_CLASSES = 100_000
-_ROLES = ("text", "text_pair", "label", "prompt", "response", "group")
+_ROLES = ("text", "text_pair", "label", "prompt", "response", "group", "split")
 # Part of the cache key. Raise it whenever the same bytes would be read as other rows.
-_READER_VERSION = 1
+_READER_VERSION = 2
+_SOURCE = "\0"  # stands for the file's name in a cached warning, as another file may have the same content
+
+Rows = Iterator[dict[str, Any]]
+Notes = dict[str, Any]  # the fields of a `Table` that are known only once it has been read
+
+
+class NoAnswers(InputError):
+    """No row of a table has a label or a response."""
 
 
 @dataclass
@@ -26,34 +35,28 @@ class Table:
     unit: str  # what `place` counts: "line" or "row"
     arrow: Any  # a pyarrow.Table: the roles that the source has, and `place`
     images: Any = None  # for a source with an image column, that column as a datasets.Dataset
+    left_out: dict[str, int] = field(default_factory=dict)  # rows of the source, by reason: "unlabelled" or "empty"
+    named_by_user: bool = False  # whether its columns have the names in `Columns.names`
 
     def where(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.arrow['place'][row].as_py()}"
 
 
-def read_table(path: Path, columns: Columns) -> Table:
-    """Text formats are parsed here: the library's loaders turn "01" and "NA" into other things, and name no line."""
-    kind = decoding.suffix(path)
+def read_table(path: Path, columns: Columns, kind: str | None = None, part: str | None = None) -> Table:
+    """`kind` and `part` are as for `records.records`."""
+    kind = kind or decoding.suffix(path)
     if kind == ".parquet":
-        return from_dataset(_parquet(path), columns, str(path))
+        return from_dataset(records.parquet(path), columns, str(path))
     layouts = [layout for layout in columns.layouts() if "image" not in layout]
-    unit = unit_of(path)
-    key = (decoding.digest(path), kind, columns)
-    arrow = _cached(key, lambda: _task_rows(rows(records(path, layouts), layouts, columns, f"{path}, {unit}"), path))
-    return Table(str(path), unit, arrow)
+    if not layouts:
+        raise InputError(f"benchmark.image_column needs Parquet or the hub, and {path} cannot hold images.")
+    source, unit = records.source_of(path, part), records.unit_of(path)
 
+    def generate(notes: Notes) -> Rows:
+        return _rows(records.records(path, layouts, columns, kind, part), layouts, columns, source, unit, notes)
 
-def unit_of(path: Path) -> str:
-    return "row" if decoding.suffix(path) in (".json", ".parquet") else "line"
-
-
-def records(path: Path, layouts: list[dict[str, str]]) -> Iterator[Record]:
-    kind = decoding.suffix(path)
-    if kind == ".parquet":
-        return _dataset_records(_parquet(path), None)
-    if kind in (".csv", ".tsv"):
-        return delimited(path, layouts, lambda header, where: header.resolve(header.choose(layouts, where), where))
-    return json_document(path) if kind == ".json" else json_lines(path)
+    arrow, notes = _cached((decoding.digest(path), kind, part, columns), generate, str(path))
+    return Table(source, unit, arrow, **notes)
 
 
 def from_dataset(dataset: Any, columns: Columns, source: str, label_names: Sequence[str] | None = None) -> Table:
@@ -65,82 +68,107 @@ def from_dataset(dataset: Any, columns: Columns, source: str, label_names: Seque
     needed = dataset.select_columns(sorted(set(keys.values())))
     named = {keys[layout["label"]]: label_names} if label_names else None
 
-    def generate() -> Iterator[dict[str, Any]]:
-        return _task_rows(rows(_dataset_records(needed, named), [layout], columns, f"{source}, row"), source)
+    def generate(notes: Notes) -> Rows:
+        return _rows(records.dataset_records(needed, named), [layout], columns, source, "row", notes)
 
-    return Table(source, "row", _cached((dataset._fingerprint, columns, label_names), generate), images)
+    arrow, notes = _cached((dataset._fingerprint, columns, label_names), generate, source)
+    if images is not None and notes["left_out"]:
+        images = images.select(arrow["place"].to_numpy() - 1)
+    return Table(source, "row", arrow, images, **notes)
 
 
-def rows(
-    source: Iterable[Record], layouts: list[dict[str, str]], columns: Columns, where: str
-) -> Iterator[dict[str, Any]]:
-    """Each record's cells by role, with its `place`. The first record decides what the roles are."""
+def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: str, unit: str, notes: Notes) -> Rows:
+    """Each record's cells by role, with its `place`. `notes` is filled on the way."""
+    left_out = notes["left_out"] = Counter[str]()
+    labels: set[str | None] = set()
+    refusal: InputError | None = None
+    for place, record, layout, keys in _with_layouts(found, layouts, columns, f"{source}, {unit}"):
+        notes.setdefault("named_by_user", tuple(record) == columns.names)
+        if isinstance(record.get(keys.get(layout.get("label", ""), "")), records.NoClass):
+            left_out["unlabelled"] += 1
+            continue
+        try:
+            row = cells(record, layout, keys, f"{source}, {unit} {place}")
+        except EmptyCell as error:
+            no_answer = error.role in ("label", "response")
+            left_out["unlabelled" if no_answer else "empty"] += 1
+            if not columns.skip_empty:
+                refusal = refusal or InputError(f"{error} benchmark.skip_empty=true leaves such rows out.")
+                if labels or not no_answer:  # otherwise every answer may be hidden, which needs other advice
+                    raise refusal from None
+            continue
+        if columns.unlabelled is not None and same_label(row.get("label", ""), columns.unlabelled):
+            left_out["unlabelled"] += 1
+            continue
+        if refusal:
+            raise refusal
+        labels.add(row.get("label"))
+        if len(labels) > MAX_CLASSES:
+            raise InputError(f"{source} has over {MAX_CLASSES:,} different labels. Is benchmark.label_column right?")
+        yield row | {"place": place}
+    if not labels and left_out["unlabelled"]:
+        raise NoAnswers(f"{source} has no row with an answer.") if refusal is None else NoAnswers(str(refusal))
+    if not labels:
+        raise InputError(f"{source} has no rows.")
+
+
+def _with_layouts(
+    found: Iterable[Record], layouts: Layouts, columns: Columns, where: str
+) -> Iterator[tuple[int, dict[str, Any], dict[str, str], dict[str, str]]]:
+    """Each record with the layout, and its own keys of the layout's columns. The first record decides the layout."""
     names: Any = None
     first: dict[str, str] = {}
-    for place, record in source:
-        here = f"{where} {place}"
+    for place, record in found:
         if record.keys() != names:
-            names, header = record.keys(), Header(record)
+            names, header, here = record.keys(), Header(record), f"{where} {place}"
             required = [{role: name for role, name in first.items() if role != "text_pair"}] if first else layouts
-            layout = header.choose(required, here, columns.text_pair)
+            try:
+                layout = header.choose(required, here, columns.text_pair)
+            except MissingColumn:
+                if not (first and columns.skip_empty):
+                    raise
+                record, names = dict.fromkeys(header.missing(first)) | record, None  # no key is an empty cell
+                header, layout = Header(record), first
             keys, first = header.resolve(layout, here), first or layout
             if layout != first:
                 raise InputError(
                     f"{here}: some rows have '{columns.text_pair}' and some do not. Give it to all or none."
                 )
-        yield cells(record, first, keys, here) | {"place": place}
+        yield place, record, first, keys
 
 
-def _task_rows(source: Iterable[dict[str, Any]], name: object) -> Iterator[dict[str, Any]]:
-    labels: set[str | None] = set()
+def _cached(key: tuple[Any, ...], generate: Callable[[Notes], Rows], name: str) -> tuple[Any, Notes]:
+    """The rows as a pyarrow.Table, and the notes on them. Warnings from reading them are given every time.
+
+    The library locks its cache, so jobs that start together read a file once.
+    """
+    import datasets
+
     absent = dict.fromkeys(_ROLES)
-    for row in source:
-        labels.add(row.get("label"))
-        if len(labels) > MAX_CLASSES:
-            raise InputError(f"{name} has over {MAX_CLASSES:,} different labels. Is benchmark.label_column right?")
-        yield absent | row
-    if not labels:
-        raise InputError(f"{name} has no rows.")
+    given: list[str] = []
 
-
-def _dataset_records(dataset: Any, names: Mapping[str, Sequence[str]] | None) -> Iterator[Record]:
-    classes = {key: kind.names for key, kind in dataset.features.items() if hasattr(kind, "names")} | dict(names or {})
-    place = 0
-    for chunk in dataset.with_format("arrow").iter(2000):
-        for place, record in enumerate(chunk.to_pylist(), start=place + 1):  # noqa: B020
-            for key, known in classes.items():
-                # The hub marks a hidden test label with -1, which must not index from the end.
-                record[key] = known[record[key]] if record[key] is not None and record[key] >= 0 else None
-            yield place, record
-
-
-def _parquet(path: Path) -> Any:
-    import datasets
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with decoding.open_bytes(path) as file:
-            return datasets.Dataset(pyarrow.parquet.read_table(file), fingerprint=decoding.digest(path)[:32])
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a readable Parquet file: {error}") from None
-
-
-def _cached(key: tuple[Any, ...], generate: Callable[[], Iterator[dict[str, Any]]]) -> Any:
-    """The library locks its cache, so jobs that start together read a file once."""
-    import datasets
+    def rows_and_notes() -> Rows:
+        notes: Notes = {}
+        for row in generate(notes):
+            yield absent | row
+        notes["warnings"] = [message.replace(name, _SOURCE) for message in given]
+        yield absent | {"text": json.dumps(notes), "place": 0}
 
     features = {role: datasets.Value("string") for role in _ROLES} | {"place": datasets.Value("int64")}
     fingerprint = f"perdure-{hashlib.sha256(repr((_READER_VERSION, key)).encode()).hexdigest()[:32]}"
     try:
-        with quiet_datasets():
-            dataset = datasets.Dataset.from_generator(generate, datasets.Features(features), fingerprint=fingerprint)
+        with quiet_datasets(), collected() as given:
+            made = datasets.Dataset.from_generator(rows_and_notes, datasets.Features(features), fingerprint=fingerprint)
     except datasets.exceptions.DatasetGenerationError as error:
         if isinstance(error.__cause__, InputError):
             raise error.__cause__ from None
         raise
-    arrow = dataset.data.table
-    return arrow.select([name for name in arrow.column_names if arrow[name].null_count == 0])
+    stored = made.data.table
+    arrow, notes = stored.slice(0, len(stored) - 1), json.loads(stored["text"][-1].as_py())
+    for message in notes.pop("warnings"):
+        if not given:
+            warn(message.replace(_SOURCE, name))
+    return arrow.select([role for role in arrow.column_names if arrow[role].null_count == 0]), notes
 
 
 @contextmanager
