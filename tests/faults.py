@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 # For the tests' fork server, which preloads this module.
 import datasets
@@ -28,6 +29,7 @@ from perdure.training.scoring import Scorer
 
 @dataclass(eq=False)
 class Faulty(EWCPlusPlus):
+    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
     fault: str = "none"
     task: str = "perm2"
     start: int = 10
@@ -65,6 +67,9 @@ class Faulty(EWCPlusPlus):
         elif self.fault == "wait" and not self._note("go").exists():
             self._note(f"waiting-{module.seed}").write_text(str(os.getpid()))
             time.sleep(0.2)
+        elif self.fault == "hang":
+            self._note("hanging").write_text(str(os.getpid()))
+            time.sleep(600)
         elif self.fault.startswith("SIG") and not (self.notes and self._note("signalled").exists()):
             if self.notes:
                 self._note("signalled").touch()

@@ -69,7 +69,7 @@ def assert_same_run(folder, reference):
     assert ours == theirs
 
 
-def interrupt(overrides, step):
+def interrupt(overrides, step, config_dir=None):
     """Make a run that is told to stop after this many steps."""
 
     def stop(loop, trainer, after_step=TaskLoop._after_step):
@@ -79,7 +79,7 @@ def interrupt(overrides, step):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(perdure.Interrupted):
         patch.setattr(TaskLoop, "_after_step", stop)
-        perdure.run(overrides)
+        perdure.run(overrides, config_dir)
 
 
 def perdure_says(capsys, *arguments, status=0):

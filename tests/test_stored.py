@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import perdure
 from perdure.online import OnlineLearner
@@ -88,3 +89,21 @@ def test_a_half_finished_sweep_of_transformers_goes_on():
     Command("resume", "encoder_sweep", *MOVED).expect(0)
     assert result(finished) == before
     assert (result(waiting)["rows"], result(waiting)["matrix"][0]) == (before["rows"], before["matrix"][0])
+
+
+def test_a_newer_seed_is_pooled_with_those_of_the_release(capsys):
+    config = yaml.safe_load(Path("encoder_olora/config.yaml").read_text())
+    settings = ["benchmark=files", *MOVED, "adapter.rank=2", "train.steps_per_task=16", "train.batch_size=8"]
+    Path("inputs/tasks/weather/eval.csv").unlink()
+    perdure.run([*settings, "optimizer.lr=2e-2", "method=olora", "seed=1", "out=newer"])
+    config["model"]["name"] = str(Path("inputs/bert").absolute())
+    Path("encoder_olora/config.yaml").write_text(yaml.safe_dump(config))
+    printed = perdure_says(capsys, "compare", "encoder_olora", "newer", "--columns", "n")
+    assert "1  2" in printed and "differ in their rules_version" in printed
+
+
+def test_the_rules_of_the_release_give_its_numbers_again():
+    settings = ["benchmark=files", *MOVED, "adapter.rank=2", "train.steps_per_task=16", "train.batch_size=8"]
+    again = perdure.run([*settings, "optimizer.lr=2e-2", "method=olora", "benchmark.rules_version=1"])
+    assert [again[key] for key in ("rows", "matrix")] == [result("encoder_olora")[key] for key in ("rows", "matrix")]
+    assert "tuning on them reads the test data" in "".join(again["warnings"])

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import perdure
+from perdure.results.folder import RunFolder
 from support import CONF, GROWING, QUICK, assert_close, checkpoint, result
 
 
@@ -61,3 +62,30 @@ def test_the_method_and_growth_may_change():
     perdure.run([*QUICK, *GROWING, "out=first"])
     outcome = perdure.run(["init_from=first", "benchmark.n_tasks=3", "method=finetune", "growth=none"])
     assert (len(outcome["matrix"]), len(outcome["growth"]), outcome["steps"]["taken"]) == (3, 4, 120)
+
+
+def test_precision_and_checkpoints_are_taken_over_and_placement_is_named():
+    settings = [
+        *QUICK,
+        *GROWING,
+        "growth=width",
+        "method=lwf",
+        "trainer.precision=bf16-true",
+        "trainer.accelerator=cpu",
+    ]
+    settings += ["checkpoint.every_n_steps=50", "train.steps_per_task=22"]
+    whole = perdure.run([*settings, "benchmark.n_tasks=3"])
+    perdure.run([*settings, "out=two"])
+    continued = perdure.run(["init_from=two", "benchmark.n_tasks=3", "out=three"])
+    assert_close(checkpoint("three")["weights"], checkpoint(whole["folder"])["weights"])
+    assert RunFolder(Path("three")).read_config()["checkpoint"]["every_n_steps"] == 50
+    assert ["trainer.accelerator=cpu" in warning for warning in continued["warnings"]] == [True]
+    changed = perdure.run(["init_from=two", "benchmark.n_tasks=3", "trainer.precision=32-true"])
+    assert changed["environment"]["precision"] == "32-true"
+
+
+def test_joint_training_continued_is_the_longer_joint_run():
+    whole = perdure.run([*QUICK, "method=joint", "benchmark.n_tasks=3"])
+    perdure.run([*QUICK, "method=joint", "out=two"])
+    continued = perdure.run(["init_from=two", "benchmark.n_tasks=3"])
+    assert (continued["steps"], continued["matrix"]) == (whole["steps"], whole["matrix"])

@@ -158,3 +158,12 @@ def test_bad_input(overrides, message, on_corpus):
     with pytest.raises(perdure.InputError, match=message):
         perdure.run([*on_corpus, *overrides.split()])
     assert not list(Path().iterdir())
+
+
+def test_the_balance_loss_is_over_all_tasks_of_a_mixed_batch(on_corpus, monkeypatch):
+    tokens, balance_loss = [], experts.balance_loss
+    monkeypatch.setattr(
+        experts, "balance_loss", lambda logits, k: tokens.append(len(logits)) or balance_loss(logits, k)
+    )
+    perdure.run([*on_corpus, "benchmark.per_file=true", "method=joint", "growth=none", "train.steps_per_task=2"])
+    assert tokens == [8 * 15] * 4  # every window of every step, less its last token

@@ -14,6 +14,7 @@ import perdure
 from made_up import HOSTILE, write_run
 from perdure import cli
 from perdure.results.statistics import holm
+from support import perdure_says
 
 
 @pytest.fixture
@@ -187,3 +188,27 @@ def test_it_imports_no_torch():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "'scipy.special'" in modules
     assert "'torch'" not in modules
+
+
+def groups_by_benchmark_seed(pairs, capsys):
+    for number, (seed, own) in enumerate(pairs):
+        folder = write_run(f"runs/{number}", seed, 0.5)
+        config = folder.read_config()
+        folder.write_config(config | {"benchmark": config["benchmark"] | {"seed": own}})
+    groups = json.loads(perdure_says(capsys, "compare", "runs", "--json", "--html", "all.html"))["groups"]
+    return {group["config"].get("benchmark.seed"): group["seeds"] for group in groups}
+
+
+@pytest.mark.parametrize(
+    ("pairs", "expected"),
+    [
+        ([(0, 0), (1, 1), (2, 2)], {None: [0, 1, 2]}),
+        ([(0, 0), (1, 0), (2, 0)], {None: [0, 1, 2]}),
+        ([(0, 0), (0, 1), (0, 2)], {0: [0], 1: [0], 2: [0]}),
+        ([(0, 0), (0, 1), (1, 0), (1, 1)], {0: [0, 1], 1: [0, 1]}),
+        ([(0, 0), (1, 1), (0, 7), (1, 7)], {"${seed}": [0, 1], 7: [0, 1]}),
+    ],
+)
+def test_a_benchmark_seed_is_not_taken_for_the_seed(pairs, expected, capsys):
+    assert groups_by_benchmark_seed(pairs, capsys) == expected
+    assert '"seed=' not in Path("all.html").read_text()

@@ -1,8 +1,10 @@
-"""Real offline W&B runs, read back from their files. No test reaches a W&B server."""
+"""Real offline W&B runs, read back from their files. The only server is a stand-in on this machine."""
 
 import json
 import socket
 import struct
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -11,9 +13,11 @@ import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
 import perdure
-from made_up import HOSTILE, write_run
+from made_up import HOSTILE, step_lines, write_run
 from perdure import cli
+from perdure.results.tracking.receipt import Receipt
 from support import GROWING, QUICK, Command, events, interrupt, result
+from wandb_stand_in import StandIn
 
 _BLOCK, _HEADER = 32768, 7
 
@@ -150,3 +154,42 @@ def test_sync_sends_each_finished_run_once(capfd):
     assert (Stored("runs/a").file, first.run.project, Stored("runs/b").summary["average"]) == (first.file, "mine", 0.25)
     assert not Path("runs/failed/wandb").exists()
     assert [path.name for path in Path().iterdir()] == ["runs"]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Logged in, and with W&B's mode left to its own settings."""
+    with StandIn() as stand_in:
+        threading.Thread(target=stand_in.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{stand_in.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("NETRC", str(Path("netrc").absolute()))
+        monkeypatch.delenv("WANDB_MODE")
+        yield stand_in
+        stand_in.shutdown()
+
+
+@pytest.mark.parametrize("command", ["offline", "disabled"])
+def test_wandbs_own_commands_keep_everything_from_the_server(command, server):
+    subprocess.run([sys.executable, "-m", "wandb", command], check=True, capture_output=True)
+    write_run("run", 0, 0.5)
+    assert cli.main(["sync", "run"]) == 0
+    assert (server.requests, Path("run/wandb").exists()) == (0, command == "offline")
+
+
+def test_rows_that_the_server_lost_are_sent_again_and_no_others(server, capfd):
+    write_run("run", 0, 0.5).events.write_text("".join(step_lines(range(1, 31))))
+    server.room = 12
+    assert cli.main(["sync", "run"]) == 1
+    assert "only 12 of its 31 rows" in capfd.readouterr().err
+    server.room = float("inf")
+    assert cli.main(["sync", "run"]) == 0
+    assert [row.get("step") for row in server.rows] == [*range(1, 31), None]
+    requests = server.requests
+    assert cli.main(["sync", "run"]) == 0 and server.requests == requests
+
+
+def test_a_receipt_of_format_1_is_not_believed_about_the_server():
+    stored = {"format": 1, "id": "a", "project": "p", "entity": "e", "events": 30, "offline": None, "sent": "finished"}
+    Path("wandb.json").write_text(json.dumps(stored))
+    assert Receipt.read(Path()) == Receipt("a", "p", "e")

@@ -85,6 +85,25 @@ def test_rouge_l_against_the_recursive_definition():
     assert (exact_match(" a  b\n", "a b"), exact_match("A b", "a b")) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    ("one", "other", "score"),
+    [
+        ("दिल", "दाल", 0),  # Devanagari
+        ("मेरा दिल है", "मेरा दाल है", 2 / 3),
+        ("কাল", "কুল", 0),  # Bengali
+        ("படி", "படு", 0),  # Tamil
+        ("كَتَبَ", "كُتِبَ", 0),  # Arabic
+        ("סֵפֶר", "סָפַר", 0),  # Hebrew
+        ("ດີ", "ດູ", 0.5),  # Lao, which is scored by character
+        ("ដី", "ដូ", 0.5),  # Khmer
+        ("cafe\u0301", "café", 1),
+        ("cafe\u0301", "cafe", 0),
+    ],
+)
+def test_vowel_signs_and_accents_count(one, other, score):
+    assert (rouge_l(one, other), exact_match(one, other)) == (pytest.approx(score), float(score == 1))
+
+
 def test_the_token_cache_computes_once_and_survives_damage():
     calls = []
 

@@ -19,6 +19,7 @@ from perdure.experiment.parts import Parts
 from perdure.experiment.run_state import RunState
 from perdure.experiment.sharing import Sharing
 from perdure.experiment.telemetry import Telemetry
+from perdure.fisher.signals import evaluation_mode
 from perdure.processes import StopRequest
 from perdure.results.folder import RunFolder, resume_command
 from perdure.results.metrics import Score
@@ -212,7 +213,7 @@ class TaskLoop(RunState):
 
     def _score(self, views: Sequence[TaskView | None], pause: Callable[[], None]) -> tuple[list[Score], list[Score]]:
         found = []
-        with self.recorder.timing("evaluate"):
+        with self.recorder.timing("evaluate"), evaluation_mode(self.network):  # once, and not for every task
             for view in views:
                 pause()
                 if view is not None:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from perdure.fisher import penalties
 from perdure.fisher.covariance import Covariance
-from perdure.fisher.elastic import ElasticWeights, factor_names
+from perdure.fisher.elastic import KRONECKER_PARTS, ElasticWeights, factor_names
 from perdure.fisher.statistics import pad_to
 from perdure.lora.layer import LoRALayer
 
 _LARGE = 2**16  # entries from which a diagonal's passes over memory cost more than a custom operation
+_MANY_TERMS = 16  # from which the same layer of all terms is one batch
+_SIDES = KRONECKER_PARTS[1:]  # which count only beside a "g_root"
 
 
 class FusedPenalty:
@@ -21,48 +23,79 @@ class FusedPenalty:
 
     def __init__(self) -> None:
         self._sources: list[object] = []
+        self._sums: dict[tuple[str, torch.Size], _DiagonalSum] = {}
+        self._rest: list[ElasticWeights] = []  # each term without its diagonals
 
     def __call__(self, terms: Sequence[ElasticWeights], network: nn.Module) -> Tensor | None:
         sources = [part for term in terms for part in (term.fisher, term.anchor)]
         if list(map(id, sources)) != list(map(id, self._sources)):  # these dicts are replaced, never changed
+            if list(map(id, sources[: len(self._sources)])) != list(map(id, self._sources)):
+                self._sums, self._rest = {}, []
             self._plan(terms, network)
             self._sources = list(sources)
         halves = [found for term in self._plain if (found := term.penalty(network)) is not None]
-        for name, anchor, fisher, constant in self._diagonals:
-            if (parameter := network.get_parameter(name)).requires_grad:
-                halves.append(_Quadratic.apply(penalties.leading(parameter, anchor.shape), anchor, fisher) + constant)
-        for names, (anchor_a, anchor_b, *sides) in self._stacks:
+        halves += self._diagonal_penalties(network)
+        for names, places, (anchor_a, anchor_b, *sides) in self._stacks:
             layers: list[Any] = [network.get_submodule(name) for name in names]
             rank = max(layer.rank for layer in layers)  # zeros add nothing to an update
             a = torch.stack([pad_to(layer.lora_A, (rank, layer.in_features)) for layer in layers])
             b = torch.stack([pad_to(layer.lora_B, (layer.out_features, rank)) for layer in layers])
+            if len(names) < places:  # one layer, under the anchors of many terms
+                a, b = a.expand(places, -1, -1), b.expand(places, -1, -1)
             u, v = penalties.change_factors(a, b, layers[0].scale, anchor_a, anchor_b)
             halves.append(penalties.kronecker_penalty(u, v, Covariance(*sides[:2]), Covariance(*sides[2:])) / 2)
         return torch.stack(halves).sum() if halves else None
 
+    def _diagonal_penalties(self, network: nn.Module) -> list[Tensor]:
+        """Each large tensor's, and that of all small ones end to end: a head for each task makes many of those."""
+        parameters = dict(network.named_parameters()) if self._diagonals else {}
+        halves, small = [], []
+        for name, anchor, fisher, constant in self._diagonals:
+            if parameters[name].requires_grad:
+                parts = penalties.leading(parameters[name], anchor.shape), anchor, fisher
+                if anchor.numel() >= _LARGE:
+                    halves.append(_Quadratic.apply(*parts) + constant)
+                else:
+                    small.append((*parts, constant))
+        if small:
+            *columns, constants = zip(*small, strict=True)
+            joined = (torch.cat([tensor.flatten() for tensor in column]) for column in columns)
+            halves.append(_Quadratic.apply(*joined) + sum(constants))
+        return halves
+
     def _plan(self, terms: Sequence[ElasticWeights], network: nn.Module) -> None:
-        self._plain = [ElasticWeights(dict(term.fisher), term.anchor) for term in terms]
-        diagonals = defaultdict(list)
-        stacks: dict[tuple[Any, ...], list[str]] = defaultdict(list)
+        """Only the terms that have been added are summed, so that a task costs no pass over all earlier ones."""
+        for number, term in enumerate(terms[len(self._rest) :], start=len(self._rest)):
+            diagonals = {key: value for key, value in term.fisher.items() if key.endswith("/diagonal")}
+            for key, fisher in diagonals.items():
+                name = key.removesuffix("/diagonal")
+                self._sums.setdefault((name, fisher.shape), _DiagonalSum(number)).add(term.anchor[name], fisher)
+            self._rest.append(ElasticWeights({k: v for k, v in term.fisher.items() if k not in diagonals}, term.anchor))
+        self._plain = [ElasticWeights(dict(term.fisher), term.anchor) for term in self._rest]
+        self._diagonals = []
+        for (name, shape), total in self._sums.items():
+            if total.terms > 1 or shape.numel() >= _LARGE:
+                self._diagonals.append((name, *total.as_one()))
+            else:
+                self._plain[total.first_term].fisher[f"{name}/diagonal"] = total.as_one()[1]
+        self._plan_stacks(network)
+        self._plain = [term for term in self._plain if any(not key.endswith(_SIDES) for key in term.fisher)]
+
+    def _plan_stacks(self, network: nn.Module) -> None:
+        stacks: dict[tuple[Any, ...], list[tuple[ElasticWeights, str]]] = defaultdict(list)
         for number, term in enumerate(self._plain):
-            for key, value in term.fisher.items():
-                name, _, kind = key.rpartition("/")
-                if kind == "diagonal":
-                    diagonals[name, value.shape].append(term)
-                elif kind == "g_root" and isinstance(layer := network.get_submodule(name), LoRALayer) and name:
-                    stacks[number, layer.scale, *(tensor.shape for tensor in _parts(term, name))].append(name)
-        self._diagonals = [
-            (name, *_as_one([term.anchor[name] for term in own], [term.fisher.pop(f"{name}/diagonal") for term in own]))
-            for (name, shape), own in diagonals.items()
-            if len(own) > 1 or shape.numel() >= _LARGE
-        ]
+            for name, _, kind in (key.rpartition("/") for key in term.fisher):
+                if kind == "g_root" and isinstance(layer := network.get_submodule(name), LoRALayer) and name:
+                    together = name if len(self._plain) >= _MANY_TERMS else number
+                    stacks[together, layer.scale, *(tensor.shape for tensor in _parts(term, name))].append((term, name))
         self._stacks = []
-        for (number, *_), names in stacks.items():
-            if len(names) > 1:
-                columns = zip(*(_parts(self._plain[number], name) for name in names), strict=True)
-                self._stacks.append((names, [torch.stack(column) for column in columns]))
-                for name in names:
-                    del self._plain[number].fisher[f"{name}/g_root"]
+        for members in stacks.values():
+            if len(members) > 1:
+                columns = zip(*(_parts(term, name) for term, name in members), strict=True)
+                names = list(dict.fromkeys(name for _, name in members))
+                self._stacks.append((names, len(members), [torch.stack(column) for column in columns]))
+                for term, name in members:
+                    del term.fisher[f"{name}/g_root"]
 
 
 def _parts(term: ElasticWeights, name: str) -> tuple[Tensor, ...]:
@@ -70,18 +103,34 @@ def _parts(term: ElasticWeights, name: str) -> tuple[Tensor, ...]:
     return *anchors, *term.covariance(name, "g"), *term.covariance(name, "x")
 
 
-def _as_one(anchors: Sequence[Tensor], fishers: Sequence[Tensor]) -> tuple[Tensor, Tensor, float]:
-    """½·Σₖ Fₖ(θ − θₖ)² = ½·F(θ − θ*)² + c, with F = ΣFₖ, θ* = ΣFₖθₖ / F and c the sum at θ*. Gives θ*, F and c."""
-    if len(anchors) == 1:
-        return anchors[0], fishers[0], 0.0
-    pairs = list(zip(anchors, fishers, strict=True))
-    total, weighted = torch.zeros(2, *anchors[0].shape, dtype=torch.float64, device=anchors[0].device)
-    for anchor, fisher in pairs:
-        total += fisher
-        weighted += fisher.double() * anchor
-    centre = torch.where(total > 0, weighted / total, anchors[-1])
-    constant = sum(float((fisher * (centre - anchor).square()).sum()) for anchor, fisher in pairs) / 2
-    return centre.to(anchors[0].dtype), total.to(fishers[0].dtype), constant
+class _DiagonalSum:
+    """½·Σₖ Fₖ(θ − θₖ)² = ½·F(θ − θ*)² + c, with F = ΣFₖ, θ* = ΣFₖθₖ / F and c = ½·Σ(ΣFₖθₖ² − Fθ*²), in float64."""
+
+    def __init__(self, first_term: int) -> None:
+        self.first_term, self.terms = first_term, 0
+        self._last: tuple[Tensor, Tensor]  # the newest term's θₖ and Fₖ
+        self._sums: tuple[Tensor, Tensor, Tensor] | None = None  # ΣFₖ, ΣFₖθₖ, and ΣFₖθₖ² over all entries
+
+    def add(self, anchor: Tensor, fisher: Tensor) -> None:
+        if self.terms:
+            before = self._sums or self._of(*self._last)
+            total, weighted, squares = (a + b for a, b in zip(before, self._of(anchor, fisher), strict=True))
+            self._sums = total, weighted, squares
+        self._last, self.terms = (anchor, fisher), self.terms + 1
+
+    def as_one(self) -> tuple[Tensor, Tensor, float]:
+        """θ*, F and c."""
+        anchor, fisher = self._last
+        if self._sums is None:
+            return anchor, fisher, 0.0
+        total, weighted, squares = self._sums
+        centre = torch.where(total > 0, weighted / total, anchor)
+        return centre.to(anchor.dtype), total.to(fisher.dtype), max(0.0, float(squares - (weighted * centre).sum()) / 2)
+
+    @staticmethod
+    def _of(anchor: Tensor, fisher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        weighted = fisher.double() * anchor
+        return fisher.double(), weighted, (weighted * anchor).sum()
 
 
 class _Quadratic(torch.autograd.Function):

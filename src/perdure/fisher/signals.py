@@ -39,13 +39,14 @@ class LayerSignals:
 @contextmanager
 def evaluation_mode(network: nn.Module) -> Iterator[None]:
     """Switch to evaluation mode, then give every module back the mode that it had."""
-    modes = [(module, module.training) for module in network.modules()]
-    network.eval()
+    training = [module for module in network.modules() if module.training]
+    if training:
+        network.eval()
     try:
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for module in training:
+            module.training = True
 
 
 def catch_signals(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from perdure.growth.change import Change
 from perdure.methods.rehearsal import Rehearsal, ReplaySettings
 from perdure.training.protocol import Learner, LearnerCallback
-from perdure.training.tensor_tree import map_tensors, size_in_bytes
+from perdure.training.tensor_tree import moved, size_in_bytes
 
 
 class Method(LearnerCallback):
@@ -82,4 +82,4 @@ class Method(LearnerCallback):
 
     def move_to(self, device: torch.device) -> None:
         if state := self.state_dict():
-            self.load_state_dict(map_tensors(state, lambda tensor: tensor.to(device)))
+            self.load_state_dict(moved(state, device))

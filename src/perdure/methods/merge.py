@@ -17,6 +17,7 @@ from perdure.merging.rules import Rule, mean
 from perdure.methods.per_task import PerTask, task_fisher
 from perdure.training import state
 from perdure.training.module import TaskModule
+from perdure.training.tensor_tree import Settled
 from perdure.warning_log import warn
 
 
@@ -61,7 +62,7 @@ class Merge(PerTask):
     def on_task_end(self, learner: TaskModule) -> None:
         super().on_task_end(learner)
         if self.rule == "fisher":
-            self.fishers[learner.task_name] = task_fisher(learner)
+            self.fishers[learner.task_name] = Settled(task_fisher(learner))
         rule = self._rule
         if self.weights is not None:
             positions = range(learner.stage.tasks.stop - len(self.learned), learner.stage.tasks.stop)

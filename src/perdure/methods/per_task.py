@@ -12,7 +12,7 @@ from perdure.methods.online_ewc import OnlineEWC
 from perdure.tasks.sequence import SHARED_HEAD
 from perdure.training import state
 from perdure.training.module import TaskModule
-from perdure.training.tensor_tree import snapshot
+from perdure.training.tensor_tree import Settled, snapshot
 
 
 @dataclass(eq=False)
@@ -24,11 +24,11 @@ class PerTask(Method):
         self.learned: dict[str, dict[str, Tensor]] = {}
 
     def on_task_start(self, learner: TaskModule) -> None:
-        self.first = self.first or snapshot(_contested(learner))
+        self.first = self.first or Settled(snapshot(_contested(learner)))
         self.put(learner, self.first)
 
     def on_task_end(self, learner: TaskModule) -> None:
-        self.learned[learner.task_name] = snapshot(_contested(learner))
+        self.learned[learner.task_name] = Settled(snapshot(_contested(learner)))
 
     def put(self, learner: TaskModule, weights: Mapping[str, Tensor]) -> None:
         state.fit_adapters(learner.network, weights)

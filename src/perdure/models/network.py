@@ -78,7 +78,8 @@ class Network(nn.Module, ABC):
         """The outputs of the named heads, side by side."""
         if self.has_output or self.generative:
             return features
-        return torch.cat([self.head(name)(features) for name in heads], dim=-1)
+        by_name = dict(zip(self.head_names, self.heads, strict=True))
+        return torch.cat([by_name[name](features) for name in heads], dim=-1)
 
     def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
         """[examples]: the cross-entropy of the responses, or of sampled ones, if it has a better way than by logits."""

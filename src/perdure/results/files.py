@@ -10,6 +10,8 @@ from typing import Any
 
 from perdure.errors import InputError, RunError
 
+_one_line = json.JSONEncoder(allow_nan=False).encode
+
 
 def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None = None) -> None:
     """Replace `path`. With `keep_old_as` the old file moves there, once the new one is whole on disk."""
@@ -60,9 +62,18 @@ def _write(path: Path, content: bytes | str) -> None:
 
 def to_json(value: Any) -> str:
     """Indented, but with each list of plain numbers on one line, so that a matrix looks like one."""
-    text = json.dumps(value, indent=2, allow_nan=False)
-    # A raw line break cannot occur inside a JSON string, so this matches only real lists.
-    return re.sub(r"\[\n((?:[\s,\d.eE+-]|null)+)\]", lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
+    return _indented(value, "\n") + "\n"
+
+
+def _indented(value: Any, line_break: str) -> str:
+    """json's own indenting is written in Python, and is slow on a large matrix."""
+    inner = line_break + "  "
+    if isinstance(value, dict) and value:
+        items = (f"{_one_line(str(key))}: {_indented(item, inner)}" for key, item in value.items())
+        return f"{{{inner}{f',{inner}'.join(items)}{line_break}}}"
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float, type(None)}:
+        return f"[{inner}{f',{inner}'.join(_indented(item, inner) for item in value)}{line_break}]"
+    return _one_line(value)
 
 
 def readable_json(value: Any, encoding: str | None = "utf-8") -> str:

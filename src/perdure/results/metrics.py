@@ -29,8 +29,8 @@ def summarise(
         return None if after is None or before is None else sign * (after - before)
 
     def forgetting(j: int) -> Score:
-        drops = _complete([gain(a[k][j], a[last][j]) for k in range(j, last)])
-        return None if drops is None else max(drops)
+        earlier = _complete([row[j] for row in a[j:last]])
+        return None if earlier is None else gain((max if higher_is_better else min)(earlier), a[last][j])
 
     terms = {
         "average": list(a[last]),

@@ -1,7 +1,7 @@
 """Encoded tasks in order, and the heads that each is trained and scored with under a scenario."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,9 +32,9 @@ class Task:
 
     def description(self) -> dict[str, Any]:
         """All but the rows, as JSON: what it takes to use a trained model on this task."""
-        objective = {"kind": self.objective.kind, **asdict(self.objective)}
+        objective = {"kind": self.objective.kind, **vars(self.objective)}
         plain = {"name": self.name, "labels": self.labels, "columns": self.columns}
-        return plain | {"objective": objective, "transform": asdict(self.transform)}
+        return plain | {"objective": objective, "transform": dict(vars(self.transform))}
 
     @classmethod
     def described(cls, stored: Mapping[str, Any]) -> "Task":

@@ -1,5 +1,6 @@
 """The `checkpoint` config section, and the files in a run's `checkpoints/`."""
 
+import hashlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,16 +31,51 @@ class Checkpointing:
 
 
 class Checkpoints:
+    """What is settled, such as each earlier task's Fisher, is a file in `parts/` that all three refer to."""
+
     def __init__(self, folder: Path) -> None:
         self.latest = folder / "latest.safetensors"
         self.previous = folder / "previous.safetensors"
         self.best = folder / "best.safetensors"
+        self._parts = folder / tensor_tree.PARTS
+        self._whole: set[str] = set()  # the parts that this process has written
+        self._referred_to: dict[Path, set[str]] = {}  # by each file that this process has written
 
     def save(self, state: dict[str, Any]) -> None:
-        write_atomically(self.latest, tensor_tree.to_bytes(state), keep_old_as=self.previous)
+        content, parts = self._encoded(state)
+        write_atomically(self.latest, content, keep_old_as=self.previous)
+        if self.latest in self._referred_to:
+            self._referred_to[self.previous] = self._referred_to[self.latest]
+        self._referred_to[self.latest] = parts
+        self._remove_unused_parts()
 
     def save_best(self, state: dict[str, Any]) -> None:
-        write_atomically(self.best, tensor_tree.to_bytes(state))
+        content, parts = self._encoded(state)
+        write_atomically(self.best, content)
+        self._referred_to[self.best] = parts
+
+    def _encoded(self, state: dict[str, Any]) -> tuple[bytes, set[str]]:
+        parts: set[str] = set()
+
+        def store(settled: tensor_tree.Settled) -> str:
+            # One that was read may be from another run's folder, and a file that is here may be damaged.
+            if settled.part is None or settled.part not in self._whole:
+                content = tensor_tree.to_bytes(dict(settled))
+                settled.part = f"{hashlib.sha256(content).hexdigest()[:24]}.safetensors"
+                write_atomically(self._parts / settled.part, content)
+                self._whole.add(settled.part)
+            parts.add(settled.part)
+            return settled.part
+
+        return tensor_tree.to_bytes(state, store), parts
+
+    def _remove_unused_parts(self) -> None:
+        """Growth replaces them. Nothing goes while an earlier process's file might still refer to it."""
+        if self._whole and all(p in self._referred_to or not p.exists() for p in (self.previous, self.best)):
+            self._whole = set().union(*self._referred_to.values())
+            for part in self._parts.iterdir():
+                if part.name not in self._whole:
+                    part.unlink()
 
     def load(self) -> dict[str, Any] | None:
         """The newest whole checkpoint, or None. A damaged one is set aside, so that it displaces no good one."""

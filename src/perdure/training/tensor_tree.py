@@ -1,4 +1,4 @@
-"""Nested dicts and lists of tensors and plain values, stored as one safetensors file. Nothing is pickled."""
+"""Nested dicts and lists of tensors, batches and plain values, stored as safetensors. Nothing is pickled."""
 
 import hashlib
 import json
@@ -11,35 +11,68 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from perdure.errors import InputError
 from perdure.results.files import check_format
+from perdure.tasks.rows import Batch
 
-FORMAT = 1
+FORMAT = 2  # which adds batches and parts to format 1
+PARTS = "parts"  # the folder, beside a file, of the parts that it refers to
+_PLAIN = (str, int, float, type(None))
 
 
 class DamagedFile(Exception):
     """The file is cut short, or its content is not what was written."""
 
 
-def map_tensors(tree: Any, function: Callable[[Tensor], Any]) -> Any:
-    """A copy of the containers, with `function` applied to each tensor."""
+class Settled(dict[str, Any]):
+    """State that never changes again, such as a finished task's Fisher. It is not copied, and is written once."""
+
+    #: The name of its file among the parts, once it has one.
+    part: str | None = None
+    #: The device that `moved` last put it on.
+    device: torch.device | None = None
+    _bytes: int | None = None
+
+    def size_in_bytes(self) -> int:
+        if self._bytes is None:
+            self._bytes = size_in_bytes(dict(self))
+        return self._bytes
+
+
+def map_tensors(tree: Any, function: Callable[[Tensor], Any], settled: Callable[[Settled], Any] | None = None) -> Any:
+    """A copy of the containers, with `function` applied to each tensor, and `settled` to each such dict if given."""
+    if isinstance(tree, _PLAIN):
+        return tree
     if isinstance(tree, Tensor):
         return function(tree)
+    if isinstance(tree, Settled) and settled is not None:
+        return settled(tree)
     if isinstance(tree, Mapping):
-        return {key: map_tensors(value, function) for key, value in tree.items()}
+        return {key: map_tensors(value, function, settled) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        items = [map_tensors(value, function) for value in tree]
+        items = [map_tensors(value, function, settled) for value in tree]
         return items if isinstance(tree, list) else tuple(items)
-    return tree
+    return Batch(**map_tensors(vars(tree), function, settled)) if isinstance(tree, Batch) else tree
 
 
 def snapshot(tree: Any) -> Any:
-    """A copy in main memory that later training cannot change."""
-    return map_tensors(tree, lambda tensor: tensor.detach().to("cpu", copy=True).contiguous())
+    """A copy in main memory that later training cannot change. What is settled is shared, and stays where it is."""
+    return map_tensors(tree, _copy, lambda part: part)
+
+
+def moved(tree: Any, device: torch.device) -> Any:
+    def move(part: Settled) -> Settled:
+        if part.device != device:
+            part.update(moved(dict(part), device))
+            part.device = device
+        return part
+
+    return map_tensors(tree, lambda tensor: tensor.to(device), move)
 
 
 def size_in_bytes(tree: Any) -> int:
     sizes: list[int] = []
-    map_tensors(tree, lambda tensor: sizes.append(tensor.nbytes))
+    map_tensors(tree, lambda tensor: sizes.append(tensor.nbytes), lambda part: sizes.append(part.size_in_bytes()))
     return sum(sizes)
 
 
@@ -48,22 +81,34 @@ def flat_bytes(tensors: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save(snapshot(tensors), {"format": "pt"})
 
 
-def to_bytes(tree: Any) -> bytes:
+def to_bytes(tree: Any, store_part: Callable[[Settled], str] | None = None) -> bytes:
+    """With `store_part`, each settled dict goes to that, and the file holds only the name that it returns."""
     tensors: dict[str, Tensor] = {}
 
     # JSON has neither tuples nor keys other than strings, so every container is tagged.
     def encode(node: Any, path: str) -> Any:
+        if isinstance(node, _PLAIN):
+            return node
         if isinstance(node, Tensor):
             name = path if path not in tensors else f"{path}#{len(tensors)}"
-            tensors[name] = node
+            tensors[name] = _copy(node)
             return {"tensor": name}
-        if isinstance(node, dict):
-            return {"dict": [[encode(k, ""), encode(v, f"{path}/{k}".lstrip("/"))] for k, v in node.items()]}
+        if isinstance(node, Settled) and store_part is not None:
+            return {"part": store_part(node)}
+        if isinstance(node, Mapping):
+            return {"dict": [[encode(k, path), encode(v, f"{path}/{k}".lstrip("/"))] for k, v in node.items()]}
         if isinstance(node, list | tuple):
-            return {type(node).__name__: [encode(value, f"{path}/{i}") for i, value in enumerate(node)]}
-        return node
+            plain = set(map(type, node)) <= set(_PLAIN)  # as a row of the matrix is
+            items = node if plain else [encode(value, f"{path}/{i}") for i, value in enumerate(node)]
+            return {"list" if isinstance(node, list) else "tuple": items}
+        if isinstance(node, Batch):
+            return {"batch": encode(vars(node), path)}
+        raise InputError(
+            f"A checkpoint cannot hold the {type(node).__name__} at {path}. A state_dict may have tensors, batches, "
+            "numbers, strings, lists and dicts: turn it into those there, and back in load_state_dict."
+        )
 
-    structure = json.dumps(encode(snapshot(tree), ""))
+    structure = json.dumps(encode(tree, ""))
     header = json.dumps({"format": FORMAT, "sha256": _checksum(structure, tensors), "tree": structure})
     return safetensors.torch.save(tensors, {"perdure": header})
 
@@ -89,9 +134,26 @@ def read(path: Path) -> Any:
             return tensors[content]
         if kind == "dict":
             return {decode(key): decode(value) for key, value in content}
+        if kind == "batch":
+            return Batch(**decode(content))
+        if kind == "part":
+            return _read_part(path.parent / PARTS / Path(content).name)
         return (tuple if kind == "tuple" else list)(map(decode, content))
 
     return decode(json.loads(header["tree"]))
+
+
+def _read_part(path: Path) -> Settled:
+    try:
+        part = Settled(read(path))
+    except DamagedFile as error:
+        raise DamagedFile(f"its part {path.name}: {error}") from None
+    part.part = path.name
+    return part
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True).contiguous()
 
 
 def _checksum(structure: str, tensors: Mapping[str, Tensor]) -> str:

@@ -1,0 +1,2 @@
+_target_: meddling.Meddler
+habit: none
