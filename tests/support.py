@@ -15,6 +15,7 @@ import torch
 import perdure
 from perdure import cli
 from perdure.experiment.loop import TaskLoop
+from perdure.tasks.rows import Batch
 from perdure.training import tensor_tree
 
 CONF = str(Path(__file__).parent / "conf")
@@ -45,6 +46,8 @@ def assert_close(actual, expected, tolerance=0.0):
         assert actual.keys() == expected.keys()
         for key in expected:
             assert_close(actual[key], expected[key], tolerance)
+    elif isinstance(expected, Batch):
+        assert_close(vars(actual), vars(expected), tolerance)
     elif isinstance(expected, list):
         assert_close(dict(enumerate(actual)), dict(enumerate(expected)), tolerance)
     elif isinstance(expected, torch.Tensor):
@@ -100,6 +103,14 @@ def wait_for(condition, seconds=180):
 
 def read_input_from(path):
     os.dup2(os.open(path, os.O_RDONLY), 0)
+
+
+def lose_the_reader():
+    reader, writer = os.pipe()
+    os.close(reader)
+    for stream in (1, 2):
+        os.dup2(writer, stream)
+    sys.stdout, sys.stderr = (open(stream, "w", closefd=False) for stream in (1, 2))  # noqa: SIM115
 
 
 def _command(arguments, folder, environment, prepare):

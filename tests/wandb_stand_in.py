@@ -30,6 +30,15 @@ class StandIn(ThreadingHTTPServer):
             }
             rest = {"summaryMetrics": "{}", "eventsTail": "[]", "logLineCount": 0, "eventsLineCount": 0, "tags": []}
             return {"model": project | {"bucket": self.run and self.run | tail | rest | {"wandbConfig": '{"t": 1}'}}}
+        if "createRunFiles" in query:
+            files = [
+                {"name": name, "uploadUrl": f"http://127.0.0.1:{self.server_port}/"} for name in variables["files"]
+            ]
+            return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": files}}
+        if "createArtifact(" in query:  # a table, which it says it has already
+            return {"createArtifact": {"artifact": {"id": "a", "state": "COMMITTED", "artifactSequence": {}}}}
+        if "viewer" not in query:
+            return {"project": None}
         return {"viewer": {"id": "u", "entity": "lab", "username": "lab", "flags": "{}", "teams": {"edges": []}}}
 
 
@@ -41,7 +50,13 @@ class _Handler(BaseHTTPRequestHandler):
         for line in (body.get("files") or {}).get("wandb-history.jsonl", {}).get("content", ()):
             if len(server.rows) < server.room:
                 server.rows.append(json.loads(line))
-        answer = {"data": server.answer(body["query"], body.get("variables") or {})} if "query" in body else {}
+        self._send({"data": server.answer(body["query"], body.get("variables") or {})} if "query" in body else {})
+
+    def do_PUT(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self._send({})
+
+    def _send(self, answer):
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()

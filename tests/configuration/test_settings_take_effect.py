@@ -53,10 +53,11 @@ OTHER = {
         "scenario": "class",
         "train_logits": "current",
         "repeated_labels": "apart",
-        "n_tasks": 1,
+        "n_tasks": 3,
+        "held_out": 1,
         "order": "[b]",
         "max_train_rows": 5,
-        "max_test_rows": 5,
+        "max_test_rows": 1,
         "max_validation_rows": 1,
         "validation_fraction": 0.4,
         "seed": 3,
@@ -76,7 +77,7 @@ OTHER = {
         "name": "gone/",
         "pooling": "native",
         "max_length": 4,
-        "head": "lm",
+        "head": "linear",
         "chat_template": True,
         "image_size": 4,
         "hidden": "[5]",
@@ -184,6 +185,8 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
     }[data]
     if data == "digits" and option is not None:
         settings = [*settings, f"{group}={option}", *GROWING * (group == "growth")]
+    if option == "ewc_pp":
+        settings = [*settings, "method.every=2"]
     if group == "train":  # at a rate at which the last weights are not the best
         settings = [*settings, "optimizer.lr=1", "train.validate_every=1"]
     _, usual = all_that_it_made(settings)
@@ -202,13 +205,17 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
 def every_key():
     schemas = [(group, schema_of(group, option)) for group in COMPONENT_GROUPS for option in shipped.options(group)]
     schemas += [(section, schema_of(section, None)) for section in SECTIONS]
-    return {f"{group}.{key}": kind for group, schema in schemas for key, kind in get_type_hints(schema).items()}
+    return {
+        f"{group}.{key}": kind
+        for group, schema in schemas
+        for key, kind in get_type_hints(schema).items()
+        if key in defaults(schema)
+    }
 
 
 def test_no_key_escapes_these_tests():
     tried = {f"{case.values[0]}.{key}" for case in cases() for key in case.values[3]}
-    class_variables = {key for key, kind in every_key().items() if "ClassVar" in str(kind)}
-    assert {key for key in every_key().keys() - tried - class_variables if "tracker" not in key} == ONLY_HOW.keys()
+    assert {key for key in every_key().keys() - tried if "tracker" not in key} == ONLY_HOW.keys()
 
 
 def test_every_key_that_is_one_string_takes_any_text_or_has_choices():

@@ -31,7 +31,12 @@ def assert_scores_as_it_did(folder, capsys):
 def assert_has_the_last_weights(folder):
     """Few rows could hide a difference from the scores."""
     loaded = perdure.load(folder, trust=True).network.state_dict()
-    for name, tensor in checkpoint(folder)["weights"].items():
+    weights = checkpoint(folder)["weights"]
+    for name in [name for name in weights if ".kept_" in name]:  # which are stored with the ranks that train
+        whole = name.replace(".kept_", ".lora_")
+        if name not in loaded:
+            weights[whole] = torch.cat([weights.pop(name), weights[whole]], dim=int(name.endswith("B")))
+    for name, tensor in weights.items():
         assert torch.equal(loaded[name], tensor), name
 
 

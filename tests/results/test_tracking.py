@@ -184,7 +184,7 @@ def test_rows_that_the_server_lost_are_sent_again_and_no_others(server, capfd):
     assert "only 12 of its 31 rows" in capfd.readouterr().err
     server.room = float("inf")
     assert cli.main(["sync", "run"]) == 0
-    assert [row.get("step") for row in server.rows] == [*range(1, 31), None]
+    assert [row.get("step") for row in server.rows] == [*range(1, 31), 30]  # the last is the matrix
     requests = server.requests
     assert cli.main(["sync", "run"]) == 0 and server.requests == requests
 

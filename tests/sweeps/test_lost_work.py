@@ -10,16 +10,9 @@ import pytest
 import perdure
 from perdure.results.folder import RunFolder
 from perdure.sweeps import worker
-from support import CONF, QUICK, Command, assert_same_run, result, wait_for
+from support import CONF, QUICK, Command, assert_same_run, lose_the_reader, result, wait_for
 
 HANGS_IN_TASK_1 = ["--config-dir", CONF, "method=faulty", "method.task=perm1", "method.notes=notes"]
-
-
-def lose_the_reader():
-    reader, writer = os.pipe()
-    os.close(reader)
-    for stream in (1, 2):
-        os.dup2(writer, stream)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

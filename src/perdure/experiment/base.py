@@ -10,7 +10,7 @@ from torch import Tensor
 from perdure.errors import InputError
 from perdure.experiment.config import RunConfig
 from perdure.lora.peft_reader import read_tensors
-from perdure.models.network import DataShape, Network, Pretraining
+from perdure.models.network import DataShape, Network, Pretraining, running_statistics
 from perdure.results.files import write_atomically
 from perdure.results.folder import RunFolder
 from perdure.seeding import derive, reseed
@@ -94,8 +94,12 @@ def check_unchanged(trained_on: str, found: str) -> None:
 
 
 def lower_precision(network: Network, precision: str) -> None:
-    for name, parameter in network.backbone.named_parameters("backbone") if precision == "bf16-true" else ():
-        if not parameter.requires_grad and name not in network.changed_base:
+    """Store the frozen base in bf16, if that is asked. A BatchNorm's weights must match its float32 statistics."""
+    if precision != "bf16-true":
+        return
+    of_norms = {parameter for layer in running_statistics(network) for parameter in layer.parameters()}
+    for name, parameter in network.backbone.named_parameters("backbone"):
+        if not (parameter.requires_grad or name in network.changed_base or parameter in of_norms):
             parameter.data = parameter.data.bfloat16()
 
 

@@ -28,27 +28,29 @@ _SECONDS_BEFORE_ASKING = (0, 2, 5)  # a server may take a moment to count what i
 
 @dataclass
 class _Upload:
-    """A resumed run repeats its events exactly, so the server's own count of rows says which are new to it."""
+    """Every row is sent with its number, from 1, and W&B drops those below the number that the server has reached.
+
+    A resumed run repeats its events exactly. So the server gets each row once, whatever an earlier attempt lost.
+    """
 
     run: Any
-    on_server: int
     rows: int = 0
     exit_code: int = 0
 
     def log(self, row: dict[str, Any]) -> None:
         self.rows += 1
-        if self.rows > self.on_server:
-            self.run.log(row)
+        self.run.log(row, step=self.rows, commit=True)
 
 
 def _confirm(upload: _Upload, options: dict[str, Any]) -> None:
-    """`finish` also returns when rows were dropped. Opening the run again has the server say how many it holds."""
+    """`finish` also returns when rows were lost. Opening the run again has the server say how far it has got."""
     import wandb
 
     for seconds in _SECONDS_BEFORE_ASKING:
         time.sleep(seconds)
         run = wandb.init(mode="online", resume="allow", **options)
-        held = run.step
+        run.log({}, step=0)  # no row has this number, and `step` is the server's only after a call of `log`
+        held = max(0, run.step - 1)
         run.finish(exit_code=upload.exit_code)
         if held >= upload.rows:
             return
@@ -131,7 +133,8 @@ class Sender:
         with self._opened(
             path, receipt, {"name": f"{path.name} summary", "group": path.name, "job_type": "summary"}
         ) as upload:
-            upload.rows = upload.on_server  # each comparison is a new row
+            # A comparison of more runs is a later row.
+            upload.rows = sum(len(group.runs) for section in comparison.sections for group in section.groups)
             upload.log(content.sweep_tables(comparison))
             for section in comparison.sections[:1]:
                 best = section.groups[0]
@@ -165,7 +168,7 @@ class Sender:
             receipt.project, receipt.entity = run.project, run.entity
             print(f"W&B: {run.url}", file=sys.stderr)
         receipt.write(folder)
-        upload, offline = _Upload(run, 0 if run.offline else run.step), run.offline
+        upload, offline = _Upload(run), run.offline
         yield upload
         run.finish(exit_code=upload.exit_code)
         if not offline:
