@@ -217,4 +217,21 @@ def scaling(bench: Bench) -> Iterator[Row]:
         )
 
 
-CONTESTS = {contest.__name__: contest for contest in (lora, mnist, ewc, state, sweep, merge, scaling)}
+def tasks(bench: Bench) -> Iterator[Row]:
+    classes = ["method=ewc", "benchmark.scenario=class", "benchmark.repeated_labels=apart"]
+    for work, more in (
+        ("EWC++, one head", []),
+        ("EWC++, a head for each", ["benchmark.scenario=task"]),
+        ("EWC, class-incremental", classes),
+    ):
+        sizes = (["growth=none", "train.epochs=2", *more, f"benchmark.n_tasks={count}"] for count in (100, 10))
+        large, small = bench.alternate(*(lambda s=size: bench.run("unscored", *s) for size in sizes))
+        value, text = ratio(large, small)
+        yield (
+            *(f"100 tasks of digits: {work}", "10 tasks", "at most 12× the time outside scoring", text),
+            value <= 12,
+            f"{middle(large):.3g} s against {middle(small):.3g} s",
+        )
+
+
+CONTESTS = {contest.__name__: contest for contest in (lora, mnist, ewc, state, sweep, merge, scaling, tasks)}

@@ -1,4 +1,7 @@
-"""One perdure run: `perdure_run.py OUT CLOCK KEY=VALUE…`. CLOCK is `train`, or `whole` for all but the imports."""
+"""One perdure run: `perdure_run.py OUT CLOCK KEY=VALUE…`.
+
+CLOCK is `train`; `whole`, for all but the imports; or `unscored`, for that less the scoring.
+"""
 
 import json
 import sys
@@ -12,6 +15,9 @@ import perdure.experiment.launch
 out, clock, *overrides = sys.argv[1:]
 began = time.perf_counter()
 result = perdure.run([*overrides, f"out={out}"])
-seconds = result["seconds"]["train"] if clock == "train" else time.perf_counter() - began
+whole = time.perf_counter() - began
+seconds = {"train": result["seconds"]["train"], "whole": whole, "unscored": whole - result["seconds"]["evaluate"]}[
+    clock
+]
 memory = result["cost"]["peak_gpu_memory_bytes"] or result["cost"]["peak_memory_bytes"]
 print(json.dumps({"seconds": seconds, "memory": memory, **result["metrics"]}))

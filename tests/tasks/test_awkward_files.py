@@ -113,7 +113,7 @@ def test_no_validation_row_is_a_test_row_however_the_splits_overlap(seed):
     assert len(task.validation) and not set(rows(task, "validation")) & set(TEST)
 
 
-@pytest.mark.parametrize("name", ["eval.csv", "Evaluation.csv", "shop_dev.csv"])
+@pytest.mark.parametrize("name", ["eval.csv", "Evaluation.csv"])
 def test_other_names_for_the_validation_file(name):
     task, said = read(USUAL | {name: as_csv(VALIDATION)})
     assert rows(task, "validation") == sorted(VALIDATION) and not said
@@ -122,6 +122,18 @@ def test_other_names_for_the_validation_file(name):
 def test_splits_named_among_other_words():
     files = {"shop_train.csv": as_csv(TRAIN), "test-00000-of-00001.jsonl": as_jsonl(TEST)}
     assert has_the_usual_rows(read(files)[0]) and has_the_usual_rows(read(path="data/shop")[0])
+    assert rows(read({"shop_dev.csv": as_csv(VALIDATION)})[0], "validation") == sorted(VALIDATION)
+
+
+def test_a_file_about_an_evaluation_is_not_taken_for_the_validation_set():
+    task, said = read(USUAL | {"eval_results.json": '{"accuracy": 1}'})
+    assert has_the_usual_rows(task) and "eval_results.json, which the run does not read" in said
+
+
+def test_words_joined_by_non_breaking_spaces_are_kept_and_warned_of():
+    found = [("it\xa0came\xa0late", "late"), ("it came at 5\xa0pm", "late"), *TRAIN]
+    task, said = read(USUAL | {"train.csv": as_csv(found)})
+    assert rows(task, "train", "validation") == sorted(found) and "line 2: the words" in said and "\n" not in said
 
 
 def test_every_data_file_that_is_not_read_is_named():
@@ -199,7 +211,7 @@ def test_blank_and_unlabelled_rows_on_the_hub_need_no_key(monkeypatch):
 
 def test_images_keep_their_labels_when_rows_before_them_are_left_out(monkeypatch):
     shades = [(Image.new("L", (2, 2), shade), (None, "late", "early")[shade % 3]) for shade in range(18)]
-    on_the_hub(monkeypatch, "image", train=shades[:12], test=shades[12:])
+    on_the_hub(monkeypatch, "image", train=shades[:12], test=[(None, "late"), *shades[12:]])
     (task,) = Hub(path="someone/shades").tasks(None)
     found = [int(task.test.pictures.pixels(row)[0, 0]) for row in task.test.indices]
     assert (found, [task.labels[i] for i in task.test.targets]) == ([13, 14, 16, 17], ["late", "early"] * 2)

@@ -62,7 +62,8 @@ def overrides(
     # Never taken over: a key that would run code that the user did not name.
     keys = {line: line.partition("=")[0].lstrip("+") for line in lines}
     lines = [line for line, key in keys.items() if key not in given and not key.endswith(("_target_", "remote_code"))]
-    lines = [line for line in lines if keys[line] != "benchmark.rules_version"]  # new tasks are read by today's rules
+    if "benchmark.path" in given:  # other data is read by today's rules
+        lines = [line for line in lines if keys[line] != "benchmark.rules_version"]
     for key, other in (
         ("train.epochs", "train.steps_per_task"),
         ("checkpoint.every_seconds", "checkpoint.every_n_steps"),

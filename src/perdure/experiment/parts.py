@@ -14,7 +14,7 @@ from perdure.tasks.data import TaskData
 from perdure.tasks.generative import Generation, LanguageModelling
 from perdure.tasks.prompts import choose_template
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
-from perdure.training.state import settling_the_base
+from perdure.training.state import settle_base
 from perdure.warning_log import warn
 
 SPLITS = ("train", "validation", "test")
@@ -90,8 +90,7 @@ def build(config: RunConfig, tasks: list[TaskData], stored_base: base.Made | Non
     default_targets = not any(getattr(config.adapter, key, None) for key in ("targets", "init"))
     beyond_peft = wiring.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)), default_targets)
     base.lower_precision(network, config.trainer.precision)
-    with settling_the_base(network, watch_parameters=not config.method.is_shipped()):
-        config.method.prepare(network)
+    settle_base(network, config.method.prepare, watch_parameters=not config.method.is_shipped())
     advice.check(config, network, tasks)  # again, as its weights may have shown a model to be an encoder
     if len(metrics := {task.objective.metric for task in encoded}) > 1:
         warn(f"The average, forgetting and transfer are means over different metrics: {' and '.join(sorted(metrics))}.")

@@ -18,6 +18,7 @@ from perdure.results.text import printable
 from perdure.tasks.reading.decoding import MAX_ROW_CHARACTERS, open_bytes
 from perdure.tasks.reading.json_records import DECODER
 from perdure.training.guard import TooManySkips
+from perdure.warning_log import warn
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -27,6 +28,8 @@ class Follower(OnlineLearner):
 
     def follow(self, feedback: Path | None, out: Path) -> None:
         """`out` is saved first, as often as `checkpoint.*` says, and at the end, however that comes."""
+        if any(line.startswith("online.queue=") for line in self._overrides):
+            warn("online.queue has no effect: `perdure adapt` waits for each line to be learned.")
         before, existed = self.statistics(), out.exists()
         self.save(out)
         try:

@@ -23,14 +23,18 @@ from perdure.results.record import Record
 from perdure.schema import component
 from perdure.training import tensor_tree
 from perdure.training.checkpoints import Checkpoints
-from perdure.training.state import settling_the_base
-from perdure.warning_log import warn
+from perdure.training.state import settle_base
+from perdure.warning_log import collected, warn
 
 FORMAT = 1
 
 
 class Session:
     def __init__(self, path: Path, overrides: Sequence[str], trust: bool) -> None:
+        with collected() as self._warnings:
+            self._open(path, overrides, trust)
+
+    def _open(self, path: Path, overrides: Sequence[str], trust: bool) -> None:
         folder = RunFolder(path)
         self._settings = stream_settings(folder, overrides, trust)
         self.config, self.stream = parse(self._settings), component("online", Stream, self._settings["online"])
@@ -40,9 +44,9 @@ class Session:
         model = trained.load(folder, self.config)
         self.network, self.about = model.network, model.about
         self.config.method.check(self.network)
-        with settling_the_base(self.network, watch_parameters=False):
-            if self.config.trainer.compile:
-                warn("trainer.compile has no effect in online learning.")
+        settle_base(self.network)
+        if self.config.trainer.compile:
+            warn("trainer.compile has no effect in online learning.")
         for layer in lora_layers(self.network).values():
             layer.dropout = getattr(self.config.adapter, "dropout", 0.0)
         self._made, self._result = base.Made.read(folder), folder.read_result() or {}
@@ -80,6 +84,7 @@ class Session:
             rows={},
             environment=environment | {"data": environment["data"] | tasks.fingerprints},
             steps={"taken": tally.steps, "skipped": tally.skipped_steps, "clipped": tally.clipped_steps},
+            warnings=list(dict.fromkeys([*self._result.get("warnings", ()), *self._warnings])),
         )
         folder.write_result(record.result("finished") | {"online": statistics})
 

@@ -64,7 +64,9 @@ def value_text(value: Any) -> str:
     """A setting as one would type it."""
     if isinstance(value, float):
         return f"{value:.10g}"
-    return text.printable(value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str))
+    return text.printable(
+        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str, ensure_ascii=False)
+    )
 
 
 def label(group: Group, keys: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from perdure.errors import check_range
 from perdure.sweeps.manifest import Planned, SweepJob
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Launcher(ABC):
     """A job's folder says how the job went. A launcher only adds why a job died without saying so."""
 

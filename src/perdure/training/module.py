@@ -213,6 +213,7 @@ class TaskModule(Learner):
 
     def log(self, name: str, value: Any, *args: Any, sync_dist: bool = False, **kwargs: Any) -> None:
         """Lightning's loggers are off in a run, so a logged number becomes an event, at the steps taken so far."""
+        value = value.compute() if hasattr(value, "compute") else value  # a torchmetrics Metric
         number = float(value.detach() if isinstance(value, Tensor) else value)
         self.on_logged(name, ranks.total([number])[0] / ranks.count() if sync_dist else number)
 

@@ -4,7 +4,7 @@
 adapters' folders and online learning all go through these two, so the model that is saved is the one that was scored.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,18 +23,20 @@ def frozen_names(network: nn.Module) -> set[str]:
     return {name for name, p in network.named_parameters(remove_duplicate=False) if not p.requires_grad}
 
 
-@contextmanager
-def settling_the_base(network: Network, watch_parameters: bool) -> Iterator[None]:
-    """Within it a method may freeze weights, and what is frozen at its end is the base, which nothing need store.
+def settle_base(
+    network: Network, prepare: Callable[[Network], None] | None = None, watch_parameters: bool = False
+) -> None:
+    """Call a method's `prepare`, which may freeze weights. What is frozen then is the base, which nothing need store.
 
-    The base's buffers are watched for changes from its start on. So are its parameters, with `watch_parameters`:
-    that costs a pass over them at each checkpoint, and only a method from outside would unfreeze or rewrite one.
+    The base's buffers are watched for changes, those by `prepare` included. So are its parameters, with
+    `watch_parameters`: that costs a pass over them at each checkpoint, and only a method from outside changes them.
     """
     live, frozen = network.backbone.state_dict(prefix="backbone.", keep_vars=True), frozen_names(network)
     buffers = {name for name, tensor in live.items() if not isinstance(tensor, nn.Parameter)}
     watched = buffers | (frozen & live.keys() if watch_parameters else set())
     network.checksums = {name: _checksum(live[name]) for name in watched}
-    yield
+    if prepare is not None:
+        prepare(network)
     if not network.history:  # what has grown is not the base's, frozen or not
         network.frozen_base = frozen_names(network) - network.changed_base
     for name in network.frozen_base - frozen if watch_parameters else ():

@@ -90,6 +90,9 @@ def split_files(folder: Path, rules_version: int = RULES_VERSION) -> dict[str, P
         paths = [child for child in children if _exact_split(child) == split]
         if not paths and rules_version > 1:
             paths = [child for child in children if _split_in_name(child) == split]
+            if split == "validation" and "train" in found and _exact_split(found["train"]):
+                # Beside a train.csv, an eval_results.json is more likely about the data than part of it.
+                paths = [path for path in paths if split_named(_stem(path))]
         if len(paths) > 1 and (split != "validation" or _exact_split(paths[0])):
             raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Keep one of them, or join them.")
         if len(paths) == 1:

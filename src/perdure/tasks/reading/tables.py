@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ _ROLES = ("text", "text_pair", "label", "prompt", "response", "group", "split")
 # Part of the cache key. Raise it whenever the same bytes would be read as other rows.
 _READER_VERSION = 2
 _SOURCE = "\0"  # stands for the file's name in a cached warning, as another file may have the same content
+_SKIP_EMPTY = "benchmark.skip_empty=true leaves such rows out."
+_NON_BREAKING = re.compile(r"[^ \xa0]+(\xa0[^ \xa0]+){2,}")  # a whole text without an ordinary space
 
 Rows = Iterator[dict[str, Any]]
 Notes = dict[str, Any]  # the fields of a `Table` that are known only once it has been read
@@ -69,7 +72,10 @@ def from_dataset(dataset: Any, columns: Columns, source: str, label_names: Seque
     named = {keys[layout["label"]]: label_names} if label_names else None
 
     def generate(notes: Notes) -> Rows:
-        return _rows(records.dataset_records(needed, named), [layout], columns, source, "row", notes)
+        found = records.dataset_records(needed, named)
+        if images is not None:
+            found = _with_an_image(found, images, columns, source, notes)
+        return _rows(found, [layout], columns, source, "row", notes)
 
     arrow, notes = _cached((dataset._fingerprint, columns, label_names), generate, source)
     if images is not None and notes["left_out"]:
@@ -82,6 +88,7 @@ def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: s
     left_out = notes["left_out"] = Counter[str]()
     labels: set[str | None] = set()
     refusal: InputError | None = None
+    warned = False
     for place, record, layout, keys in _with_layouts(found, layouts, columns, f"{source}, {unit}"):
         notes.setdefault("named_by_user", tuple(record) == columns.names)
         if isinstance(record.get(keys.get(layout.get("label", ""), "")), records.NoClass):
@@ -93,7 +100,7 @@ def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: s
             no_answer = error.role in ("label", "response")
             left_out["unlabelled" if no_answer else "empty"] += 1
             if not columns.skip_empty:
-                refusal = refusal or InputError(f"{error} benchmark.skip_empty=true leaves such rows out.")
+                refusal = refusal or InputError(f"{error} {_SKIP_EMPTY}")
                 if labels or not no_answer:  # otherwise every answer may be hidden, which needs other advice
                     raise refusal from None
             continue
@@ -102,6 +109,12 @@ def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: s
             continue
         if refusal:
             raise refusal
+        if not warned and any("\xa0" in text and _NON_BREAKING.fullmatch(text) for text in row.values()):
+            warned = True
+            warn(
+                f"{source}, {unit} {place}: the words are joined by non-breaking spaces. Those are kept, and many "
+                "tokenizers do not take them for spaces."
+            )
         labels.add(row.get("label"))
         if len(labels) > MAX_CLASSES:
             raise InputError(f"{source} has over {MAX_CLASSES:,} different labels. Is benchmark.label_column right?")
