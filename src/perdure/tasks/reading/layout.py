@@ -85,7 +85,8 @@ def data_files(folder: Path) -> list[Path]:
 
 def split_files(folder: Path, rules_version: int = RULES_VERSION) -> dict[str, Path]:
     """The file or the folder of images of each split: train.csv, or else one named like reviews_train.csv."""
-    found, children = {}, visible(folder)
+    found: dict[str, Path] = {}
+    children = visible(folder)
     for split in _STEMS:
         paths = [child for child in children if _exact_split(child) == split]
         if not paths and rules_version > 1:

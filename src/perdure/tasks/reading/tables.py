@@ -83,6 +83,19 @@ def from_dataset(dataset: Any, columns: Columns, source: str, label_names: Seque
     return Table(source, "row", arrow, images, **notes)
 
 
+def _with_an_image(
+    found: Iterable[Record], images: Any, columns: Columns, source: str, notes: Notes
+) -> Iterator[Record]:
+    missing = (empty for chunk in images.with_format("arrow").iter(2000) for empty in chunk[0].is_null().to_pylist())
+    for (place, record), empty in zip(found, missing, strict=True):
+        if not empty:
+            yield place, record
+        elif columns.skip_empty:
+            notes["left_out"]["empty"] += 1
+        else:
+            raise InputError(f"{source}, row {place}: '{columns.image}' is empty. {_SKIP_EMPTY}")
+
+
 def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: str, unit: str, notes: Notes) -> Rows:
     """Each record's cells by role, with its `place`. `notes` is filled on the way."""
     left_out = notes["left_out"] = Counter[str]()
