@@ -124,7 +124,10 @@ def save(name, folder):
     _MODELS[name.removesuffix("-chat")]().save_pretrained(folder)
     if name in (*VISION, "vit_mae"):
         side = 64 if name == "mobilevit" else 8
-        hf.ViTImageProcessorPil(size={"height": side, "width": side}).save_pretrained(folder)
+        processor = hf.ViTImageProcessorPil(size={"height": side, "width": side})
+        if name in ("resnet", "convnext"):
+            processor = hf.ConvNextImageProcessorPil(size={"shortest_edge": side})
+        processor.save_pretrained(folder)
         if name != "clip":
             return folder
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(VOCABULARY)}, "<unk>"))

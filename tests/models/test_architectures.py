@@ -47,7 +47,7 @@ def outputs(model, name, inputs):
 
 @pytest.mark.parametrize("name", [*ENCODERS, *WRITERS, *VISION])
 def test_from_training_to_peft(name, run, tiny, capsys):
-    more = ["adapter=none"] if name in WITHOUT_ATTENTION else []
+    more = ["adapter=none", "model.image_size=16"] if name in WITHOUT_ATTENTION else []
     if more:
         with pytest.raises(perdure.InputError, match="adapter=none"):
             run(name)

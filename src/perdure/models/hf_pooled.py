@@ -109,7 +109,9 @@ class PooledNetwork(HubNetwork):
 
     def read_images(self, processor: Any, size: int | None) -> None:
         self.processor, self.resized = processor, size is not None
-        if size is not None:
+        if size is not None and hasattr(processor, "crop_pct"):  # ResNet's and ConvNeXt's, which crop a square
+            processor.size, processor.crop_pct = type(processor.size)(shortest_edge=size), 1.0
+        elif size is not None:
             processor.size, processor.do_center_crop = type(processor.size)(height=size, width=size), False
         self.image_inputs = self._pixel_values
         if not self.classifier and not next(self.parameters()).is_meta:  # few vision configs state their last width
