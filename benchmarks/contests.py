@@ -222,9 +222,10 @@ def tasks(bench: Bench) -> Iterator[Row]:
     for work, more in (
         ("EWC++, one head", []),
         ("EWC++, a head for each", ["benchmark.scenario=task"]),
-        ("EWC, class-incremental", classes),
+        ("EWC, class-incremental, 128 rows", [*classes, "benchmark.max_train_rows=128"]),
     ):
-        sizes = (["growth=none", "train.epochs=2", *more, f"benchmark.n_tasks={count}"] for count in (100, 10))
+        short = ["growth=none", "train.epochs=2", "benchmark.max_test_rows=50", *more]
+        sizes = ([*short, f"benchmark.n_tasks={count}"] for count in (100, 10))
         large, small = bench.alternate(*(lambda s=size: bench.run("unscored", *s) for size in sizes))
         value, text = ratio(large, small)
         yield (

@@ -27,7 +27,7 @@ from perdure.training.hardware import Hardware
 from support import QUICK, Command, perdure_says, result
 
 SECTIONS = ("train", "replay", "evaluation", "trainer", "checkpoint")
-#: What a run's numbers must not show, with the test that shows each one's effect.
+#: Keys that change only how a run is done, or that need data or faults of their own. Each has the file that tests it.
 ONLY_HOW = {
     "train.eval_batch_size": "test_fast_paths",
     "train.cache_prefix": "test_fast_paths",

@@ -89,3 +89,9 @@ def test_joint_training_continued_is_the_longer_joint_run():
     perdure.run([*QUICK, "method=joint", "out=two"])
     continued = perdure.run(["init_from=two", "benchmark.n_tasks=3"])
     assert (continued["steps"], continued["matrix"]) == (whole["steps"], whole["matrix"])
+
+
+def test_an_earlier_runs_warnings_are_kept_as_its_own():
+    perdure.run([*QUICK, "benchmark.n_tasks=1", "method.strength=3", "out=one"])
+    (warning,) = perdure.run(["init_from=one", "benchmark.n_tasks=2"])["warnings"]
+    assert warning.startswith("In the run that this continues: method.strength has no effect")

@@ -16,6 +16,8 @@ from perdure.training import tensor_tree
 from perdure.training.checkpoints import Checkpoints
 from perdure.warning_log import warn
 
+_OF_INIT_FROM = "In the run that this continues: "
+
 
 def own_state(folder: RunFolder) -> dict[str, Any] | None:
     checkpoints = Checkpoints(folder.checkpoints)
@@ -95,6 +97,10 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
             )
         for test, validation in zip(record.test.matrix, record.validation.matrix, strict=True):
             record.note_worst(test[:1], validation[:1])
+
+    if more_tasks:  # its scores are this run's too, but its settings may not be
+        earlier = [text for text in record.warnings if text not in fresh.warnings]
+        record.warnings = [text if text.startswith(_OF_INIT_FROM) else _OF_INIT_FROM + text for text in earlier]
 
     added = [None] * (len(fresh.tasks) - len(record.tasks))
     for scores in (record.test, record.validation):

@@ -92,6 +92,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         built = parts.build(config, tasks, made)
         warn_of_unused_settings(config, tasks, built.network)
         record = _new_record(config, tasks, built, device)
+        record.warnings = list(warnings)
         loop = TaskLoop(config, built, record, device, started, warnings)
         if stored is not None:
             trained_on = stored["record"]["environment"]["base"]

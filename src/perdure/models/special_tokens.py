@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import jinja2
 import torch
 
 _ANSWER = "PerdureAnswer"
@@ -12,7 +13,10 @@ _ANSWER = "PerdureAnswer"
 def end_of_turn(tokenizer: Any) -> int | None:
     """The token that the chat template writes after the assistant's words. None if it writes no marker there."""
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
-    _, answer, after = tokenizer.apply_chat_template(turns, tokenize=False).partition(_ANSWER)
+    try:
+        _, answer, after = tokenizer.apply_chat_template(turns, tokenize=False).partition(_ANSWER)
+    except jinja2.TemplateError:  # it takes prompts only
+        return None
     ids = tokenizer(after.strip(), add_special_tokens=False)["input_ids"] if answer else []
     first = next((i for i in ids if tokenizer.decode([i]).strip()), None)
     if first is None or (first == tokenizer.unk_token_id and first != tokenizer.eos_token_id):

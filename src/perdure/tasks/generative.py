@@ -100,7 +100,7 @@ class Generation(CrossEntropy):
                 [self.answers] if self.answers else (c["response"] for r in splits for c in _texts(r).chunks())
             ):
                 tokens = prompts.response_tokens(network, texts, self.template)
-                written = network.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+                written = network.tokenizer.batch_decode([row[:-1] for row in tokens], skip_special_tokens=True)
                 longest = max(longest, *map(len, tokens))
                 unwritable += sum(METRICS[self.scored_by](*pair) < 1 for pair in zip(written, texts, strict=True))
             return {"found": np.array([longest, unwritable])}
