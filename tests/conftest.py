@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -23,6 +24,12 @@ def private_caches(tmp_path_factory):
     os.environ.update(
         {f"WANDB_{kind}_DIR": str(tmp_path_factory.mktemp("wandb")) for kind in ("CONFIG", "DATA", "CACHE")}
     )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries_out_of_the_collectors_way():
+    """Each full collection would walk the millions of objects that torch and transformers have made."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -108,7 +108,7 @@ _MODELS = {
     "mobilevit": partial(_from_config, hf.AutoModel, "mobilevit", **_MOBILE),
     **{
         kind: partial(_from_config, hf.AutoModel, kind, text_config=_TEXT, vision_config=_PATCHES)
-        for kind in ("clip", "siglip")
+        for kind in ("clip", "siglip", "siglip2")
     },
 }
 ENCODERS = ("bert", "roberta", "xlm-roberta", "electra", "modernbert", "albert", "distilbert", "deberta-v2")
@@ -122,7 +122,7 @@ VISION = ("vit", "dinov2", "swin", "mobilevit", "resnet", "convnext", "clip", "s
 def save(name, folder):
     torch.manual_seed(0)
     _MODELS[name.removesuffix("-chat")]().save_pretrained(folder)
-    if name in (*VISION, "vit_mae"):
+    if name in (*VISION, "vit_mae", "siglip2"):
         side = 64 if name == "mobilevit" else 8
         processor = hf.ViTImageProcessorPil(size={"height": side, "width": side})
         if name in ("resnet", "convnext"):

@@ -1,5 +1,6 @@
 """A setting takes effect, or the run says by name that it does not. Every key of the schema is changed in turn."""
 
+import copy
 import hashlib
 import json
 import pydoc
@@ -11,14 +12,18 @@ from typing import get_type_hints
 
 import pytest
 import torch
+import yaml
 from hydra.core.hydra_config import HydraConfig
 
 import perdure
 from perdure.configuration import shipped
 from perdure.configuration.loader import COMPONENT_GROUPS, Loader
 from perdure.configuration.quoting import PATH_KEYS, TEXT_KEYS, quoted
+from perdure.configuration.settings import resolve
 from perdure.errors import suggest
 from perdure.experiment.config import RunConfig
+from perdure.experiment.job import Job
+from perdure.experiment.launch import launch
 from perdure.experiment.recorder import Recorder
 from perdure.online import OnlineLearner
 from perdure.results.folder import RunFolder
@@ -165,9 +170,14 @@ def other_value(group, key, default):
     return not default if isinstance(default, bool) else default // 2 if isinstance(default, int) else default / 2
 
 
-def all_that_it_made(settings):
+def all_that_it_made(composed, group=None, key=None, value=None):
+    """With one key changed as the command line would, which spares composing the config again."""
     shutil.rmtree("run", ignore_errors=True)
-    found = perdure.run([*settings, "out=run"])
+    settings = copy.deepcopy(composed)
+    if key is not None:
+        settings[group][key] = yaml.safe_load(value) if str(value).startswith("[") else value
+        settings["user_settings"]["given"].append(f"{group}.{key}")
+    found = launch(Job(settings)).result
     files = [Path("run/events.jsonl"), *sorted(Path("run/adapters").glob("*/*.safetensors"))]
     content = re.sub(rb'"tokens_per_second": \d+', b"", b"".join(map(Path.read_bytes, files)))
     return found["warnings"], (hashlib.sha256(content).digest(), found["rows"], found["untrained"])
@@ -189,16 +199,17 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
         settings = [*settings, "method.every=2"]
     if group == "train":  # at a rate at which the last weights are not the best
         settings = [*settings, "optimizer.lr=1", "train.validate_every=1"]
-    _, usual = all_that_it_made(settings)
+    composed = resolve(Loader().compose(quoted([*settings, "out=run"])))
+    _, usual = all_that_it_made(composed)
     silent = []
     for key in keys:
-        change = f"{group}.{key}={other_value(group, key, defaults(schema_of(group, option))[key])}"
+        value = other_value(group, key, defaults(schema_of(group, option))[key])
         try:
-            said, made = all_that_it_made([*settings, change])
+            said, made = all_that_it_made(composed, group, key, "lm" if (key, data) == ("head", "images") else value)
         except (perdure.InputError, perdure.RunError):
             continue
         if (made == usual) != any(f"{group}.{key} has no effect" in warning for warning in said):
-            silent.append(change)
+            silent.append(f"{group}.{key}={value}")
     assert not silent, "each of these changed nothing and was not named, or was named and changed something"
 
 

@@ -125,6 +125,12 @@ def test_a_bidirectional_model_is_never_asked_to_write(run, tiny, corpus):
     assert not Path("refused").exists()
 
 
+def test_a_model_that_needs_other_inputs_is_refused(run):
+    with pytest.raises(perdure.InputError, match=r"cannot be run on images.*spatial_shapes"):
+        run("siglip2", images=True)
+    assert not Path("run").exists()
+
+
 def test_a_model_that_masks_at_random_says_so(run):
     assert "random numbers even in evaluation mode" in run("vit_mae", images=True)["warnings"][0]
 

@@ -13,6 +13,8 @@ from scipy import stats
 import perdure
 from made_up import HOSTILE, write_run
 from perdure import cli
+from perdure.results import runs
+from perdure.results.comparison import compare as compare_runs
 from perdure.results.statistics import holm
 from support import perdure_says
 
@@ -212,3 +214,8 @@ def groups_by_benchmark_seed(pairs, capsys):
 def test_a_benchmark_seed_is_not_taken_for_the_seed(pairs, expected, capsys):
     assert groups_by_benchmark_seed(pairs, capsys) == expected
     assert '"seed=' not in Path("all.html").read_text()
+
+
+def test_runs_that_are_compared_again_as_others_finish_are_pooled():
+    found = [runs.read(write_run(f"runs/{seed}", seed, 0.5).path) for seed in range(3)]
+    assert [len(compare_runs(found[:count]).sections[0].groups) for count in (1, 2, 3)] == [1, 1, 1]

@@ -293,6 +293,11 @@ def test_one_file_gives_up_the_same_test_rows_for_every_seed(name, path):
     assert len(read(path=path, test_fraction=0.5)[0].test) == 30
 
 
+def test_one_file_may_have_other_columns_named_split_and_image():
+    content = as_csv([(*row, "3:1", "a.png") for row in made_up(60)], ("text", "label", "split", "image"))
+    assert len(read({"all.csv": content})[0].test) == 12
+
+
 def test_one_file_divides_into_tasks_that_all_have_test_rows():
     found = [(text, label, "abc"[number % 3]) for number, (text, label) in enumerate(made_up(60))]
     write({"all.csv": as_csv(found, ("text", "label", "shop"))})

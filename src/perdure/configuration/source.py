@@ -1,6 +1,8 @@
 """The search path: Hydra's own configs, the user's `--config-dir`, then the shipped ones."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, ClassVar
 
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -8,6 +10,7 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import OmegaConf
 
 from perdure.configuration import shipped
 from perdure.errors import InputError
@@ -15,6 +18,8 @@ from perdure.errors import InputError
 
 class ShippedSource(ConfigSource):
     """`conf/`, with `experiments/` and `sweeps/` appearing in it as the groups `experiment` and `sweep`."""
+
+    _parsed: ClassVar[dict[str, tuple[ConfigResult, Any]]] = {}
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
@@ -32,7 +37,13 @@ class ShippedSource(ConfigSource):
         return True
 
     def load_config(self, config_path: str) -> ConfigResult:
-        return self._files.load_config(self._place(config_path))
+        """Each file is parsed once, as a sweep composes a config for every job."""
+        place = self._place(config_path)
+        if place not in self._parsed:
+            found = self._files.load_config(place)
+            self._parsed[place] = found, OmegaConf.to_container(found.config)
+        found, content = self._parsed[place]
+        return replace(found, config=OmegaConf.create(content), header=dict(found.header))
 
     def is_group(self, config_path: str) -> bool:
         return self._files.is_group(self._place(config_path))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from perdure.errors import InputError, check_choice, check_range
+from perdure.errors import InputError, check_choice, check_range, one_line
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.hf_network import HubNetwork
 from perdure.models.hf_pooled import PooledNetwork, final_layer
@@ -57,6 +57,11 @@ class HuggingFace(Model):
             raise InputError(
                 f"model.name={self.name} could not be loaded: {str(error).strip().splitlines()[0]}\n"
                 "Give the id of a model on the Hugging Face hub, or a folder with a model and its tokenizer."
+            ) from None
+        except (RuntimeError, TypeError, AttributeError) as error:  # of an architecture that takes other inputs
+            raise InputError(
+                f"model.name={self.name} cannot be run on {shape.inputs} ({one_line(error)}). "
+                "Choose another model, or for images another model.image_size."
             ) from None
         if self.gradient_checkpointing:
             network.checkpoint_blocks()

@@ -68,6 +68,7 @@ def settle_benchmark_seeds(runs: Sequence[Run]) -> None:
     families: dict[Any, list[Run]] = {}
     for run in runs:
         if "benchmark.seed" in run.setting:
+            run.setting["benchmark.seed"] = run.config["benchmark"]["seed"]  # it may have been compared before
             others = json.dumps(run.setting | {"benchmark.seed": None}, sort_keys=True, default=str)
             families.setdefault((run.source, others), []).append(run)
     for family in families.values():
@@ -78,7 +79,7 @@ def settle_benchmark_seeds(runs: Sequence[Run]) -> None:
                 fixed.remove(run.seed)  # a second run with both of these seeds is one that follows
             else:
                 following.append(run)
-        for run in following if len(following) > 1 or len(family) == 1 else ():
+        for run in following if len({run.seed for run in following}) > 1 or following == family else ():
             run.setting["benchmark.seed"] = FOLLOWS_SEED
 
 

@@ -65,6 +65,10 @@ class Columns:
         named = [layout for layout in layouts if any(role != name for role, name in layout.items())]
         return [layout | group for layout in named or layouts]
 
+    def text_layouts(self) -> list[dict[str, str]]:
+        """Those for a file that cannot hold images, in which a column `image` is just another column."""
+        return [layout for layout in self.layouts() if "image" not in layout]
+
 
 class Header:
     """Finds columns by name, whatever their case and the spaces round them."""

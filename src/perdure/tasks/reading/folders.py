@@ -102,7 +102,8 @@ class FileReader:
         """By a column `split` whose values all name splits. Empty if the file has none."""
         if suffix(path) == ".txt" or (self.columns.group or "").casefold() == "split":
             return {}
-        _, first = next(records.records(path, self.columns.layouts(), self.columns), (0, {}))
+        layouts = self.columns.text_layouts() or self.columns.layouts()
+        _, first = next(records.records(path, layouts, self.columns), (0, {}))
         if not any(layout.split_named(str(first[key])) for key in Header(first).find("split")):
             return {}
         table = read_table(path, replace(self.columns, split="split"))

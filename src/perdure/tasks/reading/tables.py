@@ -50,7 +50,7 @@ def read_table(path: Path, columns: Columns, kind: str | None = None, part: str 
     kind = kind or decoding.suffix(path)
     if kind == ".parquet":
         return from_dataset(records.parquet(path), columns, str(path))
-    layouts = [layout for layout in columns.layouts() if "image" not in layout]
+    layouts = columns.text_layouts()
     if not layouts:
         raise InputError(f"benchmark.image_column needs Parquet or the hub, and {path} cannot hold images.")
     source, unit = records.source_of(path, part), records.unit_of(path)
@@ -117,7 +117,7 @@ def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: s
                 if labels or not no_answer:  # otherwise every answer may be hidden, which needs other advice
                     raise refusal from None
             continue
-        if columns.unlabelled is not None and same_label(row.get("label", ""), columns.unlabelled):
+        if columns.unlabelled is not None and "label" in row and same_label(row["label"], columns.unlabelled):
             left_out["unlabelled"] += 1
             continue
         if refusal:

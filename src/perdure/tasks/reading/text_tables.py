@@ -24,7 +24,7 @@ def format_of(text: str, path: Path, columns: Columns) -> str | None:
         return None
     start = text[:_LOOKED_AT]
     first = list(islice(filter(str.strip, start.splitlines()), grid.TITLE_LINES))
-    layouts = [layout for layout in columns.layouts() if "image" not in layout]
+    layouts = columns.text_layouts()
     headers = (cells for rows in first_rows_by_delimiter(start, path).values() for _, cells in rows[:1])
     found = None
     if 2 * sum(bool(_LABEL.search(line)) for line in first) > len(first):
