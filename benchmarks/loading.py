@@ -44,12 +44,12 @@ def load(folder: str) -> None:
 
     from perdure.configuration.loader import Loader
     from perdure.configuration.settings import resolve
-    from perdure.experiment import parts
-    from perdure.experiment.config import parse
+    from perdure.runs import building
+    from perdure.runs.config import parse
 
     config = parse(resolve(Loader().compose(["benchmark=files", f"benchmark.path='{folder}'"])))
     began = time.perf_counter()
-    parts.build(config, parts.load_tasks(config))
+    building.build(config, building.load_tasks(config))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     print(f"{time.perf_counter() - began:6.1f} s  {peak:6.0f} MB")
 

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import perdure
-from perdure.results.folder import RunFolder
+from perdure.storage.folder import RunFolder
 
 
 def timed(*arguments: object) -> float:

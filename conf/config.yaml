@@ -4,6 +4,7 @@ defaults:
   - benchmark: digits
   - model: hf
   - adapter: lora
+  - head: linear
   - method: ewc_pp
   - growth: none
   - guard: standard

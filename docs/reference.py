@@ -10,8 +10,8 @@ import yaml
 
 from perdure.configuration import shipped
 from perdure.configuration.loader import COMPONENT_GROUPS
-from perdure.experiment.config import RunConfig
 from perdure.online.settings import Stream
+from perdure.runs.config import RunConfig
 from perdure.schema import defaults as values_of
 
 PAGE = Path(__file__).with_suffix(".md")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import perdure
 from perdure import cli
-from perdure.results import runs
+from perdure.analysis import runs
 
 RUNS, TUNING_SEED, TASKS = Path(sys.argv[1]), 100, 5
 TRIALS = {

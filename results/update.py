@@ -11,12 +11,11 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from perdure.results import tables, text
-from perdure.results.comparison import Comparison, compare_folders
-from perdure.results.events import EventReader
-from perdure.results.report import figures, of_sweep
-from perdure.results.report.page import Page
-from perdure.results.statistics import Estimate
+from perdure.analysis.comparison import Comparison, compare_folders
+from perdure.analysis.statistics import Estimate
+from perdure.reporting import figures, of_sweep, tables, text
+from perdure.reporting.page import Page
+from perdure.storage.events import EventReader
 
 HERE, RUNS = Path(__file__).parent, Path(sys.argv[1])
 SCENARIOS = ("task", "domain", "class")

@@ -18,12 +18,12 @@ import datasets
 import sklearn.datasets  # noqa: F401
 import transformers.models.bert.modeling_bert  # noqa: F401
 
-from perdure.experiment.recorder import Recorder
 from perdure.fisher.elastic import ElasticWeights
 from perdure.lora import LoRALayer
 from perdure.methods.ewc_pp import EWCPlusPlus
-from perdure.results import files
-from perdure.training import ranks, state, tensor_tree
+from perdure.runs.recorder import Recorder
+from perdure.storage import files
+from perdure.training import ranks, tensor_tree
 from perdure.training.scoring import Scorer
 
 
@@ -39,13 +39,13 @@ class Faulty(EWCPlusPlus):
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        step = pl_module.cursor.step
+        step = pl_module.context.task_step
         if pl_module.task_name != self.task or ranks.rank() != self.rank:
             return
         if self.notes and step in (self.start, self.start + self.steps):
             learned = {
                 "weights": pl_module.network.state_dict(),
-                "moments": state.moments(pl_module.network, pl_module.optimizer),
+                "moments": pl_module.context.moments(),
                 "method": self.state_dict(),
             }
             self._note(f"before-step-{step}").write_bytes(tensor_tree.to_bytes(learned))
@@ -65,7 +65,7 @@ class Faulty(EWCPlusPlus):
         elif self.fault == "exit":
             sys.exit(0)
         elif self.fault == "wait" and not self._note("go").exists():
-            self._note(f"waiting-{module.seed}").write_text(str(os.getpid()))
+            self._note(f"waiting-{module.context.seed}").write_text(str(os.getpid()))
             time.sleep(0.2)
         elif self.fault == "hang":
             self._note("hanging").write_text(str(os.getpid()))
@@ -85,7 +85,7 @@ class Faulty(EWCPlusPlus):
             self._note(f"rank-{ranks.rank()}").write_bytes(tensor_tree.to_bytes(ended))
             seen = {"pid": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "ranks": ranks.count()}
             seen["span"] = [getattr(self, "_began", None), time.time()]
-            self._note(f"seen-{learner.seed}-{ranks.count()}-{ranks.rank()}.json").write_text(json.dumps(seen))
+            self._note(f"seen-{learner.context.seed}-{ranks.count()}-{ranks.rank()}.json").write_text(json.dumps(seen))
 
     def _note(self, name):
         Path(self.notes).mkdir(exist_ok=True)
@@ -129,7 +129,7 @@ def arrange_death(place, count):
     if place == "write":
         after(files, "_write", cut_short)
     elif place == "clock":
-        after(Recorder, "on_step_end", anywhere_in_the_next_steps)
+        after(Recorder, "after_step", anywhere_in_the_next_steps)
     else:
         after(*PLACES[place], lambda *_: next(calls) == count and die())
 

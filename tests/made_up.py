@@ -6,8 +6,8 @@ from pathlib import Path
 
 from perdure.configuration.loader import Loader
 from perdure.configuration.settings import resolve
-from perdure.results.folder import RunFolder
-from perdure.results.record import Record, Scores
+from perdure.storage.folder import RunFolder
+from perdure.storage.record import Record, Scores
 
 HOSTILE = ["<script>alert(1)</script><img src=x onerror=alert(1)>", "=1+1", "a_b & 5%"]
 

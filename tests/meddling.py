@@ -25,7 +25,7 @@ class Meddler(Method):
 
     def on_task_start(self, learner):
         if self.habit == "unfreezes later":
-            self._a_base_bias(learner.network).requires_grad_(bool(learner.stage.earlier))
+            self._a_base_bias(learner.network).requires_grad_(bool(learner.context.earlier_tasks))
         for layer in lora_layers(learner.network).values() if self.habit == "freezes A" else ():
             layer.keep(2)
 
@@ -46,7 +46,7 @@ class Meddler(Method):
 
     def on_step_end(self, trainer, learner):
         if self.habit == "logs":
-            learner.log_dict({"twice": torch.tensor(2.0 * learner.cursor.step)})
+            learner.log_dict({"twice": torch.tensor(2.0 * learner.context.task_step)})
         if self.habit == "halves the rate too late":
             trainer.optimizers[0].param_groups[0]["lr"] /= 2
         if self.habit == "stops":

@@ -6,8 +6,8 @@ from torch.nn import functional as F
 import perdure
 from perdure.configuration.loader import Loader
 from perdure.configuration.settings import resolve
-from perdure.experiment import parts
-from perdure.experiment.config import parse
+from perdure.runs import building
+from perdure.runs.config import parse
 from perdure.seeding import reseed
 from support import checkpoint
 
@@ -31,9 +31,9 @@ class Naive:
         self.scenario, overrides = scenario, [*PLAIN, *SCENARIOS[scenario], *overrides]
         self.run = perdure.run(overrides)
         config = parse(resolve(Loader().compose(overrides)))
-        tasks = parts.load_tasks(config)
+        tasks = building.load_tasks(config)
         self.data = [(task.train.x, task.train.targets) for task in tasks]
-        network = parts.build(config, tasks).network
+        network = building.build(config, tasks).network
         for task in tasks:
             reseed(config.seed, "head", task.name)
             network.add_head(task.name, 10)

@@ -14,8 +14,8 @@ import torch
 
 import perdure
 from perdure import cli
-from perdure.experiment.loop import TaskLoop
-from perdure.tasks.rows import Batch
+from perdure.data.rows import Batch
+from perdure.runs.loop import TaskLoop
 from perdure.training import tensor_tree
 
 CONF = str(Path(__file__).parent / "conf")
@@ -75,13 +75,13 @@ def assert_same_run(folder, reference):
 def interrupt(overrides, step, config_dir=None):
     """Make a run that is told to stop after this many steps."""
 
-    def stop(loop, trainer, after_step=TaskLoop._after_step):
+    def stop(loop, context, after_step=TaskLoop.after_step):
         if loop.recorder.record.step == step:
             signal.raise_signal(signal.SIGTERM)
-        after_step(loop, trainer)
+        after_step(loop, context)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(perdure.Interrupted):
-        patch.setattr(TaskLoop, "_after_step", stop)
+        patch.setattr(TaskLoop, "after_step", stop)
         perdure.run(overrides, config_dir)
 
 
@@ -127,7 +127,7 @@ class Command:
 
     def __init__(self, *arguments, environment=(), prepare=None):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["perdure.experiment.launch", "torch._dynamo", "faults"])
+        context.set_forkserver_preload(["perdure.launch.start", "torch._dynamo", "faults"])
         self._folder = tempfile.mkdtemp(dir=Path.cwd(), prefix=".output")
         settings = ([str(a) for a in arguments], self._folder, {**os.environ, **dict(environment)}, prepare)
         self.process = context.Process(target=_command, args=settings)

@@ -13,6 +13,7 @@ import transformers as hf
 from torch import nn
 
 import perdure
+from perdure.data.texts import Ragged, TextRows
 from perdure.fisher import fused, statistics
 from perdure.fisher.elastic import ElasticWeights
 from perdure.fisher.signals import Likelihoods, catch_signals
@@ -20,9 +21,8 @@ from perdure.lora import inject
 from perdure.models import chunked_loss, hf_language
 from perdure.models.hf import HuggingFace
 from perdure.models.network import DataShape
-from perdure.tasks.generative import Generation
+from perdure.objectives.generative import Generation
 from perdure.tasks.sequence import Task, TaskView
-from perdure.tasks.texts import Ragged, TextRows
 from perdure.training.hardware import Hardware
 from perdure.training.optimizers import AdamW
 from perdure.training.scoring import Scorer

@@ -10,7 +10,7 @@ import time
 import torch._dynamo  # noqa: F401 (which an optimiser imports, as it does for the peers)
 
 import perdure
-import perdure.experiment.launch
+import perdure.launch.start
 
 out, clock, *overrides = sys.argv[1:]
 began = time.perf_counter()

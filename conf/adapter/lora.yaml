@@ -1,5 +1,5 @@
 # Train a low-rank update to some linear layers of a frozen model.
-_target_: perdure.lora.config.LoRA
+_target_: perdure.adapters.lora.LoRA
 rank: 8        # of each update
 alpha: 16.0    # the update is scaled by alpha/rank
 dropout: 0.0   # on the update's input

@@ -1,3 +1,3 @@
 # Science questions and two sets of maths problems, as prompts and responses.
 defaults: [_common, _self_]
-_target_: perdure.tasks.public.GenerationTasks
+_target_: perdure.benchmarks.public.GenerationTasks

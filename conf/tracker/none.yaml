@@ -1,2 +1,2 @@
 # Results stay in the run's folder.
-_target_: perdure.results.tracking.config.Tracker
+_target_: perdure.tracking.config.Tracker

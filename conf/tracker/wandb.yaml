@@ -1,5 +1,5 @@
 # Also report to Weights & Biases; offline if nobody is logged in.
-_target_: perdure.results.tracking.config.WeightsAndBiases
+_target_: perdure.tracking.config.WeightsAndBiases
 project: perdure     # in W&B
 entity: null         # unset, your default
 tags: []             # for each run

@@ -2,21 +2,35 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from perdure.errors import InputError
+from perdure.merging.result import MergeResult
+from perdure.storage.record import RunResult
 from perdure.warning_log import warn
 
 if TYPE_CHECKING:
-    from perdure.experiment.config import RunConfig
-    from perdure.experiment.trained import TrainedModel
-    from perdure.results.folder import RunFolder
+    from perdure.inference.model import TrainedModel
+    from perdure.runs.config import RunConfig
+    from perdure.storage.folder import RunFolder
 
 
-def run(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> dict[str, Any]:
-    """One run, as `perdure run` does it. Returns the content of its `result.json`, and its `folder`.
+def run(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> RunResult:
+    """One run, as `perdure run` does it.
 
     It leaves Hydra's global state alone, so it works in a notebook and inside another Hydra app.
+
+    Args:
+        overrides: As on the command line, such as ["method=si", "seed=1"].
+        config_dir: A folder with your own options, such as `method/mine.yaml`.
+
+    Returns:
+        The content of its `result.json`, and its `folder`.
+
+    Raises:
+        InputError: Before training, for bad settings or data.
+        RunError: For a failure with a known cause.
+        Interrupted: If a signal stopped it. It can then be resumed.
     """
     from perdure.configuration.loader import Loader
     from perdure.configuration.quoting import quoted
@@ -30,10 +44,19 @@ def run(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> 
     return _launch(resolve(config), None)
 
 
-def resume(folder: str | Path, overrides: Sequence[str] = (), trust: bool = False) -> dict[str, Any]:
-    """Finish an interrupted run, as `perdure resume` does. Returns what `run` returns."""
+def resume(folder: str | Path, overrides: Sequence[str] = (), trust: bool = False) -> RunResult:
+    """Finish an interrupted run, as `perdure resume` does.
+
+    Args:
+        folder: The run's.
+        overrides: Where things now are, or what it runs on. Nothing that it would learn from may change.
+        trust: Whether code from outside perdure that the folder names may be imported.
+
+    Returns:
+        What `run` returns.
+    """
     from perdure.configuration.settings import stored
-    from perdure.results.folder import RunFolder
+    from perdure.storage.folder import RunFolder
 
     path = Path(folder).absolute()
     return _launch(stored(RunFolder(path), list(overrides), trust), path)
@@ -42,10 +65,17 @@ def resume(folder: str | Path, overrides: Sequence[str] = (), trust: bool = Fals
 def load(
     folder: str | Path, after: str | None = None, overrides: Sequence[str] = (), trust: bool = False
 ) -> "TrainedModel":
-    """A run's trained model, on the CPU and in evaluation mode; with `after`, as it was after that task."""
-    from perdure.experiment import trained
+    """A run's trained model, on the CPU and in evaluation mode.
 
-    return trained.load(*open_run(Path(folder).expanduser().absolute(), overrides, trust), after)
+    Args:
+        folder: The run's.
+        after: A task's name, for the model as it was after that task.
+        overrides: Where things now are, such as "model.name=…".
+        trust: Whether code from outside perdure that the folder names may be imported.
+    """
+    from perdure.inference import loading
+
+    return loading.load(*open_run(Path(folder).expanduser().absolute(), overrides, trust), after)
 
 
 def merge(
@@ -58,26 +88,37 @@ def merge(
     t: float | None = None,
     rank: int | None = None,
     seed: int = 42,
-) -> dict[str, Any]:
+) -> MergeResult:
     """Write the merge of LoRA adapters, as `perdure merge` does.
 
-    Returns its `folder`, each module's rank in `ranks`, and what truncation cost: `relative_error` over all
-    modules, which is None for an exact merge, and `errors` for each truncated one.
+    Args:
+        adapters: Their folders.
+        method: "average", "weighted", "task_arithmetic", "slerp", "ties", "dare", "magmax" or "fisher".
+        out: A folder that is not in use.
+        weights: One for each adapter.
+        density: The share of entries that "ties" and "dare" keep.
+        t: How far "slerp" goes from the first adapter to the second.
+        rank: The highest rank of the merge.
+        seed: Of the entries that "dare" drops.
+
+    Returns:
+        Its `folder`, each module's rank in `ranks`, and what truncation cost: `relative_error` over all modules,
+        which is None for an exact merge, and `errors` for each truncated one.
     """
     from perdure.merging.folders import merge_folders
-    from perdure.merging.rules import Rule
+    from perdure.merging.rules import MergeRule
 
     if isinstance(adapters, str | Path):
         raise InputError("adapters must be a list of folders.")
     places = [Path(place).expanduser().absolute() for place in (*adapters, out)]
-    rule = Rule(method, None if weights is None else list(weights), density, t, rank, seed)
+    rule = MergeRule(method, None if weights is None else list(weights), density, t, rank, seed)
     return merge_folders(places[:-1], rule, places[-1])
 
 
 def open_run(path: Path, overrides: Sequence[str], trust: bool) -> tuple["RunFolder", "RunConfig"]:
     """For use in one process, on whatever device is here."""
     from perdure.configuration.settings import stored
-    from perdure.results.folder import RunFolder
+    from perdure.storage.folder import RunFolder
 
     folder = RunFolder(path)
     for line in overrides:
@@ -85,14 +126,14 @@ def open_run(path: Path, overrides: Sequence[str], trust: bool) -> tuple["RunFol
             warn(f"{line} has no effect: a trained model is used in one process, and does not train.")
     settings = stored(folder, ["trainer.accelerator=auto", *overrides, "trainer.devices=1"], trust)
 
-    from perdure.experiment.config import parse
+    from perdure.runs.config import parse
 
     return folder, parse(settings)
 
 
-def _launch(settings: dict[str, Any], folder: Path | None) -> dict[str, Any]:
-    from perdure.experiment.job import Job
-    from perdure.experiment.launch import launch
+def _launch(settings: dict[str, Any], folder: Path | None) -> RunResult:
+    from perdure.launch.job import Job
+    from perdure.launch.start import launch
 
     outcome = launch(Job(settings, folder))
-    return {**outcome.result, "folder": str(outcome.folder)}
+    return cast(RunResult, {**outcome.result, "folder": str(outcome.folder)})

@@ -1,11 +1,47 @@
-"""The public names for writing a method, and for using perdure's callbacks in your own Lightning module."""
+"""The public names for using perdure's methods, growth and guard in your own Lightning module."""
 
-from perdure.experiment.own_trainer import fit_task
 from perdure.fisher.signals import Likelihoods
+from perdure.growth.depth import DepthGrowth
 from perdure.growth.rank import RankGrowth
-from perdure.methods.base import Method
+from perdure.growth.width import WidthGrowth
+from perdure.methods.der_pp import DarkReplay
+from perdure.methods.ewc import EWC
 from perdure.methods.ewc_pp import EWCPlusPlus
+from perdure.methods.frozen import Frozen
+from perdure.methods.joint import Joint
+from perdure.methods.lwf import LearningWithoutForgetting
+from perdure.methods.merge import Merge
+from perdure.methods.olora import OrthogonalLoRA
+from perdure.methods.online_ewc import OnlineEWC
+from perdure.methods.replay import Replay
+from perdure.methods.separate import Separate
+from perdure.methods.si import SynapticIntelligence
+from perdure.plugins.combined import Combined
+from perdure.plugins.method import Method
+from perdure.runs.fit_task import fit_task
 from perdure.training.guard_callback import Guard
-from perdure.training.protocol import Learner
+from perdure.training.learner import Learner
 
-__all__ = ["EWCPlusPlus", "Guard", "Learner", "Likelihoods", "Method", "RankGrowth", "fit_task"]
+__all__ = [
+    "EWC",
+    "Combined",
+    "DarkReplay",
+    "DepthGrowth",
+    "EWCPlusPlus",
+    "Frozen",
+    "Guard",
+    "Joint",
+    "Learner",
+    "LearningWithoutForgetting",
+    "Likelihoods",
+    "Merge",
+    "Method",
+    "OnlineEWC",
+    "OrthogonalLoRA",
+    "RankGrowth",
+    "Replay",
+    "Separate",
+    "SynapticIntelligence",
+    "WidthGrowth",
+    "fit_task",
+]

@@ -114,3 +114,12 @@ def import_extra(module: str, extra: str, feature: str) -> Any:
         raise InputError(
             f"{feature} needs {module}. Install perdure with its '{extra}' extra: pip install '.[{extra}]'"
         ) from None
+
+
+def imported(key: str, path: str) -> Any:
+    """What the dotted `path` names. `key` is the setting that gave it."""
+    module, _, name = path.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(f"{key}={path} cannot be imported: {error}. Is it on PYTHONPATH?") from None

@@ -5,15 +5,16 @@ they are, and its `__post_init__` refuses impossible values.
 """
 
 import dataclasses
-import importlib
 import inspect
 from collections.abc import Mapping
-from typing import Any, get_type_hints
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from perdure.errors import InputError, suggest
+from perdure.errors import InputError, imported, suggest
+from perdure.moved import current_path
 
 
 def component(key: str, kind: type, values: Any) -> Any:
@@ -30,7 +31,7 @@ def component(key: str, kind: type, values: Any) -> Any:
 
 def typed(prefix: str, schema: type, values: Mapping[str, Any]) -> Any:
     names = [item.name for item in dataclasses.fields(schema)]
-    node = OmegaConf.structured(schema)
+    node = OmegaConf.structured(_without_unions_of_lists(schema))
     for name, value in values.items():
         if name not in names:
             raise InputError(f"There is no config key '{prefix}{name}'. {suggest(name, names)}".strip())
@@ -46,6 +47,17 @@ def typed(prefix: str, schema: type, values: Mapping[str, Any]) -> Any:
     return schema(**checked)
 
 
+@cache
+def _without_unions_of_lists(schema: type) -> type:
+    """OmegaConf cannot express `float | list[float]`, so such a field is left to `__post_init__` to check."""
+    loose = {
+        name: Any
+        for name, hint in get_type_hints(schema).items()
+        if len(options := set(get_args(hint)) - {type(None)}) > 1 and any(get_origin(one) is list for one in options)
+    }
+    return dataclasses.dataclass(type(schema.__name__, (schema,), {"__annotations__": loose})) if loose else schema
+
+
 def defaults(schema: type) -> dict[str, Any]:
     """The default value of each field that has one."""
     found = {}
@@ -58,11 +70,12 @@ def defaults(schema: type) -> dict[str, Any]:
 
 
 def _locate(key: str, target: str, kind: type) -> type:
-    module, _, name = str(target).rpartition(".")
-    try:
-        found = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"{key}._target_={target} cannot be imported: {error}. Is it on PYTHONPATH?") from None
+    found = imported(f"{key}._target_", current_path(str(target)))
     if not (isinstance(found, type) and issubclass(found, kind) and dataclasses.is_dataclass(found)):
         raise InputError(f"{key}._target_={target} must be a dataclass that extends {kind.__module__}.{kind.__name__}.")
     return found
+
+
+def is_shipped(component: object) -> bool:
+    """Whether its class is one of perdure's own."""
+    return type(component).__module__.startswith("perdure.")

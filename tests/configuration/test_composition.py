@@ -10,10 +10,10 @@ from perdure.configuration import shipped
 from perdure.configuration.loader import COMPONENT_GROUPS, Loader
 from perdure.configuration.quoting import quoted
 from perdure.configuration.settings import resolve
-from perdure.experiment.config import parse
+from perdure.runs.config import parse
 from perdure.training.checkpoints import Checkpointing
 from perdure.training.hardware import Hardware
-from perdure.training.module import Training
+from perdure.training.settings import Training
 from support import QUICK
 
 

@@ -21,13 +21,13 @@ from perdure.configuration.loader import COMPONENT_GROUPS, Loader
 from perdure.configuration.quoting import PATH_KEYS, TEXT_KEYS, quoted
 from perdure.configuration.settings import resolve
 from perdure.errors import suggest
-from perdure.experiment.config import RunConfig
-from perdure.experiment.job import Job
-from perdure.experiment.launch import launch
-from perdure.experiment.recorder import Recorder
+from perdure.launch.job import Job
+from perdure.launch.start import launch
 from perdure.online import OnlineLearner
-from perdure.results.folder import RunFolder
+from perdure.runs.config import RunConfig
+from perdure.runs.recorder import Recorder
 from perdure.schema import defaults
+from perdure.storage.folder import RunFolder
 from perdure.training.hardware import Hardware
 from support import QUICK, Command, perdure_says, result
 

@@ -46,7 +46,7 @@ class Problem:
         total = {}
         for rows in torch.arange(len(LENGTHS)).split(size):
             measured = statistics.measure(self.network, lambda rows=rows: self.likelihoods(rows.tolist()), space)
-            total = statistics.add(total, measured)
+            total = statistics.add_statistics(total, measured)
         return total
 
     def squared_gradients(self, network):
@@ -133,5 +133,5 @@ def test_a_layer_used_twice_tied_weights_and_in_place_activations():
 
 
 def test_the_average_discounts_old_sums_and_follows_growth():
-    total = statistics.add({"a": torch.ones(1, 2), "gone": torch.ones(1)}, {"a": torch.ones(2, 2)}, 0.5)
+    total = statistics.add_statistics({"a": torch.ones(1, 2), "gone": torch.ones(1)}, {"a": torch.ones(2, 2)}, 0.5)
     assert_close(total, {"a": torch.tensor([[1.5, 1.5], [1, 1]]), "gone": torch.tensor([0.5])})

@@ -1,9 +1,9 @@
 import pytest
 
 import perdure
-from perdure.experiment.loop import TaskLoop
 from perdure.growth.plateau import Plateau
 from perdure.growth.rank import RankGrowth
+from perdure.runs.loop import TaskLoop
 from perdure.training.tensor_tree import snapshot
 from support import GROWING, QUICK, assert_close, checkpoint, events
 

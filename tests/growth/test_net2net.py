@@ -16,8 +16,8 @@ from perdure.models.mlp import MLP
 from perdure.models.moe import MixtureOfExperts
 from perdure.models.network import DataShape
 from perdure.training import tensor_tree
-from perdure.training.state import borrowed_weights, frozen_names, trained_weights
 from perdure.training.tensor_tree import snapshot
+from perdure.training.weights import borrowed_weights, frozen_names, trained_weights
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, interrupt, result
 
 BACKBONES = ["llama", "gpt2", "bert", "t5", "vit"]
@@ -52,7 +52,7 @@ def build(name, tiny, lora):
         network.add_head("a", 3)
     if lora:
         inject(network.backbone, network.default_targets(), rank=2)
-    network.frozen_base = frozen_names(network)
+    network.lineage.frozen = frozen_names(network)
     perturb(network.parameters())
     return network.eval(), inputs
 
@@ -79,7 +79,7 @@ CASES = [
 @pytest.mark.parametrize(("name", "adapter", "step"), CASES, ids=str)
 def test_growing_twice_keeps_the_function_and_the_new_weights_learn(name, adapter, step, tiny):
     network, inputs = build(name, tiny, adapter)
-    first_outputs, first_weights = network(inputs, ["a"]), snapshot(trained_weights(network, network.frozen_base))
+    first_outputs, first_weights = network(inputs, ["a"]), snapshot(trained_weights(network, network.lineage.frozen))
     for _ in range(2):
         before, written = network(inputs, ["a"]), network.generative and network.generate(inputs, 6)
         shapes = {key: p.shape for key, p in network.named_parameters()}

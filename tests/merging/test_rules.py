@@ -8,7 +8,7 @@ import torch
 from perdure.lora.peft_format import Update
 from perdure.merging import low_rank, rules
 from perdure.merging.low_rank import cut_dense, cut_factors, relative_error
-from perdure.merging.rules import Rule
+from perdure.merging.rules import MergeRule
 from support import assert_close
 
 OUT, IN = 23, 17
@@ -30,7 +30,7 @@ def dense(update):
 
 
 def merged(name, updates, importances=(), rank=IN, **options):
-    return dense(Rule(name, rank=rank, **options).merge("layer", updates, importances).update)
+    return dense(MergeRule(name, rank=rank, **options).merge("layer", updates, importances).update)
 
 
 def naive_ties(deltas, weights, density):
@@ -71,7 +71,7 @@ def test_dare_drops_entries_independently_rescales_the_rest_and_repeats_with_its
     ones = Update(torch.ones(1, 200), torch.ones(200, 1), 1.0)
 
     def dare(seed=42, path="layer"):
-        a, b, _ = Rule("dare", [1, -3], 0.25, rank=200, seed=seed).merge(path, [ones, ones]).update
+        a, b, _ = MergeRule("dare", [1, -3], 0.25, rank=200, seed=seed).merge(path, [ones, ones]).update
         return (b @ a).round()
 
     values, counts = dare().unique(return_counts=True)
@@ -87,12 +87,12 @@ def test_the_identities():
     for name in ("weighted", "task_arithmetic", "magmax", "fisher"):
         assert_close(merged(name, [first, second], flat, None, weights=[1, 0]), dense(first), 1e-4)
     assert_close(merged("task_arithmetic", [first, first], rank=None, weights=[1, -1]), dense(None), 1e-12)
-    assert relative_error([Rule("task_arithmetic", [1, -1], rank=1).merge("", [first, first])]) == 0
+    assert relative_error([MergeRule("task_arithmetic", [1, -1], rank=1).merge("", [first, first])]) == 0
     for name, options in (("average", {}), ("ties", {"density": 1.0}), ("magmax", {}), ("slerp", {"t": 0.3})):
         assert_close(merged(name, [first, first], rank=None, **options), dense(first), 1e-4)
     nothing = [torch.zeros(OUT, IN).__getitem__] * 2
     assert_close(merged("fisher", [first, second], nothing), (dense(first) + dense(second)) / 2, 1e-4)
-    assert Rule("weighted", [0, 1]).merge("", [first, None]) is None
+    assert MergeRule("weighted", [0, 1]).merge("", [first, None]) is None
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -114,12 +114,12 @@ def test_slerp_ends_on_its_inputs_and_moves_along_the_arc(seed):
 @pytest.mark.parametrize("name", ["average", "magmax"])
 def test_a_truncation_is_the_best_there_is_and_reports_what_it_lost(name):
     updates = drawn(5, 4)
-    whole, cut = merged(name, updates), Rule(name, rank=3).merge("", updates)
+    whole, cut = merged(name, updates), MergeRule(name, rank=3).merge("", updates)
     values = torch.linalg.svdvals(whole)
     assert len(cut.update.a) == 3
     assert relative_error([cut]) == pytest.approx(float(values[3:].norm() / values.norm()), rel=1e-4)
     assert relative_error([cut]) == pytest.approx(float((dense(cut.update) - whole).norm() / whole.norm()), rel=1e-4)
-    default = Rule(name).merge("", updates)
+    default = MergeRule(name).merge("", updates)
     assert len(default.update.a) == sum(len(update.a) for update in updates)
     assert (relative_error([default]) is None) == (name == "average")
 

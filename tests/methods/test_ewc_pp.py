@@ -7,10 +7,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import perdure
 from perdure.fisher.signals import Likelihoods
 from perdure.methods.ewc_pp import EWCPlusPlus
-from perdure.tasks.objectives import Classification, Regression
+from perdure.objectives.base import Classification, Regression
 from perdure.training.guard_callback import Guard
 from perdure.training.hardware import quiet_lightning
-from perdure.training.protocol import Learner
+from perdure.training.learner import Learner
 from support import QUICK, assert_close, checkpoint, events
 
 

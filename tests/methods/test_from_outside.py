@@ -31,7 +31,7 @@ def test_a_kept_batch_is_scored_with_its_own_head_and_can_be_checkpointed(scenar
     perdure.run([*settings, "out=whole"], CONF)
     model, logged = perdure.load("whole", trust=True), {e["name"]: e["value"] for e in events("whole", "log")}
     for task, batch in checkpoint("whole")["method"]["kept"].items():
-        logits = model.network.head(task)(model.network.features(batch.inputs))
+        logits = model.network.heads.named(task)(model.network.features(batch.inputs))
         expected = -torch.nn.functional.cross_entropy(logits, batch.targets, reduction="sum")
         assert logged[f"likelihood of {task}"] == pytest.approx(expected.item(), rel=1e-5)
     interrupt([*settings, "out=run"], 25, CONF)

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from perdure.methods.reservoir import Reservoir
+from perdure.training.reservoir import Reservoir
 
 
 def stream(random, size, classes=None, rows=60):
     buffer, priorities = Reservoir(size), random.random(rows)
     for part in np.array_split(np.r_[0:rows, 0:rows], 17):  # two epochs
-        buffer = buffer.offered(part, priorities, classes)
+        buffer = buffer.offered(part, priorities.__getitem__, None if classes is None else classes.__getitem__)
         assert len(set(buffer.rows)) == len(buffer) <= size
     return buffer, priorities
 

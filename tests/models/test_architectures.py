@@ -11,9 +11,9 @@ import transformers as hf
 from PIL import Image
 
 import perdure
+from perdure.data.rows import Batch
 from perdure.fisher import statistics
 from perdure.fisher.signals import Likelihoods
-from perdure.tasks.rows import Batch
 from support import perdure_says
 from tiny_models import ENCODERS, VISION, VOCABULARY, WRITERS, save
 
@@ -101,7 +101,7 @@ def test_the_fisher_is_the_sum_of_each_examples_squared_gradient(name, run, tiny
     sums = {}
     for part in model.scorer.fisher_batches(view, batch):
         found = statistics.measure(network, lambda part=part: model.scorer.likelihoods(view, part, False), "factors")
-        sums = statistics.add(sums, found)
+        sums = statistics.add_statistics(sums, found)
     assert len(model.scorer.fisher_batches(view, batch)) == (1 if name == "bert" else 3)
     values = model.scorer.likelihoods(view, batch, False).values
     for key, parameter in network.backbone.named_parameters("backbone"):

@@ -9,14 +9,14 @@ import torch
 import transformers
 
 from perdure import InputError
-from perdure.experiment import wiring
+from perdure.data.texts import TextRows
 from perdure.fisher import statistics
 from perdure.fisher.signals import Likelihoods
 from perdure.lora import inject, lora_layers
 from perdure.models.hf import HuggingFace
 from perdure.models.network import DataShape
-from perdure.tasks.generative import Generation
-from perdure.tasks.texts import TextRows
+from perdure.objectives.generative import Generation
+from perdure.runs import dry_run
 from support import assert_close
 
 TEXT, RESPONSES = DataShape("text"), DataShape("text", outputs="responses")
@@ -119,7 +119,9 @@ def test_every_adapted_layer_gets_a_fisher_that_ignores_padding(tiny, name, spac
     network, rows = writer(tiny, name, EVERY_PROJECTION[name])
     together, alone = statistics.measure(network, partial(likelihoods, network, rows, [0, 1, 2]), space), {}
     for row in range(3):
-        alone = statistics.add(alone, statistics.measure(network, partial(likelihoods, network, rows, [row]), space))
+        alone = statistics.add_statistics(
+            alone, statistics.measure(network, partial(likelihoods, network, rows, [row]), space)
+        )
     assert together.keys() == alone.keys()
     for key, value in alone.items():
         assert value.abs().max() > 0, key
@@ -132,7 +134,7 @@ def test_every_adapted_layer_gets_a_fisher_that_ignores_padding(tiny, name, spac
 def test_every_adapted_mamba_projection_changes_the_output(tiny, training):
     network, rows = writer(tiny, "mamba", EVERY_PROJECTION["mamba"])
     inputs = rows.inputs(np.arange(3))
-    assert [path.rpartition(".")[2] for path in wiring.inspect(network, inputs)] == ["dt_proj", "out_proj"] * 2
+    assert [path.rpartition(".")[2] for path in dry_run.inspect(network, inputs)] == ["dt_proj", "out_proj"] * 2
     network.train(training)
     for path, layer in lora_layers(network).items():
         before = network(inputs)
@@ -174,7 +176,7 @@ def test_an_adapter_without_effect_is_refused(tiny):
     network.backbone.spare = torch.nn.Sequential(torch.nn.Linear(2, 2))
     inject(network.backbone.spare, "0")
     with pytest.raises(InputError, match=r"spare\.0 would have no effect"):
-        wiring.inspect(network, rows.inputs(np.arange(1)))
+        dry_run.inspect(network, rows.inputs(np.arange(1)))
 
 
 def test_models_that_cannot_serve_are_refused(tiny, tmp_path):

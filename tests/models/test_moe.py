@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 import perdure
 from perdure import cli
+from perdure.benchmarks.corpus import Corpus
+from perdure.data.texts import Ragged
+from perdure.data.windows import Windows
 from perdure.models import experts
-from perdure.tasks.corpus import Corpus
-from perdure.tasks.texts import Ragged
-from perdure.tasks.windows import Windows
 from support import GROWING, assert_close, checkpoint, events, interrupt
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import perdure
-from perdure.results.folder import RunFolder
+from perdure.storage.folder import RunFolder
 from perdure.sweeps.manifest import SweepJob
 from perdure.sweeps.on_slurm import SlurmLauncher
 from support import CONF, QUICK, Command, assert_same_run, result, wait_for

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import perdure
-from perdure.results.folder import RunFolder
+from perdure.storage.folder import RunFolder
 from perdure.sweeps import local
 from perdure.sweeps.manifest import SweepJob
 from support import CONF, GROWING, QUICK, Command, assert_same_run, result, wait_for

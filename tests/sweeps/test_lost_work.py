@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import perdure
-from perdure.results.folder import RunFolder
+from perdure.storage.folder import RunFolder
 from perdure.sweeps import worker
 from support import CONF, QUICK, Command, assert_same_run, lose_the_reader, result, wait_for
 

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 from perdure import InputError
 from perdure.configuration import shipped
 from perdure.configuration.loader import ROOT_CONFIG, Loader
-from perdure.experiment.config import parse
+from perdure.runs.config import parse
 from perdure.schema import component
 from perdure.sweeps.launcher import Launcher
 from perdure.sweeps.local import LocalLauncher

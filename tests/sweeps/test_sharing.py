@@ -7,11 +7,11 @@ import pytest
 
 import perdure
 from made_up import settings
-from perdure.experiment import base, loop
-from perdure.experiment.config import parse
-from perdure.experiment.job import Job, execute
-from perdure.experiment.sharing import Sharing, first_task_key
-from perdure.results.folder import RunFolder
+from perdure.launch.job import Job, execute
+from perdure.runs import base_model, loop
+from perdure.runs.config import parse
+from perdure.runs.shared_work import SharedWork, first_task_key
+from perdure.storage.folder import RunFolder
 from support import GROWING, QUICK, assert_close, assert_same_run, checkpoint
 
 SMALL = [*QUICK, *GROWING, "train.steps_per_task=15", "benchmark.max_train_rows=100"]
@@ -29,7 +29,7 @@ def job(monkeypatch):
 
         return call
 
-    for owner, name in ((base, "_pretrain"), (loop.TaskLoop, "_score_all"), (loop.TaskLoop, "_train_task")):
+    for owner, name in ((base_model, "_pretrain"), (loop.TaskLoop, "_score_all"), (loop.TaskLoop, "_train_task")):
         monkeypatch.setattr(owner, name, noted(name, getattr(owner, name)))
     Path("shared").mkdir()
 
@@ -79,7 +79,7 @@ def test_a_subclass_inherits_no_declaration():
 
 def test_a_job_waits_for_the_one_at_work_and_takes_over_if_that_gives_up(tmp_path):
     own, took = settings(), []
-    first, second = Sharing(), Sharing()
+    first, second = SharedWork(), SharedWork()
     first.join(tmp_path, RunFolder(Path("a")), own, parse(own), None, wait=True)
 
     def follow():

@@ -14,8 +14,8 @@ from PIL import Image
 
 import perdure
 from perdure import InputError
-from perdure.tasks.files import TaskFiles
-from perdure.tasks.hub import Hub
+from perdure.benchmarks.files import TaskFiles
+from perdure.benchmarks.hub import Hub
 from perdure.warning_log import collected
 from support import perdure_says
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
+from perdure.benchmarks.digits import PermutedDigits
+from perdure.data.rows import NumberRows
+from perdure.data.texts import Ragged, TokenRows
+from perdure.objectives.base import Classification
 from perdure.tasks.batches import StepPlan, scoring_batches, step_batches
-from perdure.tasks.digits import PermutedDigits
-from perdure.tasks.objectives import Classification
 from perdure.tasks.pool import Pool
-from perdure.tasks.rows import NumberRows
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
-from perdure.tasks.texts import Ragged, TokenRows
 
 
 def token_rows(lengths):

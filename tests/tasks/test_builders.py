@@ -12,11 +12,11 @@ from PIL import Image
 
 import perdure
 from perdure import InputError
+from perdure.benchmarks import hub
+from perdure.benchmarks.files import TaskFiles
+from perdure.benchmarks.public import GenerationTasks, Mnist, TextTasks
 from perdure.models.mlp import MLP
 from perdure.models.network import DataShape
-from perdure.tasks import hub
-from perdure.tasks.files import TaskFiles
-from perdure.tasks.public import GenerationTasks, Mnist, TextTasks
 from perdure.tasks.sequence import Task, TaskSequence, plan_heads, separate_labels
 from support import checkpoint, events
 
@@ -225,7 +225,7 @@ def test_users_hub_ids_with_their_columns_and_hidden_test_labels(monkeypatch):
 
 @pytest.mark.data
 def test_every_real_file_reads_with_its_documented_size():
-    from perdure.tasks.public import Corpora
+    from perdure.benchmarks.public import Corpora
 
     data = Path(os.environ["PERDURE_DATA"])
     local = [name for name in TextTasks.sources if name not in ("yahoo", "yelp")]

@@ -7,9 +7,9 @@ import datasets
 import pytest
 
 from perdure import InputError
-from perdure.tasks.clinc import Clinc
-from perdure.tasks.clinc_domains import DOMAINS
-from perdure.tasks.files import TaskFiles
+from perdure.benchmarks.clinc import Clinc
+from perdure.benchmarks.clinc_domains import DOMAINS
+from perdure.benchmarks.files import TaskFiles
 
 ROWS = [("café €5", "NA"), ("b", "01"), ("c", "None"), ("d", "2024-01-01"), ("e", "1"), ("f", "NA")]
 CLEAN = "".join(json.dumps({"text": text, "label": label}, ensure_ascii=False) + "\n" for text, label in ROWS)

@@ -11,10 +11,10 @@ import datasets
 import pytest
 
 from perdure import InputError
-from perdure.tasks.files import TaskFiles
-from perdure.tasks.reading import tables
-from perdure.tasks.reading.columns import Columns
-from perdure.tasks.reading.passages import read_passages
+from perdure.benchmarks.files import TaskFiles
+from perdure.data.reading import tables
+from perdure.data.reading.columns import Columns
+from perdure.data.reading.passages import read_passages
 
 ROWS = [("café, €5; cheap", "NA"), ('"So" she said\n\nand left', "01"), ("a|b\\n", "None"), ("007", "1.0"), ("e", "NA")]
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]

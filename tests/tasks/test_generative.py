@@ -11,12 +11,13 @@ import torch
 import faults
 import perdure
 from perdure import InputError
+from perdure.data import token_cache
+from perdure.data.texts import TextRows
 from perdure.models.hf import HuggingFace
 from perdure.models.network import DataShape
-from perdure.tasks import prompts, token_cache
-from perdure.tasks.generative import Generation
-from perdure.tasks.text_metrics import exact_match, rouge_l
-from perdure.tasks.texts import TextRows
+from perdure.objectives import prompts
+from perdure.objectives.generative import Generation
+from perdure.objectives.text_metrics import exact_match, rouge_l
 from support import Command, assert_close, checkpoint, events
 from tiny_models import WORDS
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from perdure import InputError
 from perdure.lora import LoRALayer
-from perdure.training import state, tensor_tree
+from perdure.training import tensor_tree, weights
 from support import assert_close
 
 
@@ -37,7 +37,7 @@ def test_no_damage_goes_unnoticed(tmp_path):
 def test_a_shape_mismatch_is_named_and_loads_nothing():
     live = {"a": torch.zeros(2), "b": torch.zeros(2)}
     with pytest.raises(InputError, match=r"for b they have shape \[1\], and the model has shape \[2\]"):
-        state.load_weights(live, {"a": torch.ones(2), "b": torch.ones(1)})
+        weights.load_weights(live, {"a": torch.ones(2), "b": torch.ones(1)})
     assert not live["a"].any()
 
 
@@ -48,10 +48,10 @@ def test_moments_carry_over_growth_so_old_entries_step_as_they_would_have():
         optimizer = torch.optim.AdamW([layer.lora_A, layer.lora_B], 0.01)
         for step in range(4):
             if grow and step == 3:
-                moments = state.moments(layer, optimizer)
+                moments = weights.moments(layer, optimizer)
                 layer.grow(2)
                 optimizer = torch.optim.AdamW([layer.lora_A, layer.lora_B], 0.01)
-                state.load_moments(layer, optimizer, moments)
+                weights.load_moments(layer, optimizer, moments)
             optimizer.zero_grad()
             layer(x).square().sum().backward()
             optimizer.step()

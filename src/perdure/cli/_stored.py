@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from perdure.experiment.config import RunConfig
-    from perdure.results.folder import RunFolder
+    from perdure.runs.config import RunConfig
+    from perdure.storage.folder import RunFolder
 
 
 def parser(command: str, description: str, *positionals: tuple[str, str]) -> argparse.ArgumentParser:

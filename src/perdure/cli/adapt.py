@@ -4,9 +4,9 @@ import argparse
 
 from perdure.cli._stored import path
 from perdure.errors import InputError
-from perdure.results.files import to_json
-from perdure.results.folder import check_unused
-from perdure.results.text import table
+from perdure.reporting.text import table
+from perdure.storage.files import to_json
+from perdure.storage.folder import check_unused
 
 
 def main(arguments: list[str]) -> None:
@@ -19,9 +19,10 @@ def main(arguments: list[str]) -> None:
         "changes",
         metavar="KEY=VALUE",
         nargs="*",
-        help="preset, online.*, method.*, optimizer.*, schedule.*, guard.*, train.batch_size, or where things now are",
+        help="preset, method, online.*, replay.*, optimizer, schedule, guard, train.batch_size, or moved paths",
     )
     parser.add_argument("--out", metavar="DIR", type=path, required=True, help="a folder that is not in use")
+    parser.add_argument("--config-dir", metavar="DIR", help="a folder with your own options, such as method/mine.yaml")
     parser.add_argument("--json", action="store_true", help="print the statistics as JSON, and nothing else")
     parser.add_argument("--trust", action="store_true", help="run code that the folder names from outside perdure")
     flags = parser.parse_intermixed_args(arguments)
@@ -30,9 +31,9 @@ def main(arguments: list[str]) -> None:
         raise InputError(f"{feedback} is not a file.")
     check_unused(flags.out)
 
-    from perdure.online.feedback import Follower
+    from perdure.online.feedback import FeedbackLearner
 
-    learner = Follower(flags.run, flags.changes, flags.trust)
+    learner = FeedbackLearner(flags.run, flags.changes, flags.trust, flags.config_dir)
     learner.follow(feedback, flags.out)
     statistics = learner.statistics()
     if flags.json:

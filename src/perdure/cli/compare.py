@@ -4,13 +4,14 @@ import argparse
 import sys
 from pathlib import Path
 
+from perdure.analysis import runs
+from perdure.analysis.comparison import SCORES, compare
 from perdure.cli._stored import path
 from perdure.errors import InputError, RunError
-from perdure.results import runs, tables
-from perdure.results.comparison import SCORES, compare
-from perdure.results.files import to_json, write_atomically
-from perdure.results.folder import RunFolder
-from perdure.results.report.writing import comparison_report, run_report
+from perdure.reporting import tables
+from perdure.reporting.writing import comparison_report, run_report
+from perdure.storage.files import to_json, write_atomically
+from perdure.storage.folder import RunFolder
 
 _FORMS = {"csv": "CSV, at full precision", "html": "a report", "markdown": "Markdown", "latex": "LaTeX"}
 

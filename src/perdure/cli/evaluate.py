@@ -10,12 +10,12 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     folder, config = _stored.opened(flags)
 
-    from perdure.experiment import trained
-    from perdure.experiment.evaluation import evaluate
-    from perdure.results.files import to_json
-    from perdure.results.text import number, table
+    from perdure.inference import loading
+    from perdure.inference.evaluation import evaluate
+    from perdure.reporting.text import number, table
+    from perdure.storage.files import to_json
 
-    model = trained.load(folder, config, flags.after, flags.adapter).to(config.trainer.device())
+    model = loading.load(folder, config, flags.after, flags.adapter).to(config.trainer.device())
     scores = evaluate(model, folder, config, flags.after)
     if flags.json:
         print(to_json(scores), end="")

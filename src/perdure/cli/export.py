@@ -11,7 +11,7 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     folder, config = _stored.opened(flags)
 
-    from perdure.experiment.export import export
+    from perdure.inference.export import export
 
     export(folder, config, flags.out, flags.after, flags.task, flags.merged)
     print(f"Exported to {flags.out}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from perdure.configuration import shipped
 
 _GROUPS = (
-    *("experiment", "sweep", "method", "model", "benchmark", "adapter", "growth", "guard"),
+    *("experiment", "sweep", "method", "model", "benchmark", "adapter", "head", "growth", "guard"),
     *("optimizer", "schedule", "preset", "tracker", "hydra/launcher", "hydra/sweeper"),
 )
 

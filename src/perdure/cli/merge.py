@@ -30,5 +30,5 @@ def main(arguments: list[str]) -> None:
     span = " to ".join(map(str, sorted({min(ranks.values()), max(ranks.values())})))
     print(f"Merged {len(ranks)} modules by {flags.method}, at rank {span}, into {flags.out}")
     if errors:
-        worst = max(errors, key=errors.__getitem__)
+        worst = max(errors, key=lambda module: errors[module] or 0.0)
         print(f"Truncated: relative error {merged['relative_error']:.4g} (largest: {errors[worst]:.4g}, in {worst})")

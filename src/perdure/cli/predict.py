@@ -5,7 +5,7 @@ from pathlib import Path
 
 from perdure.cli import _stored
 from perdure.errors import InputError
-from perdure.results.files import readable_json
+from perdure.storage.files import readable_json
 
 
 def main(arguments: list[str]) -> None:
@@ -20,11 +20,11 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     folder, config = _stored.opened(flags)
 
-    from perdure.experiment import trained
+    from perdure.inference import loading
     from perdure.seeding import reseed
     from perdure.tasks.new_rows import read_new_rows
 
-    model = trained.load(folder, config, flags.after).to(config.trainer.device())
+    model = loading.load(folder, config, flags.after).to(config.trainer.device())
     names = getattr(config.benchmark, "columns", None)
     rows = list(read_new_rows(flags.file, model.view(flags.task).task, names))  # a bad one is refused before any output
     if not rows:

@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> None:
 
     from perdure.cli.run import train
     from perdure.configuration.settings import stored
-    from perdure.results.folder import SWEEP_FILE, RunFolder
+    from perdure.storage.folder import SWEEP_FILE, RunFolder
     from perdure.sweeps import supervisor
 
     if (path / SWEEP_FILE).exists():

@@ -6,16 +6,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 
+from perdure.configuration.hydra_internals import Hydra, get_args_parser
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.quoting import quoted
 from perdure.configuration.settings import resolve
 from perdure.errors import InputError
-from perdure.results.folder import check_unused
-from perdure.results.text import describe
+from perdure.reporting.text import describe
+from perdure.storage.folder import check_unused
 
 
 def main(arguments: list[str]) -> None:
@@ -46,8 +45,8 @@ def main(arguments: list[str]) -> None:
 
 
 def train(settings: dict[str, Any], folder: Path | None) -> None:
-    from perdure.experiment.job import Job
-    from perdure.experiment.launch import launch
+    from perdure.launch.job import Job
+    from perdure.launch.start import launch
 
     outcome = launch(Job(settings, folder), "fork" if sys.platform == "linux" else "spawn")
     if not _is_a_later_rank():

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from perdure.analysis import runs
 from perdure.cli._stored import path
 from perdure.errors import InputError, RunError
-from perdure.results import runs
-from perdure.results.folder import SWEEP_FILE
-from perdure.results.tracking.config import WeightsAndBiases
+from perdure.storage.folder import SWEEP_FILE
+from perdure.tracking.config import WeightsAndBiases
 
 
 def main(arguments: list[str]) -> None:

@@ -3,11 +3,11 @@
 import argparse
 from contextlib import suppress
 
+from perdure.analysis import runs
 from perdure.cli._stored import path
 from perdure.errors import InputError, Interrupted, check_range
 from perdure.processes import StopRequest
-from perdure.results import runs
-from perdure.results.report.live import Watcher
+from perdure.reporting.live import Watcher
 
 _USUAL_PORT = 8642
 

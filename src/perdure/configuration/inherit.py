@@ -1,18 +1,24 @@
 """`init_from=RUN`: whatever the command line does not change stays as it was in that run."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from perdure.combinations import member_sections
 from perdure.configuration.quoting import literal
 from perdure.errors import InputError
-from perdure.results.folder import RunFolder, resume_command
+from perdure.storage.folder import RunFolder, resume_command
 
-_OF_THE_WEIGHTS = ("model", "adapter", "method")
+_OF_THE_WEIGHTS = ("model", "adapter", "head", "method")
 OF_A_PRESET = ("optimizer", "schedule", "guard")
 _PLACEMENT = ("accelerator", "devices", "num_nodes")  # which depend on the machine
 # A model or an adapter may have moved; the weights themselves are checked.
-_MAY_DIFFER = {"model": {"name", "gradient_checkpointing", "trust_remote_code"}, "adapter": {"dropout", "init"}}
+_MAY_DIFFER = {
+    "model": {"name", "gradient_checkpointing", "trust_remote_code"},
+    "adapter": {"dropout", "init"},
+    "head": set(),
+}
 
 
 def earlier_settings(run: str) -> dict[str, Any]:
@@ -33,7 +39,7 @@ def earlier_settings(run: str) -> dict[str, Any]:
 def overrides(
     given: Mapping[str, Any],
     option_keys: Callable[[str, str], Collection[str]],
-    options: Callable[[str], Collection[str]],
+    has_option: Callable[[str, str], bool],
 ) -> list[str]:
     """The earlier run's settings as overrides. A new experiment or benchmark brings its own training settings."""
     if given.get("init_from") is None:
@@ -45,11 +51,14 @@ def overrides(
     for group, option in choices.items():
         if given.get(group, option) != option or not (same_setting or group in _OF_THE_WEIGHTS):
             continue
-        if option not in options(group):
+        if not has_option(group, option):
             raise InputError(f"init_from was run with {group}={option}. Add the --config-dir that holds it.")
         lines.append(f"{group}={option}")
         for key, value in earlier.get(group, {}).items():
-            lines.append(f"{'' if key in option_keys(group, option) else '++'}{group}.{key}={literal(value)}")
+            if group == "method" and key in member_sections(earlier[group]):
+                lines += [f"++method.{key}.{name}={literal(own)}" for name, own in value.items() if name.isidentifier()]
+            else:
+                lines.append(f"{'' if key in option_keys(group, option) else '++'}{group}.{key}={literal(value)}")
     plain = {"seed": earlier["seed"], "data_dir": earlier["data_dir"]}
     if given.get("method", choices["method"]) == choices["method"]:
         plain |= {f"replay.{key}": value for key, value in earlier["replay"].items()}
@@ -71,7 +80,12 @@ def overrides(
         lines = [line for line in lines if not (key in given and keys[line] == other)]  # which would replace it
     if given.get("preset", choices.get("preset")) == choices.get("preset"):
         return lines
-    return [line for line in lines if not keys[line].startswith((*OF_A_PRESET, "train.batch_size", "method.strength"))]
+    return [
+        line
+        for line in lines
+        if not keys[line].startswith((*OF_A_PRESET, "train.batch_size"))
+        and not re.fullmatch(r"method(\.\w+)?\.strength", keys[line])
+    ]
 
 
 def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, str]:
@@ -91,6 +105,11 @@ def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, s
         target = benchmark["_target_"]
         if not target.startswith("perdure.") and target != settings["benchmark"]["_target_"]:
             raise InputError(f"init_from would import {target} to score its tasks. Continue it with that benchmark.")
+        named = settings["benchmark"].get("metric") if "benchmark.metric" in given else None
+        if "." in str(metric := benchmark.get("metric")) and metric != named:
+            raise InputError(
+                f"init_from would import {metric} to score its tasks. To allow it, add benchmark.metric={metric}."
+            )
     return {
         f"init_from's trainer.{key}={value}": "where a run is placed is not taken over, so give it again"
         for key, value in earlier["trainer"].items()

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
@@ -15,13 +14,26 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from perdure.combinations import member_sections
 from perdure.configuration import inherit, shipped
+from perdure.configuration.hydra_internals import ConfigLoaderImpl
 from perdure.configuration.source import search_path
 from perdure.configuration.user_settings import dotted_keys, keys_given
 from perdure.errors import InputError, suggest
 
 ROOT_CONFIG = "config"
-COMPONENT_GROUPS = ("benchmark", "model", "adapter", "method", "growth", "guard", "optimizer", "schedule", "tracker")
+COMPONENT_GROUPS = (
+    "benchmark",
+    "model",
+    "adapter",
+    "head",
+    "method",
+    "growth",
+    "guard",
+    "optimizer",
+    "schedule",
+    "tracker",
+)
 _SHIPPED_KEYS: dict[str, frozenset[str]] = {}  # by option; each costs a whole composition
 
 
@@ -85,7 +97,7 @@ class Loader(ConfigLoaderImpl):
 
     def _implied(self, values: Mapping[str, Any]) -> list[str]:
         """The overrides that go before the user's: those of `init_from`, and the experiment that fits the benchmark."""
-        implied = inherit.overrides(values, self.option_keys, self.get_group_options)
+        implied = inherit.overrides(values, self.option_keys, self.has_option)
         chosen = values.get("benchmark")
         if "experiment" in values or any(line.startswith("experiment=") for line in implied):
             return implied
@@ -113,9 +125,15 @@ class Loader(ConfigLoaderImpl):
             if self.repository.group_exists(group) and not override.is_delete():
                 values = override.sweep_string_iterator() if override.is_discrete_sweep() else [override.value()]
                 for value in values:
-                    if not (isinstance(value, str) and self.repository.config_exists(f"{group}/{value}")):
-                        options = self.get_group_options(group)
-                        raise InputError(f"{group}={value} does not exist. {suggest(str(value), options)}")
+                    if not (isinstance(value, str) and self.has_option(group, value)):
+                        names = str(value).split("+") if group == "method" else ()
+                        name = next((name for name in names if not self.has_option(group, name)), str(value))
+                        raise InputError(
+                            f"{group}={name} does not exist. {suggest(name, self.get_group_options(group))}"
+                        )
+
+    def has_option(self, group: str, option: str) -> bool:
+        return self.repository.config_exists(f"{group}/{option}")
 
     def option_keys(self, group: str, option: str) -> frozenset[str]:
         """The keys that an option's own YAML gives its group."""
@@ -134,9 +152,19 @@ class Loader(ConfigLoaderImpl):
                 override = given.get(f"{group}.{key}")
                 if override is None or not (override.is_add() or override.is_force_add()):
                     with open_dict(config):
+                        if group == "method" and override is None:
+                            _pass_to_members(config.method, key, given)
                         del config[group][key]
                     if override is not None:
                         raise unknown_key(f"{group}.{key}", config)
+
+
+def _pass_to_members(method: DictConfig, key: str, given: Mapping[str, Override]) -> None:
+    """An experiment's `method.every` reaches `ewc_pp` in a combination, as it would reach it alone."""
+    values: Any = OmegaConf.to_container(method)
+    for name, section in member_sections(values).items():
+        if name and isinstance(section, dict) and key in section and f"method.{name}.{key}" not in given:
+            method[name][key] = values[key]
 
 
 def _tuned(*names: str, _root_: DictConfig) -> Any:
@@ -164,6 +192,8 @@ def unknown_key(key: str, config: DictConfig) -> UnknownKey:
     keys = [*dotted_keys(cast(dict, OmegaConf.to_container(config))), *choices]
     section, _, _ = key.rpartition(".")
     siblings = [known for known in keys if section and known.rpartition(".")[0] == section]
+    if section == "method" and "+" in choices[section]:
+        siblings = [known for known in keys if known.startswith("method.")]
     if section in COMPONENT_GROUPS:
         hint = suggest(key, siblings) if siblings else "It has no settings."
         return UnknownKey(f"There is no config key '{key}' with {section}={choices[section]}. {hint}", key)

@@ -13,7 +13,8 @@ from perdure.configuration import inherit, user_settings
 from perdure.configuration.loader import COMPONENT_GROUPS, parse_overrides
 from perdure.configuration.quoting import PATH_KEYS, quoted
 from perdure.errors import InputError, suggest
-from perdure.results.folder import RunFolder
+from perdure.moved import rename_targets
+from perdure.storage.folder import RunFolder
 
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
 RELOCATABLE = tuple(key for key in PATH_KEYS if key != "out")
@@ -35,6 +36,7 @@ def resolve(config: DictConfig, for_a_run: bool = True, in_a_sweep: bool = False
     settings["choices"] = {group: chosen.get(group) for group in ("experiment", *COMPONENT_GROUPS)}
     if chosen.get("preset"):
         settings["choices"]["preset"] = chosen["preset"]
+    rename_targets(settings)
     _make_paths_absolute(settings)
     if settings.get("init_from") is not None:
         ignored |= inherit.add_history(settings, given)
@@ -89,8 +91,9 @@ def check_shipped(settings: Any, source: Path) -> None:
         raise InputError(
             f"{source} sets model.trust_remote_code, which runs a model's own code. To allow it, add --trust."
         )
-    for target in map(str, _values(settings, "_target_")):
-        if not target.startswith("perdure.") or "__" in target:
+    metrics = [metric for metric in map(str, _values(settings, "metric")) if "." in metric]
+    for target in [*metrics, *map(str, _values(settings, "_target_"))]:
+        if target in metrics or not target.startswith("perdure.") or "__" in target:
             raise InputError(f"{source} names {target}, which is not part of perdure. To import it, add --trust.")
 
 

@@ -4,15 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
+import yaml
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from perdure.combinations import COMBINED, member_key
 from perdure.configuration import shipped
+from perdure.configuration.hydra_internals import ConfigLoaderImpl, ConfigSearchPathImpl, FileConfigSource
 from perdure.errors import InputError
 
 
@@ -58,9 +60,47 @@ class ShippedSource(ConfigSource):
         return sorted(name for name in names if not name.startswith("_"))
 
 
+class CombinationSource(ConfigSource):
+    """The options `method=a+b`, made from their members' files. Its path is the user's `--config-dir`, if any."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "perdure-combinations"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return False
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []
+
+    def is_config(self, config_path: str) -> bool:
+        group, _, option = config_path.removesuffix(".yaml").partition("/")
+        if group != "method" or "+" not in option:
+            return False
+        repository = ConfigLoaderImpl(search_path(self.path or None)).repository
+        return all(repository.config_exists(f"method/{name}") for name in option.split("+"))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        names = config_path.removesuffix(".yaml").partition("/")[2].split("+")
+        if len(set(names)) < len(names):
+            raise InputError(f"method={'+'.join(names)} names a method twice.")
+        loader = ConfigLoaderImpl(search_path(self.path or None))
+        combined = OmegaConf.create({"method": {"_target_": COMBINED}})
+        for name in names:
+            member = loader.load_configuration(f"method/{name}", [], RunMode.RUN)
+            text = OmegaConf.to_yaml(OmegaConf.masked_copy(member, [str(key) for key in member if key != "hydra"]))
+            content = yaml.safe_load(text.replace("${method.", f"${{{member_key(name)}."))
+            combined.merge_with(content | {"method": {name: content["method"]}})
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", combined, {"package": "_global_"})
+
+
 def search_path(config_dir: str | None) -> ConfigSearchPath:
     """Built for each app, not by a search-path plugin, which would put our groups into every Hydra app there is."""
-    Plugins.instance().register(ShippedSource)
+    for source in (ShippedSource, CombinationSource):
+        Plugins.instance().register(source)
     path = ConfigSearchPathImpl()
     path.append("hydra", "pkg://hydra.conf")
     path.append("perdure", "perdure://conf")
@@ -70,6 +110,7 @@ def search_path(config_dir: str | None) -> ConfigSearchPath:
             raise InputError(f"--config-dir {config_dir} is not a folder.")
         _refuse_shadowed(folder)
         path.append("command-line", f"file://{folder}")
+    path.append("combinations", f"{CombinationSource.scheme()}://{folder if config_dir is not None else ''}")
     path.append("schema", "structured://")
     return path
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from perdure.fisher.covariance import Covariance
-from perdure.fisher.statistics import add
+from perdure.fisher.statistics import add_statistics
 from perdure.lora.layer import LoRALayer, is_transposed
 
 
@@ -38,4 +38,4 @@ def as_factors(fisher: Mapping[str, Tensor], network: nn.Module, anchor: Mapping
             f"{name}.lora_A/diagonal": layer.scale**2 * of_a,
             f"{name}.lora_B/diagonal": layer.scale**2 * of_b,
         }
-    return add({key: value for key, value in fisher.items() if key.endswith("/diagonal")}, converted)
+    return add_statistics({key: value for key, value in fisher.items() if key.endswith("/diagonal")}, converted)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from perdure.fisher import penalties
 from perdure.fisher.covariance import Covariance, combine, from_sketch
-from perdure.fisher.statistics import add, pad_to
+from perdure.fisher.statistics import add_statistics, pad_to
 from perdure.lora.layer import LoRALayer, is_transposed
 
 KRONECKER_PARTS = ("g_root", "g_rest", "x_root", "x_rest", "x_weight")
@@ -30,7 +30,7 @@ class ElasticWeights:
     def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int = 16) -> None:
         """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights."""
         entrywise = ("/diagonal", "/product")
-        fisher = add(
+        fisher = add_statistics(
             {key: value for key, value in self.fisher.items() if key.endswith(entrywise)},
             {key: value / sums["examples"] for key, value in sums.items() if key.endswith(entrywise)},
             gamma,

@@ -80,7 +80,7 @@ def measure_as_adapter(layer: nn.Module) -> None:
     vars(layer)[_AS_ADAPTER] = True
 
 
-def add(total: Mapping[str, Tensor], batch: Mapping[str, Tensor], discount: float = 1.0) -> Statistics:
+def add_statistics(total: Mapping[str, Tensor], batch: Mapping[str, Tensor], discount: float = 1.0) -> Statistics:
     """discount·total + batch. A tensor that has grown since `total` keeps its history in its leading block."""
     result = dict(total) if discount == 1 else {key: discount * value for key, value in total.items()}
     for key, value in batch.items():

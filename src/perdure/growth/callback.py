@@ -2,15 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
-from lightning.pytorch import Trainer
 from torch import nn
 
 from perdure.errors import check_range
 from perdure.growth.change import Change
 from perdure.growth.plateau import Plateau
-from perdure.training.protocol import as_learner
+from perdure.training.context import Context
 from perdure.training.validation import ValidationListener
 
 
@@ -22,17 +21,16 @@ class Growth(ValidationListener):
     kind: ClassVar[str] = "none"
     #: Whether it changes the model itself, and not only its adapter.
     reshapes: ClassVar[bool] = False
-    pending = False
     #: Whether the last validation found a plateau that the limits left no growth for.
     exhausted = False
 
-    def check(self, network: Any) -> None:
+    def check(self, network: nn.Module) -> None:
         """Raise InputError if this network cannot grow in this way."""
 
     def start_task(self, tasks: int = 1) -> None:
         """Losses on the new task are not compared with those on the last. `tasks` may be trained at once."""
 
-    def grow(self, network: Any) -> Change | None:
+    def grow(self, network: nn.Module) -> Change | None:
         """Grow, leaving the outputs unchanged. None if parameters have only been extended."""
         return None
 
@@ -64,11 +62,11 @@ class PlateauGrowth(Growth, ABC):
         self.start_task()
 
     @abstractmethod
-    def enlarge(self, network: Any) -> Change | None:
+    def enlarge(self, network: nn.Module) -> Change | None:
         """The operation itself."""
 
     @abstractmethod
-    def parameters_added(self, network: Any) -> int:
+    def parameters_added(self, network: nn.Module) -> int:
         """By the next `enlarge`."""
 
     def start_task(self, tasks: int = 1) -> None:
@@ -76,11 +74,11 @@ class PlateauGrowth(Growth, ABC):
         self._left_in_task = (self.max_events if self.max_events_per_task is None else self.max_events_per_task) * tasks
         self.pending = False
 
-    def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
+    def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None:
         plateau = self._plateau.observe(loss)
-        self.exhausted = plateau and not self._may_grow(as_learner(trainer.lightning_module).network)
+        self.exhausted = plateau and not self._may_grow(context.network)
         if plateau and not self.exhausted and steps_left >= self.min_steps_left:
-            self.pending = trainer.should_stop = True
+            self.pending = True
 
     def _may_grow(self, network: nn.Module) -> bool:
         if self._events >= self.max_events or self._left_in_task <= 0:
@@ -88,13 +86,13 @@ class PlateauGrowth(Growth, ABC):
         size = sum(parameter.numel() for parameter in network.parameters())
         return self.max_parameters is None or size + self.parameters_added(network) <= self.max_parameters
 
-    def grow(self, network: Any) -> Change | None:
+    def grow(self, network: nn.Module) -> Change | None:
         self._events += 1
         self._left_in_task -= 1
         self.pending = False
         return self.enlarge(network)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {
             "plateau": asdict(self._plateau),
             "events": self._events,
@@ -102,7 +100,8 @@ class PlateauGrowth(Growth, ABC):
             "pending": self.pending,
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._plateau = Plateau(**state_dict["plateau"])
-        self._events, self._left_in_task = state_dict["events"], state_dict["left_in_task"]
-        self.pending = state_dict["pending"]
+    def load_state_dict(self, state_dict: dict[str, object]) -> None:
+        stored = cast(dict[str, Any], state_dict)
+        self._plateau = Plateau(**stored["plateau"])
+        self._events, self._left_in_task = stored["events"], stored["left_in_task"]
+        self.pending = stored["pending"]

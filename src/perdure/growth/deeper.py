@@ -17,7 +17,7 @@ from perdure.lora import LoRALayer, lora_layers
 from perdure.lora.inject import remove
 from perdure.lora.layer import is_linear
 from perdure.models.hf_network import HubNetwork
-from perdure.models.mlp import MLPNetwork
+from perdure.models.mlp import LayeredNetwork
 from perdure.models.network import Network
 
 # By model type, the layers through which a block adds to the residual stream.
@@ -32,10 +32,13 @@ _NORM_COMES_LAST = ("bert", "roberta")
 
 
 def check(network: Network, clone: bool) -> None:
-    if isinstance(network, MLPNetwork):
+    if isinstance(network, LayeredNetwork):
+        if not network.ends_in_relu():
+            raise InputError(
+                "growth=depth inserts a layer after a ReLU, and this model has none between its last two linear "
+                "layers. Give model.hidden a width; or in a module of your own, put the three in an nn.Sequential."
+            )
         hidden = [network.get_submodule(producers[0]) for producers, _ in network.hidden_layers()]
-        if not hidden:
-            raise InputError("growth=depth inserts a layer after a ReLU, and model.hidden=[] has none.")
         if clone and hidden[-1].in_features != hidden[-1].out_features:
             raise InputError(
                 "growth.init=clone needs a square last hidden layer. End model.hidden in two equal widths."
@@ -53,7 +56,7 @@ def check(network: Network, clone: bool) -> None:
 def deepen(network: Network, clone: bool = False, lora: bool = False) -> Change:
     """With `lora` the new part is frozen under a LoRA of its own. Otherwise all of it trains."""
     change = Change(exact=not clone)
-    if isinstance(network, MLPNetwork):
+    if isinstance(network, LayeredNetwork):
         _insert_layer(network, change, lora)
         return change
     assert isinstance(network, HubNetwork)
@@ -72,7 +75,7 @@ def deepen(network: Network, clone: bool = False, lora: bool = False) -> Change:
 
 @torch.no_grad()
 def parameters_added(network: Network, lora: bool) -> int:
-    if isinstance(network, MLPNetwork):
+    if isinstance(network, LayeredNetwork):
         parts = [_next_layer(network, False, lora)]
     else:
         assert isinstance(network, HubNetwork)
@@ -80,15 +83,15 @@ def parameters_added(network: Network, lora: bool) -> int:
     return sum(parameter.numel() for part in parts for parameter in part.parameters())
 
 
-def _insert_layer(network: MLPNetwork, change: Change, lora: bool) -> None:
+def _insert_layer(network: LayeredNetwork, change: Change, lora: bool) -> None:
     """The identity, since ReLU(ReLU(x)) = ReLU(x)."""
-    path, consumers = f"backbone.inserted.{len(network.backbone.inserted)}", network.hidden_layers()[-1][1]
-    change.neutral = _next_layer(network, False, lora).state_dict(prefix=f"{path}.")
-    network.backbone.inserted.append(_next_layer(network, not change.exact, lora))
+    consumers, identity = network.hidden_layers()[-1][1], _next_layer(network, False, lora)
+    path = network.insert_layer(_next_layer(network, not change.exact, lora))
+    change.neutral = identity.state_dict(prefix=f"{path}.")
     change.inserted[path] = consumers
 
 
-def _next_layer(network: MLPNetwork, clone: bool, lora: bool) -> nn.Module:
+def _next_layer(network: LayeredNetwork, clone: bool, lora: bool) -> nn.Module:
     last: Any = network.get_submodule(network.hidden_layers()[-1][0][0])
     layer = nn.Linear(last.out_features, last.out_features, device=last.weight.device)
     layer.weight.copy_(last.weight if clone else torch.eye(last.out_features))

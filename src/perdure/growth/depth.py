@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from torch import nn
+
 from perdure.errors import InputError, check_choice, check_range
 from perdure.growth import deeper, structure
 from perdure.growth.callback import PlateauGrowth
 from perdure.growth.change import Change
+from perdure.growth.own_modules import as_network
 from perdure.lora import lora_layers
-from perdure.models.network import Network
 
 
 @dataclass(eq=False)
@@ -25,15 +27,15 @@ class DepthGrowth(PlateauGrowth):
         check_choice("growth.train", self.train, ("whole", "lora"))
         check_range("growth.inherit", self.inherit, at_least=0)
 
-    def check(self, network: Network) -> None:
-        deeper.check(network, self.init == "clone")
+    def check(self, network: nn.Module) -> None:
+        deeper.check(as_network(network), self.init == "clone")
         if self.train == "lora" and not lora_layers(network):
             raise InputError("growth.train=lora cannot work with adapter=none. Use growth.train=whole.")
 
-    def parameters_added(self, network: Network) -> int:
-        return deeper.parameters_added(network, self.train == "lora")
+    def parameters_added(self, network: nn.Module) -> int:
+        return deeper.parameters_added(as_network(network), self.train == "lora")
 
-    def enlarge(self, network: Network) -> Change:
+    def enlarge(self, network: nn.Module) -> Change:
         change = structure.apply(
             network, {"kind": "depth", "clone": self.init == "clone", "lora": self.train == "lora"}
         )

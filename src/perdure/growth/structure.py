@@ -1,29 +1,34 @@
 """A network's history of growth in depth and width, from which its shape can be rebuilt."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
+
+from torch import nn
 
 from perdure.errors import InputError
 from perdure.growth.change import Change
 from perdure.growth.deeper import deepen
+from perdure.growth.own_modules import as_network
 from perdure.growth.wider import widen
-from perdure.models.network import Network
 
 _OPERATIONS: dict[str, Any] = {"depth": deepen, "width": widen}
 
 
-def apply(network: Network, step: Mapping[str, Any]) -> Change:
+def apply(module: nn.Module, step: Mapping[str, Any]) -> Change:
     """`step` is an operation's `kind` and its arguments. It is stored, so neither may change its meaning."""
-    arguments = dict(step)
+    arguments, network = dict(step), as_network(module)
     if arguments.get("kind") not in _OPERATIONS:
         raise InputError(f"This perdure does not know the growth {step}. Upgrade it.")
     change: Change = _OPERATIONS[arguments.pop("kind")](network, **arguments)
-    network.history.append(dict(step))
-    network.frozen_base -= change.replaced.keys()  # these differ from the base model, so they must be stored
-    return change
+    network.lineage.growth.append(dict(step))
+    network.lineage.frozen -= change.replaced.keys()  # these differ from the base model, so they must be stored
+    return change if network is module else Change(**_within_the_backbone(vars(change)))
 
 
-def rebuild(network: Network, history: Iterable[Mapping[str, Any]]) -> None:
-    """Give an ungrown network the shape that it had, ready for its stored weights."""
-    for step in history:
-        apply(network, step)
+def _within_the_backbone(value: Any) -> Any:
+    """With the names that someone's own module has for its tensors and layers."""
+    if isinstance(value, dict):
+        return {_within_the_backbone(key): _within_the_backbone(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_within_the_backbone, value))
+    return value.removeprefix("backbone.") if isinstance(value, str) else value

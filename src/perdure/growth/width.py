@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from torch import nn
+
 from perdure.errors import InputError, check_range
 from perdure.growth import structure, wider
 from perdure.growth.callback import PlateauGrowth
 from perdure.growth.change import Change
-from perdure.models.network import Network
+from perdure.growth.own_modules import as_network
 
 
 @dataclass(eq=False)
@@ -24,16 +26,20 @@ class WidthGrowth(PlateauGrowth):
         if self.amount % 2:
             raise InputError(f"growth.amount={self.amount} must be even: new units come in pairs that cancel.")
 
-    def check(self, network: Network) -> None:
-        if not network.hidden_layers():
+    def check(self, network: nn.Module) -> None:
+        own = as_network(network)
+        if not own.hidden_layers():
             raise InputError(
-                "growth=width needs model=moe, or model=mlp with a hidden layer. Use growth=depth or growth=rank."
+                "growth=width needs model=moe, model=mlp with a hidden layer, or in a module of your own two linear "
+                "layers in an nn.Sequential. Use growth=depth or growth=rank."
             )
+        if not own.heads.are_linear:
+            raise InputError("growth=width gives the heads more inputs, so it needs head=linear. Use growth=depth.")
 
-    def parameters_added(self, network: Network) -> int:
-        return wider.parameters_added(network, self.amount)
+    def parameters_added(self, network: nn.Module) -> int:
+        return wider.parameters_added(as_network(network), self.amount)
 
-    def enlarge(self, network: Network) -> Change:
+    def enlarge(self, network: nn.Module) -> Change:
         change = structure.apply(network, {"kind": "width", "units": self.amount})
         change.inherit = self.inherit
         return change

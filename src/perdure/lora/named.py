@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from perdure.errors import InputError, one_line, suggest
-from perdure.lora.gate import Gate
 from perdure.lora.inject import check_mergeable, chosen, lora_layers
 from perdure.lora.layer import LoRALayer, is_linear
 from perdure.lora.peft_reader import fitted_layers, read_adapter, spelled
-from perdure.results.folder import HEADS_FILE
+from perdure.lora.swap_lock import SwapLock
+from perdure.storage.folder import HEADS_FILE
 from perdure.warning_log import warn
 
 T = TypeVar("T")
@@ -40,10 +40,10 @@ class Adapters:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        if isinstance(vars(model).get("forward"), _Gated):
+        if isinstance(vars(model).get("forward"), _Locked):
             raise InputError("This model's adapters are managed already. Use the `Adapters` that it has.")
         self.model = model
-        self._gate = Gate()
+        self._swap_lock = SwapLock()
         layers = lora_layers(model)
         self._adapters = {"default": _Adapter(layers)} if layers else {}
         self._active = self._previous = "default" if layers else None
@@ -54,7 +54,7 @@ class Adapters:
         }
         for name in ("forward", "generate"):
             if hasattr(model, name):
-                setattr(model, name, _Gated(self._gate, getattr(model, name)))
+                setattr(model, name, _Locked(self._swap_lock, getattr(model, name)))
 
     @property
     def names(self) -> list[str]:
@@ -66,10 +66,10 @@ class Adapters:
 
     def pinned(self) -> AbstractContextManager[None]:
         """Within it no adapter changes: for several calls that must agree, or for calling a part of the model."""
-        return self._gate.shared()
+        return self._swap_lock.shared()
 
     def add(
-        self, name: str, source: str | Path | Mapping[str, Tensor], check: Callable[[Any], object] | None = None
+        self, name: str, source: str | Path | Mapping[str, Tensor], check: Callable[[nn.Module], object] | None = None
     ) -> None:
         """Load a standby while the active adapter goes on serving. If it is bad, raise and change nothing.
 
@@ -99,25 +99,25 @@ class Adapters:
         return dict(layers)
 
     def activate(self, name: str) -> None:
-        with self._gate.exclusive():
+        with self._swap_lock.exclusive():
             self._check_known(name)
             self._switch(name)
 
     def disable(self) -> None:
         """Serve the base model."""
-        with self._gate.exclusive():
+        with self._swap_lock.exclusive():
             self._switch(None)
 
     def rollback(self) -> None:
         """Undo the last `activate` or `disable`."""
-        with self._gate.exclusive():
+        with self._swap_lock.exclusive():
             if self._previous == self._active:
                 raise InputError("There is nothing to roll back to: no adapter served before, or it has been removed.")
             self._switch(self._previous)
             self._previous = self._active
 
     def remove(self, name: str) -> None:
-        with self._gate.exclusive():
+        with self._swap_lock.exclusive():
             self._check_known(name)
             if name == self._active:
                 raise InputError(f"Adapter '{name}' is serving. Activate another, or disable it, before removing it.")
@@ -127,14 +127,14 @@ class Adapters:
 
     def merge(self) -> None:
         """Fold the active adapter into the base weights, until `unmerge` or a change of adapter."""
-        with self._gate.exclusive():
+        with self._swap_lock.exclusive():
             check_mergeable(self.model)
             for layer in self._current().layers.values():
                 layer.merge()
 
     def unmerge(self) -> None:
         """The base weights come back from a copy, to the bit."""
-        with self._gate.exclusive():
+        with self._swap_lock.exclusive():
             for layer in self._current().layers.values():
                 layer.unmerge()
 
@@ -190,7 +190,7 @@ class Adapters:
             found[id(live)] = (live, tensor.detach().to(live, copy=True))  # tied weights are exchanged once
         return list(found.values())
 
-    def _try(self, name: str, adapter: _Adapter, check: Callable[[Any], object]) -> None:
+    def _try(self, name: str, adapter: _Adapter, check: Callable[[nn.Module], object]) -> None:
         with self.pinned():
             trial, adapter = sharing_copy((self, adapter), self.model)
             for layer in trial._current().layers.values():
@@ -213,13 +213,13 @@ def sharing_copy(thing: T, model: nn.Module) -> T:
     return copy.deepcopy(thing, {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters()})
 
 
-class _Gated:
+class _Locked:
     """Not a closure, which a copy of the model would share with the original."""
 
-    def __init__(self, gate: Gate, method: Callable[..., Any]) -> None:
-        self._gate = gate
+    def __init__(self, gate: SwapLock, method: Callable[..., Any]) -> None:
+        self._swap_lock = gate
         self.__wrapped__ = method  # transformers reads the signature of `forward`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._gate.shared():
+        with self._swap_lock.shared():
             return self.__wrapped__(*args, **kwargs)

@@ -9,32 +9,34 @@ from torch import Tensor
 
 from perdure.errors import InputError, RunError
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE, peft_files
-from perdure.merging.heads import merged_about
-from perdure.merging.inputs import Input, read_inputs
-from perdure.merging.low_rank import Cut, relative_error
-from perdure.merging.rules import Rule, mean
-from perdure.results.files import to_json, write_folder
-from perdure.results.folder import ABOUT_FILE, HEADS_FILE, RunFolder, check_unused
+from perdure.merging.heads import merged_manifest
+from perdure.merging.inputs import MergeInput, read_inputs
+from perdure.merging.low_rank import Truncation, relative_error
+from perdure.merging.result import MergeResult
+from perdure.merging.rules import MergeRule, mean
+from perdure.storage.files import to_json, write_folder
+from perdure.storage.folder import HEADS_FILE, RunFolder, check_unused
+from perdure.storage.manifest import MANIFEST_FILE
 
 
-def merge_folders(places: Sequence[Path], rule: Rule, out: Path) -> dict[str, Any]:
+def merge_folders(places: Sequence[Path], rule: MergeRule, out: Path) -> MergeResult:
     """`out` appears whole or not at all. Returns the ranks, and the relative errors of what was truncated."""
     rule.check()
     _check_count(rule, len(places))
     check_unused(out)
     inputs = read_inputs(places)
     weights = rule.coefficients(len(inputs))
-    about, heads = merged_about(inputs, weights)
+    manifest, heads = merged_manifest(inputs, weights)
     updates = [one.updates for one in inputs]
-    cuts: dict[str, Cut] = {}
+    cuts: dict[str, Truncation] = {}
     for path in dict.fromkeys(path for own in updates for path in own):
         importances = [one.importance(path) for one in inputs] if rule.name == "fisher" else []
         if cut := rule.merge(path, [own.get(path) for own in updates], importances):
             cuts[path] = cut
 
     files = _adapter_files(inputs, weights, cuts)
-    if about:
-        files[ABOUT_FILE] = to_json(about)
+    if manifest:
+        files[MANIFEST_FILE] = manifest.to_json()
     if heads:
         files[HEADS_FILE] = _tensor_file(heads)
     for base in (RunFolder(one.folder).base for one in inputs):
@@ -53,7 +55,7 @@ def merge_folders(places: Sequence[Path], rule: Rule, out: Path) -> dict[str, An
     }
 
 
-def _check_count(rule: Rule, count: int) -> None:
+def _check_count(rule: MergeRule, count: int) -> None:
     if rule.name == "slerp" and count != 2:
         raise InputError(f"slerp goes between exactly two adapters, and there are {count}.")
     changes_one = any(setting is not None for setting in (rule.weights, rule.density, rule.t, rule.rank))
@@ -63,7 +65,9 @@ def _check_count(rule: Rule, count: int) -> None:
         raise InputError(f"There are {len(rule.weights)} --weights for {count} adapters. Give one for each.")
 
 
-def _adapter_files(inputs: Sequence[Input], weights: Sequence[float], cuts: dict[str, Cut]) -> dict[str, bytes | str]:
+def _adapter_files(
+    inputs: Sequence[MergeInput], weights: Sequence[float], cuts: dict[str, Truncation]
+) -> dict[str, bytes | str]:
     def given(field: str) -> list[Any]:
         return [value for one in inputs if (value := one.adapter.config.get(field))]
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 import safetensors
 from torch import Tensor
@@ -14,26 +13,26 @@ from perdure.lora.peft_format import Update
 from perdure.lora.peft_reader import StoredAdapter, read_adapter, read_tensors
 from perdure.merging.importance import importance
 from perdure.merging.rules import Importance
-from perdure.results.files import read_versioned
-from perdure.results.folder import ABOUT_FILE, ADAPTER_FORMAT, BACKBONE_FILE, FISHER_FILE, HEADS_FILE, RunFolder
+from perdure.storage.folder import BACKBONE_FILE, FISHER_FILE, HEADS_FILE, RunFolder
+from perdure.storage.manifest import MANIFEST_FILE, AdapterManifest, HeadEntry
 
 
 @dataclass
-class Input:
+class MergeInput:
     folder: Path
     adapter: StoredAdapter
-    about: dict[str, Any] | None  # if perdure wrote it
+    manifest: AdapterManifest | None  # if perdure wrote it
     prefix: str = ""  # what its paths lack, where another input was made on a class that wraps the same model
 
     @classmethod
-    def read(cls, place: Path) -> "Input":
+    def read(cls, place: Path) -> "MergeInput":
         if RunFolder(place).config.is_file() and RunFolder(place).adapters.is_dir():
             raise InputError(f"{place} is a run. Name one of the folders in {RunFolder(place).adapters}.")
         if (place / BACKBONE_FILE).is_file():
-            raise InputError(f"{place} holds whole weights, of a grown model or adapter=none. Only LoRA is merged.")
+            raise InputError(f"{place} is of a grown model, or of another adapter than LoRA. Only LoRA is merged.")
         adapter, folder = read_adapter(place), place if place.is_dir() else place.parent
-        about = read_versioned(folder / ABOUT_FILE, ADAPTER_FORMAT) if (folder / ABOUT_FILE).exists() else None
-        return cls(folder, adapter, about)
+        manifest = AdapterManifest.read(folder) if (folder / MANIFEST_FILE).exists() else None
+        return cls(folder, adapter, manifest)
 
     @property
     def updates(self) -> dict[str, Update]:
@@ -43,11 +42,11 @@ class Input:
     def others(self) -> dict[str, Tensor]:
         return {self.prefix + name: tensor for name, tensor in self.adapter.others.items()}
 
-    def head(self, described: dict[str, Any]) -> dict[str, Tensor]:
-        start, stored = f"{described['tensors']}.", read_tensors(self.folder / HEADS_FILE)
+    def head(self, described: HeadEntry) -> dict[str, Tensor]:
+        start, stored = f"{described.tensors}.", read_tensors(self.folder / HEADS_FILE)
         tensors = {key.removeprefix(start): tensor for key, tensor in stored.items() if key.startswith(start)}
-        if "weight" not in tensors:
-            raise InputError(f"{self.folder / HEADS_FILE} lacks the head '{described['name']}'.")
+        if not tensors:
+            raise InputError(f"{self.folder / HEADS_FILE} lacks the head '{described.name}'.")
         return tensors
 
     def importance(self, path: str) -> Importance | None:
@@ -68,8 +67,8 @@ class Input:
             raise InputError(f"{file} is damaged ({error}).") from None
 
 
-def read_inputs(places: Sequence[Path]) -> list[Input]:
-    inputs = [Input.read(place) for place in places]
+def read_inputs(places: Sequence[Path]) -> list[MergeInput]:
+    inputs = [MergeInput.read(place) for place in places]
     for one in inputs:
         one.prefix = next(filter(None, (_missing_prefix(one, other) for other in inputs)), "")
     for first, second in combinations(inputs, 2):
@@ -84,7 +83,7 @@ def read_inputs(places: Sequence[Path]) -> list[Input]:
     return inputs
 
 
-def _missing_prefix(one: Input, other: Input) -> str:
+def _missing_prefix(one: MergeInput, other: MergeInput) -> str:
     """BertModel says "encoder…" where BertForSequenceClassification says "bert.encoder…"."""
     roots = {path.partition(".")[0] for path in one.adapter.updates}
     starts = [[*path.split("."), ""][:2] for path in other.adapter.updates]
@@ -93,16 +92,16 @@ def _missing_prefix(one: Input, other: Input) -> str:
     return next((f"{first}." for first, second in starts if second in roots and not second.isdigit()), "")
 
 
-def _shapes(one: Input) -> dict[str, str]:
+def _shapes(one: MergeInput) -> dict[str, str]:
     shapes = {path: f"{len(update.b)}×{update.a.shape[1]}" for path, update in one.updates.items()}
     return shapes | {name: "×".join(map(str, tensor.shape)) for name, tensor in one.others.items()}
 
 
-def _check_same_base(first: Input, second: Input) -> None:
+def _check_same_base(first: MergeInput, second: MergeInput) -> None:
     """By the fingerprint of the weights where both have one, and otherwise by what they call their base."""
     both = f"{first.folder} and {second.folder}"
-    if first.about and second.about:
-        if first.about.get("base") != second.about.get("base"):
+    if first.manifest and second.manifest:
+        if first.manifest.base != second.manifest.base:
             raise InputError(f"{both} were trained on different base models, so their updates do not add up.")
         return
     for field in ("base_model_name_or_path", "revision"):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from perdure.errors import InputError, check_choice, check_range
 from perdure.lora.peft_format import Update
-from perdure.merging.low_rank import Cut, cut_dense, cut_factors, inner
+from perdure.merging.low_rank import Truncation, cut_dense, cut_factors, inner
 from perdure.warning_log import warn
 
 RULES = ("average", "weighted", "task_arithmetic", "slerp", "ties", "dare", "magmax", "fisher")
@@ -24,7 +24,7 @@ Importance = Callable[[slice], Tensor]
 
 
 @dataclass(frozen=True)
-class Rule:
+class MergeRule:
     name: str
     weights: Sequence[float] | None = None
     density: float | None = None
@@ -62,7 +62,7 @@ class Rule:
 
     def merge(
         self, path: str, updates: Sequence[Update | None], importances: Sequence[Importance | None] = ()
-    ) -> Cut | None:
+    ) -> Truncation | None:
         """None if no input that has any weight updates this module."""
         weights = self.coefficients(len(updates))
         if self.name == "slerp" and updates[0] is not None and updates[1] is not None:

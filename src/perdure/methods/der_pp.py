@@ -1,21 +1,22 @@
 """`method=der_pp`: Dark Experience Replay++ (Buzzega et al. 2020), which rehearses logits as well as labels."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from perdure.errors import InputError, check_range
-from perdure.fisher.signals import evaluation_mode
-from perdure.methods.base import Method
-from perdure.methods.rehearsal import Rehearsal, ReplaySettings
-from perdure.methods.reservoir import Reservoir
-from perdure.tasks.objectives import IGNORED
-from perdure.training.module import TaskModule
-from perdure.training.protocol import Learner
+from perdure.extending import (
+    Context,
+    Method,
+    Need,
+    Rehearsal,
+    ReplaySettings,
+    Term,
+    check_range,
+    evaluation_mode,
+)
 
 Memory = dict[str, Tensor]  # one row's "logits" [terms, width]; for a language model, and their "columns"
 
@@ -24,81 +25,67 @@ Memory = dict[str, Tensor]  # one row's "logits" [terms, width]; for a language 
 class DarkReplay(Method):
     """Adds α·mean((z − z*)²) on one draw from the buffer as "logits", and β × the loss on another as "replay".
 
-    α is `strength`. Rows enter the buffer as they are met, with the logits z* that the model gave just before
-    that step. Classes that came later have no stored logit, and are left out of the mean.
+    Rows enter the buffer as they are met, with the logits z* that the model gave just before that step. Classes that
+    came later have no stored logit, and are left out of the mean.
+
+    Args:
+        strength: α.
+        beta: β.
+        top_logits: How many are stored for each token by a model that answers in words. A vocabulary of logits for
+            every token would outweigh the model.
     """
 
+    needs: ClassVar[Need] = Need.REPLAY_BUFFER
+    saved_attributes: ClassVar[tuple[str, ...]] = ("memories",)
     strength: float = 0.5
     beta: float = 0.5
-    top_logits: int = 64  # a vocabulary of logits for every token would outweigh the model
+    top_logits: int = 64
 
     def __post_init__(self) -> None:
         check_range("method.strength", self.strength, at_least=0)
         check_range("method.beta", self.beta, at_least=0)
         check_range("method.top_logits", self.top_logits, at_least=1)
         self.memories: dict[int, Memory] = {}
-        self._after_step: tuple[Reservoir, dict[int, Memory]] | None = None
+        self._admitted: tuple[np.ndarray, dict[int, Memory]] | None = None  # the rows after this step, and new logits
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
-        if not settings.size:
-            raise InputError("method=der_pp needs a buffer, and replay.size is 0. Raise it.")
-        self._rehearsal = Rehearsal(settings, self.beta, fills_itself=False)
-        return self._rehearsal
+        return Rehearsal(settings, self.beta, fills_itself=False)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        assert isinstance(pl_module, TaskModule)
-        if self._after_step is None:
-            self._after_step = self._admit(pl_module)
-        if self.memories and self.strength:
-            share = self._rehearsal.draw(pl_module, batch.part, "logits")
-            errors = []
-            for row, logits in zip(share.rows.tolist(), self._logits(pl_module, share.rows), strict=True):
-                memory = self.memories[row]
-                if "columns" in memory:
-                    logits = logits.gather(1, memory["columns"].long())
-                errors.append((logits[:, : memory["logits"].shape[1]] - memory["logits"]).square().mean(1))
-            pl_module.add_loss("logits", self.strength * share.weight * torch.cat(errors).mean())
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        self._admitted = self._admitted or self._admit(context, batch)
+        if not (self.memories and self.strength):
+            return {}
+        drawn, errors = context.buffer.draw(batch, "logits"), []
+        for row, logits in context.buffer.logits(drawn.rows).items():
+            memory = self.memories.get(row) or {"logits": logits.detach()}  # a row that was taken over has none yet
+            if "columns" in memory:
+                logits = logits.gather(1, memory["columns"].long())
+            errors.append((logits[:, : memory["logits"].shape[1]] - memory["logits"]).square().mean(1))
+        return {"logits": self.strength * drawn.weight * torch.cat(errors).mean()}
 
-    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
-        after, self._after_step = self._after_step, None
-        if after is not None and not learner.step.skipped:
-            self._rehearsal.buffer, admitted = after
-            known = self.memories | admitted
-            self.memories = {row: known[row] for row in self._rehearsal.buffer.rows.tolist()}
+    def after_step(self, context: Context) -> None:
+        admitted, self._admitted = self._admitted, None
+        if admitted is not None and not context.step.skipped:
+            rows, known = admitted[0], self.memories | admitted[1]
+            context.buffer.keep(rows)
+            self.memories = {row: known[row] for row in rows.tolist()}
 
     @torch.no_grad()
-    def _admit(self, learner: TaskModule) -> tuple[Reservoir, dict[int, Memory]]:
+    def _admit(self, context: Context, batch: object) -> tuple[np.ndarray, dict[int, Memory]]:
         """Every rank looks at all of the step's newcomers, which are few, so that all keep the same buffer."""
-        buffer = self._rehearsal.offered(self._rehearsal.first_row + learner.plan.indices(learner.cursor.step))
-        # Not only the step's rows: a buffer that `init_from` took over from another method has no logits yet.
-        new = np.array([row for row in buffer.rows.tolist() if row not in self.memories])
-        memories = {}
-        for start in range(0, len(new), learner.settings.batch_size):
-            rows = new[start : start + learner.settings.batch_size]
-            with evaluation_mode(learner.network):
-                found = self._logits(learner, rows)
-            for row, logits in zip(rows.tolist(), found, strict=True):
+        rows, memories = context.buffer.with_step_rows(batch), {}
+        # Not only the step's rows: a buffer that was taken over from another method has no logits yet.
+        new = np.array([row for row in rows.tolist() if row not in self.memories])
+        for chunk in context.buffer.chunks(new, batch):
+            with evaluation_mode(context.network):
+                found = context.buffer.logits(chunk)
+            for row, logits in found.items():
                 memories[row] = {"logits": logits.clone()}
-                if learner.network.generative:
+                if context.writes_text or len(logits) > 1:
                     top = logits.topk(min(self.top_logits, logits.shape[1]))
                     memories[row] = {"logits": top.values, "columns": top.indices.int()}
-        return buffer, memories
+        return rows, memories
 
-    def _logits(self, learner: TaskModule, rows: np.ndarray) -> list[Tensor]:
-        """[terms, width] for each of the sorted `rows`."""
-        mixture = self._rehearsal.pool.mixture(rows).to(learner.device)
-        found: list[Tensor] = []
-        for (view, batch), features in zip(mixture.pieces, learner.scorer.mixed_features(mixture), strict=True):
-            outputs = learner.scorer.read(view, features)
-            if outputs.dim() == 2:
-                found += outputs.split(1)
-            else:
-                real = batch.targets != IGNORED
-                found += outputs[real].split(real.sum(1).tolist())
-        return found
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"memories": self.memories}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.memories, self._after_step = state_dict["memories"], None
+    def load_state_dict(self, state_dict: dict[str, object]) -> None:
+        super().load_state_dict(state_dict)
+        self._admitted = None

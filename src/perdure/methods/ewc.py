@@ -1,40 +1,36 @@
 """`method=ewc`: Elastic Weight Consolidation (Kirkpatrick et al. 2017), with a penalty for each earlier task."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from perdure.errors import check_range
-from perdure.fisher.elastic import ElasticWeights
+from perdure.extending import (
+    Context,
+    Need,
+    check_range,
+)
 from perdure.methods.fisher_method import FisherMethod
-from perdure.training.protocol import Learner
-from perdure.training.tensor_tree import Settled
 
 
 @dataclass(eq=False)
 class EWC(FisherMethod):
-    """Each task keeps its own Fisher and its own anchor, so state and time grow with the number of tasks."""
+    """Each task keeps its own Fisher and its own anchor, so state and time grow with the number of tasks.
 
+    Args:
+        strength: λ, the weight of the penalty.
+        space: "kronecker", "product" or "factors": what the Fisher of a LoRA layer is over.
+        labels: For the Fisher: "sampled" from the model, or "observed".
+        directions: How many eigenvectors of each Kronecker factor are kept.
+        max_rows: In the Fisher's pass. By default, all of the task's training rows.
+    """
+
+    needs: ClassVar[Need] = Need.TASK_PASS
+    term_per_task: ClassVar[bool] = True
     after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
     max_rows: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("method.max_rows", self.max_rows, at_least=1)
-        self._settled: list[Settled] = []
 
-    def on_task_end(self, learner: Learner) -> None:
-        if self.elastic.fisher:
-            self.terms.append(ElasticWeights())
-        self.consolidate(learner, self.measure(learner, learner.task_batches(self.max_rows)), gamma=0.0)
-
-    def state_dict(self) -> dict[str, Any]:
-        """A term stays as its task left it, unless growth replaces it, so checkpoints need write it only once."""
-        if not self.terms[0].fisher:
-            return super().state_dict()
-        known = {id(part["fisher"]): part for part in self._settled}
-        self._settled = [known.get(id(term.fisher)) or Settled(vars(term)) for term in self.terms]
-        return {"space": self.space, "terms": list(self._settled)}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._settled = [term for term in state_dict["terms"] if isinstance(term, Settled)]
+    def end_task(self, context: Context) -> None:
+        self._consolidate(context, self._measure(context, context.task_batches(self.max_rows)), gamma=0.0)

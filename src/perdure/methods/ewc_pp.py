@@ -1,15 +1,18 @@
 """`method=ewc_pp`: EWC++ (Chaudhry et al. 2018), whose Fisher is a moving average kept during training."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
-from perdure.errors import check_range
-from perdure.fisher import statistics
-from perdure.growth.change import Change
-from perdure.methods.fisher_method import FisherMethod, add_penalty
-from perdure.training.protocol import Learner, as_learner
+from perdure.extending import (
+    Change,
+    Context,
+    Term,
+    add_statistics,
+    check_range,
+)
+from perdure.methods.fisher_method import FisherMethod
 
 
 @dataclass(eq=False)
@@ -17,8 +20,18 @@ class EWCPlusPlus(FisherMethod):
     """Every `every` steps it measures the step's examples, and older measurements fade by `decay` per example.
 
     Sums and counts fade alike, so their ratio needs no bias correction. At a task's end, F ← γ·F + that ratio.
+
+    Args:
+        strength: λ, the weight of the penalty.
+        space: "kronecker", "product" or "factors": what the Fisher of a LoRA layer is over.
+        labels: For the Fisher: "sampled" from the model, or "observed".
+        directions: How many eigenvectors of each Kronecker factor are kept.
+        gamma: γ, how much of the earlier tasks' Fisher is kept.
+        decay: Of the moving average, for each example that is measured.
+        every: The steps between two measurements.
     """
 
+    saved_attributes: ClassVar[tuple[str, ...]] = ("running", "steps")
     after_first_task: ClassVar[tuple[str, ...]] = ("strength", "gamma")
     gamma: float = 1.0
     decay: float = 0.999
@@ -29,41 +42,31 @@ class EWCPlusPlus(FisherMethod):
         check_range("method.gamma", self.gamma, at_least=0, at_most=1)
         check_range("method.decay", self.decay, above=0, at_most=1)
         check_range("method.every", self.every, at_least=1)
-        self.running: statistics.Statistics = {}
-        self._steps = 0  # taken in this task
-        self._batches: list[Any] = []  # of the step under way, if it is to be measured
+        self.running: dict[str, Tensor] = {}
+        self.steps = 0  # taken in this task
+        self._batches: list[object] = []  # of the step under way, if it is to be measured
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self.before_batches(as_learner(pl_module), [batch])
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        if self.steps % self.every == 0:
+            self._batches.append(batch)
+        return super().loss_terms(context, batch)
 
-    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
-        self.after_step(learner)
-
-    def before_batches(self, learner: Learner, batches: list[Any]) -> None:
-        add_penalty(learner, self.strength, self.terms, self.fused)
-        if self._steps % self.every == 0:
-            self._batches += batches
-
-    def after_step(self, learner: Learner) -> None:
+    def after_step(self, context: Context) -> None:
         batches, self._batches = self._batches, []
-        if not learner.step.skipped:
-            self._steps += 1
-            if batches and (sums := self.measure(learner, batches)):
-                self.running = statistics.add(self.running, sums, self.decay ** float(sums["examples"]))
+        if not context.step.skipped:
+            self.steps += 1
+            if batches and (sums := self._measure(context, batches)):
+                self.running = add_statistics(self.running, sums, self.decay ** float(sums["examples"]))
 
-    def on_growth(self, learner: Learner, change: Change) -> None:
-        """The average starts again: the old one knows nothing of the new weights, and would dilute theirs."""
-        super().on_growth(learner, change)
-        self.running, self._steps = {}, 0
+    def after_growth(self, context: Context, change: Change) -> None:
+        # The average starts again: the old one knows nothing of the new weights, and would dilute theirs.
+        super().after_growth(context, change)
+        self.running, self.steps = {}, 0
 
-    def on_task_end(self, learner: Learner) -> None:
-        self.move_to(learner.device)
-        self.consolidate(learner, self.running, self.gamma)
-        self.running, self._steps = {}, 0
+    def end_task(self, context: Context) -> None:
+        self._consolidate(context, self.running, self.gamma)
+        self.running, self.steps = {}, 0
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"running": self.running, "steps": self._steps}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, object]) -> None:
         super().load_state_dict(state_dict)
-        self.running, self._steps, self._batches = state_dict["running"], state_dict["steps"], []
+        self._batches = []

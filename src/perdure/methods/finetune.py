@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from perdure.methods.base import Method
+from perdure.extending import (
+    Method,
+)
 
 
 @dataclass(eq=False)
 class FineTune(Method):
-    pass
+    """Plain sequential training, which protects nothing."""

@@ -1,22 +1,22 @@
 """`method=lwf`: Learning without Forgetting (Li and Hoiem 2016), which distils the last model on the new task."""
 
+from collections import Counter
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from perdure.errors import check_choice, check_range
-from perdure.fisher.signals import evaluation_mode
-from perdure.growth.change import Change
-from perdure.methods.base import Method
-from perdure.tasks.objectives import real_rows
-from perdure.tasks.rows import Batch
-from perdure.tasks.sequence import TaskView, heads_of
-from perdure.training.module import TaskModule
-from perdure.training.state import borrowed_weights
+from perdure.extending import (
+    Change,
+    Context,
+    Method,
+    TaskInfo,
+    Term,
+    check_choice,
+    check_range,
+    evaluation_mode,
+)
 
 
 @dataclass(eq=False)
@@ -24,11 +24,17 @@ class LearningWithoutForgetting(Method):
     """Adds λ·Σ over earlier tasks of T²·KL(teacher ‖ model), on the new task's rows and that task's outputs.
 
     The teacher is the model as the last task left it, in evaluation mode. Tasks that share their outputs each
-    count, so the past weighs more as it grows. Where new classes have joined those outputs, `softmax` says
-    whether the model's distribution is over the `old` classes alone, or over all `seen`, of which the teacher
-    gives the new ones no probability (as in van de Ven and Tolias 2019).
+    count, so the past weighs more as it grows.
+
+    Args:
+        strength: λ.
+        temperature: T.
+        softmax: Where new classes have joined an earlier task's outputs, whether the model's distribution is over the
+            "old" classes alone, or over all "seen", of which the teacher gives the new ones no probability (as in
+            van de Ven and Tolias 2019).
     """
 
+    saved_attributes: ClassVar[tuple[str, ...]] = ("teacher", "heads")
     regulariser: ClassVar[bool] = True
     trains_all_heads: ClassVar[bool] = True
     after_first_task: ClassVar[tuple[str, ...]] = ("strength", "temperature", "softmax")
@@ -43,50 +49,40 @@ class LearningWithoutForgetting(Method):
         self.teacher: dict[str, Tensor] = {}
         self.heads: list[str] = []  # those that the teacher has
 
-    def on_task_start(self, learner: TaskModule) -> None:
-        if learner.stage.tasks.start and not self.teacher:  # after `init_from` a run of another method
-            self._take(learner, learner.stage.earlier)
+    def begin_task(self, context: Context) -> None:
+        if context.task_index and not self.teacher:  # the earlier tasks were learned by another method
+            self._take_teacher(context, context.earlier_tasks, unlearned=context.current_tasks)
 
-    def on_growth(self, learner: TaskModule, change: Change) -> None:
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        training_features = context.training_features(batch)
+        if not (self.teacher and self.strength):
+            return {"penalty": torch.zeros(())}
+        lessons = []  # for each set of outputs: the heads to compare, the teacher's logits, and how many tasks share it
+        with context.borrowed_weights(self.teacher), evaluation_mode(context.network):
+            features = context.features(batch)
+            for heads, tasks in Counter(task.heads for task in context.earlier_tasks).items():
+                old = tuple(head for head in heads if head in self.heads)
+                lessons.append((old if self.softmax == "old" else heads, context.through_heads(features, old), tasks))
+
+        def distillation() -> Tensor:
+            features, terms = training_features(), []
+            for heads, taught, tasks in lessons:
+                outputs = context.through_heads(features, heads)
+                if self.softmax == "old" and outputs.shape != taught.shape:  # a stream has added classes to a head
+                    outputs = outputs[:, : taught.shape[1]]
+                terms.append(tasks * context.divergence(outputs, taught, self.temperature).mean())
+            return self.strength * context.batch_weight(batch) * torch.stack(terms).sum()
+
+        return {"penalty": distillation}
+
+    def after_growth(self, context: Context, change: Change) -> None:
         self.teacher = self.teacher and change.carry(self.teacher)
 
-    def on_task_end(self, learner: TaskModule) -> None:
-        self._take(learner, learner.stage.seen)
+    def end_task(self, context: Context) -> None:
+        self._take_teacher(context, [*context.earlier_tasks, *context.current_tasks], unlearned=[])
 
-    def _take(self, learner: TaskModule, learned: list[TaskView]) -> None:
-        self.teacher = {name: tensor.clone() for name, tensor in learner.trained_weights().items()}
+    def _take_teacher(self, context: Context, learned: list[TaskInfo], unlearned: list[TaskInfo]) -> None:
+        self.teacher = {name: tensor.clone() for name, tensor in context.trained_weights().items()}
         # A head is named after the task that brought it, unless it is the one that all share.
-        later = {view.task.name for view in learner.stage.seen[len(learned) :]}
-        self.heads = [head for head in heads_of(learned) if head not in later]
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        assert isinstance(pl_module, TaskModule)
-        pl_module.keeps_features = True
-        if not (self.teacher and self.strength):
-            pl_module.add_loss("penalty", torch.zeros(()))
-            return
-        groups: dict[tuple[str, ...], list[TaskView]] = {}
-        for view in pl_module.stage.earlier:
-            groups.setdefault(view.heads, []).append(view)
-        lessons = []
-        with borrowed_weights(pl_module.network, self.teacher), evaluation_mode(pl_module.network):
-            features = pl_module.scorer.features(batch.inputs)
-            for heads, views in groups.items():
-                old = TaskView(views[0].task, tuple(head for head in heads if head in self.heads))
-                target = real_rows(pl_module.scorer.read(old, features), batch.targets)
-                lessons.append((old if self.softmax == "old" else views[0], target, len(views)))
-        pl_module.add_loss("penalty", partial(self._distil, pl_module, batch, lessons))
-
-    def _distil(self, learner: TaskModule, batch: Batch, lessons: list[tuple[TaskView, Tensor, int]]) -> Tensor:
-        assert learner.features is not None
-        terms = []
-        for view, target, tasks in lessons:
-            outputs = real_rows(learner.scorer.read(view, learner.features), batch.targets)
-            terms.append(tasks * view.task.objective.divergence(outputs, target, self.temperature).mean())
-        return self.strength * batch.weight * torch.stack(terms).sum()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"teacher": self.teacher, "heads": self.heads}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.teacher, self.heads = state_dict["teacher"], state_dict["heads"]
+        heads = dict.fromkeys(head for task in learned for head in task.heads)
+        self.heads = [head for head in heads if head not in {task.name for task in unlearned}]

@@ -3,15 +3,28 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from perdure.errors import check_range
+from perdure.extending import (
+    Context,
+    Need,
+    check_range,
+)
 from perdure.methods.fisher_method import FisherMethod
-from perdure.training.protocol import Learner
 
 
 @dataclass(eq=False)
 class OnlineEWC(FisherMethod):
-    """At a task's end F ← γ·F + the task's Fisher, and the anchor moves."""
+    """At a task's end F ← γ·F + the task's Fisher, and the anchor moves.
 
+    Args:
+        strength: λ, the weight of the penalty.
+        space: "kronecker", "product" or "factors": what the Fisher of a LoRA layer is over.
+        labels: For the Fisher: "sampled" from the model, or "observed".
+        directions: How many eigenvectors of each Kronecker factor are kept.
+        gamma: γ, how much of the earlier tasks' Fisher is kept.
+        max_rows: In the Fisher's pass. By default, all of the task's training rows.
+    """
+
+    needs: ClassVar[Need] = Need.TASK_PASS
     after_first_task: ClassVar[tuple[str, ...]] = ("strength", "gamma")
     gamma: float = 1.0
     max_rows: int | None = None
@@ -21,6 +34,5 @@ class OnlineEWC(FisherMethod):
         check_range("method.gamma", self.gamma, at_least=0, at_most=1)
         check_range("method.max_rows", self.max_rows, at_least=1)
 
-    def on_task_end(self, learner: Learner) -> None:
-        self.move_to(learner.device)
-        self.consolidate(learner, self.measure(learner, learner.task_batches(self.max_rows)), self.gamma)
+    def end_task(self, context: Context) -> None:
+        self._consolidate(context, self._measure(context, context.task_batches(self.max_rows)), self.gamma)

@@ -3,15 +3,24 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from perdure.errors import InputError, check_range
-from perdure.methods.base import Method
-from perdure.methods.rehearsal import Rehearsal, ReplaySettings
+from perdure.extending import (
+    Method,
+    Need,
+    Rehearsal,
+    ReplaySettings,
+    check_range,
+)
 
 
 @dataclass(eq=False)
 class Replay(Method):
-    """`strength` weighs the loss on the buffer's rows against that on the task's."""
+    """Each step adds the mean loss of rows drawn from the buffer.
 
+    Args:
+        strength: The weight of that loss, against the task's own.
+    """
+
+    needs: ClassVar[Need] = Need.REPLAY_BUFFER
     after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
     strength: float = 1.0
 
@@ -19,6 +28,4 @@ class Replay(Method):
         check_range("method.strength", self.strength, at_least=0)
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
-        if not settings.size:
-            raise InputError("method=replay needs a buffer, and replay.size is 0. Raise it, or use method=finetune.")
         return Rehearsal(settings, self.strength)

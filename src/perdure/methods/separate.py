@@ -1,26 +1,30 @@
 """`method=separate`: an adapter for each task. Nothing is forgotten and nothing is shared."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 from torch import Tensor, nn
 
-from perdure.errors import InputError
+from perdure.extending import (
+    Context,
+    InputError,
+    Rehearsal,
+    ReplaySettings,
+)
 from perdure.lora import lora_layers
 from perdure.methods.per_task import PerTask, task_fisher
-from perdure.methods.rehearsal import Rehearsal, ReplaySettings, without_buffer
-from perdure.training import state
-from perdure.training.module import TaskModule
 
 
 @dataclass(eq=False)
 class Separate(PerTask):
-    """Each task is scored with its own last weights. With `fisher`, its Fisher is stored beside them, for merging.
+    """Each task is scored with its own last weights.
 
     With `adapter=none` that is a whole model for each task. A shared head is copied too, so even in the domain
     scenario this method is told which task a row is from.
+
+    Args:
+        fisher: Whether each task's Fisher is stored beside its weights, for merging.
     """
 
     adapter_per_task: ClassVar[bool] = True
@@ -35,23 +39,21 @@ class Separate(PerTask):
             raise InputError("method.fisher=true is for merging LoRA adapters, and cannot work with adapter=none.")
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
-        return without_buffer(settings, "method=separate, which never changes an earlier adapter")
+        return Rehearsal(settings).without_buffer("method=separate, which never changes an earlier adapter")
 
-    def on_task_end(self, learner: TaskModule) -> None:
-        super().on_task_end(learner)
-        self._last_fisher = task_fisher(learner) if self.fisher else {}
+    def end_task(self, context: Context) -> None:
+        super().end_task(context)
+        self._last_fisher = task_fisher(context) if self.fisher else {}
 
-    @contextmanager
-    def serving(self, learner: TaskModule, task: str) -> Iterator[bool]:
-        with state.borrowed_weights(learner.network, self.learned.get(task, {})):
-            yield task in self.learned or not self.learned
+    def weights_for(self, task: str) -> Mapping[str, Tensor] | None:
+        return self.learned.get(task) if self.learned else {}
 
     def artifacts(self) -> dict[str, dict[str, Tensor]]:
         return {"fisher": self._last_fisher}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return super().state_dict() | {"fisher": self._last_fisher}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, object]) -> None:
         super().load_state_dict(state_dict)
-        self._last_fisher = state_dict["fisher"]
+        self._last_fisher = cast(dict[str, Tensor], state_dict["fisher"])

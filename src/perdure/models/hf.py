@@ -117,11 +117,11 @@ class HuggingFace(Model):
         network, tokenizer = LanguageNetwork(backbone, self.name), self._tokenizer()
         if self.chat_template and not tokenizer.chat_template:
             raise InputError(f"model.chat_template=true, but the tokenizer of {self.name} has none.")
-        if shape.outputs == "text" and network.encoder_decoder:
+        if shape.outputs == "text" and network.text.encoder_decoder:
             raise InputError(f"Plain text is modelled by a causal model, and {self.name} is an encoder-decoder.")
         network.read_text(tokenizer, self.max_length)
         chat = bool(tokenizer.chat_template) and self.chat_template is not False and shape.outputs != "text"
-        network.speak(chat, self.rules_version)
+        network.choose_end_tokens(chat, self.rules_version)
         if not (weights and network.sees_ahead()):
             return network, missing
         problem = f"model.name={self.name} is not causal: its attention is bidirectional, so it sees the answer"
@@ -145,7 +145,7 @@ class HuggingFace(Model):
         else:
             network.read_text(self._tokenizer(), self.max_length)
             for own in (backbone.config, backbone.config.get_text_config()):
-                own.pad_token_id = network.pad_id  # how a causal classifier finds a row's last token
+                own.pad_token_id = network.text.pad_id  # how a causal classifier finds a row's last token
         return network, missing
 
     def _fetch(self, loader: Any, **options: Any) -> Any:

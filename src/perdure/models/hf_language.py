@@ -34,37 +34,37 @@ class LanguageNetwork(HubNetwork):
 
     def __init__(self, backbone: Any, source: str) -> None:
         super().__init__(backbone, source, backbone.get_output_embeddings().weight.shape[0])
-        self.encoder_decoder = backbone.config.is_encoder_decoder
+        self.text.encoder_decoder = backbone.config.is_encoder_decoder
         head = backbone.get_output_embeddings()
         self._output_layer = next(path for path, module in backbone.named_modules() if module is head)
         causal = {module.is_causal for module in backbone.modules() if hasattr(module, "is_causal")}
         self._only_looks_back = causal == {True}
 
-    def speak(self, chat: bool, rules_version: int = RULES_VERSION) -> None:
+    def choose_end_tokens(self, chat: bool, rules_version: int = RULES_VERSION) -> None:
         """Settle the tokens with which a response begins and ends. Call it after `read_text`."""
         tokenizer, own = self.tokenizer, self.backbone.generation_config
-        turn_end = special_tokens.end_of_turn(tokenizer) if chat and not self.encoder_decoder else None
+        turn_end = special_tokens.end_of_turn(tokenizer) if chat and not self.text.encoder_decoder else None
         ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None][:1]
         stated_start = getattr(self.backbone.config, "decoder_start_token_id", None)
-        start = self.pad_id if stated_start is None else stated_start
+        start = self.text.pad_id if stated_start is None else stated_start
         if not ends and turn_end is None:
             raise InputError(f"The tokenizer of {self.source} has no end token, so a response could not end.")
         ends = ends or [turn_end]
-        used_start = special_tokens.decoder_start(self.backbone, ends[0]) if self.encoder_decoder else None
+        used_start = special_tokens.decoder_start(self.backbone, ends[0]) if self.text.encoder_decoder else None
         if rules_version > 1:
             ends = ends if turn_end is None else [turn_end, *ends]
             start = start if used_start is None else used_start
         elif turn_end not in (None, ends[0]) or used_start not in (None, start):
             warn(f"model.rules_version=1 begins or ends a response with another token than {self.source} does itself.")
-        self.chat, self.end_id, self._start_id = chat, ends[0], start
-        self.check_tokens(np.array([self.end_id]))
+        self.text.chat, self.text.end_id, self._start_id = chat, ends[0], start
+        self.check_tokens(np.array([self.text.end_id]))
         others = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
         self._stops = [i for i in dict.fromkeys([*ends, *others]) if i is not None]
 
     @torch.no_grad()
     def sees_ahead(self) -> bool:
         """Whether a later token changes an earlier one's logits, so that the model could read off its answer."""
-        first, second, third = [i for i in range(min(self._embeddings, 100)) if i != self.pad_id][-3:]
+        first, second, third = [i for i in range(min(self._embeddings, 100)) if i != self.text.pad_id][-3:]
         responses = torch.tensor([[second, first, second, second, first], [second, first, third, third, first]])
         prompt, logits = torch.tensor([[first, second]]), []
         with evaluation_mode(self), borrowed_generators():
@@ -79,7 +79,7 @@ class LanguageNetwork(HubNetwork):
         """It stops, and if it has a decoder starts, as it was trained to."""
         settings = self.backbone.generation_config
         settings.eos_token_id = self._stops if len(self._stops) > 1 else self._stops[0]
-        if self.encoder_decoder:
+        if self.text.encoder_decoder:
             settings.decoder_start_token_id = self._start_id
         return self.backbone
 
@@ -87,6 +87,7 @@ class LanguageNetwork(HubNetwork):
         return self._logits(inputs, lambda states: states)
 
     def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
+        """[examples]: the cross-entropy of the responses, or of sampled ones, where logits can be avoided."""
         layer, real = self.backbone.get_submodule(self._output_layer), inputs["response_mask"].bool()
         if real.numel() * self.width <= _MANY_LOGITS or type(layer) is not nn.Linear:
             return None
@@ -120,7 +121,7 @@ class LanguageNetwork(HubNetwork):
         """`passed_on` gets the states [examples, response, width], and gives those that the output layer is to have."""
         prompt, response = inputs["input_ids"], inputs["response_ids"]
         layer = self.backbone.get_submodule(self._output_layer)
-        if self.encoder_decoder:
+        if self.text.encoder_decoder:
             shifted = torch.cat([torch.full_like(response[:, :1], self._start_id), response[:, :-1]], dim=1)
             with layer.register_forward_pre_hook(lambda _, arguments: passed_on(arguments[0])):
                 return self.backbone(
@@ -150,15 +151,16 @@ class LanguageNetwork(HubNetwork):
         return logits if selected else logits[rows, before]
 
     def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor:
-        if self.encoder_decoder:
+        if self.text.encoder_decoder:
             return inputs["attention_mask" if _SEES_PROMPT.search(layer) else "response_mask"]
         return inputs["response_mask"] if layer == f"backbone.{self._output_layer}" else self._joined_mask(inputs)
 
     def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int, temperature: float = 0.0) -> list[str]:
+        """Continuations of the prompts. Greedy at a temperature of 0."""
         from transformers import GenerationConfig
 
         tokens, mask = inputs["input_ids"], inputs["attention_mask"]
-        if not self.encoder_decoder:  # every prompt must end where generation begins
+        if not self.text.encoder_decoder:  # every prompt must end where generation begins
             shift = (torch.arange(mask.shape[1], device=mask.device) + mask.sum(1, keepdim=True)) % mask.shape[1]
             tokens, mask = tokens.gather(1, shift), mask.gather(1, shift)
         # In place of the model's own settings, which would fill in any that are unset here: no sampling, no
@@ -168,8 +170,8 @@ class LanguageNetwork(HubNetwork):
             GenerationConfig(
                 max_new_tokens=max_new_tokens,
                 eos_token_id=self._stops,
-                pad_token_id=self.pad_id,
-                decoder_start_token_id=self._start_id if self.encoder_decoder else None,
+                pad_token_id=self.text.pad_id,
+                decoder_start_token_id=self._start_id if self.text.encoder_decoder else None,
                 use_cache=True,
                 **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
             ),
@@ -184,7 +186,7 @@ class LanguageNetwork(HubNetwork):
         if peaks and not torch.stack(peaks).isfinite().all():
             raise NotFinite("The model's logits are not finite, so what it writes means nothing.")
         texts = []
-        for row in output[:, 1 if self.encoder_decoder else tokens.shape[1] :].tolist():
+        for row in output[:, 1 if self.text.encoder_decoder else tokens.shape[1] :].tolist():
             end = next((position for position, token in enumerate(row) if token in self._stops), len(row))
             texts.append(self.tokenizer.decode(row[:end], skip_special_tokens=True).strip())
         return texts

@@ -37,21 +37,23 @@ class HubNetwork(Network, ABC):
         self.processor: Any = None  # for images
 
     def read_text(self, tokenizer: Any, max_length: int) -> None:
-        self.tokenizer = tokenizer
-        self.positions = getattr(self._text_config(), "max_position_embeddings", None)
-        self.positions = self.positions if (self.positions or 0) > 0 else None  # XLNet says -1 for no limit
-        self.max_length = min(filter(None, (max_length, tokenizer.model_max_length, self.positions)))
+        self.text.tokenizer = tokenizer
+        self.text.positions = getattr(self._text_config(), "max_position_embeddings", None)
+        self.text.positions = (
+            self.text.positions if (self.text.positions or 0) > 0 else None
+        )  # XLNet says -1 for no limit
+        self.text.max_length = min(filter(None, (max_length, tokenizer.model_max_length, self.text.positions)))
         self._embeddings = self._text_tower().get_input_embeddings().weight.shape[0]
         if tokenizer.vocab_size > self._embeddings:
             raise InputError(f"The tokenizer of {self.source} has more tokens than the model has embeddings.")
         # Any id serves where a tokenizer has none, or one that was added without an embedding, as padding is masked.
         candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-        self.pad_id = next(i for i in candidates if i is not None and i < self._embeddings)
+        self.text.pad_id = next(i for i in candidates if i is not None and i < self._embeddings)
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         about = [type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.truncation_side]
-        self.tokenizer_id = hashlib.sha256(json.dumps([*about, tokenizer.model_input_names]).encode()).hexdigest()
-        if tokenizer.pad_token_id not in (None, self.pad_id):  # for those who pad with the loaded or exported one
-            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(self.pad_id)
+        self.text.tokenizer_id = hashlib.sha256(json.dumps([*about, tokenizer.model_input_names]).encode()).hexdigest()
+        if tokenizer.pad_token_id not in (None, self.text.pad_id):  # for those who pad with the loaded or exported one
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(self.text.pad_id)
 
     def check_tokens(self, ids: np.ndarray) -> None:
         if len(ids) and ids.max() >= self._embeddings:

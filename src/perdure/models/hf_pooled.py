@@ -49,9 +49,9 @@ class PooledNetwork(HubNetwork):
         if any(getattr(module, "is_causal", False) for module in backbone.modules()):
             self._accepted.discard("token_type_ids")  # GPT-2 would add a word's embedding for each
         if classifier:
-            self.head_bias = final.bias is not None
+            self.heads.with_bias = final.bias is not None
             backbone.set_submodule(classifier, nn.Identity())
-        # Parts that are never used leave the tree, so that nothing adapts them or waits for their gradient.
+        # RunComponents that are never used leave the tree, so that nothing adapts them or waits for their gradient.
         unused = [] if classifier else ["decoder"] * self.encoder_only + ["pooler"] * (pooling == "mean")
         if tower:
             unused = [name for name, _ in backbone.named_children() if name != tower]

@@ -1,5 +1,6 @@
 """`model=mlp`: a multilayer perceptron on rows of numbers."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -25,7 +26,19 @@ class Perceptron(nn.Module):
         return layers[-1](x) if self.hidden < len(layers) else x
 
 
-class MLPNetwork(Network):
+class LayeredNetwork(Network):
+    """One that can gain a layer after its last hidden one."""
+
+    @abstractmethod
+    def ends_in_relu(self) -> bool:
+        """Whether it has a last hidden layer, whose outputs are never negative."""
+
+    @abstractmethod
+    def insert_layer(self, layer: nn.Module) -> str:
+        """Put `layer` and a ReLU there. Returns the layer's path."""
+
+
+class MLPNetwork(LayeredNetwork):
     backbone: Perceptron
 
     def __init__(self, sizes: list[int], has_output: bool, mean: float, std: float) -> None:
@@ -47,6 +60,12 @@ class MLPNetwork(Network):
         )
         hidden += [f"backbone.inserted.{index}" for index in range(len(self.backbone.inserted))]
         return list(pairwise([*([path] for path in hidden), output]))
+
+    def ends_in_relu(self) -> bool:
+        return self.backbone.hidden > 0
+
+    def insert_layer(self, layer: nn.Module) -> str:
+        return f"backbone.inserted.{len(self.backbone.inserted.append(layer)) - 1}"
 
     def note_width(self) -> None:
         if not self.has_output:

@@ -52,7 +52,7 @@ class MixtureOfExperts(Model):
 class MoENetwork(LanguageNetwork):
     """A Llama with other projections and feed-forward layers, which makes it a Mixtral in all but its layout."""
 
-    learns_tokenizer = reports = True
+    reports = True
 
     def __init__(self, settings: MixtureOfExperts) -> None:
         from transformers import LlamaConfig, LlamaForCausalLM
@@ -71,6 +71,7 @@ class MoENetwork(LanguageNetwork):
         self._within_a_batch = False
 
     def learn_tokenizer(self, texts: Iterable[str]) -> str:
+        """It has none until `use_tokenizer` is given what this returns."""
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
         tokenizer = Tokenizer(models.BPE())
@@ -86,8 +87,8 @@ class MoENetwork(LanguageNetwork):
 
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(stored), eos_token=_END)
         self.read_text(tokenizer, self.settings.context)
-        self.positions = None  # positions are rotary, so a sample may run on past the context
-        self.speak(chat=False)
+        self.text.positions = None  # positions are rotary, so a sample may run on past the context
+        self.choose_end_tokens(chat=False)
 
     def default_targets(self) -> list[str]:
         return []

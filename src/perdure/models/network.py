@@ -1,18 +1,51 @@
 """A backbone with named heads, and the interface of the `model` config group."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
+
+from perdure.heads.named import NamedHeads
+from perdure.lora.layer import LoRALayer, is_linear
+
+
+@dataclass
+class TextFormat:
+    """How a network that reads text wants it."""
+
+    tokenizer: Any = None  # of Hugging Face; None if the network does not read text
+    tokenizer_id: str = ""  # a hash of all that the tokenizer's output depends on
+    pad_id: int = 0
+    max_length: int = 0  # tokens in a text or a prompt
+    positions: int | None = None  # tokens in a prompt and its response together, if the model has a limit
+    # For one that answers in words:
+    encoder_decoder: bool = False
+    chat: bool = False
+    end_id: int = 0
+
+
+@dataclass
+class Lineage:
+    """How a network stands to the base model that it was built from. `training.weights` and `growth` keep it."""
+
+    #: The tensors that never train and are still the base model's own, so that nothing need store them.
+    frozen: set[str] = field(default_factory=set)
+    #: The base's parameters and buffers that training has changed beside an adapter.
+    changed: set[str] = field(default_factory=set)
+    #: A checksum of each of those that it might yet change.
+    checksums: dict[str, int] = field(default_factory=dict)
+    #: The tensors that an adapter from outside perdure has added. They are stored even if they are frozen.
+    added: set[str] = field(default_factory=set)
+    #: How it has grown in depth and width. See `growth.structure`.
+    growth: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Network(nn.Module, ABC):
-    """`backbone` turns inputs into `width` features, and linear heads turn those into outputs."""
+    """`backbone` turns inputs into `width` features, and `heads` turn those into outputs."""
 
     #: Where the base comes from: a hub id or a folder.
     source: str | None = None
@@ -20,37 +53,20 @@ class Network(nn.Module, ABC):
     made: list[str] | None = None
     #: Whether the backbone ends in the one output layer that all tasks share, so that no head is added.
     has_output = False
-    head_bias = True
+    #: Whether it answers in words, and so has no heads. It is then a `LanguageNetwork`.
+    generative = False
     reports = False
-
-    #: For a network that reads text: a Hugging Face tokenizer, and a hash of all that its output depends on.
-    tokenizer: Any = None
-    tokenizer_id = ""
-    pad_id = 0
-    max_length = 0  # tokens in a text or a prompt
-    positions: int | None = None  # tokens in a prompt and its response together, if the model has a limit
-    #: Whether it has no tokenizer until `use_tokenizer`, and makes one with `learn_tokenizer`.
-    learns_tokenizer = False
-    #: For one that answers in words, and has no heads.
-    generative = encoder_decoder = chat = False
-    end_id = 0
     #: For one that prepares images itself: arrays of bytes to its inputs. Others get flat pixels from 0 to 1.
     image_inputs: Callable[[list[np.ndarray]], dict[str, Tensor]] | None = None
 
     def __init__(self, backbone: nn.Module, width: int) -> None:
         super().__init__()
-        self.backbone = backbone
-        self.width = width
-        self.heads = nn.ModuleList()
-        self.head_names: list[str] = []
-        #: The tensors that never train and are still the base model's own, so that nothing need store them.
-        self.frozen_base: set[str] = set()
-        #: The base's parameters and buffers that training has changed beside an adapter, and a checksum of each of
-        #: those that it might yet. `training.state` keeps both.
-        self.changed_base: set[str] = set()
-        self.checksums: dict[str, int] = {}
-        #: How it has grown in depth and width. See `growth.structure`.
-        self.history: list[dict[str, Any]] = []
+        self.backbone, self.width, self.heads = backbone, width, NamedHeads()
+        self.text, self.lineage = TextFormat(), Lineage()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.text.tokenizer
 
     @abstractmethod
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -76,14 +92,7 @@ class Network(nn.Module, ABC):
 
     def through_heads(self, features: Tensor, heads: Sequence[str]) -> Tensor:
         """The outputs of the named heads, side by side."""
-        if self.has_output or self.generative:
-            return features
-        by_name = dict(zip(self.head_names, self.heads, strict=True))
-        return torch.cat([by_name[name](features) for name in heads], dim=-1)
-
-    def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
-        """[examples]: the cross-entropy of the responses, or of sampled ones, if it has a better way than by logits."""
-        return None
+        return features if self.has_output or self.generative else self.heads(features, heads)
 
     def prefix_states(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
         """What the leading part of the backbone, in which nothing trains, makes of `inputs`. None if there is none.
@@ -123,16 +132,6 @@ class Network(nn.Module, ABC):
     def note_width(self) -> None:
         """Those layers have been widened."""
 
-    def learn_tokenizer(self, texts: Iterable[str]) -> str:
-        raise TypeError(f"{type(self).__name__} learns no tokenizer.")
-
-    def use_tokenizer(self, stored: str) -> None:
-        raise TypeError(f"{type(self).__name__} learns no tokenizer.")
-
-    def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int, temperature: float = 0.0) -> list[str]:
-        """Continuations of the prompts, if the network is `generative`. Greedy at a temperature of 0."""
-        raise TypeError(f"{type(self).__name__} does not write text.")
-
     def check_tokens(self, ids: np.ndarray) -> None:
         """Raise InputError if the model has no embedding for one of these tokens."""
 
@@ -144,32 +143,27 @@ class Network(nn.Module, ABC):
         """Whether PEFT is known not to load LoRA on this layer."""
         return False
 
-    def head(self, name: str) -> nn.Module:
-        return self.heads[self.head_names.index(name)]
-
     def add_head(self, name: str, outputs: int) -> None:
         """Add a head, unless it is there already."""
-        if not self.has_output and name not in self.head_names:
-            self.heads.append(nn.Linear(self.width, outputs, self.head_bias).to(next(self.parameters()).device))
-            self.head_names.append(name)
+        if not self.has_output and name not in self.heads.sizes:
+            self.heads.add(name, self.width, outputs, next(self.parameters()).device)
 
-    @torch.no_grad()
-    def widen_head(self, name: str, outputs: int) -> None:
-        """Give a head, which is added if need be, this many outputs. The new ones start at zero."""
-        old = self.head(name).state_dict() if name in self.head_names else {}
-        if self.has_output or len(old.get("weight", ())) == outputs:
-            return
-        self.add_head(name, outputs)
-        head = nn.Linear(self.width, outputs, self.head_bias).to(next(self.parameters()).device)
-        for key, tensor in head.state_dict().items():
-            kept = old.get(key, tensor[:0])
-            tensor.zero_()[: len(kept)] = kept
-        self.heads[self.head_names.index(name)] = head
 
-    def train_heads(self, names: Sequence[str]) -> None:
-        """Freeze every other head, so that neither weight decay nor a penalty moves it."""
-        for name, head in zip(self.head_names, self.heads, strict=True):
-            head.requires_grad_(name in names)
+def head_parameters(network: nn.Module) -> set[nn.Parameter]:
+    """The parameters of a model's heads, or of the output layer that stands in for them.
+
+    Args:
+        network: One of perdure's, or any other module, whose last linear layer is then taken for its head.
+    """
+    if isinstance(network, Network):
+        return set((network.output_layer() or network.heads).parameters())
+    linear = [module for module in network.modules() if isinstance(module, LoRALayer) or is_linear(module)]
+    wrapped = {layer.base for layer in linear if isinstance(layer, LoRALayer)}
+    return {
+        parameter
+        for layer in [layer for layer in linear if layer not in wrapped][-1:]
+        for parameter in layer.parameters()
+    }
 
 
 def running_statistics(module: nn.Module) -> list[Any]:

@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from perdure.data.images import Transform
+from perdure.data.reading.columns import Header, cells
+from perdure.data.rows import Batch
+from perdure.data.texts import TextRows
 from perdure.errors import InputError, suggest
-from perdure.experiment import parts
-from perdure.experiment.config import RunConfig
 from perdure.models.network import DataShape, Network
-from perdure.tasks.data import TaskData
-from perdure.tasks.generative import Generation, LanguageModelling
-from perdure.tasks.images import Transform
+from perdure.objectives.base import IGNORED, Regression
+from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.runs import building
+from perdure.runs.config import RunConfig
 from perdure.tasks.new_rows import Checked, by_role, new_rows
-from perdure.tasks.objectives import IGNORED, Regression
-from perdure.tasks.reading.columns import Header, cells
-from perdure.tasks.rows import Batch
+from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
-from perdure.tasks.texts import TextRows
+from perdure.tasks.task_data import TaskData
 from perdure.warning_log import warn
 
 _TOKENS = ("input_ids", "response_ids")
@@ -34,6 +35,11 @@ class Example:
     task: str
     batch: Batch  # one row; or for plain text, its windows
     quality: float
+
+
+@dataclass
+class StreamBatch(Mixture):
+    source: Sequence[Example] = ()
 
 
 def quality_of(row: Any) -> float:
@@ -68,7 +74,7 @@ class StreamTasks:
         """Raises InputError, and then has changed nothing."""
         known, named = {task.name: task for task in self.sequence.tasks}, _column(row, "task") not in (None, "")
         name = task_name(_column(row, "task")) if named else self.current
-        data = None if name in known else parts.look_up(self._config, name)
+        data = None if name in known else building.look_up(self._config, name)
         for other in known if name not in known and data is None else ():
             if _letters(other) == _letters(name):
                 raise InputError(f"The task '{name}' looks like a slip for '{other}'. Spell it so, or rename it.")
@@ -90,20 +96,27 @@ class StreamTasks:
             self._put(task)
         return Example(task.name, batch, quality)
 
-    def pieces(self, examples: Sequence[Example]) -> list[tuple[TaskView, Batch, Tensor]]:
-        """For each task among them its view, its batch, and the quality of each of that batch's rows."""
-        found, names = [], [task.name for task in self.sequence.tasks]
+    def view(self, task: str, as_scored: bool) -> TaskView:
+        names = [known.name for known in self.sequence.tasks]
+        view = (self.sequence.scoring_view if as_scored else self.sequence.training_view)(names.index(task), len(names))
+        assert view is not None
+        return view
+
+    def batch(self, examples: Sequence[Example], as_scored: bool = False) -> StreamBatch:
+        """With a piece for each task among them, in the order in which they first appear."""
+        pieces, qualities = [], []
         for name in dict.fromkeys(example.task for example in examples):
-            own = [example for example in examples if example.task == name]
-            view = self.sequence.training_view(names.index(name), len(names))
+            own, view = [example for example in examples if example.task == name], self.view(name, as_scored)
             inputs = {
-                key: _stacked([e.batch.inputs[key] for e in own], self._network.pad_id if key in _TOKENS else 0)
+                key: _stacked([e.batch.inputs[key] for e in own], self._network.text.pad_id if key in _TOKENS else 0)
                 for key in own[0].batch.inputs
             }
             targets = _stacked([example.batch.targets for example in own], IGNORED)
-            batch = Batch(inputs, targets if view.columns is None else view.columns[targets], len(targets))
-            found.append((view, batch, torch.tensor([e.quality for e in own for _ in e.batch.targets])))
-        return found
+            pieces.append(
+                (view, Batch(inputs, targets if view.columns is None else view.columns[targets], len(targets)))
+            )
+            qualities += [example.quality for example in own for _ in example.batch.targets]
+        return StreamBatch(pieces, len(examples), qualities=torch.tensor(qualities), source=examples)
 
     def _is_labelled(self, task: Task) -> bool:
         if isinstance(task.objective, Generation):

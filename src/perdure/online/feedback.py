@@ -11,19 +11,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, open_bytes
+from perdure.data.reading.json_records import DECODER
 from perdure.errors import InputError, Interrupted, RunError
+from perdure.online.context import UnmetNeed
 from perdure.online.learner import OnlineLearner
 from perdure.processes import StopRequest
-from perdure.results.text import printable
-from perdure.tasks.reading.decoding import MAX_ROW_CHARACTERS, open_bytes
-from perdure.tasks.reading.json_records import DECODER
+from perdure.reporting.text import printable
 from perdure.training.guard import TooManySkips
 from perdure.warning_log import warn
 
 _SECONDS_BETWEEN_LINES = 5.0
 
 
-class Follower(OnlineLearner):
+class FeedbackLearner(OnlineLearner):
     """It waits for each line to be learned, so none is dropped."""
 
     def follow(self, feedback: Path | None, out: Path) -> None:
@@ -36,7 +37,7 @@ class Follower(OnlineLearner):
             with StopRequest().listening() as stop:
                 self._consume(feedback, out, stop)
                 self.save(out)
-        except TooManySkips as error:
+        except (TooManySkips, UnmetNeed) as error:
             self.save(out)
             raise RunError(f"{error} The last good weights are in {out}.") from None
         except InputError as error:

@@ -6,14 +6,16 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from perdure.errors import InputError, check_range
+from perdure.objectives.base import Prediction
 from perdure.online.examples import Example, quality_of, task_name
 from perdure.online.serving import Server
 from perdure.online.session import Session
-from perdure.results.folder import RunFolder, claim, locked
+from perdure.storage.folder import RunFolder, claim, locked
 
 log = logging.getLogger(__name__)
 
@@ -21,14 +23,24 @@ log = logging.getLogger(__name__)
 class OnlineLearner:
     """Goes on training a run's adapter from single examples, and predicts meanwhile. Any thread may call it.
 
-    An example is a row in its task's columns, with a `quality` from 0 to 1 and perhaps a `task`. `run` is a finished
-    run, or a folder that `save` wrote. `overrides` are those of `perdure adapt`.
+    An example is a row in its task's columns, with a `quality` from 0 to 1 and perhaps a `task`.
+
+    Args:
+        run: A finished run, or a folder that `save` wrote.
+        overrides: Those of `perdure adapt`, such as "method=si".
+        trust: Whether code from outside perdure that the folder names may be imported.
+        config_dir: A folder with your own options, such as `method/mine.yaml`.
     """
 
-    def __init__(self, run: str | Path, overrides: Sequence[str] = (), trust: bool = False) -> None:
+    def __init__(
+        self, run: str | Path, overrides: Sequence[str] = (), trust: bool = False, config_dir: str | Path | None = None
+    ) -> None:
         if isinstance(overrides, str):
             raise InputError(f"overrides must be a list of strings, such as {overrides.split()}.")
-        self._origin, self._overrides, self._trust = _absolute(run), list(overrides), trust
+        self._origin, self._overrides = _absolute(run), list(overrides)
+        self._open = partial(
+            Session, overrides=self._overrides, trust=trust, config_dir=str(config_dir) if config_dir else None
+        )
         self._learning = threading.RLock()
         self._waiting = threading.Condition()  # guards the queue and the counts, and is never held for long
         self._queue: deque[dict[str, Any]] = deque()
@@ -37,10 +49,17 @@ class OnlineLearner:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         self._saved: set[Path] = set()
-        self._session = Session(self._origin, overrides, trust)
+        self._session = self._open(self._origin)
 
-    def learn(self, example: Mapping[str, Any]) -> bool:
-        """Take one example now, and a step if it completes a batch. False if its quality is under the threshold."""
+    def learn(self, example: Mapping[str, object]) -> bool:
+        """Take one example now, and a step if it completes a batch. False if its quality is under the threshold.
+
+        Args:
+            example: A row in its task's columns, with a `quality`.
+
+        Raises:
+            InputError: If it is malformed. Nothing has then changed.
+        """
         self._raise_failure()
         quality = self._wanted(example)
         if quality is not None:
@@ -48,8 +67,12 @@ class OnlineLearner:
                 self._take(example, quality)
         return quality is not None
 
-    def submit(self, example: Mapping[str, Any]) -> bool:
-        """Queue it and return at once. A full queue drops its oldest. With `online.queue=0`, this is `learn`."""
+    def submit(self, example: Mapping[str, object]) -> bool:
+        """Queue it and return at once. A full queue drops its oldest. With `online.queue=0`, this is `learn`.
+
+        Args:
+            example: As for `learn`.
+        """
         if not self._session.stream.queue:
             return self.learn(example)
         self._raise_failure()
@@ -99,34 +122,72 @@ class OnlineLearner:
         self.stop()
 
     def start_task(self, name: str | None = None) -> None:
-        """Consolidate all so far, and restart the schedule. Examples that name no task then belong to `name`."""
+        """Consolidate all so far, and restart the schedule.
+
+        Args:
+            name: The task to which examples that name none belong from now on.
+        """
         with self._learning:
             self.flush()
             self._session.stepper.start_task()
             if name is not None:
                 self._session.tasks.current = task_name(name)
 
-    def predict(self, rows: Iterable[Any], task: str | None = None, **writing: Any) -> list[Any]:
-        """As the loaded model's `predict`, with the weights of one whole step for all of the rows."""
-        if isinstance(rows, str | Mapping):
-            raise InputError("predict takes a list of rows. Put a single row in a list.")
-        return [row["prediction"] for row in self.predictions(rows, task, **writing)]
+    def predict(
+        self,
+        rows: Iterable[object],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+    ) -> list[str | list[float]]:
+        """A prediction for each row, with the weights of one whole step for all of them.
 
-    def predictions(self, rows: Iterable[Any], task: str | None = None, **writing: Any) -> list[dict[str, Any]]:
-        """Like `predict`, and each with its `probability` where there is one."""
-        return (self._server or self._serving()).predictions(rows, task, **writing)
+        Args:
+            rows: Each a text, an image or its path, a list of numbers, or a dict of columns.
+            task: Whose head and prompt to use. It need not be named if they are the same for all.
+            max_new_tokens: For a model that answers in words. By default, as many as the task's longest response.
+            temperature: For such a model, at which to sample. With 0 it is greedy.
+        """
+        return [
+            row["prediction"]
+            for row in self.predictions(rows, task, max_new_tokens=max_new_tokens, temperature=temperature)
+        ]
+
+    def predictions(
+        self,
+        rows: Iterable[object],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+    ) -> list[Prediction]:
+        """Like `predict`, and each with its `probability` where there is one.
+
+        Args:
+            rows: Each a text, an image or its path, a list of numbers, or a dict of columns.
+            task: Whose head and prompt to use. It need not be named if they are the same for all.
+            max_new_tokens: For a model that answers in words. By default, as many as the task's longest response.
+            temperature: For such a model, at which to sample. With 0 it is greedy.
+        """
+        return (self._server or self._serving()).predictions(
+            rows, task, max_new_tokens=max_new_tokens, temperature=temperature
+        )
 
     @property
-    def strength(self) -> float:
-        """λ. A new value applies from the next step."""
-        return self._session.stepper.method.strength
+    def strength(self) -> float | None:
+        """The method's, such as EWC++'s λ. A new value applies from the next step. None if the method has none."""
+        return getattr(self._session.stepper.method, "strength", None)
 
     @strength.setter
     def strength(self, value: float) -> None:
+        if self.strength is None:
+            raise InputError(f"{self._session.config.method_name} has no one strength to set.")
         check_range("strength", float(value), at_least=0)
-        self._session.stepper.method.strength = float(value)
+        vars(self._session.stepper.method)["strength"] = float(value)
 
-    def statistics(self) -> dict[str, Any]:
+    def statistics(self) -> dict[str, float | None]:
+        """Counts of steps and examples, their mean loss and quality, and the last step's rate, penalty and norm."""
         tally = self._session.stepper.tally
         found = {
             **{name: getattr(tally, name) for name in ("steps", "skipped_steps", "clipped_steps", "examples")},
@@ -141,7 +202,11 @@ class OnlineLearner:
         return {name: value if value is None or math.isfinite(value) else None for name, value in found.items()}
 
     def save(self, out: str | Path) -> None:
-        """`flush`, and write a run folder. It must be unused, or one that this learner has saved to before."""
+        """`flush`, and write a run folder.
+
+        Args:
+            out: It must be unused, or one that this learner has saved to before.
+        """
         with self._learning:
             self.flush()
             path = _absolute(out)
@@ -150,8 +215,12 @@ class OnlineLearner:
                 self._session.write(RunFolder(path), self.statistics())
 
     def restore(self, folder: str | Path) -> None:
-        """Go on from a saved folder, with this learner's overrides. What was not saved is lost, the queue too."""
-        session = Session(_absolute(folder), self._overrides, self._trust)
+        """Go on from a saved folder, with this learner's overrides. What was not saved is lost, the queue too.
+
+        Args:
+            folder: A finished run, or a folder that `save` wrote.
+        """
+        session = self._open(_absolute(folder))
         with self._learning:
             with self._waiting:
                 self._queue.clear()
@@ -188,7 +257,7 @@ class OnlineLearner:
         with self._counting_malformed():
             self._pending.append(session.tasks.read(row, quality))
         if session.tasks.changes != changes:
-            session.stepper.fit_heads(session.tasks.sequence)
+            session.stepper.fit_heads()
             if self._server is not None:
                 self._server = self._new_server()
         if len(self._pending) >= session.config.train.batch_size:
@@ -210,7 +279,7 @@ class OnlineLearner:
         examples, self._pending = self._pending, []
         if examples:
             stepper = self._session.stepper
-            stepper.take(self._session.tasks.pieces(examples), [example.quality for example in examples])
+            stepper.take(examples)
             if self._server is not None:
                 self._server.swap_in(stepper.weights())
 
@@ -222,7 +291,7 @@ class OnlineLearner:
 
     def _new_server(self) -> Server:
         session = self._session
-        return Server(session.network, session.about, session.config, session.stepper.weights())
+        return Server(session.network, session.saved, session.config, session.stepper.weights())
 
     def _work(self) -> None:
         me = threading.current_thread()

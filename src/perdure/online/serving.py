@@ -7,19 +7,22 @@ from typing import Any
 
 from torch import Tensor
 
-from perdure.experiment.adapter_folder import About
-from perdure.experiment.config import RunConfig
-from perdure.experiment.trained import TrainedModel
+from perdure.inference.model import TrainedModel
 from perdure.lora.named import Adapters, sharing_copy
 from perdure.models.network import Network
+from perdure.objectives.base import Prediction
+from perdure.runs.adapter_folder import AdapterFolder
+from perdure.runs.config import RunConfig
 
 
 class Server:
     """For one set of tasks and heads. When those change, a new server takes its place."""
 
-    def __init__(self, network: Network, about: About, config: RunConfig, weights: Mapping[str, Tensor]) -> None:
-        about = replace(about, sequence=replace(about.sequence))
-        self._model = TrainedModel(sharing_copy(network, network), about, config, {})
+    def __init__(
+        self, network: Network, saved: AdapterFolder, config: RunConfig, weights: Mapping[str, Tensor]
+    ) -> None:
+        saved = replace(saved, sequence=replace(saved.sequence))
+        self._model = TrainedModel(sharing_copy(network, network), saved, config, {})
         self._adapters = Adapters(self._model.network)
         self._one_at_a_time = threading.Lock()  # tokenizers and `generate` keep state
         self._version = 0
@@ -32,6 +35,6 @@ class Server:
         if self._version > 1:
             self._adapters.remove(str(self._version - 1))
 
-    def predictions(self, rows: Iterable[Any], task: str | None, **writing: Any) -> list[dict[str, Any]]:
+    def predictions(self, rows: Iterable[Any], task: str | None, **writing: Any) -> list[Prediction]:
         with self._one_at_a_time, self._adapters.pinned():
             return list(self._model.predictions(rows, task, **writing))

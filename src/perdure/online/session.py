@@ -7,73 +7,92 @@ from pathlib import Path
 from typing import Any
 
 from perdure.errors import InputError
-from perdure.experiment import adapter_folder, base, trained
-from perdure.experiment.config import parse
-from perdure.experiment.parts import Parts
-from perdure.fisher.conversion import as_factors
-from perdure.fisher.elastic import ElasticWeights, anchored_names
+from perdure.inference import loading
 from perdure.lora import lora_layers
-from perdure.lora.peft_reader import read_tensors
 from perdure.online.examples import StreamTasks
 from perdure.online.settings import Stream, stream_settings
 from perdure.online.stepping import Stepper
-from perdure.results.files import check_format
-from perdure.results.folder import FISHER_FILE, LEARNER_FILE, RunFolder
-from perdure.results.record import Record
+from perdure.online.takeover import LEARNER_FORMAT, Takeover, fisher_so_far, read_state
+from perdure.plugins.combined import has_own, members_of
+from perdure.plugins.method import Need
+from perdure.runs import adapter_folder, base_model
+from perdure.runs.building import RunComponents
+from perdure.runs.config import RunConfig, parse
 from perdure.schema import component
+from perdure.storage.folder import FISHER_FILE, LEARNER_FILE, RunFolder
+from perdure.storage.manifest import AdapterManifest
+from perdure.storage.record import Record
 from perdure.training import tensor_tree
-from perdure.training.checkpoints import Checkpoints
-from perdure.training.state import settle_base
+from perdure.training.weights import settle_base
 from perdure.warning_log import collected, warn
 
-FORMAT = 1
+_LACKS = {Need.TASK_BOUNDARIES: "the true ends of tasks", Need.TASK_PASS: "a pass over each task"}
 
 
 class Session:
-    def __init__(self, path: Path, overrides: Sequence[str], trust: bool) -> None:
+    def __init__(self, path: Path, overrides: Sequence[str], trust: bool, config_dir: str | None) -> None:
         with collected() as self._warnings:
-            self._open(path, overrides, trust)
+            self._settings = stream_settings(RunFolder(path), overrides, trust, config_dir)
+            self._open(RunFolder(path))
 
-    def _open(self, path: Path, overrides: Sequence[str], trust: bool) -> None:
-        folder = RunFolder(path)
-        self._settings = stream_settings(folder, overrides, trust)
-        self.config, self.stream = parse(self._settings), component("online", Stream, self._settings["online"])
-        place = trained.adapter_after(folder, None)
-        if adapter_folder.About.read(place).content["adapter_per_task"]:
-            raise InputError(f"{path} has an adapter for each task, and online learning updates one for all.")
-        model = trained.load(folder, self.config)
-        self.network, self.about = model.network, model.about
-        self.config.method.check(self.network)
-        settle_base(self.network)
-        if self.config.trainer.compile:
+    def _open(self, folder: RunFolder) -> None:
+        self.config = config = parse(self._settings)
+        self.stream = component("online", Stream, self._settings["online"])
+        _check_needs(config)
+        place = loading.adapter_after(folder, None)
+        if AdapterManifest.read(place).adapter_per_task:
+            raise InputError(f"{folder.path} has an adapter for each task, and online learning updates one for all.")
+        model = loading.load(folder, config)
+        self.network = model.network
+        settle_base(self.network, config.method.prepare, watch_parameters=not config.method.is_shipped())
+        config.check_method(self.network)
+        if not any(parameter.requires_grad for parameter in self.network.parameters()):
+            raise InputError(f"{config.method_name} trains nothing in this model. Choose another method.")
+        if config.trainer.compile:
             warn("trainer.compile has no effect in online learning.")
         for layer in lora_layers(self.network).values():
-            layer.dropout = getattr(self.config.adapter, "dropout", 0.0)
-        self._made, self._result = base.Made.read(folder), folder.read_result() or {}
-        self.tasks = StreamTasks(self.config, self.network, self.about.sequence, self.about.shape)
-        self.about = replace(self.about, sequence=self.tasks.sequence)
-        self.stepper = Stepper(self.network, self.config, self.stream).to(self.config.trainer.device())
+            layer.dropout = getattr(config.adapter, "dropout", 0.0)
+        self._made, self._result = base_model.MadeWeights.read(folder), folder.read_result() or {}
+        self.tasks = StreamTasks(config, self.network, model.saved.sequence, model.saved.shape)
+        self.saved = replace(model.saved, sequence=self.tasks.sequence)
+        self.stepper = Stepper(self.network, config, self.stream, self.tasks)
         #: Of the examples that reached no step.
         self.unused = Counter({"skipped": 0, "dropped": 0, "malformed": 0})
-        if "online" in self._result:
-            self._take_up(_read(place / LEARNER_FILE))
-        else:
-            self._protect(self._stored_fisher(folder, place))
+        stored = read_state(place / LEARNER_FILE) if "online" in self._result else None
+        if stored is not None:
+            self.unused, self.tasks.open, self.tasks.current = (
+                Counter(stored["unused"]),
+                stored["open"],
+                stored["current"],
+            )
+            self.stepper.load_learning_state(stored)
+        takeover = Takeover(self.stepper, folder, place, stored)
+        takeover.buffer(self.tasks, self._result["environment"]["data"])
+        takeover.method_state(self._settings["method"])
 
     def write(self, folder: RunFolder, statistics: dict[str, Any]) -> None:
         """The weights and the learner's state are in one adapter folder, and so are replaced together."""
-        stepper, tasks, content = self.stepper, self.tasks, self.about.content
+        stepper, tasks, manifest = self.stepper, self.tasks, self.saved.manifest
         stepper.weights()
-        settings = self._settings | {"method": self._settings["method"] | {"strength": stepper.method.strength}}
-        folder.write_config(settings | {"out": str(folder.path)})
-        made = self._made or base.Made({})
+        if "strength" in self._settings["method"]:
+            self._settings["method"]["strength"] = vars(stepper.method)["strength"]
+        folder.write_config(self._settings | {"out": str(folder.path)})
+        made = self._made or base_model.MadeWeights({})
         made.write(folder)
-        state = {"format": FORMAT, "unused": dict(self.unused), "open": tasks.open, "current": tasks.current}
+        state = {"format": LEARNER_FORMAT, "unused": dict(self.unused), "open": tasks.open, "current": tasks.current}
         files = {LEARNER_FILE: tensor_tree.to_bytes(state | stepper.learning_state())}
-        if fisher := stepper.fisher():
+        if fisher := fisher_so_far(stepper):
             files[FISHER_FILE] = tensor_tree.flat_bytes(fisher)
-        parts = Parts(tasks.sequence, self.network, self.about.shape, content["base"], made, content["beyond_peft"])
-        adapter_folder.save(folder.latest_adapter, parts, len(tasks.sequence.tasks), stepper.method, files)
+        components = RunComponents(
+            tasks.sequence,
+            self.network,
+            self.config.adapter,
+            self.saved.shape,
+            manifest.base,
+            made,
+            manifest.beyond_peft,
+        )
+        adapter_folder.save(folder.latest_adapter, components, len(tasks.sequence.tasks), stepper.method, files)
 
         environment, tally, learned = self._result["environment"], stepper.tally, tasks.sequence.tasks
         record = Record(
@@ -88,52 +107,15 @@ class Session:
         )
         folder.write_result(record.result("finished") | {"online": statistics})
 
-    def _take_up(self, stored: dict[str, Any]) -> None:
-        self.unused, self.tasks.open, self.tasks.current = Counter(stored["unused"]), stored["open"], stored["current"]
-        self.stepper.load_learning_state(stored)
-        self._protect(stored["method"])
 
-    def _stored_fisher(self, folder: RunFolder, place: Path) -> dict[str, Any]:
-        """As a method's state. Only the checkpoint has all of the terms that `ewc` keeps."""
-        before = folder.read_config()
-        if "space" not in before["method"] or not (place / FISHER_FILE).exists():
-            warn("%s has no Fisher, so nothing protects what it has learned.", folder.path)
-            return {}
-        if str(before["method"]["_target_"]).endswith(".EWC"):
-            terms = _read(Checkpoints(folder.checkpoints).latest)["method"]["terms"]
-        else:
-            fisher = {key: value.clone() for key, value in read_tensors(place / FISHER_FILE).items()}
-            weights = dict(self.network.named_parameters())
-            try:
-                anchor = {name: weights[name].detach().clone() for name in anchored_names(fisher, self.network)}
-            except (KeyError, AttributeError):
-                raise InputError(f"{place / FISHER_FILE} belongs to another adapter.") from None
-            terms = [{"fisher": fisher, "anchor": anchor}]
-        return {"space": before["method"]["space"], "terms": terms, "running": {}, "steps": 0}
-
-    def _protect(self, stored: dict[str, Any]) -> None:
-        method = self.stepper.method
-        if not stored:
-            return
-        stored = tensor_tree.map_tensors(stored, lambda tensor: tensor.to(self.stepper.device))
-        if stored["space"] != method.space:
-            if method.space != "factors":
+def _check_needs(config: RunConfig) -> None:
+    for key, method in members_of(config.method).items():
+        needs = method.needs | (
+            Need.TASK_BOUNDARIES if has_own(method, "stage", "weights_for", "serving") else Need.NOTHING
+        )
+        for need, lack in _LACKS.items():
+            if need in needs:
                 raise InputError(
-                    f"The stored Fisher is for method.space={stored['space']}, and can become only one for factors."
+                    f"{config.method_name if key == 'method' else key} needs {lack}, which a stream does not have. "
+                    "Use ewc_pp, si, lwf, replay or der_pp."
                 )
-            terms = [ElasticWeights(**term) for term in stored["terms"]]
-            if stored["running"]:
-                terms[-1].consolidate(self.network, stored["running"], method.gamma, method.directions)
-                self.stepper.tally.unconsolidated = 0
-            converted = [{"fisher": as_factors(t.fisher, self.network, t.anchor), "anchor": t.anchor} for t in terms]
-            stored = {"space": "factors", "terms": converted, "running": {}, "steps": 0}
-        method.load_state_dict(stored)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        stored = tensor_tree.read(path)
-    except tensor_tree.DamagedFile as error:
-        raise InputError(f"Online learning needs {path}, which is missing or damaged ({error}).") from None
-    check_format(path, stored, FORMAT)
-    return stored

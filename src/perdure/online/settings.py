@@ -1,4 +1,4 @@
-"""The `online` config section, and the settings of a stream: a preset's, the run's EWC++, and the user's changes."""
+"""The `online` config section, and the settings of a stream: a preset's, the run's method, and the user's changes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,16 +6,25 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from perdure.combinations import member_key, member_sections
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.settings import RELOCATABLE, resolve, stored
 from perdure.errors import InputError, check_range, suggest
-from perdure.results.folder import RunFolder
+from perdure.storage.folder import RunFolder
 
 _GROUPS = ("optimizer", "schedule", "guard")
-_SECTIONS = (*_GROUPS, "method", "online")
+_SECTIONS = (*_GROUPS, "method", "replay", "online")
 _OF_THE_RUN = (*RELOCATABLE, "trainer.accelerator")
-_SINGLE = ("preset", *_GROUPS, "train.batch_size", "seed", "checkpoint.every_n_steps", "checkpoint.every_seconds")
+_SINGLE = (
+    "preset",
+    "method",
+    *_GROUPS,
+    "train.batch_size",
+    "seed",
+    "checkpoint.every_n_steps",
+    "checkpoint.every_seconds",
+)
 
 
 @dataclass
@@ -33,46 +42,73 @@ class Stream:
         check_range("online.schedule_steps", self.schedule_steps, at_least=1)
 
 
-def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool) -> dict[str, Any]:
+def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, config_dir: str | None) -> dict[str, Any]:
     """The run's settings, with those that say how to learn replaced."""
     lines = quoted(overrides)
     given = {override.key_or_group: line for line, override in zip(lines, parse_overrides(lines), strict=True)}
     for key in given:
         if key not in (*_OF_THE_RUN, *_SINGLE) and not key.startswith(tuple(f"{name}." for name in _SECTIONS)):
             known = [*_OF_THE_RUN, *_SINGLE, "method.strength", "optimizer.lr", "online.threshold"]
-            raise InputError(f"{given[key]} does not apply to online learning, which uses EWC++. {suggest(key, known)}")
+            raise InputError(f"{given[key]} does not apply to online learning. {suggest(key, known)}")
     moved = [given.pop(key) for key in _OF_THE_RUN if key in given]
     run = stored(folder, ["trainer.accelerator=auto", *moved, "trainer.devices=1"], trust)
+    used = run["choices"]["method"]
+    named = given.pop("method", "").partition("=")[2].strip("'\"")
+    chosen = named or (used if "online" in run else "ewc_pp")
+    loader = Loader(config_dir)
+    # The user's own method needs no --config-dir if the run has all of its settings.
+    as_stored = chosen == used and not loader.has_option("method", chosen)
+    changes = [given.pop(key).lstrip("+") for key in list(given) if as_stored and key.startswith("method.")]
     implied = _continued(run, given) if "online" in run and "preset" not in given else []
+    if chosen == used and (named or "online" in run):
+        implied += _lines("replay", run["replay"])
     implied = [
         f"seed={run.get('online', run)['seed']}",
-        *_of_the_method(run, named_preset="preset" in given),
+        *(["method=finetune"] if as_stored else _of_the_method(run, chosen, named_preset="preset" in given)),
         *(line for line in implied if line.partition("=")[0] not in given),
     ]
-    config = Loader().compose(
+    config = loader.compose(
         ["experiment=none", *["preset=online"] * ("preset" not in given), *implied, *given.values()]
     )
     own = resolve(config, for_a_run=False)
+    if as_stored:
+        own["method"] = OmegaConf.to_container(
+            OmegaConf.merge({"method": run["method"]}, OmegaConf.from_dotlist(changes)).method
+        )
     return run | {
-        **{section: own[section] for section in (*_GROUPS, "method", "checkpoint")},
+        **{section: own[section] for section in (*_GROUPS, "method", "replay", "checkpoint")},
         "train": run["train"] | {"batch_size": own["train"]["batch_size"], "accumulate": 1},
         "online": OmegaConf.to_container(config.online, resolve=True),
-        "choices": run["choices"] | {group: own["choices"][group] for group in (*_GROUPS, "method", "preset")},
+        "choices": run["choices"]
+        | {group: own["choices"][group] for group in (*_GROUPS, "preset")}
+        | {"method": chosen},
     }
 
 
-def _of_the_method(run: Mapping[str, Any], named_preset: bool) -> list[str]:
+def _of_the_method(run: Mapping[str, Any], chosen: str, named_preset: bool) -> list[str]:
+    """A method that the run had, alone or in a combination, keeps its settings."""
+    before = {name or run["choices"]["method"]: section for name, section in member_sections(run["method"]).items()}
+    lines = [f"method={chosen}"]
+    for name in chosen.split("+"):
+        key = member_key(name if "+" in chosen else "")
+        if name == "ewc_pp":
+            lines += _of_ewc(run, key, next((old for old in before.values() if "space" in old), None), named_preset)
+        else:
+            lines += [f"++{line}" for line in _lines(key, before.get(name, {}))]
+    return lines
+
+
+def _of_ewc(run: Mapping[str, Any], key: str, before: Mapping[str, Any] | None, named_preset: bool) -> list[str]:
     """Unless a preset is named, the penalty goes on as in the run: a strength means nothing in another space."""
-    method = run["method"]
-    if "space" not in method:
+    if before is None:
         lora = str(run["adapter"]["_target_"]).endswith("LoRA")
-        return ["tuned.space=kronecker"] * (lora and not named_preset)
-    lines = [
-        f"method.{key}={method[key]}" for key in ("labels", "directions", "gamma", "decay", "every") if key in method
-    ]
-    if not named_preset or method["space"] != "factors":
-        lines.append(f"tuned.ewc_pp.{method['space']}={method['strength']}")
-    return lines + [f"tuned.space={method['space']}"] * (not named_preset)
+        return ["tuned.space=kronecker"] if lora and not named_preset else []
+    lines = _lines(
+        key, {name: before[name] for name in ("labels", "directions", "gamma", "decay", "every") if name in before}
+    )
+    if not named_preset or before["space"] != "factors":
+        lines.append(f"tuned.ewc_pp.{before['space']}={before['strength']}")
+    return lines if named_preset else [*lines, f"tuned.space={before['space']}"]
 
 
 def _continued(run: Mapping[str, Any], given: Mapping[str, str]) -> list[str]:
@@ -81,7 +117,11 @@ def _continued(run: Mapping[str, Any], given: Mapping[str, str]) -> list[str]:
     lines = [f"{group}={run['choices'][group]}" for group in (*kept, "preset")]
     lines.append(f"train.batch_size={run['train']['batch_size']}")
     for section in (*kept, "online"):
-        # Only plain names, so that a folder from anyone cannot spell `_target_` in another way.
-        own = {k: v for k, v in run[section].items() if str(k).isidentifier() and k not in ("_target_", "seed")}
-        lines += [f"{section}.{key}={literal(value)}" for key, value in own.items()]
+        lines += _lines(section, {key: value for key, value in run[section].items() if key != "seed"})
     return lines
+
+
+def _lines(section: str, values: Mapping[str, Any]) -> list[str]:
+    """Only of plain names, so that a folder from anyone cannot spell `_target_` in another way."""
+    plain = (key for key in values if str(key).isidentifier() and key != "_target_")
+    return [f"{section}.{key}={literal(values[key])}" for key in plain]

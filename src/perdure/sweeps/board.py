@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from perdure import heartbeat
-from perdure.results.text import duration
+from perdure.reporting.text import duration
 from perdure.sweeps.manifest import SweepJob
 
 # In the order in which a table that is too long for the screen shows them.

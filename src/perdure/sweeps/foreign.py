@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
+from perdure.configuration.hydra_internals import Callbacks
 from perdure.configuration.loader import ROOT_CONFIG, Loader
 from perdure.configuration.quoting import literal
 from perdure.errors import Interrupted

@@ -11,7 +11,7 @@ from typing import Any
 from perdure.errors import InputError, RunError
 from perdure.warning_log import print_warnings
 
-_ALWAYS = ["perdure.sweeps.preload", "perdure.experiment.launch", "torch._dynamo"]
+_ALWAYS = ["perdure.sweeps.preload", "perdure.launch.start", "torch._dynamo"]
 # What a component imports only when it is used, by the end of its `_target_`.
 _ON_DEMAND = {
     "PermutedDigits": ["sklearn.datasets"],

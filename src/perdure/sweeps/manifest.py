@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from perdure.errors import InputError
-from perdure.results.files import read_versioned, safe_name, to_json, write_atomically
-from perdure.results.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
+from perdure.storage.files import read_versioned, safe_name, to_json, write_atomically
+from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
 
 
 @dataclass

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.errors import InputError, check_range, import_extra
-from perdure.results.folder import locked
+from perdure.storage.folder import locked
 from perdure.sweeps import worker
 from perdure.sweeps.launcher import Launcher
 from perdure.sweeps.manifest import Planned, SweepJob

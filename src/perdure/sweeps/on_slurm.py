@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.errors import InputError, RunError, check_choice, check_range, import_extra
-from perdure.results.files import write_atomically
+from perdure.storage.files import write_atomically
 from perdure.sweeps import worker
 from perdure.sweeps.launcher import Launcher
 from perdure.sweeps.manifest import Planned, SweepJob

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from perdure import heartbeat
-from perdure.results.folder import RunFolder
+from perdure.storage.folder import RunFolder
 
 RETRIES = 2  # of a job that has stalled
 

@@ -12,18 +12,18 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from perdure.analysis import runs
+from perdure.analysis.comparison import compare
 from perdure.configuration import settings as stored_settings
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.quoting import quoted
 from perdure.errors import InputError, Interrupted, RunError
 from perdure.processes import StopRequest
-from perdure.results import runs, tables
-from perdure.results.comparison import compare
-from perdure.results.folder import SHARED_WORK, SWEEP_FILE, check_unused, claim, locked, resume_command
-from perdure.results.report.writing import write_sweep_report
-from perdure.results.text import number
-from perdure.results.tracking.config import Tracker
+from perdure.reporting import tables
+from perdure.reporting.text import number
+from perdure.reporting.writing import write_sweep_report
 from perdure.schema import component
+from perdure.storage.folder import SHARED_WORK, SWEEP_FILE, check_unused, claim, locked, resume_command
 from perdure.sweeps import forkserver, worker
 from perdure.sweeps.board import Board, Entry
 from perdure.sweeps.foreign import ForeignLauncher
@@ -31,6 +31,7 @@ from perdure.sweeps.launcher import Launcher
 from perdure.sweeps.manifest import Manifest, Planned, Recipe, SweepJob
 from perdure.sweeps.planning import Planner
 from perdure.sweeps.sweeper import Grid, Sweeper
+from perdure.tracking.config import Tracker
 
 _POLL_SECONDS = 0.25
 _HYDRAS_GRID = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"

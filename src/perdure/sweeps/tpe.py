@@ -9,7 +9,7 @@ from typing import Any
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from perdure.errors import InputError, RunError, check_range, import_extra, suggest
-from perdure.results.metrics import METRICS, is_better_high
+from perdure.metrics import METRICS, is_better_high
 from perdure.sweeps.manifest import Manifest, Planned, SweepJob
 from perdure.sweeps.planning import Planner
 from perdure.sweeps.sweeper import Sweeper

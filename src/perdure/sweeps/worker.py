@@ -22,7 +22,7 @@ from typing import Any
 
 from perdure import heartbeat
 from perdure.errors import InputError, RunError, exit_status, one_line
-from perdure.results.folder import SHARED_WORK, RunFolder
+from perdure.storage.folder import SHARED_WORK, RunFolder
 from perdure.sweeps.manifest import Planned
 from perdure.sweeps.stalls import StallWatch, end_within
 from perdure.warning_log import print_warnings
@@ -41,9 +41,9 @@ def check(jobs: Sequence[Planned]) -> Findings:
     """Refuse what any job would refuse at its start. Each data set and model is looked at only once."""
     import torch
 
-    from perdure.experiment import parts
-    from perdure.experiment.config import parse
-    from perdure.experiment.sharing import first_task_key
+    from perdure.runs import building
+    from perdure.runs.config import parse
+    from perdure.runs.shared_work import first_task_key
 
     tasks: dict[str, Any] = {}
     checked = set()
@@ -58,9 +58,9 @@ def check(jobs: Sequence[Planned]) -> Findings:
             if (key := first_task_key(settings, config)) and leaders.setdefault(key, job.identity) != job.identity:
                 followers.add(job.identity)
             if data not in tasks:
-                tasks[data] = parts.load_tasks(config)
+                tasks[data] = building.load_tasks(config)
             if whole not in checked:
-                parts.check(config, tasks[data])
+                building.check(config, tasks[data])
                 checked.add(whole)
         except InputError as error:
             raise InputError(f"Job {job.label}: {error}" if job.label else str(error)) from None
@@ -72,8 +72,8 @@ def run(path: Path, start_method: str = "fork") -> int:
     """Returns the exit status, and leaves the cause of a failure in the folder."""
     folder = RunFolder(path)
     with heartbeat.beating(folder.heartbeat), heartbeat.while_busy():
-        from perdure.experiment.job import Job
-        from perdure.experiment.launch import launch
+        from perdure.launch.job import Job
+        from perdure.launch.start import launch
 
     print_warnings()
     try:

@@ -1,1 +1,1 @@
-"""Tasks: where their rows come from, how they are batched, and what is learned from them."""
+"""Tasks in sequence: the heads that serve each, and the rows of each step."""

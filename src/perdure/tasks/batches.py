@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from perdure.data.rows import Batch, Encoded
 from perdure.seeding import numpy_stream
 from perdure.tasks.pool import Pool
-from perdure.tasks.rows import Batch, Encoded
 from perdure.tasks.sequence import TaskView
 
 # Rows are sorted by length within pools of this many steps: larger pools pad less and shuffle less.
@@ -51,7 +51,7 @@ class StepPlan:
 
 
 @dataclass
-class Share:
+class StepPart:
     """One of the parts into which a step's rows are divided, over ranks and accumulated batches."""
 
     rows: np.ndarray  # never empty: where there are fewer rows than parts, a filler with no weight
@@ -60,7 +60,7 @@ class Share:
     part: int
 
     @classmethod
-    def of(cls, pool: Pool, indices: np.ndarray, part: int, parts: int) -> "Share":
+    def of(cls, pool: Pool, indices: np.ndarray, part: int, parts: int) -> "StepPart":
         rows = np.array_split(indices, parts)[part]
         weight = pool.terms(rows) * parts / pool.terms(indices)
         return cls(rows if len(rows) else indices[:1], len(rows), weight, part)
@@ -72,7 +72,7 @@ class Share:
 def step_batches(pool: Pool, indices: np.ndarray, accumulate: int, rank: int, ranks: int) -> Iterator[Any]:
     """This rank's `accumulate` batches of a step."""
     parts = accumulate * ranks
-    return (Share.of(pool, indices, part, parts).batch(pool) for part in range(rank, parts, ranks))
+    return (StepPart.of(pool, indices, part, parts).batch(pool) for part in range(rank, parts, ranks))
 
 
 def scoring_batches(view: TaskView, split: str, size: int, rank: int, ranks: int) -> Iterator[Batch]:

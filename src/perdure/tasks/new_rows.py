@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from PIL import Image
 
+from perdure.data.images import ImageRows, Pictures
+from perdure.data.reading import pictures, records
+from perdure.data.reading.columns import Columns, Header, cells
+from perdure.data.reading.decoding import decoded, lines, suffix
+from perdure.data.reading.text_tables import without_fasttext_label
+from perdure.data.rows import NumberRows, Rows
+from perdure.data.texts import TextRows
 from perdure.errors import InputError
 from perdure.models.network import DataShape
-from perdure.tasks.images import ImageRows, Pictures
-from perdure.tasks.reading import pictures, records
-from perdure.tasks.reading.columns import Columns, Header, cells
-from perdure.tasks.reading.decoding import decoded, lines, suffix
-from perdure.tasks.reading.text_tables import without_fasttext_label
-from perdure.tasks.rows import NumberRows, Rows
 from perdure.tasks.sequence import Task
-from perdure.tasks.texts import TextRows
 
 
 def read_new_rows(path: Path, task: Task, names: Sequence[str] | None = None) -> Iterator[Any]:

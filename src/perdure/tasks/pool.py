@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from perdure.tasks.rows import Batch
+from perdure.data.rows import Batch
 from perdure.tasks.sequence import TaskView
 
 
@@ -18,6 +18,8 @@ class Mixture:
     examples: int
     weight: float = 1.0
     part: int = 0
+    #: In online learning, what the loss of each row of the pieces is multiplied by.
+    qualities: torch.Tensor | None = None
 
     def to(self, device: torch.device) -> "Mixture":
         return replace(self, pieces=[(view, batch.to(device)) for view, batch in self.pieces])

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from perdure.tasks.data import TaskData
-from perdure.tasks.rows import Rows
+from perdure.data.rows import Rows
+from perdure.tasks.task_data import TaskData
 from perdure.warning_log import warn
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perdure.data.images import Transform
+from perdure.data.rows import Batch, Encoded
 from perdure.errors import InputError
 from perdure.models.network import Network
-from perdure.tasks.data import TaskData
-from perdure.tasks.generative import Generation, LanguageModelling
-from perdure.tasks.images import Transform
-from perdure.tasks.objectives import Classification, Objective, Regression
-from perdure.tasks.rows import Batch, Encoded
+from perdure.objectives.base import Classification, Objective, Regression
+from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.tasks.task_data import TaskData
 
 SHARED_HEAD = "shared"
 _OBJECTIVES = {kind.kind: kind for kind in (Classification, Regression, Generation, LanguageModelling)}

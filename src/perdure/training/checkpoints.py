@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.errors import check_range
-from perdure.results.files import write_atomically
+from perdure.storage.files import write_atomically
 from perdure.training import tensor_tree
 
 log = logging.getLogger(__name__)

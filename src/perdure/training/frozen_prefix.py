@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from perdure.data.rows import Encoded
 from perdure.fisher.signals import evaluation_mode
 from perdure.models.network import Network
 from perdure.seeding import borrowed_generators
 from perdure.tasks.batches import scoring_order
-from perdure.tasks.rows import Encoded
 from perdure.tasks.sequence import TaskSequence
 from perdure.training.scoring import Scorer
 

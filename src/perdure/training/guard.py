@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -94,17 +94,19 @@ class StepGuard:
             return f"the loss {loss:.4g} is above the limit {limit:.4g}"
         return None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
+        """What it has seen of this task."""
         return {
             "chance_loss": self._chance_loss,
             "first_losses": list(self._first_losses),
             "skips_in_a_row": self._skips_in_a_row,
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._chance_loss = state_dict["chance_loss"]
-        self._first_losses = list(state_dict["first_losses"])
-        self._skips_in_a_row = state_dict["skips_in_a_row"]
+    def load_state_dict(self, state_dict: dict[str, object]) -> None:
+        stored = cast(dict[str, Any], state_dict)
+        self._chance_loss = stored["chance_loss"]
+        self._first_losses = list(stored["first_losses"])
+        self._skips_in_a_row = stored["skips_in_a_row"]
 
 
 def gradient_norm(parameters: Sequence[nn.Parameter]) -> torch.Tensor:

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from lightning.pytorch import LightningModule, Trainer
-from torch.optim import Optimizer
+from torch import nn
 
+from perdure.training.context import Context
 from perdure.training.guard import StepGuard, Verdict, gradient_norm
-from perdure.training.protocol import Learner, LearnerCallback, as_learner
+from perdure.training.learner import StepCallback
 
 
-class GuardCallback(LearnerCallback):
-    """Leaves a verdict on every step in `learner.step`."""
+class GuardCallback(StepCallback):
+    """Leaves a verdict on every step in `context.step`."""
 
     def start_task(self, chance_loss: float = 0.0) -> None:
         """A new task begins, on which a model that knows nothing has this loss."""
@@ -18,15 +18,20 @@ class GuardCallback(LearnerCallback):
 
 @dataclass(eq=False)
 class Guard(StepGuard, GuardCallback):
-    """Clips the whole gradient, penalty included, and skips steps with an exploded loss or gradient."""
+    """Clips the whole gradient, penalty included, and skips steps with an exploded loss or gradient.
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+    Args:
+        max_grad_norm: The norm that the gradient is clipped to. None for no clipping.
+        max_loss: A step whose task loss is higher is skipped. By default the limit is found from the first steps.
+        max_above_chance: Sets that limit to the chance-level loss plus this.
+        max_consecutive_skips: This many skips in a row raise `RunError`.
+    """
+
+    def transform_gradients(self, context: Context) -> None:
         # Gradients are already averaged over the ranks and so is the loss, so all ranks decide alike.
-        step = as_learner(pl_module).step
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        step.verdict = self.review(parameters, *step.task_loss)
+        context.step.verdict = self.review(_optimised(context), *context.step.task_loss)
 
-    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
+    def after_step(self, context: Context) -> None:
         self.raise_if_stuck()
 
 
@@ -34,6 +39,9 @@ class Guard(StepGuard, GuardCallback):
 class NoGuard(GuardCallback):
     """Only reports the gradient's norm."""
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        as_learner(pl_module).step.verdict = Verdict(float(gradient_norm(parameters)))
+    def transform_gradients(self, context: Context) -> None:
+        context.step.verdict = Verdict(float(gradient_norm(_optimised(context))))
+
+
+def _optimised(context: Context) -> list[nn.Parameter]:
+    return [parameter for group in context.optimizer.param_groups for parameter in group["params"]]

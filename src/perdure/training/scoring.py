@@ -1,7 +1,7 @@
 """Scoring a network on a split. Training and `perdure evaluate` share it, and so agree."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from perdure import heartbeat
+from perdure.data.rows import Batch
 from perdure.errors import NotFinite
 from perdure.fisher.signals import Likelihoods, evaluation_mode
 from perdure.fisher.statistics import rows_are_examples
+from perdure.models.hf_language import LanguageNetwork
 from perdure.models.network import Network
+from perdure.objectives.base import Objective, Outputs
 from perdure.tasks.batches import scoring_batches
-from perdure.tasks.objectives import Objective, Outputs
-from perdure.tasks.pool import Mixture
-from perdure.tasks.rows import Batch
 from perdure.tasks.sequence import TaskView
 from perdure.training import ranks
 from perdure.training.hardware import Hardware
@@ -83,31 +83,23 @@ class Scorer:
         return view.task.objective.losses(self.outputs(view, batch), batch.targets) if quick is None else quick
 
     def _quick_losses(self, batch: Batch, sampled: bool) -> Tensor | None:
-        if not self.network.generative:
+        if not isinstance(self.network, LanguageNetwork):
             return None
         with self.hardware.autocast(self.device):
             return self.network.quick_losses(batch.inputs, sampled)
 
-    def mixed_features(self, mixture: Mixture) -> list[Tensor]:
+    def mixed_features(self, pieces: Sequence[tuple[TaskView, Batch]]) -> list[Tensor]:
         """For each piece. One pass serves them all, unless their responses or states would have to be padded too."""
-        inputs = [batch.inputs for _, batch in mixture.pieces]
+        inputs = [batch.inputs for _, batch in pieces]
         apart = self.network.generative or "prefix_states" in inputs[0]
         if len(inputs) == 1 or apart or any(piece.keys() != inputs[0].keys() for piece in inputs):
             return [self.features(piece) for piece in inputs]
         joined = {}
         for name in inputs[0]:
             longest = max(piece[name].shape[-1] for piece in inputs)
-            fill = self.network.pad_id if name == "input_ids" else 0
+            fill = self.network.text.pad_id if name == "input_ids" else 0
             joined[name] = torch.cat([F.pad(p[name], (0, longest - p[name].shape[-1]), value=fill) for p in inputs])
-        return list(self.features(joined).split([len(batch.targets) for _, batch in mixture.pieces]))
-
-    def mixed_loss(self, mixture: Mixture) -> Tensor:
-        """The mean over all terms of all pieces."""
-        sums, terms = [], []
-        for (view, batch), features in zip(mixture.pieces, self.mixed_features(mixture), strict=True):
-            sums.append(view.task.objective.losses(self.read(view, features), batch.targets).sum())
-            terms.append(view.task.objective.terms(batch.targets))
-        return torch.stack(sums).sum() / sum(terms)
+        return list(self.features(joined).split([len(batch.targets) for _, batch in pieces]))
 
     def chance_loss(self, views: Iterable[TaskView]) -> float:
         """The highest loss that a model which knows nothing has on any of these."""

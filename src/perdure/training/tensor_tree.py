@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from perdure.data.rows import Batch
 from perdure.errors import InputError
-from perdure.results.files import check_format
-from perdure.tasks.rows import Batch
+from perdure.storage.files import check_format
 
 FORMAT = 2  # which adds batches and parts to format 1
 PARTS = "parts"  # the folder, beside a file, of the parts that it refers to

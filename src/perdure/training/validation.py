@@ -7,16 +7,27 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from perdure.training import ranks
-from perdure.training.module import TaskModule
-from perdure.training.protocol import Learner, LearnerCallback
+from perdure.training.context import Context
+from perdure.training.learner import StepCallback, context_of
+from perdure.training.run_context import RunContext
+from perdure.training.step import StepParticipant
 from perdure.training.tensor_tree import snapshot
 
 
-class ValidationListener(LearnerCallback):
+class ValidationListener(StepCallback):
     """Told of each validation loss: by `Validator`, or under Lightning's own loop by the logged `val_loss`."""
 
-    def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
-        """`loss` is the same on every rank."""
+    #: Whether it wants the fit to end.
+    pending = False
+
+    def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None:
+        """Hear of a validation.
+
+        Args:
+            context: The model and the task.
+            loss: The same on every rank.
+            steps_left: In the task's budget.
+        """
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
@@ -25,10 +36,11 @@ class ValidationListener(LearnerCallback):
             raise KeyError(f"{type(self).__name__} needs self.log('val_loss', …) in validation_step.")
         (summed,) = ranks.total([float(trainer.callback_metrics["val_loss"])])
         steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf
-        self.on_validation_loss(trainer, summed / ranks.count(), steps_left)
+        self.on_validation_loss(context_of(pl_module), summed / ranks.count(), steps_left)
+        trainer.should_stop |= self.pending
 
 
-class Validator(LearnerCallback):
+class Validator(StepParticipant):
     """Validates at fixed steps of the task.
 
     Lightning's own loop counts from the start of a fit, which growth and resuming would shift.
@@ -37,13 +49,13 @@ class Validator(LearnerCallback):
     def __init__(self, listeners: Sequence[ValidationListener]) -> None:
         self._listeners = listeners
 
-    def on_step_end(self, trainer: Trainer, learner: Learner) -> None:
-        assert isinstance(learner, TaskModule)
-        step, every = learner.cursor.step, learner.settings.validate_every or learner.plan.steps_per_epoch
-        if step % every == 0 or step == learner.budget:
-            loss = learner.validation_loss()
+    def after_step(self, context: Context) -> None:
+        assert isinstance(context, RunContext)
+        step, every = context.cursor.step, context.settings.validate_every or context.plan.steps_per_epoch
+        if step % every == 0 or step == context.budget:
+            loss = context.validation_loss()
             for listener in self._listeners:
-                listener.on_validation_loss(trainer, loss, learner.budget - step)
+                listener.on_validation_loss(context, loss, context.budget - step)
 
 
 class KeepBest(ValidationListener):
@@ -60,7 +72,7 @@ class KeepBest(ValidationListener):
     def retake(self) -> None:
         self.state = snapshot(self._capture())
 
-    def on_validation_loss(self, trainer: Trainer, loss: float, steps_left: float) -> None:
+    def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None:
         if loss < self.loss:
             self.loss = loss
             self.retake()

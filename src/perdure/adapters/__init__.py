@@ -1,0 +1,1 @@
+"""The `adapter` config group: which weights of the model train."""

@@ -1,0 +1,38 @@
+"""The interface of the `adapter` config group."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+
+class Adapter(ABC):
+    """Decides which weights of the backbone train, and adds any of its own. Subclass it as a dataclass of settings.
+
+    A run stores every tensor that the adapter adds or trains. To load them, it calls `apply` on the base again.
+    """
+
+    @abstractmethod
+    def apply(self, backbone: nn.Module, default_targets: Sequence[str]) -> None:
+        """Change the backbone in place, so that exactly the weights that should train require gradients.
+
+        Args:
+            backbone: The model without its heads. It may be on the meta device, when only its structure is checked.
+            default_targets: The ends of the paths of the layers that are usually adapted in this architecture.
+        """
+
+    def merge(self, backbone: nn.Module) -> None:
+        """Fold the adapter into the base's weights and remove its modules, for `perdure export --merged`.
+
+        Args:
+            backbone: The trained model. Any LoRA layers in it have been merged already.
+        """
+
+
+@dataclass
+class NoAdapter(Adapter):
+    """`adapter=none`: all weights train."""
+
+    def apply(self, backbone: nn.Module, default_targets: Sequence[str]) -> None:
+        backbone.requires_grad_(True)

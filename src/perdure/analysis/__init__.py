@@ -1,0 +1,1 @@
+"""Comparing runs, from their files. No torch."""

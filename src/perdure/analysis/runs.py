@@ -1,0 +1,178 @@
+"""Finding runs under folders, and reading each one's settings and result."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from perdure.errors import InputError
+from perdure.storage.files import read_versioned
+from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
+
+# Where things are and who is told of them. The data itself is known by its fingerprint.
+_INCIDENTAL = (
+    *("seed", "out", "data_dir", "benchmark.path", "checkpoint", "tracker", "experiment"),
+    *("benchmark.rules_version", "model.rules_version"),  # a comparison notes it if these differ
+)
+FOLLOWS_SEED = "${seed}"
+
+
+@dataclass
+class Run:
+    """A finished one."""
+
+    folder: Path
+    config: dict[str, Any]
+    result: dict[str, Any]
+
+    @property
+    def seed(self) -> int:
+        return self.result["seed"]
+
+    @cached_property
+    def setting(self) -> dict[str, Any]:
+        """All that decides what it learns, but for the seed and the data."""
+        flat = flatten(self.config)
+        return {key: value for key, value in flat.items() if not {key, key.partition(".")[0]} & set(_INCIDENTAL)}
+
+    @property
+    def rules_versions(self) -> tuple[Any, ...]:
+        return tuple(self.config.get(section, {}).get("rules_version") for section in ("benchmark", "model"))
+
+    @property
+    def source(self) -> tuple[Any, ...]:
+        """Equal for runs whose scores measure the same thing."""
+        environment = self.result["environment"]
+        prints = environment.get("sources") or sorted(set(environment["data"].values()))
+        metrics = tuple(sorted(self.result["task_metrics"]))
+        return metrics, self.result["higher_is_better"], len(self.result["tasks"]), *prints
+
+
+@dataclass
+class Skipped:
+    folder: Path
+    status: str  # running, interrupted, failed, not started, adapted, unreadable, missing or repeated
+    reason: str = ""
+
+
+def settle_benchmark_seeds(runs: Sequence[Run]) -> None:
+    """Mark in each run's `setting` whether its `benchmark.seed` follows its seed, so that such runs are pooled.
+
+    Where the two are equal, the run may be one of several that fix `benchmark.seed` at that number, and is then theirs.
+    """
+    families: dict[Any, list[Run]] = {}
+    for run in runs:
+        if "benchmark.seed" in run.setting:
+            run.setting["benchmark.seed"] = run.config["benchmark"]["seed"]  # it may have been compared before
+            others = json.dumps(run.setting | {"benchmark.seed": None}, sort_keys=True, default=str)
+            families.setdefault((run.source, others), []).append(run)
+    for family in families.values():
+        fixed = {run.setting["benchmark.seed"] for run in family if run.setting["benchmark.seed"] != run.seed}
+        following = []
+        for run in (run for run in family if run.setting["benchmark.seed"] == run.seed):
+            if run.seed in fixed:
+                fixed.remove(run.seed)  # a second run with both of these seeds is one that follows
+            else:
+                following.append(run)
+        for run in following if len({run.seed for run in following}) > 1 or following == family else ():
+            run.setting["benchmark.seed"] = FOLLOWS_SEED
+
+
+def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
+    """By the keys that one would give on the command line, a group's option included."""
+    flat = {group: option for group, option in config.get("choices", {}).items() if option is not None}
+
+    def add(node: Mapping[str, Any], prefix: str) -> None:
+        for key, value in node.items():
+            if isinstance(value, Mapping):
+                add(value, f"{prefix}{key}.")
+            else:
+                flat[f"{prefix}{key}"] = value
+
+    add({key: value for key, value in config.items() if key not in ("choices", "earlier", "user_settings")}, "")
+    return flat
+
+
+def find(places: Iterable[Path]) -> list[Path]:
+    """Each run's folder once, however many ways lead to it, and the folders that a sweep lists but has lost."""
+    seen: set[Path] = set()
+
+    def search(folder: Path) -> Iterator[Path]:
+        if (real := folder.resolve()) in seen:
+            return
+        seen.add(real)
+        try:
+            entries = {entry.name: entry.is_dir() for entry in os.scandir(folder)}
+        except OSError:
+            yield folder
+            return
+        if is_run(folder, entries):
+            yield folder
+            return
+        listed = sweep_jobs(folder) if SWEEP_FILE in entries else {}
+        for name in sorted({*listed, *(name for name, is_dir in entries.items() if is_dir and name[0] != ".")}):
+            yield from search(folder / name)
+
+    for place in (places := list(places)):
+        if not place.is_dir():
+            raise InputError(f"{place} is not a folder. Give the folder of a run or a sweep, or one above those.")
+    return [found for place in places for found in search(place)]
+
+
+def is_run(folder: Path, names: Iterable[str] = ("result.json", "events.jsonl", "config.yaml")) -> bool:
+    with suppress(OSError):
+        if any(name in names and (folder / name).exists() for name in ("result.json", "events.jsonl")):
+            return True
+        return "config.yaml" in names and (folder / "config.yaml").read_bytes().startswith(b"format:")
+    return False
+
+
+def sweep_jobs(sweep: Path) -> dict[str, dict[str, str]]:
+    """The swept values of each job, by its folder's name. Empty if this is no sweep, or a damaged one."""
+    with suppress(InputError, KeyError, TypeError):
+        return {
+            Path(job["folder"]).name: job["swept"] for job in read_versioned(sweep / SWEEP_FILE, SWEEP_FORMAT)["jobs"]
+        }
+    return {}
+
+
+def read(path: Path) -> Run | Skipped:
+    folder = RunFolder(path)
+    try:
+        if not path.is_dir():
+            return Skipped(path, "missing", "its sweep lists it, and it is not there")
+        result = folder.read_result()
+        if result is None:
+            return Skipped(path, "not started")
+        if "online" in result:
+            return Skipped(path, "adapted", "it learned online and has no matrix; `perdure evaluate` scores it")
+        if result["status"] != "finished":
+            steps = result.get("steps", {})
+            progress = f"{len(result['matrix'])} of {len(result['tasks'])} tasks done" if steps else ""
+            return Skipped(path, str(result["status"]), str(result.get("error", progress)))
+        run = Run(path, folder.read_config(), result)
+        _check(run)
+    except (InputError, OSError) as error:
+        return Skipped(path, "unreadable", str(error).replace(f"{path}/", ""))
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        return Skipped(path, "unreadable", f"result.json or config.yaml is damaged ({type(error).__name__}: {error})")
+    return run
+
+
+def _check(run: Run) -> None:
+    """Touch all that a comparison will, so that one damaged run cannot stop it or slip into a mean."""
+    result, tasks = run.result, len(run.result["tasks"])
+    hash((run.source, int(run.seed), len(run.setting)))
+    values = [result["steps"]["taken"] + result["steps"]["skipped"], *result.get("cost", {}).values()]
+    for scores in (result, result["validation"]):
+        values += [float(scores["metrics"]["average"]), *scores["metrics"].values()]
+    if [len(row) for row in result["matrix"]] != [tasks] * tasks:
+        raise ValueError("the matrix is not square")
+    values += [score for row in result["matrix"] for score in row]
+    if not all(value is None or math.isfinite(value) for value in values):
+        raise ValueError("a score is not finite")

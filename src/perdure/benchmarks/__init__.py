@@ -1,0 +1,1 @@
+"""The `benchmark` config group: where a sequence of tasks comes from."""

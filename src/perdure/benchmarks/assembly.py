@@ -1,0 +1,101 @@
+"""From the tables of a data set's splits to a task."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+
+from perdure.data.images import ImageRows, Pictures
+from perdure.data.reading import labels as labelling
+from perdure.data.reading.columns import COLUMN_KEYS, Columns
+from perdure.data.reading.pictures import from_column
+from perdure.data.reading.tables import Table
+from perdure.data.rows import Rows
+from perdure.data.texts import TextRows
+from perdure.errors import InputError
+from perdure.objectives.base import Classification, Objective
+from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.tasks.task_data import TaskData
+from perdure.warning_log import warn
+
+_CONTENT = ("text", "text_pair", "prompt", "response")
+_REASONS = {"unlabelled": "that have no answer", "empty": "with an empty cell"}
+
+
+def labelled_pictures(source: str, pictures: Pictures, labels: list[str]) -> Table:
+    import pyarrow
+
+    return Table(source, "image", pyarrow.table({"label": labels, "place": np.arange(1, len(labels) + 1)}), pictures)
+
+
+def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_validation: bool = True) -> TaskData:
+    """`tables` has "train" and "test", and may have "validation".
+
+    `has_validation` says whether the source has validation rows that could stand in for hidden test labels.
+    """
+    train = tables["train"]
+    roles = train.arrow.column_names
+    for table in tables.values():
+        if table.arrow.column_names != roles:
+            has, wanted = (", ".join(t.arrow.column_names[:-1]) for t in (table, train))
+            raise InputError(f"{table.source} has {has}, but {train.source} has {wanted}. They must agree.")
+    labels = labelling.classes(train) if "label" in roles else []
+    if labels:
+        labelling.check_test_labels(tables["test"], labels, has_validation)
+    objective: Objective = Classification() if labels else Generation() if "prompt" in roles else LanguageModelling()
+    rows = {split: _rows(table, labels, columns) for split, table in tables.items()}
+    groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}
+    inputs = ["image"] if train.images is not None else [role for role in roles if role in _CONTENT[:3]]
+    return TaskData(
+        name,
+        labels,
+        rows["train"],
+        rows["test"],
+        rows.get("validation"),
+        objective,
+        columns={role: getattr(columns, role) for role in inputs},
+        groups=groups,
+        left_out=_left_out(name, tables),
+        settings_used=frozenset(key for table in tables.values() for key in _settings_used(table)),
+    )
+
+
+def _settings_used(table: Table) -> Iterator[str]:
+    if table.unit == "passage":
+        yield "passage_length"
+    if table.unit in ("line", "row"):
+        roles = [*table.arrow.column_names, *(() if table.images is None else ["image"])]
+        yield from (COLUMN_KEYS[role] for role in roles if role in COLUMN_KEYS)
+        yield "skip_empty"
+    if "unlabelled" in table.left_out:
+        yield "unlabelled"
+    if table.named_by_user:
+        yield "columns"
+
+
+def _left_out(name: str, tables: Mapping[str, Table]) -> dict[str, dict[str, dict[str, int]]]:
+    counts = {}
+    for split, table in tables.items():
+        if table.left_out and (split == "train" or table is not tables["train"]):
+            counts[split] = table.left_out
+            reasons = " and ".join(f"{count:,} rows {_REASONS[reason]}" for reason, count in table.left_out.items())
+            warn(f"{table.source}: {reasons} are left out.")
+    return {name: counts} if counts else {}
+
+
+def _rows(table: Table, labels: list[str], columns: Columns) -> Rows:
+    import pyarrow.compute
+
+    arrow, everything = table.arrow, np.arange(len(table.arrow))
+    targets = torch.zeros(len(arrow), dtype=torch.long)
+    if labels:
+        found = pyarrow.compute.index_in(arrow["label"], pyarrow.array(labels)).fill_null(-1).to_numpy()
+        if (found < 0).any():
+            raise labelling.unknown_label(table, int(found.argmin()), labels)
+        targets = torch.from_numpy(found.astype(np.int64))
+    if table.images is None:
+        return TextRows(targets, arrow.select([role for role in arrow.column_names if role in _CONTENT]), everything)
+    pictures = table.images
+    if not isinstance(pictures, Pictures):
+        pictures = from_column(pictures, table.source, as_viewed=columns.rules_version > 1)
+    return ImageRows(targets, pictures, everything)

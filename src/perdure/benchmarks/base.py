@@ -1,0 +1,130 @@
+"""The `benchmark` config group: a source of tasks, and the ordering and sampling that all sources share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from perdure.data.rows import fingerprint
+from perdure.errors import InputError, check_choice, check_range, suggest
+from perdure.objectives.generative import Generation
+from perdure.objectives.text_metrics import metric_function
+from perdure.rules import RULES_VERSION
+from perdure.seeding import numpy_stream
+from perdure.tasks import sampling
+from perdure.tasks.task_data import TaskData
+
+
+@dataclass
+class Benchmark(ABC):
+    #: Task orders that `order` can name. The one called "default" replaces the order of `task_names`.
+    orders: ClassVar[dict[str, list[str]]] = {}
+
+    scenario: str = "task"
+    train_logits: str = "seen"
+    repeated_labels: str | None = None
+    n_tasks: int | None = None
+    order: Any = None  # a list of tasks, "shuffled", or the name of an order
+    max_train_rows: int | None = None
+    max_test_rows: int | None = None
+    max_validation_rows: int | None = None
+    validation_fraction: float = 0.1
+    seed: int = 0
+    prompt: str | None = None
+    metric: str | None = None
+    rules_version: int = RULES_VERSION
+
+    def __post_init__(self) -> None:
+        check_choice("benchmark.scenario", self.scenario, ("task", "domain", "class"))
+        check_choice("benchmark.train_logits", self.train_logits, ("seen", "current"))
+        check_range("benchmark.n_tasks", self.n_tasks, at_least=1)
+        check_range("benchmark.max_train_rows", self.max_train_rows, at_least=1)
+        check_range("benchmark.max_test_rows", self.max_test_rows, at_least=1)
+        check_range("benchmark.max_validation_rows", self.max_validation_rows, at_least=1)
+        check_range("benchmark.validation_fraction", self.validation_fraction, above=0, below=1)
+        check_range("benchmark.rules_version", self.rules_version, at_least=1, at_most=RULES_VERSION)
+        if self.metric is not None:
+            metric_function(self.metric)
+        if self.repeated_labels is not None:
+            check_choice("benchmark.repeated_labels", self.repeated_labels, ("shared", "apart"))
+            if self.repeated_labels == {"task": "shared", "domain": "apart"}.get(self.scenario):
+                raise InputError(
+                    f"benchmark.repeated_labels={self.repeated_labels} cannot work with scenario={self.scenario}: "
+                    "a head for each task keeps labels apart, and one shared head shares them."
+                )
+        if isinstance(self.order, list):
+            self.order = list(map(str, self.order))
+        elif self.order is not None and str(self.order) not in ("shuffled", *self.orders):
+            hint = suggest(str(self.order), ["shuffled", *self.orders])
+            raise InputError(f"benchmark.order={self.order} is not valid. Give a list, such as [a,b]. {hint}")
+        if isinstance(self.order, list) and (not self.order or len(set(self.order)) < len(self.order)):
+            raise InputError(f"benchmark.order={self.order} must name at least one task, and none twice.")
+
+    @abstractmethod
+    def task_names(self, data_dir: Path | None) -> list[str]:
+        """Every task on offer, in the default order."""
+
+    @abstractmethod
+    def read(self, name: str, data_dir: Path | None) -> TaskData: ...
+
+    def pretraining(self) -> TaskData | None:
+        """Data for a model that trains its own base before the first task, if the benchmark has any."""
+        return None
+
+    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
+        """Its keys, and `data_dir`, that had no effect, each with the reason. `used`: all tasks' `settings_used`."""
+        if "validation_fraction" in used:
+            return {}
+        unused = {"validation_fraction": "every task has validation rows of its own"}
+        sampled = self.max_train_rows or self.max_test_rows or self.max_validation_rows
+        if not (sampled or self.order == "shuffled" or "seed" in used) and type(self).__module__.startswith("perdure."):
+            unused["seed"] = "nothing is sampled, carved or shuffled"
+        return unused
+
+    def tasks(self, data_dir: Path | None) -> list[TaskData]:
+        """The chosen tasks in order, each with validation rows and cut to the row limits."""
+        return [self.split(self.read(name, data_dir)) for name in self._chosen(self.task_names(data_dir))]
+
+    def split(self, task: TaskData) -> TaskData:
+        """Carve validation rows if there are none, and sample."""
+        if len(task.train) < 2:
+            raise InputError(f"Task '{task.name}' has {len(task.train)} training rows. It needs at least 2.")
+        stream = task.stream or task.name
+        random = numpy_stream(self.seed, "split", stream)
+        carved = sampling.with_validation(task, self.validation_fraction, random, self.rules_version > 1)
+        limits = {"train": self.max_train_rows, "test": self.max_test_rows}
+        limits["validation"] = self.max_validation_rows or self.max_test_rows
+        splits: dict[str, Any] = {
+            split: sampling.sampled(rows, limits[split], numpy_stream(self.seed, split, stream))
+            for split, rows in carved.splits().items()
+        }
+        objective = task.objective
+        if self.metric is not None:
+            if not isinstance(objective, Generation):
+                raise InputError(f"benchmark.metric scores responses, and task '{task.name}' has none.")
+            objective = replace(objective, scored_by=self.metric)
+        return replace(
+            carved,
+            objective=objective,
+            prompt=self.prompt,
+            fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
+            **splits,
+        )
+
+    def _chosen(self, names: list[str]) -> list[str]:
+        chosen = (
+            self.order
+            if isinstance(self.order, list)
+            else self.orders.get(self.order, self.orders.get("default", names))
+        )
+        for name in chosen:
+            if name not in names:
+                raise InputError(f"benchmark.order names '{name}', which is not a task. {suggest(name, names)}")
+        available = len(names if isinstance(self.order, list) else chosen)
+        if self.n_tasks is not None and self.n_tasks > available:
+            raise InputError(f"benchmark.n_tasks={self.n_tasks}, but there are only {available} tasks in this order.")
+        chosen = chosen[: self.n_tasks]
+        if self.order == "shuffled":
+            chosen = [chosen[i] for i in numpy_stream(self.seed, "order").permutation(len(chosen))]
+        return chosen

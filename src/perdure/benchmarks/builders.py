@@ -1,0 +1,113 @@
+"""Making a sequence of tasks from one data set."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from perdure.data.images import ImageRows, Transform
+from perdure.data.reading.labels import natural
+from perdure.data.rows import Rows, fingerprint
+from perdure.errors import InputError
+from perdure.seeding import numpy_stream
+from perdure.tasks.task_data import TaskData
+
+
+def by_class(whole: TaskData, count: int, scenario: str, seed: int | None) -> list[TaskData]:
+    """Consecutive classes, in natural order or shuffled by `seed`.
+
+    In the domain scenario the tasks share outputs by position, as Split MNIST's do: 0, 2, 4, 6 and 8 are one.
+    """
+    classes = len(whole.labels)
+    if classes < 2 * count and not (scenario == "class" and count <= classes):
+        raise InputError(f"{classes} classes cannot be split into benchmark.n_tasks={count} tasks of two or more.")
+    if scenario == "domain" and classes % count:
+        raise InputError(f"With benchmark.scenario=domain, n_tasks={count} must divide the {classes} classes evenly.")
+    order = np.arange(classes) if seed is None else numpy_stream(seed, "classes").permutation(classes)
+    groups = np.array_split(order, count)
+    names = ["-".join(whole.labels[label] for label in group) for group in groups]
+    if max(map(len, names)) > 24 or len(set(names)) < count:
+        names = [f"task{number + 1}" for number in range(count)]
+    whole = replace(whole, source=fingerprint(whole.labels, whole.train, whole.validation, whole.test))
+    tasks = [of_classes(whole, name, group) for name, group in zip(names, groups, strict=True)]
+    if scenario == "domain":
+        shared = ["/".join(labels) for labels in zip(*(task.labels for task in tasks), strict=True)]
+        tasks = [replace(task, labels=shared) for task in tasks]
+    return tasks
+
+
+def of_classes(whole: TaskData, name: str, classes: np.ndarray) -> TaskData:
+    chosen = {split: np.isin(rows.targets.numpy(), classes) for split, rows in whole.splits().items()}
+    return _part(whole, name, chosen, classes)
+
+
+def by_column(whole: TaskData, scenario: str) -> list[TaskData]:
+    """A task for each value of the column. Outside the domain scenario it has the classes of its own rows."""
+    if not whole.groups:
+        raise InputError("benchmark.task_column needs a table, and this data set has no columns.")
+    tasks = []
+    for value in sorted({value for values in whole.groups.values() for value in values}, key=natural):
+        chosen = {split: values == value for split, values in whole.groups.items()}
+        own = np.unique(whole.train.targets.numpy()[chosen["train"]])
+        tasks.append(_part(whole, value, chosen, own if whole.labels and scenario != "domain" else None))
+        if scenario == "task" and len(tasks[-1].labels) == 1:
+            raise InputError(f"Task '{value}' has only the label '{tasks[-1].labels[0]}'. It needs at least two.")
+    return tasks
+
+
+def permuted(whole: TaskData, count: int, seed: int) -> list[TaskData]:
+    pixels = int(np.prod(whole.transform.apply(_images(whole.train, "permute").pictures.array[:1]).shape[1:3]))
+    names = [f"perm{number + 1}" for number in range(count)]
+    orders = {name: numpy_stream(seed, "permutation", name).permutation(pixels).tolist() for name in names}
+    return [_view(whole, name, replace(whole.transform, order=order)) for name, order in orders.items()]
+
+
+def rotated(whole: TaskData, count: int, degrees: float | None) -> list[TaskData]:
+    _images(whole.train, "rotate")
+    angles = [number * (180 / count if degrees is None else degrees) for number in range(count)]
+    return [_view(whole, f"rot{angle:g}", replace(whole.transform, degrees=angle)) for angle in angles]
+
+
+def transformed(task: TaskData, transform: Transform) -> TaskData:
+    splits: dict[str, Rows] = {k: replace(_images(v, "pad"), transform=transform) for k, v in task.splits().items()}
+    return replace(
+        task, transform=transform, train=splits["train"], test=splits["test"], validation=splits.get("validation")
+    )
+
+
+def _view(whole: TaskData, name: str, transform: Transform) -> TaskData:
+    # One stream for all, or one task's validation images would be another's training images.
+    return replace(transformed(whole, transform), name=name, stream="views")
+
+
+def _images(rows: Rows, verb: str) -> ImageRows:
+    if not isinstance(rows, ImageRows):
+        raise InputError(f"Only images can be given to {verb}, and this data set holds {rows.kind}.")
+    return rows
+
+
+def _part(whole: TaskData, name: str, chosen: Mapping[str, np.ndarray], classes: np.ndarray | None) -> TaskData:
+    splits = {split: rows.select(np.flatnonzero(chosen[split])) for split, rows in whole.splits().items()}
+    for split, rows in splits.items():
+        if not len(rows):
+            raise InputError(f"Task '{name}' would have no {split} rows.")
+    labels = whole.labels
+    if classes is not None:
+        labels, number = [whole.labels[label] for label in classes], torch.full((len(whole.labels),), -1)
+        number[classes] = torch.arange(len(classes))
+        for split, rows in splits.items():
+            for label in rows.targets[number[rows.targets] < 0][:1]:
+                raise InputError(
+                    f"Task '{name}': the {split} label '{whole.labels[label]}' is in none of its training rows."
+                )
+            splits[split] = replace(rows, targets=number[rows.targets])
+    return replace(
+        whole,
+        name=name,
+        labels=labels,
+        train=splits["train"],
+        test=splits["test"],
+        validation=splits.get("validation"),
+        groups={},
+    )

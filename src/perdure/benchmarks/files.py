@@ -1,0 +1,44 @@
+"""`benchmark=files`: a folder of tasks, or one data set that is to be divided."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.benchmarks.folders import FileReader
+from perdure.benchmarks.tabular import Tabular
+from perdure.data.reading import layout
+from perdure.errors import InputError, check_choice, check_range
+from perdure.tasks.task_data import TaskData
+
+
+@dataclass
+class TaskFiles(Tabular):
+    passage_length: int = 800
+    test_split: str = "test"
+    test_fraction: float = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.path is None:
+            raise InputError(f"benchmark=files needs benchmark.path: a table, or a folder that holds {layout.LAYOUT}.")
+        check_range("benchmark.passage_length", self.passage_length, at_least=16)
+        check_choice("benchmark.test_split", self.test_split, ("test", "validation"))
+        check_range("benchmark.test_fraction", self.test_fraction, above=0, below=1)
+        self._place = Path(self.path)
+        self._places: dict[str, Path] = {}
+        self._reader = FileReader(self.roles(), self.passage_length, self.test_split, self.test_fraction)
+
+    def whole(self, data_dir: Path | None) -> TaskData:
+        # Not the folder's name, which may change between a run and its resumption.
+        return self._reader.read("all", self._place, may_be_one_file=True)
+
+    def task_names(self, data_dir: Path | None) -> list[str]:
+        if layout.is_data_set(self._place, self.rules_version):
+            return super().task_names(data_dir)
+        self.refuse_builders()
+        self._places = layout.task_places(self._place)
+        return list(self._places)
+
+    def read(self, name: str, data_dir: Path | None) -> TaskData:
+        if name not in self._places:
+            return super().read(name, data_dir)
+        return self.padded(self._reader.read(name, self._places[name]))

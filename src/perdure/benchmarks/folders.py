@@ -1,0 +1,174 @@
+"""Reading one data set: from a folder with a file for each split, or from a single file."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from perdure.benchmarks.assembly import assemble, labelled_pictures
+from perdure.data.reading import layout, records
+from perdure.data.reading.columns import Columns, Header
+from perdure.data.reading.decoding import decoded, suffix
+from perdure.data.reading.labels import reading_test_rows
+from perdure.data.reading.passages import read_passages
+from perdure.data.reading.pictures import read_idx, read_image_folder, visible
+from perdure.data.reading.tables import Table, read_table
+from perdure.data.reading.text_tables import format_of
+from perdure.errors import InputError
+from perdure.seeding import numpy_stream
+from perdure.tasks.sampling import balanced_order
+from perdure.tasks.task_data import TaskData
+from perdure.warning_log import warn
+
+_TEST_SHARE = 10  # every tenth passage of an unsplit text is for testing
+
+Source = tuple[Path, str | None]  # a file, and one of its `records.parts` if it has several
+
+
+@dataclass(frozen=True)
+class FileReader:
+    columns: Columns = field(default_factory=Columns)
+    passage_length: int = 800
+    test_split: str = "test"  # or "validation", whose rows are then the test set
+    test_fraction: float = 0.2  # of a single file that has no test rows
+
+    def read(self, name: str, place: Path, may_be_one_file: bool = False) -> TaskData:
+        """With `may_be_one_file`, a folder that has only a train.* counts as that file. Otherwise it is an error."""
+        if place.is_file():
+            return self._one_file(name, place)
+        files, paths = layout.data_files(place), layout.split_files(place, self.columns.rules_version)
+        if len(files) == 1 and (not paths or (may_be_one_file and paths == {"train": files[0]})):
+            layout.warn_of_unread(place, files)
+            return self._one_file(name, files[0])
+        for split in ("train", self.test_split):
+            if split not in paths:
+                stand_in = split == "test" and "validation" in paths
+                advice = " To score on the validation rows, set benchmark.test_split=validation." if stand_in else ""
+                raise InputError(
+                    f"{place} has no {split}.* ({', '.join(layout.READABLE)}) and no {split}/ folder of images."
+                    f"{advice or layout.unreadable_formats(place)}"
+                )
+        layout.warn_of_unread(place, paths.values())
+        return self._from_sources(name, {split: (path, None) for split, path in paths.items()})
+
+    def _from_sources(self, name: str, sources: dict[str, Source]) -> TaskData:
+        if self.test_split == "validation":
+            sources = {"train": sources["train"], "test": sources["validation"]}
+        tables = {split: self._table(*source) for split, source in sources.items() if split != "test"}
+        if "test" in sources:
+            answers = {"label": self.columns.label, "response": self.columns.response}
+            with reading_test_rows(records.source_of(*sources["test"]), answers, "validation" in sources):
+                tables["test"] = self._table(*sources["test"])
+        return self._from_tables(name, tables)
+
+    def _from_tables(self, name: str, tables: dict[str, Table]) -> TaskData:
+        task = assemble(name, {"test": tables["train"]} | tables, self.columns, "validation" in tables)
+        return task if "test" in tables else self._with_test_rows_carved(task, tables["train"].source)
+
+    def _table(self, path: Path, part: str | None = None) -> Table:
+        if path.is_dir():
+            return labelled_pictures(str(path), *read_image_folder(path, self.columns.rules_version > 1))
+        if idx := layout.IDX.fullmatch(path.name.lower()):
+            labels = [child for child in visible(path.parent) if child.name.lower().startswith(f"{idx[1]}-labels")]
+            if not labels:
+                raise InputError(f"{path} has no {idx[1]}-labels-idx1-ubyte beside it.")
+            return labelled_pictures(str(path), *read_idx(path, labels[0]))
+        kind = format_of(decoded(path), path, self.columns) if suffix(path) == ".txt" else suffix(path)
+        return read_passages(path, self.passage_length) if kind is None else read_table(path, self.columns, kind, part)
+
+    def _one_file(self, name: str, path: Path) -> TaskData:
+        """Its splits may be its sheets, the keys of its JSON object, or the values of a column `split`."""
+        if suffix(path) not in layout.READABLE:
+            raise InputError(f"{path} is not one of the kinds of file that can be read: {', '.join(layout.READABLE)}.")
+        if parts := _parts_by_split(path):
+            self._check_has_splits(path, parts)
+            return self._from_sources(name, {split: (path, part) for split, part in parts.items()})
+        if tables := self._divided_by_column(path):
+            self._check_has_splits(path, tables)
+            if self.test_split == "validation":
+                tables = {"train": tables["train"], "test": tables["validation"]}
+            return self._from_tables(name, tables)
+        table = self._table(path)
+        self._check_has_splits(path, {"train": table})
+        return self._unsplit_text(name, table) if table.unit == "passage" else self._from_tables(name, {"train": table})
+
+    def _check_has_splits(self, path: Path, found: dict[str, str] | dict[str, Table]) -> None:
+        if "train" not in found:
+            raise InputError(f"{path} has {' and '.join(found)} rows, but no training rows.")
+        if self.test_split == "validation" and "validation" not in found:
+            raise InputError(f"benchmark.test_split=validation, but {path} has no validation rows.")
+
+    def _divided_by_column(self, path: Path) -> dict[str, Table]:
+        """By a column `split` whose values all name splits. Empty if the file has none."""
+        if suffix(path) == ".txt" or (self.columns.group or "").casefold() == "split":
+            return {}
+        layouts = self.columns.text_layouts() or self.columns.layouts()
+        _, first = next(records.records(path, layouts, self.columns), (0, {}))
+        if not any(layout.split_named(str(first[key])) for key in Header(first).find("split")):
+            return {}
+        table = read_table(path, replace(self.columns, split="split"))
+        values = table.arrow["split"].to_pylist()
+        splits = np.array([layout.split_named(value) or "" for value in values])
+        if (splits == "").any():
+            row = int((splits == "").argmax())
+            raise InputError(
+                f"{table.where(row)}: the column 'split' has '{values[row]}', which is not train, validation or test. "
+                "Mend it, or rename the column if it means something else."
+            )
+        tables = {}
+        for split in dict.fromkeys(splits.tolist()):
+            rows = np.flatnonzero(splits == split)
+            tables[split] = replace(
+                table,
+                arrow=table.arrow.drop_columns("split").take(rows),
+                images=table.images and table.images.select(rows),
+                left_out=table.left_out if split == "train" else {},
+            )
+        return tables
+
+    def _with_test_rows_carved(self, whole: TaskData, source: str) -> TaskData:
+        """The test rows are the same for every seed, so tuning on some seeds never sees them."""
+        rows = whole.train
+        if len(rows) < 3:
+            raise InputError(f"{source} has {len(rows)} rows, which are too few to be split.")
+        strata = rows.targets.numpy()
+        if whole.groups:
+            strata = strata + (strata.max() + 1) * np.unique(whole.groups["train"], return_inverse=True)[1]
+        order = balanced_order(strata, numpy_stream(0, "test rows"))
+        count = min(max(1, round(len(rows) * self.test_fraction)), len(rows) - 2)
+        train, test = np.sort(order[:-count]), np.sort(order[-count:])
+        warn(
+            f"{source} has no test rows, so {count:,} of its {len(rows):,} are carved out as those "
+            "(benchmark.test_fraction)."
+        )
+        groups = whole.groups and whole.groups | {
+            "train": whole.groups["train"][train],
+            "test": whole.groups["train"][test],
+        }
+        used = whole.settings_used | {"test_fraction"}
+        return replace(whole, train=rows.select(train), test=rows.select(test), groups=groups, settings_used=used)
+
+    def _unsplit_text(self, name: str, table: Table) -> TaskData:
+        """Test passages are spread through the file, since its end may be an index or a licence."""
+        whole = assemble(name, {"train": table, "test": table}, self.columns)
+        if len(whole.train) < _TEST_SHARE:
+            raise InputError(
+                f"{table.source} makes only {len(whole.train)} passages, and needs {_TEST_SHARE} to be split. "
+                "Use a longer text, or lower benchmark.passage_length."
+            )
+        held_out = np.arange(len(whole.train)) % _TEST_SHARE == _TEST_SHARE // 2
+        return replace(
+            whole, train=whole.train.select(np.flatnonzero(~held_out)), test=whole.test.select(np.flatnonzero(held_out))
+        )
+
+
+def _parts_by_split(path: Path) -> dict[str, str]:
+    """The sheets or JSON keys that are named after splits."""
+    parts = records.parts(path)
+    found: dict[str, str] = {}
+    for part in parts:
+        if (split := layout.split_named(part)) and found.setdefault(split, part) != part:
+            raise InputError(f"{path} has both '{found[split]}' and '{part}'. Keep one of them.")
+    if found and (others := [part for part in parts if part not in found.values()]):
+        warn(f"{path} also holds {', '.join(map(repr, others))}, which the run does not read.")
+    return found

@@ -1,0 +1,133 @@
+"""What the benchmarks that read users' data share: column names, and building tasks from one data set."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.benchmarks import builders
+from perdure.benchmarks.base import Benchmark
+from perdure.data.images import Transform
+from perdure.data.reading.columns import COLUMN_KEYS, FIELD, Columns
+from perdure.errors import InputError, check_choice, check_range
+from perdure.tasks.task_data import TaskData
+
+
+@dataclass
+class Built(Benchmark, ABC):
+    """A benchmark that may be one data set, which a builder then divides."""
+
+    builder: str = "class"
+    shuffle_classes: bool = False
+    degrees: float | None = None
+    pad: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("benchmark.builder", self.builder, ("class", "permute", "rotate"))
+        check_range("benchmark.degrees", self.degrees, above=0)
+        check_range("benchmark.pad", self.pad, at_least=0)
+        self._built: dict[str, TaskData] = {}
+
+    @abstractmethod
+    def whole(self, data_dir: Path | None) -> TaskData:
+        """The one data set."""
+
+    def task_names(self, data_dir: Path | None) -> list[str]:
+        self._built = {task.name: task for task in self.divide(self.padded(self.whole(data_dir)))}
+        return list(self._built)
+
+    def read(self, name: str, data_dir: Path | None) -> TaskData:
+        return self._built[name]
+
+    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
+        dealt = self.builder == "class" and len(self._built) > 1 and not getattr(self, "task_column", None)
+        drawn = self.builder == "permute" or (dealt and self.shuffle_classes)
+        unused = super().unused_settings({*used, "seed"} if drawn else used)
+        if self.builder != "rotate":
+            unused["degrees"] = "it is for benchmark.builder=rotate"
+        if not dealt:
+            unused["shuffle_classes"] = "no classes are dealt out to several tasks"
+        return unused
+
+    def padded(self, task: TaskData) -> TaskData:
+        return builders.transformed(task, Transform(self.pad)) if self.pad else task
+
+    def divide(self, whole: TaskData) -> list[TaskData]:
+        count = self.n_tasks or 1
+        if self.builder == "permute":
+            return builders.permuted(whole, count, self.seed)
+        if self.builder == "rotate":
+            return builders.rotated(whole, count, self.degrees)
+        if count == 1:
+            return [whole]
+        return builders.by_class(whole, count, self.scenario, self.seed if self.shuffle_classes else None)
+
+
+@dataclass
+class Tabular(Built, ABC):
+    path: str | None = None
+    text_column: str = "text"
+    pair_column: str = "text_pair"
+    label_column: str | None = "label"
+    prompt_column: str = "prompt"
+    response_column: str = "response"
+    image_column: str = "image"
+    task_column: str | None = None
+    columns: list[str] | None = None
+    unlabelled: str | None = None
+    skip_empty: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.text_column == self.label_column or self.prompt_column == self.response_column:
+            raise InputError("The benchmark's input and its answer name the same column.")
+        if self.columns is not None and len({name.casefold() for name in self.columns}) < max(1, len(self.columns)):
+            raise InputError(f"benchmark.columns={self.columns} must name every column, and none twice.")
+        if self.task_column is not None and self.builder != "class":
+            raise InputError(f"benchmark.task_column cannot be combined with benchmark.builder={self.builder}.")
+
+    def roles(self) -> Columns:
+        """Which columns play which role, and which rows are left out."""
+
+        def template(column: str) -> str:
+            return column.replace("\\n", "\n") if FIELD.search(column) and self.rules_version > 1 else column
+
+        return Columns(
+            text=template(self.text_column),
+            text_pair=template(self.pair_column),
+            label=self.label_column and template(self.label_column),
+            prompt=template(self.prompt_column),
+            response=template(self.response_column),
+            image=self.image_column,
+            group=self.task_column,
+            names=None if self.columns is None else tuple(self.columns),
+            unlabelled=None if self.unlabelled is None else str(self.unlabelled),
+            skip_empty=self.skips_empty_rows() if self.skip_empty is None else self.skip_empty,
+            rules_version=self.rules_version,
+        )
+
+    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
+        reasons = dict.fromkeys(COLUMN_KEYS.values(), "no task is read from such a column")
+        reasons |= {
+            "columns": "every table names its own columns",
+            "unlabelled": "no row has that label",
+            "skip_empty": "the data is not a table",
+            "passage_length": "no .txt file is cut into passages",
+            "test_fraction": "the data has test rows of its own",
+            "data_dir": "the data is at benchmark.path",
+        }
+        if self.label_column is None:
+            del reasons["label_column"]
+        return super().unused_settings(used) | {key: reason for key, reason in reasons.items() if key not in used}
+
+    def skips_empty_rows(self) -> bool:
+        """Whether it does so when `skip_empty` is unset."""
+        return self.unlabelled is not None
+
+    def divide(self, whole: TaskData) -> list[TaskData]:
+        return super().divide(whole) if self.task_column is None else builders.by_column(whole, self.scenario)
+
+    def refuse_builders(self) -> None:
+        if self.builder != "class" or self.task_column is not None or self.shuffle_classes:
+            raise InputError("The benchmark's builder divides one data set, but it has been given several tasks.")

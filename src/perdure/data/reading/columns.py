@@ -1,0 +1,156 @@
+"""Which of a user's columns play which role, and the checks on their cells."""
+
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, too_long
+from perdure.errors import InputError, suggest
+from perdure.rules import RULES_VERSION
+
+FIELD = re.compile(r"\{([^{}]+)\}")
+#: The benchmark's key that names the column of each role.
+COLUMN_KEYS = {role: f"{role}_column" for role in ("text", "label", "prompt", "response", "image")}
+COLUMN_KEYS["text_pair"] = "pair_column"
+
+
+class MissingColumn(InputError):
+    """A table lacks a column that the task needs."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
+class EmptyCell(InputError):
+    """A row has no value in a column that the task needs."""
+
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Each is a column's name, or a text with names in braces, such as "{title}: {body}"."""
+
+    text: str = "text"
+    text_pair: str = "text_pair"  # this name is used where the data has it; any other must be there
+    label: str | None = "label"  # None: there are no labels, and the text itself is modelled
+    prompt: str = "prompt"
+    response: str = "response"
+    image: str = "image"
+    group: str | None = None  # the column that rows are split into tasks by
+    split: str | None = None  # the column that says whether a row is for training or for testing
+    names: tuple[str, ...] | None = None  # of all columns, for a table that has no header
+    unlabelled: str | None = None  # the label that marks a row as having none
+    skip_empty: bool = False  # whether a row with an empty cell is left out, and not refused
+    rules_version: int = RULES_VERSION
+
+    def layouts(self) -> list[dict[str, str]]:
+        """The sets of roles that make a task. Those that the user has named columns for come first."""
+        group = {role: name for role, name in (("group", self.group), ("split", self.split)) if name}
+        if self.label is None:
+            return [{"text": self.text} | group]
+        pair = {"text_pair": self.text_pair} if self.text_pair != Columns.text_pair else {}
+        layouts = [
+            {"text": self.text, "label": self.label} | pair,
+            {"prompt": self.prompt, "response": self.response},
+            {"image": self.image, "label": self.label},
+        ]
+        named = [layout for layout in layouts if any(role != name for role, name in layout.items())]
+        return [layout | group for layout in named or layouts]
+
+    def text_layouts(self) -> list[dict[str, str]]:
+        """Those for a file that cannot hold images, in which a column `image` is just another column."""
+        return [layout for layout in self.layouts() if "image" not in layout]
+
+
+class Header:
+    """Finds columns by name, whatever their case and the spaces round them."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+
+    def find(self, wanted: str) -> list[str]:
+        exact = [name for name in self.names if name == wanted]
+        return exact or [name for name in self.names if name.strip().casefold() == wanted.strip().casefold()]
+
+    def missing(self, layout: Mapping[str, str]) -> list[str]:
+        return [name for name in column_names(layout) if not self.find(name)]
+
+    def choose(self, layouts: list[dict[str, str]], where: str, pair: str | None = None) -> dict[str, str]:
+        """The one layout that this header has all the columns of."""
+        complete = [layout for layout in layouts if not self.missing(layout)]
+        if not complete:
+            nearest = min(layouts, key=lambda layout: len(self.missing(layout)))
+            name = self.missing(nearest)[0]
+            hint = suggest(name, {known for known in self.names if known.strip()} - set(nearest.values()))
+            raise MissingColumn(
+                f"{where}: there is no column '{name}'. {hint}".strip()
+                + " Columns `text` and `label` mean classification, and `prompt` and `response` generation;"
+                " name others with benchmark.text_column and the like.",
+                name,
+            )
+        if len(complete) > 1:
+            both = " and for ".join(" + ".join(layout.values()) for layout in complete)
+            raise InputError(f"{where}: there are columns for {both}. Remove or rename those that you do not mean.")
+        layout = complete[0]
+        return layout | {"text_pair": pair} if pair and "text" in layout and not self.missing({"": pair}) else layout
+
+    def resolve(self, layout: Mapping[str, str], where: str) -> dict[str, str]:
+        """The key of each column that `layout` names."""
+        keys = {}
+        for name in column_names(layout):
+            keys[name], *others = self.find(name)
+            if others:
+                raise InputError(f"{where}: there are two columns named '{name}'. Rename one.")
+        return keys
+
+
+def column_names(layout: Mapping[str, str]) -> list[str]:
+    """The columns that `layout` reads, with each template's own."""
+    return [name for column in layout.values() for name in FIELD.findall(column) or [column]]
+
+
+def same_label(label: str, mark: str) -> bool:
+    """Whether they are one text or one number: a column with gaps is often saved with -1.0 for -1."""
+    try:
+        return label == mark or float(label) == float(mark)
+    except ValueError:
+        return False
+
+
+def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[str, str], where: str) -> dict[str, str]:
+    row = {}
+    for role, column in layout.items():
+        if column in keys:
+            text = _text(record[keys[column]], column, where)
+        else:
+            text = FIELD.sub(lambda name: _text(record[keys[name[1]]], name[1], where), column).strip()
+        if not text and role != "text_pair":
+            raise EmptyCell(f"{where}: '{column}' is empty. Fill it in, or remove the row.", role)
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise too_long(where)
+        # An accent may be stored composed or apart, and a space in a name may be a non-breaking one.
+        row[role] = unicodedata.normalize("NFC", " ".join(text.split()) if role in ("label", "group") else text)
+    return row
+
+
+def _text(value: Any, column: str, where: str) -> str:
+    if not isinstance(value, str):
+        if isinstance(value, Collection):
+            raise InputError(f"{where}: '{column}' holds a list or an object. It must be a single text or number.")
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return ""
+        return json.dumps(value) if isinstance(value, bool) else str(value)
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{where}: '{column}' holds half of a \\u surrogate pair. Remove it.") from None
+    return value.replace("\r\n", "\n").strip()

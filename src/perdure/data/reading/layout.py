@@ -1,0 +1,160 @@
+"""What a folder holds: the splits of one data set, or several tasks; and which of its files would go unread."""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from perdure.data.reading import pictures, records
+from perdure.data.reading.decoding import suffix
+from perdure.data.reading.labels import natural
+from perdure.data.reading.pictures import visible
+from perdure.errors import InputError
+from perdure.rules import RULES_VERSION
+from perdure.warning_log import warn
+
+LAYOUT = "train.* and test.*, or a folder with those for each task, or one file for each task"
+IDX = re.compile(r"(\w+)-(images[-.]idx3|labels[-.]idx1)-ubyte(\.gz)?")
+READABLE = (*records.SUFFIXES, ".txt")
+_STEMS = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test", "t10k")}
+_OTHER_WORDS = {
+    "train": ("training",),
+    "validation": ("eval", "evaluation", "validate", "development"),
+    "test": ("testing",),
+}
+_OTHER_DATA = (
+    ".xls",
+    ".ods",
+    ".arrow",
+    ".feather",
+    ".xml",
+    ".npy",
+    ".npz",
+    ".h5",
+    ".pkl",
+    ".zip",
+    ".bz2",
+    ".xz",
+    ".zst",
+)
+_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|copying|citation|notice|changelog|dataset_info", re.IGNORECASE)
+
+
+def split_named(word: str) -> str | None:
+    """The split that a sheet, a key, a cell or a word of a file's name stands for: "validation" for "Dev"."""
+    word = word.strip().casefold()
+    return next((split for split in _STEMS if word in (*_STEMS[split], *_OTHER_WORDS[split])), None)
+
+
+def is_data_set(place: Path, rules_version: int) -> bool:
+    """Whether it is one data set, and not a task for each of its folders or files."""
+    if not place.exists():
+        raise InputError(f"{place} is not a folder or a file. It should be a table, or hold {LAYOUT}.")
+    if place.is_file() or any(map(_exact_split, visible(place))):
+        return True
+    if rules_version == 1 or any(map(_has_splits, visible(place))):
+        return False
+    if {"train", "test"} <= set(map(_split_in_name, visible(place))):
+        return True
+    if any(child.is_dir() for child in visible(place)) or ".txt" in map(suffix, data_files(place)):
+        return False
+    return len(data_files(place)) == 1 or any(map(_split_in_name, data_files(place)))
+
+
+def task_places(folder: Path) -> dict[str, Path]:
+    """The folder or the file of each task, in natural order."""
+    places = {child.name: child for child in visible(folder) if child.is_dir()}
+    if not places:
+        texts = [file for file in data_files(folder) if suffix(file) == ".txt"]
+        places = text_files(folder) if texts or not data_files(folder) else _by_stem(folder, data_files(folder))
+    if not places:
+        raise InputError(f"{folder} holds no tasks. It should hold {LAYOUT}.{unreadable_formats(folder)}")
+    warn_of_unread(folder, places.values())
+    return {name: places[name] for name in sorted(places, key=natural)}
+
+
+def text_files(folder: Path) -> dict[str, Path]:
+    """By name without the ending, in natural order."""
+    return _by_stem(folder, [child for child in visible(folder) if child.is_file() and suffix(child) == ".txt"])
+
+
+def data_files(folder: Path) -> list[Path]:
+    """The files that could be read as rows, less those that only describe the data."""
+    files = (child for child in visible(folder) if child.is_file() and suffix(child) in READABLE)
+    return [file for file in files if not _ABOUT_THE_DATA.match(file.name)]
+
+
+def split_files(folder: Path, rules_version: int = RULES_VERSION) -> dict[str, Path]:
+    """The file or the folder of images of each split: train.csv, or else one named like reviews_train.csv."""
+    found: dict[str, Path] = {}
+    children = visible(folder)
+    for split in _STEMS:
+        paths = [child for child in children if _exact_split(child) == split]
+        if not paths and rules_version > 1:
+            paths = [child for child in children if _split_in_name(child) == split]
+            if split == "validation" and "train" in found and _exact_split(found["train"]):
+                # Beside a train.csv, an eval_results.json is more likely about the data than part of it.
+                paths = [path for path in paths if split_named(_stem(path))]
+        if len(paths) > 1 and (split != "validation" or _exact_split(paths[0])):
+            raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Keep one of them, or join them.")
+        if len(paths) == 1:
+            found[split] = paths[0]
+    return found
+
+
+def warn_of_unread(folder: Path, read: Collection[Path]) -> None:
+    """Name the data files and the folders in `folder` that are not among those that are `read`."""
+    unread = [child for child in visible(folder) if child not in read and _may_hold_rows(child)]
+    if unread:
+        names = ", ".join(child.name + "/" * child.is_dir() for child in unread[:8])
+        more = f" and {len(unread) - 8:,} more" if len(unread) > 8 else ""
+        warn(f"{folder} also holds {names}{more}, which the run does not read.")
+
+
+def unreadable_formats(folder: Path) -> str:
+    """A sentence for an error, if the folder has data in a format that is not read."""
+    files = [child.name for child in visible(folder) if suffix(child) in _OTHER_DATA]
+    return f" {files[0]} is in a format that perdure does not read: save it as CSV or .xlsx." if files else ""
+
+
+def _may_hold_rows(path: Path) -> bool:
+    if _ABOUT_THE_DATA.match(path.name):
+        return False
+    return path.is_dir() or suffix(path) in (*READABLE, *_OTHER_DATA, *pictures.SUFFIXES)
+
+
+def _by_stem(folder: Path, files: Iterable[Path]) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for file in files:
+        if (first := found.setdefault(_stem(file), file)) is not file:
+            raise InputError(f"{folder} has both {first.name} and {file.name}. Keep one of them.")
+    return {name: found[name] for name in sorted(found, key=natural)}
+
+
+def _stem(file: Path) -> str:
+    return re.sub(r"\.[^.]*?(\.gz)?$", "", file.name, count=1, flags=re.IGNORECASE)
+
+
+def _has_splits(path: Path) -> bool:
+    return path.is_dir() and any(map(_exact_split, visible(path)))
+
+
+def _holds_class_folders(folder: Path) -> bool:
+    return any(child.is_dir() for child in visible(folder))
+
+
+def _exact_split(path: Path) -> str | None:
+    name = path.name.lower()
+    if path.is_dir():
+        stem = name if _holds_class_folders(path) else ""
+    elif idx := IDX.fullmatch(name):
+        stem = idx[1] if idx[2].startswith("images") else ""
+    else:
+        stem = _stem(path).lower() if suffix(path) in READABLE else ""
+    return next((split for split, stems in _STEMS.items() if stem in stems), None)
+
+
+def _split_in_name(path: Path) -> str | None:
+    if path.is_dir():
+        return split_named(path.name) if _holds_class_folders(path) and not _has_splits(path) else None
+    named = {split_named(word) for word in re.split(r"[\W_]+", _stem(path))} - {None}
+    return named.pop() if len(named) == 1 and suffix(path) in READABLE else None

@@ -1,0 +1,80 @@
+"""The records of any file of rows, by its format."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from perdure.data.reading import decoding, workbook
+from perdure.data.reading.columns import Columns
+from perdure.data.reading.delimited import delimited
+from perdure.data.reading.grid import Layouts, Record
+from perdure.data.reading.json_records import json_records, lists_of_rows
+from perdure.data.reading.text_tables import fasttext_records
+from perdure.errors import InputError
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *workbook.SUFFIXES)
+
+
+class NoClass(str):
+    """The cell of a row whose class number is negative, which is how the hub marks a row as unlabelled."""
+
+
+def records(
+    path: Path, layouts: Layouts, columns: Columns, kind: str | None = None, part: str | None = None
+) -> Iterator[Record]:
+    """Text formats are parsed here: the library's loaders turn "01" and "NA" into other things, and name no line.
+
+    `kind` is the format, where the file's name does not say it. `part` is one of its `parts`.
+    """
+    kind = kind or decoding.suffix(path)
+    if kind == ".parquet":
+        return dataset_records(parquet(path), None)
+    if kind in workbook.SUFFIXES:
+        return workbook.workbook_records(path, layouts, columns.names, part)
+    text = decoding.decoded(path)
+    if kind == "fasttext":
+        return fasttext_records(text, path)
+    if kind in (".csv", ".tsv"):
+        return delimited(text, path, layouts, columns)
+    return json_records(text, path, f"{source_of(path, part)}, {unit_of(path)}", layouts, columns.names, part)
+
+
+def parts(path: Path) -> list[str]:
+    """The names of the tables in a file that can hold several: a workbook's sheets, or a JSON object's lists."""
+    if decoding.suffix(path) in workbook.SUFFIXES:
+        return list(workbook.sheets(path))
+    return lists_of_rows(decoding.decoded(path), path) if decoding.suffix(path) == ".json" else []
+
+
+def source_of(path: Path, part: str | None) -> str:
+    return str(path) if part is None else f"{path} ({part})"
+
+
+def unit_of(path: Path) -> str:
+    """What a record's number counts."""
+    return "row" if decoding.suffix(path) in (".json", ".parquet", *workbook.SUFFIXES) else "line"
+
+
+def dataset_records(dataset: Any, names: Mapping[str, Sequence[str]] | None) -> Iterator[Record]:
+    """Of a datasets.Dataset. Class numbers become the names in its features, or those in `names`, by column."""
+    classes = {key: kind.names for key, kind in dataset.features.items() if hasattr(kind, "names")} | dict(names or {})
+    place = 0
+    for chunk in dataset.with_format("arrow").iter(2000):
+        for place, record in enumerate(chunk.to_pylist(), start=place + 1):  # noqa: B020
+            for key, known in classes.items():
+                if record[key] is not None:
+                    record[key] = known[record[key]] if record[key] >= 0 else NoClass()
+            yield place, record
+
+
+def parquet(path: Path) -> Any:
+    """The file as a datasets.Dataset."""
+    import datasets
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with decoding.open_bytes(path) as file:
+            return datasets.Dataset(pyarrow.parquet.read_table(file), fingerprint=decoding.digest(path)[:32])
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} is not a readable Parquet file: {error}") from None

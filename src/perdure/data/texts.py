@@ -1,0 +1,127 @@
+"""Rows of text, and their tokens for a model that classifies them with a head."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perdure.data.rows import Encoded, Rows
+from perdure.data.token_cache import Arrays, cached
+from perdure.errors import InputError
+from perdure.models.network import Network
+
+_CHUNK = 2000  # rows taken from the table at a time
+
+
+@dataclass
+class TextRows(Rows):
+    kind: ClassVar[str] = "text"
+    table: Any  # a pyarrow.Table, usually memory-mapped: text and perhaps text_pair, or prompt and response
+    indices: np.ndarray
+    #: False for rows that are met once, whose tokens would only litter the cache.
+    lasting: bool = True
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Sequence[str]], lasting: bool = True) -> "TextRows":
+        import pyarrow
+
+        table = pyarrow.table(dict(columns))
+        return cls(torch.zeros(len(table), dtype=torch.long), table, np.arange(len(table)), lasting)
+
+    def select(self, indices: np.ndarray) -> Self:
+        return replace(self, targets=self.targets[indices], indices=self.indices[indices])
+
+    def chunks(self) -> Iterator[dict[str, list[str]]]:
+        for start in range(0, len(self), _CHUNK):
+            rows = self.indices[start : start + _CHUNK]
+            # `take` copies all that it is given, so it is given only the stretch that holds these rows.
+            yield self.table.slice(rows.min(), np.ptp(rows) + 1).take(rows - rows.min()).to_pydict()
+
+    def keys(self) -> Iterable[tuple[str, ...]]:
+        for chunk in self.chunks():
+            yield from zip(*(texts for role, texts in chunk.items() if role != "response"), strict=True)
+
+    def content(self) -> Iterable[bytes]:
+        return (json.dumps(chunk, sort_keys=True).encode() for chunk in self.chunks())
+
+    def encode(self, network: Network) -> Encoded:
+        key = chain([network.text.tokenizer_id.encode(), b"classify %d" % network.text.max_length], self.content())
+        arrays = cached(key, lambda: self._tokenise(network), self.lasting)
+        tokens = {name: Ragged(flat, arrays["starts"]) for name, flat in arrays.items() if name.endswith("_ids")}
+        network.check_tokens(tokens["input_ids"].flat)
+        return TokenRows(self.targets, tokens, network.text.pad_id, int(arrays["truncated"][0]))
+
+    def _tokenise(self, network: Network) -> Arrays:
+        builders: dict[str, RaggedBuilder] = {}
+        truncated = 0
+        for chunk in self.chunks():
+            output = network.tokenizer(
+                chunk["text"],
+                chunk.get("text_pair"),
+                truncation=True,
+                max_length=network.text.max_length,
+                return_attention_mask=False,
+            )
+            if [] in output["input_ids"]:
+                raise InputError(f"The tokenizer finds no token in {chunk['text'][output['input_ids'].index([])]!r}.")
+            truncated += sum(bool(encoding.overflowing) for encoding in output.encodings or ())
+            for name, rows in output.items():
+                builders.setdefault(name, RaggedBuilder()).extend(rows)
+        built = {name: builders.pop(name).build() for name in list(builders)}
+        flat = {name: ragged.flat for name, ragged in built.items()}
+        return flat | {"starts": built["input_ids"].starts, "truncated": np.array([truncated])}
+
+
+@dataclass
+class Ragged:
+    """Rows of unequal length, end to end."""
+
+    flat: np.ndarray
+    starts: np.ndarray  # [rows + 1]
+
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    def padded(self, indices: np.ndarray, fill: int) -> tuple[Tensor, Tensor]:
+        """These rows padded on the right to the longest of them, and the mask of their real tokens."""
+        starts, ends = self.starts[indices, None], self.starts[indices + 1, None]
+        positions = starts + np.arange((ends - starts).max())
+        mask = positions < ends
+        return torch.from_numpy(np.where(mask, self.flat[positions * mask], fill)).long(), torch.from_numpy(mask).long()
+
+
+class RaggedBuilder:
+    def __init__(self) -> None:
+        self._parts: list[np.ndarray] = []
+        self._lengths = [0]
+
+    def extend(self, rows: Sequence[Sequence[int]]) -> None:
+        self._parts.append(np.fromiter(chain.from_iterable(rows), np.int32))
+        self._lengths += map(len, rows)
+
+    def build(self) -> Ragged:
+        return Ragged(np.concatenate(self._parts), np.cumsum(self._lengths))
+
+
+@dataclass
+class TokenRows(Encoded):
+    tokens: dict[str, Ragged]  # input_ids, and token_type_ids if the tokenizer makes them
+    pad_id: int
+    truncated: int
+
+    def lengths(self) -> np.ndarray:
+        return self.tokens["input_ids"].lengths()
+
+    def truncated_rows(self) -> int:
+        return self.truncated
+
+    def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
+        inputs = {}
+        for name, rows in self.tokens.items():
+            inputs[name], inputs["attention_mask"] = rows.padded(indices, self.pad_id if name == "input_ids" else 0)
+        return inputs

@@ -1,0 +1,1 @@
+"""The `head` config group, and the heads of one model."""

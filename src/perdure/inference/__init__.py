@@ -1,0 +1,1 @@
+"""Loading a trained model, and evaluating, using and exporting it."""

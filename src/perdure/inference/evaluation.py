@@ -1,0 +1,63 @@
+"""Scoring a trained model again, on the rows that its run was scored on."""
+
+from dataclasses import replace
+from typing import Any
+
+from perdure.errors import InputError
+from perdure.inference.loading import adapter_after
+from perdure.inference.model import TrainedModel
+from perdure.metrics import Score, mean_of_all, metric_name
+from perdure.runs import building
+from perdure.runs.adapter_folder import AdapterFolder
+from perdure.runs.config import RunConfig
+from perdure.storage.folder import RunFolder
+from perdure.tasks.sequence import Task
+
+_SPLITS = ("test", "validation")
+
+
+def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: str | None) -> dict[str, Any]:
+    """Every task that the run had learned by then. One for which there is no head, or no data, gets null."""
+    result = folder.read_result() or {}
+    data = {task.name: task for task in building.load_tasks(config)}
+    # The run's own description of each task, so that another adapter meets the same prompts.
+    tasks = AdapterFolder.read(adapter_after(folder, after)).sequence.tasks
+    scores: dict[str, list[Score]] = {split: [] for split in _SPLITS}
+    for task in tasks:
+        if task.name not in result["environment"]["data"]:  # it was learned online, and no data set has it
+            for row in scores.values():
+                row.append(None)
+            continue
+        found = data.get(task.name) or building.look_up(config, task.name)
+        if found is None or found.fingerprint != result["environment"]["data"][task.name]:
+            raise InputError(f"The data of task '{task.name}' has changed since the run, so scores would not compare.")
+        model.serve(task.name)
+        view = _view(model, task.with_rows(found, model.network, _SPLITS))
+        for split, row in scores.items():
+            row.append(None if view is None else model.scorer.score(view, split))
+
+    def summary(row: list[Score]) -> dict[str, Any]:
+        return {"scores": row, "average": mean_of_all(row)}
+
+    metrics = [task.objective.metric for task in tasks]
+    return {
+        "tasks": [task.name for task in tasks],
+        "metric": metric_name(metrics),
+        "task_metrics": metrics,
+        "higher_is_better": result["higher_is_better"],
+        **summary(scores["test"]),
+        "validation": summary(scores["validation"]),
+    }
+
+
+def _view(model: TrainedModel, task: Task) -> Any:
+    known = model.saved.sequence
+    if model.network.generative:
+        return replace(known, tasks=[task]).scoring_view(0, 1)
+    if known.scenario == "task":
+        labels = known.head_labels.get(task.name, [])
+    else:
+        labels = [label for head in known.head_labels.values() for label in head]
+    if not set(task.labels) <= set(labels):
+        return None
+    return known.view_through(task, [task.name] if known.scenario == "task" else list(known.head_labels))

@@ -1,0 +1,171 @@
+"""A run's model in forms that work without perdure: a PEFT adapter, or a whole Hugging Face model."""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from perdure.adapters.base import Adapter
+from perdure.errors import InputError, suggest
+from perdure.heads.base import LinearHead
+from perdure.inference import loading
+from perdure.lora import lora_layers
+from perdure.lora.inject import check_mergeable, remove
+from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE
+from perdure.lora.peft_reader import read_adapter, read_tensors
+from perdure.models.hf import quiet_transformers
+from perdure.models.hf_network import HubNetwork
+from perdure.models.network import Network
+from perdure.runs.adapter_folder import AdapterFolder
+from perdure.runs.config import RunConfig
+from perdure.schema import is_shipped
+from perdure.storage.files import cannot_write, to_json
+from perdure.storage.folder import BACKBONE_FILE, HEADS_FILE, LEARNER_FILE, RunFolder, check_unused
+from perdure.storage.manifest import MANIFEST_FILE
+from perdure.training.tensor_tree import flat_bytes
+from perdure.warning_log import warn
+
+
+def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, task: str | None, merged: bool) -> None:
+    """`out` appears whole or not at all."""
+    check_unused(out)
+    saved = AdapterFolder.read(loading.adapter_after(folder, after))
+    if saved.manifest.adapter_per_task and len(saved.sequence.tasks) > 1:
+        names = [known.name for known in saved.sequence.tasks]
+        if (task or after) not in names:
+            raise InputError(f"Each task has its own adapter, so name one with --task: {', '.join(names)}.")
+        task = after = task or after
+        saved = AdapterFolder.read(loading.adapter_after(folder, after))
+    if not merged and saved.manifest.scales and not saved.manifest.growth:
+        changed = (saved.manifest.changed_base or [""])[0].removeprefix("backbone.")
+        raise InputError(f"This run also changed the base's {changed}, which an adapter would drop. Add --merged.")
+    if not merged and saved.manifest.scales:
+        raise InputError("This model has grown, and an adapter would drop its new weights. Add --merged.")
+    if not merged and not is_shipped(config.adapter) and (saved.path / BACKBONE_FILE).exists():
+        raise InputError("This run's adapter is not perdure's LoRA, so PEFT could not load it. Add --merged.")
+    if not merged and (saved.path / BACKBONE_FILE).exists():
+        raise InputError("This run trained all weights, so it has no adapter. Add --merged.")
+    if not merged and saved.manifest.beyond_peft:
+        raise InputError(f"PEFT cannot apply LoRA to {saved.manifest.beyond_peft[0]}. Add --merged.")
+    heads = _chosen_heads(saved, task)
+    native = getattr(config.model, "pooling", None) == "native"
+    if heads and native and type(config.head) is not LinearHead:
+        raise InputError(
+            f"transformers' classifiers end in a linear layer, which head={config.choices['head']} is not."
+        )
+    config.trainer.precision = "32-true"  # a merged model is exact, whatever the run computed in
+    network = loading.load(folder, config, after).network if merged or native else None
+    if heads and not native and task is not None:
+        warn("transformers' classifiers pool in their own way. To export one, train with model.pooling=native.")
+
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+            partial = Path(scratch, "export")
+            partial.mkdir()
+            _write_heads(partial, saved, task)
+            if network is not None and merged:
+                _write_merged(partial, network, saved, heads, config.adapter)
+            else:
+                _write_adapter(partial, folder, saved, network, heads)
+            partial.replace(out)
+    except OSError as error:
+        raise cannot_write(out, error) from None
+
+
+def _chosen_heads(saved: AdapterFolder, task: str | None) -> list[str]:
+    """The heads that make one classifier: all that there are, unless each task has its own."""
+    sequence = saved.sequence
+    names = [known.name for known in sequence.tasks]
+    if task is not None and task not in (*names, *sequence.head_labels):
+        raise InputError(f"--task {task} is not one of the tasks learned. {suggest(task, names)}")
+    if sequence.scenario != "task" or len(sequence.head_labels) <= 1:
+        return list(sequence.head_labels)
+    return [] if task is None else [task]
+
+
+def _write_heads(place: Path, saved: AdapterFolder, task: str | None) -> None:
+    manifest = saved.manifest
+    if task is not None and manifest.scenario == "task" and manifest.heads:
+        heads, tasks = [h for h in manifest.heads if h.name == task], [t for t in manifest.tasks if t["name"] == task]
+        manifest = replace(manifest, heads=heads, tasks=tasks)
+    (place / MANIFEST_FILE).write_text(manifest.to_json())
+    if kept := tuple(f"{head.tensors}." for head in manifest.heads if head.tensors is not None):
+        tensors = read_tensors(saved.path / HEADS_FILE)
+        (place / HEADS_FILE).write_bytes(flat_bytes({k: v for k, v in tensors.items() if k.startswith(kept)}))
+
+
+def _classifier(network: HubNetwork, saved: AdapterFolder, heads: list[str]) -> Any:
+    """The whole transformers model, with `heads` side by side as its final layer if it has one."""
+    if not heads or not getattr(network, "classifier", None):
+        return network.whole_model()
+    parts = [network.heads.named(name).state_dict() for name in heads]
+    joined = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    layer = nn.Linear(network.width, len(joined["weight"]), bias="bias" in joined)
+    layer.load_state_dict(joined)
+    return network.whole_model(layer, [label for name in heads for label in saved.sequence.head_labels[name]])
+
+
+def _write_adapter(
+    place: Path, folder: RunFolder, saved: AdapterFolder, network: Network | None, heads: list[str]
+) -> None:
+    read_adapter(saved.path)  # so that a damaged one is not passed on
+    for file in saved.path.iterdir():
+        if file.name not in (MANIFEST_FILE, HEADS_FILE, LEARNER_FILE):
+            (place / file.name).write_bytes(file.read_bytes())
+    final = getattr(network, "classifier", None)
+    if not (isinstance(network, HubNetwork) and final and heads):
+        if folder.base.exists():  # the adapter is of no use without the weights that only this run has
+            (place / folder.base.name).write_bytes(folder.base.read_bytes())
+        return
+
+    model = _classifier(network, saved, heads)
+    top = final.partition(".")[0]
+    whole = sorted({top} | {name.rpartition(".")[0] for name in network.made or () if not name.startswith(f"{top}.")})
+    for path in lora_layers(model):
+        if f"{path}.".startswith(tuple(f"{name}." for name in whole)):
+            raise InputError(
+                f"{path} is both adapted and part of the classifier, which PEFT cannot load. Add --merged."
+            )
+    tensors = read_tensors(saved.path / WEIGHTS_FILE)
+    for name in whole:
+        tensors |= model.get_submodule(name).state_dict(prefix=f"base_model.model.{name}.")
+    settings = json.loads((saved.path / CONFIG_FILE).read_text())
+    task_type = "SEQ_CLS" if network.tokenizer is not None else None
+    (place / CONFIG_FILE).write_text(to_json(settings | {"task_type": task_type, "modules_to_save": whole}))
+    (place / WEIGHTS_FILE).write_bytes(flat_bytes(tensors))
+    # The label names, and the padding id that a causal classifier needs. Not beside the adapter, where
+    # transformers would take it for a sign of a whole model.
+    model.config.save_pretrained(place / "classifier")
+    _write_preprocessing(place, network)
+
+
+def _write_merged(place: Path, network: Network, saved: AdapterFolder, heads: list[str], adapter: Adapter) -> None:
+    added = {t: name for name, t in network.state_dict(keep_vars=True).items() if name in network.lineage.added}
+    check_mergeable(network.backbone)
+    for layer in lora_layers(network.backbone).values():
+        layer.merge()
+    remove(network.backbone)
+    with torch.no_grad():
+        adapter.merge(network.backbone)
+    if left := [added[tensor] for tensor in network.state_dict(keep_vars=True).values() if tensor in added]:
+        raise InputError(f"{left[0]} has no place in the base model. Give {type(adapter).__name__} a merge method.")
+    if not isinstance(network, HubNetwork):
+        (place / "model.safetensors").write_bytes(flat_bytes(network.backbone.state_dict()))
+        return
+    with quiet_transformers():
+        _classifier(network, saved, heads).save_pretrained(place)
+    _write_preprocessing(place, network)
+
+
+def _write_preprocessing(place: Path, network: HubNetwork) -> None:
+    if network.tokenizer is None:
+        network.processor.save_pretrained(place)
+        return
+    if network.tokenizer.pad_token is None:
+        network.tokenizer.pad_token = network.tokenizer.convert_ids_to_tokens(network.text.pad_id)
+    network.tokenizer.save_pretrained(place)

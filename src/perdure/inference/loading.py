@@ -1,0 +1,123 @@
+"""Rebuilding a run's trained model from its folder, without its data."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from perdure.errors import InputError, suggest
+from perdure.inference.model import TrainedModel
+from perdure.lora.inject import remove
+from perdure.lora.layer import is_linear
+from perdure.lora.peft_reader import fitted_layers, read_adapter, read_tensors, unplaced_tensors
+from perdure.models.network import Network, running_statistics
+from perdure.objectives.text_metrics import METRICS
+from perdure.runs import base_model
+from perdure.runs.adapter_folder import AdapterFolder
+from perdure.runs.config import RunConfig
+from perdure.schema import is_shipped
+from perdure.seeding import borrowed_generators
+from perdure.storage.folder import BACKBONE_FILE, RunFolder, resume_command
+from perdure.storage.manifest import MANIFEST_FILE
+from perdure.training import tensor_tree
+from perdure.training.checkpoints import Checkpoints
+from perdure.training.weights import load_weights
+from perdure.warning_log import warn
+
+
+def adapter_after(folder: RunFolder, task: str | None) -> Path:
+    """The adapter saved after `task`; unnamed, after the last task of a finished run."""
+    result = folder.read_result() or {}
+    if "online" in result:
+        if task is not None:
+            raise InputError(f"{folder.path} has learned online, and keeps only its latest adapter. Leave --after out.")
+        return folder.latest_adapter
+    rows = enumerate(zip(result.get("tasks", []), result.get("matrix", []), strict=False))
+    done = {name: index for index, (name, row) in rows if row[index] is not None}
+    if task is None and result.get("status") != "finished":
+        if folder.latest_adapter.exists():
+            warn("%s has not finished. This is its model as it was when the run was last stopped.", folder.path)
+            return folder.latest_adapter
+        earlier = f", or name a task that it has learned with --after: {', '.join(done)}" if done else ""
+        raise InputError(f"{folder.path} has not finished. Finish it with `{resume_command(folder.path)}`{earlier}.")
+    if task is not None and task not in done:
+        raise InputError(f"{folder.path} has no adapter from after a task '{task}'. {suggest(task, done)}")
+    name = list(done)[-1] if task is None else task
+    return folder.adapter(done[name], name)
+
+
+def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter: Path | None = None) -> TrainedModel:
+    """On the CPU. `adapter` replaces the run's own, and its heads too if it brings any."""
+    described = own = AdapterFolder.read(adapter_after(folder, after))
+    if adapter is not None and (adapter / MANIFEST_FILE).exists():
+        described = AdapterFolder.read(adapter)
+    _check_metrics(own, config)
+    with borrowed_generators():
+        network, _ = base_model.build(config, own.shape, base_model.MadeWeights.read(folder))
+        found = base_model.fingerprint(network)
+        base_model.check_unchanged(own.manifest.base, found)
+        if described.manifest.base != found:
+            raise InputError(f"{adapter} was trained on another base model than {folder.path}.")
+        if not is_shipped(config.adapter) and ((adapter or own.path) / BACKBONE_FILE).exists():
+            base_model.add_adapter(network, config)
+            stored = {f"backbone.{name}" for name in read_tensors((adapter or own.path) / BACKBONE_FILE)}
+            network.lineage.frozen = dict(network.named_parameters(remove_duplicate=False)).keys() - stored
+        _put_in_place(network, described, adapter or own.path, config)
+        if adapter is None and own.manifest.changed_base is None and not (own.path / BACKBONE_FILE).exists():
+            _recover_statistics(network, folder, own)
+
+    def serve(place: Path) -> None:
+        with borrowed_generators():
+            _put_in_place(network, AdapterFolder.read(place), place, config)
+
+    separate = own.sequence.tasks if own.manifest.adapter_per_task and adapter is None else []
+    folders = {task.name: partial(serve, folder.adapter(index, task.name)) for index, task in enumerate(separate)}
+    return TrainedModel(network, described, config, folders)
+
+
+def _put_in_place(network: Network, described: AdapterFolder, place: Path, config: RunConfig) -> None:
+    """The weights in `place`, which may be any PEFT adapter, with the heads of the folder that is `described`."""
+    backbone = network.backbone
+    if (place / BACKBONE_FILE).exists():
+        state = described.state(read_tensors(place / BACKBONE_FILE), described.manifest.scales, grown=True)
+    else:
+        adapter = read_adapter(place, getattr(config.adapter, "alpha", None))
+        remove(backbone)
+        linear = {path: module for path, module in backbone.named_modules() if is_linear(module)}
+        layers, unplaced = fitted_layers(backbone, linear, adapter), unplaced_tensors(backbone, adapter)
+        if unplaced and described.path != place:
+            warn("%s also holds %s, which is not used: the heads are the run's own.", place, unplaced[0])
+        factors = {f"{path}.{name}": getattr(layers[path], name) for path in layers for name in ("lora_A", "lora_B")}
+        state = described.state(factors, {path: layer.scale for path, layer in layers.items()}, grown=False)
+    state.apply(network)
+    base_model.lower_precision(network, config.trainer.precision)
+
+
+def _check_metrics(adapter: AdapterFolder, config: RunConfig) -> None:
+    """Scoring imports a task's metric, and only the config has been checked for code from outside."""
+    trusted = {None, *METRICS, *(benchmark.metric for benchmark in [config.benchmark, *config.earlier])}
+    for task in adapter.sequence.tasks:
+        if (metric := getattr(task.objective, "scored_by", None)) not in trusted:
+            raise InputError(
+                f"{adapter.path / MANIFEST_FILE} names the metric {metric}, which the run's config does not."
+            )
+
+
+def _recover_statistics(network: Network, folder: RunFolder, adapter: AdapterFolder) -> None:
+    """Adapters of format 1 lack the BatchNorm statistics that moved in their run. Its checkpoint has the last ones."""
+    layers = set(running_statistics(network.backbone))
+    live = {
+        name: buffer
+        for path, layer in network.named_modules()
+        if layer in layers
+        for name, buffer in layer.named_buffers(path)
+    }
+    if not live:
+        return
+    with suppress(tensor_tree.DamagedFile):
+        stored = tensor_tree.read(Checkpoints(folder.checkpoints).latest)
+        if (stored["task"], stored["phase"]) == (len(adapter.sequence.tasks), "waiting"):
+            moved = {name: stored["weights"][name] for name in live if not live[name].equal(stored["weights"][name])}
+            load_weights({name: live[name] for name in moved}, moved)
+            network.lineage.changed |= moved.keys()
+            return
+    warn(f"{adapter.path} lacks the BatchNorm statistics that it was scored with, so it will not score as it did.")

@@ -1,0 +1,190 @@
+"""A run's trained model, rebuilt from its folder without its data."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from perdure.errors import InputError, check_range, suggest
+from perdure.models.network import Network
+from perdure.objectives.base import Prediction
+from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.runs.adapter_folder import AdapterFolder
+from perdure.runs.config import RunConfig
+from perdure.tasks.new_rows import new_rows
+from perdure.tasks.sequence import Task, TaskView
+from perdure.training.scoring import Scorer
+from perdure.warning_log import warn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_ROWS_AT_A_TIME = 4096
+
+
+class TrainedModel(nn.Module):
+    """What `perdure.load` returns: a run's model with its heads, ready to predict."""
+
+    def __init__(
+        self, network: Network, saved: AdapterFolder, config: RunConfig, adapters: Mapping[str, Callable[[], None]]
+    ) -> None:
+        """If each task has its own weights, `adapters` has for each the function that puts them in place."""
+        super().__init__()
+        self._config, self._adapters, self._serving = config, adapters, saved.manifest.after
+        self.network = network
+        self.saved = saved
+        self.scorer = Scorer(network, config.trainer, config.train.eval_batch_size)
+        self.eval()
+
+    @property
+    def tasks(self) -> list[str]:
+        """The names of those that it has learned, in order."""
+        return [task.name for task in self.saved.sequence.tasks]
+
+    @property
+    def backbone(self) -> nn.Module:
+        """The adapted model itself, without its heads."""
+        return self.network.backbone
+
+    @property
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        """None for a model that does not read text."""
+        return self.network.tokenizer
+
+    def labels(self, task: str | None = None) -> list[str]:
+        """What the columns of `forward`'s output stand for.
+
+        Args:
+            task: Its name. It need not be given if all tasks are treated alike.
+        """
+        return self.view(task).labels
+
+    def forward(self, x: Tensor | None = None, task: str | None = None, **inputs: Tensor) -> Tensor:
+        """The logits of the task's head; or for a model that answers in words, of the next token at every position.
+
+        Args:
+            x: For an MLP, [examples, features].
+            task: Its name. It need not be given if all tasks are treated alike.
+            **inputs: For any other model, its tokenizer's or image processor's tensors.
+        """
+        if self.network.generative:
+            self.serve(task)
+            return self.backbone(**inputs).logits
+        return self.view(task).outputs(self.network, inputs if x is None else {"x": x})
+
+    def predict(
+        self,
+        rows: Iterable[object],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+    ) -> list[str | list[float]]:
+        """A prediction for each row.
+
+        Args:
+            rows: Each a text, an image or its path, a list of numbers, or a dict of columns.
+            task: Whose head and prompt to use. It need not be named if they are the same for all.
+            max_new_tokens: For a model that answers in words. By default, as many as the task's longest response.
+            temperature: For such a model, at which to sample. With 0 it is greedy.
+        """
+        return [
+            row["prediction"]
+            for row in self.predictions(rows, task, max_new_tokens=max_new_tokens, temperature=temperature)
+        ]
+
+    def predictions(
+        self,
+        rows: Iterable[object],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+    ) -> Iterator[Prediction]:
+        """Like `predict`, but lazily, and each with its `probability` where there is one.
+
+        Args:
+            rows: Each a text, an image or its path, a list of numbers, or a dict of columns.
+            task: Whose head and prompt to use. It need not be named if they are the same for all.
+            max_new_tokens: For a model that answers in words. By default, as many as the task's longest response.
+            temperature: For such a model, at which to sample. With 0 it is greedy.
+        """
+        if isinstance(rows, str | Mapping):
+            raise InputError("predict takes a list of rows. Put a single row in a list.")
+        view, source, truncated = self.view(task), iter(rows), 0
+        check_range("max_new_tokens", max_new_tokens, at_least=1)
+        check_range("temperature", temperature, at_least=0)
+        if max_new_tokens or temperature:
+            if not isinstance(objective := view.task.objective, Generation):
+                raise InputError("A temperature and a number of new tokens are for a model that answers in words.")
+            if self.network.text.positions is not None and (max_new_tokens or 0) >= self.network.text.positions:
+                raise InputError(
+                    f"This model takes {self.network.text.positions} tokens in all. Ask for fewer new ones."
+                )
+            length = max_new_tokens or objective.max_new_tokens
+            view.task = replace(view.task, objective=replace(objective, max_new_tokens=length, temperature=temperature))
+        while chunk := list(islice(source, _ROWS_AT_A_TIME)):
+            self.serve(task)  # another call may have come between two chunks
+            given = new_rows(view.task, chunk, self.saved.shape, self._config.benchmark.rules_version)
+            encoded = view.task.objective.encode(given, self.network)
+            truncated += encoded.truncated_rows()
+            size = self.scorer.batch_size
+            for indices in np.split(np.arange(len(encoded)), range(size, len(encoded), size)):
+                batch = encoded.batch(indices).to(self.scorer.device)
+                with self.scorer.inference():
+                    outputs = partial(view.outputs, self.network, batch.inputs)
+                    answers = view.task.objective.predict(self.network, batch, outputs, view.labels)
+                yield from answers
+        if truncated:
+            warn("%d rows were truncated to fit model.max_length.", truncated)
+
+    def view(self, task: str | None) -> TaskView:
+        """How the model meets new rows of a task.
+
+        Args:
+            task: Its name. It need not be given if all tasks are treated alike.
+        """
+        sequence = self.saved.sequence
+        views = {t.name: sequence.scoring_view(i, len(sequence.tasks)) for i, t in enumerate(sequence.tasks)}
+        usable = {name: replace(v, task=_for_new_rows(v.task)) for name, v in views.items() if v is not None}
+        if task is not None:
+            if task not in usable:
+                raise InputError(f"This model has not learned a task '{task}'. {suggest(task, usable)}")
+            self.serve(task)
+            return usable[task]
+        self.serve(None)
+        if len({repr(_manner(view)) for view in usable.values()}) > 1:
+            raise InputError(f"This model treats its tasks differently, so name one with --task: {', '.join(usable)}.")
+        return max(usable.values(), key=lambda view: getattr(view.task.objective, "max_new_tokens", 0))
+
+    def serve(self, task: str | None) -> None:
+        """Put this task's weights in place, if each task has its own.
+
+        Args:
+            task: Its name. It need not be given if all tasks are treated alike.
+        """
+        if len(self._adapters) < 2:
+            return
+        if task is None or task not in self._adapters:
+            raise InputError(f"Each task has its own adapter, so name one with --task: {', '.join(self._adapters)}.")
+        if self._serving != task:
+            self._adapters[task]()
+            self._serving = task
+            self.eval()
+
+
+def _for_new_rows(task: Task) -> Task:
+    if isinstance(task.objective, LanguageModelling):
+        return replace(task, objective=task.objective.continuation(), columns={"prompt": task.columns["text"]})
+    return task
+
+
+def _manner(view: TaskView) -> Any:
+    objective, prompt = view.task.objective, None
+    if isinstance(objective, Generation):
+        prompt = objective.template, {k: v for k, v in objective.constants.items() if f"{{{k}}}" in objective.template}
+    return view.heads, view.task.transform, view.task.columns, prompt

@@ -1,0 +1,157 @@
+"""One run in this process, which may be one rank of several: check, build, claim the folder, train."""
+
+import platform
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from perdure import heartbeat
+from perdure.errors import InputError
+from perdure.processes import cores, outliving_readers
+from perdure.runs import base_model, building, continuing
+from perdure.runs.config import RunConfig, parse, with_defaults
+from perdure.runs.loop import TaskLoop
+from perdure.runs.shared_work import SharedWork
+from perdure.runs.unused_settings import warn_of_unused_settings
+from perdure.seeding import borrowed_generators
+from perdure.storage.folder import RunFolder, claim, locked
+from perdure.storage.record import Record
+from perdure.tasks.task_data import TaskData
+from perdure.training import memory, ranks
+from perdure.training.hardware import quiet_lightning, using_threads
+from perdure.warning_log import collected
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Mapping[str, Any]
+    #: The folder to continue in, from its checkpoint if it has one. None for a new run, which claims `out`.
+    folder: Path | None = None
+    #: Where the jobs of its sweep leave the work that they have in common.
+    shared: Path | None = None
+    #: The file that its launcher watches for signs of progress.
+    heartbeat: Path | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    result: dict[str, Any]
+
+
+def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) -> Outcome:
+    """A new run makes its folder only when all of its input has proved good, so a refusal leaves nothing."""
+    started = time.monotonic()
+    with ExitStack() as held, ExitStack() as setting_up:
+        held.enter_context(outliving_readers())
+        held.enter_context(heartbeat.beating(job.heartbeat if ranks.rank() == 0 else None))
+        setting_up.enter_context(heartbeat.while_busy())
+        warnings = held.enter_context(collected())
+        config = parse(job.settings)
+        settings = with_defaults(job.settings, config)
+        if config.online is not None:
+            raise InputError(f"{job.folder} has learned online. Go on with `perdure adapt` on it.")
+        device = config.trainer.device()
+        memory.forget_peak(device)
+        source, stored = None, None
+        if job.folder is not None:
+            source = folder = RunFolder(job.folder)
+            ranks.on_first(lambda: held.enter_context(locked(folder.path)))
+            if result := ranks.on_first(folder.finished_result):
+                return Outcome(folder.path, result)
+            stored = ranks.on_first(lambda: continuing.own_state(folder))
+        threads = min(stored["record"]["environment"]["threads"], cores()) if stored else torch.get_num_threads()
+        earlier = RunFolder(Path(config.init_from)) if config.init_from and stored is None else None
+        if earlier is not None:
+            source = earlier
+            stored = ranks.on_first(lambda: continuing.final_state(earlier, settings, config.method))
+        held.enter_context(using_threads(threads))
+        held.enter_context(config.trainer.kernels(device))
+        held.enter_context(quiet_lightning())
+        held.enter_context(borrowed_generators())
+
+        tasks = building.load_tasks(config)
+        building.check(config, tasks)
+        sharing, copied = held.enter_context(closing(SharedWork())), None
+        if job.shared is not None and job.folder is not None and stored is None:
+            context = [_hardware(config, device), [task.fingerprint for task in tasks]]
+            # Further ranks would be waiting in a collective, which times out.
+            join = partial(sharing.join, job.shared, folder, settings, config, context, wait=ranks.count() == 1)
+            before = time.monotonic()
+            copied = ranks.on_first(join)
+            started += time.monotonic() - before
+            stored = ranks.on_first(lambda: continuing.own_state(folder))
+        made = ranks.on_first(lambda: base_model.MadeWeights.read(source)) if source else None
+        built = building.build(config, tasks, made)
+        warn_of_unused_settings(config, tasks, built.network)
+        record = _new_record(config, tasks, built, device)
+        record.warnings = list(warnings)
+        loop = TaskLoop(config, built, record, started, warnings)
+        if stored is not None:
+            trained_on = stored["record"]["environment"]["base"]
+            continuing.carry_over(
+                stored, record, built.sequence, earlier is not None, bool(config.evaluation.every_n_steps)
+            )
+            loop.load_state_dict(stored)  # first, as a shape that differs says more than a hash that does
+            base_model.check_unchanged(trained_on, built.base_fingerprint)
+
+        def prepare_folder() -> RunFolder:
+            name = "_".join(config.choices.get(group, group) for group in ("benchmark", "method"))
+            folder = RunFolder(job.folder or held.enter_context(claim(config.out, name)))
+            folder.write_config({**settings, "out": str(folder.path)})
+            built.made_base.write(folder)
+            if earlier is not None and stored is not None:
+                continuing.copy_history(earlier, folder)
+            return folder
+
+        folder = ranks.on_first(prepare_folder)
+        on_start(folder.path)
+        setting_up.close()
+        step = loop.recorder.record.step
+        if copied:
+            loop.recorder.display.say(f"Took {copied} from another job of the sweep.")
+        loop.recorder.display.say(f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}")
+        return Outcome(folder.path, loop.run(folder, sharing))
+
+
+def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComponents, device: torch.device) -> Record:
+    tasks = built.sequence.tasks
+    return Record(
+        seed=config.seed,
+        tasks=[task.name for task in tasks],
+        task_metrics=[task.objective.metric for task in tasks],
+        higher_is_better=tasks[0].objective.higher_is_better,
+        rows={task.name: {split: len(rows) for split, rows in task.splits().items()} for task in data},
+        truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in tasks},
+        left_out=_left_out(data),
+        environment={
+            **_hardware(config, device),
+            "data": {task.name: task.fingerprint for task in data},
+            "sources": sorted({task.source or task.fingerprint for task in data}),
+            "base": built.base_fingerprint,
+        },
+    )
+
+
+def _left_out(tasks: list[TaskData]) -> dict[str, dict[str, dict[str, int]]]:
+    """Tasks that were cut from one data set each carry its counts."""
+    return {name: counts for task in tasks for name, counts in task.left_out.items()}
+
+
+def _hardware(config: RunConfig, device: torch.device) -> dict[str, Any]:
+    libraries = ("perdure", "torch", "lightning", "transformers", "datasets", "numpy")
+    return {
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in libraries}},
+        "platform": platform.platform(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "ranks": ranks.count(),
+        "threads": torch.get_num_threads(),
+        "precision": config.trainer.precision,
+    }

@@ -1,0 +1,174 @@
+"""Giving a job its processes: this one, ranks that PyTorch starts here, or ranks that torchrun or Slurm started."""
+
+import json
+import logging
+import math
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from perdure.errors import InputError, Interrupted, RunError, exit_status, one_line
+from perdure.launch.job import Job, Outcome, execute
+from perdure.processes import StopRequest, avoid_leaked_semaphores
+from perdure.runs.config import parse
+from perdure.storage.folder import RunFolder
+from perdure.training.hardware import Hardware
+from perdure.warning_log import print_warnings
+
+_GRACE_SECONDS = 5.0  # for the other ranks to note a failure, before they are ended
+_SECONDS_TO_SAVE = 600.0  # after a signal, before the ranks are taken to hang
+
+
+def launch(job: Job, start_method: str = "spawn") -> Outcome:
+    """Run `job` to its end. "fork" saves the ranks their imports, but needs a process that has not computed yet."""
+    hardware = parse(job.settings).trainer
+    wanted = hardware.devices * hardware.num_nodes
+    if wanted > 1 and "RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        _export_slurm_ranks(hardware)
+    if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        return _join_started_ranks(job, hardware)
+    if hardware.num_nodes > 1:
+        raise InputError(f"trainer.num_nodes={hardware.num_nodes} needs its ranks started by torchrun or srun.")
+    return execute(job) if wanted == 1 else _start_ranks(job, hardware.devices, start_method)
+
+
+def _export_slurm_ranks(hardware: Hardware) -> None:
+    slurm = SLURMEnvironment(auto_requeue=False)
+    size = int(os.environ["SLURM_STEP_NUM_TASKS"])
+    os.environ.update(
+        MASTER_ADDR=slurm.main_address,
+        MASTER_PORT=str(slurm.main_port),
+        RANK=os.environ["SLURM_PROCID"],
+        LOCAL_RANK=os.environ["SLURM_LOCALID"],
+        WORLD_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size // int(os.environ.get("SLURM_STEP_NUM_NODES", hardware.num_nodes))),
+    )
+
+
+def _join_started_ranks(job: Job, hardware: Hardware) -> Outcome:
+    size = int(os.environ["WORLD_SIZE"])
+    local = int(os.environ.setdefault("LOCAL_WORLD_SIZE", str(size // hardware.num_nodes)))
+    found = {"devices": local, "num_nodes": size // local}
+    if size % local or any(getattr(hardware, key) not in (1, value) for key, value in found.items()):
+        raise InputError(
+            f"trainer.devices={hardware.devices} and trainer.num_nodes={hardware.num_nodes}, but {size} ranks "
+            f"were started, {local} of them on this node. Make them agree, with as many ranks on every node."
+        )
+    job = replace(job, settings={**job.settings, "trainer": {**job.settings["trainer"], **found}})
+    with _process_group(replace(hardware, devices=local), "env://"):
+        return execute(job)
+
+
+@contextmanager
+def _process_group(hardware: Hardware, address: str) -> Iterator[None]:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if rank:
+        logging.getLogger("perdure").setLevel(logging.ERROR)
+    if hardware.device().type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", address, rank=rank, world_size=size, device_id=device)
+    else:
+        dist.init_process_group("gloo", address, rank=rank, world_size=size)
+    try:
+        yield
+    except (
+        InputError,
+        Interrupted,
+    ):  # all ranks are here together; after anything else they may be in a collective
+        dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
+
+
+def _start_ranks(job: Job, count: int, start_method: str) -> Outcome:
+    """The ranks meet through a file of their own, so there is no port at which another job's could join them."""
+    threads = int(os.environ.get("OMP_NUM_THREADS") or max(1, torch.get_num_threads() // count))
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="perdure-") as scratch:
+        arguments = (job, count, threads, Path(scratch))
+        group = torch.multiprocessing.start_processes(_rank, arguments, count, join=False, start_method=start_method)
+        death = None
+        try:
+            with StopRequest().listening() as stop:
+                deadline = math.inf
+                while time.monotonic() < deadline and not group.join(timeout=0.1, grace_period=_GRACE_SECONDS):
+                    if stop.signum and deadline == math.inf:
+                        deadline = time.monotonic() + _SECONDS_TO_SAVE
+                        for process in filter(lambda process: process.is_alive(), group.processes):
+                            process.terminate()
+                            os.kill(process.pid, signal.SIGCONT)  # a stopped rank would hold up all the others
+        except torch.multiprocessing.ProcessExitedException as error:
+            death = error
+        finally:
+            for process in group.processes:
+                process.kill()
+                process.join()
+        reports = sorted((json.loads(path.read_text()) for path in Path(scratch).glob("*.json")), key=lambda r: r["at"])
+        folders = {Path(os.fsdecode(path.read_bytes())) for path in Path(scratch).glob("*.folder")} - {Path()}
+    try:
+        return _verdict(reports, death, stop.signum)
+    except RunError as error:
+        for folder in folders:  # rank 0 could record only that it had lost a peer
+            RunFolder(folder).mark_failed(one_line(error))
+        raise
+
+
+def _verdict(reports: list[dict[str, Any]], death: Any, signum: int) -> Outcome:
+    """The first thing that went wrong: the other ranks' errors only say that they lost their peer."""
+    failure = next((report for report in reports if report["status"]), None)
+    if failure is None and death is None and reports:
+        return Outcome(Path(reports[0]["folder"]), reports[0]["result"])
+    if failure and failure["status"] > 128:
+        raise Interrupted(signum or failure["status"] - 128, failure["message"])
+    if signum:
+        raise Interrupted(signum)
+    if failure is None or (death is not None and death.signal_name):
+        raise RunError(
+            f"Rank {death.error_index} was ended by {death.signal_name or f'exit status {death.exit_code}'}."
+        )
+    if failure["traceback"]:
+        print(failure["traceback"], end="", file=sys.stderr)
+        raise RunError(f"Rank {failure['rank']} failed: {failure['message']}")
+    raise (InputError if failure["status"] == 2 else RunError)(failure["message"])
+
+
+def _rank(rank: int, job: Job, count: int, threads: int, scratch: Path) -> None:
+    # PyTorch has a rank sent SIGINT when its parent dies, which a background shell would leave ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    torch.set_num_threads(threads)
+    print_warnings()
+    avoid_leaked_semaphores()
+    report: dict[str, Any] = {"rank": rank, "status": 0}
+    try:
+        with _process_group(parse(job.settings).trainer, (scratch / "rendezvous").as_uri()):
+            outcome = execute(job, lambda folder: (scratch / f"{rank}.folder").write_bytes(bytes(folder)))
+        report |= {"folder": str(outcome.folder), "result": outcome.result}
+    except BaseException as error:
+        known = isinstance(error, InputError | RunError | KeyboardInterrupt)
+        report |= {
+            "status": exit_status(error),
+            "message": getattr(error, "advice", str(error) if known else one_line(error)),
+            "traceback": None if known else traceback.format_exc(),
+        }
+    with suppress(OSError):  # the parent, and its folder, may be gone
+        partial = scratch / f"{rank}.partial"
+        partial.write_text(json.dumps(report | {"at": time.time()}))
+        partial.replace(partial.with_suffix(".json"))
+    # At once: after a failure, an orderly exit would wait for peers that wait for this rank.
+    os._exit(1 if 0 < report["status"] < 128 else 0)

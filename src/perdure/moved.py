@@ -1,0 +1,28 @@
+"""Where the classes that released configs name by `_target_` are today."""
+
+#: A class's or a module's path in a release, and its path now. A class's own entry comes before its module's.
+_MOVED = {
+    "perdure.lora.config.NoAdapter": "perdure.adapters.base.NoAdapter",
+    "perdure.lora.config": "perdure.adapters.lora",
+    "perdure.results.tracking.config": "perdure.tracking.config",
+    **{
+        f"perdure.tasks.{module}": f"perdure.benchmarks.{module}"
+        for module in ("clinc", "corpus", "digits", "files", "hub", "linear_update", "public")
+    },
+}
+
+
+def current_path(target: str) -> str:
+    """The path of the class that `target` named in any release."""
+    module, dot, name = target.rpartition(".")
+    return _MOVED.get(target) or f"{_MOVED.get(module, module)}{dot}{name}"
+
+
+def rename_targets(settings: object) -> None:
+    """Bring every `_target_` in nested settings up to date, in place."""
+    if isinstance(settings, dict):
+        if isinstance(settings.get("_target_"), str):
+            settings["_target_"] = current_path(settings["_target_"])
+        settings = list(settings.values())
+    for child in settings if isinstance(settings, list) else ():
+        rename_targets(child)

@@ -1,0 +1,104 @@
+"""The context of a stream, and the rows of its replay buffer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perdure.data.rows import Batch
+from perdure.errors import RunError
+from perdure.online.examples import Example, StreamBatch, StreamTasks
+from perdure.runs.config import RunConfig
+from perdure.tasks.sequence import TaskView
+from perdure.training.context import Context, TaskInfo
+from perdure.training.kept_rows import KeptRows
+from perdure.training.network_context import NetworkContext
+from perdure.training.replay import ReplayBuffer
+from perdure.training.scoring import Scorer
+from perdure.warning_log import warn
+
+
+class UnmetNeed(RunError):
+    """A method wants of a stream what only a run has, without having declared that need."""
+
+
+class StreamContext(NetworkContext):
+    """A stream has no ends of tasks. What a method sees as one task is all that comes between two consolidations."""
+
+    def __init__(self, scorer: Scorer, config: RunConfig, seed: int, tasks: StreamTasks) -> None:
+        super().__init__(scorer, config.optimizer, config.schedule, seed)
+        self._tasks, self.task_name, self.task_step = tasks, "the stream", 0
+        self.task_index = len(tasks.sequence.tasks)  # those that were known at the last consolidation
+        self.view = self.training_view(tasks.current)
+        self.kept_rows = StreamRows(tasks, config.train.batch_size)
+        self.buffer = ReplayBuffer(config.method.rehearsal(config.replay), self.kept_rows, self)
+        #: The head and the position in it of every output, oldest first.
+        self.outputs: list[tuple[str, int]] = []
+        self.note_new_outputs()
+
+    def note_new_outputs(self) -> None:
+        sequence = self._tasks.sequence
+        heads = sequence.heads(len(sequence.tasks))
+        now = [(head, position) for head in heads for position in range(len(sequence.head_labels[head]))]
+        self.outputs = list(dict.fromkeys([*self.outputs, *now]))
+
+    def through_heads(self, features: Tensor, heads: Sequence[str]) -> Tensor:
+        """Oldest class first. Any head may gain one, and logits that a method has stored must still line up."""
+        if len(heads) < 2:
+            return super().through_heads(features, heads)
+        each = [self.through_heads(features, [head]) for head in heads]
+        columns = [(head, position) for head, own in zip(heads, each, strict=True) for position in range(own.shape[1])]
+        at = {column: index for index, column in enumerate(columns)}
+        return torch.cat(each, dim=1)[:, [at[output] for output in self.outputs if output in at]]
+
+    @property
+    def earlier_tasks(self) -> list[TaskInfo]:
+        return self._all_tasks()[: self.task_index]
+
+    @property
+    def current_tasks(self) -> list[TaskInfo]:
+        return self._all_tasks()[self.task_index :]
+
+    def _all_tasks(self) -> list[TaskInfo]:
+        sequence = self._tasks.sequence
+        return [TaskInfo(view.task.name, view.heads) for view in sequence.stage(range(len(sequence.tasks))).seen]
+
+    def training_view(self, task: str | None) -> TaskView:
+        return self._tasks.view(task or self._tasks.current, as_scored=False)
+
+    def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
+        raise UnmetNeed("The method asked for a pass over the task, which a stream does not have. Choose another.")
+
+    def log(self, name: str, value: float) -> None:
+        warn("Online learning keeps no log, so the method's '%s' is not recorded.", name)
+
+
+class StreamRows(KeptRows):
+    def __init__(self, tasks: StreamTasks, batch_size: int) -> None:
+        super().__init__()
+        self._tasks, self._batch_size = tasks, batch_size
+
+    def split(self, batch: object) -> Iterator[tuple[Any, str]]:
+        assert isinstance(batch, StreamBatch)
+        for example in batch.source:
+            yield from self.rows_of(example)
+
+    def rows_of(self, example: Example) -> Iterator[tuple[Any, str]]:
+        has_classes = not example.batch.targets.is_floating_point() and self._tasks.view(example.task, True).task.labels
+        for one in example.batch.one_by_one():
+            row = {"task": example.task, "inputs": one.inputs, "targets": one.targets, "quality": example.quality}
+            yield row, f"{example.task}/{one.targets.tolist() if has_classes else ''}"
+
+    def of_task(self, context: Context) -> Iterator[np.ndarray]:
+        return iter(())  # each step has offered its own
+
+    def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
+        order = sorted(rows.tolist(), key=lambda number: self.kept[number]["row"]["task"])
+        kept = [self.kept[number]["row"] for number in order]
+        examples = [Example(row["task"], Batch(row["inputs"], row["targets"], 1), row["quality"]) for row in kept]
+        return self._tasks.batch(examples, as_scored=True), order
+
+    def batch_size(self, batch: object) -> int:
+        return self._batch_size

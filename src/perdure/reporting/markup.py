@@ -1,0 +1,43 @@
+"""Pieces of HTML. All text is escaped here, and nowhere else."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+
+from perdure.reporting.tables import Table
+
+
+def paragraph(*lines: str) -> str:
+    return f"<p>{' '.join(map(escape, lines))}</p>"
+
+
+def warnings(lines: Sequence[str]) -> str:
+    items = "".join(f"<li>{escape(line)}</li>" for line in lines)
+    return f'<ul class="warnings">{items}</ul>' if lines else ""
+
+
+def table(content: Table) -> str:
+    def row(cells: list[str], tag: str) -> str:
+        kinds = (' class="name"' * (column < content.left) for column in range(len(cells)))
+        return (
+            "<tr>"
+            + "".join(f"<{tag}{k}>{escape(cell)}</{tag}>" for k, cell in zip(kinds, cells, strict=True))
+            + "</tr>"
+        )
+
+    body = "".join(row(cells, "td") for cells in content.rows[1:])
+    caption = paragraph(content.caption) if content.caption else ""
+    head = row(content.rows[0], "th")
+    return f'{caption}<div class="scroll"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+
+
+def links(entries: Mapping[str, Mapping[str, str]]) -> str:
+    """For each name, some addresses by their text."""
+    items = (
+        f"<li>{escape(name)}: " + ", ".join(f'<a href="{escape(to)}">{escape(text)}</a>' for text, to in own.items())
+        for name, own in entries.items()
+    )
+    return f"<ul>{'</li>'.join(items)}</li></ul>"
+
+
+def folded(summary: str, inner: str) -> str:
+    return f"<details><summary>{escape(summary)}</summary>{inner}</details>"

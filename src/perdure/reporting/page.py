@@ -1,0 +1,57 @@
+"""A page's parts, and the one HTML file that holds them with their style and their chart library."""
+
+import base64
+import gzip
+import json
+from dataclasses import dataclass
+from functools import cache
+from html import escape
+from importlib import resources
+from typing import Any
+
+from perdure.reporting.figures import Figure
+from perdure.storage.files import safe_name
+
+# The browser itself then refuses any request, but that of a live page to its own server.
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+
+
+@dataclass
+class Page:
+    title: str
+    parts: list[str | Figure]  # HTML from `markup`, and figures
+
+    def content(self) -> dict[str, Any]:
+        parts = [{"html": p} if isinstance(p, str) else vars(p) | {"name": safe_name(p.name)} for p in self.parts if p]
+        return {"title": self.title, "parts": parts}
+
+    def html(self, live_from: str | None = None) -> str:
+        """With `live_from`, the page keeps fetching its content from that address."""
+        content = json.dumps(self.content() | {"live_from": live_from}, separators=(",", ":")).replace("<", "\\u003c")
+        style, script = (
+            resources.files(__package__).joinpath(f"page.{end}").read_text("utf-8") for end in ("css", "js")
+        )
+        policy = _POLICY + "; connect-src 'self'" * bool(live_from)
+        return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{escape(self.title)}</title>
+<style>{style}</style>
+<header><h1>{escape(self.title)}</h1><span id="live" role="status"></span></header>
+<main></main>
+<noscript>{"".join(part for part in self.parts if isinstance(part, str))}</noscript>
+<script type="application/json" id="content">{content}</script>
+<script type="text/plain" id="library">{_library()}</script>
+<script type="module">{script}</script>
+</html>
+"""
+
+
+@cache
+def _library() -> str:
+    """plotly.js, gzipped to two fifths of its size: every run of a sweep has a copy."""
+    source = resources.files("plotly").joinpath("package_data/plotly.min.js").read_bytes()
+    return base64.b64encode(gzip.compress(source, compresslevel=4, mtime=0)).decode()

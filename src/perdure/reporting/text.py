@@ -1,0 +1,99 @@
+"""A run's result as plain text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from perdure.metrics import Score
+
+
+def number(value: Score) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3f}".replace("-0.000", "0.000")
+
+
+def printable(text: str) -> str:
+    """Without line breaks, or codes that a terminal would obey."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def metric_words(task_metrics: Sequence[str]) -> str:
+    """What scores of these tasks are, as in "accuracy", or "score (a mix of accuracy and rouge_l)"."""
+    *others, last = dict.fromkeys(task_metrics)
+    return f"score (a mix of {', '.join(others)} and {last})" if others else last
+
+
+def warning_lines(result: Mapping[str, Any]) -> list[str]:
+    return [f"Warning: {printable(str(message))}" for message in result.get("warnings", ())]
+
+
+def size(count: float) -> str:
+    """Of bytes, in powers of 1,000."""
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Aligned columns: the first `left` to the left, the others to the right. Nothing is wrapped or cut."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        for row in rows
+    ]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def score_rows(result: Mapping[str, Any]) -> list[tuple[str, list[Score]]]:
+    """The test matrix with a title for each row, led by the untrained scores if there are any."""
+    rows = [
+        (f"{i + 1} {result['tasks'][i]}", row)
+        for i, row in enumerate(result["matrix"])
+        if any(s is not None for s in row)
+    ]
+    scored = any(score is not None for score in result["untrained"])
+    return [("untrained", result["untrained"]), *rows] if scored else rows
+
+
+def metric_rows(result: Mapping[str, Any]) -> list[list[str]]:
+    validation = result["validation"]["metrics"]
+    return [[name.replace("_", " "), number(v), number(validation[name])] for name, v in result["metrics"].items()]
+
+
+def facts(result: Mapping[str, Any]) -> list[str]:
+    steps, parameters = result["steps"], result["parameters"]
+    lines = [f"Steps: {steps['taken']:,} taken, {steps['clipped']:,} clipped, {steps['skipped']:,} skipped."]
+    if parameters:
+        lines.append(
+            f"Parameters: {parameters['trainable']:,} trained of {parameters['total']:,} ({parameters['ratio']:.2%})."
+        )
+    if result["growth"]:
+        places = ", ".join(f"{event['step']} ({event['task']})" for event in result["growth"])
+        lines.append(f"Growth at step {places}.")
+    cost = result["cost"]
+    if cost["state_bytes"] or cost["stored_examples"]:
+        lines.append(f"The method keeps {size(cost['state_bytes'])} and {cost['stored_examples']:,} examples.")
+    gpu = f", and {size(cost['peak_gpu_memory_bytes'])} on a GPU" if cost["peak_gpu_memory_bytes"] else ""
+    return [*lines, f"Time: {result['seconds']['total']:.1f} s. Peak memory: {size(cost['peak_memory_bytes'])}{gpu}."]
+
+
+def describe(result: Mapping[str, Any]) -> str:
+    header = ["after", *(str(j + 1) for j in range(len(result["tasks"])))]
+    matrix = [[title, *map(number, row)] for title, row in score_rows(result)]
+    if result["metric"] == "mixed":
+        matrix.insert(0, ["metric", *result["task_metrics"]])
+    return "\n\n".join(
+        [
+            f"Test {metric_words(result['task_metrics'])} on each task (columns) after training each task (rows)",
+            table([header, *matrix]),
+            table([["", "test", "validation"], *metric_rows(result)]),
+            "\n".join([*facts(result), *warning_lines(result)]),
+        ]
+    )
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"

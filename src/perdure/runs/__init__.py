@@ -1,0 +1,1 @@
+"""Building a run's components, and the loop over its tasks."""

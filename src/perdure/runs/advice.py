@@ -1,0 +1,98 @@
+"""Settings that cannot work together, and warnings about those that run but will not do what was meant."""
+
+from collections.abc import Sequence
+
+from lightning.pytorch import Callback
+
+from perdure.combinations import member_key
+from perdure.errors import InputError
+from perdure.models.network import Network
+from perdure.plugins.combined import members_of
+from perdure.plugins.needs import warn_of_idle_hooks
+from perdure.runs.config import RunConfig
+from perdure.tasks.task_data import TaskData
+from perdure.training.context import Context
+from perdure.training.run_context import RunContext
+from perdure.training.step import StepParticipant
+from perdure.warning_log import warn
+
+# A penalty is zero at its anchor, and a warm-up may not leave that in its first step.
+_FEWEST_STEPS, _ENOUGH_STEPS = 3, 20
+# A run validates, scores and saves without Lightning.
+_NEVER_CALLED = [
+    *(hook for hook in vars(Callback) if hook.startswith(("on_validation", "on_test", "on_predict", "on_sanity"))),
+    *("on_save_checkpoint", "on_load_checkpoint"),
+]
+
+
+def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None:
+    name, tasks = config.method_name, len(data)
+    config.method.check_tasks(tasks)
+    warn_of_idle_hooks(config.method, _NEVER_CALLED, "a run")
+    if config.method.keeps_architecture and config.growth.reshapes:
+        raise InputError(f"{name} cannot work with growth={config.growth.kind}. Use growth=none.")
+    if config.train.open_ended:
+        if len(config.method.stage(0, tasks)) < tasks:
+            raise InputError(f"train.open_ended=true trains one task, and there are {tasks}. Set benchmark.n_tasks=1.")
+        if config.schedule.needs_length():
+            raise InputError(
+                "train.open_ended=true has no length for a schedule to run over. Use schedule=cyclic_cosine, "
+                "constant or exponential, with any warm-up in steps."
+            )
+    if config.benchmark.scenario == "class" and tasks > 1:
+        _check_class_scenario(config, network, name)
+
+
+def _check_class_scenario(config: RunConfig, network: Network, name: str) -> None:
+    benchmark = config.benchmark
+    if config.method.adapter_per_task:
+        raise InputError(
+            f"{name} cannot work with benchmark.scenario=class: it must be told each row's task, which that "
+            "scenario withholds. Use benchmark.scenario=task."
+        )
+    if (
+        config.method.regulariser
+        and benchmark.train_logits == "seen"
+        and not (config.replay.size or network.generative)
+    ):
+        warn(
+            "%s is known to fail with benchmark.scenario=class and train_logits=seen, as every regulariser "
+            "does: add replay.size, or set benchmark.train_logits=current.",
+            name,
+        )
+    if benchmark.train_logits == "current" and not network.generative and _suppresses_new_classes(config):
+        warn(
+            f"{name} holds the new classes down on what it keeps of earlier tasks, and with "
+            "benchmark.train_logits=current nothing trains them against the old ones. The newest task will score "
+            "near zero. Set benchmark.train_logits=seen."
+        )
+
+
+def _suppresses_new_classes(config: RunConfig) -> bool:
+    """Whether a term of the loss has a softmax over all classes so far, in which only old ones are ever right."""
+    rehearsal = config.method.rehearsal(config.replay)
+    only_old_rows = rehearsal.settings.size and rehearsal.weight and rehearsal.fills_itself
+    return bool(only_old_rows) or any(
+        getattr(one, "softmax", None) == "seen" for one in members_of(config.method).values()
+    )
+
+
+class PenaltyWatch(StepParticipant):
+    """Warns of a penalty that stays at zero on a later task: the run is then fine-tuning under another name."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._steps = context, 0
+        self._zero: set[str] | None = None  # the penalties that have been zero at every step so far
+
+    def after_step(self, context: Context) -> None:
+        if self._zero == set() or context.step.skipped or not context.task_index:
+            return
+        zero = {name for name, value in context.step.penalties.items() if value == 0}
+        self._zero, self._steps = zero if self._zero is None else zero & self._zero, self._steps + 1
+        if self._steps >= (_FEWEST_STEPS if context.task_step == self._context.budget else _ENOUGH_STEPS):
+            for name in sorted(self._zero):
+                warn(
+                    "The penalty is identically zero on '%s', so it protects no earlier task. Check %s.strength.",
+                    *(context.task_name, member_key(name.rpartition("/")[0])),
+                )
+            self._zero = set()

@@ -1,0 +1,128 @@
+"""A run's base model, as it is before any adapter: loaded, pretrained or restored, and fingerprinted."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from perdure.data.texts import TextRows
+from perdure.errors import InputError
+from perdure.lora.peft_reader import read_tensors
+from perdure.models.moe import MoENetwork
+from perdure.models.network import DataShape, Network, Pretraining, running_statistics
+from perdure.runs.config import RunConfig
+from perdure.schema import is_shipped
+from perdure.seeding import derive, reseed
+from perdure.storage.files import write_atomically
+from perdure.storage.folder import RunFolder
+from perdure.tasks.batches import StepPlan
+from perdure.tasks.task_data import TaskData
+from perdure.training import ranks
+from perdure.training.tensor_tree import flat_bytes
+from perdure.training.weights import load_weights
+
+
+@dataclass
+class MadeWeights:
+    """What of the base a run made itself, and its folder therefore has to keep."""
+
+    tensors: dict[str, Tensor]
+    tokenizer: str | None = None
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "MadeWeights | None":
+        if not folder.base.exists():
+            return None
+        tokenizer = folder.tokenizer.read_text(encoding="utf-8") if folder.tokenizer.exists() else None
+        return cls(read_tensors(folder.base), tokenizer)
+
+    def write(self, folder: RunFolder) -> None:
+        if self.tensors and not folder.base.exists():
+            if self.tokenizer is not None:
+                write_atomically(folder.tokenizer, self.tokenizer)
+            write_atomically(folder.base, flat_bytes(self.tensors))
+
+
+def build(
+    config: RunConfig, shape: DataShape, stored: MadeWeights | None, tasks: Sequence[TaskData] = ()
+) -> tuple[Network, MadeWeights]:
+    reseed(config.seed, "model")
+    network, tokenizer = config.model.build(shape), stored.tokenizer if stored else None
+    network.heads.kind = config.head
+    if isinstance(network, MoENetwork):
+        if stored is None and tasks:
+            tokenizer = ranks.on_first(lambda: network.learn_tokenizer(_training_texts(tasks)))
+        try:
+            network.use_tokenizer(tokenizer or "")
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise InputError(f"The run's tokenizer.json is missing or damaged ({error}).") from None
+    if stored is not None:
+        load_weights(_made(network), stored.tensors)
+    elif (recipe := config.model.pretraining()) and (data := [*config.earlier, config.benchmark][0].pretraining()):
+        _pretrain(network, recipe, data, config.seed)
+    return network, MadeWeights({name: tensor.clone() for name, tensor in _made(network).items()}, tokenizer)
+
+
+def _training_texts(tasks: Sequence[TaskData]) -> Iterator[str]:
+    for task in tasks:
+        assert isinstance(task.train, TextRows)
+        for chunk in task.train.chunks():
+            yield from chunk["text"]
+
+
+def _made(network: Network) -> dict[str, Tensor]:
+    return {k: v for k, v in network.backbone.state_dict().items() if network.made is None or k in network.made}
+
+
+def fingerprint(network: Network) -> str:
+    """A hash of a spread sample of each tensor: enough to tell two models apart, and instant at any size.
+
+    It leaves out names and their order, which transformers changes between versions.
+    """
+    digests = []
+    for tensor in network.backbone.parameters():
+        sample = tensor.detach().flatten()[:: tensor.numel() // 1024 + 1]
+        digests.append(hashlib.sha256(str(list(tensor.shape)).encode() + sample.float().numpy().tobytes()).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+
+def check_unchanged(trained_on: str, found: str) -> None:
+    if trained_on != found:
+        raise InputError(
+            "The base model has changed since the run began, so its adapter would not fit it. "
+            "Point model.name at the weights that the run was trained on."
+        )
+
+
+def lower_precision(network: Network, precision: str) -> None:
+    """Store the frozen base in bf16, if that is asked. A BatchNorm's weights must match its float32 statistics."""
+    if precision != "bf16-true":
+        return
+    of_norms = {parameter for layer in running_statistics(network) for parameter in layer.parameters()}
+    for name, parameter in network.backbone.named_parameters("backbone"):
+        if not (parameter.requires_grad or name in network.lineage.changed or parameter in of_norms):
+            parameter.data = parameter.data.bfloat16()
+
+
+def _pretrain(network: Network, recipe: Pretraining, data: TaskData, seed: int) -> None:
+    """Train the whole backbone, through a head that is then thrown away if it has no output of its own."""
+    rows = data.train.encode(network)
+    plan = StepPlan(rows, recipe.batch_size, derive(seed, "pretraining"))
+    head = torch.nn.Identity() if network.has_output else torch.nn.Linear(network.width, len(data.labels))
+    optimizer = torch.optim.Adam([*network.parameters(), *head.parameters()], recipe.lr, fused=True)
+    with torch.enable_grad():
+        for step in range(recipe.steps):
+            batch = rows.batch(plan.indices(step))
+            data.objective.losses(head(network.features(batch.inputs)), batch.targets).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def add_adapter(network: Network, config: RunConfig) -> None:
+    before = set(network.state_dict(keep_vars=True).values())
+    reseed(config.seed, "adapter")
+    config.adapter.apply(network.backbone, network.default_targets())
+    if not is_shipped(config.adapter):
+        network.lineage.added = {name for name, t in network.state_dict(keep_vars=True).items() if t not in before}

@@ -1,0 +1,136 @@
+"""Building a run's tasks and network from its config. Whatever is wrong with them shows here, before training."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from perdure.adapters.base import Adapter
+from perdure.errors import InputError
+from perdure.heads.base import LinearHead
+from perdure.models.network import DataShape, Network
+from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.objectives.prompts import choose_template
+from perdure.runs import advice, base_model, dry_run
+from perdure.runs.config import RunConfig
+from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
+from perdure.tasks.task_data import TaskData
+from perdure.training.weights import settle_base
+from perdure.warning_log import warn
+
+SPLITS = ("train", "validation", "test")
+
+
+@dataclass
+class RunComponents:
+    sequence: TaskSequence
+    network: Network
+    adapter: Adapter
+    shape: DataShape
+    base_fingerprint: str
+    made_base: base_model.MadeWeights
+    beyond_peft: list[str]  # the adapted layers that PEFT would refuse or ignore
+
+
+def load_tasks(config: RunConfig) -> list[TaskData]:
+    """The tasks of the runs that this one continues, then those of its own benchmark that are new."""
+    tasks: dict[str, TaskData] = {}
+    for benchmark in [*config.earlier, config.benchmark]:
+        learned = len(tasks)
+        for task in benchmark.tasks(config.data_path):
+            if tasks.setdefault(task.name, task).fingerprint != task.fingerprint:
+                raise InputError(f"init_from has learned another task named '{task.name}'. Rename the new one.")
+        if len(tasks) == learned:
+            raise InputError(
+                f"init_from has learned all of these tasks: {', '.join(tasks)}. "
+                "Give it new ones, with benchmark.n_tasks, benchmark.order or benchmark.path."
+            )
+    if len({task.objective.higher_is_better for task in tasks.values()}) > 1:
+        raise InputError("Tasks scored by a loss and tasks scored by their answers cannot share one sequence.")
+    return separate_labels(list(tasks.values()), config.benchmark.scenario, config.benchmark.repeated_labels)
+
+
+def look_up(config: RunConfig, name: str) -> TaskData | None:
+    """A task that the run did not train on, if one of its benchmarks offers it."""
+    for benchmark in [config.benchmark, *config.earlier]:
+        with suppress(InputError):
+            found = replace(benchmark, order=[name]).tasks(config.data_path)
+            return separate_labels(found, config.benchmark.scenario, config.benchmark.repeated_labels)[0]
+    return None
+
+
+def check(config: RunConfig, tasks: list[TaskData]) -> None:
+    """Try the model's structure against the tasks and the other components, without loading its weights."""
+    network = config.model.build(_shape(config, tasks), weights=False)
+    network.heads.kind = config.head
+    if network.generative and not network.heads.are_linear:
+        raise InputError(f"head={config.choices.get('head')} would be ignored: this model answers in words.")
+    config.adapter.apply(network.backbone, network.default_targets())
+    config.method.prepare(network)
+    config.check_method(network)
+    config.method.rehearsal(config.replay)
+    config.growth.check(network)
+    advice.check(config, network, tasks)
+    _posed(tasks, network, config.benchmark.scenario)
+    if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
+        raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
+
+
+def build(config: RunConfig, tasks: list[TaskData], stored_base: base_model.MadeWeights | None = None) -> RunComponents:
+    benchmark, shape = config.benchmark, _shape(config, tasks)
+    network, made = base_model.build(config, shape, stored_base, tasks)
+    fingerprint = base_model.fingerprint(network)
+    base_model.add_adapter(network, config)
+
+    encoded = []
+    for task, data in zip(_posed(tasks, network, benchmark.scenario), tasks, strict=True):
+        if isinstance(task.objective, Generation):
+            task.objective = task.objective.sized(list(data.splits().values()), network)
+        encoded.append(task.with_rows(data, network, SPLITS))
+        if truncated := sum(rows.truncated_rows() for rows in encoded[-1].splits.values()):
+            total = sum(map(len, data.splits().values()))
+            warn("Task '%s': %d of %d rows are truncated to fit model.max_length.", task.name, truncated, total)
+
+    default_targets = not any(getattr(config.adapter, key, None) for key in ("targets", "init"))
+    beyond_peft = dry_run.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)), default_targets)
+    base_model.lower_precision(network, config.trainer.precision)
+    settle_base(network, config.method.prepare, watch_parameters=not config.method.is_shipped())
+    advice.check(config, network, tasks)  # again, as its weights may have shown a model to be an encoder
+    if len(metrics := {task.objective.metric for task in encoded}) > 1:
+        warn(f"The average, forgetting and transfer are means over different metrics: {' and '.join(sorted(metrics))}.")
+    heads = {} if network.generative else plan_heads(tasks, benchmark.scenario)
+    sequence = TaskSequence(encoded, heads, benchmark.scenario, benchmark.train_logits)
+    return RunComponents(sequence, network, config.adapter, shape, fingerprint, made, beyond_peft)
+
+
+def _shape(config: RunConfig, tasks: list[TaskData]) -> DataShape:
+    flat = config.model.reads_flat_rows
+    kinds = {(rows.kind, rows.width() if flat else None) for task in tasks for rows in task.splits().values()}
+    if len(kinds) > 1:
+        found = " and ".join(sorted(f"{kind}" + f" of {width} values" * bool(width) for kind, width in kinds))
+        raise InputError(f"One model must read all tasks, but their rows differ: there are {found}.")
+    objectives = {type(task.objective) for task in tasks}
+    outputs = "text" if LanguageModelling in objectives else "responses" if Generation in objectives else "classes"
+    in_backbone = config.benchmark.scenario == "domain" and type(config.head) is LinearHead
+    shared = plan_heads(tasks, "domain")[SHARED_HEAD] if in_backbone else None
+    return DataShape(*kinds.pop(), outputs, len(shared) if shared else None)
+
+
+def _posed(tasks: list[TaskData], network: Network, scenario: str) -> list[Task]:
+    """The tasks as this network meets them: for a language model, a label is something to write."""
+    every_label = plan_heads(tasks, "domain")[SHARED_HEAD]
+    posed = []
+    for task in tasks:
+        objective = task.objective
+        if network.generative and not isinstance(objective, LanguageModelling):
+            objective = replace(
+                objective if isinstance(objective, Generation) else Generation(answers=task.labels),
+                template=choose_template(task.prompt, list(task.columns), bool(task.labels), scenario),
+                constants={"task": task.name, "options": ", ".join(task.labels if scenario == "task" else every_label)},
+            )
+            if "{options}" not in objective.template:
+                del objective.constants["options"]
+        elif task.prompt is not None:
+            raise InputError("benchmark.prompt would be ignored: it is for a model that writes a label or a response.")
+        posed.append(Task(task.name, task.labels, objective, {}, task.columns, task.transform))
+    return posed

@@ -1,0 +1,128 @@
+"""The root of the config schema: resolved settings become typed, checked components."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from perdure.adapters.base import Adapter
+from perdure.benchmarks.base import Benchmark
+from perdure.combinations import COMBINED, member_key, member_sections
+from perdure.errors import InputError, suggest
+from perdure.growth.callback import Growth
+from perdure.heads.base import Head, LinearHead
+from perdure.models.network import Model, Network
+from perdure.plugins.combined import Combined
+from perdure.plugins.method import Method
+from perdure.plugins.needs import check_method
+from perdure.runs.scores import Evaluation
+from perdure.schema import component, defaults, typed
+from perdure.tracking.config import Tracker
+from perdure.training.checkpoints import Checkpointing
+from perdure.training.guard_callback import GuardCallback
+from perdure.training.hardware import Hardware
+from perdure.training.optimizers import Optimizer
+from perdure.training.schedules import Schedule
+from perdure.training.settings import ReplaySettings, Training
+
+
+@dataclass
+class RunConfig:
+    """Callbacks carry state, so one `RunConfig` serves one run."""
+
+    benchmark: Benchmark
+    model: Model
+    adapter: Adapter
+    head: Head
+    method: Method
+    replay: ReplaySettings
+    growth: Growth
+    guard: GuardCallback
+    optimizer: Optimizer
+    schedule: Schedule
+    train: Training
+    evaluation: Evaluation
+    trainer: Hardware
+    checkpoint: Checkpointing
+    tracker: Tracker
+    seed: int = 0
+    out: str | None = None
+    data_dir: str | None = None
+    init_from: str | None = None
+    #: The benchmarks of the runs that `init_from` continues, oldest first.
+    earlier: list[Benchmark] = field(default_factory=list)
+    #: Set if `perdure adapt` wrote this config: its `online` section.
+    online: dict[str, Any] | None = None
+    #: The option chosen in each config group.
+    choices: dict[str, str] = field(default_factory=dict)
+    #: Under "given", the keys that the user set or removed (~KEY). Under "ignored", why some never reached the run.
+    user_settings: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.schedule.check(self.optimizer.lr)
+        if type(self.head) is not LinearHead and getattr(self.model, "head", None) == "auto":
+            vars(self.model)["head"] = "linear"  # whoever chooses a head wants one, and not an answer in words
+
+    @property
+    def method_name(self) -> str:
+        return f"method={self.choices.get('method', type(self.method).__name__)}"
+
+    def check_method(self, network: Network) -> None:
+        check_method(self.method, self.method_name, network, self.replay, self.choices.get("adapter", "none"))
+
+    @property
+    def data_path(self) -> Path | None:
+        return None if self.data_dir is None else Path(self.data_dir)
+
+
+@dataclass
+class _Scalars:
+    seed: int = 0
+    out: str | None = None
+    data_dir: str | None = None
+    init_from: str | None = None
+
+
+def parse(settings: Mapping[str, Any]) -> RunConfig:
+    """Raises InputError, naming the key, for anything unknown, mistyped or impossible."""
+    kinds = get_type_hints(RunConfig)
+    for key in settings.keys() - kinds.keys():
+        raise InputError(f"There is no config key '{key}'. {suggest(key, kinds)}")
+    scalars = typed("", _Scalars, {key: settings[key] for key in settings.keys() & get_type_hints(_Scalars)})
+    sections = {
+        item.name: _section(item.name, kinds[item.name], settings.get(item.name))
+        for item in dataclasses.fields(RunConfig)
+        if item.default is dataclasses.MISSING and item.default_factory is dataclasses.MISSING
+    }
+    earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
+    notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
+    return RunConfig(**sections, **vars(scalars), **notes, earlier=earlier, online=settings.get("online"))
+
+
+def with_defaults(settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
+    """`settings` with the value of every key that it lacks, so that a stored config says all that its run used."""
+    complete = dict(settings) | {key: value for key, value in defaults(_Scalars).items() if key not in settings}
+    return complete | {
+        name: _completed(settings[name], section)
+        for name, section in vars(config).items()
+        if dataclasses.is_dataclass(section) or isinstance(section, Combined)
+    }
+
+
+def _completed(values: dict[str, Any], section: Any) -> dict[str, Any]:
+    if isinstance(section, Combined):
+        return values | {name: _completed(values[name], member) for name, member in section.members.items()}
+    return values | {key: value for key, value in defaults(type(section)).items() if key not in values}
+
+
+def _section(key: str, kind: type, values: Any) -> Any:
+    if not (isinstance(values, Mapping) and values.get("_target_") == COMBINED):
+        return component(key, kind, values)
+    members = {}
+    for name, own in member_sections(values).items():
+        try:
+            members[name] = component(key, kind, own)
+        except InputError as error:  # a method words its errors as if it were alone
+            raise InputError(str(error).replace("method.", f"{member_key(name)}.")) from None
+    return Combined(**members)

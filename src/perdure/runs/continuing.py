@@ -1,0 +1,125 @@
+"""Taking up a stored state: the run's own after an interruption, or a finished run's for `init_from`."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from perdure.combinations import carried_state, member_sections
+from perdure.errors import InputError
+from perdure.plugins.method import Method
+from perdure.runs.run_state import CHECKPOINT_FORMAT
+from perdure.storage.files import cannot_write, check_format
+from perdure.storage.folder import RunFolder
+from perdure.storage.record import Record
+from perdure.tasks.sequence import TaskSequence
+from perdure.training import tensor_tree
+from perdure.training.checkpoints import Checkpoints
+from perdure.warning_log import warn
+
+_OF_INIT_FROM = "In the run that this continues: "
+
+
+def own_state(folder: RunFolder) -> dict[str, Any] | None:
+    checkpoints = Checkpoints(folder.checkpoints)
+    stored = checkpoints.load()
+    if stored is not None:
+        check_format(checkpoints.latest, stored, CHECKPOINT_FORMAT)
+    return stored
+
+
+def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) -> dict[str, Any] | None:
+    """A finished run's last state, less what belongs to components that the new `settings` replace.
+
+    None for a method that trains all tasks at once, as the earlier run did: one longer run would start from the base.
+    """
+    before = folder.read_config()
+    same_method = _classes(before["method"]) == _classes(settings["method"])
+    if method.stage(1, 2).start == 0:
+        if same_method:
+            warn(
+                "This method trains all tasks at once, so init_from gives it only its settings and tasks, not weights."
+            )
+            return None
+        warn("This method trains all tasks at once, and here has the steps of init_from on top of a whole run's.")
+    path = Checkpoints(folder.checkpoints).latest
+    try:
+        stored = tensor_tree.read(path)
+    except tensor_tree.DamagedFile as error:
+        raise InputError(f"init_from needs {path}, which is missing or damaged ({error}).") from None
+    check_format(path, stored, CHECKPOINT_FORMAT)
+    if not same_method:
+        stored["trainable"] = None
+    if stored["adapter_per_task"] != method.adapter_per_task:
+        raise InputError(
+            f"init_from used method={before['choices']['method']}. A run with an adapter for each task and a run "
+            "with one for all cannot continue each other. Keep the method."
+        )
+    if before["replay"]["size"] != settings["replay"]["size"]:
+        if before["replay"]["size"] and settings["replay"]["size"]:
+            raise InputError(f"init_from has a buffer of replay.size={before['replay']['size']}, which cannot change.")
+        if settings["replay"]["size"]:
+            warn("init_from kept no rows, so the buffer starts empty and will hold none of its tasks.")
+        stored["replay"] = {}
+    for group, key in (("growth", "growth"), ("guard", "guard"), ("optimizer", "moments")):
+        if before[group]["_target_"] != settings[group]["_target_"]:
+            stored[key] = {}
+    stored["method"], new = carried_state(before["method"], stored["method"], settings["method"])
+    for key in new:
+        name = key if "." in key else "this one"
+        warn(f"init_from used another method, so {name} starts with no record of those tasks.")
+    return stored
+
+
+def _classes(method: Mapping[str, Any]) -> list[str]:
+    return [section["_target_"] for section in member_sections(method).values()]
+
+
+def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, more_tasks: bool, watched: bool) -> None:
+    """Check that `stored` was trained on the data that `fresh` describes, and fit its record to it."""
+    record = Record.from_state_dict(stored["record"])
+    if record.tasks != (fresh.tasks[: len(record.tasks)] if more_tasks else fresh.tasks):
+        raise InputError(f"The tasks have changed: the run had {record.tasks}, and there are now {fresh.tasks}.")
+    for task in record.tasks:
+        if record.environment["data"][task] != fresh.environment["data"][task] or record.rows[task] != fresh.rows[task]:
+            raise InputError(f"The data of task '{task}' has changed since the run began. Put it back, or start anew.")
+    for known in sequence.tasks:
+        if stored["objectives"].get(known.name) not in (None, asdict(known.objective)):
+            raise InputError(f"The prompt or the responses of task '{known.name}' would differ from those it learned.")
+    heads = sequence.head_labels
+    for name, labels in stored["heads"].items():
+        if heads.get(name) != labels:
+            new = [label for label in heads.get(name, ()) if label not in labels]
+            raise InputError(f"The head '{name}' was trained without the labels {new}, and cannot gain any.")
+
+    if watched and not record.test.worst:
+        if len(record.test.matrix) > 1:
+            raise InputError(
+                "init_from had no evaluation.every_n_steps, so its worst case is unknown. Leave that unset."
+            )
+        for test, validation in zip(record.test.matrix, record.validation.matrix, strict=True):
+            record.note_worst(test[:1], validation[:1])
+
+    if more_tasks:  # its scores are this run's too, but its settings may not be
+        earlier = [text for text in record.warnings if text not in fresh.warnings]
+        record.warnings = [text if text.startswith(_OF_INIT_FROM) else _OF_INIT_FROM + text for text in earlier]
+
+    added = [None] * (len(fresh.tasks) - len(record.tasks))
+    for scores in (record.test, record.validation):
+        scores.untrained = scores.untrained and [*scores.untrained, *added]
+        scores.worst = scores.worst if watched else []
+        scores.matrix = [[*row, *added] for row in scores.matrix]
+    for field in ("seed", "tasks", "task_metrics", "rows", "truncated", "left_out", "environment"):
+        setattr(record, field, getattr(fresh, field))
+    stored["record"] = record.state_dict()
+
+
+def copy_history(source: RunFolder, folder: RunFolder) -> None:
+    """So that a continuing run's folder is whole without the one that it continues."""
+    try:
+        shutil.copyfile(source.events, folder.events)
+        shutil.copytree(source.adapters, folder.adapters, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    except FileNotFoundError:
+        warn("%s lacks its events or adapters, so this run's folder will too.", source.path)
+    except OSError as error:
+        raise cannot_write(folder.path, error) from None

@@ -1,0 +1,154 @@
+"""One task of the task loop, for someone's own Lightning module, loaders and Trainer."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+
+from perdure.errors import InputError
+from perdure.growth.callback import Growth
+from perdure.plugins.method import Method, Need
+from perdure.plugins.needs import check_method
+from perdure.runs.model_state import ModelState
+from perdure.training import weights
+from perdure.training.guard_callback import GuardCallback
+from perdure.training.learner import InOrder, Learner, context_of
+from perdure.training.learner_context import LearnerContext
+from perdure.training.replay import ReplayBuffer
+from perdure.training.settings import ReplaySettings
+from perdure.training.tensor_tree import snapshot
+from perdure.training.validation import KeepBest
+from perdure.warning_log import warn
+
+_REPLAY_SIZE = 500
+_prepared: WeakKeyDictionary[Learner, list[Method]] = WeakKeyDictionary()
+
+
+def fit_task(
+    learner: Learner,
+    train: Iterable[object] | LightningDataModule,
+    validation: Iterable[object] | None = None,
+    *,
+    steps: int,
+    trainer: Callable[..., Trainer] = Trainer,
+    method: Method | None = None,
+    guard: GuardCallback | None = None,
+    growth: Growth | None = None,
+    replay_size: int | None = None,
+) -> int:
+    """Train your own module on one task, growing on each plateau, and then consolidate.
+
+    Before each growth the best weights come back, with their moments and the method's state.
+
+    Args:
+        learner: Your module.
+        train: The task's loader.
+        validation: Its validation loader, which growth needs.
+        steps: How many optimiser steps the task gets.
+        trainer: Called with `max_steps` and `callbacks` for every fit, as a finished Trainer takes no more steps. The
+            callbacks that a `functools.partial` of Trainer holds run too, after perdure's.
+        method: What protects the earlier tasks. Give the same object for every task.
+        guard: What clips gradients and skips exploded steps.
+        growth: What grows the model on a plateau.
+        replay_size: How many rows of earlier tasks are kept and rehearsed. By default 500 for a method that needs a
+            buffer, and otherwise none.
+
+    Returns:
+        How often the network grew.
+
+    Raises:
+        InputError: Before training, if the method or the growth cannot work with this network.
+    """
+    if growth is not None and validation is None:
+        raise ValueError("Growth watches the validation loss, so it needs a validation loader.")
+    method, context, moments = method or Method(), context_of(learner), _Moments()
+    assert isinstance(context, LearnerContext)
+    _prepare(method, learner, context, growth, replay_size)
+    method.on_task_start(learner)
+
+    def capture() -> dict[str, Any]:
+        learning = {"method": method.state_dict(), "replay": context.buffer.state_dict()}
+        found = weights.moments(learner.network, context.optimizer)
+        return learning | {"model": vars(ModelState.capture(learner.network)), "moments": found}
+
+    best, grown = KeepBest(capture), 0
+    callbacks: list[Callback] = [moments, method, InOrder(context.buffer)]
+    if guard is not None:
+        guard.start_task()
+        callbacks.append(guard)
+    if growth is not None:
+        growth.start_task()
+        callbacks += [growth, best]
+    while steps > 0:
+        fit = _new_trainer(trainer, steps, callbacks)
+        fit.fit(learner, train, validation)
+        steps -= fit.global_step
+        if growth is None or not growth.pending:
+            break
+        context.steps_before_fit += fit.global_step
+        kept = best.state or snapshot(capture())
+        ModelState(**kept["model"]).apply(learner.network)
+        method.load_state_dict(snapshot(kept["method"]))
+        method.move_to(learner.device)
+        context.buffer.load_state_dict(kept["replay"])
+        moments.stored, grown = kept["moments"], grown + 1
+        if change := growth.grow(learner.network):
+            method.on_growth(learner, change)
+            moments.stored = change.follow(moments.stored)
+        best.state = snapshot(capture() | {"moments": moments.stored})
+    method.on_task_end(learner)
+    context.buffer.end_task()
+    context.note_task_end()
+    return grown
+
+
+def _prepare(
+    method: Method, learner: Learner, context: LearnerContext, growth: Growth | None, replay_size: int | None
+) -> None:
+    name = type(method).__name__
+    context.begin_fit()
+    if not any(known is method for known in _prepared.setdefault(learner, [])):  # once for each learner, as in a run
+        _prepared[learner].append(method)
+        method.prepare(learner.network)
+    if replay_size is None:
+        replay_size = context.buffer.size or (_REPLAY_SIZE if Need.REPLAY_BUFFER in method.needs else 0)
+    check_method(method, name, learner.network, ReplaySettings(replay_size))
+    method.check_tasks(context.task_index + 1)
+    if growth is not None:
+        if method.keeps_architecture and growth.reshapes:
+            raise InputError(f"{name} cannot work with growth in {growth.kind}. Use RankGrowth, or none.")
+        growth.check(learner.network)
+    if context.task_index and method.stage(context.task_index, context.task_index + 1).start == 0:
+        warn(f"{name} trains all tasks at once, and fit_task uses only the loader that it is given. Put all into that.")
+    rows = context.buffer.state_dict()
+    context.buffer = ReplayBuffer(method.rehearsal(ReplaySettings(replay_size)), context.buffer.source, context)
+    context.buffer.load_state_dict(rows if context.buffer.size else {})
+
+
+def _new_trainer(make: Callable[..., Trainer], steps: int, ours: list[Callback]) -> Trainer:
+    preset = getattr(make, "keywords", {})  # which the arguments given here would replace
+    if "max_steps" in preset:
+        warn("The Trainer's own max_steps has no effect: fit_task trains for its `steps`.")
+    theirs = preset.get("callbacks") or []
+    theirs = theirs if isinstance(theirs, list | tuple) else [theirs]
+    trainer = make(max_steps=steps, callbacks=[*ours, *_not_among(theirs, ours)])
+    attached = vars(trainer)["callbacks"]
+    attached[:0] = _not_among(ours, attached)  # a function of the user's may have passed only its own
+    return trainer
+
+
+def _not_among(callbacks: Any, others: list[Callback]) -> list[Callback]:
+    return [callback for callback in callbacks if not any(callback is other for other in others)]
+
+
+class _Moments(Callback):
+    """Hands the last fit's moments to the optimiser that the module has just made."""
+
+    def __init__(self) -> None:
+        self.stored: weights.Moments = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, Learner)
+        if self.stored:
+            weights.load_moments(pl_module.network, trainer.optimizers[0], self.stored)

@@ -1,0 +1,256 @@
+"""The task loop: for each task, fit (grow, fit again…), consolidate, score all tasks, record."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from perdure import heartbeat
+from perdure.errors import Interrupted, RunError, one_line
+from perdure.fisher.signals import evaluation_mode
+from perdure.metrics import Score
+from perdure.processes import StopRequest
+from perdure.runs import adapter_folder, scores
+from perdure.runs.advice import PenaltyWatch
+from perdure.runs.building import RunComponents
+from perdure.runs.config import RunConfig
+from perdure.runs.run_state import RunState
+from perdure.runs.shared_work import SharedWork
+from perdure.runs.telemetry import Telemetry
+from perdure.schema import is_shipped
+from perdure.seeding import reseed
+from perdure.storage.folder import RunFolder, resume_command
+from perdure.storage.record import Record
+from perdure.tasks.sequence import TaskView
+from perdure.training import ranks
+from perdure.training.checkpoints import Checkpoints
+from perdure.training.context import Context
+from perdure.training.frozen_prefix import remember_prefix
+from perdure.training.guard import TooManySkips
+from perdure.training.learner import InOrder
+from perdure.training.run_context import Cursor
+from perdure.training.step import StepParticipant
+from perdure.training.tensor_tree import size_in_bytes
+from perdure.training.validation import Validator
+from perdure.warning_log import warn
+
+
+class TaskLoop(RunState, StepParticipant):
+    def __init__(
+        self, config: RunConfig, components: RunComponents, record: Record, started: float, warnings: list[str]
+    ) -> None:
+        super().__init__(config, components, record, started, warnings)
+        self._stop = StopRequest()
+        self._saved_best: dict[str, Any] | None = None
+        if (
+            config.train.cache_prefix
+            and config.method.is_shipped()
+            and is_shipped(config.adapter)
+            and not config.growth.reshapes
+        ):
+            remember_prefix(self.sequence, self.context.scorer, config.method.without_dropout)
+
+    def run(self, folder: RunFolder, sharing: SharedWork) -> dict[str, Any]:
+        self._folder, self._checkpoints, self._sharing = folder, Checkpoints(folder.checkpoints), sharing
+        self._saved_at = time.monotonic()
+        self.recorder.open(folder, self._event_bytes)
+        with ExitStack() as tracked:
+            try:
+                with self._stop.listening(), self.recorder.display.open():
+                    self.recorder.publish("running")
+                    if self.recorder.writes:
+                        tracked.enter_context(self.config.tracker.following(folder.path))
+                    self._run_tasks()
+            except BaseException as error:
+                stopped = isinstance(error, KeyboardInterrupt)
+                with suppress(RunError):  # the disk may be what failed
+                    self.recorder.publish("interrupted" if stopped else "failed", None if stopped else one_line(error))
+                raise
+            return self.recorder.publish("finished")
+
+    def _run_tasks(self) -> None:
+        record = self.recorder.record
+        if not record.test.untrained:
+            base = self.components.base_fingerprint
+            untrained = ranks.from_first(self._sharing.untrained(base)) or self._score_all(begun=0)
+            record.test.untrained, record.validation.untrained = untrained
+            self._sharing.offer_start(base, list(untrained))
+        while self.index < len(self.sequence.tasks):
+            if self.phase == "waiting":
+                self._begin_task()
+            if self.phase == "training":
+                with self.recorder.timing("train"):
+                    self._train_task()
+                    self._consolidate()
+            self._record_task()
+            self._sharing.offer_first_task()
+
+    def _begin_task(self) -> None:
+        config = self.config
+        stage = self._set_stage(Cursor())
+        reseed(config.seed, "task start", stage.name)
+        config.method.on_task_start(self.module)
+        # After the method, so that parameters which it has replaced start without moments.
+        self.context.new_optimizer(self.context.moments() if config.train.keep_optimizer else {})
+        if config.train.keep_optimizer and self.index and not self.context.optimizer.state:
+            warn("train.keep_optimizer has no effect: no weight that the new task trains has moments to keep.")
+        self.recorder.count_parameters()
+        self.best.reset()
+        config.guard.start_task(self.context.scorer.chance_loss(stage.views))
+        config.growth.start_task(len(stage.views))
+        self.phase = "training"
+
+    def _train_task(self) -> None:
+        config, context = self.config, self.context
+        telemetry = [Telemetry(self.recorder, context)] if self.network.reports else []
+        callbacks = [
+            config.method,
+            InOrder(context.buffer, self.recorder),
+            config.guard,
+            # In this order, so that the best state and the checkpoints hold a step that has wholly ended.
+            InOrder(
+                PenaltyWatch(context),
+                scores.Checkups(config.evaluation.every_n_steps, self._check_up),
+                *telemetry,
+                Validator([self.recorder, *telemetry, config.growth, self.best]),
+                self,
+            ),
+        ]
+        while context.cursor.step < context.budget:
+            if config.growth.pending:
+                self._grow()
+            try:
+                config.trainer.trainer(context.device, callbacks, config.train.accumulate).fit(self.module)
+            except TooManySkips as error:
+                self._checkpoint()
+                place = self._folder.adapters / "last-good"
+                self._save_adapter(place)
+                raise TooManySkips(
+                    f"Task '{context.task_name}': {error} The last good weights are in {place}."
+                ) from None
+            self._stop_if_asked()
+
+    def after_step(self, context: Context) -> None:
+        heartbeat.beat()
+        trainer = self.module.trainer
+        if trainer.should_stop:
+            warn("The method set trainer.should_stop, which has no effect: a task always takes all of its steps.")
+        due = self.config.checkpoint.due(self.recorder.record.step, time.monotonic() - self._saved_at)
+        signum, save, ended = ranks.largest([self._stop.signum, due, self._has_met_its_limit()])
+        if ended:
+            self.context.cursor.end = self.context.cursor.step
+        trainer.should_stop |= bool(signum or ended or self.config.growth.pending)
+        if save and not (signum or ended):
+            self._checkpoint()
+            self.recorder.publish("running")
+
+    def _has_met_its_limit(self) -> bool:
+        settings = self.config.train
+        if not settings.open_ended:
+            return False
+        self.recorder.tick()
+        late = settings.max_seconds is not None and self.recorder.record.seconds["train"] >= settings.max_seconds
+        return late or self.config.growth.exhausted
+
+    def _grow(self) -> None:
+        """Back to the best weights, grow, and restart the schedule. The steps rolled back stay spent."""
+        context, record = self.context, self.recorder.record
+        rolled_back = self._roll_back()
+        before = context.scorer.probe(context.view)
+        carried = context.moments()
+        reseed(self.config.seed, "growth", context.task_name, context.cursor.step)
+        loss_before = context.validation_loss() if self.best.state is None else self.best.loss
+        if change := self.config.growth.grow(self.network):
+            self.config.method.on_growth(self.module, change)
+            carried = change.follow(carried)
+        self.best.loss = context.validation_loss()
+        context.new_optimizer(carried)
+        context.cursor.schedule_start = context.cursor.step
+        self.recorder.count_parameters()
+        event = {
+            "task": context.task_name,
+            "step": record.step,
+            "kind": self.config.growth.kind,
+            "output_change": float((context.scorer.probe(context.view) - before).abs().nan_to_num().max()),
+            "validation_loss": [loss if math.isfinite(loss) else None for loss in (loss_before, self.best.loss)],
+            "steps_rolled_back": rolled_back,
+            "trainable_parameters": record.parameters["trainable"],
+        }
+        record.growth.append(event)
+        self.recorder.event("growth", **event)
+        self.recorder.display.say(
+            f"{self.recorder.title()}  plateau at step {context.cursor.step}: "
+            f"{event['kind']} growth to {event['trainable_parameters']:,} trained parameters"
+        )
+        self.best.retake()
+
+    def _consolidate(self) -> None:
+        if self.config.train.restore_best:
+            self._roll_back()
+        reseed(self.config.seed, "task end", self.context.task_name)
+        self.config.method.on_task_end(self.module)
+        self.context.buffer.end_task()
+        self.phase = "scoring"
+
+    def _record_task(self) -> None:
+        recorder, stage, method = self.recorder, self.context.stage, self.config.method
+        last = stage.tasks[-1]
+        test, validation = self._score_all(begun=last + 1)
+        self._save_adapter(self._folder.adapter(last, self.sequence.tasks[last].name))
+        recorder.finish_stage(test, validation)
+        recorder.count_state(
+            method.state_bytes(self.module) + size_in_bytes(self.context.buffer.state_dict()),
+            self.context.pool.epoch_size() if len(stage.views) > 1 else len(self.context.buffer),
+        )
+        self.index, self.phase = last + 1, "waiting"
+        self._checkpoint()
+        recorder.publish("running")
+
+    def _score_all(self, begun: int) -> tuple[list[Score], list[Score]]:
+        tasks = len(self.sequence.tasks)
+        wanted = tasks if self.config.evaluation.future_tasks else begun
+        views = [self.sequence.scoring_view(index, begun) if index < wanted else None for index in range(tasks)]
+        return self._score(views, self._stop_if_asked)
+
+    def _check_up(self) -> None:
+        self.recorder.check_up(*self._score(self.context.stage.earlier, lambda: None))
+
+    def _score(self, views: Sequence[TaskView | None], pause: Callable[[], None]) -> tuple[list[Score], list[Score]]:
+        found = []
+        with self.recorder.timing("evaluate"), evaluation_mode(self.network):  # once, and not for every task
+            for view in views:
+                pause()
+                if view is not None:
+                    self.recorder.display.scoring(view.task.name)
+                found.append(scores.score(self.module, self.config.method, view))
+        return [test for test, _ in found], [validation for _, validation in found]
+
+    def _stop_if_asked(self) -> None:
+        (signum,) = ranks.largest([self._stop.signum])
+        if signum:
+            self._checkpoint()
+            if self.config.train.open_ended and self.phase != "waiting":
+                self._save_adapter(self._folder.latest_adapter)
+            advice = f"The run is saved at step {self.recorder.record.step}."
+            raise Interrupted(int(signum), f"{advice} Continue with: {resume_command(self._folder.path)}")
+
+    def _save_adapter(self, path: Path) -> None:
+        """With the weights that the method scores the newest task with, which need not be those that train."""
+        method, begun = self.config.method, self.context.stage.tasks.stop
+        with method.serving(self.module, self.sequence.tasks[begun - 1].name):
+            if self.recorder.writes:
+                adapter_folder.save(path, self.components, begun, method)
+
+    def _checkpoint(self) -> None:
+        def write() -> None:
+            self.recorder.events.flush()
+            if self.best.state is not None and self.best.state is not self._saved_best:
+                self._checkpoints.save_best(self.best.state)
+            self._checkpoints.save(self.state_dict())
+
+        self.recorder.count_memory()
+        with heartbeat.while_busy():
+            ranks.on_first(write)
+        self._saved_at, self._saved_best = time.monotonic(), self.best.state

@@ -1,0 +1,157 @@
+"""Everything that a run tells the outside: its record, events, progress, adapters and report."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+from perdure import heartbeat
+from perdure.errors import one_line
+from perdure.metrics import Score, mean_of_all
+from perdure.reporting.text import metric_words, number
+from perdure.reporting.writing import run_report
+from perdure.runs.building import RunComponents
+from perdure.runs.config import RunConfig
+from perdure.runs.progress import Display
+from perdure.storage.events import EventLog
+from perdure.storage.files import write_atomically
+from perdure.storage.folder import RunFolder
+from perdure.storage.record import Record
+from perdure.training import memory, ranks
+from perdure.training.context import Context
+from perdure.training.run_context import RunContext
+from perdure.training.validation import ValidationListener
+
+log = logging.getLogger(__name__)
+
+
+class Recorder(ValidationListener):
+    """Every rank keeps the same record; only the first writes or prints."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        components: RunComponents,
+        run: RunContext,
+        record: Record,
+        started: float,
+        warnings: list[str],
+    ) -> None:
+        """`warnings` is the list that gains those of this process."""
+        self.record, self._warnings = record, warnings
+        self.writes = ranks.rank() == 0
+        self.display = Display(silent=not self.writes)
+        self._config, self._components, self._run = config, components, run
+        #: For each task, the steps of those before it. The last entry is all of them.
+        self._steps_before = [0, *accumulate(run.budget_for([task]) for task in components.sequence.tasks)]
+        self._clock, self._cpu_clock = started, time.process_time()
+        self._activity: str | None = None
+
+    def open(self, folder: RunFolder, event_bytes: int) -> None:
+        self.folder = folder
+        self.events = EventLog(folder.events if self.writes else None, event_bytes)
+        self._run.on_logged = lambda name, number: self.event("log", name=name, value=number)
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        self.tick()
+        outer, self._activity = self._activity, activity
+        try:
+            yield
+        finally:
+            self.tick()
+            self._activity = outer
+
+    def tick(self) -> None:
+        """Bring the record's seconds and warnings up to date."""
+        self.record.warnings = list(dict.fromkeys([*self.record.warnings, *self._warnings]))
+        elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
+        for name in filter(None, ("total", self._activity)):
+            self.record.seconds[name] += elapsed
+        used, self._cpu_clock = time.process_time() - self._cpu_clock, time.process_time()
+        if self._activity == "train":
+            self.record.cost["train_cpu_seconds"] += used
+
+    def event(self, kind: str, /, **fields: Any) -> None:
+        self.events.write(kind, **({"task": self._run.task_name, "step": self.record.step} | fields))
+
+    def after_step(self, context: Context) -> None:
+        run, verdict = self._run, context.step.verdict
+        assert verdict is not None, "every guard leaves one"
+        self.record.steps["skipped" if verdict.skipped else "taken"] += 1
+        self.record.steps["clipped"] += verdict.clipped
+        loss, _ = context.step.task_loss
+        fields = {"loss": loss, **context.step.mean_terms, "lr": run.lr, "grad_norm": verdict.grad_norm}
+        if verdict.skipped:
+            self.event("skip", **fields, reason=verdict.skipped)
+        else:
+            self.event("step", **fields, clipped=verdict.clipped)
+
+        before = self._steps_before[run.stage.tasks.start]
+        after = self._steps_before[-1] - self._steps_before[run.stage.tasks.stop]
+        where = f"{self.title()}  step {run.cursor.step}"
+        if run.settings.open_ended:
+            self.display.step(where, loss, run.lr, run.cursor.step, None)
+        else:
+            total = before + run.budget + after
+            self.display.step(f"{where}/{run.budget}", loss, run.lr, before + run.cursor.step, total)
+
+    def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None:
+        self.event("validation", loss=loss)
+
+    def title(self) -> str:
+        stage = self._run.stage
+        return stage.name if len(stage.tasks) > 1 else f"task {stage.tasks.stop}/{len(self.record.tasks)} {stage.name}"
+
+    def check_up(self, test: list[Score], validation: list[Score]) -> None:
+        """The scores of the earlier tasks, part of the way through this one."""
+        self.record.note_worst(test, validation)
+        self.event("checkup", test=test, validation=validation)
+
+    def finish_stage(self, test: list[Score], validation: list[Score]) -> None:
+        record, tasks = self.record, self._run.stage.tasks
+        for scores, row in ((record.test, test), (record.validation, validation)):
+            scores.matrix += [[None] * len(row) for _ in range(len(scores.matrix), tasks[-1])]
+            scores.matrix.append(row)
+        if self._config.evaluation.every_n_steps:
+            record.note_worst(test[: tasks.stop], validation[: tasks.stop])
+        self.event("scores", test=test, validation=validation)
+        own = mean_of_all([test[index] for index in tasks])
+        metric = metric_words([record.task_metrics[index] for index in tasks])
+        self.display.say(f"{self.title()}  done: test {metric} {number(own)}")
+
+    def count_state(self, state_bytes: int, stored_examples: int) -> None:
+        self.record.cost |= {"state_bytes": state_bytes, "stored_examples": stored_examples}
+
+    def count_memory(self) -> None:
+        """The peak of the rank that needed most. Every rank must ask."""
+        peaks = ranks.largest([memory.peak_bytes(), memory.peak_gpu_bytes(self._run.device)])
+        for name, peak in zip(("peak_memory_bytes", "peak_gpu_memory_bytes"), peaks, strict=True):
+            self.record.cost[name] = max(self.record.cost[name], int(peak))
+
+    def count_parameters(self) -> None:
+        network = self._components.network
+        total = sum(parameter.numel() for parameter in network.parameters())
+        trained = total - sum(p.numel() for p in network.backbone.parameters() if not p.requires_grad)
+        self.record.parameters = {"trainable": trained, "total": total, "ratio": trained / total}
+
+    def publish(self, status: str, error: str | None = None) -> dict[str, Any]:
+        self.tick()
+        result = self.record.result(status, error)
+        if self.writes:
+            self.events.flush()
+            if status != "running":
+                self._write_report(result)
+            self.folder.write_result(result)  # last: a run that says "finished" has all of its files
+        return result
+
+    def _write_report(self, result: dict[str, Any]) -> None:
+        try:
+            with heartbeat.while_busy():
+                page = run_report(self.folder, result)
+        except Exception as error:  # a picture must not stand between a run and its result
+            log.warning("report.html could not be drawn: %s", one_line(error))
+        else:
+            write_atomically(self.folder.report, page)

@@ -1,0 +1,139 @@
+"""A setting takes effect, or the run says by name that it does not.
+
+A limit that is not reached, such as `guard.max_loss`, has taken effect. So has a setting that only changes how fast a
+run is, or what it stores.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from perdure.lora import lora_layers
+from perdure.lora.peft_format import CONFIG_FILE
+from perdure.models.network import Network
+from perdure.objectives.base import Regression
+from perdure.plugins.combined import members_of
+from perdure.runs.config import RunConfig
+from perdure.schema import defaults
+from perdure.tasks.task_data import TaskData
+from perdure.training.schedules import Constant
+from perdure.warning_log import warn
+
+Unused = Iterator[tuple[str, str]]  # keys or whole sections, with spaces between, and why they have no effect
+
+
+def warn_of_unused_settings(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> None:
+    """Only of those that the user set, to other values than their defaults: not of a shipped experiment's."""
+    given = config.user_settings.get("given", [])
+    for key, reason in config.user_settings.get("ignored", {}).items():
+        warn(f"{key} has no effect: {reason}.")
+    for key in (line[1:] for line in given if line.startswith("~")):
+        section, name = _place(config, key)
+        if name in _defaults(section):
+            warn(f"~{key} cannot remove that setting. It has its default, {key}={_defaults(section)[name]}.")
+    reasons: dict[str, str] = {}
+    for part in (_of_the_data, _of_the_model, _of_the_method, _of_training):
+        for keys, reason in part(config, tasks, network):
+            reasons = dict.fromkeys(keys.split(), reason) | reasons
+    for key in given:
+        section, name = _place(config, key)
+        why = reasons.get(key) or reasons.get(key.partition(".")[0])
+        if why and name in _defaults(section) and getattr(section, name) != _defaults(section)[name]:
+            warn(f"{key} has no effect: {why}.")
+
+
+def _place(config: RunConfig, key: str) -> tuple[Any, str]:
+    for prefix, member in members_of(config.method).items():
+        if key.startswith(f"{prefix}."):
+            return member, key.removeprefix(f"{prefix}.").partition(".")[0]
+    section, _, name = key.partition(".")
+    return (getattr(config, section, None), name.partition(".")[0]) if name else (config, key)
+
+
+def _defaults(section: Any) -> dict[str, Any]:
+    return defaults(type(section)) if dataclasses.is_dataclass(section) else {}
+
+
+def _of_the_data(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:
+    benchmark = config.benchmark
+    for key, reason in benchmark.unused_settings({key for task in tasks for key in task.settings_used}).items():
+        yield key if key == "data_dir" else f"benchmark.{key}", reason
+    if benchmark.scenario != "class":
+        yield "benchmark.train_logits benchmark.repeated_labels", "it is for benchmark.scenario=class"
+    if network.generative:
+        yield "benchmark.train_logits", "a model that answers in words has no logits of classes"
+        if not any(task.labels for task in tasks):
+            yield "benchmark.scenario", "these tasks have no labels"
+
+
+def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:
+    if network.tokenizer is None:
+        yield "model.max_length model.chat_template", "the rows are not text"
+    else:
+        yield "model.image_size", "the rows are not images"
+    if network.text.max_length < getattr(config.model, "max_length", 0):
+        yield "model.max_length", f"the model itself takes at most {network.text.max_length} tokens"
+    if network.generative:
+        yield "model.pooling", "a model that answers in words pools nothing"
+    if getattr(config.model, "chat_template", None) and not network.text.chat:
+        yield "model.chat_template", "no prompt is answered in words"
+    if config.model.pretraining() is None:
+        yield "model.pretrain_lr model.pretrain_batch_size", "model.pretrain_steps is 0"
+    if init := getattr(config.adapter, "init", None):
+        yield "adapter.rank adapter.rslora", "adapter.init brings its own ranks and scales"
+        if (Path(init) / CONFIG_FILE).exists():
+            yield "adapter.alpha", "adapter.init brings its own scales"
+    if not any(parameter.requires_grad for parameter in network.backbone.parameters()):
+        frozen = "the method trains nothing in the backbone"
+        yield "adapter.rank adapter.alpha adapter.rslora adapter.targets model.gradient_checkpointing", frozen
+        if network.generative:
+            yield "optimizer schedule guard replay growth", "nothing trains"
+            yield "train.epochs train.steps_per_task train.batch_size train.accumulate", "nothing trains"
+    if config.method.without_dropout and lora_layers(network):
+        yield "adapter.dropout", "the method trains without dropout"
+
+
+def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:
+    members, rehearsal = members_of(config.method), config.method.rehearsal(config.replay)
+    regressions = all(isinstance(task.objective, Regression) for task in tasks)
+    if len(config.method.stage(0, len(tasks))) == len(tasks):
+        once = "there is only one task" if len(tasks) == 1 else "all tasks are trained at once"
+        yield "benchmark.train_logits evaluation.every_n_steps train.keep_optimizer", once
+        yield " ".join(f"{at}.{key}" for at, method in members.items() for key in method.after_first_task), once
+        if rehearsal.settings.size and rehearsal.fills_itself:
+            yield "replay", once
+    if not rehearsal.settings.size:
+        yield "replay.balanced replay.batch_size", "there is no replay buffer"
+    if regressions:
+        yield "guard.max_above_chance", "these tasks have no chance level"
+    if config.method.is_shipped() and not any(hasattr(method, "elastic") for method in members.values()):
+        yield "growth.inherit", "the method has no Fisher to inherit"
+    for at, method in members.items():
+        if not method.is_shipped():  # its keys may mean something else
+            continue
+        if regressions:
+            yield f"{at}.temperature", "these tasks have no softmax"
+        if getattr(method, "space", "kronecker") != "kronecker":
+            yield f"{at}.directions", f"it is for {at}.space=kronecker"
+        if config.benchmark.scenario != "class" or network.generative:
+            yield f"{at}.softmax", "it is for heads with benchmark.scenario=class"
+        if not network.generative:
+            yield f"{at}.top_logits", "it is for a model that answers in words"
+
+
+def _of_training(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:
+    if config.train.open_ended:
+        yield "train.epochs train.steps_per_task", "an open-ended run has no length"
+    if config.train.steps_per_task:
+        yield "train.epochs", "train.steps_per_task replaces it"
+    if network.tokenizer is None:
+        yield "train.group_by_length", "the rows are all of one length"
+    if config.checkpoint.every_n_steps:
+        yield "checkpoint.every_seconds", "checkpoint.every_n_steps replaces it"
+    if getattr(config.guard, "max_loss", None):
+        yield "guard.max_above_chance", "guard.max_loss replaces it"
+    if isinstance(config.schedule, Constant) and not config.schedule.warmup:
+        yield "schedule.floor", "the rate is constant"
+    if config.trainer.device().type != "cuda":
+        yield "trainer.deterministic", "it chooses a GPU's kernels, and this run is on the CPU"

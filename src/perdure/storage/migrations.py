@@ -1,0 +1,40 @@
+"""Bringing a stored `config.yaml` up to today's format, in memory. The file itself is left as it is."""
+
+from typing import Any
+
+from perdure.moved import rename_targets
+
+_TABLE_KEYS = {"columns": None, "unlabelled": None, "skip_empty": None}
+#: The keys that format 2 added, by the class that has them, at the values that change nothing.
+_ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
+    "perdure.benchmarks.files.TaskFiles": _TABLE_KEYS | {"test_split": "test", "test_fraction": 0.2},
+    "perdure.benchmarks.hub.Hub": _TABLE_KEYS,
+    "perdure.models.hf.HuggingFace": {"rules_version": 1},
+}
+
+
+def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
+    """The settings in `stored`, without its `format`.
+
+    A run of format 1 keeps `rules_version` 1, so that it is resumed and scored on the rows and tokens that it began
+    with. The added keys are filled in, so that it is compared with newer runs as the same setting.
+    """
+    settings = {key: value for key, value in stored.items() if key != "format"}
+    if stored["format"] == 1:
+        rename_targets(settings)
+        _fill(settings, {"head": {"_target_": "perdure.heads.base.LinearHead"}})
+        _fill(settings.get("choices"), {"head": "linear"})
+        if "online" in settings and isinstance(settings.get("replay"), dict):
+            settings["replay"]["size"] = 0  # the section was the run's, and its stream kept no rows
+        benchmarks = [settings.get("benchmark"), *(settings.get("earlier") or ())]
+        for section in benchmarks:
+            _fill(section, {"rules_version": 1})
+        for section in (*benchmarks, settings.get("model")):
+            if isinstance(section, dict):
+                _fill(section, _ADDED_IN_FORMAT_2.get(str(section.get("_target_")), {}))
+    return settings
+
+
+def _fill(section: Any, defaults: dict[str, Any]) -> None:
+    if isinstance(section, dict):  # anything else is damaged, which whoever uses it will say
+        section.update({key: value for key, value in defaults.items() if key not in section})

@@ -1,0 +1,116 @@
+"""The content of `result.json`."""
+
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any, TypedDict
+
+from perdure.metrics import Score, metric_name, summarise, worst_case
+
+FORMAT = 1
+_MEASURED_COSTS = ("state_bytes", "stored_examples", "train_cpu_seconds", "peak_memory_bytes", "peak_gpu_memory_bytes")
+
+
+@dataclass
+class Scores:
+    """The scores of all tasks on one split: before any training, and after each task."""
+
+    untrained: list[Score] = field(default_factory=list)
+    matrix: list[list[Score]] = field(default_factory=list)
+    worst: list[Score] = field(default_factory=list)  # of each task since it was learned, if there are checkups
+
+
+@dataclass
+class Record:
+    seed: int
+    tasks: list[str]
+    task_metrics: list[str]
+    higher_is_better: bool
+    rows: dict[str, dict[str, int]]
+    environment: dict[str, Any]
+    truncated: dict[str, int] = field(default_factory=dict)
+    test: Scores = field(default_factory=Scores)
+    validation: Scores = field(default_factory=Scores)
+    parameters: dict[str, float] = field(default_factory=dict)
+    steps: dict[str, int] = field(default_factory=lambda: {"taken": 0, "skipped": 0, "clipped": 0})
+    growth: list[dict[str, Any]] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=lambda: {"total": 0.0, "train": 0.0, "evaluate": 0.0})
+    cost: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_MEASURED_COSTS, 0))
+    #: Sums since the last telemetry event.
+    epoch: dict[str, float] = field(default_factory=dict)
+    left_out: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        """Steps spent so far over all tasks, whether taken, skipped or rolled back."""
+        return self.steps["taken"] + self.steps["skipped"]
+
+    def note_worst(self, test: list[Score], validation: list[Score]) -> None:
+        """Scores of the first tasks, all of which have been learned."""
+        worse = min if self.higher_is_better else max
+        for scores, row in ((self.test, test), (self.validation, validation)):
+            pairs = ([score for score in pair if score is not None] for pair in zip_longest(scores.worst, row))
+            scores.worst = [worse(known) if known else None for known in pairs]
+
+    def result(self, status: str, error: str | None = None) -> dict[str, Any]:
+        """The published form. Until the last task is scored, `matrix` is short and most metrics are null."""
+        return {
+            "format": FORMAT,
+            "status": status,
+            **({"error": error} if error else {}),
+            "seed": self.seed,
+            "tasks": self.tasks,
+            "metric": metric_name(self.task_metrics),
+            "higher_is_better": self.higher_is_better,
+            "task_metrics": self.task_metrics,
+            **self._summary(self.test),
+            "validation": self._summary(self.validation),
+            "rows": self.rows,
+            "truncated": self.truncated,
+            "left_out": self.left_out,
+            "warnings": self.warnings,
+            "parameters": self.parameters,
+            "steps": self.steps,
+            "growth": self.growth,
+            "seconds": {name: round(value, 3) for name, value in self.seconds.items()},
+            "cost": {
+                "trainable_parameters": self.parameters.get("trainable"),
+                "train_seconds": round(self.seconds["train"], 3),
+                **{name: round(value, 3) for name, value in self.cost.items()},
+            },
+            "environment": self.environment,
+        }
+
+    def _summary(self, scores: Scores) -> dict[str, Any]:
+        untrained = scores.untrained or [None] * len(self.tasks)
+        metrics = summarise(scores.matrix, untrained, self.higher_is_better)
+        summary = {"untrained": untrained, "matrix": scores.matrix, "metrics": metrics}
+        if scores.worst:
+            metrics["worst_case"] = worst_case(scores.matrix, scores.worst, len(self.tasks))
+        return summary | ({"worst": scores.worst} if scores.worst else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        """It shares its values with the record, so store it or copy it before the run goes on."""
+        return vars(self) | {"test": vars(self.test), "validation": vars(self.validation)}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Record":
+        scores: dict[str, Any] = {split: Scores(**state[split]) for split in ("test", "validation")}
+        return cls(**(state | scores))
+
+
+class RunResult(TypedDict):
+    """A finished run's `result.json`, with its `folder`. These are the main keys; docs/run-folder.md has them all."""
+
+    folder: str
+    status: str
+    seed: int
+    tasks: list[str]
+    untrained: list[Score]
+    matrix: list[list[Score]]
+    metrics: dict[str, Score]
+    validation: dict[str, object]
+    steps: dict[str, int]
+    cost: dict[str, float]
+    seconds: dict[str, float]
+    warnings: list[str]

@@ -1,0 +1,109 @@
+"""What W&B is told of a run and of a sweep."""
+
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import plotly.graph_objects
+import wandb
+
+from perdure.analysis import runs
+from perdure.analysis.comparison import Comparison
+from perdure.reporting import tables
+from perdure.reporting.of_run import matrix_figure
+from perdure.storage.folder import RunFolder
+
+AXIS = "step"  # perdure's own count, which runs on over tasks, growth and resuming
+_LONGEST_NAME = 64
+
+
+def identity(folder: Path) -> dict[str, Any]:
+    """Arguments of `wandb.init`: a sweep is a group, and a setting is a job type within it."""
+    config = runs.flatten(RunFolder(folder).read_config())
+    swept = runs.sweep_jobs(folder.parent).get(folder.name)
+    setting = " ".join(f"{key}={value}" for key, value in (swept or {}).items() if key != "seed")
+    setting = setting or f"method={config.get('method')}"
+    # W&B reads a dot as a path into a nested config.
+    flat = {key.replace(".", "_"): value for key, value in config.items() if not key.endswith("_target_")}
+    return {
+        "name": folder.name,
+        "group": None if swept is None else folder.parent.name,
+        "job_type": setting if len(setting) <= _LONGEST_NAME else f"{setting[:54]}…{zlib.crc32(setting.encode()):08x}",
+        "config": flat | {"setting": setting},
+    }
+
+
+def row(event: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
+    """Empty for an event that has no place in the curves."""
+    kind, values = event["event"], {k: v for k, v in event.items() if k not in ("event", "task", "step", "reason")}
+    if kind in ("step", "skip"):
+        values |= {"clipped": int(event.get("clipped", False)), "skipped": int(kind == "skip")}
+        found = {f"train/{name}": value for name, value in values.items()}
+        found["train/task"] = tasks.index(event["task"]) + 1 if event["task"] in tasks else len(tasks)
+    elif kind == "validation":
+        found = {"validation/loss": event["loss"]}
+    elif kind in ("scores", "checkup"):
+        scores = (
+            (split, number, score) for split in ("test", "validation") for number, score in enumerate(event[split])
+        )
+        found = {f"{split}_scores/{_metric_name(n, tasks[n])}": score for split, n, score in scores}
+    elif kind == "log":
+        found = {f"logged/{event['name']}": event["value"]}
+    elif kind == "growth":
+        found = {f"growth/{name}": event[name] for name in ("trainable_parameters", "output_change")}
+    elif kind == "telemetry":
+        found = {f"model/{name}": value for name, value in event["architecture"].items()}
+        found |= {f"sparsity/block_{block + 1}": share for block, share in enumerate(event["sparsity"])}
+        for block, shares in enumerate(event["expert_share"]):
+            found |= {f"expert_share/block_{block + 1}_expert_{e + 1}": share for e, share in enumerate(shares)}
+        found["train/tokens_per_second"] = event["tokens_per_second"]
+    else:
+        return {}
+    return {AXIS: event["step"]} | {name: value for name, value in found.items() if value is not None}
+
+
+def _metric_name(number: int, task: str) -> str:
+    """W&B sorts and filters only by names of letters, digits and underscores."""
+    return f"task{number + 1:02d}_{re.sub('[^A-Za-z0-9]+', '_', task)[:40]}"
+
+
+def summary(result: Mapping[str, Any]) -> dict[str, Any]:
+    found = {"status": result["status"], **result.get("metrics", {})}
+    found |= {f"validation/{name}": value for name, value in result.get("validation", {}).get("metrics", {}).items()}
+    found |= {f"{part}/{name}": value for part in ("cost", "steps") for name, value in result.get(part, {}).items()}
+    found["warnings"] = "\n".join(result.get("warnings", ())) or None
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def matrix(result: Mapping[str, Any]) -> dict[str, Any]:
+    tasks, rows = result["tasks"], zip(result["matrix"], result["validation"]["matrix"], strict=True)
+    cells = [
+        [after, task, *scores]
+        for after, pair in zip(tasks, rows, strict=False)
+        for task, *scores in zip(tasks, *pair, strict=True)
+        if scores[0] is not None
+    ]
+    (figure,) = matrix_figure(result)
+    return {
+        "matrix": wandb.Table(columns=["after", "task", "test", "validation"], data=cells),
+        "matrix_chart": wandb.Plotly(plotly.graph_objects.Figure(figure.data, figure.layout, skip_invalid=True)),
+    }
+
+
+def adapter(folder: RunFolder, result: Mapping[str, Any], run_id: str) -> Any:
+    artifact = wandb.Artifact(f"adapter-{run_id}", type="model", metadata={"tasks": result["tasks"]})
+    artifact.add_dir(str(folder.adapter(len(result["tasks"]) - 1, result["tasks"][-1])))
+    return artifact
+
+
+def sweep_tables(comparison: Comparison) -> dict[str, Any]:
+    """A row for each setting with its numbers as numbers, and one for each run that was left out."""
+    settings, left_out = tables.records(comparison)
+    found = {}
+    for name, rows in (("comparison", settings), ("left_out", left_out)):
+        if columns := list(dict.fromkeys(key for record in rows for key in record)):
+            data = [[record.get(key) for key in columns] for record in rows]
+            found[name] = wandb.Table(columns=columns, data=data, allow_mixed_types=True)
+    return found

@@ -1,0 +1,93 @@
+"""The rows of a replay buffer that has no data set to look them up in, and so keeps the rows themselves."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
+
+from perdure.errors import InputError
+from perdure.training.context import Context
+from perdure.training.replay import RowSource
+from perdure.training.tensor_tree import Settled
+
+_NUMBERS = 2**62
+
+
+class KeptRows(RowSource, ABC):
+    """A row's number and priority are a hash of its content, so one that comes again is not sampled again."""
+
+    def __init__(self) -> None:
+        self.kept: dict[int, Settled] = {}
+
+    @abstractmethod
+    def split(self, batch: object) -> Iterator[tuple[Any, str]]:
+        """Each row of a batch, as nested tensors and plain values, with the name of its class."""
+
+    def add(self, number: int, row: Any, priority: float, class_name: str) -> None:
+        self.kept.setdefault(number, Settled(row=row, priority=priority, class_name=class_name))
+
+    def of_step(self, batch: object) -> np.ndarray:
+        numbers = []
+        for row, class_name in self.split(batch):
+            digest = hashlib.sha256()
+            for leaf in tree_leaves(row):
+                digest.update(
+                    leaf.flatten().view(torch.uint8).numpy().data if isinstance(leaf, Tensor) else f"{leaf}".encode()
+                )
+            numbers.append(int.from_bytes(digest.digest()) % _NUMBERS)
+            self.add(numbers[-1], row, numbers[-1] / _NUMBERS, class_name)
+        return np.array(numbers)
+
+    def priorities(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([self.kept[row]["priority"] for row in rows.tolist()])
+
+    def classes(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([self.kept[row]["class_name"] for row in rows.tolist()])
+
+    def retain(self, rows: np.ndarray) -> None:
+        self.kept = {row: self.kept[row] for row in rows.tolist()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kept": dict(self.kept)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.kept = {number: Settled(entry) for number, entry in state_dict["kept"].items()}
+
+
+class Pieces(list[object]):
+    """Batches that count as one, but whose rows differ in shape."""
+
+
+class LoaderRows(KeptRows):
+    """From someone's own loader, whose batches are tuples, lists or dicts of tensors with a row for each example."""
+
+    def split(self, batch: object) -> Iterator[tuple[Any, str]]:
+        batch = dict(batch) if isinstance(batch, Mapping) else batch
+        for index in range(self.batch_size(batch)):
+            yield tree_map(lambda tensor, at=index: tensor[at : at + 1].to("cpu", copy=True).contiguous(), batch), ""
+
+    def batch_size(self, batch: object) -> int:
+        leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+        if not all(isinstance(leaf, Tensor) and leaf.dim() and len(leaf) == len(leaves[0]) for leaf in leaves):
+            raise InputError(
+                "A replay buffer keeps single rows, so each batch must be a tuple, list or dict of tensors that "
+                "have the examples as their first dimension."
+            )
+        return len(leaves[0])
+
+    def of_task(self, context: Context) -> Iterator[np.ndarray]:
+        return map(self.of_step, context.task_batches())
+
+    def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
+        alike: dict[str, list[int]] = {}
+        for number in rows.tolist():
+            leaves, structure = tree_flatten(self.kept[number]["row"])
+            alike.setdefault(f"{structure}{[leaf.shape for leaf in leaves]}", []).append(number)
+        groups = ([self.kept[number]["row"] for number in numbers] for numbers in alike.values())
+        pieces = Pieces(tree_map(lambda *tensors: torch.cat(tensors), *group) for group in groups)
+        return pieces, [number for numbers in alike.values() for number in numbers]

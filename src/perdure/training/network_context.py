@@ -1,0 +1,145 @@
+"""The context for perdure's own models and batches, which a run and a stream share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from perdure.data.rows import Batch
+from perdure.fisher.signals import Likelihoods
+from perdure.models.network import Network
+from perdure.objectives.base import IGNORED, real_rows
+from perdure.tasks.pool import Mixture
+from perdure.tasks.sequence import SHARED_HEAD, TaskView
+from perdure.training import weights
+from perdure.training.context import Context
+from perdure.training.optimizers import Optimizer, apply_rate
+from perdure.training.schedules import Schedule
+from perdure.training.scoring import Scorer
+
+
+class NetworkContext(Context, ABC):
+    network: Network
+    view: TaskView  # of the task under way; of the first, if there are several
+    lr: float  # the schedule's, for the step under way
+
+    def __init__(self, scorer: Scorer, optimizer: Optimizer, schedule: Schedule, seed: int) -> None:
+        super().__init__()
+        self.network, self.scorer, self.device, self.seed = scorer.network, scorer, scorer.device, seed
+        self.writes_text = self.network.generative
+        self._optimizer_settings, self._schedule = optimizer, schedule
+        #: Where the coming training pass is to leave its features, if a method has asked for them.
+        self._wanted_features: list[Tensor] | None = None
+
+    @abstractmethod
+    def training_view(self, task: str | None) -> TaskView:
+        """The view through which a training batch of this task is read."""
+
+    def new_optimizer(self, moments: weights.Moments) -> None:
+        """For the parameters that now train, with the `moments` of those that have some."""
+        self.optimizer = self._optimizer_settings.build([p for p in self.network.parameters() if p.requires_grad])
+        weights.load_moments(self.network, self.optimizer, moments)
+
+    def moments(self) -> weights.Moments:
+        return weights.moments(self.network, self.optimizer)
+
+    def set_learning_rate(self, step: int, length: int) -> None:
+        """The schedule's, at `step` of `length` steps."""
+        self.lr = self._schedule.rate(self._optimizer_settings.lr, step, length)
+        apply_rate(self.optimizer, self.lr, self._optimizer_settings.lr)
+
+    def training_loss(self, batch: Batch | Mixture) -> Tensor:
+        """The training pass: the batch's loss, with the model's own terms and those that have been added."""
+        wanted, self._wanted_features = self._wanted_features, None
+        with self.network.one_batch():
+            loss, unweighted = self._mean_loss(batch, wanted)
+        of_batch, of_weights = self.network.own_losses()
+        self.engine.add_terms({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights)
+        return self.engine.total_loss(loss, batch.examples, batch.weight, unweighted)
+
+    def loss(self, batch: object) -> Tensor:
+        return self._mean_loss(batch)[0]
+
+    def _mean_loss(self, batch: object, keep_in: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """The mean over all terms of all pieces: with each row weighted by its quality, if it has one, and without."""
+        pieces, qualities = self._pieces(batch), getattr(batch, "qualities", None)
+        if keep_in is None and (isinstance(batch, Batch) or qualities is not None):
+            losses = [self.scorer.losses(view, piece) for view, piece in pieces]
+        else:
+            features, losses = self.scorer.mixed_features(pieces), []
+            for (view, piece), own in zip(pieces, features, strict=True):
+                losses.append(view.task.objective.losses(self.scorer.read(view, own), piece.targets))
+            if keep_in is not None:
+                keep_in.append(_real_rows(pieces, features))
+        terms = sum(view.task.objective.terms(piece.targets) for view, piece in pieces)
+        if qualities is not None:
+            each = torch.cat(losses)
+            return (qualities.to(self.device) * each).sum() / terms, each.sum() / terms
+        mean = (losses[0] if len(losses) == 1 else torch.stack([own.sum() for own in losses])).sum() / terms
+        return mean, mean
+
+    def features(self, batch: object) -> Tensor:
+        pieces = self._pieces(batch)
+        return _real_rows(pieces, self.scorer.mixed_features(pieces))
+
+    def training_features(self, batch: object) -> Callable[[], Tensor]:
+        kept = self._wanted_features = [] if self._wanted_features is None else self._wanted_features
+        return lambda: kept[0]
+
+    def through_heads(self, features: Tensor, heads: Sequence[str]) -> Tensor:
+        return self.scorer.read(TaskView(self.view.task, tuple(heads)), features)
+
+    def logits(self, batch: object) -> list[Tensor]:
+        pieces, found = self._pieces(batch), list[Tensor]()
+        for (view, piece), features in zip(pieces, self.scorer.mixed_features(pieces), strict=True):
+            outputs = (
+                self.through_heads(features, view.heads) if view.kept is None else self.scorer.read(view, features)
+            )
+            if outputs.dim() == 2:
+                found += outputs.split(1)
+            else:
+                real = piece.targets != IGNORED
+                found += outputs[real].split(real.sum(1).tolist())
+        return found
+
+    def divergence(self, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        return self.view.task.objective.divergence(outputs, teacher, temperature)
+
+    def log_likelihoods(self, batch: object, sampled: bool = False) -> Likelihoods:
+        found = [self.scorer.likelihoods(view, piece, sampled) for view, piece in self._pieces(batch)]
+        return found[0] if len(found) == 1 else Likelihoods(torch.cat([piece.values for piece in found]))
+
+    def fisher_batches(self, batch: object) -> list[Mixture]:
+        parts = (
+            (view, part) for view, piece in self._pieces(batch) for part in self.scorer.fisher_batches(view, piece)
+        )
+        return [Mixture([(view, part)], part.examples if self.counts(batch) else 0) for view, part in parts]
+
+    def batch_weight(self, batch: object) -> float:
+        return _checked(batch).weight
+
+    def counts(self, batch: object) -> bool:
+        return _checked(batch).examples > 0
+
+    def trained_weights(self, with_task_heads: bool = True) -> dict[str, Tensor]:
+        live = weights.trained_weights(self.network)
+        if with_task_heads or (self.view.heads == (SHARED_HEAD,) and self.task_name != SHARED_HEAD):
+            return live
+        return {name: tensor for name, tensor in live.items() if not name.startswith("heads.")}
+
+    def _pieces(self, batch: object) -> list[tuple[TaskView, Batch]]:
+        """Each task's rows, on the device, with the view that they are read through."""
+        moved = _checked(batch).to(self.device)
+        return moved.pieces if isinstance(moved, Mixture) else [(self.training_view(moved.task), moved)]
+
+
+def _checked(batch: object) -> Batch | Mixture:
+    if not isinstance(batch, Batch | Mixture):
+        raise TypeError(f"This takes a batch that training or the replay buffer gave, not a {type(batch).__name__}.")
+    return batch
+
+
+def _real_rows(pieces: Sequence[tuple[TaskView, Batch]], features: Sequence[Tensor]) -> Tensor:
+    rows = [real_rows(own, piece.targets) for (_, piece), own in zip(pieces, features, strict=True)]
+    return rows[0] if len(rows) == 1 else torch.cat(rows)

@@ -1,0 +1,202 @@
+"""The replay buffer: a sample of earlier rows, which is rehearsed at every step beside any method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perdure.seeding import numpy_stream
+from perdure.training.context import Context
+from perdure.training.reservoir import Reservoir
+from perdure.training.settings import ReplaySettings
+from perdure.training.step import StepParticipant, Term
+from perdure.warning_log import warn
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """How a method wants the replay buffer to be used.
+
+    Args:
+        settings: The user's `replay` section.
+        weight: Of the mean loss on drawn rows, which each step adds as "replay". With 0 nothing is added.
+        fills_itself: Whether a task's rows are offered to the buffer when it ends. If not, the method calls `keep`.
+    """
+
+    settings: ReplaySettings
+    weight: float = 1.0
+    fills_itself: bool = True
+
+    def without_buffer(self, reason: str) -> "Rehearsal":
+        """For a method that has no use for one. It warns a user who has asked for one.
+
+        Args:
+            reason: Names the method, and says why.
+        """
+        if self.settings.size:
+            warn("replay.size has no effect with %s.", reason)
+        return replace(self, settings=replace(self.settings, size=0))
+
+
+class Draw(NamedTuple):
+    """The numbers of this batch's part of the drawn `rows`, and the `weight` that a mean over them has in the step."""
+
+    rows: np.ndarray
+    weight: float = 1.0
+
+
+class RowSource(ABC):
+    """Numbered rows, from which a buffer's batches are made."""
+
+    @abstractmethod
+    def priorities(self, rows: np.ndarray) -> np.ndarray:
+        """A fixed random number from 0 to 1 for each row."""
+
+    @abstractmethod
+    def classes(self, rows: np.ndarray) -> np.ndarray:
+        """For each row, a value that it shares with the rows of its task and class."""
+
+    @abstractmethod
+    def of_step(self, batch: object) -> np.ndarray:
+        """The rows of the step that `batch` is part of."""
+
+    @abstractmethod
+    def of_task(self, context: Context) -> Iterator[np.ndarray]:
+        """The rows of the task that has just ended, in one piece or several."""
+
+    @abstractmethod
+    def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
+        """A batch of the sorted `rows`, and their order in it."""
+
+    @abstractmethod
+    def batch_size(self, batch: object) -> int:
+        """How many rows a training batch has, over all ranks."""
+
+    def step_size(self, batch: object) -> int:
+        """How many rows a step has, over its accumulated batches."""
+        return self.batch_size(batch)
+
+    def part(self, rows: np.ndarray, batch: object) -> Draw:
+        """The part of a step's drawn rows that goes with `batch`."""
+        return Draw(rows)
+
+    def retain(self, rows: np.ndarray) -> None:
+        """No other row will be asked for, unless it comes again."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
+
+
+class ReplayBuffer(StepParticipant):
+    """A uniform sample of the rows that it has been offered, known by their numbers. A method has it from its context.
+
+    Each row is seen as its task is scored.
+    """
+
+    def __init__(self, rehearsal: Rehearsal, source: RowSource, context: Context) -> None:
+        self.rehearsal, self.source, self._context = rehearsal, source, context
+        self.size = rehearsal.settings.size
+        self._reservoir = Reservoir(self.size)
+
+    def __len__(self) -> int:
+        return len(self._reservoir)
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The numbers of the rows that it holds, sorted."""
+        return self._reservoir.rows
+
+    def draw(self, batch: object, purpose: str) -> Draw:
+        """Draw `replay.batch_size` rows for the step. They are the same for any number of ranks.
+
+        Args:
+            batch: The training batch, which says which part of the drawn rows is wanted.
+            purpose: Any name. Draws with different names are independent.
+        """
+        context = self._context
+        random = numpy_stream(context.seed, purpose, context.task_name, context.task_step)
+        count = self.rehearsal.settings.batch_size or self.source.step_size(batch)
+        return self.source.part(self._reservoir.draw(count, random), batch)
+
+    def batch(self, rows: np.ndarray) -> object:
+        """A batch for the context to compute with.
+
+        Args:
+            rows: Sorted numbers, as `draw` gives them.
+        """
+        return self.source.batch(rows)[0]
+
+    def logits(self, rows: np.ndarray) -> dict[int, Tensor]:
+        """The model's logits for each row, by its number.
+
+        Args:
+            rows: Sorted numbers, as `draw` gives them.
+        """
+        batch, order = self.source.batch(rows)
+        return dict(zip(order, self._context.logits(batch), strict=True))
+
+    def chunks(self, rows: np.ndarray, batch: object) -> list[np.ndarray]:
+        """Cut many rows into pieces that fit in memory.
+
+        Args:
+            rows: Their numbers.
+            batch: A training batch, as a measure of how many rows do.
+        """
+        size = self.source.batch_size(batch)
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def with_step_rows(self, batch: object) -> np.ndarray:
+        """The rows that it would hold if it were offered those of the step. Nothing changes until `keep`.
+
+        Args:
+            batch: A training batch of that step.
+        """
+        return self._offered(self.source.of_step(batch))
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Hold these rows from now on.
+
+        Args:
+            rows: As `with_step_rows` gave them.
+        """
+        self._reservoir = Reservoir(self.size, rows)
+        self.source.retain(rows)
+
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        if not (len(self) and self.rehearsal.weight):
+            return {}
+        drawn = self.draw(batch, "replay")
+        return {"replay": self.rehearsal.weight * drawn.weight * context.loss(self.batch(drawn.rows))}
+
+    def end_task(self) -> None:
+        """Offer it the rows of the task that has ended, unless the method fills it."""
+        if self.size and self.rehearsal.fills_itself:
+            for rows in self.source.of_task(self._context):
+                self.offer(rows)
+
+    def offer(self, rows: np.ndarray) -> None:
+        """Keep those of its own rows and of these that have the lowest priorities.
+
+        Args:
+            rows: Their numbers.
+        """
+        self.keep(self._offered(rows))
+
+    def _offered(self, rows: np.ndarray) -> np.ndarray:
+        classes = self.source.classes if self.rehearsal.settings.balanced else None
+        return self._reservoir.offered(rows, self.source.priorities, classes).rows
+
+    def state_dict(self) -> dict[str, object]:
+        return {"rows": torch.from_numpy(self.rows), **self.source.state_dict()} if len(self) else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
+        self._reservoir = Reservoir(self.size, np.asarray(state_dict.get("rows", ()), np.int64))
+        if state_dict:
+            self.source.load_state_dict(state_dict)

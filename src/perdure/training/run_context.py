@@ -1,0 +1,104 @@
+"""The context of a run: the stage under way, where it stands, and the rows of each of its steps."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from perdure import heartbeat
+from perdure.data.rows import Batch
+from perdure.seeding import derive, numpy_stream, reseed
+from perdure.tasks.batches import StepPlan, step_batches
+from perdure.tasks.pool import Pool
+from perdure.tasks.sequence import Stage, Task, TaskView, heads_of
+from perdure.training import ranks
+from perdure.training.context import TaskInfo
+from perdure.training.network_context import NetworkContext
+from perdure.training.optimizers import Optimizer
+from perdure.training.schedules import Schedule
+from perdure.training.scoring import Scorer
+from perdure.training.settings import Training
+
+ENDLESS = 10**12  # the budget of an open-ended task
+
+
+@dataclass
+class Cursor:
+    """Where a task stands. With the seed, this fixes its next rows, random numbers and learning rate."""
+
+    step: int = 0  # steps spent on the task
+    schedule_start: int = 0  # the step at which the schedule last began
+    end: int | None = None  # the step at which an open-ended task has been ended
+
+
+class RunContext(NetworkContext):
+    stage: Stage
+
+    def __init__(self, scorer: Scorer, optimizer: Optimizer, schedule: Schedule, seed: int, settings: Training) -> None:
+        super().__init__(scorer, optimizer, schedule, seed)
+        self.settings, self.step_size = settings, settings.batch_size * settings.accumulate
+        self.task_name, self.cursor = "", Cursor()
+        #: Told of each name and number that a method logs.
+        self.on_logged: Callable[[str, float], None] = lambda name, number: None
+
+    def set_stage(self, stage: Stage, cursor: Cursor, all_heads: bool) -> None:
+        """With `all_heads`, those of earlier tasks train too."""
+        self.stage, self.view, self.cursor = stage, stage.views[0], cursor
+        self.task_name, self.task_index = stage.name, stage.tasks.start
+        self.pool = Pool(stage.views)
+        seed = derive(self.seed, "batches", stage.name)
+        self.plan = StepPlan(self.pool, self.step_size, seed, self.settings.group_by_length)
+        self.network.heads.train_only(heads_of(stage.seen if all_heads else stage.views))
+        self._budget = self.budget_for([view.task for view in stage.views])
+        self.may_miss_heads = all_heads or len(stage.views) > 1
+
+    @property
+    def task_step(self) -> int:  # type: ignore[override]
+        return self.cursor.step
+
+    @property
+    def earlier_tasks(self) -> list[TaskInfo]:
+        return [TaskInfo(view.task.name, view.heads) for view in self.stage.earlier]
+
+    @property
+    def current_tasks(self) -> list[TaskInfo]:
+        return [TaskInfo(view.task.name, view.heads) for view in self.stage.seen[self.task_index :]]
+
+    @property
+    def budget(self) -> int:
+        """The steps that the stage gets."""
+        return self._budget if self.cursor.end is None else self.cursor.end
+
+    def budget_for(self, tasks: Sequence[Task]) -> int:
+        """The steps that these tasks get, trained at once."""
+        if self.network.generative and not any(parameter.requires_grad for parameter in self.network.parameters()):
+            return 0
+        if self.settings.open_ended:
+            return ENDLESS
+        if self.settings.steps_per_task:
+            return self.settings.steps_per_task * len(tasks)
+        rows = sum(task.splits["train"].epoch_size() for task in tasks)
+        return self.settings.epochs * math.ceil(rows / self.step_size)
+
+    def validation_loss(self) -> float:
+        return fmean(self.scorer.loss(view, "validation") for view in self.stage.views)
+
+    def task_batches(self, max_rows: int | None = None) -> Iterator[Batch]:
+        rows = numpy_stream(self.seed, "pass", self.task_name).permutation(len(self.pool))
+        rows = rows[: self.pool.epoch_size()][:max_rows]
+        if (lengths := self.pool.lengths()) is not None:
+            rows = rows[np.argsort(-lengths[rows], kind="stable")]
+        for start in range(0, len(rows), self.settings.batch_size):
+            indices = rows[start : start + self.settings.batch_size]
+            for batch in step_batches(self.pool, indices, 1, ranks.rank(), ranks.count()):
+                heartbeat.beat()
+                reseed(self.seed, "pass", self.task_name, start, batch.part)
+                yield batch.to(self.device)
+
+    def training_view(self, task: str | None) -> TaskView:
+        return self.view if task in (None, self.view.task.name) else self.stage.training_view(task)
+
+    def log(self, name: str, value: float) -> None:
+        self.on_logged(name, float(value))

@@ -1,0 +1,54 @@
+"""The `train` and `replay` config sections."""
+
+from dataclasses import dataclass
+
+from perdure.errors import InputError, check_range
+
+
+@dataclass
+class Training:
+    epochs: int = 3
+    steps_per_task: int | None = None
+    batch_size: int = 16
+    accumulate: int = 1
+    eval_batch_size: int = 64
+    validate_every: int | None = None
+    restore_best: bool = False
+    keep_optimizer: bool = False
+    open_ended: bool = False
+    max_seconds: float | None = None
+    group_by_length: bool = True
+    cache_prefix: bool = True
+
+    def __post_init__(self) -> None:
+        for name in (
+            "epochs",
+            "steps_per_task",
+            "batch_size",
+            "accumulate",
+            "eval_batch_size",
+            "validate_every",
+        ):
+            check_range(f"train.{name}", getattr(self, name), at_least=1)
+        check_range("train.max_seconds", self.max_seconds, at_least=0)
+        if self.max_seconds is not None and not self.open_ended:
+            raise InputError("train.max_seconds is the limit of an open-ended run. Add train.open_ended=true.")
+
+
+@dataclass
+class ReplaySettings:
+    """The replay buffer that any method may have.
+
+    Args:
+        size: The most rows that it holds. With 0 there is none.
+        balanced: Whether each class gets an equal share of them.
+        batch_size: The rows that are rehearsed at each step. By default, as many as the step has of its own.
+    """
+
+    size: int = 0
+    balanced: bool = False
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range("replay.size", self.size, at_least=0)
+        check_range("replay.batch_size", self.batch_size, at_least=1)

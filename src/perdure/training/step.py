@@ -1,0 +1,153 @@
+"""One optimiser step, in plain PyTorch: loss terms, forward, backward, gradient transforms, optimiser, `after_step`.
+
+`StepEngine.take` runs these phases itself, for online learning. In a run and in `fit_task`, Lightning does the
+backward pass and the optimiser's step, and `training.learner` calls the same phases from its hooks.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from perdure.training import ranks
+from perdure.training.guard import Verdict
+
+if TYPE_CHECKING:
+    from perdure.training.context import Context
+
+#: A scalar to add to the loss, or a function that computes it after the batch's forward pass.
+Term = Tensor | Callable[[], Tensor]
+
+
+@dataclass
+class StepReport:
+    """One optimiser step, gathered over its accumulated batches."""
+
+    number: int = -1  # the trainer's `global_step` while the step is under way
+    batches: list[tuple[Tensor, float, int]] = field(default_factory=list)  # mean task loss, weight, examples
+    terms: dict[str, list[Tensor]] = field(default_factory=dict)  # each added term, for each batch
+    verdict: Verdict | None = None  # set by the guard
+
+    @property
+    def skipped(self) -> bool:
+        return self.verdict is not None and self.verdict.skipped is not None
+
+    @cached_property
+    def task_loss(self) -> tuple[float, int]:
+        """The mean task loss over all ranks, and the number of examples. Every rank must ask."""
+        own = [(self._numbers[id(loss)] * weight, weight, examples) for loss, weight, examples in self.batches]
+        summed, weight, examples = ranks.total([sum(column) for column in zip(*own, strict=True)])
+        return summed / weight, int(examples)
+
+    @cached_property
+    def mean_terms(self) -> dict[str, float]:
+        """Each added term, averaged over the batches of all ranks. Every rank must ask."""
+        totals = ranks.total(
+            [sum(self._numbers[id(v)] for v in values) / len(values) for values in self.terms.values()]
+        )
+        return {name: total / ranks.count() for name, total in zip(self.terms, totals, strict=True)}
+
+    @property
+    def penalties(self) -> dict[str, float]:
+        """Those of `mean_terms` that are a method's "penalty"."""
+        return {name: value for name, value in self.mean_terms.items() if name.rpartition("/")[2] == "penalty"}
+
+    @cached_property
+    def _numbers(self) -> dict[int, float]:
+        """All in one copy when the guard needs the loss, so that logging does not wait for a GPU again."""
+        tensors = [*(loss for loss, _, _ in self.batches), *(v for values in self.terms.values() for v in values)]
+        away = [tensor for tensor in tensors if not tensor.is_cpu]
+        copied = torch.stack([tensor.reshape(()).double() for tensor in away]).tolist() if away else []
+        return {id(t): float(t) for t in tensors if t.is_cpu} | dict(zip(map(id, away), copied, strict=True))
+
+
+class StepParticipant:
+    """Whatever takes part in a step: a method, the replay buffer, the guard or the log."""
+
+    def loss_terms(self, context: "Context", batch: object) -> Mapping[str, Term]:
+        """Give the terms to add to the loss of a batch. Called before its forward pass.
+
+        Args:
+            context: The model and the task.
+            batch: The training batch. A step has several if gradients are accumulated.
+
+        Returns:
+            Each term by the name that it is logged under.
+        """
+        return {}
+
+    def transform_gradients(self, context: "Context") -> None:
+        """Read or change the parameters' `.grad`, once for each step.
+
+        The gradients are those of all terms, averaged over the ranks. The guard clips them afterwards.
+
+        Args:
+            context: The model and the task.
+        """
+
+    def after_step(self, context: "Context") -> None:
+        """The optimiser has stepped. Learn nothing from the step if `context.step.skipped`.
+
+        Args:
+            context: The model and the task.
+        """
+
+
+class StepEngine:
+    """Gathers the terms of each batch's loss, and the report on the step."""
+
+    def __init__(self) -> None:
+        self.report = StepReport()
+        #: Set where a Trainer has several methods as its callbacks, so that a repeated name is a second term.
+        self.keeps_repeated_names = False
+        self._terms: dict[str, Term] = {}
+        self._prefix = ""
+
+    def take(
+        self,
+        participants: Sequence[StepParticipant],
+        context: "Context",
+        batch: object,
+        training_loss: Callable[[], Tensor],
+    ) -> None:
+        """A whole step on one batch. `training_loss` does the forward pass, and returns what `total_loss` gives it."""
+        self.report, self._terms = StepReport(), {}
+        for participant in participants:
+            self.add_terms(participant.loss_terms(context, batch))
+        training_loss().backward()
+        for participant in participants:
+            participant.transform_gradients(context)
+        context.optimizer.step()
+        context.optimizer.zero_grad()
+        for participant in participants:
+            participant.after_step(context)
+
+    def add_terms(self, terms: Mapping[str, Term]) -> None:
+        """Add named terms to the loss of the coming batch."""
+        for name, term in terms.items():
+            name = self._prefix + name
+            while self.keeps_repeated_names and name in self._terms:
+                name += "+"
+            self._terms[name] = term
+
+    @contextmanager
+    def owned_by(self, owner: str) -> Iterator[None]:
+        """Terms that are added within it are named `owner/term`."""
+        outer, self._prefix = self._prefix, f"{self._prefix}{owner}/"
+        try:
+            yield
+        finally:
+            self._prefix = outer
+
+    def total_loss(self, task_loss: Tensor, examples: int, weight: float, reported: Tensor | None = None) -> Tensor:
+        """`task_loss` × `weight` plus the added terms. The guard and the log see `reported` in its place, if given."""
+        terms = {name: term() if callable(term) else term for name, term in self._terms.items()}
+        self._terms = {}
+        self.report.batches.append(((task_loss if reported is None else reported).detach(), weight, examples))
+        for name, term in terms.items():
+            self.report.terms.setdefault(name, []).append(term.detach())
+        return sum(terms.values(), start=task_loss * weight)
