@@ -24,6 +24,7 @@ from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.runs.recorder import Recorder
 from perdure.storage import files
 from perdure.training import ranks, tensor_tree
+from perdure.training.learner import context_of
 from perdure.training.scoring import Scorer
 
 
@@ -39,13 +40,13 @@ class Faulty(EWCPlusPlus):
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        step = pl_module.context.task_step
+        step = context_of(pl_module).task_step
         if pl_module.task_name != self.task or ranks.rank() != self.rank:
             return
         if self.notes and step in (self.start, self.start + self.steps):
             learned = {
                 "weights": pl_module.network.state_dict(),
-                "moments": pl_module.context.moments(),
+                "moments": context_of(pl_module).moments(),
                 "method": self.state_dict(),
             }
             self._note(f"before-step-{step}").write_bytes(tensor_tree.to_bytes(learned))
@@ -65,7 +66,7 @@ class Faulty(EWCPlusPlus):
         elif self.fault == "exit":
             sys.exit(0)
         elif self.fault == "wait" and not self._note("go").exists():
-            self._note(f"waiting-{module.context.seed}").write_text(str(os.getpid()))
+            self._note(f"waiting-{context_of(module).seed}").write_text(str(os.getpid()))
             time.sleep(0.2)
         elif self.fault == "hang":
             self._note("hanging").write_text(str(os.getpid()))
@@ -85,7 +86,9 @@ class Faulty(EWCPlusPlus):
             self._note(f"rank-{ranks.rank()}").write_bytes(tensor_tree.to_bytes(ended))
             seen = {"pid": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "ranks": ranks.count()}
             seen["span"] = [getattr(self, "_began", None), time.time()]
-            self._note(f"seen-{learner.context.seed}-{ranks.count()}-{ranks.rank()}.json").write_text(json.dumps(seen))
+            self._note(f"seen-{context_of(learner).seed}-{ranks.count()}-{ranks.rank()}.json").write_text(
+                json.dumps(seen)
+            )
 
     def _note(self, name):
         Path(self.notes).mkdir(exist_ok=True)

@@ -24,7 +24,12 @@ class NotFinite(RunError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Work stopped on a signal and can be resumed. The command line exits 128 + `signum`."""
+    """Work stopped on a signal and can be resumed. The command line exits 128 + `signum`.
+
+    Args:
+        signum: The signal's number.
+        advice: How to go on.
+    """
 
     def __init__(self, signum: int, advice: str = "") -> None:
         super().__init__(signum, advice)
@@ -78,6 +83,13 @@ def _shortened(text: str) -> str:
 
 
 def check_choice(key: str, value: str, choices: Iterable[str]) -> None:
+    """Raise InputError, with the nearest choice, unless a setting has one of its choices.
+
+    Args:
+        key: As the user spells it, such as "method.space".
+        value: What they gave.
+        choices: What they may give.
+    """
     options = list(choices)
     if value not in options:
         raise InputError(f"{key}={value} is not valid. {suggest(str(value), options)}")
@@ -92,7 +104,16 @@ def check_range(
     at_most: float | None = None,
     below: float | None = None,
 ) -> None:
-    """Refuse a number that is not finite or breaks a bound. None stands for "unset" and passes."""
+    """Raise InputError for a number that is not finite or breaks a bound.
+
+    Args:
+        key: As the user spells it, such as "method.strength".
+        value: What they gave. None stands for "unset", and passes.
+        at_least: A lower bound that it may equal.
+        above: One that it may not.
+        at_most: An upper bound that it may equal.
+        below: One that it may not.
+    """
     if value is None:
         return
     holds = {

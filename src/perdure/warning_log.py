@@ -11,9 +11,13 @@ _open_lists: ContextVar[tuple[list[str], ...]] = ContextVar("perdure_warnings", 
 
 
 def warn(message: str, *arguments: object) -> None:
-    """Log a warning, and add it to every list that `collected` has open, whatever the caller's logging level.
+    """Print a warning, and record it once in the run's `result.json`, whatever the caller's logging level.
 
-    A warning that says nothing about the results, such as one about a damaged checkpoint, is only logged.
+    A warning that says nothing about the results, such as one about a damaged checkpoint, should only be logged.
+
+    Args:
+        message: It may hold `%s`, as for `logging`.
+        *arguments: What goes there.
     """
     text = message % arguments if arguments else message
     for messages in _open_lists.get():

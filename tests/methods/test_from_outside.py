@@ -1,19 +1,11 @@
-"""What a method or an optimiser from outside asks of a run, or of `fit_task`, takes effect or is named."""
+"""What a method or an optimiser from outside asks of a run takes effect or is named."""
 
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Callback, Trainer
-from torch.utils.data import DataLoader, TensorDataset
 
 import perdure
-from perdure.callbacks import EWCPlusPlus, Learner, Likelihoods, Method, fit_task
-from perdure.growth.depth import DepthGrowth
-from perdure.methods.replay import Replay
-from perdure.models.mlp import MLPNetwork
-from perdure.training.hardware import quiet_lightning
 from support import CONF, QUICK, assert_close, assert_same_run, checkpoint, events, interrupt
 
 
@@ -73,67 +65,3 @@ def test_a_parameter_group_keeps_its_own_rate():
 )
 def test_what_a_run_cannot_honour_is_named(settings, named):
     assert [named in warning for warning in run(*settings)["warnings"]] == [True]
-
-
-class Own(Learner):
-    def __init__(self):
-        super().__init__()
-        self.network = MLPNetwork([4, 6, 3], True, 0, 1)
-
-    def log_likelihoods(self, batch, sampled):
-        return Likelihoods(self.network({"x": batch[0]}).log_softmax(-1).gather(1, batch[1][:, None])[:, 0])
-
-    def training_step(self, batch, index):
-        return self.total_loss(-self.log_likelihoods(batch, False).values.mean(), len(batch[0]))
-
-    def validation_step(self, batch, index):
-        self.log("val_loss", 1.0)
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters())
-
-
-def fit(learner, make=partial, callbacks=(), **parts):
-    rows = DataLoader(TensorDataset(torch.randn(8, 4), torch.arange(8) % 3), batch_size=4)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
-    with quiet_lightning():
-        return fit_task(learner, rows, rows, steps=8, trainer=make(Trainer, callbacks=callbacks, **quiet), **parts)
-
-
-class Counter(Callback):
-    batches = 0
-
-    def on_train_batch_end(self, *_):
-        self.batches += 1
-
-
-def ignoring_ours(kind, **settings):
-    return lambda max_steps, callbacks: kind(max_steps=max_steps, **settings)
-
-
-@pytest.mark.parametrize("make", [partial, ignoring_ours])
-def test_fit_task_runs_the_users_callbacks_and_its_own(make):
-    counter, method = Counter(), EWCPlusPlus(space="factors", every=1)
-    fit(Own(), make, [counter], method=method)
-    assert counter.batches == 8 and method.elastic.fisher
-
-
-def test_fit_task_tells_the_method_of_growth_and_prepares_it_once():
-    class Listener(Method):
-        def __init__(self):
-            self.heard = []
-
-        def prepare(self, network):
-            self.heard.append("prepare")
-
-        def on_growth(self, learner, change):
-            self.heard += change.inserted
-
-    learner, method, growth = Own(), Listener(), DepthGrowth(patience=1, cooldown=0, max_events=2, min_steps_left=1)
-    assert [fit(learner, method=method, growth=growth) for _ in range(2)] == [2, 0]
-    assert method.heard == ["prepare", "backbone.inserted.0", "backbone.inserted.1"]
-
-
-def test_fit_task_says_that_it_rehearses_nothing(warnings):
-    fit(Own(), method=Replay())
-    assert "Replay.rehearsal has no effect" in warnings()

@@ -11,6 +11,9 @@ from perdure import cli
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, events, interrupt, result
 
 METHODS = ["ewc", "online_ewc", "si", "lwf", "replay", "der_pp", "olora", "frozen", "separate", "joint", "merge"]
+TERMS = {method: {"penalty"} for method in ("ewc", "online_ewc", "si", "lwf", "olora")}
+TERMS |= {"replay": {"replay"}, "der_pp": {"replay", "logits"}}
+ALL_TERMS = set().union(*TERMS.values())
 LEARNS = [*QUICK, "growth=none", "model.hidden=[64]", "model.pretrain_steps=200", "train.steps_per_task=100"]
 LEARNS += ["optimizer.lr=1e-2", "adapter.rank=16", "adapter.alpha=32", "benchmark.scenario=task"]
 
@@ -102,8 +105,8 @@ def test_on_a_transformer(method, model, on_text, tiny, capsys):
         [*overrides, "train.steps_per_task=4", "benchmark.max_train_rows=32", "benchmark.max_test_rows=6"]
     )
     assert run["steps"]["taken"] == (0 if (method, model) == ("frozen", "t5") else 8)
-    for term in {"replay": ["replay"], "der_pp": ["replay", "logits"]}.get(method, ["penalty"]):
-        assert method in ("frozen", "separate", "joint", "merge") or events(run["folder"], "step")[-1][term] > 0
+    added = {name for step in events(run["folder"], "step") for name in ALL_TERMS if step.get(name, 0) > 0}
+    assert added == TERMS.get(method, set())
     capsys.readouterr()
     assert cli.main(["evaluate", run["folder"], "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["scores"] == run["matrix"][-1]

@@ -86,7 +86,7 @@ def test_standard_input_is_saved_as_it_comes_and_on_a_signal(run, rows, capsys):
         ("empty.jsonl", "no line with the task's columns"),
         ("good.jsonl preset=fast", "Choices: batch, online, realtime, stable"),
         ("good.jsonl adapter.rank=2", "does not apply to online learning"),
-        ("good.jsonl method=si", "which uses EWC++"),
+        ("good.jsonl method=ewc", "needs a pass over each task"),
         ("good.jsonl online.treshold=1", "Did you mean 'online.threshold'"),
         ("good.jsonl online.threshold=2", "at most 1"),
         ("good.jsonl method.space=product", "can become only one for factors"),

@@ -19,13 +19,22 @@ from perdure.errors import RunError
 
 @dataclass
 class Likelihoods:
-    """What a model says about one batch."""
+    """What a model says about one batch.
 
-    values: Tensor  # [examples]: each example's log-likelihood, still attached to its graph
-    #: [examples, tokens]: true at real tokens, false at padding. Or a function that gives it for a layer's name.
+    Args:
+        values: [examples]: each example's log-likelihood, still attached to its graph.
+        mask: [examples, tokens]: true at real tokens, false at padding. Or a function that gives it for a layer's name.
+    """
+
+    values: Tensor
     mask: Tensor | Callable[[str], Tensor | None] | None = None
 
     def mask_of(self, layer: str) -> Tensor | None:
+        """The mask of the tokens that a layer sees.
+
+        Args:
+            layer: Its path in the network.
+        """
         return self.mask(layer) if callable(self.mask) else self.mask
 
 
@@ -38,7 +47,11 @@ class LayerSignals:
 
 @contextmanager
 def evaluation_mode(network: nn.Module) -> Iterator[None]:
-    """Switch to evaluation mode, then give every module back the mode that it had."""
+    """Switch to evaluation mode, then give every module back the mode that it had.
+
+    Args:
+        network: Any module.
+    """
     training = [module for module in network.modules() if module.training]
     if training:
         network.eval()

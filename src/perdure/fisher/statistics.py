@@ -81,7 +81,13 @@ def measure_as_adapter(layer: nn.Module) -> None:
 
 
 def add_statistics(total: Mapping[str, Tensor], batch: Mapping[str, Tensor], discount: float = 1.0) -> Statistics:
-    """discount·total + batch. A tensor that has grown since `total` keeps its history in its leading block."""
+    """discount·total + batch. A tensor that has grown since `total` keeps its history in its leading block.
+
+    Args:
+        total: The sums so far.
+        batch: The new ones.
+        discount: What the old ones are multiplied by.
+    """
     result = dict(total) if discount == 1 else {key: discount * value for key, value in total.items()}
     for key, value in batch.items():
         result[key] = value + pad_to(result[key], value.shape) if key in result else value
@@ -89,6 +95,12 @@ def add_statistics(total: Mapping[str, Tensor], batch: Mapping[str, Tensor], dis
 
 
 def pad_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A tensor with zeros where it has grown, at the end of each dimension.
+
+    Args:
+        tensor: As it was.
+        shape: What it has grown to.
+    """
     if tensor.shape == tuple(shape):
         return tensor
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=True)

@@ -25,13 +25,25 @@ class Growth(ValidationListener):
     exhausted = False
 
     def check(self, network: nn.Module) -> None:
-        """Raise InputError if this network cannot grow in this way."""
+        """Raise InputError if this network cannot grow in this way.
+
+        Args:
+            network: The model with its adapter.
+        """
 
     def start_task(self, tasks: int = 1) -> None:
-        """Losses on the new task are not compared with those on the last. `tasks` may be trained at once."""
+        """A new task begins, whose losses are not compared with those of the last.
+
+        Args:
+            tasks: How many are trained at once.
+        """
 
     def grow(self, network: nn.Module) -> Change | None:
-        """Grow, leaving the outputs unchanged. None if parameters have only been extended."""
+        """Grow, leaving the outputs unchanged. None if parameters have only been extended.
+
+        Args:
+            network: It is changed in place.
+        """
         return None
 
 
@@ -63,11 +75,19 @@ class PlateauGrowth(Growth, ABC):
 
     @abstractmethod
     def enlarge(self, network: nn.Module) -> Change | None:
-        """The operation itself."""
+        """The operation itself, without the counting of `grow`.
+
+        Args:
+            network: It is changed in place.
+        """
 
     @abstractmethod
     def parameters_added(self, network: nn.Module) -> int:
-        """By the next `enlarge`."""
+        """How many the next growth would add.
+
+        Args:
+            network: The model as it is now.
+        """
 
     def start_task(self, tasks: int = 1) -> None:
         self._plateau = Plateau(self.patience, self.min_delta, self.cooldown)

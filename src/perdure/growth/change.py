@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -35,11 +38,18 @@ class Change:
         """Trained weights from before the growth, as weights with which the grown network computes what they did.
 
         Those of widened layers keep their old shapes, so they can be borrowed but not loaded.
+
+        Args:
+            weights: By their names in the network.
         """
         known = {**self.replaced, **weights}
         return known | self.neutral | {new: known[old] for new, old in self.handed_over.items()}
 
-    def follow(self, by_name: Mapping[str, object]) -> dict:
-        """State that belongs to a tensor's value, such as its moments, goes where that value went."""
+    def follow(self, by_name: Mapping[str, T]) -> dict[str, T]:
+        """State that belongs to a tensor's value, such as its moments, goes where that value went.
+
+        Args:
+            by_name: Any state, by its tensor's old name.
+        """
         new_names = {old: new for new, old in self.moved.items()}
         return {new_names.get(name, name): value for name, value in by_name.items()}

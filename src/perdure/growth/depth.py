@@ -15,6 +15,21 @@ from perdure.lora import lora_layers
 
 @dataclass(eq=False)
 class DepthGrowth(PlateauGrowth):
+    """Adds a layer or a block when the validation loss stops improving (Chen et al. 2016).
+
+    Args:
+        patience: Validations in a row without an improvement that make a plateau.
+        min_delta: The least fall in the loss that counts as an improvement.
+        cooldown: Validations after a growth that are not counted.
+        max_events: The most growths in the whole run.
+        max_events_per_task: The most in one task.
+        max_parameters: No growth takes the whole model past this.
+        min_steps_left: No growth comes later than this in a task.
+        init: "identity", which leaves the outputs as they are; or "clone", a plain copy of the last block.
+        train: "whole"; or "lora", for a frozen block under a LoRA of its own.
+        inherit: Multiplies the Fisher that the new weights inherit. With 0 they are free.
+    """
+
     kind: ClassVar[str] = "depth"
     reshapes: ClassVar[bool] = True
     init: str = "identity"
@@ -30,7 +45,7 @@ class DepthGrowth(PlateauGrowth):
     def check(self, network: nn.Module) -> None:
         deeper.check(as_network(network), self.init == "clone")
         if self.train == "lora" and not lora_layers(network):
-            raise InputError("growth.train=lora cannot work with adapter=none. Use growth.train=whole.")
+            raise InputError("growth.train=lora needs LoRA layers. Use adapter=lora, or growth.train=whole.")
 
     def parameters_added(self, network: nn.Module) -> int:
         return deeper.parameters_added(as_network(network), self.train == "lora")

@@ -13,6 +13,19 @@ from perdure.warning_log import warn
 
 @dataclass(eq=False)
 class RankGrowth(PlateauGrowth):
+    """Adds ranks to every LoRA layer when the validation loss stops improving.
+
+    Args:
+        patience: Validations in a row without an improvement that make a plateau.
+        min_delta: The least fall in the loss that counts as an improvement.
+        cooldown: Validations after a growth that are not counted.
+        max_events: The most growths in the whole run.
+        max_events_per_task: The most in one task.
+        max_parameters: No growth takes the whole model past this.
+        min_steps_left: No growth comes later than this in a task.
+        amount: The ranks that are added each time.
+    """
+
     kind: ClassVar[str] = "rank"
     amount: int = 4
 
@@ -22,7 +35,9 @@ class RankGrowth(PlateauGrowth):
 
     def check(self, network: nn.Module) -> None:
         if not lora_layers(network):
-            raise InputError("growth=rank cannot work with adapter=none. Use adapter=lora, or growth=none.")
+            raise InputError(
+                "growth=rank needs LoRA layers, and this model has none. Use adapter=lora, or growth=none."
+            )
         if not _training(network):
             warn("growth=rank has no effect here, as no LoRA layer trains.")
             self.max_events = 0

@@ -14,6 +14,20 @@ from perdure.growth.own_modules import as_network
 
 @dataclass(eq=False)
 class WidthGrowth(PlateauGrowth):
+    """Adds units to every hidden layer or expert when the validation loss stops improving (Chen et al. 2016).
+
+    Args:
+        patience: Validations in a row without an improvement that make a plateau.
+        min_delta: The least fall in the loss that counts as an improvement.
+        cooldown: Validations after a growth that are not counted.
+        max_events: The most growths in the whole run.
+        max_events_per_task: The most in one task.
+        max_parameters: No growth takes the whole model past this.
+        min_steps_left: No growth comes later than this in a task.
+        amount: The units that are added each time. It must be even.
+        inherit: Multiplies the Fisher that the new weights inherit. With 0 they are free.
+    """
+
     kind: ClassVar[str] = "width"
     reshapes: ClassVar[bool] = True
     amount: int = 32

@@ -23,10 +23,22 @@ def inject(
     dropout: float = 0.0,
     rslora: bool = False,
 ) -> dict[str, LoRALayer]:
-    """Freeze `model` and wrap the linear layers that `targets` select. Returns the new layers by path.
+    """Freeze a model and wrap some of its linear layers in LoRA.
 
-    A target is the end of a module path (`query`, `self.query`), a glob for it (`layer.[45].*.query`), or a
-    regular expression for the whole path (`.*\\.(query|value)`). Each target must select something.
+    Args:
+        model: It is changed in place.
+        targets: Each is the end of a module path (`query`, `self.query`), a glob for it (`layer.[45].*.query`), or a
+            regular expression for the whole path (`.*\\.(query|value)`).
+        rank: Of the update.
+        alpha: The update is scaled by alpha/rank.
+        dropout: On the update's input.
+        rslora: Whether it is scaled by alpha/√rank instead.
+
+    Returns:
+        The new layers by path.
+
+    Raises:
+        InputError: If a target selects nothing, or the model has LoRA layers already.
     """
     check_settings(rank, alpha, dropout)
     if lora_layers(model):
@@ -62,6 +74,11 @@ def _select(target: str, paths: Collection[str]) -> list[str]:
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoRALayer]:
+    """The LoRA layers in a model, by path.
+
+    Args:
+        model: Any module.
+    """
     return {path: module for path, module in model.named_modules() if isinstance(module, LoRALayer)}
 
 
@@ -80,6 +97,13 @@ def remove(model: nn.Module) -> None:
 
 @dataclass(frozen=True)
 class ParameterCounts:
+    """How many numbers a model has.
+
+    Args:
+        trainable: In the parameters that require gradients.
+        total: In all of them.
+    """
+
     trainable: int
     total: int
 
@@ -90,6 +114,11 @@ class ParameterCounts:
 
 
 def count_parameters(model: nn.Module) -> ParameterCounts:
+    """Count the trainable parameters and all of them. A tied weight counts once.
+
+    Args:
+        model: Any module.
+    """
     parameters = list(model.parameters())
     return ParameterCounts(
         trainable=sum(p.numel() for p in parameters if p.requires_grad),

@@ -31,6 +31,13 @@ class LoRALayer(nn.Module):
     The scale s is alpha/rank, or alpha/√rank with `rslora` (Kalajdzievski 2023). B starts at zero, so the
     layer starts equal to its base. A and B are float32 when the base has less precision than that.
     `keep` sets the update aside as frozen ranks, which go on acting, and a new one trains beside them.
+
+    Args:
+        base: An `nn.Linear`, or GPT-2's `Conv1D`. It is frozen.
+        rank: Of the update.
+        alpha: The update is scaled by alpha/rank.
+        dropout: On the update's input.
+        rslora: Whether it is scaled by alpha/√rank instead.
     """
 
     kept_A: Tensor | None
@@ -69,9 +76,15 @@ class LoRALayer(nn.Module):
 
     @property
     def merged(self) -> bool:
+        """Whether the update is folded into the base weight."""
         return self._unmerged is not None
 
     def forward(self, x: Tensor) -> Tensor:
+        """base(x) + s·B·A·x.
+
+        Args:
+            x: […, in].
+        """
         y = self.base(x)
         if self.merged:
             return y
@@ -96,13 +109,14 @@ class LoRALayer(nn.Module):
             return self._base_weight
         return (self._base_weight + self._stored(self.delta_weight())).to(self._base_weight.dtype)
 
-    # Some models read a projection's tensors instead of calling it. They must see the adapted ones.
     @property
     def weight(self) -> Tensor:
+        """As `effective_weight`, for models that read a projection's tensors instead of calling it."""
         return self.effective_weight()
 
     @property
     def bias(self) -> Tensor | None:
+        """The base's."""
         return getattr(self.base, "bias", None)
 
     @torch.no_grad()
@@ -121,9 +135,19 @@ class LoRALayer(nn.Module):
             self._unmerged = None
 
     def set_A(self, value: Tensor) -> None:
+        """Copy values into A.
+
+        Args:
+            value: [rank, in].
+        """
         self._set("A", self.lora_A, value)
 
     def set_B(self, value: Tensor) -> None:
+        """Copy values into B.
+
+        Args:
+            value: [out, rank].
+        """
         self._set("B", self.lora_B, value)
 
     @torch.no_grad()
@@ -131,6 +155,9 @@ class LoRALayer(nn.Module):
         """Add `extra` ranks, keeping the output: random rows in A, zero columns in B, the same scale.
 
         A and B become new parameters, so an optimiser that holds the old ones must be rebuilt.
+
+        Args:
+            extra: How many.
         """
         check_range("extra", extra, at_least=1)
         a, b = self.lora_A, self.lora_B
@@ -139,14 +166,23 @@ class LoRALayer(nn.Module):
 
     @torch.no_grad()
     def keep(self, rank: int) -> None:
-        """Freeze the whole update, and start a new one of `rank` beside it. The output stays as it is."""
+        """Freeze the whole update, and start a new one beside it. The output stays as it is.
+
+        Args:
+            rank: Of the new one.
+        """
         a, b = (factor.detach().clone() for factor in self.factors())
         self.renew(rank)
         self.kept_A, self.kept_B = a, b
 
     @torch.no_grad()
     def renew(self, rank: int, kept: int = 0) -> None:
-        """Start again from the base, with new parameters, and with room for `kept` frozen ranks."""
+        """Start again from the base, with new parameters.
+
+        Args:
+            rank: Of the new update.
+            kept: How many frozen ranks to make room for. They are zero.
+        """
         self.unmerge()
         like = self.lora_A
         self.lora_A = nn.Parameter(self._random_rows(rank).to(like), self.lora_A.requires_grad)

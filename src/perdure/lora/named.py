@@ -37,6 +37,9 @@ class Adapters:
 
     A change waits for the calls of `model` and of its `generate` that are under way in other threads, and holds
     up new ones while it moves pointers. So each call sees one adapter throughout.
+
+    Args:
+        model: Its `forward` and `generate` are wrapped in place.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -58,10 +61,12 @@ class Adapters:
 
     @property
     def names(self) -> list[str]:
+        """Of all the adapters that it holds."""
         return list(self._adapters)
 
     @property
     def active(self) -> str | None:
+        """The name of the one that serves, or None for the base model."""
         return self._active
 
     def pinned(self) -> AbstractContextManager[None]:
@@ -73,8 +78,10 @@ class Adapters:
     ) -> None:
         """Load a standby while the active adapter goes on serving. If it is bad, raise and change nothing.
 
-        `source` is a PEFT adapter's folder, or new values for some of the `state_dict` of the model as it now is.
-        `check` gets a copy of the model with the standby active, and refuses it by raising or by returning False.
+        Args:
+            name: One that is not in use.
+            source: A PEFT adapter's folder, or new values for some of the `state_dict` of the model as it now is.
+            check: Gets a copy of the model with the standby active, and refuses it by raising or by returning False.
         """
         self._check_free(name)
         if isinstance(source, Mapping):
@@ -92,13 +99,26 @@ class Adapters:
     def new(
         self, name: str, targets: str | Sequence[str], rank: int = 8, alpha: float = 16.0, dropout: float = 0.0
     ) -> dict[str, LoRALayer]:
-        """Add an adapter that changes nothing until its layers, which are returned, have been trained."""
+        """Add an adapter that changes nothing until its layers, which are returned, have been trained.
+
+        Args:
+            name: One that is not in use.
+            targets: As for `inject`.
+            rank: Of the update.
+            alpha: The update is scaled by alpha/rank.
+            dropout: On the update's input.
+        """
         self._check_free(name)
         layers = {path: LoRALayer(self._linear[path], rank, alpha, dropout) for path in chosen(targets, self._linear)}
         self._adapters[name] = _Adapter(layers)
         return dict(layers)
 
     def activate(self, name: str) -> None:
+        """Serve another adapter, from the next call of the model on.
+
+        Args:
+            name: One of `names`.
+        """
         with self._swap_lock.exclusive():
             self._check_known(name)
             self._switch(name)
@@ -117,6 +137,11 @@ class Adapters:
             self._previous = self._active
 
     def remove(self, name: str) -> None:
+        """Forget an adapter that is not serving.
+
+        Args:
+            name: One of `names`.
+        """
         with self._swap_lock.exclusive():
             self._check_known(name)
             if name == self._active:

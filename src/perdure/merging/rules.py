@@ -25,6 +25,17 @@ Importance = Callable[[slice], Tensor]
 
 @dataclass(frozen=True)
 class MergeRule:
+    """How LoRA updates are merged.
+
+    Args:
+        name: "average", "weighted", "task_arithmetic", "slerp", "ties", "dare", "magmax" or "fisher".
+        weights: One for each update.
+        density: The share of entries that "ties" and "dare" keep.
+        t: How far "slerp" goes from the first update to the second.
+        rank: The highest rank of the merge.
+        seed: Of the entries that "dare" drops.
+    """
+
     name: str
     weights: Sequence[float] | None = None
     density: float | None = None
@@ -33,7 +44,12 @@ class MergeRule:
     seed: int = 42
 
     def check(self, prefix: str = "--", name_key: str = "--method") -> None:
-        """`prefix` and `name_key` spell the settings as the user does."""
+        """Raise InputError if the settings do not fit the rule.
+
+        Args:
+            prefix: What the user writes before a setting's name.
+            name_key: What they call the rule.
+        """
         check_choice(name_key, self.name, RULES)
         check_range(f"{prefix}density", self.density, above=0, at_most=1)
         check_range(f"{prefix}t", self.t, at_least=0, at_most=1)
@@ -54,6 +70,11 @@ class MergeRule:
             raise InputError(f"{self.name} takes no negative {prefix}weights. To subtract, use task_arithmetic.")
 
     def coefficients(self, inputs: int) -> list[float]:
+        """What each update is multiplied by.
+
+        Args:
+            inputs: How many there are.
+        """
         if self.name == "slerp":
             t = 0.5 if self.t is None else self.t
             return [1 - t, t]
@@ -63,7 +84,13 @@ class MergeRule:
     def merge(
         self, path: str, updates: Sequence[Update | None], importances: Sequence[Importance | None] = ()
     ) -> Truncation | None:
-        """None if no input that has any weight updates this module."""
+        """Merge one module's updates. None if no input that has any weight updates it.
+
+        Args:
+            path: The module's, which seeds the entries that are dropped.
+            updates: Of each input, or None where it leaves the module alone.
+            importances: For "fisher", that of each input.
+        """
         weights = self.coefficients(len(updates))
         if self.name == "slerp" and updates[0] is not None and updates[1] is not None:
             weights = _on_the_arc(updates[0], updates[1], weights[1])

@@ -37,7 +37,7 @@ class PerTask(Method):
         self.learned[context.task_name] = _settled(context.trained_weights(with_task_heads=False))
 
     def move_to(self, device: torch.device) -> None:
-        """The stored weights stay in main memory."""
+        pass  # the stored weights stay in main memory
 
 
 def task_fisher(context: Context) -> dict[str, Tensor]:

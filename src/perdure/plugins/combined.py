@@ -1,10 +1,9 @@
 """`method=a+b`: several methods at once."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import reduce
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import reduce, wraps
 from operator import or_
-from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
@@ -49,7 +48,8 @@ class Combined(Method):
     @contextmanager
     def serving(self, learner: LightningModule, task: str) -> Iterator[bool]:
         with ExitStack() as stack:
-            yield all([stack.enter_context(one.serving(learner, task)) for one in self.members.values()])  # noqa: C419
+            ready = [stack.enter_context(one.serving(learner, task)) for one in self.members.values()]
+            yield all(ready)
 
     def state_dict(self) -> dict[str, object]:
         return {name: one.state_dict() for name, one in self.members.items()}
@@ -73,12 +73,13 @@ class Combined(Method):
 
 
 def _for_each_member(hook: str) -> Callable[..., None]:
-    def call(self: Combined, *arguments: Any) -> None:
+    @wraps(getattr(Method, hook))
+    def call(self: Combined, *arguments: object, **keywords: object) -> None:
+        # Lightning's hooks get the trainer and then the module.
+        learner = arguments[1] if len(arguments) > 1 else None
         for name, member in self.members.items():
-            with ExitStack() as stack:
-                if len(arguments) > 1 and isinstance(arguments[1], Learner):
-                    stack.enter_context(context_of(arguments[1]).engine.owned_by(name))
-                getattr(member, hook)(*arguments)
+            with context_of(learner).engine.owned_by(name) if isinstance(learner, Learner) else nullcontext():
+                getattr(member, hook)(*arguments, **keywords)
 
     return call
 

@@ -48,13 +48,24 @@ class StepGuard:
         self.start_task()
 
     def start_task(self, chance_loss: float = 0.0) -> None:
+        """A new task begins, so the limit on the loss is found anew.
+
+        Args:
+            chance_loss: The loss of a model that knows nothing of the task, or 0 if that is not known.
+        """
         self._chance_loss = chance_loss
         self._first_losses: list[float] = []
         self._skips_in_a_row = 0
         self._last_reason: str | None = None
 
     def review(self, parameters: Iterable[nn.Parameter], task_loss: float, examples: int) -> Verdict:
-        """Clip the gradients, or for a skip set them to None: zeros would still move weights and moments."""
+        """Clip the gradients, or for a skip set them to None: zeros would still move weights and moments.
+
+        Args:
+            parameters: Those that the optimiser moves.
+            task_loss: The step's mean, without added terms.
+            examples: How many rows the step has.
+        """
         parameters = [p for p in parameters if p.grad is not None]
         total = gradient_norm(parameters)
         norm = float(total)
@@ -73,6 +84,7 @@ class StepGuard:
         return Verdict(norm, clipped=True)
 
     def raise_if_stuck(self) -> None:
+        """Raise RunError if too many steps in a row have been skipped."""
         if self._skips_in_a_row >= self.max_consecutive_skips:
             raise TooManySkips(
                 f"{self._skips_in_a_row} steps in a row were skipped, the last because {self._last_reason}. "

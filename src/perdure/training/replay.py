@@ -194,9 +194,15 @@ class ReplayBuffer(StepParticipant):
         return self._reservoir.offered(rows, self.source.priorities, classes).rows
 
     def state_dict(self) -> dict[str, object]:
+        """For a checkpoint. A method need not call it."""
         return {"rows": torch.from_numpy(self.rows), **self.source.state_dict()} if len(self) else {}
 
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
+        """The reverse of `state_dict`.
+
+        Args:
+            state_dict: What that returned.
+        """
         self._reservoir = Reservoir(self.size, np.asarray(state_dict.get("rows", ()), np.int64))
         if state_dict:
             self.source.load_state_dict(state_dict)

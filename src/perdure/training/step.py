@@ -34,6 +34,7 @@ class StepReport:
 
     @property
     def skipped(self) -> bool:
+        """Whether the guard kept the step from changing anything."""
         return self.verdict is not None and self.verdict.skipped is not None
 
     @cached_property

@@ -1,0 +1,194 @@
+"""`fit_task`, with every method and every growth, on modules that know nothing of perdure's own."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from lightning.pytorch import Callback, Trainer
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from perdure import InputError, callbacks
+from perdure.callbacks import (
+    Combined,
+    DepthGrowth,
+    EWCPlusPlus,
+    Guard,
+    Learner,
+    Likelihoods,
+    Method,
+    RankGrowth,
+    WidthGrowth,
+    fit_task,
+)
+from perdure.lora import inject
+from perdure.training.hardware import quiet_lightning
+
+METHODS = {
+    "ewc_pp": partial(EWCPlusPlus, strength=20, every=2),
+    "ewc": partial(callbacks.EWC, strength=20),
+    "online_ewc": partial(callbacks.OnlineEWC, strength=20),
+    "si": partial(callbacks.SynapticIntelligence, strength=5),
+    "lwf": partial(callbacks.LearningWithoutForgetting, strength=0.5),
+    "replay": callbacks.Replay,
+    "der_pp": callbacks.DarkReplay,
+    "ewc_pp+lwf": lambda: Combined(ewc_pp=METHODS["ewc_pp"](), lwf=METHODS["lwf"]()),
+    "separate": callbacks.Separate,
+    "merge": callbacks.Merge,
+    "olora": callbacks.OrthogonalLoRA,
+    "frozen": callbacks.Frozen,
+    "joint": callbacks.Joint,
+}
+GROWTHS = {"rank": RankGrowth, "depth": DepthGrowth, "width": WidthGrowth}
+AT_ONCE = {"patience": 1, "cooldown": 0, "min_delta": 1e9, "max_events_per_task": 1, "min_steps_left": 1}
+
+
+class Own(Learner):
+    def __init__(self, network=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.network = network or nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+        inject(self.network, ["query", "value"] if network else ["0", "2"], rank=8, alpha=16)
+
+    def logits(self, x):
+        return getattr(outputs := self.network(x), "logits", outputs)
+
+    def log_likelihoods(self, batch, sampled):
+        model = torch.distributions.Categorical(logits=self.logits(batch[0]))
+        return Likelihoods(model.log_prob(model.sample() if sampled else batch[1]))
+
+    def training_step(self, batch, index):
+        return self.total_loss(-self.log_likelihoods(batch, False).values.mean(), len(batch[0]))
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", -self.log_likelihoods(batch, False).values.mean())
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 1e-2)
+
+
+def digits(task, rows):
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(64, generator=torch.Generator().manual_seed(task))
+    return images[:rows, order].float() / 16, labels[:rows]
+
+
+def fit(learner, rows, steps=8, make=partial, callbacks=(), **parts):
+    loader = DataLoader(TensorDataset(*rows), batch_size=32)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    trainer = make(Trainer, callbacks=callbacks, enable_model_summary=False, num_sanity_val_steps=0, **quiet)
+    with quiet_lightning():
+        return fit_task(learner, loader, loader if "growth" in parts else None, steps=steps, trainer=trainer, **parts)
+
+
+def accuracies(method, **parts):
+    learner, tasks = Own(), [digits(task, 320) for task in range(2)]
+    for rows in tasks:
+        fit(learner, rows, 80, method=method, guard=Guard(), **parts)
+    found = []
+    for number, (x, labels) in enumerate(tasks, 1):
+        with method.serving(learner, f"task {number}"):
+            found.append((learner.logits(x).argmax(-1) == labels).float().mean().item())
+    return found
+
+
+@pytest.fixture(scope="module")
+def unprotected():
+    return accuracies(Method())[0]
+
+
+@pytest.mark.parametrize("name", list(METHODS)[:9])
+def test_it_keeps_the_first_task_better_than_fine_tuning(name, unprotected):
+    first, second = accuracies(METHODS[name]())
+    assert first > unprotected + 0.05 and second > 0.5
+
+
+def test_any_method_may_rehearse(unprotected):
+    assert accuracies(Method(), replay_size=100)[0] > unprotected + 0.1
+
+
+class Outputs(Callback):
+    """Those of the best weights of each fit, and those with which each fit starts."""
+
+    def __init__(self, x):
+        self.x, self.validated, self.started = x, [], []
+
+    def on_train_start(self, trainer, learner):
+        self.started.append(self._now(learner))
+        self.validated.append([])
+
+    def on_validation_end(self, trainer, learner):
+        self.validated[-1].append(self._now(learner))
+
+    @torch.no_grad()
+    def _now(self, learner):
+        return learner.logits(self.x)
+
+
+@pytest.mark.parametrize("kind", GROWTHS)
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_grows_from_its_best_weights_or_is_refused(name, kind):
+    learner, method, growth = Own(), METHODS[name](), GROWTHS[kind](**AT_ONCE)
+    if name in ("separate", "merge", "frozen") and kind != "rank":
+        with pytest.raises(InputError, match=f"cannot work with growth in {kind}"):
+            fit(learner, digits(0, 64), method=method, growth=growth)
+        return
+    for task in range(2):
+        rows = digits(task, 64)
+        outputs = Outputs(rows[0])
+        assert fit(learner, rows, callbacks=[outputs], method=method, growth=growth) == 1
+        assert any(torch.allclose(outputs.started[1], before, atol=1e-5) for before in outputs.validated[0])
+    added = {term for term, value in learner.step.mean_terms.items() if value > 0}
+    expected = {"replay": {"replay"}, "der_pp": {"replay", "logits"}, "ewc_pp+lwf": {"ewc_pp/penalty", "lwf/penalty"}}
+    assert added == expected.get(name, {"penalty"} if method.regulariser else set())
+
+
+def test_a_transformer_of_ones_own_grows_in_depth(tiny_bert):
+    learner = Own(transformers.AutoModelForSequenceClassification.from_pretrained(tiny_bert))
+    method, growth = METHODS["ewc_pp+lwf"](), DepthGrowth(**AT_ONCE)
+    for _ in range(2):
+        fit(learner, (torch.randint(5, 20, (64, 6)), torch.arange(64) % 2), method=method, growth=growth)
+    assert len(learner.network.bert.encoder.layer) == 4
+    assert min(learner.step.mean_terms.values()) > 0
+
+
+class Counter(Callback):
+    batches = 0
+
+    def on_train_batch_end(self, *_):
+        self.batches += 1
+
+
+def ignoring_ours(kind, **settings):
+    return lambda max_steps, callbacks: kind(max_steps=max_steps, **settings)
+
+
+@pytest.mark.parametrize("make", [partial, ignoring_ours])
+def test_it_runs_the_users_callbacks_and_its_own(make):
+    counter, method = Counter(), EWCPlusPlus(space="factors", every=1)
+    fit(Own(), digits(0, 64), 8, make, [counter], method=method)
+    assert counter.batches == 8 and method.elastic.fisher
+
+
+def test_it_tells_the_method_of_growth_and_prepares_it_once():
+    class Listener(Method):
+        def __init__(self):
+            self.heard = []
+
+        def prepare(self, network):
+            self.heard.append("prepare")
+
+        def after_growth(self, context, change):
+            self.heard += [network.weight.shape for network in map(context.network.get_submodule, change.inserted)]
+
+    learner, method, growth = Own(), Listener(), DepthGrowth(**AT_ONCE)
+    assert [fit(learner, digits(0, 64), method=method, growth=growth) for _ in range(2)] == [1, 1]
+    assert method.heard == ["prepare", (64, 64), (64, 64)]
+
+
+def test_without_fit_task_a_method_that_rehearses_is_refused():
+    trainer = Trainer(max_steps=1, callbacks=[callbacks.Replay()], logger=False, enable_checkpointing=False)
+    with quiet_lightning(), pytest.raises(InputError, match="needs a replay buffer"):
+        trainer.fit(Own(), DataLoader(TensorDataset(*digits(0, 8))))
