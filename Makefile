@@ -7,7 +7,12 @@ DATA ?= $(PERDURE_DATA)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test lint format constraints results benchmark docs
+# Those that start no process and train little.
+QUICK_TESTS := tests/fisher tests/lora tests/training tests/merging/test_rules.py tests/methods/test_maths.py \
+	tests/methods/test_reservoir.py tests/growth/test_inheritance.py tests/tasks/test_batches.py tests/tasks/test_files.py \
+	tests/tasks/test_formats.py tests/reporting/test_metrics.py tests/reporting/test_comparison.py tests/test_public_interface.py
+
+.PHONY: demo install quick test lint format constraints results benchmark docs
 
 demo: install
 	$(BIN)/perdure run -m sweep=demo
@@ -16,6 +21,9 @@ install: $(VENV)/.installed
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

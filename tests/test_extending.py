@@ -117,9 +117,8 @@ def test_the_adapter_trains_only_its_gains_and_merges_into_a_plain_model(command
 
 @pytest.mark.parametrize("setting", ["method=olora", "method=merge", "growth=rank", "method.space=kronecker"])
 def test_what_needs_lora_is_refused_with_another_adapter(setting, command):
-    with pytest.raises(perdure.InputError, match=r"(?i)lora") as refusal:
+    with pytest.raises(perdure.InputError, match=r"(?i)lora"):
         perdure.run([*QUICK, "adapter=gains", "growth=none", "tuned.space=factors", setting], "mine")
-    assert "adapter=none" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("scenario", ["task", "domain", "class"])

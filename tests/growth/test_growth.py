@@ -42,17 +42,17 @@ def test_growth_keeps_outputs_and_budget_and_restarts_the_schedule(space):
 
 def test_growth_starts_from_the_best_weights_moments_and_fisher(monkeypatch):
     states, at_growth, loops = {}, [], []
-    after_step, enlarge = TaskLoop._after_step, RankGrowth.enlarge
+    after_step, enlarge = TaskLoop.after_step, RankGrowth.enlarge
 
     def learned(loop):
         return snapshot({key: loop.state_dict()[key] for key in ("weights", "moments", "method")})
 
-    def note_step(loop, trainer):
+    def note_step(loop, context):
         loops.append(loop)
         states[loop.recorder.record.step] = learned(loop)
-        after_step(loop, trainer)
+        after_step(loop, context)
 
-    monkeypatch.setattr(TaskLoop, "_after_step", note_step)
+    monkeypatch.setattr(TaskLoop, "after_step", note_step)
     monkeypatch.setattr(RankGrowth, "enlarge", lambda *a: at_growth.append(learned(loops[-1])) or enlarge(*a))
     # A rate this high makes the validation loss go up as well as down.
     wild = ["optimizer.lr=0.3", "train.validate_every=1", "growth.min_delta=0", "growth.patience=4", "method.every=1"]

@@ -79,7 +79,7 @@ CASES = [
 @pytest.mark.parametrize(("name", "adapter", "step"), CASES, ids=str)
 def test_growing_twice_keeps_the_function_and_the_new_weights_learn(name, adapter, step, tiny):
     network, inputs = build(name, tiny, adapter)
-    first_outputs, first_weights = network(inputs, ["a"]), snapshot(trained_weights(network, network.lineage.frozen))
+    first_outputs, first_weights = network(inputs, ["a"]), snapshot(trained_weights(network))
     for _ in range(2):
         before, written = network(inputs, ["a"]), network.generative and network.generate(inputs, 6)
         shapes = {key: p.shape for key, p in network.named_parameters()}

@@ -45,7 +45,9 @@ class DepthGrowth(PlateauGrowth):
     def check(self, network: nn.Module) -> None:
         deeper.check(as_network(network), self.init == "clone")
         if self.train == "lora" and not lora_layers(network):
-            raise InputError("growth.train=lora needs LoRA layers. Use adapter=lora, or growth.train=whole.")
+            raise InputError(
+                "growth.train=lora cannot work with adapter=none, or any other but LoRA. Use growth.train=whole."
+            )
 
     def parameters_added(self, network: nn.Module) -> int:
         return deeper.parameters_added(as_network(network), self.train == "lora")

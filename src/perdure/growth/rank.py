@@ -35,9 +35,7 @@ class RankGrowth(PlateauGrowth):
 
     def check(self, network: nn.Module) -> None:
         if not lora_layers(network):
-            raise InputError(
-                "growth=rank needs LoRA layers, and this model has none. Use adapter=lora, or growth=none."
-            )
+            raise InputError("growth=rank cannot work with adapter=none, or any other but LoRA. Use growth=none.")
         if not _training(network):
             warn("growth=rank has no effect here, as no LoRA layer trains.")
             self.max_events = 0

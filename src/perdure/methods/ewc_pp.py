@@ -1,7 +1,7 @@
 """`method=ewc_pp`: EWC++ (Chaudhry et al. 2018), whose Fisher is a moving average kept during training."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from torch import Tensor
 
@@ -31,7 +31,7 @@ class EWCPlusPlus(FisherMethod):
         every: The steps between two measurements.
     """
 
-    saved_attributes: ClassVar[tuple[str, ...]] = ("running", "steps")
+    saved_attributes: ClassVar[tuple[str, ...]] = ("running",)
     after_first_task: ClassVar[tuple[str, ...]] = ("strength", "gamma")
     gamma: float = 1.0
     decay: float = 0.999
@@ -43,30 +43,33 @@ class EWCPlusPlus(FisherMethod):
         check_range("method.decay", self.decay, above=0, at_most=1)
         check_range("method.every", self.every, at_least=1)
         self.running: dict[str, Tensor] = {}
-        self.steps = 0  # taken in this task
+        self._steps = 0  # taken in this task
         self._batches: list[object] = []  # of the step under way, if it is to be measured
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
-        if self.steps % self.every == 0:
+        if self._steps % self.every == 0:
             self._batches.append(batch)
         return super().loss_terms(context, batch)
 
     def after_step(self, context: Context) -> None:
         batches, self._batches = self._batches, []
         if not context.step.skipped:
-            self.steps += 1
+            self._steps += 1
             if batches and (sums := self._measure(context, batches)):
                 self.running = add_statistics(self.running, sums, self.decay ** float(sums["examples"]))
 
     def after_growth(self, context: Context, change: Change) -> None:
         # The average starts again: the old one knows nothing of the new weights, and would dilute theirs.
         super().after_growth(context, change)
-        self.running, self.steps = {}, 0
+        self.running, self._steps = {}, 0
 
     def end_task(self, context: Context) -> None:
         self._consolidate(context, self.running, self.gamma)
-        self.running, self.steps = {}, 0
+        self.running, self._steps = {}, 0
+
+    def state_dict(self) -> dict[str, object]:
+        return super().state_dict() | {"steps": self._steps}
 
     def load_state_dict(self, state_dict: dict[str, object]) -> None:
         super().load_state_dict(state_dict)
-        self._batches = []
+        self._steps, self._batches = cast(int, state_dict["steps"]), []

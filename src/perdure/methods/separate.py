@@ -36,7 +36,7 @@ class Separate(PerTask):
 
     def check(self, network: nn.Module) -> None:
         if self.fisher and not lora_layers(network):
-            raise InputError("method.fisher=true is for merging LoRA adapters. Use adapter=lora, or leave it out.")
+            raise InputError("method.fisher=true is for merging LoRA adapters, which adapter=none and others lack.")
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
         return Rehearsal(settings).without_buffer("method=separate, which never changes an earlier adapter")

@@ -34,6 +34,7 @@ class Settled(dict[str, Any]):
     _bytes: int | None = None
 
     def size_in_bytes(self) -> int:
+        """Of its tensors, which are counted only once."""
         if self._bytes is None:
             self._bytes = size_in_bytes(dict(self))
         return self._bytes
