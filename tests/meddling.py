@@ -39,6 +39,8 @@ class Meddler(Method):
     def on_train_batch_start(self, trainer, learner, batch, batch_idx):
         if self.habit == "halves each rate":
             trainer.optimizers[0].param_groups[0]["lr"] /= 2
+        for name in ("replay", "loss", "step") if self.habit == "takes names" else ():
+            learner.add_loss(name, torch.tensor(7.0))
         if self.habit == "keeps batches":
             self.kept[learner.task_name] = batch
         if self.habit == "keeps a set":

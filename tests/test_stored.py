@@ -107,3 +107,19 @@ def test_the_rules_of_the_release_give_its_numbers_again():
     again = perdure.run([*settings, "optimizer.lr=2e-2", "method=olora", "benchmark.rules_version=1"])
     assert [again[key] for key in ("rows", "matrix")] == [result("encoder_olora")[key] for key in ("rows", "matrix")]
     assert "tuning on them reads the test data" in "".join(again["warnings"])
+
+
+def test_the_manifest_of_a_released_adapter_is_exported_as_format_2(capsys):
+    before = json.loads(Path("finished/adapters/02-perm2/perdure.json").read_text())
+    perdure_says(capsys, "export", "finished", "--out", "adapter")
+    assert before["format"] == 1
+    assert json.loads(Path("adapter/perdure.json").read_text()) == before | {"format": 2, "changed_base": None}
+    assert json.loads(perdure_says(capsys, "evaluate", "finished", "--adapter", "adapter", "--json"))["average"] > 0
+
+
+@pytest.mark.parametrize("method", ["lwf", "der_pp"])
+def test_a_released_stream_goes_on_with_another_method(method):
+    learner = OnlineLearner("adapted", [f"method={method}"])
+    learner.learn({"x": X[0], "label": 1, "quality": 1})
+    learner.save("further")
+    assert OnlineLearner("further").statistics()["steps"] == 4

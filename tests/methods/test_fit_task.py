@@ -192,3 +192,12 @@ def test_without_fit_task_a_method_that_rehearses_is_refused():
     trainer = Trainer(max_steps=1, callbacks=[callbacks.Replay()], logger=False, enable_checkpointing=False)
     with quiet_lightning(), pytest.raises(InputError, match="needs a replay buffer"):
         trainer.fit(Own(), DataLoader(TensorDataset(*digits(0, 8))))
+
+
+def test_two_methods_as_callbacks_each_keep_their_penalty():
+    learner, methods = Own(), [METHODS["ewc_pp"](), METHODS["si"]()]
+    for task in range(2):
+        fit(learner, digits(task, 64), callbacks=methods[1:], method=methods[0])
+        methods[1].on_task_end(learner)
+    first, second = learner.step.mean_terms.values()
+    assert 0 < first != second > 0

@@ -65,3 +65,8 @@ def test_a_parameter_group_keeps_its_own_rate():
 )
 def test_what_a_run_cannot_honour_is_named(settings, named):
     assert [named in warning for warning in run(*settings)["warnings"]] == [True]
+
+
+def test_a_term_overwrites_neither_the_buffers_nor_a_field_of_the_log():
+    ours, plain = (events(run(habit, "replay.size=20")["folder"], "step")[-1] for habit in ("takes names", "none"))
+    assert ours == plain | {"replay": 7, "replay+": plain["replay"], "loss+": 7, "step+": 7}

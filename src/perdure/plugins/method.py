@@ -183,7 +183,7 @@ class Method(StepCallback):
         context = context_of(pl_module)
         if isinstance(context, LearnerContext):
             context.begin_fit()
-            context.engine.keeps_repeated_names = sum(isinstance(c, Method) for c in vars(trainer)["callbacks"]) > 1
+            context.engine.has_several_methods = sum(isinstance(c, Method) for c in vars(trainer)["callbacks"]) > 1
             if Need.REPLAY_BUFFER in self.needs and not context.buffer.size:
                 raise InputError(f"{type(self).__name__} needs a replay buffer, which fit_task keeps. Train with that.")
         if self.without_dropout:

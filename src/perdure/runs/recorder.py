@@ -26,6 +26,8 @@ from perdure.training.validation import ValidationListener
 
 log = logging.getLogger(__name__)
 
+_STEP_FIELDS = ("event", "task", "step", "loss", "lr", "grad_norm", "clipped", "reason")
+
 
 class Recorder(ValidationListener):
     """Every rank keeps the same record; only the first writes or prints."""
@@ -83,7 +85,8 @@ class Recorder(ValidationListener):
         self.record.steps["skipped" if verdict.skipped else "taken"] += 1
         self.record.steps["clipped"] += verdict.clipped
         loss, _ = context.step.task_loss
-        fields = {"loss": loss, **context.step.mean_terms, "lr": run.lr, "grad_norm": verdict.grad_norm}
+        terms = {f"{name}+" if name in _STEP_FIELDS else name: mean for name, mean in context.step.mean_terms.items()}
+        fields = {"loss": loss, **terms, "lr": run.lr, "grad_norm": verdict.grad_norm}
         if verdict.skipped:
             self.event("skip", **fields, reason=verdict.skipped)
         else:

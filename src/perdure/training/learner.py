@@ -95,10 +95,11 @@ class Learner(LightningModule, ABC):
         """Add a term to the loss of the coming batch. Call it from `on_train_batch_start`.
 
         Args:
-            name: What it is logged as.
+            name: What it is logged as. A method that gives a name twice replaces its term.
             term: A scalar, or a function that computes it after the batch's forward pass.
         """
-        self._perdure_context.engine.add_terms({name: term})
+        engine = self._perdure_context.engine
+        engine.add_terms({name: term}, replace=not engine.has_several_methods)
 
     def total_loss(self, task_loss: Tensor, examples: int, weight: float = 1.0) -> Tensor:
         """The loss to return from `training_step`: the task's, and the terms that have been added.
@@ -117,9 +118,9 @@ class Learner(LightningModule, ABC):
 
 
 def context_of(module: LightningModule) -> Context:
-    if not isinstance(module, Learner):
+    if not hasattr(module, "_perdure_context"):  # quicker than isinstance, and asked many times a step
         raise TypeError(f"perdure's callbacks need a module that subclasses Learner, not {type(module).__name__}.")
-    return module._perdure_context
+    return vars(module)["_perdure_context"]
 
 
 class StepCallback(StepParticipant, Callback):

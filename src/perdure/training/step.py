@@ -103,8 +103,8 @@ class StepEngine:
 
     def __init__(self) -> None:
         self.report = StepReport()
-        #: Set where a Trainer has several methods as its callbacks, so that a repeated name is a second term.
-        self.keeps_repeated_names = False
+        #: Set where a Trainer has several methods as its callbacks, so that `add_loss` cannot tell whose a name is.
+        self.has_several_methods = False
         self._terms: dict[str, Term] = {}
         self._prefix = ""
 
@@ -127,11 +127,11 @@ class StepEngine:
         for participant in participants:
             participant.after_step(context)
 
-    def add_terms(self, terms: Mapping[str, Term]) -> None:
-        """Add named terms to the loss of the coming batch."""
+    def add_terms(self, terms: Mapping[str, Term], replace: bool = False) -> None:
+        """Add named terms to the loss of the coming batch. A name that is taken gains a "+", unless they `replace`."""
         for name, term in terms.items():
             name = self._prefix + name
-            while self.keeps_repeated_names and name in self._terms:
+            while name in self._terms and not replace:
                 name += "+"
             self._terms[name] = term
 
