@@ -121,6 +121,24 @@ def test_what_needs_lora_is_refused_with_another_adapter(setting, command):
         perdure.run([*QUICK, "adapter=gains", "growth=none", "tuned.space=factors", setting], "mine")
 
 
+@pytest.mark.parametrize("method", ["ewc_pp", "lwf", "separate"])
+def test_the_adapter_on_an_mlp(method, command, capsys):
+    overrides = [*QUICK, "adapter=gains", "growth=none", "tuned.space=factors", f"method={method}", "optimizer.lr=0.1"]
+    assert_resumes_and_evaluates(overrides, 27, capsys)
+    assert result("run")["parameters"]["trainable"] == 32 + 32 + 10
+    assert result("run")["matrix"][0][0] > result("run")["untrained"][0]
+    with pytest.raises(perdure.InputError, match=r"growth=depth cannot (copy|work)"):
+        perdure.run([*overrides, "method=lwf", "growth=depth"], "mine")
+
+
+def test_an_adapter_that_trains_nothing_is_named(command):
+    Path("mine/gains.py").write_text(Path("mine/gains.py").read_text().replace("nn.Linear", "nn.Conv2d"))
+    overrides = [*QUICK, "adapter=gains", "growth=none", "method=finetune"]
+    with pytest.raises(perdure.InputError, match="adapter=gains leaves no weight"):
+        perdure.run(overrides, "mine")
+    assert "only the heads learn" in perdure.run([*overrides, "benchmark.scenario=task"], "mine")["warnings"][0]
+
+
 @pytest.mark.parametrize("scenario", ["task", "domain", "class"])
 def test_the_head_gives_cosines_in_every_scenario(scenario, command, capsys):
     overrides = [*settings(command("cosines")), *QUICK, *GROWING, "head.scale=5", f"benchmark.scenario={scenario}"]

@@ -72,7 +72,7 @@ class MLPNetwork(LayeredNetwork):
             self.width = self.get_submodule(self.hidden_layers()[-1][0][0]).out_features  # type: ignore[assignment]
 
     def default_targets(self) -> list[str]:
-        return ["layers.*"]
+        return [f"layers.{index}" for index in range(len(self.backbone.layers))]
 
 
 @dataclass

@@ -76,9 +76,10 @@ class Takeover:
             stepper.begin_method()
             for method, _ in members:
                 if method.regulariser and not tensor_tree.size_in_bytes(method.state_dict()):
-                    lacking = "Fisher" if isinstance(method, EWCPlusPlus) else f"state for {type(method).__name__}"
+                    name = type(method).__name__
+                    lacking = "Fisher" if isinstance(method, EWCPlusPlus) else f"state for {name}"
                     warn(
-                        f"{self._folder.path} has no {lacking}, so that protects nothing of what it has learned. "
+                        f"{self._folder.path} has no {lacking}, so {name} cannot protect what it has learned. "
                         f"It was trained with method={self._before['choices']['method']}."
                     )
 

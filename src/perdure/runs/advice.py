@@ -31,6 +31,11 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
     warn_of_idle_hooks(config.method, _NEVER_CALLED, "a run")
     if config.method.keeps_architecture and config.growth.reshapes:
         raise InputError(f"{name} cannot work with growth={config.growth.kind}. Use growth=none.")
+    if network.lineage.added and config.growth.reshapes:
+        raise InputError(
+            f"growth={config.growth.kind} cannot copy or widen the layers that adapter={config.choices.get('adapter')} "
+            "adds. Use growth=none."
+        )
     if config.train.open_ended:
         if len(config.method.stage(0, tasks)) < tasks:
             raise InputError(f"train.open_ended=true trains one task, and there are {tasks}. Set benchmark.n_tasks=1.")

@@ -13,6 +13,7 @@ from perdure.objectives.generative import Generation, LanguageModelling
 from perdure.objectives.prompts import choose_template
 from perdure.runs import advice, base_model, dry_run
 from perdure.runs.config import RunConfig
+from perdure.seeding import borrowed_generators
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
 from perdure.tasks.task_data import TaskData
 from perdure.training.weights import settle_base
@@ -65,7 +66,13 @@ def check(config: RunConfig, tasks: list[TaskData]) -> None:
     network.heads.kind = config.head
     if network.generative and not network.heads.are_linear:
         raise InputError(f"head={config.choices.get('head')} would be ignored: this model answers in words.")
-    config.adapter.apply(network.backbone, network.default_targets())
+    with borrowed_generators():
+        base_model.add_adapter(network, config)
+    if not any(parameter.requires_grad for parameter in network.backbone.parameters()):
+        problem = f"adapter={config.choices.get('adapter')} leaves no weight of the backbone to train"
+        if network.generative or network.has_output:
+            raise InputError(f"{problem}, and this model has no heads. Check which layers it chooses.")
+        warn(f"{problem}, so only the heads learn.")
     config.method.prepare(network)
     config.check_method(network)
     config.method.rehearsal(config.replay)
