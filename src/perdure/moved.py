@@ -24,5 +24,6 @@ def rename_targets(settings: object) -> None:
         if isinstance(settings.get("_target_"), str):
             settings["_target_"] = current_path(settings["_target_"])
         settings = list(settings.values())
-    for child in settings if isinstance(settings, list) else ():
-        rename_targets(child)
+    if isinstance(settings, list):
+        for child in settings:
+            rename_targets(child)

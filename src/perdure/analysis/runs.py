@@ -79,8 +79,9 @@ def settle_benchmark_seeds(runs: Sequence[Run]) -> None:
                 fixed.remove(run.seed)  # a second run with both of these seeds is one that follows
             else:
                 following.append(run)
-        for run in following if len({run.seed for run in following}) > 1 or following == family else ():
-            run.setting["benchmark.seed"] = FOLLOWS_SEED
+        if len({run.seed for run in following}) > 1 or following == family:
+            for run in following:
+                run.setting["benchmark.seed"] = FOLLOWS_SEED
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:

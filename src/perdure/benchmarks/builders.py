@@ -97,10 +97,9 @@ def _part(whole: TaskData, name: str, chosen: Mapping[str, np.ndarray], classes:
         labels, number = [whole.labels[label] for label in classes], torch.full((len(whole.labels),), -1)
         number[classes] = torch.arange(len(classes))
         for split, rows in splits.items():
-            for label in rows.targets[number[rows.targets] < 0][:1]:
-                raise InputError(
-                    f"Task '{name}': the {split} label '{whole.labels[label]}' is in none of its training rows."
-                )
+            if len(unseen := rows.targets[number[rows.targets] < 0]):
+                label = whole.labels[unseen[0]]
+                raise InputError(f"Task '{name}': the {split} label '{label}' is in none of its training rows.")
             splits[split] = replace(rows, targets=number[rows.targets])
     return replace(
         whole,

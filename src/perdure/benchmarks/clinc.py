@@ -31,8 +31,8 @@ class Clinc(Benchmark):
             )
         # The hub's copy has no domain column, and has out-of-scope queries too.
         intents = DOMAINS[name].split()
-        for intent in set(intents) - set(self._hub.labels):
-            raise InputError(f"{_SOURCE.id} has no intent '{intent}'. Use local files, with data_dir.")
+        if missing := set(intents) - set(self._hub.labels):
+            raise InputError(f"{_SOURCE.id} has no intent '{min(missing)}'. Use local files, with data_dir.")
         return builders.of_classes(self._hub, name, np.flatnonzero(np.isin(self._hub.labels, intents)))
 
     @cached_property

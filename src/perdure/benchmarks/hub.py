@@ -69,7 +69,8 @@ class Hub(Tabular):
             raise InputError("benchmark.sources must be like {reviews:{path:stanfordnlp/imdb},…}.")
         allowed = [f.name for f in fields(self) if f.name in _OF_A_SOURCE or f.name.endswith(("_split", "_column"))]
         for name, changes in (self.sources or {}).items():
-            for key in set(changes if isinstance(changes, dict) else [str(changes)]) - set(allowed):
+            if unknown := set(changes if isinstance(changes, dict) else [str(changes)]) - set(allowed):
+                key = min(unknown, key=str)
                 raise InputError(f"benchmark.sources.{name} has no key '{key}'. {suggest(key, allowed)}")
         if self.path is None and not self.sources:
             raise InputError("benchmark=hub needs benchmark.path=ID, or benchmark.sources with one for each task.")

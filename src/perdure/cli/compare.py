@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> None:
     def html() -> str:
         if found == flags.folders[:1]:
             return run_report(RunFolder(found[0]), RunFolder(found[0]).read_result())
-        title = ", ".join(folder.name for folder in flags.folders[:4]) + "…" * (len(flags.folders) > 4)
+        title = ", ".join(folder.name for folder in flags.folders[:4]) + ("…" if len(flags.folders) > 4 else "")
         return comparison_report(comparison, title, path(files["html"]).parent)
 
     writers = {

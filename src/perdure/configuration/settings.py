@@ -23,8 +23,8 @@ CHANGEABLE = (*RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.ma
 
 
 def resolve(config: DictConfig, for_a_run: bool = True, in_a_sweep: bool = False) -> dict[str, Any]:
-    for line in cast(list[str], OmegaConf.to_container(config.hydra.overrides.task)) if for_a_run else ():
-        if line.lstrip("+").startswith("online."):
+    for line in cast(list[str], OmegaConf.to_container(config.hydra.overrides.task)):
+        if for_a_run and line.lstrip("+").startswith("online."):
             raise InputError(f"{line} is for `perdure adapt`, and a run would ignore it.")
     given = list(config.hydra.runtime.given)
     with hydra_values(config):
@@ -102,8 +102,9 @@ def _values(node: Any, key: str) -> Iterator[Any]:
         if key in node:
             yield node[key]
         node = list(node.values())
-    for child in node if isinstance(node, list) else ():
-        yield from _values(child, key)
+    if isinstance(node, list):
+        for child in node:
+            yield from _values(child, key)
 
 
 def _slot(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:

@@ -136,8 +136,10 @@ def _connected(values: Tensor, parameters: dict[str, nn.Parameter]) -> dict[str,
 
 def _one_by_one(values: Tensor, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
     """Exact for any parameter (embeddings, norms, tied weights), at one backward pass an example."""
+    if not parameters:
+        return {}
     sums = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
-    for value in values if parameters else ():
+    for value in values:
         gradients = torch.autograd.grad(value, list(parameters.values()), retain_graph=True, allow_unused=True)
         for total, gradient in zip(sums.values(), gradients, strict=True):
             if gradient is not None:

@@ -79,11 +79,11 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
 
         tasks = building.load_tasks(config)
         building.check(config, tasks)
-        sharing, copied = held.enter_context(closing(SharedWork())), None
+        shared_work, copied = held.enter_context(closing(SharedWork())), None
         if job.shared is not None and job.folder is not None and stored is None:
             context = [_hardware(config, device), [task.fingerprint for task in tasks]]
             # Further ranks would be waiting in a collective, which times out.
-            join = partial(sharing.join, job.shared, folder, settings, config, context, wait=ranks.count() == 1)
+            join = partial(shared_work.join, job.shared, folder, settings, config, context, wait=ranks.count() == 1)
             before = time.monotonic()
             copied = ranks.on_first(join)
             started += time.monotonic() - before
@@ -118,7 +118,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         if copied:
             loop.recorder.display.say(f"Took {copied} from another job of the sweep.")
         loop.recorder.display.say(f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}")
-        return Outcome(folder.path, loop.run(folder, sharing))
+        return Outcome(folder.path, loop.run(folder, shared_work))
 
 
 def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComponents, device: torch.device) -> Record:

@@ -64,7 +64,9 @@ class SynapticIntelligence(Method):
     @torch.no_grad()
     def after_step(self, context: Context) -> None:
         before, self._before = self._before, []
-        for name, parameter, value, gradient in () if context.step.skipped else before:
+        if context.step.skipped:
+            return
+        for name, parameter, value, gradient in before:
             step = parameter - value
             for sums in (self.path, self.moved):
                 sums[name] = pad_to(sums[name], step.shape) if name in sums else torch.zeros_like(step)

@@ -72,11 +72,11 @@ class HuggingFace(Model):
 
         config = self._fetch(transformers.AutoConfig)
         if shape.inputs not in _inputs_of(config):
-            example = "facebook/dinov2-small" if shape.inputs == "images" else "google/flan-t5-small"
+            example = "facebook/dinov2-small, or model=mlp" if shape.inputs == "images" else "google/flan-t5-small"
             alone = " without a text" if hasattr(config, "vision_config") else ""
             raise InputError(
                 f"model.name={self.name} does not read {shape.inputs}{alone}, which this benchmark holds. "
-                f"Choose a model that does, such as {example}" + ", or model=mlp." * (shape.inputs == "images")
+                f"Choose a model that does, such as {example}."
             )
         built = self._language_network(config, shape, weights) if self._answers_in_words(config, shape) else None
         network, missing = built or self._pooled_network(config, shape, weights)

@@ -51,8 +51,9 @@ class PooledNetwork(HubNetwork):
         if classifier:
             self.heads.with_bias = final.bias is not None
             backbone.set_submodule(classifier, nn.Identity())
-        # RunComponents that are never used leave the tree, so that nothing adapts them or waits for their gradient.
-        unused = [] if classifier else ["decoder"] * self.encoder_only + ["pooler"] * (pooling == "mean")
+        # Parts that are never used leave the tree, so that nothing adapts them or waits for their gradient.
+        is_unused = {"decoder": self.encoder_only, "pooler": pooling == "mean"}
+        unused = [name for name in is_unused if is_unused[name] and not classifier]
         if tower:
             unused = [name for name, _ in backbone.named_children() if name != tower]
         parts = {name: getattr(backbone, name, None) for name in unused}

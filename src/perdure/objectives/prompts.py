@@ -16,7 +16,9 @@ def fill(template: str, values: Mapping[str, str]) -> str:
 
 def choose_template(given: str | None, inputs: Sequence[str], labelled: bool, scenario: str) -> str:
     """Only the task scenario may tell the model which task a row is from, by name or by its options."""
-    extras = ["task"] * (scenario == "task") + ["options"] * (labelled and scenario != "class")
+    extras = ["task"] if scenario == "task" else []
+    if labelled and scenario != "class":
+        extras.append("options")
     if given is None:
         # The instruction comes last: with it first, an untrained flan-t5-small just repeats the task's name.
         wording = {"task": "Task: {task}.", "options": "Choose one of these options: {options}"}
@@ -30,8 +32,8 @@ def choose_template(given: str | None, inputs: Sequence[str], labelled: bool, sc
                 f"benchmark.prompt has {{{name}}}, which these rows do not offer with scenario={scenario}. "
                 + suggest(name, [*inputs, *extras])
             )
-    for name in set(inputs) - set(used):
-        raise InputError(f"benchmark.prompt lacks {{{name}}}, so the model would never see it. Add it.")
+    if lacking := set(inputs) - set(used):
+        raise InputError(f"benchmark.prompt lacks {{{min(lacking)}}}, so the model would never see it. Add it.")
     return template
 
 

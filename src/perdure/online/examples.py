@@ -75,11 +75,11 @@ class StreamTasks:
         known, named = {task.name: task for task in self.sequence.tasks}, _column(row, "task") not in (None, "")
         name = task_name(_column(row, "task")) if named else self.current
         data = None if name in known else building.look_up(self._config, name)
-        for other in known if name not in known and data is None else ():
-            if _letters(other) == _letters(name):
-                raise InputError(f"The task '{name}' looks like a slip for '{other}'. Spell it so, or rename it.")
+        is_new = name not in known and data is None
+        if is_new and (alike := [other for other in known if _letters(other) == _letters(name)]):
+            raise InputError(f"The task '{name}' looks like a slip for '{alike[0]}'. Spell it so, or rename it.")
         task = known.get(name) or self._like_the_others(name, row, data)
-        is_open = name in self.open or (name not in known and data is None)
+        is_open = name in self.open or is_new
         answer = self._answer(task, row)
         if self._is_labelled(task) and answer not in task.labels:
             if (self.sequence.scenario, self._config.benchmark.repeated_labels) == ("class", "apart"):
@@ -90,7 +90,8 @@ class StreamTasks:
         if task.name not in known:
             where = "its labels as they come" if data is None else "the benchmark's labels"
             warn("The run has not learned a task '%s'. It begins as a new one, with %s.", name, where)
-            self.open += [name] * is_open
+            if is_open:
+                self.open.append(name)
             self.fingerprints |= {} if data is None else {name: data.fingerprint}
         if known.get(task.name) is not task:
             self._put(task)

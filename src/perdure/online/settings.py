@@ -67,9 +67,8 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
         *(["method=finetune"] if as_stored else _of_the_method(run, chosen, named_preset="preset" in given)),
         *(line for line in implied if line.partition("=")[0] not in given),
     ]
-    config = loader.compose(
-        ["experiment=none", *["preset=online"] * ("preset" not in given), *implied, *given.values()]
-    )
+    default_preset = [] if "preset" in given else ["preset=online"]
+    config = loader.compose(["experiment=none", *default_preset, *implied, *given.values()])
     own = resolve(config, for_a_run=False)
     if as_stored:
         own["method"] = OmegaConf.to_container(

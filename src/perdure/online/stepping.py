@@ -61,8 +61,8 @@ class Stepper(StepParticipant):
         """Give the network the heads and outputs that the stream's tasks have gained."""
         moments, heads = self.context.moments(), self.network.heads
         with borrowed_generators():
-            for name, labels in () if self.network.has_output else self._tasks.sequence.head_labels.items():
-                if heads.sizes.get(name) != len(labels):
+            for name, labels in self._tasks.sequence.head_labels.items():
+                if not self.network.has_output and heads.sizes.get(name) != len(labels):
                     reseed(self.stream.seed, "head", name, len(labels))
                     heads.widen(name, self.network.width, len(labels), self.context.device)
         self.context.note_new_outputs()

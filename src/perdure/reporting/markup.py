@@ -17,7 +17,7 @@ def warnings(lines: Sequence[str]) -> str:
 
 def table(content: Table) -> str:
     def row(cells: list[str], tag: str) -> str:
-        kinds = (' class="name"' * (column < content.left) for column in range(len(cells)))
+        kinds = (' class="name"' if column < content.left else "" for column in range(len(cells)))
         return (
             "<tr>"
             + "".join(f"<{tag}{k}>{escape(cell)}</{tag}>" for k, cell in zip(kinds, cells, strict=True))

@@ -27,8 +27,9 @@ def page(comparison: Comparison, title: str, link: Link, running: Mapping[Path, 
         scores, *others = map(markup.table, tables.tables(comparison, section))
         figures = [*_ranking(section, comparison.metric), *_trade_off(section), *_over_tasks(section)]
         figures += [*_against_values(section, comparison.metric), *_matrix(section)]
-        for figure in figures if number else ():
-            figure.name += f"-{number + 1}"
+        if number:
+            for figure in figures:
+                figure.name += f"-{number + 1}"
         links = {
             f"#{group.rank} {tables.label(group, section.keys)}": {f"seed {r.seed}": link(r.folder) for r in group.runs}
             for group in section.groups
@@ -91,7 +92,7 @@ def _margins(estimates: Sequence[Estimate]) -> dict[str, Any]:
 
 
 def _cut_short(section: Section, limit: int) -> str:
-    return f" The best {limit} of {len(section.groups)} settings." * (len(section.groups) > limit)
+    return f" The best {limit} of {len(section.groups)} settings." if len(section.groups) > limit else ""
 
 
 def _ranking(section: Section, metric: str) -> Iterator[Figure]:
@@ -171,7 +172,7 @@ def _against_values(section: Section, metric: str) -> Iterator[Figure]:
         values = [value for trace in traces for value in trace["x"]]
         scale = {"type": "log", "dtick": 1} if 0 < 30 * min(values) <= max(values) else {}
         layout = axes(key, f"test {metric.replace('_', ' ')}", xaxis=scale, **_below(traces))
-        note = f"The first {_MOST} of {len(swept)} lines." * (len(swept) > _MOST)
+        note = f"The first {_MOST} of {len(swept)} lines." if len(swept) > _MOST else ""
         yield Figure(f"against-{key}", f"{metric.replace('_', ' ').capitalize()} against {key}", traces, layout, note)
 
 

@@ -31,7 +31,7 @@ class Page:
         style, script = (
             resources.files(__package__).joinpath(f"page.{end}").read_text("utf-8") for end in ("css", "js")
         )
-        policy = _POLICY + "; connect-src 'self'" * bool(live_from)
+        policy = f"{_POLICY}; connect-src 'self'" if live_from else _POLICY
         return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -132,7 +132,7 @@ def warnings(comparison: Comparison) -> list[str]:
             for message in group.warnings:
                 had.setdefault(message, []).append(group.rank)
         for message, ranks in had.items():
-            named = ", ".join(f"#{rank}" for rank in ranks[:10]) + "…" * (len(ranks) > 10)
+            named = ", ".join(f"#{rank}" for rank in ranks[:10]) + ("…" if len(ranks) > 10 else "")
             who = f" for {named}" if len(ranks) < len(section.groups) else ""
             where = f" on {heading(section).partition(' on ')[2]}" if len(comparison.sections) > 1 else ""
             lines.append(f"Warning{who}{where}: {text.printable(message)}")
@@ -141,9 +141,8 @@ def warnings(comparison: Comparison) -> list[str]:
 
 def left_out(comparison: Comparison) -> list[Table]:
     rows = [[text.printable(str(cell)) for cell in vars(run).values()] for run in comparison.skipped]
-    return [Table(f"Runs that are not in the tables: {len(rows)}.", [["folder", "status", "reason"], *rows], 3)] * bool(
-        rows
-    )
+    header = ["folder", "status", "reason"]
+    return [Table(f"Runs that are not in the tables: {len(rows)}.", [header, *rows], 3)] if rows else []
 
 
 def _document(

@@ -84,7 +84,8 @@ class AdapterFolder:
         heads = sorted((head for head in self.manifest.heads if head.tensors), key=lambda head: int(head.tensors or 0))
         weights = {f"backbone.{name}": tensor for name, tensor in backbone.items()}
         positions = {head.tensors: position for position, head in enumerate(heads)}
-        for key, tensor in read_tensors(self.path / HEADS_FILE).items() if heads else ():
+        stored = read_tensors(self.path / HEADS_FILE) if heads else {}
+        for key, tensor in stored.items():
             number, _, name = key.partition(".")
             if number in positions:
                 weights[f"heads.{positions[number]}.{name}"] = tensor

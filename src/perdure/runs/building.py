@@ -114,7 +114,7 @@ def _shape(config: RunConfig, tasks: list[TaskData]) -> DataShape:
     flat = config.model.reads_flat_rows
     kinds = {(rows.kind, rows.width() if flat else None) for task in tasks for rows in task.splits().values()}
     if len(kinds) > 1:
-        found = " and ".join(sorted(f"{kind}" + f" of {width} values" * bool(width) for kind, width in kinds))
+        found = " and ".join(sorted(f"{kind} of {width} values" if width else kind for kind, width in kinds))
         raise InputError(f"One model must read all tasks, but their rows differ: there are {found}.")
     objectives = {type(task.objective) for task in tasks}
     outputs = "text" if LanguageModelling in objectives else "responses" if Generation in objectives else "classes"

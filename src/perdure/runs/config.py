@@ -87,7 +87,8 @@ class _Scalars:
 def parse(settings: Mapping[str, Any]) -> RunConfig:
     """Raises InputError, naming the key, for anything unknown, mistyped or impossible."""
     kinds = get_type_hints(RunConfig)
-    for key in settings.keys() - kinds.keys():
+    if unknown := settings.keys() - kinds.keys():
+        key = min(unknown, key=str)
         raise InputError(f"There is no config key '{key}'. {suggest(key, kinds)}")
     scalars = typed("", _Scalars, {key: settings[key] for key in settings.keys() & get_type_hints(_Scalars)})
     sections = {

@@ -52,8 +52,8 @@ class TaskLoop(RunState, StepParticipant):
         ):
             remember_prefix(self.sequence, self.context.scorer, config.method.without_dropout)
 
-    def run(self, folder: RunFolder, sharing: SharedWork) -> dict[str, Any]:
-        self._folder, self._checkpoints, self._sharing = folder, Checkpoints(folder.checkpoints), sharing
+    def run(self, folder: RunFolder, shared_work: SharedWork) -> dict[str, Any]:
+        self._folder, self._checkpoints, self._shared_work = folder, Checkpoints(folder.checkpoints), shared_work
         self._saved_at = time.monotonic()
         self.recorder.open(folder, self._event_bytes)
         with ExitStack() as tracked:
@@ -74,9 +74,9 @@ class TaskLoop(RunState, StepParticipant):
         record = self.recorder.record
         if not record.test.untrained:
             base = self.components.base_fingerprint
-            untrained = ranks.from_first(self._sharing.untrained(base)) or self._score_all(begun=0)
+            untrained = ranks.from_first(self._shared_work.untrained(base)) or self._score_all(begun=0)
             record.test.untrained, record.validation.untrained = untrained
-            self._sharing.offer_start(base, list(untrained))
+            self._shared_work.offer_start(base, list(untrained))
         while self.index < len(self.sequence.tasks):
             if self.phase == "waiting":
                 self._begin_task()
@@ -85,7 +85,7 @@ class TaskLoop(RunState, StepParticipant):
                     self._train_task()
                     self._consolidate()
             self._record_task()
-            self._sharing.offer_first_task()
+            self._shared_work.offer_first_task()
 
     def _begin_task(self) -> None:
         config = self.config

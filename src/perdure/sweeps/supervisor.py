@@ -82,7 +82,8 @@ def resume(path: Path, changes: list[str], trust: bool) -> None:
         for_jobs = _change_launcher(recipe, quoted(changes))
         sweeper, launcher = _components(recipe)
         unfinished = [job for job in manifest.jobs if job.folder.finished_result() is None]
-        for job in manifest.jobs if for_jobs else ():
+        changed = manifest.jobs if for_jobs else []
+        for job in changed:
             job.settings = stored_settings.stored(job.folder, for_jobs, trust=True)
         recipe.overrides += for_jobs
         to_check: Sequence[Planned] = unfinished
@@ -92,7 +93,7 @@ def resume(path: Path, changes: list[str], trust: bool) -> None:
                 stored_settings.check_shipped([plan.settings for plan in to_check], path / SWEEP_FILE)
         with closing(launcher):
             findings = _check(to_check, manifest.jobs or to_check, sweeper, launcher) if to_check else None
-            for job in manifest.jobs if for_jobs else ():
+            for job in changed:
                 job.folder.write_config(job.settings)
             sweeper.begin(manifest, None, findings is None or findings.higher_is_better)
             _supervise(manifest, sweeper, launcher, findings.followers if findings else frozenset())

@@ -115,14 +115,16 @@ def heads_of(views: Sequence[TaskView]) -> list[str]:
 
 def separate_labels(tasks: Sequence[TaskData], scenario: str, repeated: str | None) -> list[TaskData]:
     """Settle what a label name means when several tasks use it: "True" may be one class or two."""
-    if repeated == "apart" and scenario == "class":
+    if scenario != "class":
+        return list(tasks)
+    if repeated == "apart":
         return [replace(task, labels=[f"{task.name}/{label}" for label in task.labels]) for task in tasks]
     owners: dict[str, str] = {}
-    for task in tasks if scenario == "class" else ():
+    for task in tasks:
         if not isinstance(task.objective, Classification):
             raise InputError(f"benchmark.scenario=class needs classes, and '{task.name}' has none.")
-        for label in task.labels if repeated is None else ():
-            if owners.setdefault(label, task.name) != task.name:
+        for label in task.labels:
+            if repeated is None and owners.setdefault(label, task.name) != task.name:
                 raise InputError(
                     f"'{owners[label]}' and '{task.name}' both have '{label}'. With benchmark.scenario=class, say "
                     "whether that is one class or two: benchmark.repeated_labels=shared or apart."

@@ -30,7 +30,9 @@ def remember_prefix(sequence: TaskSequence, scorer: Scorer, trains_in_evaluation
     states = _states(scorer, probe)
     if states is None or not _stand_in_for_the_prefix(scorer, probe, states):
         return
-    splits = ["test", "validation"] + ["train"] * (trains_in_evaluation_mode or _repeats(network, probe))
+    splits = ["test", "validation"]
+    if trains_in_evaluation_mode or _repeats(network, probe):
+        splits.append("train")
     left = _BUDGET_BYTES
     for split in splits:
         for task in sequence.tasks:

@@ -49,8 +49,9 @@ def total_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def copy_from_first(tensors: Iterable[Tensor]) -> None:
     """Give each tensor the value that it has on rank 0."""
-    for tensor in tensors if count() > 1 else ():
-        dist.broadcast(tensor, 0)
+    if count() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
 
 
 def from_first(value: T) -> T:

@@ -35,8 +35,9 @@ def settle_base(
         prepare(network)
     if not network.lineage.growth:  # what has grown is not the base's, frozen or not
         network.lineage.frozen = frozen_names(network) - network.lineage.changed - network.lineage.added
-    for name in network.lineage.frozen - frozen if watch_parameters else ():
-        network.lineage.checksums[name] = _checksum(network.get_parameter(name))
+    if watch_parameters:
+        for name in network.lineage.frozen - frozen:
+            network.lineage.checksums[name] = _checksum(network.get_parameter(name))
 
 
 def trained_weights(network: nn.Module) -> dict[str, Tensor]:

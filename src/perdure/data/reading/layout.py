@@ -105,7 +105,7 @@ def warn_of_unread(folder: Path, read: Collection[Path]) -> None:
     """Name the data files and the folders in `folder` that are not among those that are `read`."""
     unread = [child for child in visible(folder) if child not in read and _may_hold_rows(child)]
     if unread:
-        names = ", ".join(child.name + "/" * child.is_dir() for child in unread[:8])
+        names = ", ".join(f"{child.name}/" if child.is_dir() else child.name for child in unread[:8])
         more = f" and {len(unread) - 8:,} more" if len(unread) > 8 else ""
         warn(f"{folder} also holds {names}{more}, which the run does not read.")
 
