@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from perdure.callbacks import Method
+from perdure.callbacks import EWCPlusPlus, Method
 from perdure.lora import lora_layers
 from perdure.training.optimizers import SGD
 
@@ -93,3 +93,23 @@ class TwoRates(SGD):
 
     def build(self, parameters):
         return torch.optim.SGD([{"params": parameters[:1], "lr": 0.0}, {"params": parameters[1:]}], self.lr)
+
+
+@dataclass(eq=False)
+class Noting(EWCPlusPlus):
+    """Notes what it saw at the last step of each task."""
+
+    def __post_init__(self):
+        super().__post_init__()
+        self.last = {}
+
+    def on_train_batch_start(self, trainer, learner, batch, batch_idx):
+        super().on_train_batch_start(trainer, learner, batch, batch_idx)
+        self.last[learner.task_name] = [learner.global_step, trainer.is_global_zero, int(batch.targets[0])]
+
+    def state_dict(self):
+        return super().state_dict() | {"last": dict(self.last)}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.last = state_dict["last"]

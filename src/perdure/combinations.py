@@ -17,13 +17,35 @@ def member_key(name: str) -> str:
     return f"method.{name}" if name else "method"
 
 
+def kept_sections(before: Mapping[str, Any], chosen: str) -> dict[str, Any]:
+    """The sections of the run `before` for those members of `method=chosen` that it had, by their new config keys."""
+    old = {name or before["choices"]["method"]: section for name, section in member_sections(before["method"]).items()}
+    return {member_key(name if "+" in chosen else ""): old[name] for name in chosen.split("+") if name in old}
+
+
+def kept_replay(before: Mapping[str, Any], chosen: str) -> dict[str, Any]:
+    """The settings by which `method=chosen` goes on with the buffer of the run `before`, if they share a member."""
+    old, new = set(before["choices"]["method"].split("+")), set(chosen.split("+"))
+    if old != new and not (old & new and before["replay"]["size"]):
+        return {}
+    kept = {f"replay.{key}": before["replay"][key] for key in ("size", "balanced", "batch_size")}
+    if not old <= new:  # the member that wanted a buffer may be the one that has gone
+        kept["tuned.replay_size"] = kept.pop("replay.size")
+    return kept
+
+
 def carried_state(before: Mapping[str, Any], state: Any, now: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """What the method section `now` can use of the `state` that the section `before` left.
 
-    Also the keys of the members that have settings, and so presumably state, but find none of their class there.
+    A member takes the state of one of its class: of the one with its name, or else with its settings, or else the
+    first. Also returns the keys of the members that have settings, and so presumably state, but find none.
     """
-    stored = {old["_target_"]: state.get(name, {}) if name else state for name, old in member_sections(before).items()}
-    sections = member_sections(now)
-    carried = {name: stored.get(section["_target_"], {}) for name, section in sections.items()}
-    new = [name for name, section in sections.items() if section["_target_"] not in stored and len(section) > 1]
-    return carried.get("", carried), list(map(member_key, new))
+    old, carried, new = member_sections(before), {}, []
+    for name, section in member_sections(now).items():
+        alike = [other for other in old if old[other]["_target_"] == section["_target_"]]
+        if alike:
+            source = max(alike, key=lambda other: (other == name, old[other] == section))
+            carried[name] = state.get(source, {}) if source else state
+        elif len(section) > 1:
+            new.append(member_key(name))
+    return carried.get("", carried), new

@@ -23,6 +23,10 @@ class NotFinite(RunError):
     """A model's outputs are not numbers."""
 
 
+class UnmetNeed(RunError):
+    """A method wants of a stream what only a run has, without having declared that need."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Work stopped on a signal and can be resumed. The command line exits 128 + `signum`.
 

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 import perdure
+from perdure.online import OnlineLearner
 from support import (
     CONF,
     GROWING,
@@ -110,3 +112,36 @@ def test_a_sweep_varies_a_members_key_and_compares(capsys):
 def test_what_cannot_work_is_named(overrides, message):
     with pytest.raises(perdure.InputError, match=message):
         perdure.run([*QUICK, *overrides.split()])
+
+
+def test_a_member_that_goes_on_keeps_its_settings_and_its_buffer():
+    first = perdure.run([*QUICK, "method=ewc_pp+der_pp", "method.ewc_pp.space=factors", "replay.size=40"])["folder"]
+    for method, key, size in (("ewc_pp", "method", 0), ("der_pp+lwf+ewc_pp", "ewc_pp", 40)):
+        further = perdure.run([f"init_from={first}", "benchmark.n_tasks=3", f"method={method}"])
+        config = yaml.safe_load(Path(further["folder"], "config.yaml").read_text())
+        assert ((config | config["method"])[key]["space"], further["cost"]["stored_examples"]) == ("factors", size)
+    OnlineLearner(first, ["method=der_pp"]).save("online")
+    assert yaml.safe_load(Path("online/config.yaml").read_text())["replay"]["size"] == 40
+
+
+@pytest.fixture
+def twins():
+    """Two options of one class."""
+    Path("mine/method").mkdir(parents=True)
+    for name, habit in (("one", "logs"), ("two", "keeps batches")):
+        Path(f"mine/method/{name}.yaml").write_text(f"_target_: meddling.Meddler\nhabit: {habit}")
+    return "mine"
+
+
+def test_members_of_one_class_keep_their_own_state_and_curves(twins):
+    first = perdure.run([*QUICK, "method=one+two"], twins)["folder"]
+    assert {event["name"] for event in events(first, "log")} == {
+        "one/twice",
+        *(f"two/likelihood of perm{n}" for n in (1, 2)),
+    }
+    further = perdure.run([f"init_from={first}", "benchmark.n_tasks=3", "method=two+one"], twins)["folder"]
+    assert [len(checkpoint(further)["method"][name]["kept"]) for name in ("one", "two")] == [0, 3]
+
+
+def test_a_method_from_outside_is_warned_of_one_that_replaces_the_weights(twins):
+    assert "olora replaces the weights" in perdure.run([*QUICK, "method=olora+two"], twins)["warnings"][0]

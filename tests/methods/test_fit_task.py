@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -25,6 +25,7 @@ from perdure.callbacks import (
 )
 from perdure.lora import inject
 from perdure.training.hardware import quiet_lightning
+from support import assert_close
 
 METHODS = {
     "ewc_pp": partial(EWCPlusPlus, strength=20, every=2),
@@ -201,3 +202,86 @@ def test_two_methods_as_callbacks_each_keep_their_penalty():
         methods[1].on_task_end(learner)
     first, second = learner.step.mean_terms.values()
     assert 0 < first != second > 0
+
+
+class Normalising(Own):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] / 16, batch[1]]
+
+
+@pytest.mark.parametrize("name", ["online_ewc", "replay", "der_pp"])
+def test_passes_and_stored_rows_meet_the_modules_transfer_hooks_once(name):
+    weights = []
+    for kind, scale in ((Own, 1), (Normalising, 16)):
+        learner, method = kind(), METHODS[name]()
+        for x, labels in (digits(task, 64) for task in range(2)):
+            fit(learner, (x * scale, labels), method=method)
+        weights.append(learner.state_dict())
+    assert_close(*weights)
+
+
+class Halved(Own):
+    def training_step(self, batch, index):
+        return self.total_loss(Own.mean_loss_of(self, batch) / 2, len(batch[0]))
+
+
+class SaysSo(Halved):
+    def mean_loss_of(self, batch):
+        return super().mean_loss_of(batch) / 2
+
+
+def test_stored_rows_are_rehearsed_on_the_scale_of_the_modules_own_loss():
+    rows, learner, method = digits(0, 32), SaysSo(), callbacks.Replay()
+    with pytest.raises(InputError, match="Give Halved mean_loss_of"):
+        fit(Halved(), rows, method=callbacks.Replay())
+    for _ in range(2):
+        fit(learner, rows, method=method)
+    assert learner.step.mean_terms["replay"] == pytest.approx(learner.step.task_loss[0], rel=1e-4)
+
+
+def test_stored_rows_go_through_their_own_tasks_head():
+    class Noting(Own):
+        def log_likelihoods(self, batch, sampled):
+            met.add((self.task_name, *batch[1].unique().tolist()))
+            return super().log_likelihoods(batch, sampled)
+
+    met, learner, method = set(), Noting(), callbacks.DarkReplay()
+    for label, learner.task_name in enumerate("ab"):
+        fit(learner, (digits(label, 32)[0], torch.full((32,), label)), method=method)
+    assert (met, learner.task_name) == ({("a", 0), ("b", 1)}, "b")
+
+
+class Digits(LightningDataModule):
+    def __init__(self, rows):
+        super().__init__()
+        self.rows = rows
+
+    def setup(self, stage):
+        self.data = TensorDataset(*digits(0, self.rows))
+
+    def train_dataloader(self):
+        return DataLoader(self.data, batch_size=32)
+
+    val_dataloader = train_dataloader
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_pass_at_either_end_of_a_task_is_over_that_task(as_module):
+    class Counting(Method):
+        def begin_task(self, context):
+            seen.append((context.task_step, sum(len(batch[0]) for batch in context.task_batches())))
+
+        end_task = begin_task
+
+    seen, learner, parts = [], Own(), {"method": Counting(), "growth": RankGrowth(**AT_ONCE)}
+    trainer = partial(Trainer, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    for rows in (40, 70):
+        with quiet_lightning():
+            grown = fit_task(learner, Digits(rows), steps=8, trainer=trainer, **parts) if as_module else None
+        assert (grown or fit(learner, digits(0, rows), **parts)) == 1
+    assert seen == [(0, 40), (8, 40), (0, 70), (8, 70)]
+
+
+def test_an_iterator_is_refused_where_the_rows_are_read_again():
+    with pytest.raises(InputError, match="iterator is used up"):
+        fit_task(Own(), iter([digits(0, 8)]), steps=1, method=callbacks.Replay())

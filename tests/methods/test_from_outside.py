@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import perdure
 from support import CONF, QUICK, assert_close, assert_same_run, checkpoint, events, interrupt
@@ -70,3 +71,14 @@ def test_what_a_run_cannot_honour_is_named(settings, named):
 def test_a_term_overwrites_neither_the_buffers_nor_a_field_of_the_log():
     ours, plain = (events(run(habit, "replay.size=20")["folder"], "step")[-1] for habit in ("takes names", "none"))
     assert ours == plain | {"replay": 7, "replay+": plain["replay"], "loss+": 7, "step+": 7}
+
+
+@pytest.mark.parametrize("name", ["lwf", "olora", "der_pp"])
+def test_a_copy_of_a_shipped_method_learns_the_same_from_outside(name, monkeypatch):
+    Path(f"copied_{name}.py").write_text((Path(perdure.__file__).parent / f"methods/{name}.py").read_text())
+    monkeypatch.syspath_prepend(Path.cwd())
+    settings = [*QUICK, f"method={name}", "benchmark.scenario=task"]
+    shipped = perdure.run(settings)["folder"]
+    target = yaml.safe_load(Path(shipped, "config.yaml").read_text())["method"]["_target_"]
+    copied = perdure.run([*settings, f"method._target_={target.replace('perdure.methods.', 'copied_')}"])
+    assert_same_run(copied["folder"], shipped)

@@ -114,3 +114,33 @@ def test_a_need_that_a_stream_cannot_meet_is_named(method, lack, run):
 def test_a_regulariser_that_finds_no_state_says_so(run, warnings):
     OnlineLearner(run, ["method=si"])
     assert "no state for SynapticIntelligence" in warnings()
+
+
+def test_a_new_strength_reaches_the_rehearsal(run, rows):
+    changed = OnlineLearner(run, ["method=replay"])
+    changed.strength = 0.25
+    fed(changed, rows(5)).save("changed")
+    fed(OnlineLearner(run, ["method=replay", "method.strength=0.25"]), rows(5)).save("given")
+    assert_close(perdure.load("changed").state_dict(), perdure.load("given").state_dict())
+
+
+def test_ewc_pp_takes_its_own_fisher_out_of_a_combination():
+    settings = ["method=online_ewc+ewc_pp", "method.ewc_pp.space=factors", "method.ewc_pp.strength=300"]
+    own = perdure.run([*QUICK, *settings])["folder"]
+    learner = OnlineLearner(own)
+    learner.save("out")
+    assert learner.strength == 300
+    assert_close(learner_state("out")["method"], checkpoint(own)["method"]["ewc_pp"])
+
+
+def test_a_subclass_with_lightnings_hooks_keeps_its_state_and_sees_the_stream(rows):
+    Path("mine/method").mkdir(parents=True)
+    Path("mine/method/noting.yaml").write_text("_target_: meddling.Noting")
+    own = perdure.run([*QUICK, "method=noting"], "mine")["folder"]
+    examples = rows(5)
+    fed(OnlineLearner(own, ["method=noting", "online.consolidate_every=3"], trust=True), examples).save("out")
+    labels = [row["label"] for row in examples]
+    assert learner_state("out")["method"]["last"] == checkpoint(own)["method"]["last"] | {
+        "part 1 of the stream": [2, True, labels[2]],
+        "part 2 of the stream": [4, True, labels[4]],
+    }

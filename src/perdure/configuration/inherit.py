@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from perdure.combinations import member_sections
+from perdure.combinations import kept_replay, kept_sections
 from perdure.configuration.quoting import literal
 from perdure.errors import InputError
 from perdure.storage.folder import RunFolder, resume_command
@@ -54,14 +54,13 @@ def overrides(
         if not has_option(group, option):
             raise InputError(f"init_from was run with {group}={option}. Add the --config-dir that holds it.")
         lines.append(f"{group}={option}")
-        for key, value in earlier.get(group, {}).items():
-            if group == "method" and key in member_sections(earlier[group]):
-                lines += [f"++method.{key}.{name}={literal(own)}" for name, own in value.items() if name.isidentifier()]
-            else:
+        if group != "method":
+            for key, value in earlier.get(group, {}).items():
                 lines.append(f"{'' if key in option_keys(group, option) else '++'}{group}.{key}={literal(value)}")
-    plain = {"seed": earlier["seed"], "data_dir": earlier["data_dir"]}
-    if given.get("method", choices["method"]) == choices["method"]:
-        plain |= {f"replay.{key}": value for key, value in earlier["replay"].items()}
+    method = str(given.get("method", choices["method"]))
+    for prefix, section in kept_sections(earlier, method).items():
+        lines += [f"++{prefix}.{key}={literal(value)}" for key, value in section.items() if key.isidentifier()]
+    plain = {"seed": earlier["seed"], "data_dir": earlier["data_dir"]} | kept_replay(earlier, method)
     plain |= {f"trainer.{key}": value for key, value in earlier["trainer"].items() if key not in _PLACEMENT}
     plain |= {f"checkpoint.{key}": value for key, value in earlier["checkpoint"].items()}
     if same_setting:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from perdure.data.rows import Batch
-from perdure.errors import RunError
+from perdure.errors import UnmetNeed
 from perdure.online.examples import Example, StreamBatch, StreamTasks
 from perdure.runs.config import RunConfig
 from perdure.tasks.sequence import TaskView
@@ -20,16 +20,12 @@ from perdure.training.scoring import Scorer
 from perdure.warning_log import warn
 
 
-class UnmetNeed(RunError):
-    """A method wants of a stream what only a run has, without having declared that need."""
-
-
 class StreamContext(NetworkContext):
     """A stream has no ends of tasks. What a method sees as one task is all that comes between two consolidations."""
 
     def __init__(self, scorer: Scorer, config: RunConfig, seed: int, tasks: StreamTasks) -> None:
         super().__init__(scorer, config.optimizer, config.schedule, seed)
-        self._tasks, self.task_name, self.task_step = tasks, "the stream", 0
+        self._tasks, self.task_name, self.task_step = tasks, "", 0
         self.task_index = len(tasks.sequence.tasks)  # those that were known at the last consolidation
         self.view = self.training_view(tasks.current)
         self.kept_rows = StreamRows(tasks, config.train.batch_size)
@@ -69,7 +65,9 @@ class StreamContext(NetworkContext):
         return self._tasks.view(task or self._tasks.current, as_scored=False)
 
     def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
-        raise UnmetNeed("The method asked for a pass over the task, which a stream does not have. Choose another.")
+        raise UnmetNeed(
+            "The method asked for a pass over the task, which a stream does not have. Choose another method."
+        )
 
     def log(self, name: str, value: float) -> None:
         warn("Online learning keeps no log, so the method's '%s' is not recorded.", name)

@@ -14,7 +14,7 @@ from perdure.data.images import Transform
 from perdure.data.reading.columns import Header, cells
 from perdure.data.rows import Batch
 from perdure.data.texts import TextRows
-from perdure.errors import InputError, suggest
+from perdure.errors import InputError, UnmetNeed, suggest
 from perdure.models.network import DataShape, Network
 from perdure.objectives.base import IGNORED, Regression
 from perdure.objectives.generative import Generation, LanguageModelling
@@ -40,6 +40,20 @@ class Example:
 @dataclass
 class StreamBatch(Mixture):
     source: Sequence[Example] = ()
+
+    @property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        """With `targets`, what a method finds on a run's batch."""
+        return self._only_piece().inputs
+
+    @property
+    def targets(self) -> torch.Tensor:
+        return self._only_piece().targets
+
+    def _only_piece(self) -> Batch:
+        if len(self.pieces) > 1:
+            raise UnmetNeed("The method looks into a batch that mixes several tasks. Use train.batch_size=1.")
+        return self.pieces[0][1]
 
 
 def quality_of(row: Any) -> float:

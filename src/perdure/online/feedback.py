@@ -13,8 +13,7 @@ from typing import Any
 
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, open_bytes
 from perdure.data.reading.json_records import DECODER
-from perdure.errors import InputError, Interrupted, RunError
-from perdure.online.context import UnmetNeed
+from perdure.errors import InputError, Interrupted, RunError, UnmetNeed
 from perdure.online.learner import OnlineLearner
 from perdure.processes import StopRequest
 from perdure.reporting.text import printable

@@ -184,7 +184,7 @@ class OnlineLearner:
         if self.strength is None:
             raise InputError(f"{self._session.config.method_name} has no one strength to set.")
         check_range("strength", float(value), at_least=0)
-        vars(self._session.stepper.method)["strength"] = float(value)
+        self._session.stepper.set_strength(float(value))
 
     def statistics(self) -> dict[str, float | None]:
         """Counts of steps and examples, their mean loss and quality, and the last step's rate, penalty and norm."""

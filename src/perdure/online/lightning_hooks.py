@@ -1,10 +1,11 @@
 """Serving a method that overrides Lightning's hooks, where there is no Trainer to call them."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 
+from perdure.errors import UnmetNeed
 from perdure.plugins.method import Method
 from perdure.plugins.needs import warn_of_idle_hooks
 from perdure.training.context import Context
@@ -14,10 +15,19 @@ from perdure.training.step import StepParticipant, Term
 STEP_HOOKS = ("on_train_batch_start", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end")
 
 
+class _StandInTrainer(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UnmetNeed(f"The method reads trainer.{name}, and online learning has no Trainer. Use its context.")
+
+
 class LightningHooks(StepParticipant):
     def __init__(self, method: Method, learner: Learner) -> None:
         self._method, self._learner = method, learner
-        self._trainer: Any = SimpleNamespace(global_step=0, lightning_module=learner, should_stop=False)
+        one_device = {"is_global_zero": True, "global_rank": 0, "local_rank": 0, "world_size": 1}
+        self._trainer: Any = _StandInTrainer(global_step=0, current_epoch=0, should_stop=False, **one_device)
+        self._trainer.lightning_module, learner.trainer = learner, cast(Trainer, self._trainer)
         idle = [
             hook for hook in vars(Callback) if hook.startswith("on_") and hook not in (*STEP_HOOKS, "on_train_start")
         ]

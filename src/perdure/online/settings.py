@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from perdure.combinations import member_key, member_sections
+from perdure.combinations import kept_replay, kept_sections, member_key, member_sections
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.settings import RELOCATABLE, resolve, stored
@@ -60,8 +60,8 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
     as_stored = chosen == used and not loader.has_option("method", chosen)
     changes = [given.pop(key).lstrip("+") for key in list(given) if as_stored and key.startswith("method.")]
     implied = _continued(run, given) if "online" in run and "preset" not in given else []
-    if chosen == used and (named or "online" in run):
-        implied += _lines("replay", run["replay"])
+    if named or "online" in run:
+        implied += [f"{key}={literal(value)}" for key, value in kept_replay(run, chosen).items()]
     implied = [
         f"seed={run.get('online', run)['seed']}",
         *(["method=finetune"] if as_stored else _of_the_method(run, chosen, named_preset="preset" in given)),
@@ -86,14 +86,14 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
 
 def _of_the_method(run: Mapping[str, Any], chosen: str, named_preset: bool) -> list[str]:
     """A method that the run had, alone or in a combination, keeps its settings."""
-    before = {name or run["choices"]["method"]: section for name, section in member_sections(run["method"]).items()}
-    lines = [f"method={chosen}"]
+    lines, kept = [f"method={chosen}"], kept_sections(run, chosen)
+    with_fisher = next((old for old in member_sections(run["method"]).values() if "space" in old), None)
     for name in chosen.split("+"):
         key = member_key(name if "+" in chosen else "")
         if name == "ewc_pp":
-            lines += _of_ewc(run, key, next((old for old in before.values() if "space" in old), None), named_preset)
+            lines += _of_ewc(run, key, kept.get(key, with_fisher), named_preset)
         else:
-            lines += [f"++{line}" for line in _lines(key, before.get(name, {}))]
+            lines += [f"++{line}" for line in _lines(key, kept.get(key, {}))]
     return lines
 
 

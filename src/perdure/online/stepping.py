@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perdure.errors import NotFinite
+from perdure.errors import NotFinite, UnmetNeed
 from perdure.models.network import Network
-from perdure.online.context import StreamContext, UnmetNeed
+from perdure.online.context import StreamContext
 from perdure.online.examples import Example, StreamTasks
 from perdure.online.lightning_hooks import STEP_HOOKS, LightningHooks
 from perdure.online.settings import Stream
@@ -48,7 +48,6 @@ class Stepper(StepParticipant):
         scorer = Scorer(network.to(config.trainer.device()), config.trainer, config.train.eval_batch_size)
         self.context = StreamContext(scorer, config, stream.seed, tasks)
         self.learner = NetworkLearner(self.context)
-        self.learner.task_name = self.context.task_name
         self.tally = Tally()
         self.met: list[str] = []  # the tasks on which the guard has seen what a usual loss is
         self._restarts = config.schedule.needs_length()
@@ -122,12 +121,17 @@ class Stepper(StepParticipant):
 
     def begin_method(self) -> None:
         before = set(self.network.parameters())
+        self._name_the_task()
         with borrowed_generators(), self.config.trainer.kernels(self.context.device):
             reseed(self.stream.seed, "task start", self.tally.consolidations)
             self.method.on_task_start(self.learner)
         if set(self.network.parameters()) != before:
             raise UnmetNeed(f"{self.config.method_name} replaces weights between tasks, which a stream cannot follow.")
         self._new_optimizer(self.context.moments())  # it may have frozen or unfrozen some
+
+    def set_strength(self, strength: float) -> None:
+        vars(self.method)["strength"] = strength
+        self.context.buffer.rehearsal = self.method.rehearsal(self.config.replay)  # whose weight it may be
 
     def start_task(self) -> None:
         self.consolidate()
@@ -158,12 +162,17 @@ class Stepper(StepParticipant):
         """But for the method's and the buffer's, which `online.takeover` fits to the new settings."""
         self._new_optimizer(stored["moments"] if stored["optimizer"] == type(self.config.optimizer).__name__ else {})
         self.tally = Tally(**stored["tally"])
+        self._name_the_task()
         # Format 1 has neither of these, and was written only with EWC++, which reads neither.
         self.context.task_index = stored.get("consolidated_tasks", self.context.task_index)
         self.context.outputs = stored.get("outputs", self.context.outputs)
         if self.config.guard.state_dict() and stored["guard"]:
             self.config.guard.load_state_dict(stored["guard"])
             self.met = list(stored["met"])
+
+    def _name_the_task(self) -> None:
+        """Anew after each consolidation, as a method may keep its state by the task's name."""
+        self.learner.task_name = self.context.task_name = f"part {self.tally.consolidations + 1} of the stream"
 
     def _calibrate(self, views: Sequence[TaskView]) -> None:
         """A task that the stream has not had may begin with losses far above those so far, and that is no explosion."""

@@ -65,11 +65,14 @@ class Takeover:
         stepper, before = self._stepper, self._before["method"]
         known = {old["_target_"] for old in member_sections(before).values()}
         members = list(zip(members_of(stepper.method).values(), member_sections(section).values(), strict=True))
-        for method, own in members:
-            if isinstance(method, EWCPlusPlus) and self._stream_state is None:
-                state = self._fisher_of_the_run()
+        for name, (method, own) in zip(member_sections(section), members, strict=True):
+            if own["_target_"] in known and (self._stream_state is not None or type(method) is not EWCPlusPlus):
+                carried = carried_state(before, self._state()["method"], section)[0]
+                state = carried[name] if name else carried
+            elif isinstance(method, EWCPlusPlus) and self._stream_state is None:
+                state = self._fisher_of_the_run(method, own)
             else:
-                state = carried_state(before, self._state()["method"], own)[0] if own["_target_"] in known else {}
+                continue
             if state := tensor_tree.moved(state, stepper.context.device):
                 method.load_state_dict(self._in_space(state, method) if isinstance(method, EWCPlusPlus) else state)
         if self._stream_state is None or any(own["_target_"] not in known for _, own in members):
@@ -83,13 +86,14 @@ class Takeover:
                         f"It was trained with method={self._before['choices']['method']}."
                     )
 
-    def _fisher_of_the_run(self) -> dict[str, Any]:
-        """As EWC++'s state, from any method of its family. Only the checkpoint has all the terms that `ewc` keeps."""
+    def _fisher_of_the_run(self, method: EWCPlusPlus, own: Mapping[str, Any]) -> dict[str, Any]:
+        """As the state of `method`, from any of its family. The adapter's folder has only one term of one member."""
         before, file = self._before["method"], self._adapter / FISHER_FILE
-        section = next((old for old in member_sections(before).values() if "space" in old), None)
-        if section is None or not file.exists():
+        family = [old for old in member_sections(before).values() if "space" in old]
+        if not (family and file.exists()):
             return {}
-        if str(section["_target_"]).endswith(".EWC"):
+        section = max(family, key=lambda old: old["_target_"] == own["_target_"])
+        if len(family) > 1 or str(section["_target_"]).endswith(".EWC"):
             terms = carried_state(before, self._state()["method"], section)[0]["terms"]
         else:
             fisher = {key: value.clone() for key, value in read_tensors(file).items()}
@@ -101,7 +105,7 @@ class Takeover:
             except AttributeError:
                 raise InputError(f"{file} belongs to another adapter.") from None
             terms = [{"fisher": fisher, "anchor": anchor}]
-        return {"space": section["space"], "terms": terms, "running": {}, "steps": 0}
+        return method.state_dict() | {"space": section["space"], "terms": terms}
 
     def _in_space(self, state: dict[str, Any], method: EWCPlusPlus) -> dict[str, Any]:
         if state["space"] == method.space:
@@ -115,7 +119,7 @@ class Takeover:
             terms[-1].consolidate(network, state["running"], method.gamma, method.directions)
             self._stepper.tally.unconsolidated = 0
         converted = [{"fisher": as_factors(t.fisher, network, t.anchor), "anchor": t.anchor} for t in terms]
-        return {"space": "factors", "terms": converted, "running": {}, "steps": 0}
+        return state | {"space": "factors", "terms": converted, "running": {}, "steps": 0}
 
     def buffer(self, tasks: StreamTasks, fingerprints: Mapping[str, str]) -> None:
         """An earlier stream's rows; or else the run's, or a new sample, from the run's training data."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import reduce, wraps
+from itertools import permutations
 from operator import or_
 
 from lightning.pytorch import Callback, LightningModule
@@ -14,6 +15,7 @@ from perdure.plugins.method import Method
 from perdure.training.learner import Learner, context_of
 from perdure.training.replay import Rehearsal
 from perdure.training.settings import ReplaySettings
+from perdure.warning_log import warn
 
 _TRUE_IF_ANY = ("trains_all_heads", "replaces_weights", "adapter_per_task", "keeps_architecture", "without_dropout")
 _FOR_EACH_MEMBER = (
@@ -75,10 +77,9 @@ class Combined(Method):
 def _for_each_member(hook: str) -> Callable[..., None]:
     @wraps(getattr(Method, hook))
     def call(self: Combined, *arguments: object, **keywords: object) -> None:
-        # Lightning's hooks get the trainer and then the module.
-        learner = arguments[1] if len(arguments) > 1 else None
+        learner = next((argument for argument in arguments if isinstance(argument, Learner)), None)
         for name, member in self.members.items():
-            with context_of(learner).engine.owned_by(name) if isinstance(learner, Learner) else nullcontext():
+            with context_of(learner).engine.owned_by(name) if learner else nullcontext():
                 getattr(member, hook)(*arguments, **keywords)
 
     return call
@@ -100,16 +101,15 @@ def has_own(method: Method, *hooks: str) -> bool:
 
 
 def _check_compatible(members: Mapping[str, Method]) -> None:
-    for name, one in members.items():
-        for other_name, other in members.items():
-            if name == other_name:
-                continue
-            if has_own(one, "stage"):
-                reason = "chooses which tasks are trained at once"
-            elif has_own(one, "rehearsal") and has_own(other, "rehearsal"):
-                reason = f"and {other_name} each use the one replay buffer in their own way"
-            elif one.replaces_weights and (other.regulariser or other.replaces_weights):
-                reason = f"replaces the weights between tasks, so what {other_name} keeps of them would be wrong"
-            else:
-                continue
+    for (name, one), (other_name, other) in permutations(members.items(), 2):
+        reason, stale = None, f"replaces the weights between tasks, so what {other_name} keeps of them would be wrong"
+        if has_own(one, "stage"):
+            reason = "chooses which tasks are trained at once"
+        elif has_own(one, "rehearsal") and has_own(other, "rehearsal"):
+            reason = f"and {other_name} each use the one replay buffer in their own way"
+        elif one.replaces_weights and (other.regulariser or other.replaces_weights):
+            reason = stale
+        elif one.replaces_weights and not other.is_shipped():
+            warn(f"{name} {stale}, if it keeps any.")
+        if reason:
             raise InputError(f"{'+'.join(members)} cannot be combined: {name} {reason}. Use them in separate runs.")

@@ -1,22 +1,28 @@
 """One task of the task loop, for someone's own Lightning module, loaders and Trainer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from statistics import fmean
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from perdure.errors import InputError
+from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import Growth
 from perdure.plugins.method import Method, Need
 from perdure.plugins.needs import check_method
 from perdure.runs.model_state import ModelState
+from perdure.seeding import borrowed_generators
 from perdure.training import weights
+from perdure.training.context import Context
 from perdure.training.guard_callback import GuardCallback
 from perdure.training.learner import InOrder, Learner, context_of
 from perdure.training.learner_context import LearnerContext
 from perdure.training.replay import ReplayBuffer
 from perdure.training.settings import ReplaySettings
+from perdure.training.step import StepParticipant, Term
 from perdure.training.tensor_tree import snapshot
 from perdure.training.validation import KeepBest
 from perdure.warning_log import warn
@@ -43,7 +49,7 @@ def fit_task(
 
     Args:
         learner: Your module.
-        train: The task's loader.
+        train: The task's loader, or a data module that has both.
         validation: Its validation loader, which growth needs.
         steps: How many optimiser steps the task gets.
         trainer: Called with `max_steps` and `callbacks` for every fit, as a finished Trainer takes no more steps. The
@@ -60,11 +66,14 @@ def fit_task(
     Raises:
         InputError: Before training, if the method or the growth cannot work with this network.
     """
-    if growth is not None and validation is None:
+    if growth is not None and validation is None and not isinstance(train, LightningDataModule):
         raise ValueError("Growth watches the validation loss, so it needs a validation loader.")
     method, context, moments = method or Method(), context_of(learner), _Moments()
     assert isinstance(context, LearnerContext)
     _prepare(method, learner, context, growth, replay_size)
+    if isinstance(train, Iterator) and (Need.TASK_PASS in method.needs or context.buffer.size):
+        raise InputError("The task's rows are read again when it ends, and an iterator is used up. Give a DataLoader.")
+    context.coming = train
     method.on_task_start(learner)
 
     def capture() -> dict[str, Any]:
@@ -73,7 +82,7 @@ def fit_task(
         return learning | {"model": vars(ModelState.capture(learner.network)), "moments": found}
 
     best, grown = KeepBest(capture), 0
-    callbacks: list[Callback] = [moments, method, InOrder(context.buffer)]
+    callbacks: list[Callback] = [moments, method, InOrder(_LossCheck(learner), context.buffer)]
     if guard is not None:
         guard.start_task()
         callbacks.append(guard)
@@ -152,3 +161,28 @@ class _Moments(Callback):
         assert isinstance(pl_module, Learner)
         if self.stored:
             weights.load_moments(pl_module.network, trainer.optimizers[0], self.stored)
+
+
+class _LossCheck(StepParticipant):
+    """Rehearsed rows would silently get another weight than the task's own if their loss had another scale."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self._losses = learner, list[float]()
+        self._is_due = type(learner).mean_loss_of is Learner.mean_loss_of
+
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        if self._is_due and context.buffer.size and not context.task_index:
+            with torch.no_grad(), evaluation_mode(context.network), borrowed_generators():
+                self._losses.append(float(context.loss(batch)))
+        return {}
+
+    def after_step(self, context: Context) -> None:
+        losses, self._losses, self._is_due = self._losses, [], False
+        if not losses:
+            return
+        default, own = fmean(losses), context.step.task_loss[0]
+        if abs(default - own) > max(0.5, 0.4 * max(default, own)):
+            raise InputError(
+                f"training_step's loss is {own:.3g}, but stored rows would be rehearsed by the mean of "
+                f"log_likelihoods, which gives {default:.3g}. Give {type(self._learner).__name__} mean_loss_of(batch)."
+            )

@@ -33,7 +33,7 @@ class Context(ABC):
 
     Attributes:
         network: The model, with its adapter and heads.
-        optimizer: The one that takes the next step.
+        optimizer: The one that takes the steps. Each task gets a new one, after `begin_task`.
         buffer: The replay buffer. It stays empty if `replay.size` is 0.
         task_name: The task under way.
         task_index: How many tasks were learned before it.

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,35 +59,48 @@ class KeptRows(RowSource, ABC):
         self.kept = {number: Settled(entry) for number, entry in state_dict["kept"].items()}
 
 
-class Pieces(list[object]):
-    """Batches that count as one, but whose rows differ in shape."""
+class Pieces(list[tuple[str, object]]):
+    """Batches that count as one, but whose rows differ in shape or in task. Each comes after its task's name."""
+
+
+def batch_size(batch: object) -> int:
+    """Of a batch from someone's own loader."""
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    if not all(isinstance(leaf, Tensor) and leaf.dim() and len(leaf) == len(leaves[0]) for leaf in leaves):
+        raise InputError(
+            "A replay buffer keeps single rows, so each batch must be a tuple, list or dict of tensors that "
+            "have the examples as their first dimension."
+        )
+    return len(leaves[0])
 
 
 class LoaderRows(KeptRows):
-    """From someone's own loader, whose batches are tuples, lists or dicts of tensors with a row for each example."""
+    """From someone's own loader. They are kept as `training_step` gets them, after the hooks that transfer a batch."""
+
+    def __init__(self, task_name: Callable[[], str]) -> None:
+        super().__init__()
+        self._task_name = task_name
 
     def split(self, batch: object) -> Iterator[tuple[Any, str]]:
         batch = dict(batch) if isinstance(batch, Mapping) else batch
-        for index in range(self.batch_size(batch)):
-            yield tree_map(lambda tensor, at=index: tensor[at : at + 1].to("cpu", copy=True).contiguous(), batch), ""
+        for index in range(batch_size(batch)):
+            row = tree_map(lambda tensor, at=index: tensor[at : at + 1].to("cpu", copy=True).contiguous(), batch)
+            yield (self._task_name(), row), ""
 
     def batch_size(self, batch: object) -> int:
-        leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-        if not all(isinstance(leaf, Tensor) and leaf.dim() and len(leaf) == len(leaves[0]) for leaf in leaves):
-            raise InputError(
-                "A replay buffer keeps single rows, so each batch must be a tuple, list or dict of tensors that "
-                "have the examples as their first dimension."
-            )
-        return len(leaves[0])
+        return batch_size(batch)
 
     def of_task(self, context: Context) -> Iterator[np.ndarray]:
         return map(self.of_step, context.task_batches())
 
     def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
-        alike: dict[str, list[int]] = {}
+        alike: dict[tuple[str, str], list[int]] = {}
         for number in rows.tolist():
-            leaves, structure = tree_flatten(self.kept[number]["row"])
-            alike.setdefault(f"{structure}{[leaf.shape for leaf in leaves]}", []).append(number)
-        groups = ([self.kept[number]["row"] for number in numbers] for numbers in alike.values())
-        pieces = Pieces(tree_map(lambda *tensors: torch.cat(tensors), *group) for group in groups)
+            task, row = self.kept[number]["row"]
+            leaves, structure = tree_flatten(row)
+            alike.setdefault((task, f"{structure}{[leaf.shape for leaf in leaves]}"), []).append(number)
+        pieces = Pieces()
+        for (task, _), numbers in alike.items():
+            group = (self.kept[number]["row"][1] for number in numbers)
+            pieces.append((task, tree_map(lambda *tensors: torch.cat(tensors), *group)))
         return pieces, [number for numbers in alike.values() for number in numbers]

@@ -62,6 +62,16 @@ class Learner(LightningModule, ABC):
             raise InputError(f"This method needs a batch's logits. Give {type(self).__name__} logits_of(batch).")
         return logits
 
+    def mean_loss_of(self, batch: object) -> Tensor:
+        """The loss that `training_step` gives to `total_loss`, for the methods that rehearse.
+
+        By default, minus the mean of `log_likelihoods`. Override it if yours is another, such as a mean over tokens.
+
+        Args:
+            batch: One of the loader's, on the device.
+        """
+        return -self.log_likelihoods(batch, False).values.mean()
+
     def fisher_batches(self, batch: object) -> Sequence[object]:
         """The parts that `log_likelihoods` must be given apart for their Fisher. By default, the whole batch.
 
@@ -79,14 +89,17 @@ class Learner(LightningModule, ABC):
         return True
 
     def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
-        """This rank's share of one pass over the task. By default, over the loader that was last fitted.
+        """This rank's share of one pass over the task. By default, over its training loader.
 
         Args:
             max_rows: Stop after the batch that reaches this many rows.
         """
-        rows = 0
-        for batch in self.trainer.train_dataloader or ():
-            yield self.transfer_batch_to_device(batch, self.device, 0)
+        rows, context = 0, self._perdure_context
+        assert isinstance(context, LearnerContext)
+        for given in context.loader():
+            # As Lightning does before a training step, with the hooks of the module or of its data module.
+            batch = self._apply_batch_transfer_handler(self._on_before_batch_transfer(given))
+            yield batch
             rows += len(tree_leaves(batch)[0]) if max_rows else 0
             if max_rows and rows >= max_rows:
                 return

@@ -1,15 +1,18 @@
 """The context for someone's own Lightning module, whose batches perdure cannot look into."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor, nn
 
+from perdure.errors import InputError
 from perdure.fisher.signals import Likelihoods
 from perdure.training import weights
 from perdure.training.context import Context, TaskInfo
-from perdure.training.kept_rows import LoaderRows, Pieces
+from perdure.training.kept_rows import LoaderRows, Pieces, batch_size
 from perdure.training.replay import Rehearsal, ReplayBuffer
 from perdure.training.settings import ReplaySettings
 
@@ -28,15 +31,32 @@ class LearnerContext(Context):
         self._ended: TaskInfo | None = None
         #: The steps of this task's earlier fits.
         self.steps_before_fit = 0
-        self.buffer = ReplayBuffer(Rehearsal(ReplaySettings()), LoaderRows(), self)
+        #: What `fit_task` has been given to train on, for a pass before the first fit.
+        self.coming: Iterable[object] | LightningDataModule | None = None
+        self._at_task_start: tuple[Trainer | None, int] = (None, 0)  # the module's trainer, and its steps
+        self.buffer = ReplayBuffer(Rehearsal(ReplaySettings()), LoaderRows(lambda: learner.task_name), self)
 
     def note_task_end(self) -> None:
-        self._ended = self.current_tasks[0]
+        self._ended, self.coming = self.current_tasks[0], None
 
     def begin_fit(self) -> None:
         """A task that has ended becomes an earlier one only now, so that every method's `end_task` sees the same."""
         if self._ended is not None:
             self._earlier, self._ended, self.steps_before_fit = [*self._earlier, self._ended], None, 0
+            self._at_task_start = self._learner._trainer, self._learner.global_step
+
+    def loader(self) -> Iterable[object]:
+        """The task's. Until its first fit starts, the module's trainer still has that of the task before."""
+        trainer = self._learner._trainer
+        if trainer is not None and (trainer.state.status == "running" or self.task_step):
+            return trainer.train_dataloader or ()
+        if self.coming is None:
+            raise InputError("The method makes a pass over the task before its first fit. Train with fit_task.")
+        if not isinstance(self.coming, LightningDataModule):
+            return self.coming
+        self.coming.prepare_data()
+        self.coming.setup("fit")
+        return self.coming.train_dataloader()
 
     @property
     def network(self) -> nn.Module:
@@ -56,7 +76,9 @@ class LearnerContext(Context):
 
     @property
     def task_step(self) -> int:
-        return self.steps_before_fit + self._learner.global_step
+        trainer, earlier_steps = self._at_task_start
+        steps = self._learner.global_step - (earlier_steps if self._learner._trainer is trainer else 0)
+        return self.steps_before_fit + steps
 
     @property
     def earlier_tasks(self) -> list[TaskInfo]:
@@ -70,7 +92,11 @@ class LearnerContext(Context):
         return self._learner.task_batches(max_rows)
 
     def loss(self, batch: object) -> Tensor:
-        return -self.log_likelihoods(batch).values.mean()
+        means = [self._learner.mean_loss_of(piece) for piece in self._pieces(batch)]
+        if not isinstance(batch, Pieces):
+            return means[0]
+        sizes = [batch_size(piece) for _, piece in batch]
+        return torch.stack([mean * size for mean, size in zip(means, sizes, strict=True)]).sum() / sum(sizes)
 
     def log_likelihoods(self, batch: object, sampled: bool = False) -> Likelihoods:
         found = [self._learner.log_likelihoods(piece, sampled) for piece in self._pieces(batch)]
@@ -99,9 +125,17 @@ class LearnerContext(Context):
         return weights.trained_weights(self.network)
 
     def log(self, name: str, value: float) -> None:
-        self._learner.log(name, value)
+        self._learner.log(self.engine.prefix + name, value)
 
-    def _pieces(self, batch: object) -> list[object]:
+    def _pieces(self, batch: object) -> Iterator[object]:
+        """While one of the buffer's is being used, the module has the name of the task that its rows are from."""
         if not isinstance(batch, Pieces):
-            return [batch]
-        return [self._learner.transfer_batch_to_device(piece, self.device, 0) for piece in batch]
+            yield batch
+            return
+        current = self._learner.task_name
+        try:
+            for task, piece in batch:
+                self._learner.task_name = task
+                yield move_data_to_device(piece, self.device)
+        finally:
+            self._learner.task_name = current

@@ -101,4 +101,4 @@ class RunContext(NetworkContext):
         return self.view if task in (None, self.view.task.name) else self.stage.training_view(task)
 
     def log(self, name: str, value: float) -> None:
-        self.on_logged(name, float(value))
+        self.on_logged(self.engine.prefix + name, float(value))

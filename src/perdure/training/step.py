@@ -106,7 +106,8 @@ class StepEngine:
         #: Set where a Trainer has several methods as its callbacks, so that `add_loss` cannot tell whose a name is.
         self.has_several_methods = False
         self._terms: dict[str, Term] = {}
-        self._prefix = ""
+        #: What the names of terms and of logged numbers now begin with.
+        self.prefix = ""
 
     def take(
         self,
@@ -130,7 +131,7 @@ class StepEngine:
     def add_terms(self, terms: Mapping[str, Term], replace: bool = False) -> None:
         """Add named terms to the loss of the coming batch. A name that is taken gains a "+", unless they `replace`."""
         for name, term in terms.items():
-            name = self._prefix + name
+            name = self.prefix + name
             while name in self._terms and not replace:
                 name += "+"
             self._terms[name] = term
@@ -138,11 +139,11 @@ class StepEngine:
     @contextmanager
     def owned_by(self, owner: str) -> Iterator[None]:
         """Terms that are added within it are named `owner/term`."""
-        outer, self._prefix = self._prefix, f"{self._prefix}{owner}/"
+        outer, self.prefix = self.prefix, f"{self.prefix}{owner}/"
         try:
             yield
         finally:
-            self._prefix = outer
+            self.prefix = outer
 
     def total_loss(self, task_loss: Tensor, examples: int, weight: float, reported: Tensor | None = None) -> Tensor:
         """`task_loss` × `weight` plus the added terms. The guard and the log see `reported` in its place, if given."""
