@@ -19,7 +19,9 @@ demo: install
 
 install: $(VENV)/.installed
 
+# Compiled first, as the tests start many processes, and PYTHONDONTWRITEBYTECODE would have each do that again.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 quick: lint

@@ -1,6 +1,7 @@
 """Imported by the fork server alone, before anything else: it prepares the process that jobs are forked from."""
 
 import atexit
+import gc
 import os
 import signal
 
@@ -15,3 +16,8 @@ avoid_leaked_semaphores()
 
 # Asking the CUDA runtime whether there is a GPU would leave every forked job unable to use one.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+# The imports make millions of objects that all stay. Collecting takes a quarter of their time, and in a job it
+# would copy the pages that the job shares with this process.
+gc.disable()
+os.register_at_fork(before=gc.freeze, after_in_child=gc.enable)
