@@ -12,6 +12,7 @@ from torch import nn
 from perdure.callbacks import EWCPlusPlus, Learner, Likelihoods
 from perdure.lora import inject
 from perdure.training import memory
+from perdure.training.learner import context_of
 
 WIDTH, BLOCKS, TASKS, BATCH = 4096, 32, 15, (4, 256)
 device = torch.device(sys.argv[1])
@@ -48,8 +49,8 @@ of_a_step = peak()
 for task in range(TASKS):
     # The first and the last tasks are measured twice at full size; the others only have to be there.
     for shape in [BATCH] * 2 if task in (0, TASKS - 1) else [(1, 32)]:
-        method.before_batches(model, [torch.randn(*shape, WIDTH, device=device)])
-        method.after_step(model)
+        method.loss_terms(context_of(model), torch.randn(*shape, WIDTH, device=device))
+        method.after_step(context_of(model))
     method.on_task_end(model)
     stored.append(method.state_bytes(model))
 print(json.dumps({"first": stored[0], "last": stored[-1], "collecting": peak() - of_a_step}))
