@@ -1,5 +1,7 @@
 """`fit_task`, with every method and every growth, on modules that know nothing of perdure's own."""
 
+import copy
+import pickle
 from functools import partial
 
 import pytest
@@ -25,6 +27,7 @@ from perdure.callbacks import (
 )
 from perdure.lora import inject
 from perdure.training.hardware import quiet_lightning
+from perdure.training.learner import context_of
 from support import assert_close
 
 METHODS = {
@@ -285,3 +288,19 @@ def test_a_pass_at_either_end_of_a_task_is_over_that_task(as_module):
 def test_an_iterator_is_refused_where_the_rows_are_read_again():
     with pytest.raises(InputError, match="iterator is used up"):
         fit_task(Own(), iter([digits(0, 8)]), steps=1, method=callbacks.Replay())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_copy_of_the_module_takes_no_trainer_along_and_learns_on_by_itself(duplicate):
+    class Uncopyable(Callback):
+        def __reduce__(self):
+            raise TypeError
+
+    learner, method = Own(), callbacks.Replay()
+    for task, learner.task_name in enumerate("ab"):
+        fit(learner, digits(task, 32), callbacks=[Uncopyable()], method=method)
+    twin = duplicate(learner)
+    assert_close(twin.state_dict(), learner.state_dict())
+    twin.task_name = "c"
+    fit(twin, digits(2, 32), method=method)
+    assert {entry["row"][0] for entry in context_of(twin).buffer.source.kept.values()} == {"a", "b", "c"}

@@ -2,8 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from perdure.errors import InputError
 from perdure.training.context import Context
 from perdure.training.replay import RowSource
 from perdure.training.tensor_tree import Settled
+
+if TYPE_CHECKING:
+    from perdure.training.learner import Learner
 
 _NUMBERS = 2**62
 
@@ -77,15 +80,15 @@ def batch_size(batch: object) -> int:
 class LoaderRows(KeptRows):
     """From someone's own loader. They are kept as `training_step` gets them, after the hooks that transfer a batch."""
 
-    def __init__(self, task_name: Callable[[], str]) -> None:
+    def __init__(self, learner: "Learner") -> None:
         super().__init__()
-        self._task_name = task_name
+        self._learner = learner
 
     def split(self, batch: object) -> Iterator[tuple[Any, str]]:
         batch = dict(batch) if isinstance(batch, Mapping) else batch
         for index in range(batch_size(batch)):
             row = tree_map(lambda tensor, at=index: tensor[at : at + 1].to("cpu", copy=True).contiguous(), batch)
-            yield (self._task_name(), row), ""
+            yield (self._learner.task_name, row), ""
 
     def batch_size(self, batch: object) -> int:
         return batch_size(batch)

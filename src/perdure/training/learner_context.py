@@ -34,7 +34,12 @@ class LearnerContext(Context):
         #: What `fit_task` has been given to train on, for a pass before the first fit.
         self.coming: Iterable[object] | LightningDataModule | None = None
         self._at_task_start: tuple[Trainer | None, int] = (None, 0)  # the module's trainer, and its steps
-        self.buffer = ReplayBuffer(Rehearsal(ReplaySettings()), LoaderRows(lambda: learner.task_name), self)
+        self.buffer = ReplayBuffer(Rehearsal(ReplaySettings()), LoaderRows(learner), self)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of a Lightning module has no Trainer, so its context has nothing of one either."""
+        own = {name: value for name, value in vars(self).items() if name != "optimizer"}
+        return own | {"coming": None, "_at_task_start": (None, 0)}
 
     def note_task_end(self) -> None:
         self._ended, self.coming = self.current_tasks[0], None
