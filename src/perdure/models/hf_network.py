@@ -38,10 +38,8 @@ class HubNetwork(Network, ABC):
 
     def read_text(self, tokenizer: Any, max_length: int) -> None:
         self.text.tokenizer = tokenizer
-        self.text.positions = getattr(self._text_config(), "max_position_embeddings", None)
-        self.text.positions = (
-            self.text.positions if (self.text.positions or 0) > 0 else None
-        )  # XLNet says -1 for no limit
+        positions = getattr(self._text_config(), "max_position_embeddings", None)
+        self.text.positions = positions if (positions or 0) > 0 else None  # XLNet says -1 for no limit
         self.text.max_length = min(filter(None, (max_length, tokenizer.model_max_length, self.text.positions)))
         self._embeddings = self._text_tower().get_input_embeddings().weight.shape[0]
         if tokenizer.vocab_size > self._embeddings:

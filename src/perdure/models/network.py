@@ -79,6 +79,8 @@ class Network(nn.Module, ABC):
     def train(self, mode: bool = True) -> Self:
         """As for any module, but a frozen BatchNorm keeps using its statistics, and they stay as they are."""
         super().train(mode)
+        if not mode:
+            return self
         for layer in running_statistics(self.backbone):
             if not any(p.requires_grad for p in layer.parameters()) and (layer.affine or self._base_is_frozen()):
                 layer.eval()

@@ -16,7 +16,6 @@ from perdure.online.lightning_hooks import STEP_HOOKS, LightningHooks
 from perdure.online.settings import Stream
 from perdure.plugins.combined import has_own
 from perdure.runs.config import RunConfig
-from perdure.runs.model_state import ModelState
 from perdure.seeding import borrowed_generators, reseed
 from perdure.tasks.sequence import TaskView, heads_of
 from perdure.training.context import Context
@@ -139,7 +138,7 @@ class Stepper(StepParticipant):
 
     def weights(self) -> dict[str, Tensor]:
         """The live tensors that training changes."""
-        weights = ModelState.capture(self.network).weights
+        weights = self.context.trained_weights()
         if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
             raise NotFinite("The weights are no longer finite. Lower optimizer.lr, and keep the guard on.")
         return weights

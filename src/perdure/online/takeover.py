@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from perdure.online.examples import Example, StreamTasks
 from perdure.online.stepping import Stepper
 from perdure.plugins.combined import members_of
 from perdure.runs import building
-from perdure.storage.files import check_format
+from perdure.runs.continuing import needed_state
 from perdure.storage.folder import FISHER_FILE, RunFolder
 from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import TaskView
@@ -32,12 +33,7 @@ LEARNER_FORMAT = 2  # which adds any method's state, and a replay buffer, to for
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    try:
-        stored = tensor_tree.read(path)
-    except tensor_tree.DamagedFile as error:
-        raise InputError(f"Online learning needs {path}, which is missing or damaged ({error}).") from None
-    check_format(path, stored, LEARNER_FORMAT)
-    return stored
+    return needed_state(path, LEARNER_FORMAT, "Online learning")
 
 
 def fisher_so_far(stepper: Stepper) -> dict[str, Tensor]:
@@ -57,6 +53,7 @@ class Takeover:
         self._stepper, self._folder, self._adapter, self._stream_state = stepper, folder, adapter, stream_state
         self._before = folder.read_config()
 
+    @cached_property
     def _state(self) -> dict[str, Any]:
         return self._stream_state or read_state(Checkpoints(self._folder.checkpoints).latest)
 
@@ -67,8 +64,8 @@ class Takeover:
         members = list(zip(members_of(stepper.method).values(), member_sections(section).values(), strict=True))
         for name, (method, own) in zip(member_sections(section), members, strict=True):
             if own["_target_"] in known and (self._stream_state is not None or type(method) is not EWCPlusPlus):
-                carried = carried_state(before, self._state()["method"], section)[0]
-                state = carried[name] if name else carried
+                carried = carried_state(before, self._state["method"], section)[0]
+                state = tensor_tree.snapshot(carried[name] if name else carried)  # two members may take the same
             elif isinstance(method, EWCPlusPlus) and self._stream_state is None:
                 state = self._fisher_of_the_run(method, own)
             else:
@@ -94,7 +91,7 @@ class Takeover:
             return {}
         section = max(family, key=lambda old: old["_target_"] == own["_target_"])
         if len(family) > 1 or str(section["_target_"]).endswith(".EWC"):
-            terms = carried_state(before, self._state()["method"], section)[0]["terms"]
+            terms = carried_state(before, self._state["method"], section)[0]["terms"]
         else:
             fisher = {key: value.clone() for key, value in read_tensors(file).items()}
             network = self._stepper.network
@@ -126,7 +123,7 @@ class Takeover:
         context, config = self._stepper.context, self._stepper.config
         if not context.buffer.size:
             return
-        stored = self._state().get("replay") if self._before["replay"]["size"] else None
+        stored = self._state.get("replay") if self._before["replay"]["size"] else None
         if stored and self._stream_state is not None:
             context.buffer.load_state_dict(stored)
             context.buffer.offer(context.buffer.rows)  # it may be smaller now

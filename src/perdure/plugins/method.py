@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from perdure.errors import InputError
 from perdure.growth.change import Change
+from perdure.schema import is_shipped
 from perdure.training.context import Context
 from perdure.training.learner import StepCallback, context_of
 from perdure.training.learner_context import LearnerContext
@@ -174,7 +175,7 @@ class Method(StepCallback):
 
     def is_shipped(self) -> bool:
         """Whether it is one of perdure's own. Any other might unfreeze or rewrite any weight."""
-        return type(self).__module__.startswith("perdure.")
+        return is_shipped(self)
 
     # What the owner of a Trainer calls. Each hands on to the hook above that takes a context.
 

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from perdure.combinations import carried_state, member_sections
@@ -28,6 +29,15 @@ def own_state(folder: RunFolder) -> dict[str, Any] | None:
     return stored
 
 
+def needed_state(path: Path, newest_format: int, needed_by: str) -> dict[str, Any]:
+    try:
+        stored = tensor_tree.read(path)
+    except tensor_tree.DamagedFile as error:
+        raise InputError(f"{needed_by} needs {path}, which is missing or damaged ({error}).") from None
+    check_format(path, stored, newest_format)
+    return stored
+
+
 def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) -> dict[str, Any] | None:
     """A finished run's last state, less what belongs to components that the new `settings` replace.
 
@@ -42,12 +52,7 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) 
             )
             return None
         warn("This method trains all tasks at once, and here has the steps of init_from on top of a whole run's.")
-    path = Checkpoints(folder.checkpoints).latest
-    try:
-        stored = tensor_tree.read(path)
-    except tensor_tree.DamagedFile as error:
-        raise InputError(f"init_from needs {path}, which is missing or damaged ({error}).") from None
-    check_format(path, stored, CHECKPOINT_FORMAT)
+    stored = needed_state(Checkpoints(folder.checkpoints).latest, CHECKPOINT_FORMAT, "init_from")
     if not same_method:
         stored["trainable"] = None
     if stored["adapter_per_task"] != method.adapter_per_task:

@@ -28,8 +28,9 @@ class Reservoir:
         candidates = np.union1d(self.rows, rows)
         candidates = candidates[np.argsort(priorities(candidates), kind="stable")]
         if classes is not None:
-            by_class = np.argsort(classes(candidates), kind="stable")
-            ordered = classes(candidates)[by_class]
+            own_classes = classes(candidates)
+            by_class = np.argsort(own_classes, kind="stable")
+            ordered = own_classes[by_class]
             place_in_class = np.empty_like(by_class)
             place_in_class[by_class] = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
             candidates = candidates[np.argsort(place_in_class, kind="stable")]
