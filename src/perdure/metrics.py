@@ -1,7 +1,8 @@
 """The summary metrics of a score matrix (Lopez-Paz and Ranzato 2017; Chaudhry et al. 2018)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 Score = float | None
 
@@ -51,9 +52,18 @@ def worst_case(matrix: Sequence[Sequence[Score]], worst: Sequence[Score], tasks:
     return mean_of_all(worst) if watched else None
 
 
+def probe_changes(probes: Mapping[str, Any]) -> list[Score]:
+    """Each probe's latest score less its untrained one, signed so that negative is bad. `probes` is as in a result."""
+    latest = probes["matrix"][-1] if probes["matrix"] else [None] * len(probes["names"])
+    return [
+        None if now is None or before is None else now - before if higher_is_better else before - now
+        for now, before, higher_is_better in zip(latest, probes["untrained"], probes["higher_is_better"], strict=True)
+    ]
+
+
 def is_better_high(metric: str, higher_is_better: bool) -> bool:
-    """`higher_is_better` is that of the scores. Forgetting and the transfers have their own signs."""
-    return metric.endswith("_transfer") or (metric != "forgetting" and higher_is_better)
+    """`higher_is_better` is that of the scores. Forgetting, the transfers and changes have their own signs."""
+    return metric.endswith(("_transfer", "_change")) or (metric != "forgetting" and higher_is_better)
 
 
 def mean_of_all(values: Sequence[Score]) -> Score:

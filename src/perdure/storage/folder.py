@@ -97,11 +97,21 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.adapters = path / "adapters"
         self.latest_adapter = self.adapters / "latest"  # of an open-ended run that was stopped, or of online learning
+        self.task_predictions = path / "predictions"
+        self.probe_predictions = path / "probes"
         self.log = path / "log.txt"
         self.heartbeat = path / ".heartbeat"  # of a sweep's job, while it runs
 
     def adapter(self, index: int, task: str) -> Path:
         return self.adapters / f"{index + 1:02d}-{safe_name(task)}"
+
+    def predictions(self, after_index: int, after_name: str, task_name: str) -> Path:
+        """The answers to a task's test rows, after the task at `after_index` was learned."""
+        return self.task_predictions / self.adapter(after_index, after_name).name / f"{safe_name(task_name)}.jsonl"
+
+    def predictions_of_probe(self, after_index: int, after_name: str, probe: str) -> Path:
+        """Before training, `after_index` is -1."""
+        return self.probe_predictions / self.adapter(after_index, after_name).name / f"{safe_name(probe)}.jsonl"
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         content = {"format": CONFIG_FORMAT, **config}

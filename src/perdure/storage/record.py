@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, TypedDict
 
-from perdure.metrics import Score, metric_name, summarise, worst_case
+from perdure.metrics import Score, mean_of_all, metric_name, probe_changes, summarise, worst_case
 
 FORMAT = 1
 _MEASURED_COSTS = ("state_bytes", "stored_examples", "train_cpu_seconds", "peak_memory_bytes", "peak_gpu_memory_bytes")
@@ -39,6 +39,9 @@ class Record:
     epoch: dict[str, float] = field(default_factory=dict)
     left_out: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    #: The probes' `names`, `metrics`, `higher_is_better`, `rows`, `fingerprints`, and `untrained` and `matrix` scores.
+    probes: dict[str, Any] = field(default_factory=dict)
+    predictions_format: int | None = None  # if the run saves its predictions
 
     @property
     def step(self) -> int:
@@ -54,6 +57,11 @@ class Record:
 
     def result(self, status: str, error: str | None = None) -> dict[str, Any]:
         """The published form. Until the last task is scored, `matrix` is short and most metrics are null."""
+        test = self._summary(self.test)
+        if self.probes:
+            finished = len(self.probes["matrix"]) == len(self.tasks)
+            test["metrics"]["probe_change"] = mean_of_all(probe_changes(self.probes)) if finished else None
+            test["probes"] = self.probes
         return {
             "format": FORMAT,
             "status": status,
@@ -63,8 +71,9 @@ class Record:
             "metric": metric_name(self.task_metrics),
             "higher_is_better": self.higher_is_better,
             "task_metrics": self.task_metrics,
-            **self._summary(self.test),
+            **test,
             "validation": self._summary(self.validation),
+            **({"predictions_format": self.predictions_format} if self.predictions_format else {}),
             "rows": self.rows,
             "truncated": self.truncated,
             "left_out": self.left_out,
