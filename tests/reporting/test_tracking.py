@@ -156,6 +156,28 @@ def test_sync_sends_each_finished_run_once(capfd):
     assert [path.name for path in Path().iterdir()] == ["runs"]
 
 
+def test_probes_are_curves_a_table_and_part_of_the_summaries():
+    folder = write_run("sweep/run", 0, 0.5)
+    probes = {"names": ["wiki"], "metrics": ["loss"], "higher_is_better": [False], "rows": [80], "fingerprints": ["w"]}
+    probes |= {"untrained": [3.0], "matrix": [[3.25], [3.5]]}
+    stored = folder.read_result()
+    folder.write_result(stored | {"probes": probes, "metrics": stored["metrics"] | {"probe_change": -0.5}})
+    curve = [(0, 3.0), (5, 3.25), (10, 3.5)]
+    lines = (
+        {"event": "probes", "task": task, "step": step, "names": ["wiki"], "scores": [score]}
+        for task, (step, score) in zip(("", "a", "b"), curve, strict=True)
+    )
+    folder.events.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    Path("sweep/sweep.json").write_text(json.dumps({"format": 1, "jobs": [{"folder": "run", "swept": {}}]}))
+    assert cli.main(["sync", "sweep"]) == 0
+    run = Stored("sweep/run")
+    assert run.curve("probes/wiki") == curve
+    assert [run.summary[name] for name in ("probes/wiki", "probe_changes/wiki", "probe_change")] == [3.5, -0.5, -0.5]
+    assert [(row["after"], row["score"]) for row in run.table("probe_table")] == [("", 3.0), ("a", 3.25), ("b", 3.5)]
+    (setting,) = Stored("sweep").table("comparison")
+    assert (setting["probe_change_mean"], setting["probes/wiki/loss/final_mean"]) == (-0.5, 3.5)
+
+
 @pytest.fixture
 def server(monkeypatch):
     """Logged in, and with W&B's mode left to its own settings."""

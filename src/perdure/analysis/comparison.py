@@ -3,20 +3,25 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import yaml
 
+from perdure.analysis import probes, task_scores
 from perdure.analysis import runs as stored
+from perdure.analysis.probes import Probe, ProbeScores
 from perdure.analysis.runs import Run, Skipped
 from perdure.analysis.statistics import LEVEL, Estimate, holm
+from perdure.analysis.task_scores import Task, TaskScores
 from perdure.errors import InputError, check_choice, suggest
 from perdure.metrics import METRICS, Score, is_better_high
 
 FORMAT = 1
-SCORES = (*METRICS, "worst_case")
+_VALIDATED = (*METRICS, "worst_case")  # probes have only test rows
+SCORES = (*_VALIDATED, "probe_change")
 COSTS = (
     *("trainable_parameters", "state_bytes", "stored_examples", "train_seconds", "train_cpu_seconds"),
     *("peak_memory_bytes", "peak_gpu_memory_bytes"),
@@ -33,6 +38,7 @@ class Difference:
     estimate: Estimate
     p_holm: float | None = None
     verdict: str = ""
+    comparable: bool = True  # False where the two scores do not measure the same thing, and none was taken
 
 
 @dataclass(eq=False)
@@ -42,6 +48,7 @@ class Group:
     runs: list[Run]
     metrics: dict[str, Estimate] = field(default_factory=dict)
     validation: dict[str, Estimate] = field(default_factory=dict)
+    probes: dict[Probe, ProbeScores] = field(default_factory=dict)  # empty unless all its runs have the same
     rank: int = 0
     difference: Difference | None = None
 
@@ -52,6 +59,15 @@ class Group:
     @property
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(str(message) for run in self.runs for message in run.result.get("warnings", ())))
+
+    @property
+    def has_probes(self) -> bool:
+        """Whether any of its runs has, even if they cannot be pooled."""
+        return any(run.result.get("probes") for run in self.runs)
+
+    @cached_property
+    def tasks(self) -> dict[Task, TaskScores]:
+        return task_scores.pool([run.result for run in self.runs])
 
     def shown(self, keys: Iterable[str]) -> dict[str, Any]:
         return {key: self.setting[key] for key in keys if key in self.setting}
@@ -69,19 +85,45 @@ class Section:
         """One of its runs', for what they all share."""
         return self.groups[0].runs[0].result
 
+    @property
+    def tasks(self) -> list[Task]:
+        return list(dict.fromkeys(task for group in self.groups for task in group.tasks))
+
+    @property
+    def has_probes(self) -> bool:
+        return any(group.has_probes for group in self.groups)
+
+    @property
+    def by_probes(self) -> list[list[Group]]:
+        """The groups that have probe scores, with those that have the same probes together."""
+        alike: dict[frozenset[Probe], list[Group]] = {}
+        for group in self.groups:
+            if group.probes:
+                alike.setdefault(frozenset(group.probes), []).append(group)
+        return list(alike.values())
+
 
 @dataclass
 class Comparison:
-    metric: str
+    metric: str  # that differences are tested in
     sections: list[Section]
     skipped: list[Skipped]
+
+    @property
+    def ranked_by(self) -> str:
+        return ranking_metric(self.metric)
+
+    @property
+    def has_probes(self) -> bool:
+        return any(section.has_probes for section in self.sections)
 
     def as_json(self) -> dict[str, Any]:
         groups = [(number, group) for number, section in enumerate(self.sections) for group in section.groups]
         keys = varying([group for _, group in groups])
         return {
             "format": FORMAT,
-            "ranked_by": self.metric,
+            "ranked_by": self.ranked_by,
+            "tested_by": self.metric,
             "data": [
                 {key: section.result[key] for key in ("tasks", "metric", "task_metrics", "higher_is_better")}
                 | {"fingerprints": section.result["environment"]["data"]}
@@ -103,12 +145,22 @@ def compare(found: Iterable[Run | Skipped], metric: str = "average", baseline: S
             skipped.append(run)
             continue
         seeds = sources.setdefault(run.source, {}).setdefault(_text(run.setting), {})
-        if (first := seeds.setdefault(run.seed, run)) is not run:
-            skipped.append(Skipped(run.folder, "repeated", f"the same settings and seed as {first.folder}"))
+        if (kept := seeds.setdefault(run.seed, run)) is run:
+            continue
+        repeat = run
+        if run.result.get("probes") and not kept.result.get("probes"):  # it was run again, to measure more
+            kept, repeat = run, kept
+            seeds[run.seed] = kept
+        reason = f"the same settings and seed as {kept.folder}"
+        if set(probes.probes_of(repeat.result)) != set(probes.probes_of(kept.result)):
+            reason += ", but for its probes"
+        skipped.append(Skipped(repeat.folder, "repeated", reason))
     sections = [
         _section([_group([seeds[seed] for seed in sorted(seeds)]) for seeds in settings.values()], metric)
         for settings in sources.values()
     ]
+    if metric == "probe_change" and sections and not any(section.has_probes for section in sections):
+        raise InputError("--metric probe_change needs runs with probes, and these have none. Choose another metric.")
     wanted = _conditions(baseline, sections)
     for section in sections:
         _add_intransigence(section)
@@ -120,13 +172,22 @@ def compare_folders(places: Iterable[Path], metric: str = "average", baseline: S
     return compare(map(stored.read, stored.find(places)), metric, baseline)
 
 
+def ranking_metric(metric: str) -> str:
+    """Settings are never ranked on test data, so a metric that has no validation value gives way to the average."""
+    return metric if metric in _VALIDATED else "average"
+
+
 def varying(groups: Sequence[Group]) -> list[str]:
     """A key that only one method has, and that never changes, says no more than the method's name does."""
     values: dict[str, set[str]] = {}
     for group in groups:
         for key, value in group.setting.items():
             values.setdefault(key, set()).add(repr(value))
-    keys = [key for key, found in values.items() if len(found) > 1]
+    keys = [
+        key
+        for key, found in values.items()
+        if len(found) > 1 or (_is_per_task(key) and any(key not in group.setting for group in groups))
+    ]
     keys = [key for key in keys if not (key.endswith("._target_") and key.partition(".")[0] in keys)]
     told_apart = {_text(group.shown(keys)) for group in groups}
     if len(told_apart) < len(groups):  # by a key that only some have: one added with +, or by a later release
@@ -135,15 +196,23 @@ def varying(groups: Sequence[Group]) -> list[str]:
     return sorted(keys, key=lambda key: (sections.index(key.partition(".")[0]), key))
 
 
+def _is_per_task(key: str) -> bool:
+    """Such a key is stored only where it is set, so a run that lacks it differs from one that has it."""
+    return key.startswith("per_task.")
+
+
 def _text(values: Mapping[str, Any]) -> str:
     return json.dumps(values, sort_keys=True, default=str)
 
 
 def _group(runs: list[Run]) -> Group:
     results, group = [run.result for run in runs], Group(runs)
-    for name in SCORES:
+    for name in _VALIDATED:
         group.metrics[name] = Estimate.of([result["metrics"].get(name) for result in results])
         group.validation[name] = Estimate.of([result["validation"]["metrics"].get(name) for result in results])
+    group.probes = probes.pool(results)
+    changes = [result["metrics"].get("probe_change") if group.probes else None for result in results]
+    group.metrics["probe_change"] = Estimate.of(changes)
     group.metrics["intransigence"] = Estimate.of([None] * len(runs))
     for name in COSTS:
         group.metrics[name] = Estimate.of([result.get("cost", {}).get(name) for result in results])
@@ -153,6 +222,7 @@ def _group(runs: list[Run]) -> Group:
 
 
 def _section(groups: list[Group], metric: str) -> Section:
+    metric = ranking_metric(metric)
     sign = -1 if is_better_high(metric, groups[0].runs[0].result["higher_is_better"]) else 1
     groups.sort(key=lambda group: (1, 0) if (mean := group.validation[metric].mean) is None else (0, sign * mean))
     for rank, group in enumerate(groups, start=1):
@@ -187,7 +257,8 @@ def _nearest(group: Group, candidates: Sequence[Group], keys: Sequence[str]) -> 
     """The one that differs in the fewest keys, and of those the best ranked. Never one of another scenario."""
 
     def distance(other: Group) -> int:
-        return sum(group.setting[key] != other.setting[key] for key in group.shown(keys) if key in other.setting)
+        compared = (key for key in keys if _is_per_task(key) or (key in group.setting and key in other.setting))
+        return sum(group.setting.get(key) != other.setting.get(key) for key in compared)
 
     alike = [c for c in candidates if c.setting.get("benchmark.scenario") == group.setting.get("benchmark.scenario")]
     return min(alike, key=distance, default=None)
@@ -217,6 +288,10 @@ def _add_differences(section: Section, metric: str, wanted: Mapping[str, str]) -
     found = []
     for group in groups:
         if group not in candidates and (baseline := _nearest(group, candidates, section.keys)):
+            if metric == "probe_change" and not (group.probes and group.probes.keys() == baseline.probes.keys()):
+                verdict = "different probes" if group.has_probes or baseline.has_probes else "no probes"
+                group.difference = Difference(baseline, [], Estimate.of([]), verdict=verdict, comparable=False)
+                continue
             ours, theirs = (
                 {
                     run.seed: value
@@ -258,6 +333,15 @@ def _described(group: Group, keys: Sequence[str]) -> dict[str, Any]:
         "warnings": group.warnings,
         "metrics": {name: vars(estimate) for name, estimate in group.metrics.items()},
         "validation": {name: vars(estimate) for name, estimate in group.validation.items()},
+        "tasks": [
+            task._asdict() | {"untrained": vars(scores.untrained), "final": vars(scores.final)}
+            for task, scores in group.tasks.items()
+        ],
+        "probes": [
+            vars(probe) | {"untrained": vars(own.untrained), "final": vars(own.final), "change": vars(own.change)}
+            for probe, own in group.probes.items()
+        ]
+        or None,
     }
     if (difference := group.difference) is None:
         return described | {"difference": None}

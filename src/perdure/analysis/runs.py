@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from perdure.analysis import probes
 from perdure.errors import InputError
 from perdure.storage.files import read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
@@ -18,6 +19,7 @@ from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
 _INCIDENTAL = (
     *("seed", "out", "data_dir", "benchmark.path", "checkpoint", "tracker", "experiment"),
     *("benchmark.rules_version", "model.rules_version"),  # a comparison notes it if these differ
+    *("probes", "evaluation.predictions"),  # they change what is measured and kept, and never what is learned
 )
 FOLLOWS_SEED = "${seed}"
 
@@ -38,6 +40,7 @@ class Run:
     def setting(self) -> dict[str, Any]:
         """All that decides what it learns, but for the seed and the data."""
         flat = flatten(self.config)
+        flat.pop("per_task", None)  # only an unset section is a key itself, and older runs do not have it
         return {key: value for key, value in flat.items() if not {key, key.partition(".")[0]} & set(_INCIDENTAL)}
 
     @property
@@ -174,6 +177,12 @@ def _check(run: Run) -> None:
         values += [float(scores["metrics"]["average"]), *scores["metrics"].values()]
     if [len(row) for row in result["matrix"]] != [tasks] * tasks:
         raise ValueError("the matrix is not square")
-    values += [score for row in result["matrix"] for score in row]
+    if len(result["untrained"]) != tasks or len(result["task_metrics"]) != tasks:
+        raise ValueError("a task has no metric or no place among the untrained scores")
+    values += [score for row in (result["untrained"], *result["matrix"]) for score in row]
+    for curve in probes.curves(result).values():
+        if len(curve) != 1 + tasks:
+            raise ValueError("the probes do not have a row for each task")
+        values += curve
     if not all(value is None or math.isfinite(value) for value in values):
         raise ValueError("a score is not finite")

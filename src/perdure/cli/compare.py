@@ -31,7 +31,11 @@ def main(arguments: list[str]) -> None:
         default=[],
         help="what to test against, and may be repeated; unset, method=finetune if it is there, or else the first",
     )
-    parser.add_argument("--columns", metavar="A,B", help=f"one table of these: {', '.join(tables.COLUMNS)}")
+    parser.add_argument(
+        "--columns",
+        metavar="A,B",
+        help=f"one table of these: {', '.join(tables.COLUMNS)}; tasks and probes each add a table of their own scores",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
     for form, what in _FORMS.items():
         parser.add_argument(f"--{form}", metavar="FILE", help=f"also write {what}; with -, print only that")
@@ -48,6 +52,8 @@ def main(arguments: list[str]) -> None:
         raise InputError(f"There are no runs under {', '.join(map(str, flags.folders))}.")
     comparison = compare(map(runs.read, found), flags.metric, flags.baseline)
     columns = flags.columns.split(",") if flags.columns else []
+    if "probes" in columns and comparison.sections and not comparison.has_probes:
+        raise InputError("--columns probes needs runs with probes, and these have none. Leave it out.")
 
     def html() -> str:
         if found == flags.folders[:1]:
@@ -56,7 +62,7 @@ def main(arguments: list[str]) -> None:
         return comparison_report(comparison, title, path(files["html"]).parent)
 
     writers = {
-        "csv": lambda: tables.as_csv(comparison),
+        "csv": lambda: tables.as_csv(comparison, columns),
         "html": html,
         "markdown": lambda: tables.markdown(comparison, columns),
         "latex": lambda: tables.latex(comparison, columns),

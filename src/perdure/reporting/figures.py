@@ -1,5 +1,6 @@
 """Plotly figures as plain data, in one style."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
@@ -42,12 +43,17 @@ def series(name: str, x: Sequence[Any], y: Sequence[Any], number: int, mode: str
     return {"type": "scatter", "mode": mode, "name": literal(name), "x": list(x), "y": list(y), **look(number), **more}
 
 
+def _axis_title(title: str) -> str:
+    """In several lines if it is longer than a figure is high, as the name of a mix of metrics can be."""
+    return "<br>".join(map(literal, textwrap.wrap(title, 42, break_long_words=False)))
+
+
 def axes(x: str, y: str, **more: Any) -> dict[str, Any]:
     """`more` may hold further settings of `xaxis` and `yaxis`, or any other of a layout."""
     common = {"automargin": True, "zeroline": False, "gridcolor": "#eceef1", "showline": True, "linecolor": GREY}
     common |= {"exponentformat": "power", "minexponent": 5}
     named = {
-        key: {"title": {"text": literal(title), "standoff": 8}, **common, **more.pop(key, {})}
+        key: {"title": {"text": _axis_title(title), "standoff": 8}, **common, **more.pop(key, {})}
         for key, title in (("xaxis", x), ("yaxis", y))
     }
     frame = {"margin": {"l": 10, "r": 14, "t": 26, "b": 10}, "font": {"family": "Arial, sans-serif", "size": 13}}

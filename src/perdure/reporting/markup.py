@@ -3,7 +3,11 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from perdure.reporting.tables import Table
+from perdure.reporting.cells import Table
+
+
+def heading(title: str) -> str:
+    return f"<h2>{escape(title)}</h2>"
 
 
 def paragraph(*lines: str) -> str:
@@ -28,6 +32,16 @@ def table(content: Table) -> str:
     caption = paragraph(content.caption) if content.caption else ""
     head = row(content.rows[0], "th")
     return f'{caption}<div class="scroll"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+
+
+def cards(entries: Mapping[str, Mapping[str, str]]) -> str:
+    """For each title, some texts by their name. Unlike a table's cells, they wrap."""
+
+    def card(title: str, fields: Mapping[str, str]) -> str:
+        items = "".join(f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in fields.items())
+        return f"<article><b>{escape(title)}</b><dl>{items}</dl></article>"
+
+    return f'<div class="cards">{"".join(card(title, fields) for title, fields in entries.items())}</div>'
 
 
 def links(entries: Mapping[str, Mapping[str, str]]) -> str:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from perdure.analysis import probes
 from perdure.analysis.history import Curve, History
 from perdure.analysis.runs import flatten
-from perdure.reporting import markup, text
-from perdure.reporting.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, series
+from perdure.reporting import markup, of_predictions, text
+from perdure.reporting.cells import Table, value_text
+from perdure.reporting.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, named_ticks, series
 from perdure.reporting.page import Page
-from perdure.reporting.tables import Table, value_text
 from perdure.storage.folder import RunFolder
 
 _BAND = "The band holds the extremes of the steps that each point stands for."
@@ -24,18 +25,18 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History) 
         return Page(title, [markup.paragraph(state), settings])
     status = f"{result['status'].capitalize()} at step {history.step:,}, with seed {result['seed']}."
     facts = text.facts(result) if result["status"] != "running" else []
-    names = [name.replace("_", " ") for name in result["metrics"]]
-    splits = {"test": result, "validation": result["validation"]}
-    metrics = [[split, *map(text.number, scores["metrics"].values())] for split, scores in splits.items()]
+    metrics = [list(row) for row in zip(["", "test", "validation"], *text.metric_rows(result), strict=True)]
     matrix = [[name, *map(text.number, row)] for name, row in text.score_rows(result)]
     return Page(
         title,
         [
             markup.paragraph(status, result.get("error", ""), *facts),
             markup.warnings(text.warning_lines(result)),
-            markup.table(Table("", [["", *names], *metrics], 1)),
+            markup.table(Table(text.probe_change_note(result), metrics, 1)),
             *matrix_figure(result),
             *_scores(result, history),
+            *_probes(result),
+            *of_predictions.parts(folder, result),
             *_training(history),
             *_experts(history),
             markup.folded("The matrix as a table", markup.table(Table("", [["after", *result["tasks"]], *matrix], 1))),
@@ -69,6 +70,25 @@ def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
         note = "Solid rules are task boundaries, and dotted ones growth."
         layout = _over_steps(f"test {text.metric_words(result['task_metrics'])}", history)
         yield Figure("scores", "Each task's score over time", traces, layout, note)
+
+
+def _probes(result: Mapping[str, Any]) -> Iterator[str | Figure]:
+    """Their table, and a figure for each metric: a perplexity on the same axis would flatten an accuracy."""
+    if not (curves := probes.curves(result)):
+        return
+    yield markup.table(Table(text.PROBES_CAPTION, text.probe_rows(result), 1))
+    points = ["untrained", *result["tasks"]]
+    ticks = named_ticks(points, 16) if len(points) <= 12 else {}
+    for metric in dict.fromkeys(probe.metric for probe in curves):
+        alike = [probe for probe in curves if probe.metric == metric]
+        traces = [
+            series(probe.name, range(len(curves[probe])), curves[probe], number, "lines+markers")
+            for number, probe in enumerate(alike)
+        ]
+        span = {"range": [-0.2, len(points) - 0.8]}
+        layout = axes("after training" if ticks else "tasks learned", metric, xaxis=ticks | span, showlegend=True)
+        note = f"{'Higher' if alike[0].higher_is_better else 'Lower'} is better."
+        yield Figure(f"probes-{metric}", f"Probes over the tasks: {metric}", traces, layout, note)
 
 
 def _training(history: History) -> Iterator[Figure]:

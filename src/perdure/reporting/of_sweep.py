@@ -9,11 +9,13 @@ from perdure.analysis.history import History
 from perdure.analysis.statistics import Estimate
 from perdure.metrics import mean_of_all
 from perdure.reporting import markup, tables
+from perdure.reporting.cells import ranks
 from perdure.reporting.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, named_ticks, series
 from perdure.reporting.page import Page
 from perdure.reporting.text import metric_words
 
 _MOST = 14  # series in a figure; more could not be told apart
+_MOST_PROBES = 12  # that get a figure each
 
 Link = Callable[[Path], str]
 
@@ -24,9 +26,10 @@ def page(comparison: Comparison, title: str, link: Link, running: Mapping[Path, 
     if running:
         parts += _running(running, link)
     for number, section in enumerate(comparison.sections):
-        scores, *others = map(markup.table, tables.tables(comparison, section))
+        scores = map(markup.table, tables.score_tables(comparison, section))
+        others = map(markup.table, tables.further_tables(comparison, section))
         figures = [*_ranking(section, comparison.metric), *_trade_off(section), *_over_tasks(section)]
-        figures += [*_against_values(section, comparison.metric), *_matrix(section)]
+        figures += [*_probes(section), *_against_values(section, comparison.metric), *_matrix(section)]
         if number:
             for figure in figures:
                 figure.name += f"-{number + 1}"
@@ -34,7 +37,7 @@ def page(comparison: Comparison, title: str, link: Link, running: Mapping[Path, 
             f"#{group.rank} {tables.label(group, section.keys)}": {f"seed {r.seed}": link(r.folder) for r in group.runs}
             for group in section.groups
         }
-        parts += [scores, *figures, *others, markup.folded("Each run's report", markup.links(links))]
+        parts += [*scores, *figures, *others, markup.folded("Each run's report", markup.links(links))]
     parts += map(markup.table, tables.left_out(comparison))
     if stopped := {
         run.folder.name: {"report": link(run.folder)}
@@ -95,6 +98,15 @@ def _cut_short(section: Section, limit: int) -> str:
     return f" The best {limit} of {len(section.groups)} settings." if len(section.groups) > limit else ""
 
 
+def _meaning(section: Section, metric: str) -> str:
+    """What the metric is a mean of, where its name does not say."""
+    if metric == "probe_change":
+        return f" {tables.probe_change_note(section)}"
+    if section.result["metric"] == "mixed":
+        return f" Each is a mean over the tasks' {metric_words(section.result['task_metrics'])}."
+    return ""
+
+
 def _ranking(section: Section, metric: str) -> Iterator[Figure]:
     groups = section.groups[:40]
     estimates = [group.metrics[metric] for group in groups]
@@ -105,7 +117,8 @@ def _ranking(section: Section, metric: str) -> Iterator[Figure]:
     ]
     rows = named_ticks([_name(group, section) for group in groups], 64) | {"range": [len(groups) - 0.5, -0.5]}
     layout = axes(f"test {metric.replace('_', ' ')}", "", yaxis=rows, height=max(220, 90 + 22 * len(groups)))
-    note = "In their order on validation data, with 95% intervals." + _cut_short(section, 40)
+    order = "the order of their validation average" if metric == "probe_change" else "their order on validation data"
+    note = f"In {order}, with 95% intervals." + _cut_short(section, 40) + _meaning(section, metric)
     yield Figure("ranking", "Settings and their seeds", traces, layout, note, wide=True)
 
 
@@ -126,7 +139,7 @@ def _trade_off(section: Section) -> Iterator[Figure]:
         groups, xs, ys = zip(*points, strict=True)
         trace = series(family, xs, ys, number, "markers", hovertext=[literal(_name(g, section)) for g in groups])
         traces.append(trace | {"hoverinfo": "text+x+y", "marker": trace["marker"] | {"size": 10}})
-    note = "Means on test data. No setting beats one on the front in both."
+    note = "Means on test data. No setting beats one on the front in both." + _meaning(section, "forgetting")
     yield Figure(
         "trade-off", "Learning against forgetting", traces, axes("forgetting", "learning", **_below(traces)), note
     )
@@ -151,8 +164,32 @@ def _over_tasks(section: Section) -> Iterator[Figure]:
         yield Figure("over-tasks", "Mean score on the tasks so far", traces, layout, _cut_short(section, _MOST))
 
 
+def _probes(section: Section) -> Iterator[Figure]:
+    """A figure for each probe, with a line for each setting that has it."""
+    tasks = len(section.result["tasks"])
+    for index, groups in enumerate(section.by_probes):
+        probes = list(groups[0].probes)
+        for probe in probes[:_MOST_PROBES]:
+            traces = []
+            for group in groups[:_MOST]:
+                estimates = [group.probes[probe].untrained, *group.probes[probe].after]
+                means, name = [estimate.mean for estimate in estimates], _name(group, section)
+                traces.append(series(name, range(tasks + 1), means, group.rank - 1, "lines+markers"))
+            ticks = {"dtick": 1 + tasks // 16}
+            layout = axes("tasks learned", probe.metric, xaxis=ticks, showlegend=True, **_below(traces))
+            note = f"{'Higher' if probe.higher_is_better else 'Lower'} is better. Means over seeds; 0 is untrained."
+            if len(groups) > _MOST:
+                note += f" The best {_MOST} of {len(groups)} settings."
+            if len(probes) > _MOST_PROBES:
+                note += f" The first {_MOST_PROBES} of {len(probes)} probes have a figure."
+            title = f"Probe {probe.name}" + (f" of {ranks(groups)}" if len(section.by_probes) > 1 else "")
+            yield Figure(f"probe-{probe.name}" + (f"-set{index + 1}" if index else ""), title, traces, layout, note)
+
+
 def _against_values(section: Section, metric: str) -> Iterator[Figure]:
     """For each number that was swept, a line through the settings that differ in nothing else."""
+    if metric == "probe_change" and len(section.by_probes) != 1:
+        return  # a line would join scores on different probes
     for key in section.keys:
         lines: dict[str, list[Group]] = {}
         others = Section(section.groups, [other for other in section.keys if other != key])
@@ -173,6 +210,7 @@ def _against_values(section: Section, metric: str) -> Iterator[Figure]:
         scale = {"type": "log", "dtick": 1} if 0 < 30 * min(values) <= max(values) else {}
         layout = axes(key, f"test {metric.replace('_', ' ')}", xaxis=scale, **_below(traces))
         note = f"The first {_MOST} of {len(swept)} lines." if len(swept) > _MOST else ""
+        note += _meaning(section, metric)
         yield Figure(f"against-{key}", f"{metric.replace('_', ' ').capitalize()} against {key}", traces, layout, note)
 
 

@@ -2,26 +2,19 @@
 
 import csv
 import io
-import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from perdure.analysis.comparison import FEWEST_SEEDS, Comparison, Group, Section
-from perdure.analysis.statistics import LEVEL, Estimate
+from perdure.analysis.comparison import FEWEST_SEEDS, Comparison, Group, Section, ranking_metric
+from perdure.analysis.statistics import LEVEL
 from perdure.errors import check_choice
-from perdure.reporting import text
-
-
-def _interval(estimate: Estimate) -> str:
-    if estimate.mean is None or estimate.high is None:
-        return text.number(estimate.mean)
-    return f"{text.number(estimate.mean)} ± {text.number(estimate.high - estimate.mean)}"
+from perdure.reporting import breakdown, text
+from perdure.reporting.cells import INTERVALS, Table, interval, ranks, setting_cells, value_text
 
 
 def _score(name: str) -> Callable[[Group, str], str]:
-    return lambda group, _: _interval(group.metrics[name])
+    return lambda group, _: interval(group.metrics[name])
 
 
 def _cost(name: str, form: Callable[[float], str]) -> Callable[[Group, str], str]:
@@ -30,8 +23,9 @@ def _cost(name: str, form: Callable[[float], str]) -> Callable[[Group, str], str
 
 COLUMNS: dict[str, Callable[[Group, str], str]] = {
     "n": lambda group, _: str(len(group.runs)),
-    "validation": lambda group, metric: text.number(group.validation[metric].mean),
+    "validation": lambda group, metric: text.number(group.validation[ranking_metric(metric)].mean),
     **{name: _score(name) for name in ("average", "learning", "forgetting", "worst_case", "intransigence")},
+    "probe_change": _score("probe_change"),
     "backward": _score("backward_transfer"),
     "forward": _score("forward_transfer"),
     "seeds": lambda group, metric: " ".join(map(text.number, group.metrics[metric].values)),
@@ -44,29 +38,14 @@ COLUMNS: dict[str, Callable[[Group, str], str]] = {
     "gpu_memory": _cost("peak_gpu_memory_bytes", lambda count: text.size(count) if count else "-"),
     "skipped": _cost("skipped_share", "{:.1%}".format),
     "against": lambda group, _: f"#{d.baseline.rank}" if (d := group.difference) else "-",
-    "difference": lambda group, _: _interval(d.estimate) if (d := group.difference) else "-",
+    "difference": lambda group, _: interval(d.estimate) if (d := group.difference) else "-",
     "p": lambda group, _: f"{d.p_holm:.2g}" if (d := group.difference) and d.p_holm is not None else "-",
     "verdict": lambda group, _: d.verdict if (d := group.difference) else "-",
 }
-_SCORES = ("n", "validation", "average", "learning", "forgetting", "worst_case", "skipped")
+BREAKDOWNS = ("tasks", "probes")  # --columns takes these too, and each is a table of its own
+_SCORES = ("n", "validation", "average", "learning", "forgetting", "worst_case", "probe_change", "skipped")
 _MORE = ("backward", "forward", "intransigence", "parameters", "state", "examples", "time", "memory", "gpu_memory")
 _TESTS = ("against", "difference", "p", "verdict")
-
-
-@dataclass
-class Table:
-    caption: str
-    rows: list[list[str]]  # the first is the header
-    left: int  # how many columns are names, not numbers
-
-
-def value_text(value: Any) -> str:
-    """A setting as one would type it."""
-    if isinstance(value, float):
-        return f"{value:.10g}"
-    return text.printable(
-        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str, ensure_ascii=False)
-    )
 
 
 def label(group: Group, keys: Sequence[str]) -> str:
@@ -80,30 +59,66 @@ def heading(section: Section) -> str:
     return text.printable(f"{text.metric_words(section.result['task_metrics'])} on {names}")
 
 
-def tables(comparison: Comparison, section: Section, columns: Sequence[str] = ()) -> list[Table]:
-    """Scores, costs and tests; or one table of the chosen `columns`. A column with nothing in it is left out."""
+def probe_change_note(section: Section) -> str:
+    """What each group's `probe_change` is a mean of. Empty if none has one."""
+    sets = section.by_probes
+    meanings = [
+        text.probe_change_words([probe.metric for probe in groups[0].probes])
+        + (f" for {ranks(groups)}" if len(sets) > 1 else "")
+        for groups in sets
+    ]
+    return f"Probe change is {'; '.join(meanings)}. Negative is worse." if meanings else ""
+
+
+def score_tables(comparison: Comparison, section: Section, columns: Sequence[str] = ()) -> list[Table]:
+    """The summary scores, each task's and each probe's; or the chosen `columns`."""
     for name in columns:
-        check_choice("--columns", name, COLUMNS)
-    metric, what = comparison.metric.replace("_", " "), heading(section)
+        check_choice("--columns", name, [*COLUMNS, *BREAKDOWNS])
+    what = heading(section)
     if len(comparison.sections) > 1:
         what += f" (data {min(section.result['environment']['data'].values())[:8]})"
-    captions = {
-        f"Test {what}, ranked by the validation {metric}. Mean ± half of its 95% t-interval over seeds.": columns
-        or _SCORES,
-        "Transfer and cost.": () if columns else _MORE,
-        f"Test {metric} less the baseline's, paired by seed. p is Holm-corrected.": () if columns else _TESTS,
-    }
-    made = []
-    for caption, names in captions.items():
-        groups = [group for group in section.groups if group.difference or names is not _TESTS]
-        cells = {name: [COLUMNS[name](group, comparison.metric) for group in groups] for name in names}
-        if filled := {name: column for name, column in cells.items() if set(column) - {"-"}}:
-            rows = [["#", *section.keys, *(name.replace("_", " ") for name in filled)]]
-            for group, *values in zip(groups, *filled.values(), strict=True):
-                keys = (value_text(group.setting[key]) if key in group.setting else "-" for key in section.keys)
-                rows.append([str(group.rank), *keys, *values])
-            made.append(Table(caption, rows, 1 + len(section.keys)))
+    order = f"ranked by the validation {comparison.ranked_by.replace('_', ' ')}"
+    if comparison.ranked_by != comparison.metric:
+        order += ", as probes have no validation rows"
+    names = [name for name in columns or _SCORES if name in COLUMNS]
+    made = _table(f"Test {what}, {order}. {INTERVALS}", names, comparison, section, section.groups)
+    if "tasks" in columns or (not columns and breakdown.shows_tasks(section)):
+        made.append(breakdown.task_table(section))
+    if "probes" in columns or not columns:
+        made += breakdown.probe_tables(section)
     return made
+
+
+def further_tables(comparison: Comparison, section: Section) -> list[Table]:
+    """Transfer and cost, and the tests."""
+    tests = f"Test {comparison.metric.replace('_', ' ')} less the baseline's, paired by seed. p is Holm-corrected."
+    tested = [group for group in section.groups if group.difference]
+    return [
+        *_table("Transfer and cost.", _MORE, comparison, section, section.groups),
+        *_table(tests, _TESTS, comparison, section, tested),
+    ]
+
+
+def tables(comparison: Comparison, section: Section, columns: Sequence[str] = ()) -> list[Table]:
+    """Scores, costs and tests; or only the chosen `columns`."""
+    return score_tables(comparison, section, columns) + ([] if columns else further_tables(comparison, section))
+
+
+def _table(
+    caption: str, names: Sequence[str], comparison: Comparison, section: Section, groups: Sequence[Group]
+) -> list[Table]:
+    """A column with nothing in it is left out, and so is a table with no such column."""
+    cells = {name: [COLUMNS[name](group, comparison.metric) for group in groups] for name in names}
+    filled = {name: column for name, column in cells.items() if set(column) - {"-"}}
+    if not filled:
+        return []
+    shown = {comparison.metric if name in ("seeds", "difference") else name for name in filled}
+    if "probe_change" in shown:
+        caption += f" {probe_change_note(section)}"
+    rows = [["#", *section.keys, *(name.replace("_", " ") for name in filled)]]
+    for group, *values in zip(groups, *filled.values(), strict=True):
+        rows.append([*setting_cells(group, section.keys), *values])
+    return [Table(caption, rows, 1 + len(section.keys))]
 
 
 def notes(comparison: Comparison) -> list[str]:
@@ -111,6 +126,7 @@ def notes(comparison: Comparison) -> list[str]:
     if len(comparison.sections) > 1:
         lines.append("These runs are on different source data or tasks, so they are not pooled or ranked together.")
     differences = [group.difference for section in comparison.sections for group in section.groups if group.difference]
+    differences = [difference for difference in differences if difference.comparable]
     if few := sum(len(difference.seeds) < FEWEST_SEEDS for difference in differences):
         which = "the difference is" if len(differences) == 1 else f"{few} of the {len(differences)} differences are"
         lines.append(
@@ -120,22 +136,38 @@ def notes(comparison: Comparison) -> list[str]:
         lines.append("Some differences would pass alone, but not among this many tests. Add seeds, or compare fewer.")
     if any(len({run.rules_versions for run in group.runs}) > 1 for s in comparison.sections for group in s.groups):
         lines.append("Some runs that are pooled differ in their rules_version, which may have changed their results.")
+    for section in comparison.sections:
+        where = _where(comparison, section)
+        if unpooled := [group for group in section.groups if group.has_probes and not group.probes]:
+            lines.append(
+                f"The runs of {ranks(unpooled)}{where} do not all have the same probes (by name, metric and data), "
+                "so their probe scores are not averaged. Compare only the folders that do."
+            )
+        if len(section.by_probes) > 1:
+            sets = "; ".join(map(ranks, section.by_probes))
+            lines.append(
+                f"The settings{where} have {len(section.by_probes)} different sets of probes ({sets}). "
+                "Probe change can be compared only within a set."
+            )
     return lines
+
+
+def _where(comparison: Comparison, section: Section) -> str:
+    return f" on {heading(section).partition(' on ')[2]}" if len(comparison.sections) > 1 else ""
 
 
 def warnings(comparison: Comparison) -> list[str]:
     """Each warning of the runs once, with the settings that had it."""
     lines = []
     for section in comparison.sections:
-        had: dict[str, list[int]] = {}
+        had: dict[str, list[Group]] = {}
         for group in section.groups:
             for message in group.warnings:
-                had.setdefault(message, []).append(group.rank)
-        for message, ranks in had.items():
-            named = ", ".join(f"#{rank}" for rank in ranks[:10]) + ("…" if len(ranks) > 10 else "")
-            who = f" for {named}" if len(ranks) < len(section.groups) else ""
-            where = f" on {heading(section).partition(' on ')[2]}" if len(comparison.sections) > 1 else ""
-            lines.append(f"Warning{who}{where}: {text.printable(message)}")
+                had.setdefault(message, []).append(group)
+        for message, groups in had.items():
+            named = ranks(groups[:10]) + ("…" if len(groups) > 10 else "")
+            who = f" for {named}" if len(groups) < len(section.groups) else ""
+            lines.append(f"Warning{who}{_where(comparison, section)}: {text.printable(message)}")
     return lines
 
 
@@ -189,28 +221,50 @@ def latex(comparison: Comparison, columns: Sequence[str] = ()) -> str:
     return "% Needs \\usepackage{booktabs}.\n" + _document(comparison, columns, form, lambda line: f"% {line}")
 
 
-def records(comparison: Comparison) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """One for each group, at full precision; and one for each run that was left out."""
+def records(comparison: Comparison, columns: Sequence[str] = ()) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """One for each group, at full precision; and one for each run that was left out.
+
+    Each task's scores are there if the tables show them by default, or if `columns` has `tasks`.
+    """
     content = comparison.as_json()
+    with_tasks = ["tasks" in columns or breakdown.shows_tasks(section) for section in comparison.sections]
     settings, rows = {tuple(group["config"]): None for group in content["groups"]}, []
     for group in content["groups"]:
         row = {"rank": group["rank"], **dict.fromkeys(key for other in settings for key in other)}
         row |= {key: v if type(v) in (int, float) else value_text(v) for key, v in group["config"].items()}
         row |= {"n": group["n"], "data": group["data"], "tasks": ", ".join(content["data"][group["data"]]["tasks"])}
-        estimates = {f"validation_{comparison.metric}": group["validation"][comparison.metric], **group["metrics"]}
-        for name, estimate in (estimates | {"difference": group["difference"] or {}}).items():
-            row |= {f"{name}_{part}": estimate.get(part) for part in ("mean", "low", "high")}
+        estimates = {f"validation_{comparison.ranked_by}": group["validation"][comparison.ranked_by]}
+        estimates |= group["metrics"]
+        if not comparison.has_probes:
+            del estimates["probe_change"]
+        row |= _bounds(estimates | {"difference": group["difference"] or {}})
         row |= {key: (group["difference"] or {}).get(key) for key in ("baseline", "p", "p_holm", "verdict")}
-        rows.append(
-            row | {"runs": " ".join(group["runs"]), "status": "finished", "warnings": " ".join(group["warnings"])}
-        )
+        row |= {"runs": " ".join(group["runs"]), "status": "finished", "warnings": " ".join(group["warnings"])}
+        if content["data"][group["data"]]["metric"] == "mixed":
+            row["average_of"] = text.metric_words(content["data"][group["data"]]["task_metrics"])
+        if with_tasks[group["data"]]:
+            row |= _score_fields("tasks", group["tasks"], ("untrained", "final"))
+        if probes := group["probes"]:
+            row["probe_change_of"] = text.probe_change_words([probe["metric"] for probe in probes])
+            row["probe_fingerprints"] = " ".join(sorted(f"{p['name']}={p['fingerprint']}" for p in probes))
+            row |= _score_fields("probes", probes, ("untrained", "final", "change"))
+        rows.append(row)
     return rows, [
         {"runs": run["folder"], "status": run["status"], "reason": run["reason"]} for run in content["skipped"]
     ]
 
 
-def as_csv(comparison: Comparison) -> str:
-    rows = [row for kind in records(comparison) for row in kind]
+def _bounds(estimates: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {f"{name}_{part}": own.get(part) for name, own in estimates.items() for part in ("mean", "low", "high")}
+
+
+def _score_fields(kind: str, entries: Sequence[Mapping[str, Any]], times: Sequence[str]) -> dict[str, Any]:
+    """As in `probes/piqa/accuracy/final_mean`."""
+    return _bounds({f"{kind}/{own['name']}/{own['metric']}/{time}": own[time] for own in entries for time in times})
+
+
+def as_csv(comparison: Comparison, columns: Sequence[str] = ()) -> str:
+    rows = [row for kind in records(comparison, columns) for row in kind]
     names = list(dict.fromkeys(name for row in rows for name in row))
     output = io.StringIO()
     lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]

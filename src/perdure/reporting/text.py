@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perdure.metrics import Score
+from perdure.metrics import Score, probe_changes
+
+CHANGE_SIGN = "A negative change is worse, whatever the metric."
+PROBES_CAPTION = f"Probes, which are never trained on. {CHANGE_SIGN}"
 
 
 def number(value: Score) -> str:
@@ -21,6 +24,19 @@ def metric_words(task_metrics: Sequence[str]) -> str:
     """What scores of these tasks are, as in "accuracy", or "score (a mix of accuracy and rouge_l)"."""
     *others, last = dict.fromkeys(task_metrics)
     return f"score (a mix of {', '.join(others)} and {last})" if others else last
+
+
+def probe_change_words(probe_metrics: Sequence[str]) -> str:
+    """What `probe_change` is a mean of."""
+    probes = "one probe" if len(probe_metrics) == 1 else f"{len(probe_metrics)} probes"
+    return printable(f"the mean change in {metric_words(probe_metrics)} on {probes}")
+
+
+def probe_change_note(result: Mapping[str, Any]) -> str:
+    """Empty for a run without probes."""
+    if not result.get("probes"):
+        return ""
+    return f"Probe change is {probe_change_words(result['probes']['metrics'])}. Negative is worse."
 
 
 def warning_lines(result: Mapping[str, Any]) -> list[str]:
@@ -57,9 +73,30 @@ def score_rows(result: Mapping[str, Any]) -> list[tuple[str, list[Score]]]:
     return [("untrained", result["untrained"]), *rows] if scored else rows
 
 
+def probe_rows(result: Mapping[str, Any]) -> list[list[str]]:
+    """A table with a column for each probe, header first."""
+    probes = result["probes"]
+    trained = [
+        [printable(f"{index + 1} {result['tasks'][index]}"), *map(number, row)]
+        for index, row in enumerate(probes["matrix"])
+        if any(score is not None for score in row)
+    ]
+    rows = [
+        ["after", *map(printable, probes["names"])],
+        ["metric", *map(printable, probes["metrics"])],
+        ["rows", *("-" if count is None else f"{count:,}" for count in probes["rows"])],
+        ["untrained", *map(number, probes["untrained"])],
+        *trained,
+    ]
+    if trained:
+        title = "change" if len(probes["matrix"]) == len(result["tasks"]) else "change so far"
+        rows.append([title, *map(number, probe_changes(probes))])
+    return rows
+
+
 def metric_rows(result: Mapping[str, Any]) -> list[list[str]]:
     validation = result["validation"]["metrics"]
-    return [[name.replace("_", " "), number(v), number(validation[name])] for name, v in result["metrics"].items()]
+    return [[name.replace("_", " "), number(v), number(validation.get(name))] for name, v in result["metrics"].items()]
 
 
 def facts(result: Mapping[str, Any]) -> list[str]:
@@ -84,11 +121,14 @@ def describe(result: Mapping[str, Any]) -> str:
     matrix = [[title, *map(number, row)] for title, row in score_rows(result)]
     if result["metric"] == "mixed":
         matrix.insert(0, ["metric", *result["task_metrics"]])
+    probes = [PROBES_CAPTION, table(probe_rows(result))] if result.get("probes") else []
+    metrics = table([["", "test", "validation"], *metric_rows(result)])
     return "\n\n".join(
         [
             f"Test {metric_words(result['task_metrics'])} on each task (columns) after training each task (rows)",
             table([header, *matrix]),
-            table([["", "test", "validation"], *metric_rows(result)]),
+            *probes,
+            f"{metrics}\n{probe_change_note(result)}" if probes else metrics,
             "\n".join([*facts(result), *warning_lines(result)]),
         ]
     )

@@ -9,9 +9,10 @@ from typing import Any
 import plotly.graph_objects
 import wandb
 
-from perdure.analysis import runs
+from perdure.analysis import probes, runs
 from perdure.analysis.comparison import Comparison
-from perdure.reporting import tables
+from perdure.metrics import probe_changes
+from perdure.reporting import tables, text
 from perdure.reporting.of_run import matrix_figure
 from perdure.storage.folder import RunFolder
 
@@ -49,6 +50,8 @@ def row(event: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
             (split, number, score) for split in ("test", "validation") for number, score in enumerate(event[split])
         )
         found = {f"{split}_scores/{_metric_name(n, tasks[n])}": score for split, n, score in scores}
+    elif kind == "probes":
+        found = {f"probes/{name}": score for name, score in zip(event["names"], event["scores"], strict=True)}
     elif kind == "log":
         found = {f"logged/{event['name']}": event["value"]}
     elif kind == "growth":
@@ -73,6 +76,11 @@ def summary(result: Mapping[str, Any]) -> dict[str, Any]:
     found = {"status": result["status"], **result.get("metrics", {})}
     found |= {f"validation/{name}": value for name, value in result.get("validation", {}).get("metrics", {}).items()}
     found |= {f"{part}/{name}": value for part in ("cost", "steps") for name, value in result.get(part, {}).items()}
+    if result.get("probes") and result["status"] == "finished":
+        stored = result["probes"]
+        found["probe_change_of"] = text.probe_change_words(stored["metrics"])
+        for name, final, change in zip(stored["names"], stored["matrix"][-1], probe_changes(stored), strict=True):
+            found |= {f"probes/{name}": final, f"probe_changes/{name}": change}
     found["warnings"] = "\n".join(result.get("warnings", ())) or None
     return {name: value for name, value in found.items() if value is not None}
 
@@ -90,6 +98,18 @@ def matrix(result: Mapping[str, Any]) -> dict[str, Any]:
         "matrix": wandb.Table(columns=["after", "task", "test", "validation"], data=cells),
         "matrix_chart": wandb.Plotly(plotly.graph_objects.Figure(figure.data, figure.layout, skip_invalid=True)),
     }
+
+
+def probe_table(result: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty for a run without probes. `after` is empty for the scores before training."""
+    cells = [
+        [probe.name, probe.metric, probe.rows, learned, after, score]
+        for probe, curve in probes.curves(result).items()
+        for learned, (after, score) in enumerate(zip(["", *result["tasks"]], curve, strict=False))
+        if score is not None
+    ]
+    columns = ["probe", "metric", "rows", "tasks_learned", "after", "score"]
+    return {"probe_table": wandb.Table(columns=columns, data=cells)} if cells else {}
 
 
 def adapter(folder: RunFolder, result: Mapping[str, Any], run_id: str) -> Any:

@@ -117,9 +117,9 @@ class Sender:
                 self._ended.wait(_POLL_SECONDS)
             result = folder.read_result() or {"status": "not started"}
             if result["status"] == "finished":
-                upload.log(content.matrix(result))
+                upload.log(content.matrix(result) | content.probe_table(result))
             elif result.get("matrix"):  # not as a row, whose number the resumed run's next event will need
-                run.summary.update(content.matrix(result))
+                run.summary.update(content.matrix(result) | content.probe_table(result))
             if self._tracker.artifact and result["status"] == "finished":
                 run.log_artifact(content.adapter(folder, result, receipt.id))
             run.summary.update(content.summary(result))

@@ -1,0 +1,67 @@
+"""A comparison's tables with a column for each task or each probe."""
+
+from collections.abc import Mapping
+
+from perdure.analysis.comparison import Group, Section
+from perdure.reporting import text
+from perdure.reporting.cells import INTERVALS, Table, interval, ranks, setting_cells
+
+MOST_TASKS = 16  # in a table that nobody asked for
+
+
+def shows_tasks(section: Section) -> bool:
+    """Whether each task's score is shown by default: with one metric and no probes, the average says enough."""
+    return (section.has_probes or section.result["metric"] == "mixed") and len(section.tasks) <= MOST_TASKS
+
+
+def task_table(section: Section) -> Table:
+    tasks = section.tasks
+    untrained, final = {}, {}
+    for group in section.groups:
+        scores = [group.tasks.get(task) for task in tasks]
+        untrained[group] = [interval(own.untrained) if own else "-" for own in scores]
+        final[group] = [interval(own.final) if own else "-" for own in scores]
+    header = [text.printable(f"{task.name} ({task.metric})") for task in tasks]
+    return _table(f"Each task's test score after the last task. {INTERVALS}", header, section, untrained, final)
+
+
+def probe_tables(section: Section) -> list[Table]:
+    """One for each set of probes, so that no column holds scores that measure different things."""
+    made = []
+    for groups in section.by_probes:
+        probes = list(groups[0].probes)
+        header = [cell for p in probes for cell in (text.printable(f"{p.name} ({p.metric})"), "change")]
+        untrained, final = {}, {}
+        for group in groups:
+            scores = [group.probes[probe] for probe in probes]
+            untrained[group] = [cell for own in scores for cell in (interval(own.untrained), "-")]
+            final[group] = [interval(estimate) for own in scores for estimate in (own.final, own.change)]
+        whose = f" of {ranks(groups)}" if len(section.by_probes) > 1 else ""
+        caption = f"The probes{whose} after the last task, and their change since before training. {text.CHANGE_SIGN}"
+        made.append(_table(f"{caption} {INTERVALS}", header, section, untrained, final))
+    return made
+
+
+def _table(
+    caption: str,
+    header: list[str],
+    section: Section,
+    untrained: Mapping[Group, list[str]],
+    final: Mapping[Group, list[str]],
+) -> Table:
+    """Settings may start from different models, so untrained scores are never averaged over them."""
+    starts: dict[tuple[str, ...], list[Group]] = {}
+    for group, cells in untrained.items():
+        starts.setdefault(tuple(cells), []).append(group)
+    rows = [["#", *section.keys, *header]]
+    for start, groups in starts.items():
+        if set(start) == {"-"}:
+            continue
+        if not section.keys:
+            names = ["untrained"]
+        else:
+            whose = ", ".join(str(group.rank) for group in groups) if len(starts) > 1 else ""
+            names = [whose, "untrained", *[""] * (len(section.keys) - 1)]
+        rows.append([*names, *start])
+    rows += [[*setting_cells(group, section.keys), *cells] for group, cells in final.items()]
+    return Table(caption, rows, 1 + len(section.keys))
