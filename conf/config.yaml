@@ -19,6 +19,7 @@ seed: 0          # of the first weights, the batches, dropout and sampled labels
 out: null        # the output folder; unset, a new one under results/runs/
 data_dir: null   # local copies of benchmark data; unset, data comes from the hub
 init_from: null  # a finished run to continue with further tasks
+per_task: null   # by task name, the settings that differ for it: +per_task.NAME.train.epochs=5
 
 train:
   epochs: 3              # over each task
@@ -32,6 +33,7 @@ train:
   open_ended: false      # train one task until growth is used up, max_seconds have passed or a signal comes
   max_seconds: null      # of training, in an open-ended run
   group_by_length: true  # batch texts of similar length together, for less padding
+  pack: false            # run a causal model's rows end to end, without padding; batches are then random
   cache_prefix: true     # keep what the frozen start of a backbone makes of each row, in up to 1 GB
 
 replay:
@@ -40,8 +42,18 @@ replay:
   batch_size: null  # rehearsed at each step; unset, as many as a step has of its own
 
 evaluation:
-  every_n_steps: null  # also score the earlier tasks this often within a task, for the worst case
-  future_tasks: true   # score tasks before they are learned, for forward transfer
+  every_n_steps: null   # also score the earlier tasks this often within a task, for the worst case
+  future_tasks: true    # score tasks before they are learned, for forward transfer
+  max_new_tokens: null  # of a generated answer; unset, as many as the task's longest response has
+  predictions: false    # save the answer to every test row after each task
+
+probes:                 # sets that a language model is scored on, and never trained on
+  path: null            # a folder with a folder for each, which holds a test.*
+  max_rows: null        # of each, from its start
+  metric: accuracy      # for multiple choice: accuracy or accuracy_norm
+  chat_template: false  # put each prompt into the model's chat template
+  lm_eval: null         # tasks of lm-evaluation-harness, by name or by their YAML files
+  shots: null           # solved examples in the prompts of those; unset, each task's own number
 
 trainer:
   accelerator: auto    # auto, cpu or gpu
@@ -78,3 +90,4 @@ tuned:
   olora: 0.05
   replay: 1.0
   der_pp: 0.5
+  self_distill: 1.0

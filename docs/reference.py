@@ -15,7 +15,7 @@ from perdure.runs.config import RunConfig
 from perdure.schema import defaults as values_of
 
 PAGE = Path(__file__).with_suffix(".md")
-SECTIONS = ("train", "replay", "evaluation", "trainer", "checkpoint")
+SECTIONS = ("train", "replay", "evaluation", "probes", "trainer", "checkpoint")
 INTRODUCTION = """# Every key
 
 The defaults are those of `experiment=none`; [an experiment or a preset changes some](configuration.md#what-wins),

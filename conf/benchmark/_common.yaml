@@ -9,5 +9,6 @@ max_validation_rows: null  # per task; unset, max_test_rows
 validation_fraction: 0.1   # of the training rows, where a task has no validation rows
 seed: ${seed}              # for sampling, splits and shuffling; it follows seed
 prompt: null               # a template for a model that answers in words, such as "{text}\nTopic:"
-metric: null               # for responses: exact_match, rouge_l, or the dotted path of a function
+system_prompt: null        # a system turn for the rows that have none
+metric: null               # for responses and multiple choice: one of those in metrics.md, or the dotted path of a function
 rules_version: 2           # 1 reads and splits data as runs of format 1 did; those runs keep it

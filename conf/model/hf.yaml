@@ -5,6 +5,8 @@ head: auto                     # linear, or lm to write the label; auto: lm if t
 pooling: mean                  # for linear heads: over the real tokens; or native, as transformers' own classifier pools
 max_length: 256                # tokens in a text or a prompt; the model's own limit applies too
 chat_template: null            # unset, the tokenizer's is used if it has one
+template_args: null            # for the chat template, such as {enable_thinking: false}
+template_date: "2024-07-26"    # what a chat template gets if it asks for today's date
 image_size: null               # pixels a side; unset, the model's own
 gradient_checkpointing: false  # recompute each block in the backward pass, to save memory
 trust_remote_code: false       # run a model's own code

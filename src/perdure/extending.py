@@ -16,6 +16,7 @@ from perdure.training.replay import Rehearsal, ReplayBuffer
 from perdure.training.settings import ReplaySettings
 from perdure.training.step import Term
 from perdure.training.tensor_tree import Settled
+from perdure.training.unlabelled import UnlabelledText
 from perdure.warning_log import warn
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "Settled",
     "TaskInfo",
     "Term",
+    "UnlabelledText",
     "add_statistics",
     "check_choice",
     "check_range",

@@ -8,6 +8,7 @@ import torch
 from perdure.data.images import ImageRows, Pictures
 from perdure.data.reading import labels as labelling
 from perdure.data.reading.columns import COLUMN_KEYS, Columns
+from perdure.data.reading.forms import OPTIONAL_ROLES
 from perdure.data.reading.pictures import from_column
 from perdure.data.reading.tables import Table
 from perdure.data.rows import Rows
@@ -15,11 +16,17 @@ from perdure.data.texts import TextRows
 from perdure.errors import InputError
 from perdure.objectives.base import Classification, Objective
 from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.objectives.likelihood import MultipleChoice
 from perdure.tasks.task_data import TaskData
 from perdure.warning_log import warn
 
-_CONTENT = ("text", "text_pair", "prompt", "response")
-_REASONS = {"unlabelled": "that have no answer", "empty": "with an empty cell"}
+_INPUTS = ("text", "text_pair", "prompt", "instruction", "input", "choices")
+_CONTENT = (*_INPUTS, "response", *OPTIONAL_ROLES)
+_REASONS = {
+    "unlabelled": "that have no answer",
+    "empty": "with an empty cell",
+    "out_of_order": "with roles out of order",
+}
 
 
 def labelled_pictures(source: str, pictures: Pictures, labels: list[str]) -> Table:
@@ -34,30 +41,44 @@ def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_valid
     `has_validation` says whether the source has validation rows that could stand in for hidden test labels.
     """
     train = tables["train"]
-    roles = train.arrow.column_names
+    roles = _required_roles(train)
     for table in tables.values():
-        if table.arrow.column_names != roles:
-            has, wanted = (", ".join(t.arrow.column_names[:-1]) for t in (table, train))
+        if _required_roles(table) != roles:
+            has, wanted = (", ".join(_required_roles(t)) for t in (table, train))
             raise InputError(f"{table.source} has {has}, but {train.source} has {wanted}. They must agree.")
     labels = labelling.classes(train) if "label" in roles else []
     if labels:
         labelling.check_test_labels(tables["test"], labels, has_validation)
-    objective: Objective = Classification() if labels else Generation() if "prompt" in roles else LanguageModelling()
     rows = {split: _rows(table, labels, columns) for split, table in tables.items()}
     groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}
-    inputs = ["image"] if train.images is not None else [role for role in roles if role in _CONTENT[:3]]
+    inputs = ["image"] if train.images is not None else [role for role in roles if role in _INPUTS]
+    instructions = train.arrow["instruction"].unique() if "instruction" in roles else []
     return TaskData(
         name,
         labels,
         rows["train"],
         rows["test"],
         rows.get("validation"),
-        objective,
-        columns={role: getattr(columns, role) for role in inputs},
+        _objective(roles),
+        columns={role: getattr(columns, role, role) for role in inputs},
+        form=train.form,
+        instruction=instructions[0].as_py() if len(instructions) == 1 else None,
         groups=groups,
         left_out=_left_out(name, tables),
         settings_used=frozenset(key for table in tables.values() for key in _settings_used(table)),
     )
+
+
+def _required_roles(table: Table) -> list[str]:
+    return [role for role in table.arrow.column_names if role not in (*OPTIONAL_ROLES, "place")]
+
+
+def _objective(roles: list[str]) -> Objective:
+    if "label" in roles:
+        return Classification()
+    if "choices" in roles:
+        return MultipleChoice()
+    return Generation() if "response" in roles else LanguageModelling()
 
 
 def _settings_used(table: Table) -> Iterator[str]:
@@ -66,6 +87,7 @@ def _settings_used(table: Table) -> Iterator[str]:
     if table.unit in ("line", "row"):
         roles = [*table.arrow.column_names, *(() if table.images is None else ["image"])]
         yield from (COLUMN_KEYS[role] for role in roles if role in COLUMN_KEYS)
+        yield from ["label_column"] if "choice" in roles else []
         yield "skip_empty"
     if "unlabelled" in table.left_out:
         yield "unlabelled"
@@ -93,8 +115,11 @@ def _rows(table: Table, labels: list[str], columns: Columns) -> Rows:
         if (found < 0).any():
             raise labelling.unknown_label(table, int(found.argmin()), labels)
         targets = torch.from_numpy(found.astype(np.int64))
+    if "choice" in arrow.column_names:
+        targets = torch.tensor(arrow["choice"].cast("int64").to_numpy())
     if table.images is None:
-        return TextRows(targets, arrow.select([role for role in arrow.column_names if role in _CONTENT]), everything)
+        content = arrow.select([role for role in arrow.column_names if role in _CONTENT])
+        return TextRows(targets, content, everything, describe_place=table.where)
     pictures = table.images
     if not isinstance(pictures, Pictures):
         pictures = from_column(pictures, table.source, as_viewed=columns.rules_version > 1)

@@ -8,8 +8,10 @@ from typing import Any, ClassVar
 
 from perdure.data.rows import fingerprint
 from perdure.errors import InputError, check_choice, check_range, suggest
+from perdure.objectives.base import Objective
 from perdure.objectives.generative import Generation
-from perdure.objectives.text_metrics import metric_function
+from perdure.objectives.likelihood import CHOICE_METRICS, MultipleChoice
+from perdure.objectives.text_metrics import text_metric
 from perdure.rules import RULES_VERSION
 from perdure.seeding import numpy_stream
 from perdure.tasks import sampling
@@ -32,6 +34,7 @@ class Benchmark(ABC):
     validation_fraction: float = 0.1
     seed: int = 0
     prompt: str | None = None
+    system_prompt: str | None = None
     metric: str | None = None
     rules_version: int = RULES_VERSION
 
@@ -44,8 +47,8 @@ class Benchmark(ABC):
         check_range("benchmark.max_validation_rows", self.max_validation_rows, at_least=1)
         check_range("benchmark.validation_fraction", self.validation_fraction, above=0, below=1)
         check_range("benchmark.rules_version", self.rules_version, at_least=1, at_most=RULES_VERSION)
-        if self.metric is not None:
-            metric_function(self.metric)
+        if self.metric is not None and self.metric not in CHOICE_METRICS:
+            text_metric(self.metric)
         if self.repeated_labels is not None:
             check_choice("benchmark.repeated_labels", self.repeated_labels, ("shared", "apart"))
             if self.repeated_labels == {"task": "shared", "domain": "apart"}.get(self.scenario):
@@ -84,7 +87,7 @@ class Benchmark(ABC):
 
     def tasks(self, data_dir: Path | None) -> list[TaskData]:
         """The chosen tasks in order, each with validation rows and cut to the row limits."""
-        return [self.split(self.read(name, data_dir)) for name in self._chosen(self.task_names(data_dir))]
+        return [self.split(self.read(name, data_dir)) for name in self.chosen(self.task_names(data_dir))]
 
     def split(self, task: TaskData) -> TaskData:
         """Carve validation rows if there are none, and sample."""
@@ -99,20 +102,17 @@ class Benchmark(ABC):
             split: sampling.sampled(rows, limits[split], numpy_stream(self.seed, split, stream))
             for split, rows in carved.splits().items()
         }
-        objective = task.objective
-        if self.metric is not None:
-            if not isinstance(objective, Generation):
-                raise InputError(f"benchmark.metric scores responses, and task '{task.name}' has none.")
-            objective = replace(objective, scored_by=self.metric)
         return replace(
             carved,
-            objective=objective,
+            objective=task.objective if self.metric is None else _scored_by(task, self.metric),
+            system_prompt=self.system_prompt and self.system_prompt.replace("\\n", "\n"),
             prompt=self.prompt,
             fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
             **splits,
         )
 
-    def _chosen(self, names: list[str]) -> list[str]:
+    def chosen(self, names: list[str]) -> list[str]:
+        """Those of its `task_names` that the run learns, in order."""
         chosen = (
             self.order
             if isinstance(self.order, list)
@@ -128,3 +128,16 @@ class Benchmark(ABC):
         if self.order == "shuffled":
             chosen = [chosen[i] for i in numpy_stream(self.seed, "order").permutation(len(chosen))]
         return chosen
+
+
+def _scored_by(task: TaskData, metric: str) -> Objective:
+    objective = task.objective
+    if not isinstance(objective, Generation | MultipleChoice):
+        raise InputError(f"benchmark.metric scores responses, and task '{task.name}' has none.")
+    if isinstance(objective, MultipleChoice) != (metric in CHOICE_METRICS):
+        raise InputError(
+            f"benchmark.metric={metric} cannot score task '{task.name}': {' and '.join(CHOICE_METRICS)} are for "
+            "multiple choice, and the others for responses. "
+            f"Give it its own, with +per_task.{task.name}.benchmark.metric."
+        )
+    return replace(objective, scored_by=metric)

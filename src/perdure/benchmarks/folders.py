@@ -14,6 +14,7 @@ from perdure.data.reading.passages import read_passages
 from perdure.data.reading.pictures import read_idx, read_image_folder, visible
 from perdure.data.reading.tables import Table, read_table
 from perdure.data.reading.text_tables import format_of
+from perdure.data.texts import TextRows
 from perdure.errors import InputError
 from perdure.seeding import numpy_stream
 from perdure.tasks.sampling import balanced_order
@@ -160,6 +161,19 @@ class FileReader:
         return replace(
             whole, train=whole.train.select(np.flatnonzero(~held_out)), test=whole.test.select(np.flatnonzero(held_out))
         )
+
+
+def read_alone(path: Path) -> tuple[TextRows, str | None]:
+    """A file's rows, which are no task's: plain text, or rows for a language model. With the form of those."""
+    if not path.is_file() or suffix(path) not in layout.READABLE:
+        raise InputError(f"{path} is not a file of one of the kinds that can be read: {', '.join(layout.READABLE)}.")
+    if suffix(path) == ".txt":
+        table = read_passages(path, FileReader.passage_length)
+    else:
+        table = read_table(path, Columns(verbatim=True, or_plain_text=True))
+    rows = assemble(path.name, {"train": table, "test": table}, Columns()).test
+    assert isinstance(rows, TextRows)
+    return rows, table.form
 
 
 def _parts_by_split(path: Path) -> dict[str, str]:

@@ -136,6 +136,23 @@ class GenerationTasks(Collection):
 
 
 @dataclass
+class SuperNI(Benchmark):
+    """Tasks of Super-NaturalInstructions (Wang et al. 2022), each a file as published or a folder of splits."""
+
+    def task_names(self, data_dir: Path | None) -> list[str]:
+        if data_dir is None:
+            raise InputError("benchmark=superni needs data_dir, a folder that holds its tasks in superni/.")
+        self._places = task_places(data_dir / "superni") if (data_dir / "superni").is_dir() else {}
+        if not self._places:
+            raise InputError(f"{data_dir / 'superni'} does not exist. Put a file or a folder for each task there.")
+        return list(self._places)
+
+    def read(self, name: str, data_dir: Path | None) -> TaskData:
+        task = FileReader(Columns(rules_version=self.rules_version)).read(name, self._places[name])
+        return replace(task, objective=Generation("rouge_l")) if isinstance(task.objective, Generation) else task
+
+
+@dataclass
 class Corpora(Collection):
     folder: ClassVar[str] = "corpora"
     sources: ClassVar[dict[str, HubSource | None]] = dict.fromkeys(

@@ -63,6 +63,9 @@ def overrides(
     plain = {"seed": earlier["seed"], "data_dir": earlier["data_dir"]} | kept_replay(earlier, method)
     plain |= {f"trainer.{key}": value for key, value in earlier["trainer"].items() if key not in _PLACEMENT}
     plain |= {f"checkpoint.{key}": value for key, value in earlier["checkpoint"].items()}
+    plain |= {f"probes.{key}": value for key, value in earlier.get("probes", {}).items()}
+    if any("/" in task for task in plain.get("probes.lm_eval") or ()) and "probes.lm_eval" not in given:
+        raise InputError("init_from has tasks of its own in probes.lm_eval, which may run code. Give that key again.")
     if same_setting:
         plain |= {f"evaluation.{key}": value for key, value in earlier["evaluation"].items()}
         plain |= {f"train.{key}": value for key, value in earlier["train"].items()}
@@ -109,8 +112,22 @@ def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, s
             raise InputError(
                 f"init_from would import {metric} to score its tasks. To allow it, add benchmark.metric={metric}."
             )
+    _keep_per_task(earlier.get("per_task") or {}, settings["per_task"])
     return {
         f"init_from's trainer.{key}={value}": "where a run is placed is not taken over, so give it again"
         for key, value in earlier["trainer"].items()
         if key in _PLACEMENT and f"trainer.{key}" not in given and value != settings["trainer"].get(key)
     }
+
+
+def _keep_per_task(earlier: Mapping[str, Any], per_task: dict[str, Any]) -> None:
+    """The learned tasks are read and scored as they were."""
+    for task, sections in earlier.items():
+        for section, values in sections.items():
+            own = per_task.setdefault(task, {}).setdefault(section, {})
+            if "." in str(metric := values.get("metric")) and own.get("metric") != metric:
+                raise InputError(
+                    f"init_from would import {metric} to score its tasks. "
+                    f"To allow it, add +per_task.{task}.benchmark.metric={metric}."
+                )
+            own |= {key: value for key, value in values.items() if key not in own}

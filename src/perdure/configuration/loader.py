@@ -191,6 +191,8 @@ def unknown_key(key: str, config: DictConfig) -> UnknownKey:
     choices = config.hydra.runtime.choices
     keys = [*dotted_keys(cast(dict, OmegaConf.to_container(config))), *choices]
     section, _, _ = key.rpartition(".")
+    if key.startswith(("per_task.", "model.template_args.")):
+        return UnknownKey(f"There is no config key '{key}' yet. Add it, with a + before its name.", key)
     siblings = [known for known in keys if section and known.rpartition(".")[0] == section]
     if section == "method" and "+" in choices[section]:
         siblings = [known for known in keys if known.startswith("method.")]

@@ -6,11 +6,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-PATH_KEYS = ("out", "data_dir", "init_from", "benchmark.path", "model.name", "adapter.init")
+from perdure import task_keys
+
+PATH_KEYS = (
+    "out",
+    "data_dir",
+    "init_from",
+    "benchmark.path",
+    "model.name",
+    "adapter.init",
+    "probes.path",
+    "method.path",
+)
 #: The other keys whose value is any text, and not one of a few choices.
 TEXT_KEYS = re.compile(
-    r"benchmark\.(\w+_column|\w+_split|prompt|unlabelled|config)|tracker\.(project|entity)"
-    r"|hydra\.launcher\.(partition|address)"
+    r"benchmark\.(\w+_column|\w+_split|prompt|system_prompt|unlabelled|config)|tracker\.(project|entity)"
+    r"|hydra\.launcher\.(partition|address)|model\.template_date"
 )
 _SWEEP = re.compile(r"(glob|choice|range|sort|shuffle)\(.*\)")
 
@@ -24,7 +35,11 @@ def quoted(overrides: Iterable[str], in_a_sweep: bool = False) -> list[str]:
     for line in overrides:
         spelled, equals, value = line.partition("=")
         key = spelled.lstrip("+")
-        lines.append(f"{spelled}={literal(value)}" if equals and _is_one_text(key, value, in_a_sweep) else line)
+        if of_a_task := task_keys.KEY.fullmatch(key):
+            spelled = f"{spelled.removesuffix(key)}per_task.{task_keys.key_of(of_a_task[1])}.{of_a_task[2]}"
+            key = of_a_task[2]
+        key = "method.path" if key == "method.self_distill.path" else key
+        lines.append(spelled + equals + (literal(value) if equals and _is_one_text(key, value, in_a_sweep) else value))
     return lines
 
 

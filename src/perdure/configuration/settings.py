@@ -9,6 +9,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from perdure import task_keys
+from perdure.combinations import member_sections
 from perdure.configuration import inherit, user_settings
 from perdure.configuration.loader import COMPONENT_GROUPS, parse_overrides
 from perdure.configuration.quoting import PATH_KEYS, quoted
@@ -36,6 +38,7 @@ def resolve(config: DictConfig, for_a_run: bool = True, in_a_sweep: bool = False
     settings["choices"] = {group: chosen.get(group) for group in ("experiment", *COMPONENT_GROUPS)}
     if chosen.get("preset"):
         settings["choices"]["preset"] = chosen["preset"]
+    settings["per_task"] = task_keys.nested(settings.get("per_task"))
     rename_targets(settings)
     _make_paths_absolute(settings)
     if settings.get("init_from") is not None:
@@ -91,6 +94,10 @@ def check_shipped(settings: Any, source: Path) -> None:
         raise InputError(
             f"{source} sets model.trust_remote_code, which runs a model's own code. To allow it, add --trust."
         )
+    if own_tasks := [entry for entry in next(_values(settings, "lm_eval"), None) or () if "/" in str(entry)]:
+        raise InputError(
+            f"{source} names {own_tasks[0]}, a task that may run code of its own. To allow it, add --trust."
+        )
     metrics = [metric for metric in map(str, _values(settings, "metric")) if "." in metric]
     for target in [*metrics, *map(str, _values(settings, "_target_"))]:
         if target in metrics or not target.startswith("perdure.") or "__" in target:
@@ -114,8 +121,16 @@ def _slot(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
 
 
 def _make_paths_absolute(settings: dict[str, Any]) -> None:
-    for key in PATH_KEYS:
-        section, name = _slot(settings, key)
+    probes, method = _slot(settings, "probes.lm_eval")[0], _slot(settings, "method.path")[0]
+    if tasks := probes.get("lm_eval"):  # each a name, or a task's file
+        names = map(str, tasks if isinstance(tasks, list) else [tasks])
+        probes["lm_eval"] = [
+            str(Path(n).expanduser().absolute()) if n.endswith((".yaml", ".yml")) else n for n in names
+        ]
+    slots = [(key, *_slot(settings, key)) for key in PATH_KEYS if key != "method.path"]
+    # Only of a shipped method: another's `path` may be anything.
+    shipped = [m for m in member_sections(method).values() if str(m.get("_target_")).startswith("perdure.")]
+    for key, section, name in [*slots, *(("method.path", member, "path") for member in shipped)]:
         if isinstance(section.get(name), str | int):
             path = Path(str(section[name])).expanduser()
             from_hub = key == "model.name" or str(section.get("_target_")).endswith(".Hub")

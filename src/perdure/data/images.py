@@ -130,6 +130,9 @@ class ImageRows(Rows):
     def select(self, indices: np.ndarray) -> Self:
         return replace(self, targets=self.targets[indices], indices=self.indices[indices])
 
+    def numbers(self) -> np.ndarray:
+        return self.indices
+
     def content(self) -> Iterable[bytes]:
         return [b"".join(self.pictures.hashes[row] for row in self.indices)]
 

@@ -40,6 +40,10 @@ class Rows(ABC):
     def encode(self, network: Network) -> "Encoded":
         """The rows in the form that `network` reads."""
 
+    def numbers(self) -> np.ndarray:
+        """Each row's position in its split as that was read, before any sampling or division into tasks."""
+        return np.arange(len(self))
+
     def width(self) -> int | None:
         """How many numbers a row is, flattened. None for text."""
         return None
@@ -67,6 +71,10 @@ class Encoded(ABC):
     def terms(self, indices: np.ndarray) -> int:
         """How many terms the loss of these rows is a mean of: one a row, or one for each token to predict."""
         return len(indices)
+
+    def scored_terms(self) -> int:
+        """How many sets of outputs it takes to score all rows."""
+        return self.terms(np.arange(len(self)))
 
     def lengths(self) -> np.ndarray | None:
         """Tokens in each row, if rows differ in length."""
@@ -126,9 +134,13 @@ class Batch:
 class NumberRows(Rows, Encoded):
     kind: ClassVar[str] = "numbers"
     x: Tensor  # [rows, features]
+    selected: np.ndarray | None = None  # their `numbers`, if they are not all that were read
 
     def select(self, indices: np.ndarray) -> Self:
-        return replace(self, targets=self.targets[indices], x=self.x[indices])
+        return replace(self, targets=self.targets[indices], x=self.x[indices], selected=self.numbers()[indices])
+
+    def numbers(self) -> np.ndarray:
+        return super().numbers() if self.selected is None else self.selected
 
     def content(self) -> Iterable[bytes]:
         return [self.x.numpy().tobytes()]

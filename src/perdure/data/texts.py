@@ -1,7 +1,7 @@
 """Rows of text, and their tokens for a model that classifies them with a head."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, ClassVar, Self
@@ -16,18 +16,32 @@ from perdure.errors import InputError
 from perdure.models.network import Network
 
 _CHUNK = 2000  # rows taken from the table at a time
+ANSWER_ROLES = ("response", "accepted")
+
+
+def records_of(chunk: Mapping[str, Sequence[str | None]]) -> list[dict[str, str]]:
+    rows = zip(*chunk.values(), strict=True)
+    return [{role: text for role, text in zip(chunk, row, strict=True) if text is not None} for row in rows]
 
 
 @dataclass
 class TextRows(Rows):
     kind: ClassVar[str] = "text"
-    table: Any  # a pyarrow.Table, usually memory-mapped: text and perhaps text_pair, or prompt and response
+    table: Any  # a pyarrow.Table, usually memory-mapped: text and perhaps text_pair, or the roles in `reading.forms`
     indices: np.ndarray
     #: False for rows that are met once, whose tokens would only litter the cache.
     lasting: bool = True
+    #: Gives the file and the line of a row of the table.
+    describe_place: Callable[[int], str] | None = None
 
     @classmethod
-    def of(cls, columns: Mapping[str, Sequence[str]], lasting: bool = True) -> "TextRows":
+    def of_records(cls, records: Sequence[Mapping[str, str]]) -> "TextRows":
+        """Rows that are met once. Each may lack roles that others have."""
+        roles = dict.fromkeys(role for record in records for role in record)
+        return cls.of({role: [record.get(role) for record in records] for role in roles}, lasting=False)
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Sequence[str | None]], lasting: bool = True) -> "TextRows":
         import pyarrow
 
         table = pyarrow.table(dict(columns))
@@ -42,9 +56,21 @@ class TextRows(Rows):
             # `take` copies all that it is given, so it is given only the stretch that holds these rows.
             yield self.table.slice(rows.min(), np.ptp(rows) + 1).take(rows - rows.min()).to_pydict()
 
+    def records(self) -> Iterator[dict[str, str]]:
+        """Each row by role, without the roles that only other rows have."""
+        return (record for chunk in self.chunks() for record in records_of(chunk))
+
+    def where(self, row: int) -> str:
+        number = int(self.indices[row])
+        return self.describe_place(number) if self.describe_place else f"Row {number + 1}"
+
+    def numbers(self) -> np.ndarray:
+        return self.indices
+
     def keys(self) -> Iterable[tuple[str, ...]]:
         for chunk in self.chunks():
-            yield from zip(*(texts for role, texts in chunk.items() if role != "response"), strict=True)
+            rows = zip(*(texts for role, texts in chunk.items() if role not in ANSWER_ROLES), strict=True)
+            yield from (row if row[-1] is not None else row[:-1] for row in rows) if "turns" in chunk else rows
 
     def content(self) -> Iterable[bytes]:
         return (json.dumps(chunk, sort_keys=True).encode() for chunk in self.chunks())
@@ -86,6 +112,9 @@ class Ragged:
 
     def lengths(self) -> np.ndarray:
         return np.diff(self.starts)
+
+    def row(self, index: int) -> np.ndarray:
+        return self.flat[self.starts[index] : self.starts[index + 1]]
 
     def padded(self, indices: np.ndarray, fill: int) -> tuple[Tensor, Tensor]:
         """These rows padded on the right to the longest of them, and the mask of their real tokens."""

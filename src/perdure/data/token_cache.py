@@ -13,7 +13,7 @@ from perdure.errors import RunError
 from perdure.storage.files import write_atomically
 
 # Part of the key. Raise it whenever the same rows and settings would give other tokens.
-_VERSION = b"1"
+_VERSION = b"2"
 
 Arrays = dict[str, np.ndarray]
 

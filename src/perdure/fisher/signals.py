@@ -38,6 +38,14 @@ class Likelihoods:
         return self.mask(layer) if callable(self.mask) else self.mask
 
 
+class PackedLikelihoods(Likelihoods):
+    """From a pass in which layers got the real tokens of all examples end to end, in the order of the mask."""
+
+    def is_packed(self, layer: str, shape: torch.Size) -> bool:
+        mask = self.mask_of(layer)
+        return mask is not None and shape[:-1] in ((1, int(mask.sum())), (int(mask.sum()),))
+
+
 @dataclass
 class LayerSignals:
     x: Tensor  # [examples, tokens, in], zero at padding
@@ -147,14 +155,19 @@ def _one_by_one(values: Tensor, parameters: Mapping[str, nn.Parameter]) -> dict[
     return sums
 
 
-def has_examples_first(shape: torch.Size, examples: int, mask: Tensor | None) -> bool:
-    """Whether a layer's input is [examples, …, in], or those tokens flattened to [examples × tokens, in]."""
+def has_examples_first(layer: str, shape: torch.Size, result: Likelihoods) -> bool:
+    """Whether a layer's input is [examples, …, in], or those tokens flattened to [examples × tokens, in], or packed."""
+    examples, mask = len(result.values), result.mask_of(layer)
+    if isinstance(result, PackedLikelihoods) and result.is_packed(layer, shape):
+        return True
     return shape[0] == examples or (mask is not None and len(shape) == 2 and shape[0] == mask.numel())
 
 
 def _by_example(name: str, x: Tensor, g: Tensor, result: Likelihoods) -> LayerSignals:
     examples, mask = len(result.values), result.mask_of(name)
-    if examples > 1 and not has_examples_first(x.shape, examples, mask):  # a single example owns every row
+    if isinstance(result, PackedLikelihoods) and mask is not None and result.is_packed(name, x.shape):
+        x, g = (t.new_zeros(*mask.shape, t.shape[-1]).masked_scatter(mask.bool()[..., None], t) for t in (x, g))
+    elif examples > 1 and not has_examples_first(name, x.shape, result):  # a single example owns every row
         raise RunError(
             f"Layer {name} gets an input of shape {list(x.shape)} for a batch of {examples}, so its rows "
             "cannot be told apart by example for its Fisher. Give it batches of one example, or no LoRA."

@@ -69,7 +69,7 @@ def rows_are_examples(network: nn.Module, likelihoods: Callable[[int], Likelihoo
             )
         for copies in (1, 2):
             found = likelihoods(copies)
-            if not all(has_examples_first(shape, copies, found.mask_of(name)) for name, shape in shapes):
+            if not all(has_examples_first(name, shape, found) for name, shape in shapes):
                 return False
             shapes.clear()
     return True

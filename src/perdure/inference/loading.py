@@ -10,6 +10,7 @@ from perdure.lora.inject import remove
 from perdure.lora.layer import is_linear
 from perdure.lora.peft_reader import fitted_layers, read_adapter, read_tensors, unplaced_tensors
 from perdure.models.network import Network, running_statistics
+from perdure.objectives.likelihood import CHOICE_METRICS
 from perdure.objectives.text_metrics import METRICS
 from perdure.runs import base_model
 from perdure.runs.adapter_folder import AdapterFolder
@@ -96,7 +97,8 @@ def _check_metrics(adapter: AdapterFolder, config: RunConfig) -> None:
     """Scoring imports a task's metric, and only the config has been checked for code from outside."""
     trusted = {None, *METRICS, *(benchmark.metric for benchmark in [config.benchmark, *config.earlier])}
     for task in adapter.sequence.tasks:
-        if (metric := getattr(task.objective, "scored_by", None)) not in trusted:
+        own = (*CHOICE_METRICS, config.per_task.values(task.name, "benchmark").get("metric"))
+        if (metric := getattr(task.objective, "scored_by", None)) not in (*trusted, *own):
             raise InputError(
                 f"{adapter.path / MANIFEST_FILE} names the metric {metric}, which the run's config does not."
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from perdure.errors import InputError, check_range, suggest
 from perdure.models.network import Network
 from perdure.objectives.base import Prediction
-from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.objectives.generative import Generation, LanguageModelling, Prompted
 from perdure.runs.adapter_folder import AdapterFolder
 from perdure.runs.config import RunConfig
 from perdure.tasks.new_rows import new_rows
@@ -134,10 +133,8 @@ class TrainedModel(nn.Module):
             truncated += encoded.truncated_rows()
             size = self.scorer.batch_size
             for indices in np.split(np.arange(len(encoded)), range(size, len(encoded), size)):
-                batch = encoded.batch(indices).to(self.scorer.device)
                 with self.scorer.inference():
-                    outputs = partial(view.outputs, self.network, batch.inputs)
-                    answers = view.task.objective.predict(self.network, batch, outputs, view.labels)
+                    answers = view.task.objective.predict(self.scorer.batch_to_score(view, encoded, indices))
                 yield from answers
         if truncated:
             warn("%d rows were truncated to fit model.max_length.", truncated)
@@ -185,6 +182,7 @@ def _for_new_rows(task: Task) -> Task:
 
 def _manner(view: TaskView) -> Any:
     objective, prompt = view.task.objective, None
-    if isinstance(objective, Generation):
-        prompt = objective.template, {k: v for k, v in objective.constants.items() if f"{{{k}}}" in objective.template}
+    if isinstance(objective, Prompted):
+        constants = {name: text for name, text in objective.constants.items() if f"{{{name}}}" in objective.template}
+        prompt = objective.template, constants, objective.system_prompt, objective.metric == "accuracy_norm"
     return view.heads, view.task.transform, view.task.columns, prompt

@@ -14,6 +14,7 @@ import torch
 
 from perdure import heartbeat
 from perdure.errors import InputError
+from perdure.probes.reading import read_probes
 from perdure.processes import cores, outliving_readers
 from perdure.runs import base_model, building, continuing
 from perdure.runs.config import RunConfig, parse, with_defaults
@@ -21,6 +22,7 @@ from perdure.runs.loop import TaskLoop
 from perdure.runs.shared_work import SharedWork
 from perdure.runs.unused_settings import warn_of_unused_settings
 from perdure.seeding import borrowed_generators
+from perdure.storage import predictions
 from perdure.storage.folder import RunFolder, claim, locked
 from perdure.storage.record import Record
 from perdure.tasks.task_data import TaskData
@@ -78,10 +80,12 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         held.enter_context(borrowed_generators())
 
         tasks = building.load_tasks(config)
+        probes = read_probes(config.probes, tasks)
         building.check(config, tasks)
         shared_work, copied = held.enter_context(closing(SharedWork())), None
         if job.shared is not None and job.folder is not None and stored is None:
             context = [_hardware(config, device), [task.fingerprint for task in tasks]]
+            context.append([probe.fingerprint for probe in probes])
             # Further ranks would be waiting in a collective, which times out.
             join = partial(shared_work.join, job.shared, folder, settings, config, context, wait=ranks.count() == 1)
             before = time.monotonic()
@@ -89,7 +93,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             started += time.monotonic() - before
             stored = ranks.on_first(lambda: continuing.own_state(folder))
         made = ranks.on_first(lambda: base_model.MadeWeights.read(source)) if source else None
-        built = building.build(config, tasks, made)
+        built = building.build(config, tasks, made, probes)
         warn_of_unused_settings(config, tasks, built.network)
         record = _new_record(config, tasks, built, device)
         record.warnings = list(warnings)
@@ -122,7 +126,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
 
 
 def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComponents, device: torch.device) -> Record:
-    tasks = built.sequence.tasks
+    tasks, probes = built.sequence.tasks, built.probes.description() if built.probes else None
     return Record(
         seed=config.seed,
         tasks=[task.name for task in tasks],
@@ -131,6 +135,8 @@ def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComp
         rows={task.name: {split: len(rows) for split, rows in task.splits().items()} for task in data},
         truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in tasks},
         left_out=_left_out(data),
+        probes=probes | {"untrained": [None] * len(probes["names"]), "matrix": []} if probes else {},
+        predictions_format=predictions.FORMAT if config.evaluation.predictions else None,
         environment={
             **_hardware(config, device),
             "data": {task.name: task.fingerprint for task in data},

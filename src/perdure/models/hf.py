@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from perdure.errors import InputError, check_choice, check_range, one_line
+from perdure.models import chat_template
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.hf_network import HubNetwork
 from perdure.models.hf_pooled import PooledNetwork, final_layer
@@ -25,6 +26,8 @@ class HuggingFace(Model):
     max_length: int = 256
     head: str = "auto"
     chat_template: bool | None = None
+    template_args: dict[str, Any] | None = None
+    template_date: str = "2024-07-26"
     image_size: int | None = None
     gradient_checkpointing: bool = False
     trust_remote_code: bool = False
@@ -33,6 +36,7 @@ class HuggingFace(Model):
     def __post_init__(self) -> None:
         check_choice("model.pooling", self.pooling, ("mean", "native"))
         check_choice("model.head", self.head, ("auto", "linear", "lm"))
+        chat_template.check_settings(self.template_args, self.template_date)
         check_range("model.max_length", self.max_length, at_least=4)
         check_range("model.image_size", self.image_size, at_least=1)
         check_range("model.rules_version", self.rules_version, at_least=1, at_most=RULES_VERSION)
@@ -121,7 +125,11 @@ class HuggingFace(Model):
             raise InputError(f"Plain text is modelled by a causal model, and {self.name} is an encoder-decoder.")
         network.read_text(tokenizer, self.max_length)
         chat = bool(tokenizer.chat_template) and self.chat_template is not False and shape.outputs != "text"
+        chat_template.give_arguments(network.text, self.template_args or {}, self.template_date)
         network.choose_end_tokens(chat, self.rules_version)
+        network.text.chat_by_request = chat and bool(self.chat_template)
+        if chat:
+            chat_template.note_thinking(network.text, self.name)
         if not (weights and network.sees_ahead()):
             return network, missing
         problem = f"model.name={self.name} is not causal: its attention is bidirectional, so it sees the answer"

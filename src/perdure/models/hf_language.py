@@ -1,7 +1,8 @@
 """A Hugging Face causal or encoder-decoder model that answers in words."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from perdure.errors import InputError, NotFinite
 from perdure.fisher.signals import evaluation_mode
-from perdure.models import special_tokens
+from perdure.models import packing, special_tokens
 from perdure.models.chunked_loss import token_losses
 from perdure.models.hf_network import HubNetwork
 from perdure.rules import RULES_VERSION
@@ -28,6 +29,9 @@ class LanguageNetwork(HubNetwork):
     """Inputs are a prompt (`input_ids`, `attention_mask`) and a response (`response_ids`, `response_mask`).
 
     Both are padded on the right. The outputs are the logits of the response's tokens alone.
+
+    A `trained_mask` may mark tokens of the prompt that have a loss too, as a conversation's earlier answers do.
+    `response_ids` then begins with those, and only the rest of it follows the prompt.
     """
 
     generative = True
@@ -39,11 +43,14 @@ class LanguageNetwork(HubNetwork):
         self._output_layer = next(path for path, module in backbone.named_modules() if module is head)
         causal = {module.is_causal for module in backbone.modules() if hasattr(module, "is_causal")}
         self._only_looks_back = causal == {True}
+        self._shares_beginnings = True
 
     def choose_end_tokens(self, chat: bool, rules_version: int = RULES_VERSION) -> None:
         """Settle the tokens with which a response begins and ends. Call it after `read_text`."""
         tokenizer, own = self.tokenizer, self.backbone.generation_config
-        turn_end = special_tokens.end_of_turn(tokenizer) if chat and not self.text.encoder_decoder else None
+        has_turns = chat and not self.text.encoder_decoder
+        turn_end = special_tokens.end_of_turn(tokenizer, self.text.template_args) if has_turns else None
+        self.text.marks_turns = not chat or turn_end is not None
         ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None][:1]
         stated_start = getattr(self.backbone.config, "decoder_start_token_id", None)
         start = self.text.pad_id if stated_start is None else stated_start
@@ -74,6 +81,59 @@ class LanguageNetwork(HubNetwork):
         # The first three positions predict tokens up to the first that differs. Rounding may move them a little.
         change = (logits[0] - logits[1]).abs()
         return bool(change[:3].max() > _ROUNDING * change[3:].max())
+
+    @cached_property
+    def can_pack(self) -> bool:
+        """Whether packed rows come out as padded ones do. Not where layers other than attention mix tokens."""
+        if self.text.encoder_decoder or not self._only_looks_back:
+            return False
+        weight = self.backbone.get_submodule(self._output_layer).weight
+        known = torch.tensor([i for i in range(min(self._embeddings, 100)) if i != self.text.pad_id][-4:])
+        tokens = known[torch.tensor([[0, 1, 2, 3, 1], [3, 2, 2, 0, 1], [3, 2, 1, 1, 0]])].to(weight.device)
+        layout = packing.Packing.of(tokens, torch.ones_like(tokens), share_beginnings=True)
+        other_first_row = torch.cat([tokens[:1].flip(1), tokens[1:]])
+        with (
+            torch.no_grad(),
+            torch.autocast(weight.device.type, enabled=False),
+            evaluation_mode(self),
+            packing.packed_attention(self.backbone) as replaced,
+        ):
+            if not replaced:
+                return False
+            padded = self.backbone(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+            try:
+                packed, changed = (
+                    self.backbone(**layout.inputs(rows), use_cache=False).logits[0, layout.places].float()
+                    for rows in (tokens, other_first_row)
+                )
+            except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
+                return False
+        # Less precision hides a small difference from the padded rows, but not that one row moves another.
+        rounding = max(_ROUNDING, 8 * torch.finfo(weight.dtype).eps)
+        change = (packed - changed).abs()
+        apart = change[1:].max() <= _ROUNDING * change[0].max()
+        return bool(apart and (packed - padded).abs().max() <= rounding * padded.abs().max())
+
+    def start_packing(self) -> None:
+        """From now on, if it `can_pack`."""
+        self.packs = self.can_pack and packing.use_packed_attention(self.backbone)
+
+    @contextmanager
+    def rows_apart(self) -> Iterator[None]:
+        """Within it packed rows share no token, so that each example has gradients of its own at every layer."""
+        shared, self._shares_beginnings = self._shares_beginnings, False
+        try:
+            yield
+        finally:
+            self._shares_beginnings = shared
+
+    @torch.no_grad()
+    def response_logits(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """[real tokens of all responses, vocabulary]. A prompt that rows share is computed once, if it can be."""
+        real = inputs["response_mask"].bool()
+        with packing.packed_attention(self.backbone) if self.can_pack else nullcontext():
+            logits = self._logits(inputs, lambda states: states[real][None], share_prompts=True)
+        return logits[real] if logits.shape[:2] == real.shape else logits[0]
 
     def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
         """It stops, and if it has a decoder starts, as it was trained to."""
@@ -117,24 +177,30 @@ class LanguageNetwork(HubNetwork):
             logits = self._logits(inputs, lambda states: states)
         return len(outputs) == 1 and torch.equal(outputs[0].to(logits), logits)
 
-    def _logits(self, inputs: Mapping[str, Tensor], passed_on: Callable[[Tensor], Tensor]) -> Tensor:
+    def _logits(
+        self, inputs: Mapping[str, Tensor], passed_on: Callable[[Tensor], Tensor], share_prompts: bool = False
+    ) -> Tensor:
         """`passed_on` gets the states [examples, response, width], and gives those that the output layer is to have."""
-        prompt, response = inputs["input_ids"], inputs["response_ids"]
         layer = self.backbone.get_submodule(self._output_layer)
         if self.text.encoder_decoder:
-            shifted = torch.cat([torch.full_like(response[:, :1], self._start_id), response[:, :-1]], dim=1)
             with layer.register_forward_pre_hook(lambda _, arguments: passed_on(arguments[0])):
-                return self.backbone(
-                    input_ids=prompt,
-                    attention_mask=inputs["attention_mask"],
-                    decoder_input_ids=shifted,
-                    use_cache=False,
-                ).logits
+                return self.backbone(**self._encoder_and_decoder_inputs(inputs, share_prompts), use_cache=False).logits
 
-        mask = self._joined_mask(inputs)
-        places = inputs["attention_mask"].sum(1, keepdim=True) + torch.arange(response.shape[1], device=prompt.device)
+        mask, places = self._joined_mask(inputs), _places_of_response(inputs)
+        prompt, response = inputs["input_ids"], inputs["response_ids"]
         tokens = torch.cat([prompt, response], dim=1).scatter(1, places, response)[:, : mask.shape[1]]
         rows, before = torch.arange(len(tokens)).unsqueeze(1), (places - 1).clamp(max=mask.shape[1] - 1)
+        if self.packs or (share_prompts and self.can_pack):
+            layout = packing.Packing.of(tokens, mask, self._shares_beginnings)
+            arguments = layout.inputs(tokens)
+            rows, before = torch.zeros_like(rows), layout.places.gather(1, before)
+        else:
+            # No real token of a causal model sees the padding on its right, and without a mask attention takes its
+            # fastest kernel.
+            arguments = {
+                "input_ids": tokens,
+                "attention_mask": torch.ones_like(mask) if self._only_looks_back else mask,
+            }
         # The output layer is often the largest, so it is given only the positions that have a loss. A hook
         # keeps whatever the model does to its logits afterwards.
         selected = []
@@ -143,12 +209,20 @@ class LanguageNetwork(HubNetwork):
             selected.append(passed_on(arguments[0][rows, before]))
             return selected[-1]
 
-        # No real token of a causal model sees the padding on its right, and without a mask attention takes its
-        # fastest kernel.
-        seen = torch.ones_like(mask) if self._only_looks_back else mask
         with layer.register_forward_pre_hook(select):
-            logits = self.backbone(input_ids=tokens, attention_mask=seen, use_cache=False).logits
+            logits = self.backbone(**arguments, use_cache=False).logits
         return logits if selected else logits[rows, before]
+
+    def _encoder_and_decoder_inputs(self, inputs: Mapping[str, Tensor], share_prompts: bool) -> dict[str, Any]:
+        prompt, mask, response = inputs["input_ids"], inputs["attention_mask"], inputs["response_ids"]
+        shifted = torch.cat([torch.full_like(response[:, :1], self._start_id), response[:, :-1]], dim=1)
+        if not share_prompts:
+            return {"input_ids": prompt, "attention_mask": mask, "decoder_input_ids": shifted}
+        distinct, owners = torch.cat([prompt, mask], dim=1).unique(dim=0, return_inverse=True)
+        distinct_prompts, distinct_masks = distinct.chunk(2, dim=1)
+        encoded = self.backbone.get_encoder()(input_ids=distinct_prompts, attention_mask=distinct_masks)
+        encoded.last_hidden_state = encoded.last_hidden_state[owners]
+        return {"encoder_outputs": encoded, "attention_mask": mask, "decoder_input_ids": shifted}
 
     def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor:
         if self.text.encoder_decoder:
@@ -160,8 +234,12 @@ class LanguageNetwork(HubNetwork):
         from transformers import GenerationConfig
 
         tokens, mask = inputs["input_ids"], inputs["attention_mask"]
+        shared, cache = self._shared_beginning(tokens, mask)
         if not self.text.encoder_decoder:  # every prompt must end where generation begins
-            shift = (torch.arange(mask.shape[1], device=mask.device) + mask.sum(1, keepdim=True)) % mask.shape[1]
+            columns, rest = torch.arange(mask.shape[1], device=mask.device), mask.shape[1] - shared
+            shift = torch.where(
+                columns < shared, columns, shared + (columns + mask.sum(1, keepdim=True) - 2 * shared) % rest
+            )
             tokens, mask = tokens.gather(1, shift), mask.gather(1, shift)
         # In place of the model's own settings, which would fill in any that are unset here: no sampling, no
         # beams and no penalties may come between the model and its score.
@@ -180,7 +258,7 @@ class LanguageNetwork(HubNetwork):
         layer = self.backbone.get_submodule(self._output_layer)
         try:
             with layer.register_forward_hook(lambda _, __, logits: peaks.append(logits[:, -1].amax())):
-                output = self.backbone.generate(input_ids=tokens, attention_mask=mask)
+                output = self.backbone.generate(input_ids=tokens, attention_mask=mask, **cache)
         finally:
             self.backbone.generation_config = own
         if peaks and not torch.stack(peaks).isfinite().all():
@@ -191,7 +269,34 @@ class LanguageNetwork(HubNetwork):
             texts.append(self.tokenizer.decode(row[:end], skip_special_tokens=True).strip())
         return texts
 
+    def _shared_beginning(self, tokens: Tensor, mask: Tensor) -> tuple[int, dict[str, Any]]:
+        """How many tokens all prompts begin with, and their keys and values, computed once, for `generate`."""
+        if not self.packs or len(tokens) < 2:
+            return 0, {}
+        shared = min(int((tokens == tokens[:1]).all(0).cumprod(0).sum()), int(mask.sum(1).min()) - 1)
+        if shared < 1:
+            return 0, {}
+        cache = self.backbone(input_ids=tokens[:1, :shared], use_cache=True, logits_to_keep=1).past_key_values
+        if any(cache.is_sliding):  # a window would count the padding that comes between the beginning and the rest
+            return 0, {}
+        cache.batch_repeat_interleave(len(tokens))
+        return shared, {"past_key_values": cache}
+
     def _joined_mask(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """Of a prompt followed by its response. The last token predicts nothing, so it is not fed."""
         lengths = inputs["attention_mask"].sum(1, keepdim=True) + inputs["response_mask"].sum(1, keepdim=True) - 1
+        if "trained_mask" in inputs:
+            lengths = lengths - inputs["trained_mask"].sum(1, keepdim=True)
         return (torch.arange(int(lengths.max()), device=lengths.device) < lengths).long()
+
+
+def _places_of_response(inputs: Mapping[str, Tensor]) -> Tensor:
+    """[examples, response]: where each of `response_ids` stands, once it has been joined to its prompt."""
+    mask = inputs["attention_mask"]
+    steps = torch.arange(inputs["response_ids"].shape[1], device=mask.device)
+    after_prompt = mask.sum(1, keepdim=True) + steps
+    if "trained_mask" not in inputs:
+        return after_prompt
+    marked = inputs["trained_mask"].sum(1, keepdim=True)
+    in_prompt = inputs["trained_mask"].argsort(dim=1, descending=True, stable=True)
+    return torch.where(steps < marked, in_prompt[:, steps.clamp(max=mask.shape[1] - 1)], after_prompt - marked)

@@ -25,6 +25,10 @@ class TextFormat:
     # For one that answers in words:
     encoder_decoder: bool = False
     chat: bool = False
+    chat_by_request: bool = False  # whether the user has asked for the template, which multiple choice waits for
+    template_args: dict[str, Any] = field(default_factory=dict)  # for the chat template, its clock included
+    marks_turns: bool = True  # whether a token of its own follows each of the assistant's turns
+    opens_thought: bool = False  # whether the template's prompt ends in <think>
     end_id: int = 0
 
 
@@ -55,6 +59,8 @@ class Network(nn.Module, ABC):
     has_output = False
     #: Whether it answers in words, and so has no heads. It is then a `LanguageNetwork`.
     generative = False
+    #: Whether it runs the rows of a batch end to end, without padding. See `models.packing`.
+    packs = False
     reports = False
     #: For one that prepares images itself: arrays of bytes to its inputs. Others get flat pixels from 0 to 1.
     image_inputs: Callable[[list[np.ndarray]], dict[str, Tensor]] | None = None

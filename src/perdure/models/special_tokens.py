@@ -1,6 +1,7 @@
 """The tokens with which a model itself begins and ends a response, found by asking it and its chat template."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,22 +9,40 @@ import jinja2
 import torch
 
 _ANSWER = "PerdureAnswer"
+_EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
 
 
-def end_of_turn(tokenizer: Any) -> int | None:
+def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any]) -> int | None:
     """The token that the chat template writes after the assistant's words. None if it writes no marker there."""
-    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
     try:
-        _, answer, after = tokenizer.apply_chat_template(turns, tokenize=False).partition(_ANSWER)
+        _, answer, after = tokenizer.apply_chat_template(_EXCHANGE, tokenize=False, **template_args).partition(_ANSWER)
     except jinja2.TemplateError:  # it takes prompts only
         return None
     ids = tokenizer(after.strip(), add_special_tokens=False)["input_ids"] if answer else []
     first = next((i for i in ids if tokenizer.decode([i]).strip()), None)
-    if first is None or (first == tokenizer.unk_token_id and first != tokenizer.eos_token_id):
-        return None
-    # A marker is a token of its own. Plain words, such as "### End", could also stand within a response.
-    is_marker = first in tokenizer.added_tokens_decoder or re.fullmatch(r"\s*[<\[].+[>\]]", tokenizer.decode([first]))
-    return first if is_marker else None
+    return first if first is not None and is_marker(tokenizer, first) else None
+
+
+def is_marker(tokenizer: Any, token: int) -> bool:
+    """A marker is a token of its own. Plain words, such as "### End", could also stand within a response."""
+    if token == tokenizer.unk_token_id and token != tokenizer.eos_token_id:
+        return False
+    return token in tokenizer.added_tokens_decoder or bool(re.fullmatch(r"\s*[<\[].+[>\]]", tokenizer.decode([token])))
+
+
+def around_an_answer(tokenizer: Any, template_args: Mapping[str, Any]) -> tuple[str, str]:
+    """The template's prompt for an answer, and what it writes between that and the words of a finished answer."""
+    try:
+        prompt = tokenizer.apply_chat_template(
+            _EXCHANGE[:1], tokenize=False, add_generation_prompt=True, **template_args
+        )
+    except jinja2.TemplateError:  # it wants a system turn; the rows will say
+        return "", ""
+    with suppress(jinja2.TemplateError):
+        before, answer, _ = tokenizer.apply_chat_template(_EXCHANGE, tokenize=False, **template_args).partition(_ANSWER)
+        if answer and before.startswith(prompt):
+            return prompt, before.removeprefix(prompt)
+    return prompt, ""
 
 
 def decoder_start(model: Any, end_id: int) -> int | None:

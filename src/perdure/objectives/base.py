@@ -4,23 +4,51 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NotRequired, TypedDict
+from functools import cached_property
+from typing import ClassVar, NamedTuple, NotRequired, TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from perdure.data.rows import Batch, Encoded, Rows
+from perdure.data.sequences import IGNORED
 from perdure.models.network import Network
-
-IGNORED = -100  # a target that is padding
-
-Outputs = Callable[[], Tensor]  # runs the network on a batch, which an objective that generates has no need of
 
 
 class Prediction(TypedDict):
     prediction: str | list[float]  # a class's name, a text, or a regression's numbers
     probability: NotRequired[float]  # of that class
+
+
+class Answer(NamedTuple):
+    """What a model made of one row. `target` and `prediction` are of the kinds that a `Prediction` has."""
+
+    target: str | list[float]
+    prediction: str | list[float]
+    score: float
+
+
+@dataclass
+class ScoredBatch:
+    """Some rows that are being scored or predicted. The network runs on them only when that is needed, and once."""
+
+    objective: "Objective"
+    network: Network
+    rows: Encoded  # the whole split
+    indices: np.ndarray
+    batch: Batch
+    labels: Sequence[str]  # of the outputs
+    compute_outputs: Callable[[], Tensor]
+
+    @cached_property
+    def outputs(self) -> Tensor:
+        return self.compute_outputs()
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        return self.objective.answer(self)
 
 
 @dataclass
@@ -59,13 +87,25 @@ class Objective(ABC):
     def divergence(self, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
         """[rows]: how far each row of `outputs` is from that of `teacher`, and 0 where they are equal."""
 
-    def score(self, network: Network, batch: Batch, outputs: Outputs) -> tuple[Tensor | float, Tensor | int]:
+    def score(self, scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
         """A sum and a count, whose totals over a split give its score as their ratio. By default, the loss."""
-        return self.losses(outputs(), batch.targets).double().sum(), self.terms(batch.targets)
+        return self.losses(scored.outputs, scored.batch.targets).double().sum(), self.terms(scored.batch.targets)
 
-    def predict(self, network: Network, batch: Batch, outputs: Outputs, labels: Sequence[str]) -> list[Prediction]:
+    def answer(self, scored: ScoredBatch) -> list[Answer]:
+        outputs, targets = scored.outputs, scored.batch.targets
+        return list(map(Answer, targets.tolist(), outputs.tolist(), self.losses(outputs, targets).tolist()))
+
+    def answers_by_row(self, rows: Encoded, answers: list[Answer]) -> dict[int, Answer]:
+        """From one for each encoded row to one for each row that was read, of which a long text makes several."""
+        return dict(enumerate(answers))
+
+    def corpus_score(self) -> Callable[[Encoded, Sequence[Answer]], float] | None:
+        """For a metric that is no mean over rows, the function that gives it from all of a split's answers."""
+        return None
+
+    def predict(self, scored: ScoredBatch) -> list[Prediction]:
         """For each row, its `prediction` and whatever goes with it."""
-        return [{"prediction": row} for row in outputs().tolist()]
+        return [{"prediction": row} for row in scored.outputs.tolist()]
 
     def chance_loss(self, outputs: int) -> float:
         """The loss of a model that knows nothing, or 0 if that depends on the data."""
@@ -108,13 +148,16 @@ class Classification(CrossEntropy):
     def metric(self) -> str:
         return "accuracy"
 
-    def score(self, network: Network, batch: Batch, outputs: Outputs) -> tuple[Tensor | float, Tensor | int]:
-        return (outputs().argmax(-1) == batch.targets).sum(), len(batch.targets)
+    def score(self, scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
+        return (scored.outputs.argmax(-1) == scored.batch.targets).sum(), len(scored.indices)
 
-    def predict(self, network: Network, batch: Batch, outputs: Outputs, labels: Sequence[str]) -> list[Prediction]:
-        logits = outputs()
-        best, probabilities = logits.argmax(-1).tolist(), logits.softmax(-1).amax(-1).tolist()
-        return [{"prediction": labels[i], "probability": p} for i, p in zip(best, probabilities, strict=True)]
+    def answer(self, scored: ScoredBatch) -> list[Answer]:
+        pairs = zip(scored.batch.targets.tolist(), scored.outputs.argmax(-1).tolist(), strict=True)
+        return [Answer(scored.labels[right], scored.labels[best], float(right == best)) for right, best in pairs]
+
+    def predict(self, scored: ScoredBatch) -> list[Prediction]:
+        best, probabilities = scored.outputs.argmax(-1).tolist(), scored.outputs.softmax(-1).amax(-1).tolist()
+        return [{"prediction": scored.labels[i], "probability": p} for i, p in zip(best, probabilities, strict=True)]
 
 
 @dataclass

@@ -1,97 +1,70 @@
 """Objectives for a language model: generating a response or a label, and modelling plain text."""
 
 import json
-from collections.abc import Iterator, Sequence
+from abc import ABC
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import chain
-from typing import Any, ClassVar
+from itertools import chain, groupby
+from typing import ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from perdure.data.rows import Batch, Encoded, Rows
-from perdure.data.texts import Ragged, RaggedBuilder, TextRows
+from perdure.data.rows import Encoded, Rows
+from perdure.data.sequences import IGNORED, SequenceRows, TokenSequence
+from perdure.data.texts import RaggedBuilder, TextRows, records_of
 from perdure.data.token_cache import Arrays, cached
 from perdure.data.windows import Windows
 from perdure.errors import InputError
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.network import Network
 from perdure.objectives import prompts
-from perdure.objectives.base import IGNORED, CrossEntropy, Outputs, Prediction
-from perdure.objectives.text_metrics import METRICS, exact_match, metric_function
+from perdure.objectives.base import Answer, CrossEntropy, Prediction, ScoredBatch
+from perdure.objectives.prompter import BadRow, Prompt, Prompter
+from perdure.objectives.text_metrics import exact_match, rouge_l, text_metric
 from perdure.warning_log import warn
 
-_Pairs = Iterator[tuple[list[list[int]], list[list[int]], int]]  # prompts, responses, how many were truncated
+_THINK = "<think>"
 
 
 @dataclass
-class SequenceRows(Encoded):
-    """The loss is on the responses alone."""
+class Prompted(CrossEntropy, ABC):
+    """The model is given a prompt that is made from the row, and each row's answer has a score."""
 
-    prompts: Ragged
-    responses: Ragged
-    pad_id: int
-    truncated: int
-    references: list[str] | None = None
-
-    @classmethod
-    def build(cls, key: Any, rows: TextRows, network: Network, pairs: _Pairs) -> "SequenceRows":
-        def compute() -> Arrays:
-            builders, truncated = (RaggedBuilder(), RaggedBuilder()), 0
-            for *parts, cut in pairs:
-                truncated += cut
-                for builder, part in zip(builders, parts, strict=True):
-                    builder.extend(part)
-            arrays = {f"{n}.{k}": v for n, b in enumerate(builders) for k, v in vars(b.build()).items()}
-            return arrays | {"truncated": np.array([truncated])}
-
-        model = [
-            network.text.tokenizer_id,
-            network.text.max_length,
-            network.text.positions,
-            network.text.chat,
-            network.text.encoder_decoder,
-        ]
-        settings = [json.dumps([key, model, network.text.end_id]).encode(), rows.targets.numpy().tobytes()]
-        arrays = cached(chain(settings, rows.content()), compute, rows.lasting)
-        first, second = (Ragged(arrays[f"{n}.flat"], arrays[f"{n}.starts"]) for n in range(2))
-        network.check_tokens(first.flat)
-        network.check_tokens(second.flat)
-        return cls(torch.zeros(len(first.starts) - 1), first, second, network.text.pad_id, int(arrays["truncated"][0]))
-
-    def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
-        names = ("input_ids", "attention_mask", "response_ids", "response_mask")
-        tensors = (*self.prompts.padded(indices, self.pad_id), *self.responses.padded(indices, self.pad_id))
-        return dict(zip(names, tensors, strict=True))
-
-    def batch(self, indices: np.ndarray) -> Batch:
-        inputs = self.inputs(indices)
-        targets = inputs["response_ids"].masked_fill(inputs["response_mask"] == 0, IGNORED)
-        return Batch(
-            inputs, targets, len(indices), references=self.references and [self.references[i] for i in indices]
-        )
-
-    def terms(self, indices: np.ndarray) -> int:
-        return int((self.responses.starts[indices + 1] - self.responses.starts[indices]).sum())
-
-    def lengths(self) -> np.ndarray:
-        return self.prompts.lengths() + self.responses.lengths()
-
-    def truncated_rows(self) -> int:
-        return self.truncated
-
-
-@dataclass
-class Generation(CrossEntropy):
-    """Prompt → response, scored on what greedy decoding writes. With `answers`, the response is a class's name."""
-
-    kind: ClassVar[str] = "generation"
     scored_by: str = "exact_match"
     template: str = "{prompt}"
     constants: dict[str, str] = field(default_factory=dict)  # for the template's {task} and {options}
+    system_prompt: str | None = None
+
+    @property
+    def metric(self) -> str:
+        return self.scored_by
+
+    def score(self, scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
+        return sum(answer.score for answer in scored.answers), len(scored.answers)
+
+    def prompts(
+        self, rows: TextRows, network: Network, limit: float, chat: bool
+    ) -> Iterator[list[tuple[int, dict[str, str], Prompt]]]:
+        """Each row's position, its texts and its prompt, a chunk at a time."""
+        prompter, done = Prompter(network, self.template, self.constants, self.system_prompt, chat), 0
+        for records in map(records_of, rows.chunks()):
+            try:
+                made = prompter.prompts(records, limit)
+            except BadRow as error:
+                raise InputError(f"{rows.where(done + error.row)}: {error}") from None
+            yield list(zip(range(done, done + len(made)), records, made, strict=True))
+            done += len(made)
+
+
+@dataclass
+class Generation(Prompted):
+    """Prompt → response, scored on what greedy decoding writes. With `answers`, the response is a class's name."""
+
+    kind: ClassVar[str] = "generation"
     answers: list[str] = field(default_factory=list)
-    max_new_tokens: int = 0
+    max_new_tokens: int = 0  # 0 until it has been `sized`, unless the user has set it
+    longer_response: int = 0  # the tokens of the longest response, if that is over `max_new_tokens`
     temperature: float = 0.0  # for `predict` alone
 
     @property
@@ -100,69 +73,84 @@ class Generation(CrossEntropy):
 
     def sized(self, splits: Sequence[Rows], network: Network) -> "Generation":
         """With room to generate the task's longest response. No prompt then depends on its own response."""
-
-        def survey() -> Arrays:
-            longest, unwritable = 0, 0
-            for texts in (
-                [self.answers] if self.answers else (c["response"] for r in splits for c in _texts(r).chunks())
-            ):
-                tokens = prompts.response_tokens(network, texts, self.template)
-                written = network.tokenizer.batch_decode([row[:-1] for row in tokens], skip_special_tokens=True)
-                longest = max(longest, *map(len, tokens))
-                unwritable += sum(
-                    METRICS.get(self.scored_by, exact_match)(*pair) < 1 for pair in zip(written, texts, strict=True)
-                )
-            return {"found": np.array([longest, unwritable])}
-
-        settings = json.dumps(
-            [asdict(self), network.text.tokenizer_id, network.text.chat, network.text.encoder_decoder]
-        ).encode()
-        key = chain([settings], *(rows.content() for rows in splits))
-        room, unwritable = cached(key, survey, _texts(splits[0]).lasting)["found"].tolist()
+        name, positions = self.constants["task"], network.text.positions
+        settings = [asdict(self), network.text.tokenizer_id, network.text.chat, network.text.encoder_decoder]
+        key = chain([json.dumps(settings).encode()], *(rows.content() for rows in splits))
+        found = cached(key, lambda: self._survey(splits, network), texts_of(splits[0]).lasting)
+        longest, unwritable, earlier_answers = found["found"].tolist()
         if unwritable:
             warn(
                 "Task '%s': this model's tokenizer cannot spell %d of the %s, so those can never score in full.",
-                *(self.constants["task"], unwritable, "labels" if self.answers else "responses"),
+                *(name, unwritable, "labels" if self.answers else "responses"),
             )
-        if network.text.positions is not None and room >= network.text.positions:
+        if earlier_answers and network.text.encoder_decoder:
+            warn(f"Task '{name}': an encoder-decoder trains only on the last answer of a conversation.")
+        if positions is not None and longest >= positions:
             raise InputError(
-                f"Task '{self.constants['task']}' has a response of {room} tokens, and the model takes "
-                f"{network.text.positions} in all. Responses are never cut: shorten or remove that row."
+                f"Task '{name}' has a response of {longest} tokens, and the model takes {positions} in all. "
+                "Responses are never cut: shorten or remove that row."
             )
-        return replace(self, max_new_tokens=room)
+        if positions is not None and self.max_new_tokens >= positions:
+            raise InputError(f"Task '{name}': evaluation.max_new_tokens must be under the model's {positions} tokens.")
+        room = self.max_new_tokens or longest
+        return replace(self, max_new_tokens=room, longer_response=longest if longest > room else 0)
+
+    def _survey(self, splits: Sequence[Rows], network: Network) -> Arrays:
+        longest, unwritable, earlier_answers = 0, 0, False
+        is_same = rouge_l if self.scored_by == "rouge_l" else exact_match
+        chunks = [{"response": self.answers}] if self.answers else (c for r in splits for c in texts_of(r).chunks())
+        for records in map(records_of, chunks):
+            texts = [text for record in records for text in _accepted(record, network)]
+            tokens = prompts.response_tokens(network, texts, self.template)
+            written = network.tokenizer.batch_decode([row[:-1] for row in tokens], skip_special_tokens=True)
+            longest = max(longest, *map(len, tokens))
+            unwritable += sum(is_same(*pair) < 1 for pair in zip(written, texts, strict=True))
+            earlier_answers |= any('["assistant", ' in record.get("turns", "") for record in records)
+        return {"found": np.array([longest, unwritable, earlier_answers])}
 
     def encode(self, rows: Rows, network: Network) -> Encoded:
-        texts = _texts(rows)
-        if self.answers:
-            references = [self.answers[label] for label in texts.targets.tolist()]
-        else:
-            references = [
-                text for chunk in texts.chunks() for text in chunk.get("response") or [""] * len(chunk["prompt"])
-            ]
-        encoded = SequenceRows.build(asdict(self), texts, network, self._pairs(texts, references, network))
+        texts = texts_of(rows)
+        references = [self.answers[label] for label in texts.targets.tolist()] if self.answers else None
+        encoded = SequenceRows.build(asdict(self), texts, network, self._sequences(texts, references, network))
         return replace(encoded, references=references)
 
-    def _pairs(self, rows: TextRows, references: list[str], network: Network) -> _Pairs:
-        limit, done = network.text.max_length, 0
+    def _sequences(self, rows: TextRows, labels: list[str] | None, network: Network) -> Iterator[list[TokenSequence]]:
+        limit = network.text.max_length
         if network.text.positions is not None and not network.text.encoder_decoder:
-            limit = min(limit, network.text.positions - self.max_new_tokens)
-        for chunk in rows.chunks():
-            chunk.pop("response", None)
-            values = [dict(zip(chunk, row, strict=True)) for row in zip(*chunk.values(), strict=True)]
-            tokens, truncated = prompts.prompt_tokens(network, self.template, self.constants, values, limit)
-            responses = prompts.response_tokens(network, references[done : done + len(values)], self.template)
-            done += len(values)
-            yield tokens, responses, truncated
+            limit = min(limit, network.text.positions - max(self.max_new_tokens, self.longer_response))
+        for chunk in self.prompts(rows, network, limit, network.text.chat):
+            texts = [labels[row] if labels else _accepted(record, network)[0] for row, record, _ in chunk]
+            yield [
+                TokenSequence(row, prompt.tokens, response, prompt.trained, prompt.truncated)
+                for (row, _, prompt), response in zip(
+                    chunk, prompts.response_tokens(network, texts, self.template), strict=True
+                )
+            ]
 
-    def score(self, network: Network, batch: Batch, outputs: Outputs) -> tuple[Tensor | float, Tensor | int]:
-        written = _writer(network).generate(batch.inputs, self.max_new_tokens)
-        return sum(map(metric_function(self.scored_by), written, batch.references or ())), len(written)
+    def answer(self, scored: ScoredBatch) -> list[Answer]:
+        rows, of_row, found = sequences_of(scored.rows), text_metric(self.scored_by).of_row, []
+        written = writer(scored.network).generate(scored.batch.inputs, self.max_new_tokens)
+        for index, text in zip(scored.indices.tolist(), written, strict=True):
+            record = {"response": rows.references[index]} if rows.references else rows.records[index]
+            accepted = _accepted(record, scored.network)
+            source = record.get("prompt") or record.get("input") or record.get("instruction", "")
+            found.append(Answer(accepted[0], text, of_row(text, accepted, source)))
+        return found
 
-    def predict(self, network: Network, batch: Batch, outputs: Outputs, labels: Sequence[str]) -> list[Prediction]:
-        return [
-            {"prediction": text}
-            for text in _writer(network).generate(batch.inputs, self.max_new_tokens, self.temperature)
-        ]
+    def corpus_score(self) -> Callable[[Encoded, Sequence[Answer]], float] | None:
+        if (of_corpus := text_metric(self.scored_by).of_corpus) is None:
+            return None
+
+        def score(rows: Encoded, answers: Sequence[Answer]) -> float:
+            pairs = zip(answers, sequences_of(rows).records, strict=True)
+            accepted = [[str(answer.target), *json.loads(record.get("accepted", "[]"))] for answer, record in pairs]
+            return of_corpus([str(answer.prediction) for answer in answers], accepted)
+
+        return score
+
+    def predict(self, scored: ScoredBatch) -> list[Prediction]:
+        written = writer(scored.network).generate(scored.batch.inputs, self.max_new_tokens, self.temperature)
+        return [{"prediction": text} for text in written]
 
 
 @dataclass
@@ -179,7 +167,7 @@ class LanguageModelling(CrossEntropy):
         return "loss"
 
     def encode(self, rows: Rows, network: Network) -> Encoded:
-        encoded = SequenceRows.build(self.kind, _texts(rows), network, self._windows(_texts(rows), network))
+        encoded = SequenceRows.build(self.kind, texts_of(rows), network, self._windows(texts_of(rows), network))
         if not len(encoded):
             raise InputError("A split of this text has no row of two tokens or more, so there is nothing to predict.")
         return encoded
@@ -188,30 +176,73 @@ class LanguageModelling(CrossEntropy):
         if not self.random_windows:
             return self.encode(rows, network)
         tokens = RaggedBuilder()
-        for chunk in _texts(rows).chunks():
+        for chunk in texts_of(rows).chunks():
             tokens.extend(prompts.opening_tokens(network, chunk["text"]))
         built = tokens.build()
         network.check_tokens(built.flat)
         return Windows.over(built, network.text.max_length)
 
-    def _windows(self, rows: TextRows, network: Network) -> _Pairs:
+    def _windows(self, rows: TextRows, network: Network) -> Iterator[list[TokenSequence]]:
         """A row that is too long is cut into windows that overlap by one token, so nothing is dropped."""
-        size = network.text.max_length
+        size, done = network.text.max_length, 0
         for chunk in rows.chunks():
-            tokens = prompts.opening_tokens(network, chunk["text"])
-            windows = [row[start : start + size] for row in tokens for start in range(0, len(row) - 1, size - 1)]
-            yield [window[:1] for window in windows], [window[1:] for window in windows], 0
+            yield [
+                TokenSequence(row, tokens[start : start + 1], tokens[start + 1 : start + size])
+                for row, tokens in enumerate(prompts.opening_tokens(network, chunk["text"]), start=done)
+                for start in range(0, len(tokens) - 1, size - 1)
+            ]
+            done += len(chunk["text"])
+
+    def answer(self, scored: ScoredBatch) -> list[Answer]:
+        """The prediction is the likeliest token at each position, given the true ones before it."""
+        outputs, targets, decode = scored.outputs, scored.batch.targets, scored.network.tokenizer.decode
+        rows = zip(targets, outputs.argmax(-1), targets != IGNORED, self.losses(outputs, targets).tolist(), strict=True)
+        return [
+            Answer(decode(true[real]), decode(best[real]), loss / int(real.sum())) for true, best, real, loss in rows
+        ]
+
+    def answers_by_row(self, rows: Encoded, answers: list[Answer]) -> dict[int, Answer]:
+        owners, lengths, joined = sequences_of(rows).owners, sequences_of(rows).responses.lengths(), {}
+        for row, group in groupby(range(len(answers)), owners.__getitem__):
+            windows = list(group)
+            targets, predictions, losses = zip(*(answers[window] for window in windows), strict=True)
+            loss = float(np.average(losses, weights=lengths[windows]))
+            joined[int(row)] = Answer("".join(targets), "".join(predictions), loss)
+        return joined
 
     def continuation(self) -> Generation:
         """What new rows are given to: a text is continued, not scored."""
         return Generation(template="{prompt}", max_new_tokens=self.max_new_tokens)
 
 
-def _texts(rows: Rows) -> TextRows:
+@dataclass
+class AnswerLoss(LanguageModelling):
+    """The mean loss of the tokens that training on these conversations would learn. For probes."""
+
+    kind: ClassVar[str] = "answer_loss"
+    template: str = "{prompt}"
+
+    def encode(self, rows: Rows, network: Network) -> Encoded:
+        as_if_trained = Generation(template=self.template, constants={"task": "a probe"})
+        return as_if_trained.sized([rows], network).encode(rows, network)
+
+
+def _accepted(record: Mapping[str, str], network: Network) -> list[str]:
+    """A row's right answers. The first is trained."""
+    texts = [record.get("response", ""), *json.loads(record.get("accepted", "[]"))]
+    return [text.removeprefix(_THINK).lstrip() for text in texts] if network.text.opens_thought else texts
+
+
+def texts_of(rows: Rows) -> TextRows:
     assert isinstance(rows, TextRows), "a language model is built only for text"
     return rows
 
 
-def _writer(network: Network) -> LanguageNetwork:
+def sequences_of(rows: Encoded) -> SequenceRows:
+    assert isinstance(rows, SequenceRows), "these objectives encode their own rows"
+    return rows
+
+
+def writer(network: Network) -> LanguageNetwork:
     assert isinstance(network, LanguageNetwork), "only such a network is given this objective"
     return network

@@ -10,12 +10,17 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
 def fill(template: str, values: Mapping[str, str]) -> str:
-    """In one pass, so that braces in a user's text stay text."""
+    """In one pass, so that braces in a user's text stay text. An empty input leaves no gap."""
+    if values.get("input") == "":
+        template = re.sub(r"\s*\{input\}", "", template)
     return _PLACEHOLDER.sub(lambda name: values.get(name[1], name[0]), template)
 
 
-def choose_template(given: str | None, inputs: Sequence[str], labelled: bool, scenario: str) -> str:
-    """Only the task scenario may tell the model which task a row is from, by name or by its options."""
+def choose_template(given: str | None, inputs: Sequence[str], labelled: bool, scenario: str, cue: bool = True) -> str:
+    """Only the task scenario may tell the model which task a row is from, by name or by its options.
+
+    Without `cue`, the default is the row's own text, with no "Answer:" after it.
+    """
     extras = ["task"] if scenario == "task" else []
     if labelled and scenario != "class":
         extras.append("options")
@@ -23,7 +28,8 @@ def choose_template(given: str | None, inputs: Sequence[str], labelled: bool, sc
         # The instruction comes last: with it first, an untrained flan-t5-small just repeats the task's name.
         wording = {"task": "Task: {task}.", "options": "Choose one of these options: {options}"}
         instruction = " ".join(wording[name] for name in extras) if labelled else ""
-        return "\n".join(filter(None, [*(f"{{{name}}}" for name in inputs), instruction, "Answer:"]))
+        texts = ("\n\n" if "instruction" in inputs else "\n").join(f"{{{name}}}" for name in inputs)
+        return "\n".join(filter(None, [texts, instruction, "Answer:" if cue else ""]))
     template = given.replace("\\n", "\n")
     used = _PLACEHOLDER.findall(template)
     for name in used:
@@ -43,36 +49,8 @@ def response_tokens(network: Network, responses: Sequence[str], template: str) -
         rows = network.tokenizer(text_target=list(responses), verbose=False)["input_ids"]
     else:
         space = "" if network.text.chat or template[-1].isspace() else " "
-        rows = _plain(network, [space + response for response in responses])
+        rows = plain_tokens(network, [space + response for response in responses])
     return [row if row[-1:] == [network.text.end_id] else [*row, network.text.end_id] for row in rows]
-
-
-def prompt_tokens(
-    network: Network, template: str, constants: Mapping[str, str], rows: list[dict[str, str]], limit: int
-) -> tuple[list[list[int]], int]:
-    """The prompts, and how many were shortened. Only a row's own texts are cut, never the words round them."""
-
-    def encode(chosen: list[dict[str, str]]) -> list[list[int]]:
-        texts = [fill(template, {**constants, **row}) for row in chosen]
-        if not network.text.chat:
-            return opening_tokens(network, texts)
-        chats = [[{"role": "user", "content": text}] for text in texts]
-        return _plain(network, network.tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True))
-
-    prompts = encode(rows)
-    too_long = [index for index, prompt in enumerate(prompts) if len(prompt) > limit]
-    for index in too_long:
-        row = dict(rows[index])
-        while (excess := len(prompts[index]) - limit) > 0:
-            name = max(row, key=lambda key: len(row[key]))
-            row[name] = _shorten(network, row[name], excess, keep_end=name == "prompt", share=len(row))
-            if not row[name]:
-                raise InputError(
-                    f"A prompt may have {limit} tokens, which leaves no room for a row's text beside the template "
-                    "and the response. Raise model.max_length, or shorten benchmark.prompt or the response."
-                )
-            (prompts[index],) = encode([row])
-    return prompts, len(too_long)
 
 
 def opening_tokens(network: Network, texts: list[str]) -> list[list[int]]:
@@ -85,16 +63,5 @@ def opening_tokens(network: Network, texts: list[str]) -> list[list[int]]:
     return rows
 
 
-def _plain(network: Network, texts: Sequence[str]) -> list[list[int]]:
+def plain_tokens(network: Network, texts: Sequence[str]) -> list[list[int]]:
     return network.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def _shorten(network: Network, text: str, excess: int, keep_end: bool, share: int) -> str:
-    """A prompt loses its start, as its question comes last. Of two texts the longer loses at most half at a time."""
-    spans = [(position, position + 1) for position in range(len(text))]
-    if network.tokenizer.is_fast:
-        spans = network.tokenizer(text, add_special_tokens=False, verbose=False).encodings[0].offsets
-    drop = min(excess, max(1, len(spans) // share))
-    if drop >= len(spans):
-        return ""
-    return text[max(1, spans[drop][0]) :] if keep_end else text[: min(len(text) - 1, spans[-drop - 1][1])]

@@ -32,6 +32,8 @@ class Need(Flag):
     REPLAY_BUFFER = auto()
     #: LoRA layers in the model.
     LORA = auto()
+    #: A model of perdure's own that answers in words.
+    LANGUAGE_MODEL = auto()
 
 
 class Method(StepCallback):

@@ -16,6 +16,8 @@ def check_method(method: Method, name: str, network: nn.Module, replay: ReplaySe
     """`name` and `adapter` are the method and the adapter as the user has spelled them."""
     if Need.LORA in method.needs and not lora_layers(network):
         raise InputError(f"{name} cannot work with adapter={adapter}, as it needs LoRA layers. Use adapter=lora.")
+    if Need.LANGUAGE_MODEL in method.needs and not getattr(network, "generative", False):
+        raise InputError(f"{name} needs a run whose model answers in words. Choose a causal one, with model.head=lm.")
     if Need.REPLAY_BUFFER in method.needs and not replay.size:
         raise InputError(f"{name} needs a buffer, and replay.size is 0. Raise it.")
     method.check(network)

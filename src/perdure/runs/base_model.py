@@ -10,6 +10,7 @@ from torch import Tensor
 from perdure.data.texts import TextRows
 from perdure.errors import InputError
 from perdure.lora.peft_reader import read_tensors
+from perdure.models.hf_language import LanguageNetwork
 from perdure.models.moe import MoENetwork
 from perdure.models.network import DataShape, Network, Pretraining, running_statistics
 from perdure.runs.config import RunConfig
@@ -58,6 +59,8 @@ def build(
             network.use_tokenizer(tokenizer or "")
         except Exception as error:  # tokenizers raises nothing narrower
             raise InputError(f"The run's tokenizer.json is missing or damaged ({error}).") from None
+    if config.train.pack and isinstance(network, LanguageNetwork):
+        network.start_packing()
     if stored is not None:
         load_weights(_made(network), stored.tensors)
     elif (recipe := config.model.pretraining()) and (data := [*config.earlier, config.benchmark][0].pretraining()):

@@ -1,5 +1,6 @@
 """Building a run's tasks and network from its config. Whatever is wrong with them shows here, before training."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -9,8 +10,12 @@ from perdure.adapters.base import Adapter
 from perdure.errors import InputError
 from perdure.heads.base import LinearHead
 from perdure.models.network import DataShape, Network
-from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.objectives.base import Objective
+from perdure.objectives.generative import Generation, LanguageModelling, Prompted
+from perdure.objectives.likelihood import MultipleChoice
 from perdure.objectives.prompts import choose_template
+from perdure.probes.reading import ProbeData
+from perdure.probes.suite import ProbeSuite
 from perdure.runs import advice, base_model, dry_run
 from perdure.runs.config import RunConfig
 from perdure.seeding import borrowed_generators
@@ -31,6 +36,7 @@ class RunComponents:
     base_fingerprint: str
     made_base: base_model.MadeWeights
     beyond_peft: list[str]  # the adapted layers that PEFT would refuse or ignore
+    probes: ProbeSuite | None = None
 
 
 def load_tasks(config: RunConfig) -> list[TaskData]:
@@ -38,7 +44,7 @@ def load_tasks(config: RunConfig) -> list[TaskData]:
     tasks: dict[str, TaskData] = {}
     for benchmark in [*config.earlier, config.benchmark]:
         learned = len(tasks)
-        for task in benchmark.tasks(config.data_path):
+        for task in config.per_task.tasks_of(benchmark, config.data_path):
             if tasks.setdefault(task.name, task).fingerprint != task.fingerprint:
                 raise InputError(f"init_from has learned another task named '{task.name}'. Rename the new one.")
         if len(tasks) == learned:
@@ -55,7 +61,7 @@ def look_up(config: RunConfig, name: str) -> TaskData | None:
     """A task that the run did not train on, if one of its benchmarks offers it."""
     for benchmark in [config.benchmark, *config.earlier]:
         with suppress(InputError):
-            found = replace(benchmark, order=[name]).tasks(config.data_path)
+            found = config.per_task.tasks_of(replace(benchmark, order=[name]), config.data_path)
             return separate_labels(found, config.benchmark.scenario, config.benchmark.repeated_labels)[0]
     return None
 
@@ -78,19 +84,35 @@ def check(config: RunConfig, tasks: list[TaskData]) -> None:
     config.method.rehearsal(config.replay)
     config.growth.check(network)
     advice.check(config, network, tasks)
-    _posed(tasks, network, config.benchmark.scenario)
+    _check_per_task(config, tasks)
+    _posed(config, tasks, network)
+    config.probes.check(network)
     if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
 
 
-def build(config: RunConfig, tasks: list[TaskData], stored_base: base_model.MadeWeights | None = None) -> RunComponents:
+def _check_per_task(config: RunConfig, tasks: list[TaskData]) -> None:
+    learned = [task.name for task in tasks]
+    if config.per_task.names_others_than(learned):
+        offered = [name for one in (config.benchmark, *config.earlier) for name in one.task_names(config.data_path)]
+        config.per_task.check_names(offered)
+    for name in learned:
+        config.training_of(name)
+
+
+def build(
+    config: RunConfig,
+    tasks: list[TaskData],
+    stored_base: base_model.MadeWeights | None = None,
+    probes: Sequence[ProbeData] = (),
+) -> RunComponents:
     benchmark, shape = config.benchmark, _shape(config, tasks)
     network, made = base_model.build(config, shape, stored_base, tasks)
     fingerprint = base_model.fingerprint(network)
     base_model.add_adapter(network, config)
 
     encoded = []
-    for task, data in zip(_posed(tasks, network, benchmark.scenario), tasks, strict=True):
+    for task, data in zip(_posed(config, tasks, network), tasks, strict=True):
         if isinstance(task.objective, Generation):
             task.objective = task.objective.sized(list(data.splits().values()), network)
         encoded.append(task.with_rows(data, network, SPLITS))
@@ -107,7 +129,8 @@ def build(config: RunConfig, tasks: list[TaskData], stored_base: base_model.Made
         warn(f"The average, forgetting and transfer are means over different metrics: {' and '.join(sorted(metrics))}.")
     heads = {} if network.generative else plan_heads(tasks, benchmark.scenario)
     sequence = TaskSequence(encoded, heads, benchmark.scenario, benchmark.train_logits)
-    return RunComponents(sequence, network, config.adapter, shape, fingerprint, made, beyond_peft)
+    suite = ProbeSuite(config.probes, probes, network) if config.probes.wanted else None
+    return RunComponents(sequence, network, config.adapter, shape, fingerprint, made, beyond_peft, suite)
 
 
 def _shape(config: RunConfig, tasks: list[TaskData]) -> DataShape:
@@ -117,27 +140,43 @@ def _shape(config: RunConfig, tasks: list[TaskData]) -> DataShape:
         found = " and ".join(sorted(f"{kind} of {width} values" if width else kind for kind, width in kinds))
         raise InputError(f"One model must read all tasks, but their rows differ: there are {found}.")
     objectives = {type(task.objective) for task in tasks}
-    outputs = "text" if LanguageModelling in objectives else "responses" if Generation in objectives else "classes"
+    prompted = any(issubclass(kind, Prompted) for kind in objectives)
+    outputs = "text" if LanguageModelling in objectives else "responses" if prompted else "classes"
     in_backbone = config.benchmark.scenario == "domain" and type(config.head) is LinearHead
     shared = plan_heads(tasks, "domain")[SHARED_HEAD] if in_backbone else None
     return DataShape(*kinds.pop(), outputs, len(shared) if shared else None)
 
 
-def _posed(tasks: list[TaskData], network: Network, scenario: str) -> list[Task]:
+def _posed(config: RunConfig, tasks: list[TaskData], network: Network) -> list[Task]:
     """The tasks as this network meets them: for a language model, a label is something to write."""
     every_label = plan_heads(tasks, "domain")[SHARED_HEAD]
     posed = []
     for task in tasks:
         objective = task.objective
         if network.generative and not isinstance(objective, LanguageModelling):
-            objective = replace(
-                objective if isinstance(objective, Generation) else Generation(answers=task.labels),
-                template=choose_template(task.prompt, list(task.columns), bool(task.labels), scenario),
-                constants={"task": task.name, "options": ", ".join(task.labels if scenario == "task" else every_label)},
-            )
-            if "{options}" not in objective.template:
-                del objective.constants["options"]
-        elif task.prompt is not None:
-            raise InputError("benchmark.prompt would be ignored: it is for a model that writes a label or a response.")
+            objective = _prompted(config, task, network, every_label)
+        elif task.prompt is not None or task.system_prompt is not None:
+            key = "prompt" if task.prompt is not None else "system_prompt"
+            raise InputError(f"benchmark.{key} would be ignored: it is for a model that writes a label or a response.")
         posed.append(Task(task.name, task.labels, objective, {}, task.columns, task.transform))
     return posed
+
+
+def _prompted(config: RunConfig, task: TaskData, network: Network, every_label: list[str]) -> Objective:
+    scenario, objective = config.benchmark.scenario, task.objective
+    if isinstance(objective, MultipleChoice):
+        objective = replace(objective, chat=network.text.chat_by_request)
+    else:
+        length = config.per_task.applied(task.name, "evaluation", config.evaluation).max_new_tokens or 0
+        objective = objective if isinstance(objective, Generation) else Generation(answers=task.labels)
+        objective = replace(objective, max_new_tokens=length)
+    # A published prompt is whole as it is, and a chat template says itself that an answer is due.
+    cue = task.form is None or (task.form in ("messages", "instruction") and not network.text.chat)
+    inputs = [role for role in task.columns if role != "choices"]
+    template = choose_template(task.prompt, inputs, bool(task.labels), scenario, cue)
+    constants = {"task": task.name}
+    if "{options}" in template:
+        constants["options"] = ", ".join(task.labels if scenario == "task" else every_label)
+    if task.instruction:
+        constants["instruction"] = task.instruction  # for new rows that bring only an input
+    return replace(objective, template=template, constants=constants, system_prompt=task.system_prompt)

@@ -16,6 +16,8 @@ from perdure.models.network import Model, Network
 from perdure.plugins.combined import Combined
 from perdure.plugins.method import Method
 from perdure.plugins.needs import check_method
+from perdure.probes.settings import ProbeSettings
+from perdure.runs.per_task import PerTask
 from perdure.runs.scores import Evaluation
 from perdure.schema import component, defaults, typed
 from perdure.tracking.config import Tracker
@@ -23,6 +25,7 @@ from perdure.training.checkpoints import Checkpointing
 from perdure.training.guard_callback import GuardCallback
 from perdure.training.hardware import Hardware
 from perdure.training.optimizers import Optimizer
+from perdure.training.run_context import TaskTraining
 from perdure.training.schedules import Schedule
 from perdure.training.settings import ReplaySettings, Training
 
@@ -50,6 +53,8 @@ class RunConfig:
     out: str | None = None
     data_dir: str | None = None
     init_from: str | None = None
+    probes: ProbeSettings = field(default_factory=ProbeSettings)
+    per_task: PerTask = field(default_factory=PerTask)
     #: The benchmarks of the runs that `init_from` continues, oldest first.
     earlier: list[Benchmark] = field(default_factory=list)
     #: Set if `perdure adapt` wrote this config: its `online` section.
@@ -67,6 +72,11 @@ class RunConfig:
     @property
     def method_name(self) -> str:
         return f"method={self.choices.get('method', type(self.method).__name__)}"
+
+    def training_of(self, task: str) -> TaskTraining:
+        optimizer = self.per_task.applied(task, "optimizer", self.optimizer)
+        self.schedule.check(optimizer.lr)
+        return TaskTraining(self.per_task.applied(task, "train", self.train), optimizer)
 
     def check_method(self, network: Network) -> None:
         check_method(self.method, self.method_name, network, self.replay, self.choices.get("adapter", "none"))
@@ -98,6 +108,8 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
     }
     earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
     notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
+    sections["probes"] = component("probes", ProbeSettings, settings.get("probes", {}))
+    sections["per_task"] = PerTask(settings.get("per_task"))
     return RunConfig(**sections, **vars(scalars), **notes, earlier=earlier, online=settings.get("online"))
 
 
@@ -105,7 +117,7 @@ def with_defaults(settings: Mapping[str, Any], config: RunConfig) -> dict[str, A
     """`settings` with the value of every key that it lacks, so that a stored config says all that its run used."""
     complete = dict(settings) | {key: value for key, value in defaults(_Scalars).items() if key not in settings}
     return complete | {
-        name: _completed(settings[name], section)
+        name: _completed(settings.get(name, {}), section)
         for name, section in vars(config).items()
         if dataclasses.is_dataclass(section) or isinstance(section, Combined)
     }

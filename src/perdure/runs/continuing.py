@@ -10,6 +10,7 @@ from perdure.combinations import carried_state, member_sections
 from perdure.errors import InputError
 from perdure.plugins.method import Method
 from perdure.runs.run_state import CHECKPOINT_FORMAT
+from perdure.schema import defaults
 from perdure.storage.files import cannot_write, check_format
 from perdure.storage.folder import RunFolder
 from perdure.storage.record import Record
@@ -89,7 +90,8 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
         if record.environment["data"][task] != fresh.environment["data"][task] or record.rows[task] != fresh.rows[task]:
             raise InputError(f"The data of task '{task}' has changed since the run began. Put it back, or start anew.")
     for known in sequence.tasks:
-        if stored["objectives"].get(known.name) not in (None, asdict(known.objective)):
+        before = stored["objectives"].get(known.name)  # an earlier release's lacks the fields that came later
+        if before is not None and defaults(type(known.objective)) | before != asdict(known.objective):
             raise InputError(f"The prompt or the responses of task '{known.name}' would differ from those it learned.")
     heads = sequence.head_labels
     for name, labels in stored["heads"].items():
@@ -105,6 +107,8 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
         for test, validation in zip(record.test.matrix, record.validation.matrix, strict=True):
             record.note_worst(test[:1], validation[:1])
 
+    record.probes = _probes_so_far(record, fresh, more_tasks)
+    record.predictions_format = fresh.predictions_format or record.predictions_format
     if more_tasks:  # its scores are this run's too, but its settings may not be
         earlier = [text for text in record.warnings if text not in fresh.warnings]
         record.warnings = [text if text.startswith(_OF_INIT_FROM) else _OF_INIT_FROM + text for text in earlier]
@@ -119,11 +123,29 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
     stored["record"] = record.state_dict()
 
 
+def _probes_so_far(record: Record, fresh: Record, more_tasks: bool) -> dict[str, Any]:
+    """A run that continues another may have other probes. Those that are new have no earlier scores."""
+    before, now = (
+        list(zip(*(one.probes.get(key, ()) for key in ("names", "metrics", "fingerprints")), strict=True))
+        for one in (record, fresh)
+    )
+    if before == now:
+        return record.probes
+    if not more_tasks:
+        raise InputError("The probes have changed since the run began. Put them back, or start anew.")
+    for name, *_ in (probe for probe in now if probe not in before):
+        warn(f"init_from was not scored on the probe '{name}' as it is now, so its change is unknown.")
+    rows = [record.probes.get("untrained", []), *record.probes.get("matrix", [[]] * len(record.test.matrix))]
+    untrained, *matrix = ([row[before.index(probe)] if probe in before else None for probe in now] for row in rows)
+    return fresh.probes and fresh.probes | {"untrained": untrained, "matrix": matrix}
+
+
 def copy_history(source: RunFolder, folder: RunFolder) -> None:
     """So that a continuing run's folder is whole without the one that it continues."""
     try:
         shutil.copyfile(source.events, folder.events)
-        shutil.copytree(source.adapters, folder.adapters, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        for place in [source.adapters, *filter(Path.exists, (source.task_predictions, source.probe_predictions))]:
+            shutil.copytree(place, folder.path / place.name, dirs_exist_ok=True, copy_function=shutil.copyfile)
     except FileNotFoundError:
         warn("%s lacks its events or adapters, so this run's folder will too.", source.path)
     except OSError as error:

@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from perdure import heartbeat
 from perdure.errors import Interrupted, RunError, one_line
 from perdure.fisher.signals import evaluation_mode
 from perdure.metrics import Score
+from perdure.objectives.base import Answer
 from perdure.processes import StopRequest
 from perdure.runs import adapter_folder, scores
 from perdure.runs.advice import PenaltyWatch
@@ -23,7 +25,7 @@ from perdure.schema import is_shipped
 from perdure.seeding import reseed
 from perdure.storage.folder import RunFolder, resume_command
 from perdure.storage.record import Record
-from perdure.tasks.sequence import TaskView
+from perdure.tasks.sequence import Task, TaskView
 from perdure.training import ranks
 from perdure.training.checkpoints import Checkpoints
 from perdure.training.context import Context
@@ -74,9 +76,11 @@ class TaskLoop(RunState, StepParticipant):
         record = self.recorder.record
         if not record.test.untrained:
             base = self.components.base_fingerprint
-            untrained = ranks.from_first(self._shared_work.untrained(base)) or self._score_all(begun=0)
-            record.test.untrained, record.validation.untrained = untrained
-            self._shared_work.offer_start(base, list(untrained))
+            untrained = ranks.from_first(self._shared_work.untrained(base))
+            untrained = untrained or [*self._score_all(begun=0), self._score_probes(begun=0)]
+            record.test.untrained, record.validation.untrained, probes = untrained
+            self.recorder.note_probes(probes, begun=0)
+            self._shared_work.offer_start(base, untrained)
         while self.index < len(self.sequence.tasks):
             if self.phase == "waiting":
                 self._begin_task()
@@ -198,8 +202,10 @@ class TaskLoop(RunState, StepParticipant):
         recorder, stage, method = self.recorder, self.context.stage, self.config.method
         last = stage.tasks[-1]
         test, validation = self._score_all(begun=last + 1)
+        probes = self._score_probes(begun=last + 1)
         self._save_adapter(self._folder.adapter(last, self.sequence.tasks[last].name))
         recorder.finish_stage(test, validation)
+        recorder.note_probes(probes, begun=last + 1)
         recorder.count_state(
             method.state_bytes(self.module) + size_in_bytes(self.context.buffer.state_dict()),
             self.context.pool.epoch_size() if len(stage.views) > 1 else len(self.context.buffer),
@@ -212,19 +218,45 @@ class TaskLoop(RunState, StepParticipant):
         tasks = len(self.sequence.tasks)
         wanted = tasks if self.config.evaluation.future_tasks else begun
         views = [self.sequence.scoring_view(index, begun) if index < wanted else None for index in range(tasks)]
-        return self._score(views, self._stop_if_asked)
+        saves = begun and self.config.evaluation.predictions
+        place = partial(self._folder.predictions, begun - 1, self.sequence.tasks[begun - 1].name) if saves else None
+        return self._score(views, self._stop_if_asked, place)
+
+    def _score_probes(self, begun: int) -> list[float]:
+        """With the weights that serve the newest task."""
+        if (suite := self.components.probes) is None:
+            return []
+        newest = self.sequence.tasks[begun - 1].name if begun else "untrained"
+
+        def save(probe: Task, answers: dict[int, Answer]) -> None:
+            scores.save_predictions(self._folder.predictions_of_probe(begun - 1, newest, probe.name), probe, answers)
+
+        self._stop_if_asked()  # not in between, where a checkpoint would hold the borrowed weights
+        with (
+            self.recorder.timing("evaluate"),
+            self.config.method.serving(self.module, newest) if begun else nullcontext(),
+        ):
+            return suite.scores(
+                self.context.scorer, self.recorder.display.scoring, save if self.config.evaluation.predictions else None
+            )
 
     def _check_up(self) -> None:
         self.recorder.check_up(*self._score(self.context.stage.earlier, lambda: None))
 
-    def _score(self, views: Sequence[TaskView | None], pause: Callable[[], None]) -> tuple[list[Score], list[Score]]:
+    def _score(
+        self,
+        views: Sequence[TaskView | None],
+        pause: Callable[[], None],
+        place_of_predictions: Callable[[str], Path] | None = None,
+    ) -> tuple[list[Score], list[Score]]:
         found = []
         with self.recorder.timing("evaluate"), evaluation_mode(self.network):  # once, and not for every task
             for view in views:
                 pause()
                 if view is not None:
                     self.recorder.display.scoring(view.task.name)
-                found.append(scores.score(self.module, self.config.method, view))
+                save_to = place_of_predictions(view.task.name) if view and place_of_predictions else None
+                found.append(scores.score(self.module, self.config.method, view, save_to))
         return [test for test, _ in found], [validation for _, validation in found]
 
     def _stop_if_asked(self) -> None:

@@ -125,6 +125,16 @@ class Recorder(ValidationListener):
         metric = metric_words([record.task_metrics[index] for index in tasks])
         self.display.say(f"{self.title()}  done: test {metric} {number(own)}")
 
+    def note_probes(self, scores: list[float], begun: int) -> None:
+        """Their scores once `begun` tasks have been learned."""
+        if not (probes := self.record.probes):
+            return
+        if begun:
+            probes["matrix"] += [[None] * len(scores) for _ in range(len(probes["matrix"]), begun - 1)] + [scores]
+        else:
+            probes["untrained"] = scores
+        self.event("probes", names=probes["names"], scores=scores)
+
     def count_state(self, state_bytes: int, stored_examples: int) -> None:
         self.record.cost |= {"state_bytes": state_bytes, "stored_examples": stored_examples}
 

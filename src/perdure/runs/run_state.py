@@ -34,7 +34,9 @@ class RunState:
         self.config, self.components, self.sequence = config, components, components.sequence
         self.network = components.network.to(config.trainer.device())
         scorer = Scorer(self.network, config.trainer, config.train.eval_batch_size)
-        self.context = context = RunContext(scorer, config.optimizer, config.schedule, config.seed, config.train)
+        by_task = {task.name: config.training_of(task.name) for task in self.sequence.tasks}
+        context = RunContext(scorer, config.optimizer, config.schedule, config.seed, config.train, by_task)
+        self.context = context
         self._buffer_rows = PooledRows(context)
         context.buffer = ReplayBuffer(config.method.rehearsal(config.replay), self._buffer_rows, context)
         self.module = TaskModule(context)

@@ -1,33 +1,73 @@
 """The `evaluation` config section, and scoring the tasks: after each one, and at intervals within it."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from perdure.data.texts import TextRows
 from perdure.errors import check_range
 from perdure.metrics import Score
+from perdure.objectives.base import Answer
 from perdure.plugins.method import Method
-from perdure.tasks.sequence import TaskView
+from perdure.storage import predictions
+from perdure.tasks.sequence import Task, TaskView
+from perdure.training import ranks
 from perdure.training.context import Context
 from perdure.training.module import TaskModule
 from perdure.training.step import StepParticipant
+
+_SHOWN = ("text", "text_pair", "prompt", "input")  # of a row, beside its prediction
 
 
 @dataclass
 class Evaluation:
     every_n_steps: int | None = None
     future_tasks: bool = True
+    max_new_tokens: int | None = None
+    predictions: bool = False
 
     def __post_init__(self) -> None:
         check_range("evaluation.every_n_steps", self.every_n_steps, at_least=1)
+        check_range("evaluation.max_new_tokens", self.max_new_tokens, at_least=1)
 
 
-def score(module: TaskModule, method: Method, view: TaskView | None) -> tuple[Score, Score]:
+def score(
+    module: TaskModule, method: Method, view: TaskView | None, save_to: Path | None = None
+) -> tuple[Score, Score]:
     """On the test rows and on the validation rows. None for a task that the model has no way to answer yet."""
-    if view is not None:
-        with method.serving(module, view.task.name) as able:
-            if able:
-                return module.context.scorer.score(view, "test"), module.context.scorer.score(view, "validation")
-    return None, None
+    scorer = module.context.scorer
+    with nullcontext(False) if view is None else method.serving(module, view.task.name) as able:
+        if view is None or not able:
+            return None, None
+        if save_to is None:
+            return scorer.score(view, "test"), scorer.score(view, "validation")
+        test, answers = scorer.score_with_answers(view, "test")
+        save_predictions(save_to, view.task, answers)
+        return test, scorer.score(view, "validation")
+
+
+def save_predictions(path: Path, task: Task, answers: Mapping[int, Answer]) -> None:
+    """Every rank must call it."""
+    rows = task.test_rows
+    assert rows is not None
+
+    def lines() -> Iterator[dict[str, Any]]:
+        numbers, records = rows.numbers().tolist(), list(rows.records()) if isinstance(rows, TextRows) else None
+        for position in sorted(answers, key=numbers.__getitem__):
+            line = {"row": numbers[position], **answers[position]._asdict()}
+            if records is not None:
+                record = records[position]
+                texts = [record.get(role) for role in _SHOWN] if record.get("input") != "" else [record["instruction"]]
+                line["input"] = "\n".join(filter(None, texts))
+                line |= (
+                    {"accepted": [record["response"], *json.loads(record["accepted"])]} if "accepted" in record else {}
+                )
+            yield line
+
+    ranks.on_first(lambda: predictions.write(path, lines()))
 
 
 class Checkups(StepParticipant):

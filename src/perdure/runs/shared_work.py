@@ -26,7 +26,7 @@ from perdure.storage.folder import RunFolder
 _SCORES = "untrained.json"
 _POLL_SECONDS = 0.5
 _WORK = {"task 1": "task 1", "start": "the base and its untrained scores"}
-_OF_THE_START = ("benchmark", "model", "head", "seed", "data_dir", "evaluation", "trainer")
+_OF_THE_START = ("benchmark", "model", "head", "seed", "data_dir", "evaluation", "trainer", "probes", "per_task")
 _INCIDENTAL = ("out", "tracker", "checkpoint", "choices", "user_settings")
 
 
@@ -51,10 +51,10 @@ def _start_key(settings: Mapping[str, Any], config: RunConfig) -> str | None:
         for section in (adapter, *member_sections(method).values())
         if not section["_target_"].startswith("perdure.")
     ]
-    exact = [adapter["_target_"], adapter.get("init") and adapter, train["eval_batch_size"]]
+    exact = [adapter["_target_"], adapter.get("init") and adapter, train["eval_batch_size"], train["pack"]]
     if config.trainer.precision != "32-true":  # where rounding depends on which layers are wrapped and frozen
         exact.append(adapter)
-    return _hash([[settings[name] for name in _OF_THE_START], foreign, exact])
+    return _hash([[settings.get(name) for name in _OF_THE_START], foreign, exact])
 
 
 def _hash(value: Any) -> str:
@@ -107,17 +107,20 @@ class SharedWork:
         return True
 
     def untrained(self, base: str) -> list[Any] | None:
-        """The test and the validation scores, if another job has found them for a base with this fingerprint."""
+        """The test, validation and probe scores, if another job has found them for a base with this fingerprint."""
         return self._untrained.get(base)
 
     def offer_start(self, base: str, scores: list[Any]) -> None:
         if "start" in self._held:
-            self._publish("start", [self._folder.base, self._folder.tokenizer], {base: scores})
+            self._publish(
+                "start", [self._folder.base, self._folder.tokenizer, self._folder.probe_predictions], {base: scores}
+            )
 
     def offer_first_task(self) -> None:
         if "task 1" in self._held:
             folder = self._folder
-            self._publish("task 1", [folder.base, folder.tokenizer, folder.events, folder.adapters, folder.checkpoints])
+            made = [folder.base, folder.tokenizer, folder.events, folder.adapters, folder.checkpoints]
+            self._publish("task 1", [*made, folder.task_predictions, folder.probe_predictions])
 
     def close(self) -> None:
         for stage in list(self._held):

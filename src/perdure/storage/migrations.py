@@ -9,8 +9,9 @@ _TABLE_KEYS = {"columns": None, "unlabelled": None, "skip_empty": None}
 _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     "perdure.benchmarks.files.TaskFiles": _TABLE_KEYS | {"test_split": "test", "test_fraction": 0.2},
     "perdure.benchmarks.hub.Hub": _TABLE_KEYS,
-    "perdure.models.hf.HuggingFace": {"rules_version": 1},
+    "perdure.models.hf.HuggingFace": {"rules_version": 1, "template_args": None, "template_date": "2024-07-26"},
 }
+_PROBES = {"path": None, "max_rows": None, "metric": "accuracy", "chat_template": False, "lm_eval": None, "shots": None}
 
 
 def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -24,11 +25,14 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
         rename_targets(settings)
         _fill(settings, {"head": {"_target_": "perdure.heads.base.LinearHead"}})
         _fill(settings.get("choices"), {"head": "linear"})
+        _fill(settings, {"probes": dict(_PROBES), "per_task": {}})
+        _fill(settings.get("train"), {"pack": False})
+        _fill(settings.get("evaluation"), {"max_new_tokens": None, "predictions": False})
         if "online" in settings and isinstance(settings.get("replay"), dict):
             settings["replay"]["size"] = 0  # the section was the run's, and its stream kept no rows
         benchmarks = [settings.get("benchmark"), *(settings.get("earlier") or ())]
         for section in benchmarks:
-            _fill(section, {"rules_version": 1})
+            _fill(section, {"rules_version": 1, "system_prompt": None})
         for section in (*benchmarks, settings.get("model")):
             if isinstance(section, dict):
                 _fill(section, _ADDED_IN_FORMAT_2.get(str(section.get("_target_")), {}))

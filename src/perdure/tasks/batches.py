@@ -81,7 +81,7 @@ def scoring_batches(view: TaskView, split: str, size: int, rank: int, ranks: int
 
 
 def scoring_order(rows: Encoded, size: int) -> list[np.ndarray]:
-    size = max(1, min(size, _SCORED_TERMS * len(rows) // rows.terms(np.arange(len(rows)))))
+    size = max(1, min(size, _SCORED_TERMS * len(rows) // rows.scored_terms()))
     lengths = rows.lengths()
     return _cut(np.arange(len(rows)) if lengths is None else np.argsort(-lengths, kind="stable"), size)
 

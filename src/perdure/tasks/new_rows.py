@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from perdure.data.images import ImageRows, Pictures
-from perdure.data.reading import pictures, records
-from perdure.data.reading.columns import Columns, Header, cells
+from perdure.data.reading import forms, pictures, records
+from perdure.data.reading.columns import CONVERSATIONS, Columns, Header, cells
 from perdure.data.reading.decoding import decoded, lines, suffix
 from perdure.data.reading.text_tables import without_fasttext_label
 from perdure.data.rows import NumberRows, Rows
@@ -34,7 +34,7 @@ def read_new_rows(path: Path, task: Task, names: Sequence[str] | None = None) ->
     elif kind == ".txt":
         yield from filter(str.strip, map(without_fasttext_label, lines(decoded(path), path)))
     elif kind in records.SUFFIXES:
-        for place, record in records.records(path, [task.columns], Columns(names=tuple(names) if names else None)):
+        for place, record in records.records(path, _layouts(task), Columns(names=tuple(names) if names else None)):
             row = by_role(record, task, f"{path}, {records.unit_of(path)} {place}")
             yield path.parent / row["image"] if "image" in row else Checked(row)
     else:
@@ -50,7 +50,7 @@ class Checked(dict[str, Any]):
 def new_rows(task: Task, rows: Sequence[Any], shape: DataShape, rules_version: int) -> Rows:
     given = [by_role(row, task, f"Row {number}") for number, row in enumerate(rows, start=1)]
     if shape.inputs == "text":
-        return TextRows.of({role: [row[role] for row in given] for role in task.columns}, lasting=False)
+        return TextRows.of_records(given)
     targets = torch.zeros(len(rows), dtype=torch.long)
     if shape.inputs == "numbers":
         x = torch.stack([row["x"] for row in given])
@@ -75,6 +75,8 @@ def by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
     if isinstance(row, Checked):
         return row
     layout = task.columns
+    if layout.keys() & {"prompt", "instruction"}:
+        return _question(row, task, where)
     if not isinstance(row, Mapping):
         if len(layout) > 1:
             raise InputError(f"{where}: task '{task.name}' needs the columns {', '.join(layout.values())}.")
@@ -93,6 +95,32 @@ def by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
     if not x.isfinite().all():
         raise InputError(f"{where}: 'x' must be a list of numbers.")
     return {"x": x}
+
+
+def _layouts(task: Task) -> list[dict[str, str]]:
+    """In the order in which they are tried. A task with prompts also takes conversations."""
+    if "instruction" in task.columns:
+        return [{"instruction": "instruction"}, *([{"input": "input"}] if _instruction_of(task) else [])]
+    return [task.columns, *(CONVERSATIONS if task.columns.keys() == {"prompt"} else ())]
+
+
+def _instruction_of(task: Task) -> str | None:
+    return getattr(task.objective, "constants", {}).get("instruction")
+
+
+def _question(row: Any, task: Task, where: str) -> dict[str, Any]:
+    """A text is the prompt, or the input if all of the task's rows had one instruction. A list is a conversation."""
+    layouts, shared = _layouts(task), _instruction_of(task)
+    if not isinstance(row, Mapping):
+        if "choices" in task.columns:
+            raise InputError(f"{where}: task '{task.name}' needs the columns {', '.join(task.columns.values())}.")
+        role = "messages" if isinstance(row, list) else "input" if shared else next(iter(task.columns))
+        row, layouts = {role: row}, layouts if "instruction" in task.columns else [{role: role}]
+    if shared and not Header(row).find("instruction"):
+        row = {"instruction": shared, **row}
+    header = Header(row)
+    layout = next((one for one in layouts if not header.missing(one)), None) or header.choose(layouts[:1], where)
+    return forms.question_of(row, layout, header.resolve(layout, where), where)
 
 
 def _image(value: Any) -> Image.Image:

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from perdure.data.images import Transform
-from perdure.data.rows import Batch, Encoded
+from perdure.data.rows import Batch, Encoded, Rows
 from perdure.errors import InputError
 from perdure.models.network import Network
 from perdure.objectives.base import Classification, Objective, Regression
 from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.objectives.likelihood import MultipleChoice
 from perdure.tasks.task_data import TaskData
 
 SHARED_HEAD = "shared"
-_OBJECTIVES = {kind.kind: kind for kind in (Classification, Regression, Generation, LanguageModelling)}
+_OBJECTIVES = {kind.kind: kind for kind in (Classification, Regression, Generation, LanguageModelling, MultipleChoice)}
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Task:
     splits: dict[str, Encoded] = field(default_factory=dict)  # train, validation and test
     columns: dict[str, str] = field(default_factory=dict)
     transform: Transform = field(default_factory=Transform)
+    test_rows: Rows | None = None  # as they were read, for the saved predictions
 
     def description(self) -> dict[str, Any]:
         """All but the rows, as JSON: what it takes to use a trained model on this task."""
@@ -44,9 +46,8 @@ class Task:
 
     def with_rows(self, data: TaskData, network: Network, splits: Sequence[str]) -> "Task":
         encoders = {s: self.objective.encode_training if s == "train" else self.objective.encode for s in splits}
-        return replace(
-            self, splits={split: encode(data.splits()[split], network) for split, encode in encoders.items()}
-        )
+        encoded = {split: encode(data.splits()[split], network) for split, encode in encoders.items()}
+        return replace(self, splits=encoded, test_rows=data.test)
 
 
 @dataclass
@@ -60,7 +61,10 @@ class TaskView:
     columns: Tensor | None = None  # for each of the task's classes its output, if that is not its own number
 
     def batch(self, split: str, indices: np.ndarray) -> Batch:
-        batch = self.task.splits[split].batch(indices)
+        return self.batch_of(self.task.splits[split], indices)
+
+    def batch_of(self, rows: Encoded, indices: np.ndarray) -> Batch:
+        batch = rows.batch(indices)
         batch.task = self.task.name
         if self.columns is not None:
             batch.targets = self.columns[batch.targets]

@@ -24,6 +24,9 @@ class TaskData:
     columns: dict[str, str] = field(default_factory=lambda: {"x": "x"})
     transform: Transform = field(default_factory=Transform)
     prompt: str | None = None  # the user's template, for a model that answers in words
+    system_prompt: str | None = None  # for the rows that have none
+    form: str | None = None  # in which its rows came, if that is one of `data.reading.columns.FORMS`
+    instruction: str | None = None  # the one that all of its training rows have, if they do
     #: By split, each row's value in the column that the data set is to be divided by.
     groups: dict[str, np.ndarray] = field(default_factory=dict)
     #: Tasks that are views of the same rows share this, and so their validation split and samples.

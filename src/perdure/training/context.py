@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from perdure.errors import InputError
 from perdure.fisher.signals import Likelihoods
 from perdure.objectives.base import Classification
 from perdure.seeding import derive
 from perdure.training import ranks, weights
 from perdure.training.step import StepEngine, StepReport
+from perdure.training.unlabelled import UnlabelledText
 
 if TYPE_CHECKING:
     from perdure.training.replay import ReplayBuffer
@@ -119,6 +121,21 @@ class Context(ABC):
             batch: The batch that `loss_terms` was given.
         """
         return lambda: self.features(batch)
+
+    def unlabelled_batch(
+        self, batch: object, text: UnlabelledText | None = None, max_tokens: int | None = None
+    ) -> object | None:
+        """A batch for `features`, which gives the next token's logits within texts. Declare `Need.LANGUAGE_MODEL`.
+
+        Args:
+            batch: The training batch. Without `text`, its own prompts are the texts.
+            text: As many of its rows are drawn as `batch` has. The draw depends on the seed and the step alone.
+            max_tokens: At most this many positions have logits. They are drawn likewise.
+
+        Returns:
+            None if the texts have no token after their first.
+        """
+        raise InputError("This method needs the tokens of a prompt, which perdure has only for its own models.")
 
     def through_heads(self, features: Tensor, heads: Sequence[str]) -> Tensor:
         """The outputs of some heads, side by side.

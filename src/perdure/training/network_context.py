@@ -10,9 +10,11 @@ from perdure.data.rows import Batch
 from perdure.fisher.signals import Likelihoods
 from perdure.models.network import Network
 from perdure.objectives.base import IGNORED, real_rows
+from perdure.objectives.generative import LanguageModelling
+from perdure.seeding import numpy_stream
 from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import SHARED_HEAD, TaskView
-from perdure.training import weights
+from perdure.training import unlabelled, weights
 from perdure.training.context import Context
 from perdure.training.optimizers import Optimizer, apply_rate
 from perdure.training.schedules import Schedule
@@ -86,6 +88,19 @@ class NetworkContext(Context, ABC):
     def training_features(self, batch: object) -> Callable[[], Tensor]:
         kept = self._wanted_features = [] if self._wanted_features is None else self._wanted_features
         return lambda: kept[0]
+
+    def unlabelled_batch(
+        self, batch: object, text: unlabelled.UnlabelledText | None = None, max_tokens: int | None = None
+    ) -> Mixture | None:
+        pieces = self._pieces(batch)
+        random = numpy_stream(self.seed, "unlabelled", self.task_name, self.task_step, _checked(batch).part)
+        if text is not None:
+            passages = text.passages(sum(len(piece.targets) for _, piece in pieces), self.network, random)
+        else:
+            is_plain_text = isinstance(self.view.task.objective, LanguageModelling)
+            passages = [one for _, piece in pieces for one in unlabelled.passages_of(piece, is_plain_text)]
+        made = unlabelled.as_batch(passages, self.network, max_tokens, random)
+        return None if made is None else Mixture([(pieces[0][0], made)], made.examples)
 
     def through_heads(self, features: Tensor, heads: Sequence[str]) -> Tensor:
         return self.scorer.read(TaskView(self.view.task, tuple(heads)), features)

@@ -62,6 +62,14 @@ def from_first(value: T) -> T:
     return box[0]
 
 
+def from_all(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def on_first(action: Callable[[], T]) -> T:
     """Run `action` on rank 0. Every rank gets its value, or its error, so that none is left waiting."""
     outcome: Any = None

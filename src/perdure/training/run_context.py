@@ -1,9 +1,10 @@
 """The context of a run: the stage under way, where it stands, and the rows of each of its steps."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,11 +34,27 @@ class Cursor:
     end: int | None = None  # the step at which an open-ended task has been ended
 
 
+class TaskTraining(NamedTuple):
+    """The settings that one task may have of its own."""
+
+    settings: Training
+    optimizer: Optimizer
+
+
 class RunContext(NetworkContext):
     stage: Stage
 
-    def __init__(self, scorer: Scorer, optimizer: Optimizer, schedule: Schedule, seed: int, settings: Training) -> None:
+    def __init__(
+        self,
+        scorer: Scorer,
+        optimizer: Optimizer,
+        schedule: Schedule,
+        seed: int,
+        settings: Training,
+        by_task: Mapping[str, TaskTraining],
+    ) -> None:
         super().__init__(scorer, optimizer, schedule, seed)
+        self._by_task, self._usual_optimizer = by_task, optimizer
         self.settings, self.step_size = settings, settings.batch_size * settings.accumulate
         self.task_name, self.cursor = "", Cursor()
         #: Told of each name and number that a method logs.
@@ -49,7 +66,10 @@ class RunContext(NetworkContext):
         self.task_name, self.task_index = stage.name, stage.tasks.start
         self.pool = Pool(stage.views)
         seed = derive(self.seed, "batches", stage.name)
-        self.plan = StepPlan(self.pool, self.step_size, seed, self.settings.group_by_length)
+        by_length = self.settings.group_by_length and not self.network.packs
+        self.plan = StepPlan(self.pool, self.step_size, seed, by_length)
+        alone = len(stage.views) == 1
+        self._optimizer_settings = self._by_task[stage.name].optimizer if alone else self._usual_optimizer
         self.network.heads.train_only(heads_of(stage.seen if all_heads else stage.views))
         self._budget = self.budget_for([view.task for view in stage.views])
         self.may_miss_heads = all_heads or len(stage.views) > 1
@@ -77,10 +97,13 @@ class RunContext(NetworkContext):
             return 0
         if self.settings.open_ended:
             return ENDLESS
-        if self.settings.steps_per_task:
-            return self.settings.steps_per_task * len(tasks)
+        own = [self._by_task[task.name].settings for task in tasks]
+        if any(settings != own[0] for settings in own):
+            return sum(self.budget_for([task]) for task in tasks)
+        if own[0].steps_per_task:
+            return own[0].steps_per_task * len(tasks)
         rows = sum(task.splits["train"].epoch_size() for task in tasks)
-        return self.settings.epochs * math.ceil(rows / self.step_size)
+        return own[0].epochs * math.ceil(rows / self.step_size)
 
     def validation_loss(self) -> float:
         return fmean(self.scorer.loss(view, "validation") for view in self.stage.views)

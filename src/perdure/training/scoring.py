@@ -7,19 +7,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from perdure import heartbeat
-from perdure.data.rows import Batch
+from perdure.data.rows import Batch, Encoded
 from perdure.errors import NotFinite
-from perdure.fisher.signals import Likelihoods, evaluation_mode
+from perdure.fisher.signals import Likelihoods, PackedLikelihoods, evaluation_mode
 from perdure.fisher.statistics import rows_are_examples
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.network import Network
-from perdure.objectives.base import Objective, Outputs
-from perdure.tasks.batches import scoring_batches
+from perdure.objectives.base import Answer, Objective, ScoredBatch
+from perdure.tasks.batches import scoring_batches, scoring_order
 from perdure.tasks.sequence import TaskView
 from perdure.training import ranks
 from perdure.training.hardware import Hardware
@@ -51,11 +52,17 @@ class Scorer:
 
     def likelihoods(self, view: TaskView, batch: Batch, sampled: bool) -> Likelihoods:
         masks = partial(self.network.token_mask, inputs=batch.inputs)
+        if not (isinstance(self.network, LanguageNetwork) and self.network.packs):
+            return Likelihoods(self._log_likelihoods(view, batch, sampled), masks)
+        with self.network.rows_apart():
+            return PackedLikelihoods(self._log_likelihoods(view, batch, sampled), masks)
+
+    def _log_likelihoods(self, view: TaskView, batch: Batch, sampled: bool) -> Tensor:
         if (losses := self._quick_losses(batch, sampled)) is not None:
-            return Likelihoods(-losses, masks)
+            return -losses
         objective, outputs = view.task.objective, self.outputs(view, batch)
         targets = objective.sample(outputs.detach(), batch.targets) if sampled else batch.targets
-        return Likelihoods(objective.log_likelihoods(outputs, targets), masks)
+        return objective.log_likelihoods(outputs, targets)
 
     def fisher_batches(self, view: TaskView, batch: Batch) -> list[Batch]:
         """The batch; or its rows one by one, for a model whose layers mix the rows of different examples."""
@@ -106,24 +113,50 @@ class Scorer:
         return max(view.task.objective.chance_loss(len(view.labels) or self.network.width) for view in views)
 
     def loss(self, view: TaskView, split: str) -> float:
-        return self._mean(view, split, partial(Objective.score, view.task.objective, self.network))
+        return self._mean(view, split, partial(Objective.score, view.task.objective), check=lambda outputs: outputs)
 
     def score(self, view: TaskView, split: str) -> float:
-        """Refuses outputs that are not numbers, whose argmax would pass for a prediction."""
+        return self._scored(view, split, with_answers=False)[0]
 
-        def checked(batch: Batch, outputs: Outputs) -> tuple[Tensor | float, Tensor | int]:
+    def score_with_answers(self, view: TaskView, split: str) -> tuple[float, dict[int, Answer]]:
+        """The answers are by the position of their row in the split."""
+        score, answers = self._scored(view, split, with_answers=True)
+        return score, view.task.objective.answers_by_row(view.task.splits[split], answers)
+
+    def _scored(self, view: TaskView, split: str, with_answers: bool) -> tuple[float, list[Answer]]:
+        """Refuses outputs that are not numbers, whose argmax would pass for a prediction."""
+        objective, own = view.task.objective, dict[int, Answer]()
+        of_corpus = objective.corpus_score()
+
+        def measure(scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
             try:
-                return view.task.objective.score(self.network, batch, lambda: _finite(outputs()))
+                if with_answers or of_corpus:
+                    own.update(zip(scored.indices.tolist(), scored.answers, strict=True))
+                return objective.score(scored)
             except NotFinite:
                 return math.nan, 1  # rather than raise now, while other ranks wait for the sum
 
-        score = self._mean(view, split, checked)
+        score = self._mean(view, split, measure, check=_finite)
         if not math.isfinite(score):
             raise NotFinite(
                 f"The model's outputs on the {split} rows of '{view.task.name}' are not finite, so it has no "
                 "score. Training has diverged: lower optimizer.lr, and keep the guard on."
             )
-        return score
+        if not (with_answers or of_corpus):
+            return score, []
+        answers = [answer for _, answer in sorted(pair for part in ranks.from_all(own) for pair in part.items())]
+        return of_corpus(view.task.splits[split], answers) if of_corpus else score, answers
+
+    def batch_to_score(
+        self, view: TaskView, rows: Encoded, indices: np.ndarray, check: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> ScoredBatch:
+        """`check` is given the outputs, if they are computed."""
+        batch = view.batch_of(rows, indices).to(self.device)
+
+        def outputs() -> Tensor:
+            return check(view.outputs(self.network, batch.inputs))
+
+        return ScoredBatch(view.task.objective, self.network, rows, indices, batch, view.labels, outputs)
 
     @torch.no_grad()
     def probe(self, view: TaskView) -> Tensor:
@@ -132,13 +165,18 @@ class Scorer:
         with evaluation_mode(self.network):
             return self.outputs(view, batch.to(self.device))
 
-    def _mean(self, view: TaskView, split: str, measure: Callable[[Batch, Outputs], tuple[Any, Any]]) -> float:
-        sums = [0.0, 0.0]
+    def _mean(
+        self,
+        view: TaskView,
+        split: str,
+        measure: Callable[[ScoredBatch], tuple[Any, Any]],
+        check: Callable[[Tensor], Tensor],
+    ) -> float:
+        sums, rows = [0.0, 0.0], view.task.splits[split]
         with self.inference():
-            for batch in scoring_batches(view, split, self.batch_size, ranks.rank(), ranks.count()):
+            for indices in scoring_order(rows, self.batch_size)[ranks.rank() :: ranks.count()]:
                 heartbeat.beat()
-                batch = batch.to(self.device)
-                values = measure(batch, partial(view.outputs, self.network, batch.inputs))
+                values = measure(self.batch_to_score(view, rows, indices, check))
                 sums = [total + float(value) for total, value in zip(sums, values, strict=True)]
         summed, count = ranks.total(sums)
         return summed / count

@@ -18,6 +18,7 @@ class Training:
     open_ended: bool = False
     max_seconds: float | None = None
     group_by_length: bool = True
+    pack: bool = False
     cache_prefix: bool = True
 
     def __post_init__(self) -> None:

@@ -16,6 +16,20 @@ FIELD = re.compile(r"\{([^{}]+)\}")
 #: The benchmark's key that names the column of each role.
 COLUMN_KEYS = {role: f"{role}_column" for role in ("text", "label", "prompt", "response", "image")}
 COLUMN_KEYS["text_pair"] = "pair_column"
+#: The role by which each form of row for a language model is known, and the columns that it may have besides.
+FORMS = {
+    "choices": (),
+    "messages": ("system",),
+    "completion": ("system", "history"),
+    "instruction": ("input", "system", "history"),
+    "plain": (),
+}
+CONVERSATIONS = ({"messages": "messages"}, {"messages": "conversations"})
+
+
+def form_of(layout: Mapping[str, str]) -> str | None:
+    """Which of the `FORMS` it is, if any."""
+    return next((form for form in FORMS if form in layout), None)
 
 
 class MissingColumn(InputError):
@@ -50,12 +64,16 @@ class Columns:
     unlabelled: str | None = None  # the label that marks a row as having none
     skip_empty: bool = False  # whether a row with an empty cell is left out, and not refused
     rules_version: int = RULES_VERSION
+    verbatim: bool = False  # whether a prompt keeps the white space round it, as a probe's does
+    or_plain_text: bool = False  # whether it is for a language model alone: with no answers, `text` is then modelled
 
     def layouts(self) -> list[dict[str, str]]:
         """The sets of roles that make a task. Those that the user has named columns for come first."""
         group = {role: name for role, name in (("group", self.group), ("split", self.split)) if name}
         if self.label is None:
             return [{"text": self.text} | group]
+        if self.or_plain_text:
+            return [{"prompt": self.prompt, "response": self.response}, *self._forms(False), {"plain": self.text}]
         pair = {"text_pair": self.text_pair} if self.text_pair != Columns.text_pair else {}
         layouts = [
             {"text": self.text, "label": self.label} | pair,
@@ -63,7 +81,18 @@ class Columns:
             {"image": self.image, "label": self.label},
         ]
         named = [layout for layout in layouts if any(role != name for role, name in layout.items())]
-        return [layout | group for layout in named or layouts]
+        return [layout | group for layout in [*(named or layouts), *self._forms(only_named=bool(named))]]
+
+    def _forms(self, only_named: bool) -> list[dict[str, str]]:
+        """In the order in which they are tried, on a table that has none of the other layouts."""
+        forms = [
+            {"prompt": self.prompt, "choices": "choices", "choice": self.label or "label"},
+            *CONVERSATIONS,
+            *({"prompt": self.prompt, "completion": name} for name in ("completion", "answer")),
+            {"instruction": "instruction", "response": "output" if self.response == "response" else self.response},
+        ]
+        named = {getattr(self, role) for role in COLUMN_KEYS if getattr(self, role) != role}
+        return [form for form in forms if not only_named or named <= set(form.values())]
 
     def text_layouts(self) -> list[dict[str, str]]:
         """Those for a file that cannot hold images, in which a column `image` is just another column."""
@@ -83,17 +112,23 @@ class Header:
     def missing(self, layout: Mapping[str, str]) -> list[str]:
         return [name for name in column_names(layout) if not self.find(name)]
 
+    def distance(self, layout: Mapping[str, str]) -> float:
+        """How many of its columns are missing. A form of which there is no sign is not what was meant."""
+        missing = len(self.missing(layout))
+        return math.inf if form_of(layout) and missing == len(column_names(layout)) else missing
+
     def choose(self, layouts: list[dict[str, str]], where: str, pair: str | None = None) -> dict[str, str]:
         """The one layout that this header has all the columns of."""
         complete = [layout for layout in layouts if not self.missing(layout)]
+        complete = [layout for layout in complete if not form_of(layout)] or complete[:1]
         if not complete:
-            nearest = min(layouts, key=lambda layout: len(self.missing(layout)))
+            nearest = min(layouts, key=self.distance)
             name = self.missing(nearest)[0]
             hint = suggest(name, {known for known in self.names if known.strip()} - set(nearest.values()))
             raise MissingColumn(
                 f"{where}: there is no column '{name}'. {hint}".strip()
-                + " Columns `text` and `label` mean classification, and `prompt` and `response` generation;"
-                " name others with benchmark.text_column and the like.",
+                + " Columns `text` and `label` mean classification, and `prompt` and `response`, or `messages`,"
+                " generation; name others with benchmark.text_column and the like.",
                 name,
             )
         if len(complete) > 1:
@@ -103,9 +138,9 @@ class Header:
         return layout | {"text_pair": pair} if pair and "text" in layout and not self.missing({"": pair}) else layout
 
     def resolve(self, layout: Mapping[str, str], where: str) -> dict[str, str]:
-        """The key of each column that `layout` names."""
+        """The key of each column that `layout` names, and of those that its form may have besides."""
         keys = {}
-        for name in column_names(layout):
+        for name in [*column_names(layout), *filter(self.find, FORMS.get(form_of(layout) or "", ()))]:
             keys[name], *others = self.find(name)
             if others:
                 raise InputError(f"{where}: there are two columns named '{name}'. Rename one.")
@@ -129,9 +164,9 @@ def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[st
     row = {}
     for role, column in layout.items():
         if column in keys:
-            text = _text(record[keys[column]], column, where)
+            text = cell_text(record[keys[column]], column, where)
         else:
-            text = FIELD.sub(lambda name: _text(record[keys[name[1]]], name[1], where), column).strip()
+            text = FIELD.sub(lambda name: cell_text(record[keys[name[1]]], name[1], where), column).strip()
         if not text and role != "text_pair":
             raise EmptyCell(f"{where}: '{column}' is empty. Fill it in, or remove the row.", role)
         if len(text) > MAX_ROW_CHARACTERS:
@@ -141,7 +176,7 @@ def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[st
     return row
 
 
-def _text(value: Any, column: str, where: str) -> str:
+def cell_text(value: Any, column: str, where: str) -> str:
     if not isinstance(value, str):
         if isinstance(value, Collection):
             raise InputError(f"{where}: '{column}' holds a list or an object. It must be a single text or number.")

@@ -50,7 +50,7 @@ def first_rows_by_delimiter(text: str, path: Path) -> dict[str, list[Row]]:
 
 
 def _delimiter(first_rows: dict[str, list[Row]], layouts: Layouts, names: tuple[str, ...] | None) -> str:
-    def as_a_header(delimiter: str) -> tuple[int, int, int]:
+    def as_a_header(delimiter: str) -> tuple[float, int, int]:
         return min((grid.columns_missing(cells, layouts), at, -len(cells)) for at, cells in first_rows[delimiter])
 
     best = min(first_rows, key=as_a_header)

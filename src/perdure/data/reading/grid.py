@@ -18,10 +18,9 @@ def header_of(cells: Sequence[Any]) -> Header:
     return Header("" if cell is None else str(cell) for cell in cells)
 
 
-def columns_missing(cells: Sequence[Any], layouts: Layouts) -> int:
+def columns_missing(cells: Sequence[Any], layouts: Layouts) -> float:
     """How many wanted columns this row would lack as a header."""
-    header = header_of(cells)
-    return min(len(header.missing(layout)) for layout in layouts)
+    return min(map(header_of(cells).distance, layouts))
 
 
 def find_header(

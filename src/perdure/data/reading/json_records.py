@@ -65,6 +65,8 @@ def _document_rows(text: str, path: Path, part: str | None) -> Iterator[tuple[in
 
 def _rows_in(content: dict[str, Any], path: Path) -> list[Any]:
     """An object's only list of rows; or the table that it is, in the forms that pandas and `datasets` write."""
+    if "Definition" in content and isinstance(content.get("Instances"), list):
+        return _with_definition(content["Instances"], content["Definition"])
     keys = _keys_of_rows(content)
     keys = [key for key in keys if isinstance(content[key][0], dict)] or keys
     if len(keys) > 1:
@@ -81,6 +83,12 @@ def _rows_in(content: dict[str, Any], path: Path) -> list[Any]:
     elif columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
         return [dict(zip(content, row, strict=True)) for row in zip(*columns, strict=True)]
     return [content]
+
+
+def _with_definition(instances: list[Any], definition: Any) -> list[Any]:
+    """The rows of a Super-NaturalInstructions task. Of several definitions, its authors' code uses the first."""
+    instruction = next(iter(definition), None) if isinstance(definition, list) else definition
+    return [{"instruction": instruction} | row if isinstance(row, dict) else row for row in instances]
 
 
 def _keys_of_rows(content: dict[str, Any]) -> list[str]:

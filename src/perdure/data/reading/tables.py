@@ -10,17 +10,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from perdure.data.reading import decoding, records
-from perdure.data.reading.columns import Columns, EmptyCell, Header, MissingColumn, cells, same_label
+from perdure.data.reading import decoding, forms, records
+from perdure.data.reading.columns import Columns, EmptyCell, Header, MissingColumn, form_of, same_label
 from perdure.data.reading.grid import Layouts, Record
 from perdure.errors import InputError
 from perdure.warning_log import collected, warn
 
 MAX_CLASSES = 100_000
-_ROLES = ("text", "text_pair", "label", "prompt", "response", "group", "split")
+_ROLES = (
+    *("text", "text_pair", "label", "prompt", "instruction", "input", "choices", "choice", "response"),
+    *(*forms.OPTIONAL_ROLES, "group", "split"),
+)
 # Part of the cache key. Raise it whenever the same bytes would be read as other rows.
-_READER_VERSION = 2
+_READER_VERSION = 3
 _SOURCE = "\0"  # stands for the file's name in a cached warning, as another file may have the same content
+_REASONS = {"label": "unlabelled", "response": "unlabelled", "order": "out_of_order"}  # by an `EmptyCell`'s role
+# Columns that look as if they were part of the question, in a layout that does not read them.
+_OF_OTHER_FORMS = ("system", "history", "input", "choices", "tools")
 _SKIP_EMPTY = "benchmark.skip_empty=true leaves such rows out."
 _NON_BREAKING = re.compile(r"[^ \xa0]+(\xa0[^ \xa0]+){2,}")  # a whole text without an ordinary space
 
@@ -38,8 +44,9 @@ class Table:
     unit: str  # what `place` counts: "line" or "row"
     arrow: Any  # a pyarrow.Table: the roles that the source has, and `place`
     images: Any = None  # for a source with an image column, that column as a datasets.Dataset
-    left_out: dict[str, int] = field(default_factory=dict)  # rows of the source, by reason: "unlabelled" or "empty"
+    left_out: dict[str, int] = field(default_factory=dict)  # how many rows of the source are not used, by reason
     named_by_user: bool = False  # whether its columns have the names in `Columns.names`
+    form: str | None = None  # one of `columns.FORMS`
 
     def where(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.arrow['place'][row].as_py()}"
@@ -68,6 +75,7 @@ def from_dataset(dataset: Any, columns: Columns, source: str, label_names: Seque
     layout = header.choose(columns.layouts(), source, columns.text_pair)
     keys = header.resolve(layout, source)
     images = dataset.select_columns(keys.pop(layout.pop("image"))) if "image" in layout else None
+    _warn_of_unread_columns(dataset.column_names, layout, keys, source)
     needed = dataset.select_columns(sorted(set(keys.values())))
     named = {keys[layout["label"]]: label_names} if label_names else None
 
@@ -103,15 +111,17 @@ def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: s
     refusal: InputError | None = None
     warned = False
     for place, record, layout, keys in _with_layouts(found, layouts, columns, f"{source}, {unit}"):
-        notes.setdefault("named_by_user", tuple(record) == columns.names)
+        if "form" not in notes:
+            notes |= {"form": form_of(layout), "named_by_user": tuple(record) == columns.names}
+            _warn_of_unread_columns(record, layout, keys, source)
         if isinstance(record.get(keys.get(layout.get("label", ""), "")), records.NoClass):
             left_out["unlabelled"] += 1
             continue
         try:
-            row = cells(record, layout, keys, f"{source}, {unit} {place}")
+            row = forms.row_of(record, layout, keys, f"{source}, {unit} {place}", columns.verbatim)
         except EmptyCell as error:
-            no_answer = error.role in ("label", "response")
-            left_out["unlabelled" if no_answer else "empty"] += 1
+            no_answer = _REASONS.get(error.role) == "unlabelled"
+            left_out[_REASONS.get(error.role, "empty")] += 1
             if not columns.skip_empty:
                 refusal = refusal or InputError(f"{error} {_SKIP_EMPTY}")
                 if labels or not no_answer:  # otherwise every answer may be hidden, which needs other advice
@@ -136,6 +146,12 @@ def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: s
         raise NoAnswers(f"{source} has no row with an answer.") if refusal is None else NoAnswers(str(refusal))
     if not labels:
         raise InputError(f"{source} has no rows.")
+
+
+def _warn_of_unread_columns(names: Iterable[str], layout: dict[str, str], keys: dict[str, str], source: str) -> None:
+    unread = [key for name in _OF_OTHER_FORMS for key in Header(names).find(name) if key not in keys.values()]
+    if unread and layout.keys() & {"prompt", "instruction", "messages"}:
+        warn(f"{source} is read by its {' and '.join(keys.values())}, so the model never sees its '{unread[0]}'.")
 
 
 def _with_layouts(
@@ -194,7 +210,7 @@ def _cached(key: tuple[Any, ...], generate: Callable[[Notes], Rows], name: str) 
     for message in notes.pop("warnings"):
         if not given:
             warn(message.replace(_SOURCE, name))
-    return arrow.select([role for role in arrow.column_names if arrow[role].null_count == 0]), notes
+    return arrow.select([role for role in arrow.column_names if arrow[role].null_count < len(arrow)]), notes
 
 
 @contextmanager

@@ -1,0 +1,79 @@
+"""Reading the probes in a folder. The columns of each say how it is scored."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from perdure.benchmarks.folders import read_alone
+from perdure.data.reading import layout
+from perdure.data.rows import fingerprint
+from perdure.data.texts import TextRows
+from perdure.errors import InputError
+from perdure.objectives.base import Objective
+from perdure.objectives.generative import AnswerLoss, LanguageModelling
+from perdure.objectives.likelihood import GreedyContinuation, MultipleChoice
+from perdure.probes.settings import ProbeSettings
+from perdure.tasks.task_data import TaskData
+from perdure.warning_log import warn
+
+_LAYOUT = "a folder for each probe, with a test.* in it"
+
+
+@dataclass
+class ProbeData:
+    name: str
+    rows: TextRows
+    objective: Objective
+    fingerprint: str
+
+
+def read_probes(settings: ProbeSettings, tasks: Sequence[TaskData]) -> list[ProbeData]:
+    probes = []
+    for name, file in _files(Path(settings.path)).items() if settings.path else ():
+        rows, form = read_alone(file)
+        rows = rows.select(np.arange(len(rows))[: settings.max_rows])
+        objective = _objective(rows, form, settings)
+        posed = ["chat"] if getattr(objective, "chat", False) else []
+        probes.append(ProbeData(name, rows, objective, fingerprint(posed, rows)))
+    _warn_of_training_rows(probes, tasks)
+    return probes
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    """Also of a folder that is one probe itself, or that has a file for each."""
+    if not folder.is_dir():
+        raise InputError(f"probes.path={folder} is not a folder. It should hold {_LAYOUT}.")
+    if not any(folder.iterdir()):
+        raise InputError(f"probes.path={folder} is empty. It should hold {_LAYOUT}.")
+    found = {}
+    for name, place in (
+        {folder.name: folder} if "test" in layout.split_files(folder) else layout.task_places(folder)
+    ).items():
+        if (file := place if place.is_file() else layout.split_files(place).get("test")) is None or file.is_dir():
+            raise InputError(
+                f"{place} has no test.* ({', '.join(layout.READABLE)}). probes.path should hold {_LAYOUT}."
+            )
+        found[name] = file
+    return found
+
+
+def _objective(rows: TextRows, form: str | None, settings: ProbeSettings) -> Objective:
+    if "text" in rows.table.column_names:
+        return LanguageModelling()
+    if form == "choices":
+        return MultipleChoice(settings.metric, chat=settings.chat_template, whole_prompts=True)
+    if form in ("messages", "instruction"):
+        return AnswerLoss(template="{prompt}" if form == "messages" else "{instruction}\n\n{input}")
+    return GreedyContinuation(chat=settings.chat_template, whole_prompts=True)
+
+
+def _warn_of_training_rows(probes: Sequence[ProbeData], tasks: Sequence[TaskData]) -> None:
+    counts = {probe.name: Counter(probe.rows.keys()) for probe in probes}
+    for task in tasks if probes else ():
+        trained = set(task.train.keys())
+        for name, keys in counts.items():
+            if shared := sum(count for key, count in keys.items() if key in trained):
+                warn(f"Probe '{name}': {shared:,} of its {keys.total():,} rows are training rows of '{task.name}'.")

@@ -1,0 +1,105 @@
+"""Text without answers, as batches on which a method can compare two models."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from perdure.benchmarks.folders import read_alone
+from perdure.data.rows import Batch, fingerprint
+from perdure.data.sequences import SequenceRows, TokenSequence
+from perdure.data.texts import TextRows
+from perdure.models.network import Network
+from perdure.objectives import prompts
+from perdure.objectives.generative import Generation
+
+
+@dataclass
+class Passage:
+    tokens: list[int]
+    positions: list[int]  # of the tokens that may be predicted
+
+
+class UnlabelledText:
+    """A file's texts, for `Context.unlabelled_batch`.
+
+    Args:
+        path: A .txt file, a table with a column `text`, or rows for a language model with their answers.
+
+    Attributes:
+        fingerprint: A hash of the texts.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self._rows, self._form = read_alone(Path(path))
+        self._template = "{instruction}\n\n{input}" if self._form == "instruction" else "{prompt}"
+        self.fingerprint = fingerprint([], self._rows)
+
+    def check(self, network: nn.Module) -> None:
+        """Raise InputError if the model's chat template rejects one of the rows.
+
+        Args:
+            network: The model.
+        """
+        assert isinstance(network, Network)
+        if "turns" in self._rows.table.column_names:
+            for _ in Generation(template=self._template).prompts(self._rows, network, np.inf, network.text.chat):
+                pass
+
+    def passages(self, count: int, network: Network, random: np.random.Generator) -> list[Passage]:
+        """Of rows that are drawn at random. Of a long text, a stretch that starts anywhere.
+
+        Args:
+            count: How many.
+            network: The model whose tokens they are to be.
+            random: What they are drawn with.
+        """
+        drawn, size, found = random.integers(len(self._rows), size=count), network.text.max_length, []
+        for row in drawn:
+            tokens = self._tokens(self._rows.select(row[None]), network)
+            start = random.integers(max(0, len(tokens) - size) + 1) if self._form in (None, "plain") else 0
+            found.append(Passage(tokens[start : start + size], list(range(1, min(size, len(tokens))))))
+        return found
+
+    def _tokens(self, row: TextRows, network: Network) -> list[int]:
+        (record,) = row.records()
+        if "text" in record:
+            return prompts.opening_tokens(network, [record["text"]])[0]
+        (((_, _, prompt),),) = Generation(template=self._template).prompts(row, network, np.inf, network.text.chat)
+        answers = (
+            prompts.response_tokens(network, [record["response"]], self._template) if "response" in record else [[]]
+        )
+        return prompt.tokens + answers[0]
+
+
+def passages_of(batch: Batch, with_responses: bool) -> list[Passage]:
+    """The prompts of a batch, less the earlier answers that are trained in them."""
+    found = []
+    for one in batch.one_by_one():
+        tokens = one.inputs["input_ids"][0].tolist() + (
+            one.inputs["response_ids"][0].tolist() if with_responses else []
+        )
+        trained = one.inputs["trained_mask"][0].tolist() if "trained_mask" in one.inputs else [0] * len(tokens)
+        found.append(Passage(tokens, [at for at in range(1, len(tokens)) if not trained[at]]))
+    return found
+
+
+def as_batch(
+    passages: list[Passage], network: Network, max_tokens: int | None, random: np.random.Generator
+) -> Batch | None:
+    """In which at most `max_tokens` tokens are to be predicted, drawn evenly from all. None if there are none."""
+    if network.text.encoder_decoder:  # it reads the first half of a text, and writes the second
+        halves = ((passage.tokens, len(passage.tokens) // 2) for passage in passages)
+        share = max(1, max_tokens // len(passages)) if max_tokens else None
+        sequences = [TokenSequence(0, tokens[:half], tokens[half:][:share]) for tokens, half in halves if half]
+    else:
+        places = [(row, at) for row, passage in enumerate(passages) for at in passage.positions]
+        chosen: dict[int, list[int]] = {}
+        for row, at in sorted(places[index] for index in random.permutation(len(places))[:max_tokens]):
+            chosen.setdefault(row, []).append(at)
+        sequences = [
+            TokenSequence(row, passages[row].tokens[:last], [passages[row].tokens[last]], earlier)
+            for row, (*earlier, last) in chosen.items()
+        ]
+    return SequenceRows.of(sequences, network).batch(np.arange(len(sequences))) if sequences else None
