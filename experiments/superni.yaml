@@ -9,3 +9,5 @@ optimizer: {lr: 2.0e-3}
 train: {epochs: 1, batch_size: 8, eval_batch_size: 32, pack: true}
 evaluation: {predictions: true}
 probes: {path: "${data_dir}/probes"}
+tuned:
+  ewc_pp: {kronecker: 30.0, factors: 3000.0}  # as tuned for text_tasks
