@@ -4,7 +4,7 @@ from perdure.cli import _stored
 
 
 def main(arguments: list[str]) -> None:
-    parser = _stored.parser("evaluate", "Score every task with the run's model, or with another adapter.")
+    parser = _stored.parser("evaluate", "Score every task and probe with the run's model, or with another adapter.")
     parser.add_argument("--adapter", metavar="DIR", type=_stored.path, help="a PEFT adapter to use instead")
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
     flags = parser.parse_intermixed_args(arguments)
@@ -25,9 +25,12 @@ def main(arguments: list[str]) -> None:
     rows.append(
         (
             "average",
-            "of different metrics" if scores["metric"] == "mixed" else "",
+            f"of {' and '.join(dict.fromkeys(scores['task_metrics']))}" if scores["metric"] == "mixed" else "",
             scores["average"],
             validation["average"],
         )
     )
     print(table([["task", "metric", "test", "validation"], *([t, m, number(a), number(b)] for t, m, a, b in rows)], 2))
+    if probes := scores.get("probes"):
+        lines = zip(probes["names"], probes["metrics"], map(number, probes["scores"]), strict=True)
+        print(f"\n{table([['probe', 'metric', 'score'], *lines], 2)}")

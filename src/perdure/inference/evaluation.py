@@ -7,6 +7,8 @@ from perdure.errors import InputError
 from perdure.inference.loading import adapter_after
 from perdure.inference.model import TrainedModel
 from perdure.metrics import Score, mean_of_all, metric_name
+from perdure.probes.reading import read_probes
+from perdure.probes.suite import ProbeSuite
 from perdure.runs import building
 from perdure.runs.adapter_folder import AdapterFolder
 from perdure.runs.config import RunConfig
@@ -47,7 +49,17 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
         "higher_is_better": result["higher_is_better"],
         **summary(scores["test"]),
         "validation": summary(scores["validation"]),
-    }
+    } | _probes(model, config)
+
+
+def _probes(model: TrainedModel, config: RunConfig) -> dict[str, Any]:
+    """With the weights that serve the last task."""
+    if not config.probes.wanted:
+        return {}
+    config.probes.check(model.network)
+    suite = ProbeSuite(config.probes, read_probes(config.probes, []), model.network)
+    model.serve(model.tasks[-1])
+    return {"probes": suite.description() | {"scores": suite.scores(model.scorer, lambda name: None, None)}}
 
 
 def _view(model: TrainedModel, task: Task) -> Any:

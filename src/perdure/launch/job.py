@@ -94,7 +94,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             stored = ranks.on_first(lambda: continuing.own_state(folder))
         made = ranks.on_first(lambda: base_model.MadeWeights.read(source)) if source else None
         built = building.build(config, tasks, made, probes)
-        warn_of_unused_settings(config, tasks, built.network)
+        warn_of_unused_settings(config, tasks, probes, built.network)
         record = _new_record(config, tasks, built, device)
         record.warnings = list(warnings)
         loop = TaskLoop(config, built, record, started, warnings)

@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from perdure.data.images import Transform
-from perdure.data.reading.columns import Header, cells
+from perdure.data.reading import forms
+from perdure.data.reading.columns import CONVERSATIONS, Header, cells
 from perdure.data.rows import Batch
 from perdure.data.texts import TextRows
 from perdure.errors import InputError, UnmetNeed, suggest
 from perdure.models.network import DataShape, Network
 from perdure.objectives.base import IGNORED, Regression
-from perdure.objectives.generative import Generation, LanguageModelling
+from perdure.objectives.generative import Generation, LanguageModelling, Prompted
+from perdure.objectives.likelihood import MultipleChoice
 from perdure.runs import building
 from perdure.runs.config import RunConfig
 from perdure.tasks.new_rows import Checked, by_role, new_rows
@@ -123,8 +125,8 @@ class StreamTasks:
         for name in dict.fromkeys(example.task for example in examples):
             own, view = [example for example in examples if example.task == name], self.view(name, as_scored)
             inputs = {
-                key: _stacked([e.batch.inputs[key] for e in own], self._network.text.pad_id if key in _TOKENS else 0)
-                for key in own[0].batch.inputs
+                key: _stacked([_input(e.batch, key) for e in own], self._network.text.pad_id if key in _TOKENS else 0)
+                for key in dict.fromkeys(key for example in own for key in example.batch.inputs)
             }
             targets = _stacked([example.batch.targets for example in own], IGNORED)
             pieces.append(
@@ -135,20 +137,29 @@ class StreamTasks:
 
     def _is_labelled(self, task: Task) -> bool:
         if isinstance(task.objective, Generation):
-            return bool(task.objective.answers) or (not task.labels and "prompt" not in task.columns)
-        return not isinstance(task.objective, LanguageModelling | Regression)
+            return bool(task.objective.answers) or not (task.labels or task.columns.keys() & {"prompt", "instruction"})
+        return not isinstance(task.objective, LanguageModelling | Regression | MultipleChoice)
 
     def _answer(self, task: Task, row: Mapping[str, Any]) -> Any:
         if isinstance(task.objective, LanguageModelling):
             return None
-        role = "label" if self._is_labelled(task) or isinstance(task.objective, Regression) else "response"
+        has_response = isinstance(task.objective, Generation) and not self._is_labelled(task)
+        role, header = "response" if has_response else "label", Header(row)
         benchmarks = [self._config.benchmark, *self._config.earlier]
+        benchmarks = [self._config.per_task.applied(task.name, "benchmark", benchmarks[0]), *benchmarks]
         columns = [*(getattr(benchmark, f"{role}_column", None) or role for benchmark in benchmarks), role]
-        column = next((name for name in columns if not Header(row).missing({role: name})), None)
-        if column is None:
+        if has_response:
+            layouts = [{role: name} for name in (*columns, "completion", "answer", "output")]
+            layouts = [*CONVERSATIONS, *layouts] if header.missing(task.columns) else layouts
+        else:
+            layouts = [{role: name} for name in columns]
+        if (layout := next((one for one in layouts if not header.missing(one)), None)) is None:
             raise InputError(f"There is no '{columns[0]}'.")
+        (column,) = layout.values()
+        if isinstance(task.objective, MultipleChoice):
+            layout = header.choose([task.columns | {"choice": column}], "The example")
         if not isinstance(task.objective, Regression):
-            return _cell(row, column, role)
+            return forms.answer_of(row, layout, header.resolve(layout, "The example"), "The example")
         values = by_role({"x": _column(row, column)}, replace(task, columns={"x": "x"}), f"'{column}'")["x"]
         if len(values) != len(task.labels):
             raise InputError(f"'{column}' must be a list of {len(task.labels)} numbers.")
@@ -165,7 +176,7 @@ class StreamTasks:
             labels = list(dict.fromkeys(label for task in self.sequence.tasks for label in task.labels))
         if data is not None and not set(data.labels) <= set(labels):
             raise InputError(f"Task '{name}' has labels that the shared head lacks, and that head cannot gain any.")
-        if isinstance(objective, Generation):
+        if isinstance(objective, Prompted):
             scored_by = getattr(data and data.objective, "scored_by", objective.scored_by)
             objective = replace(objective, constants=objective.constants | {"task": name}, scored_by=scored_by)
         transform = Transform(model.transform.pad) if data is None else data.transform
@@ -199,13 +210,15 @@ class StreamTasks:
         """Also the task, if it is a new one that needs more room for its answers."""
         objective, labelled = task.objective, self._is_labelled(task)
         if isinstance(objective, Generation) and not labelled:
-            rows: Any = TextRows.of({role: [text] for role, text in (inputs | {"response": answer}).items()}, False)
+            rows: Any = TextRows.of_records([inputs | {"response": answer}])
         else:
             rows = new_rows(task, [Checked(inputs)], self._shape, self._config.benchmark.rules_version)
+        if isinstance(objective, MultipleChoice):
+            rows.targets = torch.tensor([int(answer)])
         if answer is not None and (labelled or isinstance(objective, Regression)):
             rows.targets = torch.tensor([task.labels.index(answer)]) if labelled else answer[None]
         if isinstance(objective, Generation) and (is_new or not labelled):
-            room = objective.sized([rows], self._network).max_new_tokens
+            room = replace(objective, max_new_tokens=0).sized([rows], self._network).max_new_tokens
             if room > objective.max_new_tokens:
                 objective = replace(objective, max_new_tokens=room)
                 task = replace(task, objective=objective) if is_new else task
@@ -238,6 +251,11 @@ def _column(row: Mapping[str, Any], name: str) -> Any:
 def _cell(row: Mapping[str, Any], column: str, role: str) -> str:
     layout = {role: column}
     return cells(row, layout, Header(row).resolve(layout, "The example"), "The example")[role]
+
+
+def _input(batch: Batch, key: str) -> Tensor:
+    """Only a conversation with earlier answers has a `trained_mask`."""
+    return batch.inputs[key] if key in batch.inputs else torch.zeros_like(batch.inputs["attention_mask"])
 
 
 def _stacked(tensors: Sequence[Tensor], fill: int) -> Tensor:

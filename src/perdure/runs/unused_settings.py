@@ -6,16 +6,22 @@ run is, or what it stores.
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from perdure.lora import lora_layers
 from perdure.lora.peft_format import CONFIG_FILE
+from perdure.models import chat_template
 from perdure.models.network import Network
 from perdure.objectives.base import Regression
+from perdure.objectives.generative import Generation
+from perdure.objectives.likelihood import MultipleChoice
 from perdure.plugins.combined import members_of
+from perdure.probes.reading import ProbeData
 from perdure.runs.config import RunConfig
 from perdure.schema import defaults
+from perdure.task_keys import key_of
 from perdure.tasks.task_data import TaskData
 from perdure.training.schedules import Constant
 from perdure.warning_log import warn
@@ -23,7 +29,9 @@ from perdure.warning_log import warn
 Unused = Iterator[tuple[str, str]]  # keys or whole sections, with spaces between, and why they have no effect
 
 
-def warn_of_unused_settings(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> None:
+def warn_of_unused_settings(
+    config: RunConfig, tasks: Sequence[TaskData], probes: Sequence[ProbeData], network: Network
+) -> None:
     """Only of those that the user set, to other values than their defaults: not of a shipped experiment's."""
     given = config.user_settings.get("given", [])
     for key, reason in config.user_settings.get("ignored", {}).items():
@@ -33,14 +41,40 @@ def warn_of_unused_settings(config: RunConfig, tasks: Sequence[TaskData], networ
         if name in _defaults(section):
             warn(f"~{key} cannot remove that setting. It has its default, {key}={_defaults(section)[name]}.")
     reasons: dict[str, str] = {}
-    for part in (_of_the_data, _of_the_model, _of_the_method, _of_training):
-        for keys, reason in part(config, tasks, network):
-            reasons = dict.fromkeys(keys.split(), reason) | reasons
+    parts = (_of_the_data, _of_the_model, _of_the_method, _of_training)
+    for keys, reason in chain(*(part(config, tasks, network) for part in parts), _of_probes(config, probes)):
+        reasons = dict.fromkeys(keys.split(), reason) | reasons
+    for task, key in config.per_task.given():
+        if any(name.startswith(f"per_task.{task}.") for name in given) and (
+            why := _why_not_for(config, task, key, tasks, reasons)
+        ):
+            warn(f"per_task.{task}.{key} has no effect: {why}.")
     for key in given:
         section, name = _place(config, key)
         why = reasons.get(key) or reasons.get(key.partition(".")[0])
         if why and name in _defaults(section) and getattr(section, name) != _defaults(section)[name]:
             warn(f"{key} has no effect: {why}.")
+
+
+def _why_not_for(
+    config: RunConfig, task: str, key: str, tasks: Sequence[TaskData], reasons: dict[str, str]
+) -> str | None:
+    """Why one task's own setting has no effect. `reasons` are those of the run's settings."""
+    data = next((one for one in tasks if key_of(one.name) == task), None)
+    section, _, name = key.partition(".")
+    if data is None:
+        return "the run does not learn that task"
+    if section == "benchmark":
+        unread = name.endswith(("_column", "columns")) and name not in data.settings_used
+        return "the task is not read from such a column" if unread and name != "label_column" else None
+    if section == "evaluation":
+        generates = isinstance(data.objective, Generation) or data.labels
+        return reasons.get(key) if generates else "the task is not scored by generating"
+    if key == "optimizer.lr" and len(config.method.stage(0, len(tasks))) > 1:
+        return "all tasks are trained at once"
+    if key == "train.epochs" and config.per_task.values(task, "train").get("steps_per_task"):
+        return "its train.steps_per_task replaces it"
+    return reasons.get("train.steps_per_task" if section == "train" else section)
 
 
 def _place(config: RunConfig, key: str) -> tuple[Any, str]:
@@ -78,6 +112,16 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
         yield "model.pooling", "a model that answers in words pools nothing"
     if getattr(config.model, "chat_template", None) and not network.text.chat:
         yield "model.chat_template", "no prompt is answered in words"
+    if not (network.text.chat or (config.probes.wanted and config.probes.chat_template)):
+        yield "model.template_args model.template_date", "no chat template is used"
+    elif not chat_template.mentions(network.tokenizer, "strftime_now"):
+        yield "model.template_date", "the chat template does not ask for the date"
+    if not (network.generative and any(task.labels or isinstance(task.objective, Generation) for task in tasks)):
+        yield "evaluation.max_new_tokens", "no task is scored by generating"
+    if config.train.pack and not network.packs:
+        yield "train.pack", "only a causal transformer whose attention transformers lets be replaced can pack its rows"
+    if network.packs:
+        yield "train.group_by_length", "packed batches are random"
     if config.model.pretraining() is None:
         yield "model.pretrain_lr model.pretrain_batch_size", "model.pretrain_steps is 0"
     if init := getattr(config.adapter, "init", None):
@@ -120,6 +164,17 @@ def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Networ
             yield f"{at}.softmax", "it is for heads with benchmark.scenario=class"
         if not network.generative:
             yield f"{at}.top_logits", "it is for a model that answers in words"
+
+
+def _of_probes(config: RunConfig, probes: Sequence[ProbeData]) -> Unused:
+    if not config.probes.wanted:
+        yield "probes", "there are no probes"
+    elif not config.probes.lm_eval:
+        yield "probes.shots", "it is for probes.lm_eval"
+        if not any(isinstance(probe.objective, MultipleChoice) for probe in probes):
+            yield "probes.metric", "no probe is multiple choice"
+        if not any(hasattr(probe.objective, "chat") for probe in probes):
+            yield "probes.chat_template", "every probe is scored by its loss"
 
 
 def _of_training(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:

@@ -44,6 +44,16 @@ def question_of(
     return {role: text for role, text in row.items() if role != "response"}
 
 
+def answer_of(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[str, str], where: str) -> str:
+    """The label, the first response or the position of the right choice. `layout` may name that column alone."""
+    row = (
+        _Record(record, layout, keys, where).answers()
+        if layout.keys() == {"response"}
+        else row_of(record, layout, keys, where)
+    )
+    return next(row[role] for role in ("label", "response", "choice") if role in row)
+
+
 class _Record:
     def __init__(self, record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[str, str], where: str):
         self._layout, self._keys, self._where = layout, keys, where
@@ -61,7 +71,7 @@ class _Record:
             turns = [*self._turns(layout["prompt"]), *self._turns(layout["completion"])]
             row = self._conversation(turns, needs_answer)
         else:
-            row = self._question(verbatim) | self._answers()
+            row = self._question(verbatim) | self.answers()
         if sum(map(len, row.values())) > 2 * MAX_ROW_CHARACTERS:
             raise too_long(self._where)
         return row | self._cells(**{role: layout[role] for role in ("group", "split") if role in layout})
@@ -86,7 +96,7 @@ class _Record:
         earlier = [*self._system(), *self._history()]
         return row | ({"turns": _json([*earlier, ("user", None)])} if earlier else {})
 
-    def _answers(self) -> dict[str, str]:
+    def answers(self) -> dict[str, str]:
         column = self._layout.get("response", self._layout.get("completion"))
         if column is None:
             return {}
