@@ -98,36 +98,41 @@ def lora(bench: Bench) -> Iterator[Row]:
         lines = (json.dumps({"text": " ".join(row["text"].split()[:200]), "label": row["label"]}) for row in rows)
         (task / f"{split}.jsonl").write_text("\n".join(lines))
 
-    seeds = {side: count() for side in ("ours", "train", "grouped")}  # a few steps are noisy, so each round has its own
+    # A few steps are noisy, so each round has its own seed.
+    seeds = {side: count() for side in ("packed", "ours", "train", "grouped")}
     script = partial(bench.side, "trainer_lora.py", peer="peft")
 
-    def ours() -> dict:
+    def ours(side: str) -> dict:
         settings = ["benchmark=files", f"benchmark.path={task.parent}", "benchmark.prompt={text}\\nAnswer:"]
         settings += [f"model.name={SMOL}", "model.max_length=1024", "method=finetune", "schedule=linear"]
         settings += ["train.epochs=1", "train.batch_size=8", "optimizer.lr=3e-3", "benchmark.max_test_rows=1"]
-        found = bench.run(
-            "train", *settings, "evaluation.future_tasks=false", f"seed={next(seeds['ours'])}", mixed=True
-        )
+        settings += ["evaluation.future_tasks=false", f"train.pack={side == 'packed'}", f"seed={next(seeds[side])}"]
+        found = bench.run("train", *settings, mixed=True)
         return found | {"adapter": found["out"] / "adapters/01-amazon"}
 
     def theirs(job: str) -> dict:
         adapter, compiled = bench.folder(), ["compile"] * bench.compile
         return script(job, SMOL, task, bench.device, adapter, next(seeds[job]), *compiled) | {"adapter": adapter}
 
-    found = bench.alternate(ours, partial(theirs, "train"), partial(theirs, "grouped"))
-    every = [run for runs in found for run in runs]
+    sides = partial(ours, "packed"), partial(ours, "ours"), partial(theirs, "train"), partial(theirs, "grouped")
+    packed, by_length, defaults, grouped = bench.alternate(*sides)
+    every = [*packed, *by_length, *defaults, *grouped]
     losses = script("judge", SMOL, task, bench.device, *(run["adapter"] for run in every))["losses"]
     for run, loss in zip(every, losses, strict=True):
         run["held-out loss"] = loss
-    speed = found[1][0]["tokens"] / middle(found[0])
-    for runs, rival, target in zip(found[1:], ("its defaults", "length grouping"), (1.7, 1.4), strict=True):
-        same = middle(found[0], "held-out loss") <= 1.1 * middle(runs, "held-out loss")
-        more = f"; {speed:,.0f} tokens/s; {middle(found[0], 'memory') / 1e9:.1f} GB against "
+    for how, own, rival, runs, target, allowed in (
+        ("packed", packed, "its defaults", defaults, 2, 1.0),
+        ("batched by length", by_length, "its defaults", defaults, 1.7, 1.1),
+        ("batched by length", by_length, "length grouping", grouped, 1.4, 1.1),
+    ):
+        same = middle(own, "held-out loss") <= allowed * middle(runs, "held-out loss")
+        speed = runs[0]["tokens"] / middle(own)
+        more = f"; {speed:,.0f} tokens/s; {middle(own, 'memory') / 1e9:.1f} GB against "
         more += f"{middle(runs, 'memory') / 1e9:.1f} GB"
         if bench.peak_tflops:  # 2 operations a weight forward, and 2 backward where the weight is frozen
             more += f"; {4 * runs[0]['weights'] * speed / (bench.peak_tflops * 1e12):.1%} of the card's peak"
-        work = "LoRA on SmolLM2-135M, text → label"
-        yield faster(work, f"Trainer with PEFT, {rival}", target, found[0], runs, "held-out loss", same, more)
+        work = f"LoRA on SmolLM2-135M, {how}"
+        yield faster(work, f"Trainer with PEFT, {rival}", target, own, runs, "held-out loss", same, more)
 
 
 def mnist(bench: Bench) -> Iterator[Row]:

@@ -25,7 +25,11 @@ and those marked "tuned" are looked up by experiment. `perdure list` describes e
 
 
 def defaults(schema: type) -> dict[str, str]:
-    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in values_of(schema).items()}
+    return {name: shown(value) for name, value in values_of(schema).items()}
+
+
+def shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def comments(text: str, indent: str = " *") -> dict[str, str]:
@@ -45,9 +49,10 @@ def table(*rows: list[str]) -> str:
 
 def plain_sections() -> Iterator[list[str]]:
     root = (shipped.CONF / "config.yaml").read_text()
+    values = values_of(RunConfig) | {"per_task": None}
     for key, meaning in comments(root, "").items():
-        if key in defaults(RunConfig) and key != "online":
-            yield [f"`{key}`", f"`{defaults(RunConfig)[key]}`", meaning]
+        if key in values and key not in (*SECTIONS, "online"):
+            yield [f"`{key}`", f"`{shown(values[key])}`", meaning]
     for name, schema in {**{name: RunConfig.__annotations__[name] for name in SECTIONS}, "online": Stream}.items():
         meanings = comments(re.search(rf"^{name}:.*?\n\n", root, re.M | re.S)[0])
         yield from ([f"`{name}.{key}`", f"`{value}`", meanings[key]] for key, value in defaults(schema).items())

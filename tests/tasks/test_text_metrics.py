@@ -244,3 +244,14 @@ def test_a_users_function_gets_the_prediction_first():
 def test_a_wrong_name_is_refused(name, message):
     with pytest.raises(InputError, match=re.escape(message)):
         text_metric(name)
+
+
+def test_first_character_scores_an_options_letter_before_its_explanation():
+    score = text_metric("first_character").of_row
+    assert [score(text, ["B\nIt floats."], "") for text in ("B", " B. Why not?", "b", "A, not B", "")] == [
+        1,
+        1,
+        0,
+        0,
+        0,
+    ]

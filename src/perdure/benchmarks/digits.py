@@ -50,5 +50,5 @@ class PermutedDigits(Benchmark):
         # The test images are the same for every seed, so tuning on some seeds never sees them.
         train, test = np.split(numpy_stream(0, "digits").permutation(len(rows)), [_TRAINING_IMAGES])
         # One stream for all tasks, or one task's validation images would be another's training images.
-        parts = rows.select(train), rows.select(test)
+        parts = rows.select(train), replace(rows.select(test), selected=None)  # with no file, they count from 0
         return TaskData("plain", labels, *parts, fingerprint=fingerprint(labels, rows), stream="digits")

@@ -19,7 +19,7 @@ from perdure.moved import rename_targets
 from perdure.storage.folder import RunFolder
 
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
-RELOCATABLE = tuple(key for key in PATH_KEYS if key != "out")
+RELOCATABLE = (*(key for key in PATH_KEYS if key != "out"), "method.self_distill.path")
 _OPERATIONAL = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "checkpoint.every_n_steps")
 CHANGEABLE = (*RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.max_seconds")
 
@@ -115,8 +115,10 @@ def _values(node: Any, key: str) -> Iterator[Any]:
 
 
 def _slot(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
-    group, _, name = key.rpartition(".")
-    section = settings.get(group) if group else settings
+    *groups, name = key.split(".")
+    section: Any = settings
+    for group in groups:
+        section = section.get(group) if isinstance(section, dict) else None
     return section if isinstance(section, dict) else {}, name
 
 

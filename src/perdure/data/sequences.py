@@ -50,7 +50,7 @@ class SequenceRows(Encoded):
         """From the cache, or else from `chunks`. `key` holds all that they depend on beside the rows and the model."""
         text = network.text
         model = [text.tokenizer_id, text.max_length, text.positions, text.chat, text.encoder_decoder, text.end_id]
-        settings = [json.dumps([key, model]).encode(), rows.targets.numpy().tobytes()]
+        settings = [json.dumps([key, model, text.before_answer]).encode(), rows.targets.numpy().tobytes()]
         built = cls._from_arrays(
             cached(chain(settings, rows.content()), lambda: _arrays(chunks), rows.lasting), network
         )

@@ -17,7 +17,6 @@ from perdure.lora import lora_layers
 from perdure.lora.inject import check_mergeable, remove
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE
 from perdure.lora.peft_reader import read_adapter, read_tensors
-from perdure.models.chat_template import with_defaults
 from perdure.models.hf import quiet_transformers
 from perdure.models.hf_network import HubNetwork
 from perdure.models.network import Network
@@ -169,5 +168,5 @@ def _write_preprocessing(place: Path, network: HubNetwork) -> None:
         return
     if network.tokenizer.pad_token is None:
         network.tokenizer.pad_token = network.tokenizer.convert_ids_to_tokens(network.text.pad_id)
-    network.tokenizer.chat_template = with_defaults(network.tokenizer.chat_template, network.text.template_args)
+    network.tokenizer.chat_template = network.text.chat_template or network.tokenizer.chat_template
     network.tokenizer.save_pretrained(place)

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from perdure.errors import InputError
@@ -15,6 +16,8 @@ from perdure.warning_log import warn
 _TAKEN = re.compile(
     r"messages|conversation|chat_template|add_generation_prompt|continue_final_message|tokenize|return_\w+"
 )
+_CONTEXT = 48  # characters before an answer, which are more than can change its first token
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 
 
 def check_settings(arguments: Any, date: str) -> None:
@@ -29,20 +32,34 @@ def check_settings(arguments: Any, date: str) -> None:
 
 def give_arguments(text: TextFormat, arguments: Mapping[str, Any], date: str) -> None:
     """A template that asks for today's date gets `date`, so that a run's prompts are the same on any day."""
-    text.template_args = {"strftime_now": datetime.fromisoformat(date).strftime, **arguments}
-    if text.tokenizer.chat_template:
-        text.tokenizer_id = hashlib.sha256(repr([text.tokenizer_id, dict(arguments), date]).encode()).hexdigest()
-        for name in (name for name in arguments if not mentions(text.tokenizer, name)):
-            warn(f"model.template_args.{name} has no effect: the model's chat template never mentions it.")
+    if not (own := text.tokenizer.chat_template):
+        return
+    fix = partial(_fixed, arguments=arguments, date=datetime.fromisoformat(date))
+    text.chat_template = {name: fix(one) for name, one in own.items()} if isinstance(own, dict) else fix(own)
+    used = fix(text.tokenizer.get_chat_template(tools=arguments.get("tools")))
+    text.template_args = {"chat_template": used, **arguments}
+    text.tokenizer_id = hashlib.sha256(repr([text.tokenizer_id, used]).encode()).hexdigest()
+    for name in (name for name in arguments if not mentions(text.tokenizer, name)):
+        warn(f"model.template_args.{name} has no effect: the model's chat template never mentions it.")
+    if "strftime_now(" in used:
+        warn("The chat template reads the clock in a way that model.template_date cannot fix, so prompts will vary.")
+
+
+def _fixed(template: str, arguments: Mapping[str, Any], date: datetime) -> str:
+    """With `arguments` as its defaults and `date` written in, as transformers lets no one hand it another clock."""
+    defaults = (f"{{%- set {key} = {key} if {key} is defined else {value!r} %}}" for key, value in arguments.items())
+    return "".join([*defaults, _CLOCK.sub(lambda call: repr(date.strftime(call[2])), template)])
 
 
 def mentions(tokenizer: Any, name: str) -> bool:
     return bool(re.search(rf"\b{name}\b", str(getattr(tokenizer, "chat_template", ""))))
 
 
-def note_thinking(text: TextFormat, source: str) -> None:
+def note_start_of_answer(text: TextFormat, source: str, rules_version: int) -> None:
     """An answer is trained right after the template's own prompt, which for some models is where they think."""
     prompt, opening = special_tokens.around_an_answer(text.tokenizer, text.template_args)
+    if rules_version > 1 and not text.encoder_decoder:
+        text.before_answer = prompt[-_CONTEXT:], "" if opening.strip() else opening
     text.opens_thought = prompt.rstrip().endswith("<think>")
     if text.opens_thought or opening.strip():
         switchable = mentions(text.tokenizer, "enable_thinking") and "enable_thinking" not in text.template_args
@@ -51,12 +68,3 @@ def note_thinking(text: TextFormat, source: str) -> None:
             "right after its prompt, and the untrained model's thinking is scored as its answer."
             + (" To turn thinking off, add +model.template_args.enable_thinking=false." if switchable else "")
         )
-
-
-def with_defaults(template: Any, arguments: Mapping[str, Any]) -> Any:
-    """The template with `arguments` as its defaults, so that an exported model is prompted as it was trained."""
-    if isinstance(template, dict):
-        return {name: with_defaults(one, arguments) for name, one in template.items()}
-    settings = {name: value for name, value in arguments.items() if not callable(value)}
-    lines = (f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}" for name, value in settings.items())
-    return "".join([*lines, template]) if template else template

@@ -129,7 +129,7 @@ class HuggingFace(Model):
         network.choose_end_tokens(chat, self.rules_version)
         network.text.chat_by_request = chat and bool(self.chat_template)
         if chat:
-            chat_template.note_thinking(network.text, self.name)
+            chat_template.note_start_of_answer(network.text, self.name, self.rules_version)
         if not (weights and network.sees_ahead()):
             return network, missing
         problem = f"model.name={self.name} is not causal: its attention is bidirectional, so it sees the answer"

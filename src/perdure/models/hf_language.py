@@ -1,5 +1,6 @@
 """A Hugging Face causal or encoder-decoder model that answers in words."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -280,7 +281,8 @@ class LanguageNetwork(HubNetwork):
         if any(cache.is_sliding):  # a window would count the padding that comes between the beginning and the rest
             return 0, {}
         cache.batch_repeat_interleave(len(tokens))
-        return shared, {"past_key_values": cache}
+        has_new_name = "cache" in inspect.signature(self.backbone.forward).parameters
+        return shared, {"cache" if has_new_name else "past_key_values": cache}
 
     def _joined_mask(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """Of a prompt followed by its response. The last token predicts nothing, so it is not fed."""

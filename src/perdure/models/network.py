@@ -26,7 +26,9 @@ class TextFormat:
     encoder_decoder: bool = False
     chat: bool = False
     chat_by_request: bool = False  # whether the user has asked for the template, which multiple choice waits for
-    template_args: dict[str, Any] = field(default_factory=dict)  # for the chat template, its clock included
+    chat_template: Any = None  # the tokenizer's, with the run's arguments as its defaults and with its date
+    template_args: dict[str, Any] = field(default_factory=dict)  # for `apply_chat_template`, that template included
+    before_answer: tuple[str, str] = ("", "")  # the end of the template's prompt, and the white space that follows it
     marks_turns: bool = True  # whether a token of its own follows each of the assistant's turns
     opens_thought: bool = False  # whether the template's prompt ends in <think>
     end_id: int = 0

@@ -73,8 +73,8 @@ class Generation(Prompted):
 
     def sized(self, splits: Sequence[Rows], network: Network) -> "Generation":
         """With room to generate the task's longest response. No prompt then depends on its own response."""
-        name, positions = self.constants["task"], network.text.positions
-        settings = [asdict(self), network.text.tokenizer_id, network.text.chat, network.text.encoder_decoder]
+        name, text, positions = self.constants["task"], network.text, network.text.positions
+        settings = [asdict(self), text.tokenizer_id, text.chat, text.encoder_decoder, text.before_answer]
         key = chain([json.dumps(settings).encode()], *(rows.content() for rows in splits))
         found = cached(key, lambda: self._survey(splits, network), texts_of(splits[0]).lasting)
         longest, unwritable, earlier_answers = found["found"].tolist()

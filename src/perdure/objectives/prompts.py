@@ -47,10 +47,22 @@ def response_tokens(network: Network, responses: Sequence[str], template: str) -
     """Each ends in the end token, so that the model learns to stop."""
     if network.text.encoder_decoder:
         rows = network.tokenizer(text_target=list(responses), verbose=False)["input_ids"]
+    elif network.text.chat:
+        rows = _after_the_template(network, responses)
     else:
-        space = "" if network.text.chat or template[-1].isspace() else " "
+        space = "" if template[-1].isspace() else " "
         rows = plain_tokens(network, [space + response for response in responses])
     return [row if row[-1:] == [network.text.end_id] else [*row, network.text.end_id] for row in rows]
+
+
+def _after_the_template(network: Network, responses: Sequence[str]) -> list[list[int]]:
+    """The tokens that each has in a whole conversation. Alone, its first might gain or lose a space."""
+    prompt, space = network.text.before_answer
+    before, *wholes = plain_tokens(network, [prompt, *(prompt + space + response for response in responses)])
+    return [
+        whole[len(before) :] if whole[: len(before)] == before else plain_tokens(network, [space + response])[0]
+        for whole, response in zip(wholes, responses, strict=True)
+    ]
 
 
 def opening_tokens(network: Network, texts: list[str]) -> list[list[int]]:

@@ -103,6 +103,11 @@ def _last_number(text: str) -> Decimal | None:
     return Decimal(sign + matches[-1]["digits"].replace(",", ""))
 
 
+def first_character(prediction: str, reference: str) -> float:
+    """1 if both texts begin with the same character, such as an option's letter before its explanation."""
+    return exact_match(_composed(prediction).lstrip()[:1], _composed(reference).lstrip()[:1])
+
+
 def edit_similarity(prediction: str, reference: str) -> float:
     """1 - (the fewest characters to insert or delete to turn one text into the other) / (the sum of their lengths)."""
     from rapidfuzz.distance import Indel
@@ -220,6 +225,7 @@ METRICS: dict[str, TextMetric] = {
     "rouge_l": _against_best_answer(rouge_l),
     "token_f1": _against_best_answer(token_f1),
     "number": _against_best_answer(number),
+    "first_character": _against_best_answer(first_character),
     "edit_similarity": _against_best_answer(edit_similarity),
     "bleu": TextMetric(sentence_bleu, corpus_bleu),
     "chrf": TextMetric(sentence_chrf, corpus_chrf),

@@ -15,7 +15,6 @@ from typing import Any
 from perdure import heartbeat
 from perdure.data.reading.tables import quiet_datasets
 from perdure.errors import InputError, NotFinite, import_extra, one_line, suggest
-from perdure.models.chat_template import with_defaults
 from perdure.probes.settings import ProbeSettings
 from perdure.seeding import borrowed_generators
 from perdure.training import ranks
@@ -64,7 +63,7 @@ class Harness:
             hint = suggest(entry, self._manager.all_tasks) or "`lm-eval ls tasks` lists them."
             raise InputError(f"probes.lm_eval names '{entry}', which lm-evaluation-harness does not have. {hint}")
         try:
-            loaded = self._manager.load([entry])
+            loaded = self._manager.load([self._name_of(entry)])
             group, tasks = next(iter(loaded["groups"].values()), None), list(loaded["tasks"].values())
             if group is None or not group.aggregate_metric_list:
                 return [self._probe(task.task_name, task, [task], _metrics_of(task)) for task in tasks]
@@ -77,6 +76,11 @@ class Harness:
                 f"probes.lm_eval: '{entry}' could not be loaded ({one_line(error)}). Its data must be on the "
                 "Hugging Face hub, in the cache, or in the files that its YAML names."
             ) from None
+
+    def _name_of(self, entry: str) -> str:
+        """The harness loads a task from its file, but a group only by its name."""
+        files = {known.yaml_path.resolve(): name for name, known in self._manager.task_index.items() if known.yaml_path}
+        return files.get(Path(entry).resolve(), entry) if "/" in entry else entry
 
     def _probe(self, name: str, source: Any, tasks: list[Any], filters: dict[str, str]) -> _Probe:
         """`filters` has the filter of answers for each metric on offer."""
@@ -129,14 +133,12 @@ def _wrapped(scorer: Scorer) -> Any:
     from lm_eval.models.huggingface import HFLM
 
     model, tokenizer = scorer.network.backbone, copy.deepcopy(scorer.network.tokenizer)
-    arguments = scorer.network.text.template_args
-    tokenizer.chat_template = with_defaults(tokenizer.chat_template, arguments)
+    tokenizer.chat_template = scorer.network.text.chat_template
     vars(model)["tie_weights"] = lambda *_, **__: None
     try:
-        clock = {"strftime_now": arguments["strftime_now"]} if arguments else {}
         # It computes a vocabulary of logits at every position, where perdure's own scoring does so at few.
         batch_size = max(1, scorer.batch_size // 8)
-        return HFLM(model, tokenizer=tokenizer, batch_size=batch_size, chat_template_args=clock)
+        return HFLM(model, tokenizer=tokenizer, batch_size=batch_size)
     finally:
         del vars(model)["tie_weights"]
 

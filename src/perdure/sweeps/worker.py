@@ -41,6 +41,8 @@ def check(jobs: Sequence[Planned]) -> Findings:
     """Refuse what any job would refuse at its start. Each data set and model is looked at only once."""
     import torch
 
+    from perdure.probes.harness import Harness
+    from perdure.probes.reading import read_probes
     from perdure.runs import building
     from perdure.runs.config import parse
     from perdure.runs.shared_work import first_task_key
@@ -51,8 +53,11 @@ def check(jobs: Sequence[Planned]) -> Findings:
     followers = set()
     for job in jobs:
         settings = job.settings
-        data = json.dumps([{**settings["benchmark"], "seed": 0}, settings["data_dir"], settings.get("earlier")])
-        whole = json.dumps([data, *(settings[group] for group in ("model", "adapter", "growth", "method", "replay"))])
+        others = [settings.get(key) for key in ("data_dir", "earlier", "per_task")]
+        data = json.dumps([{**settings["benchmark"], "seed": 0}, others])
+        probes = json.dumps(settings.get("probes"))
+        groups = ("model", "adapter", "growth", "method", "replay")
+        whole = json.dumps([data, probes, *(settings[group] for group in groups)])
         try:
             config = parse(settings)
             if (key := first_task_key(settings, config)) and leaders.setdefault(key, job.identity) != job.identity:
@@ -62,6 +67,11 @@ def check(jobs: Sequence[Planned]) -> Findings:
             if whole not in checked:
                 building.check(config, tasks[data])
                 checked.add(whole)
+            if probes not in checked:
+                read_probes(config.probes, tasks[data])
+                if config.probes.lm_eval:
+                    Harness(config.probes)
+                checked.add(probes)
         except InputError as error:
             raise InputError(f"Job {job.label}: {error}" if job.label else str(error)) from None
     higher_is_better = next(iter(tasks.values()))[0].objective.higher_is_better

@@ -25,6 +25,8 @@ from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, too_long
 from perdure.errors import InputError
 
 OPTIONAL_ROLES = ("accepted", "turns")
+# A quoted text or the end of an object, and any white space between that and another.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 
 
 def row_of(
@@ -185,8 +187,8 @@ class _Record:
 
 
 def _python_list(text: str) -> Any:
-    # NumPy prints an array without commas, which Python would read as one joined text.
-    return ast.literal_eval(text) if not re.search(r"""['"]\s+['"]""", text) else None
+    """NumPy prints an array without commas, and Python would read its texts as one."""
+    return ast.literal_eval(_ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], text))
 
 
 def _composed(text: str) -> str:
