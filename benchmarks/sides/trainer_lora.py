@@ -1,7 +1,11 @@
 """transformers' Trainer with PEFT, and the judge of every side's adapter.
 
+trainer_lora.py start MODEL TASK_FOLDER DEVICE ADAPTER…
 trainer_lora.py train|grouped MODEL TASK_FOLDER DEVICE ADAPTER SEED [compile]
 trainer_lora.py judge MODEL TASK_FOLDER DEVICE ADAPTER…
+
+`start` saves the first weights of seeds 0, 1 and so on.
+`train` takes the rows in the order in TASK_FOLDER/../../SEED.json.
 """
 
 import json
@@ -35,6 +39,20 @@ def mean_loss(model: torch.nn.Module) -> float:
     return sum(float(model(**row).loss) for row in rows) / len(rows)
 
 
+def with_new_adapter(seed: int) -> peft.PeftModel:
+    hf.set_seed(seed)
+    lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "k_proj", "v_proj"], task_type="CAUSAL_LM")
+    return peft.get_peft_model(base, lora)
+
+
+if job == "start":
+    for number, adapter in enumerate(rest):
+        started = with_new_adapter(number)
+        started.save_pretrained(adapter)
+        base = started.unload()
+    print(json.dumps({"adapters": len(rest)}))
+    sys.exit()
+
 if job == "judge":
     losses = []
     for adapter in rest:
@@ -45,9 +63,9 @@ if job == "judge":
     sys.exit()
 
 adapter, seed, *compiled = rest
-hf.set_seed(int(seed))
-lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "k_proj", "v_proj"], task_type="CAUSAL_LM")
-model, rows = peft.get_peft_model(base, lora), examples("train")
+model, rows = with_new_adapter(int(seed)), examples("train")
+if job == "train":
+    rows = [rows[row] for row in json.loads(Path(task, f"../../{seed}.json").read_text())]
 arguments = hf.TrainingArguments(
     adapter,
     per_device_train_batch_size=8,
@@ -57,7 +75,7 @@ arguments = hf.TrainingArguments(
     use_cpu=device == "cpu",
     bf16=device == "cuda",
     torch_compile=bool(compiled),
-    train_sampling_strategy="group_by_length" if job == "grouped" else "random",
+    train_sampling_strategy="group_by_length" if job == "grouped" else "sequential",
     save_strategy="no",
     report_to=[],
     disable_tqdm=True,

@@ -31,7 +31,7 @@ from perdure.storage.folder import RunFolder
 from perdure.training.hardware import Hardware
 from support import QUICK, Command, perdure_says, result
 
-SECTIONS = ("train", "replay", "evaluation", "trainer", "checkpoint")
+SECTIONS = ("train", "replay", "evaluation", "probes", "trainer", "checkpoint")
 #: Keys that change only how a run is done, or that need data or faults of their own. Each has the file that tests it.
 ONLY_HOW = {
     "train.eval_batch_size": "test_fast_paths",
@@ -51,6 +51,7 @@ ONLY_HOW = {
     "benchmark.train_split": "test_builders",
     "benchmark.validation_split": "test_builders",
     "benchmark.sources": "test_builders",
+    "probes.lm_eval": "test_probes",
 }
 #: Another value, where halving a number or turning a switch would not give a valid one, or one that bites.
 OTHER = {
@@ -67,6 +68,7 @@ OTHER = {
         "validation_fraction": 0.4,
         "seed": 3,
         "prompt": "{text} so",
+        "system_prompt": "the a",
         "metric": "rouge_l",
         "builder": "rotate",
         "degrees": 20,
@@ -84,6 +86,8 @@ OTHER = {
         "max_length": 4,
         "head": "linear",
         "chat_template": True,
+        "template_args": {"thinks": False},
+        "template_date": "2020-02-02",
         "image_size": 4,
         "hidden": "[5]",
         "input_mean": 0.3,
@@ -110,6 +114,8 @@ OTHER = {
         "t": 0.3,
         "rank": 1,
         "every": 1,
+        "path": "gone",
+        "max_tokens": 1,
     },
     "growth": {
         "max_events": 0,
@@ -128,7 +134,8 @@ OTHER = {
     "schedule": {"warmup": 3, "floor": 2.9e-3, "every": 2, "milestones": "[1]", "peak": 0.1, "cycle": 2},
     "train": {"steps_per_task": 2, "batch_size": 3, "accumulate": 2, "validate_every": 2, "max_seconds": 5},
     "replay": {"size": 9, "batch_size": 2},
-    "evaluation": {"every_n_steps": 1},
+    "evaluation": {"every_n_steps": 1, "max_new_tokens": 1},
+    "probes": {"path": "gone", "max_rows": 1, "metric": "accuracy_norm", "shots": 1},
     "trainer": {"accelerator": "gpu", "num_nodes": 2, "precision": "bf16-mixed"},
 }
 TINY = ["benchmark.n_tasks=2", "benchmark.max_train_rows=24", "benchmark.max_test_rows=10", "train.steps_per_task=4"]
@@ -148,7 +155,9 @@ def cases():
     """Each key once, in the first of these settings that has it; then some again, where they are likely to be idle."""
     options = [(section, None, "digits") for section in SECTIONS]
     for group in ("adapter", "method", "growth", "guard", "optimizer", "schedule"):
-        options += [(group, option, "digits") for option in shipped.options(group)]
+        options += [
+            (group, option, "words" if option == "self_distill" else "digits") for option in shipped.options(group)
+        ]
     options += [("benchmark", "digits", "digits"), ("model", "mlp", "digits"), ("benchmark", "corpus", "corpus")]
     options += [("model", "moe", "corpus"), ("benchmark", "files", "images"), ("model", "hf", "images")]
     seen = set()
@@ -179,6 +188,7 @@ def all_that_it_made(composed, group=None, key=None, value=None):
         settings["user_settings"]["given"].append(f"{group}.{key}")
     found = launch(Job(settings)).result
     files = [Path("run/events.jsonl"), *sorted(Path("run/adapters").glob("*/*.safetensors"))]
+    files += sorted(Path("run").glob("predictions/*/*"))
     content = re.sub(rb'"tokens_per_second": \d+', b"", b"".join(map(Path.read_bytes, files)))
     return found["warnings"], (hashlib.sha256(content).digest(), found["rows"], found["untrained"])
 
@@ -193,7 +203,7 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
         "images": ["benchmark=files", f"benchmark.path={image_tasks}", f"model.name={tiny('vit')}", *short],
         "words": [*on_text, f"model.name={tiny('llama')}", *short],
     }[data]
-    if data == "digits" and option is not None:
+    if option == "self_distill" or (data == "digits" and option is not None):
         settings = [*settings, f"{group}={option}", *GROWING * (group == "growth")]
     if option == "ewc_pp":
         settings = [*settings, "method.every=2"]
@@ -208,7 +218,7 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
             said, made = all_that_it_made(composed, group, key, "lm" if (key, data) == ("head", "images") else value)
         except (perdure.InputError, perdure.RunError):
             continue
-        if (made == usual) != any(f"{group}.{key} has no effect" in warning for warning in said):
+        if (made == usual) != any(re.search(rf"{group}.{key}\S* has no effect", warning) for warning in said):
             silent.append(f"{group}.{key}={value}")
     assert not silent, "each of these changed nothing and was not named, or was named and changed something"
 

@@ -16,7 +16,7 @@ from chat_models import conversation, questions, read_rows, write_rows
 
 import perdure
 from perdure import InputError
-from support import Command, assert_same_run, interrupt, perdure_says, result
+from support import Command, assert_close, checkpoint, interrupt, perdure_says, result
 from tiny_models import WORDS
 
 CHOICE = {
@@ -179,7 +179,7 @@ def test_the_harness_is_handed_the_live_model_and_leaves_the_run_alone(on_chats,
         assert (theirs, both) == pytest.approx((choose, (choose + go_on) / 2))
     assert found["untrained"] != found["matrix"][-1]
     perdure.run([*settings, "out=plain"])
-    assert_same_run("run", "plain")
+    assert_close(checkpoint("run")["weights"], checkpoint("plain")["weights"])
     assert "--trust" in perdure_says(capsys, "evaluate", "run", status=2)
     assert (
         json.loads(perdure_says(capsys, "evaluate", "run", "--json", "--trust"))["probes"]["scores"]

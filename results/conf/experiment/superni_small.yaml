@@ -8,5 +8,5 @@ benchmark:
   max_test_rows: 100
   max_validation_rows: 4
 evaluation: {max_new_tokens: 10}
-probes: {max_rows: 150}
+probes: {max_rows: 100}
 train: {eval_batch_size: 50}

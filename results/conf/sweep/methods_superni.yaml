@@ -1,4 +1,5 @@
 # @package _global_
+# ewc_pp as tuned by tune_superni, and self_distill at its default strength.
 hydra:
   sweeper:
     params: {experiment: superni_small, seed: "0,1,2"}

@@ -46,7 +46,7 @@ def decoded(path: Path) -> str:
     encodings = [json.detect_encoding(content), "windows-1252"]
     found = UnicodeDammit(content, encodings)
     text = found.unicode_markup or ""
-    if content and found.original_encoding not in encodings:
+    if content and (found.original_encoding not in encodings or found.contains_replacement_characters):
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     if found.original_encoding == "windows-1252":
         start = next((letter.start() for letter in re.finditer(r"[^\0-\x7f]", text)), 0)
