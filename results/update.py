@@ -78,6 +78,17 @@ def trials(comparison: Comparison) -> str:
     return grid(["Method", "Key", "Value: validation average"], rows)
 
 
+def probes(comparison: Comparison) -> str:
+    """Each probe's final score with every seed."""
+    found = groups(comparison)
+    names = found[0].runs[0].result["probes"]["names"]
+    rows = []
+    for group in found:
+        finals = zip(*(run.result["probes"]["matrix"][-1] for run in group.runs), strict=True)
+        rows.append([group.setting["method"], *(" ".join(f"{score:.2f}" for score in seeds) for seeds in finals)])
+    return grid(["Each seed's final score", *names], rows)
+
+
 def growths(comparison: Comparison) -> str:
     rows = [
         [
@@ -172,6 +183,6 @@ def rewritten(block: re.Match) -> str:
     return f"<!-- {block[1]} -->\n{KINDS[kind](source, *arguments)}\n<!-- end -->"
 
 
-KINDS = {kind.__name__: kind for kind in (compare, published, trials, growths, curves, figure, merges, streams)}
+KINDS = {kind.__name__: kind for kind in (compare, published, trials, probes, growths, curves, figure, merges, streams)}
 for document in HERE.glob("*.md"):
     document.write_text(re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", rewritten, document.read_text(), flags=re.S))

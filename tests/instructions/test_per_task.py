@@ -37,6 +37,9 @@ def test_setting_every_task_equals_setting_the_run(on_chats, capsys):
     interrupt([*on_chats, *(f"+per_task.{task}.{key}" for task in ("one", "two") for key in keys), "out=each"], step=3)
     perdure_says(capsys, "resume", "each")
     assert_same_run("each", "whole")
+    assert result("each")["warnings"] == [
+        f"{key} has no effect: every task has its own, in per_task." for key in ("optimizer.lr", "train.steps_per_task")
+    ]
 
 
 def test_own_columns_and_metrics_and_a_mean_that_says_what_it_is_of(on_chats, capsys):
@@ -52,7 +55,7 @@ def test_own_columns_and_metrics_and_a_mean_that_says_what_it_is_of(on_chats, ca
     assert "of exact_match and chrf" in perdure_says(capsys, "evaluate", "run")
 
     perdure.run([*settings, "benchmark.order=[two]", "out=first"])
-    perdure.run(["init_from=first", "benchmark.order=[one]", "out=continued"])
+    perdure.run(["init_from=first", "benchmark.order=[one]", "evaluation.max_new_tokens=9", "out=continued"])
     assert result("continued")["task_metrics"] == ["chrf", "exact_match"]
 
 

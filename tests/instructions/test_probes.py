@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers as hf
 import yaml
-from chat_models import conversation, questions, read_rows, write_rows
+from chat_models import conversation, questions, read_rows, write_rows, write_task
 
 import perdure
 from perdure import InputError
@@ -123,7 +123,7 @@ def test_a_prompt_is_computed_once_for_all_its_choices(on_chats, monkeypatch):
     assert lengths[-1] == 50
 
 
-def test_text_and_conversations_are_scored_by_their_loss(on_chats, chat_model):
+def test_text_and_conversations_are_scored_by_their_loss(on_chats, chat_model, capsys):
     texts, turns = [question for question, _ in questions(5, seed=9)], conversation("a", "wet", "the", "hot bright")
     write_rows("probes/text/test.jsonl", [{"text": text} for text in texts])
     write_rows("probes/chat/test.jsonl", [{"messages": turns}])
@@ -145,6 +145,11 @@ def test_text_and_conversations_are_scored_by_their_loss(on_chats, chat_model):
     (before, after) = found["probes"]["untrained"], found["probes"]["matrix"][0]
     assert after == pytest.approx([model(tokens, labels=labels).loss.item(), text], rel=1e-4)
     assert found["probes"]["metrics"] == ["loss", "loss"]
+    write_task("plain/one", [{"text": question} for question, _ in questions(20)])
+    on_plain_text = ["benchmark.path=plain", "benchmark.label_column=null", "probes.path=probes"]
+    assert perdure.run([*on_chats, *on_plain_text])["probes"]["untrained"] == before
+    write_rows("probes/text/test.jsonl", [{"text": "another text"}])
+    assert "The probes have changed" in perdure_says(capsys, "evaluate", "run", status=2)
     assert found["metrics"]["probe_change"] == pytest.approx((sum(before) - sum(after)) / 2)
 
 

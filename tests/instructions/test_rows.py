@@ -116,10 +116,25 @@ def test_the_right_choice_is_a_position_a_letter_or_its_text(label, position):
     assert rows.targets.tolist() == [position]
 
 
-@pytest.mark.parametrize(("choices", "label", "count"), [(["a", "b"], 2, "none"), (["B", "A"], "A", "several")])
+@pytest.mark.parametrize(
+    ("choices", "label", "count"), [(["a", "b"], 2, "none"), (["B", "A"], "A", "several"), (["1", "2"], "1", "several")]
+)
 def test_a_label_that_is_not_one_choice_is_refused(choices, label, count):
     with pytest.raises(InputError, match=f"line 1: the label '{label}' names {count}"):
         records(write_rows("rows.jsonl", [{"prompt": "a", "choices": choices, "label": label}]))
+
+
+def test_choices_that_are_numbers():
+    labels = [1, "10", "-1", "B"]
+    rows = [{"prompt": "a", "choices": ["1", "7", "10", "-1"], "label": label} for label in labels]
+    assert read_alone(write_rows("rows.jsonl", rows))[0].targets.tolist() == [1, 2, 3, 1]
+
+
+def test_a_column_that_only_a_later_row_has_and_no_one_reads_is_named(warnings):
+    records(
+        write_rows("rows.jsonl", [{"prompt": "a", "response": "b"}, {"system": "s", "prompt": "c", "response": "d"}])
+    )
+    assert "never sees its 'system'" in warnings()
 
 
 def test_a_superni_file_trains_on_the_first_answer_and_scores_against_the_best(on_chats, capsys):

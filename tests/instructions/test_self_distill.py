@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -10,7 +11,10 @@ from chat_models import conversation, questions, write_rows
 
 import perdure
 from perdure import InputError
-from support import assert_close, assert_same_run, checkpoint, events, interrupt, perdure_says
+from perdure.extending import UnlabelledText
+from perdure.models.hf import HuggingFace
+from perdure.models.network import DataShape
+from support import assert_close, assert_same_run, checkpoint, events, interrupt, perdure_says, result
 
 TEXT = "the wet umbrella is very bright today"
 
@@ -47,6 +51,15 @@ def test_the_steps_are_those_of_a_plain_loop(source, temperature, pack, on_chats
     ours = peft.load_peft_weights("run/adapters/01-one", device="cpu")
     assert_close(ours, peft.get_peft_model_state_dict(model), 1e-5)
     assert events("run", "step")[-1]["divergence"] > 0.01
+    assert any("pulls back the one that the run starts from" in text for text in result("run")["warnings"])
+
+
+def test_a_long_conversation_keeps_its_answer_and_its_template_beside_tasks_of_plain_text(chat_model):
+    network = HuggingFace(str(chat_model("phi3")), max_length=20).build(DataShape("text", outputs="text"))
+    text = UnlabelledText(write_rows("chats.jsonl", [{"messages": conversation("a " * 99, "wet")}]))
+    (passage,) = text.passages(1, network, np.random.default_rng(0))
+    assert network.tokenizer.decode(passage.tokens).endswith(" a<|end|>\n<|assistant|>\nwet<|end|>")
+    assert len(passage.tokens) <= 22 and not network.text.chat
 
 
 def test_it_keeps_the_loss_on_its_text_and_stores_no_teacher(on_chats):

@@ -9,6 +9,7 @@ from perdure.combinations import kept_replay, kept_sections
 from perdure.configuration.quoting import literal
 from perdure.errors import InputError
 from perdure.storage.folder import RunFolder, resume_command
+from perdure.task_keys import key_of
 
 _OF_THE_WEIGHTS = ("model", "adapter", "head", "method")
 OF_A_PRESET = ("optimizer", "schedule", "guard")
@@ -113,6 +114,11 @@ def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, s
                 f"init_from would import {metric} to score its tasks. To allow it, add benchmark.metric={metric}."
             )
     _keep_per_task(earlier.get("per_task") or {}, settings["per_task"])
+    if (length := earlier["evaluation"].get("max_new_tokens")) != settings["evaluation"].get("max_new_tokens"):
+        learned = (RunFolder(Path(settings["init_from"])).finished_result() or {})["tasks"]
+        _keep_per_task(
+            {key_of(task): {"evaluation": {"max_new_tokens": length}} for task in learned}, settings["per_task"]
+        )
     return {
         f"init_from's trainer.{key}={value}": "where a run is placed is not taken over, so give it again"
         for key, value in earlier["trainer"].items()

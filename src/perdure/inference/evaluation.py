@@ -49,15 +49,17 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
         "higher_is_better": result["higher_is_better"],
         **summary(scores["test"]),
         "validation": summary(scores["validation"]),
-    } | _probes(model, config)
+    } | _probes(model, config, result.get("probes", {}).get("fingerprints"))
 
 
-def _probes(model: TrainedModel, config: RunConfig) -> dict[str, Any]:
-    """With the weights that serve the last task."""
+def _probes(model: TrainedModel, config: RunConfig, fingerprints: list[str] | None) -> dict[str, Any]:
+    """With the weights that serve the last task. `fingerprints` are those that the run has recorded."""
     if not config.probes.wanted:
         return {}
     config.probes.check(model.network)
     suite = ProbeSuite(config.probes, read_probes(config.probes, []), model.network)
+    if fingerprints not in (None, suite.description()["fingerprints"]):
+        raise InputError("The probes have changed since the run, so scores would not compare. Put them back.")
     model.serve(model.tasks[-1])
     return {"probes": suite.description() | {"scores": suite.scores(model.scorer, lambda name: None, None)}}
 

@@ -14,7 +14,7 @@ class SelfDistillation(Method):
     """Adds λ × the mean over tokens of T²·KL(untuned ‖ model), between their distributions of the next token.
 
     The teacher is the model itself with every LoRA update at zero, so it takes no memory and there is nothing to
-    store. It guards what the model could do before the first task, and not what that task has taught it.
+    store. It guards what the base model can do, and not what earlier tasks or `adapter.init` have taught it.
 
     Args:
         strength: λ.
@@ -43,16 +43,19 @@ class SelfDistillation(Method):
             self._text = self._text or UnlabelledText(self.path)
             self._text.check(network)
 
+    def begin_task(self, context: Context) -> None:
+        if not context.task_index and any(factor.any() for factor in _output_factors(context.network).values()):
+            warn(
+                "self_distill's teacher is the model with no adapter, so it pulls back the one that the run starts from."
+            )
+
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         text = self._current_text()
         rows = context.unlabelled_batch(batch, text, self.max_tokens) if self.strength else None
         if rows is None:
             return {"divergence": torch.zeros(())}
-        updates = {name: t for name, t in context.network.state_dict().items() if name.endswith((".lora_B", ".kept_B"))}
-        with (
-            context.borrowed_weights({n: torch.zeros_like(t) for n, t in updates.items()}),
-            evaluation_mode(context.network),
-        ):
+        switched_off = {name: torch.zeros_like(factor) for name, factor in _output_factors(context.network).items()}
+        with context.borrowed_weights(switched_off), evaluation_mode(context.network):
             untuned = context.features(rows).float()
 
         def divergence() -> torch.Tensor:
@@ -69,3 +72,8 @@ class SelfDistillation(Method):
             warn("The text at method.path is not the one that the run used before.")
         self.trained_on = self._text.fingerprint
         return self._text
+
+
+def _output_factors(network: nn.Module) -> dict[str, torch.Tensor]:
+    """Each LoRA update's B. Where that is zero, so is the update."""
+    return {name: tensor for name, tensor in network.state_dict().items() if name.endswith((".lora_B", ".kept_B"))}

@@ -55,7 +55,7 @@ def mentions(tokenizer: Any, name: str) -> bool:
     return bool(re.search(rf"\b{name}\b", str(getattr(tokenizer, "chat_template", ""))))
 
 
-def note_start_of_answer(text: TextFormat, source: str, rules_version: int) -> None:
+def note_start_of_answer(text: TextFormat, source: str | None, rules_version: int) -> None:
     """An answer is trained right after the template's own prompt, which for some models is where they think."""
     prompt, opening = special_tokens.around_an_answer(text.tokenizer, text.template_args)
     if rules_version > 1 and not text.encoder_decoder:

@@ -124,7 +124,8 @@ class HuggingFace(Model):
         if shape.outputs == "text" and network.text.encoder_decoder:
             raise InputError(f"Plain text is modelled by a causal model, and {self.name} is an encoder-decoder.")
         network.read_text(tokenizer, self.max_length)
-        chat = bool(tokenizer.chat_template) and self.chat_template is not False and shape.outputs != "text"
+        network.text.may_chat = bool(tokenizer.chat_template) and self.chat_template is not False
+        chat = network.text.may_chat and shape.outputs != "text"
         chat_template.give_arguments(network.text, self.template_args or {}, self.template_date)
         network.choose_end_tokens(chat, self.rules_version)
         network.text.chat_by_request = chat and bool(self.chat_template)

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,9 +14,10 @@ from torch import Tensor, nn
 
 from perdure.errors import InputError, NotFinite
 from perdure.fisher.signals import evaluation_mode
-from perdure.models import packing, special_tokens
+from perdure.models import chat_template, packing, special_tokens
 from perdure.models.chunked_loss import token_losses
 from perdure.models.hf_network import HubNetwork
+from perdure.models.network import TextFormat
 from perdure.rules import RULES_VERSION
 from perdure.seeding import borrowed_generators
 from perdure.warning_log import warn
@@ -69,6 +71,25 @@ class LanguageNetwork(HubNetwork):
         others = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
         self._stops = [i for i in dict.fromkeys([*ends, *others]) if i is not None]
 
+    @contextmanager
+    def reading_conversations(self) -> Iterator[None]:
+        """Within it a chat model has its template, even in a run whose tasks are plain text and so do without."""
+        own, self.text = self.text, self._format_of_conversations
+        try:
+            yield
+        finally:
+            self.text = own
+
+    @cached_property
+    def _format_of_conversations(self) -> TextFormat:
+        if self.text.chat or not self.text.may_chat:
+            return self.text
+        text = replace(self.text, chat=True)
+        turn_end = special_tokens.end_of_turn(self.tokenizer, text.template_args)
+        text.marks_turns, text.end_id = turn_end is not None, text.end_id if turn_end is None else turn_end
+        chat_template.note_start_of_answer(text, self.source, RULES_VERSION)
+        return text
+
     @torch.no_grad()
     def sees_ahead(self) -> bool:
         """Whether a later token changes an earlier one's logits, so that the model could read off its answer."""
@@ -104,8 +125,7 @@ class LanguageNetwork(HubNetwork):
             padded = self.backbone(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
             try:
                 packed, changed = (
-                    self.backbone(**layout.inputs(rows), use_cache=False).logits[0, layout.places].float()
-                    for rows in (tokens, other_first_row)
+                    layout.run(self.backbone, rows)[0, layout.places].float() for rows in (tokens, other_first_row)
                 )
             except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
                 return False
@@ -191,17 +211,13 @@ class LanguageNetwork(HubNetwork):
         prompt, response = inputs["input_ids"], inputs["response_ids"]
         tokens = torch.cat([prompt, response], dim=1).scatter(1, places, response)[:, : mask.shape[1]]
         rows, before = torch.arange(len(tokens)).unsqueeze(1), (places - 1).clamp(max=mask.shape[1] - 1)
+        layout = None
         if self.packs or (share_prompts and self.can_pack):
             layout = packing.Packing.of(tokens, mask, self._shares_beginnings)
-            arguments = layout.inputs(tokens)
             rows, before = torch.zeros_like(rows), layout.places.gather(1, before)
-        else:
-            # No real token of a causal model sees the padding on its right, and without a mask attention takes its
-            # fastest kernel.
-            arguments = {
-                "input_ids": tokens,
-                "attention_mask": torch.ones_like(mask) if self._only_looks_back else mask,
-            }
+        elif self._only_looks_back:
+            # No real token sees the padding on its right, and without a mask attention takes its fastest kernel.
+            mask = torch.ones_like(mask)
         # The output layer is often the largest, so it is given only the positions that have a loss. A hook
         # keeps whatever the model does to its logits afterwards.
         selected = []
@@ -211,7 +227,10 @@ class LanguageNetwork(HubNetwork):
             return selected[-1]
 
         with layer.register_forward_pre_hook(select):
-            logits = self.backbone(**arguments, use_cache=False).logits
+            if layout is None:
+                logits = self.backbone(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+            else:
+                logits = layout.run(self.backbone, tokens)
         return logits if selected else logits[rows, before]
 
     def _encoder_and_decoder_inputs(self, inputs: Mapping[str, Tensor], share_prompts: bool) -> dict[str, Any]:
@@ -277,12 +296,12 @@ class LanguageNetwork(HubNetwork):
         shared = min(int((tokens == tokens[:1]).all(0).cumprod(0).sum()), int(mask.sum(1).min()) - 1)
         if shared < 1:
             return 0, {}
-        cache = self.backbone(input_ids=tokens[:1, :shared], use_cache=True, logits_to_keep=1).past_key_values
+        name = "cache" if "cache" in inspect.signature(self.backbone.forward).parameters else "past_key_values"
+        cache = self.backbone(input_ids=tokens[:1, :shared], use_cache=True, logits_to_keep=1)[name]
         if any(cache.is_sliding):  # a window would count the padding that comes between the beginning and the rest
             return 0, {}
         cache.batch_repeat_interleave(len(tokens))
-        has_new_name = "cache" in inspect.signature(self.backbone.forward).parameters
-        return shared, {"cache" if has_new_name else "past_key_values": cache}
+        return shared, {name: cache}
 
     def _joined_mask(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """Of a prompt followed by its response. The last token predicts nothing, so it is not fed."""

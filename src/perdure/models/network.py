@@ -24,6 +24,7 @@ class TextFormat:
     positions: int | None = None  # tokens in a prompt and its response together, if the model has a limit
     # For one that answers in words:
     encoder_decoder: bool = False
+    may_chat: bool = False  # whether it has a chat template that the user has not turned off
     chat: bool = False
     chat_by_request: bool = False  # whether the user has asked for the template, which multiple choice waits for
     chat_template: Any = None  # the tokenizer's, with the run's arguments as its defaults and with its date

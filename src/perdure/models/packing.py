@@ -6,8 +6,9 @@ choices, can share them: those tokens have the same states in every such row.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ from torch import Tensor
 
 _PREFIX = "perdure_packed_"
 _WRAPPED = ("sdpa", "eager")
+# During a packed pass. transformers hands a model's extra arguments to its attention, but not to what makes the mask.
+_longest_row: ContextVar[int | None] = ContextVar("longest_row", default=None)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,14 @@ class Packing:
             sources += (row * tokens.shape[1] + own).tolist()
         return cls(torch.tensor(sources, device=tokens.device), torch.from_numpy(places).to(tokens.device))
 
+    def run(self, model: Any, tokens: Tensor) -> Tensor:
+        """The model's logits."""
+        earlier = _longest_row.set(tokens.shape[1])
+        try:
+            return model(**self.inputs(tokens), use_cache=False).logits
+        finally:
+            _longest_row.reset(earlier)
+
     def inputs(self, tokens: Tensor) -> dict[str, Any]:
         """The arguments of the model. With a mask of ones, transformers does not look for rows in the positions."""
         packed = tokens.flatten()[self.sources][None]
@@ -65,7 +76,7 @@ def use_packed_attention(model: Any) -> bool:
     own = model.config._attn_implementation
     if own in _WRAPPED and model.is_backend_compatible():
         AttentionInterface.register(_PREFIX + own, partial(_attention, own))
-        AttentionMaskInterface.register(_PREFIX + own, AttentionMaskInterface()[own])
+        AttentionMaskInterface.register(_PREFIX + own, partial(_mask, AttentionMaskInterface()[own]))
         _set_attention(model, own, _PREFIX + own)
     return str(model.config._attn_implementation).startswith(_PREFIX)
 
@@ -85,6 +96,13 @@ def _set_attention(model: Any, old: str, new: str) -> None:
     for module in model.modules():
         if getattr(getattr(module, "config", None), "_attn_implementation", None) == old:
             module.config._attn_implementation_internal = new
+
+
+def _mask(wrapped: Callable[..., Tensor | None], **arguments: Any) -> Tensor | None:
+    """A causal mask, with or without a sliding window, depends on positions alone. So the longest row's serves all."""
+    if (longest := _longest_row.get()) is not None:
+        arguments |= {"q_length": longest, "kv_length": longest, "attention_mask": None}
+    return wrapped(**arguments)
 
 
 def _attention(
@@ -107,7 +125,5 @@ def _attention(
         .transpose(1, 2)
         for states in (query, key, value)
     )
-    # A causal mask, with or without a sliding window, depends on positions alone. So its corner serves every row.
-    mask = None if attention_mask is None else attention_mask[..., :longest, :longest]
-    output, _ = attend(module, query, key, value, mask, **more)
+    output, _ = attend(module, query, key, value, attention_mask, **more)
     return output.flatten(0, 1).index_select(0, packing.sources)[None], None

@@ -224,7 +224,8 @@ class AnswerLoss(LanguageModelling):
 
     def encode(self, rows: Rows, network: Network) -> Encoded:
         as_if_trained = Generation(template=self.template, constants={"task": "a probe"})
-        return as_if_trained.sized([rows], network).encode(rows, network)
+        with writer(network).reading_conversations():
+            return as_if_trained.sized([rows], network).encode(rows, network)
 
 
 def _accepted(record: Mapping[str, str], network: Network) -> list[str]:

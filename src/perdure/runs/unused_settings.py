@@ -49,11 +49,21 @@ def warn_of_unused_settings(
             why := _why_not_for(config, task, key, tasks, reasons)
         ):
             warn(f"per_task.{task}.{key} has no effect: {why}.")
+    reasons = dict.fromkeys(_replaced_for_every_task(config, tasks), "every task has its own, in per_task") | reasons
     for key in given:
         section, name = _place(config, key)
         why = reasons.get(key) or reasons.get(key.partition(".")[0])
         if why and name in _defaults(section) and getattr(section, name) != _defaults(section)[name]:
             warn(f"{key} has no effect: {why}.")
+
+
+def _replaced_for_every_task(config: RunConfig, tasks: Sequence[TaskData]) -> set[str]:
+    lengths, replaced = {"train.epochs", "train.steps_per_task"}, []
+    for task in tasks:
+        own = {key for name, key in config.per_task.given() if name == key_of(task.name)}
+        replaced.append(own | lengths if own & lengths else own)
+    all_at_once = len(config.method.stage(0, len(tasks))) > 1
+    return set.intersection(*replaced) - ({"optimizer.lr"} if all_at_once else set())
 
 
 def _why_not_for(
@@ -112,7 +122,10 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
         yield "model.pooling", "a model that answers in words pools nothing"
     if getattr(config.model, "chat_template", None) and not network.text.chat:
         yield "model.chat_template", "no prompt is answered in words"
-    if not (network.text.chat or (config.probes.wanted and config.probes.chat_template)):
+    uses_conversations = config.probes.wanted or any(
+        getattr(member, "path", None) for member in members_of(config.method).values()
+    )
+    if not (network.text.chat or (network.text.may_chat and uses_conversations) or config.probes.chat_template):
         yield "model.template_args model.template_date", "no chat template is used"
     elif not chat_template.mentions(network.tokenizer, "strftime_now"):
         yield "model.template_date", "the chat template does not ask for the date"

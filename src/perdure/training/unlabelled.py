@@ -1,5 +1,7 @@
 """Text without answers, as batches on which a method can compare two models."""
 
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from perdure.data.sequences import SequenceRows, TokenSequence
 from perdure.data.texts import TextRows
 from perdure.models.network import Network
 from perdure.objectives import prompts
-from perdure.objectives.generative import Generation
+from perdure.objectives.generative import Generation, writer
 
 
 @dataclass
@@ -34,18 +36,18 @@ class UnlabelledText:
     def __init__(self, path: str | Path) -> None:
         self._rows, self._form = read_alone(Path(path))
         self._template = "{instruction}\n\n{input}" if self._form == "instruction" else "{prompt}"
+        self._has_prompts = "text" not in self._rows.table.column_names
         self.fingerprint = fingerprint([], self._rows)
 
     def check(self, network: nn.Module) -> None:
-        """Raise InputError if the model's chat template rejects one of the rows.
+        """Raise InputError if one of the rows cannot be given to the model.
 
         Args:
             network: The model.
         """
         assert isinstance(network, Network)
-        if "turns" in self._rows.table.column_names:
-            for _ in Generation(template=self._template).prompts(self._rows, network, np.inf, network.text.chat):
-                pass
+        for _ in self._conversations(self._rows, network) if self._has_prompts else ():
+            pass
 
     def passages(self, count: int, network: Network, random: np.random.Generator) -> list[Passage]:
         """Of rows that are drawn at random. Of a long text, a stretch that starts anywhere.
@@ -55,22 +57,25 @@ class UnlabelledText:
             network: The model whose tokens they are to be.
             random: What they are drawn with.
         """
-        drawn, size, found = random.integers(len(self._rows), size=count), network.text.max_length, []
-        for row in drawn:
-            tokens = self._tokens(self._rows.select(row[None]), network)
-            start = random.integers(max(0, len(tokens) - size) + 1) if self._form in (None, "plain") else 0
-            found.append(Passage(tokens[start : start + size], list(range(1, min(size, len(tokens))))))
-        return found
+        drawn = self._rows.select(random.integers(len(self._rows), size=count))
+        if self._has_prompts:
+            texts = list(self._conversations(drawn, network))
+        else:
+            size, wholes = (
+                network.text.max_length,
+                prompts.opening_tokens(network, [r["text"] for r in drawn.records()]),
+            )
+            texts = [tokens[random.integers(max(0, len(tokens) - size) + 1) :][:size] for tokens in wholes]
+        return [Passage(tokens, list(range(1, len(tokens)))) for tokens in texts]
 
-    def _tokens(self, row: TextRows, network: Network) -> list[int]:
-        (record,) = row.records()
-        if "text" in record:
-            return prompts.opening_tokens(network, [record["text"]])[0]
-        (((_, _, prompt),),) = Generation(template=self._template).prompts(row, network, np.inf, network.text.chat)
-        answers = (
-            prompts.response_tokens(network, [record["response"]], self._template) if "response" in record else [[]]
-        )
-        return prompt.tokens + answers[0]
+    def _conversations(self, rows: TextRows, network: Network) -> Iterator[list[int]]:
+        """Each prompt, cut as a task's would be, with as much of its answer as a prompt may have."""
+        size = min(network.text.max_length, (network.text.positions or sys.maxsize) // 2)
+        with writer(network).reading_conversations():
+            for chunk in Generation(template=self._template).prompts(rows, network, size, network.text.chat):
+                answers = prompts.response_tokens(network, [r.get("response", "") for _, r, _ in chunk], self._template)
+                for (_, record, prompt), answer in zip(chunk, answers, strict=True):
+                    yield prompt.tokens + (answer[:size] if "response" in record else [])
 
 
 def passages_of(batch: Batch, with_responses: bool) -> list[Passage]:

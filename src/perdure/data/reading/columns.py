@@ -32,6 +32,10 @@ def form_of(layout: Mapping[str, str]) -> str | None:
     return next((form for form in FORMS if form in layout), None)
 
 
+class JsonInteger(str):
+    """Like every cell it is text, but its file had no quotes round it."""
+
+
 class MissingColumn(InputError):
     """A table lacks a column that the task needs."""
 

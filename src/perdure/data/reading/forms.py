@@ -19,7 +19,7 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
-from perdure.data.reading.columns import EmptyCell, cell_text, cells, form_of
+from perdure.data.reading.columns import EmptyCell, JsonInteger, cell_text, cells, form_of
 from perdure.data.reading.conversations import Turn, check_order, turns_of
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, too_long
 from perdure.errors import InputError
@@ -159,17 +159,19 @@ class _Record:
         return row
 
     def _position(self, label: str, choices: list[str]) -> int:
-        if number := re.fullmatch(r"(-?[0-9]{1,9})(\.0*)?", label):
-            if int(number[1]) == -1:
-                raise EmptyCell(f"{self._where}: the label is -1, so the row has no answer.", "label")
-            meant = {int(number[1])} & set(range(len(choices)))
-        else:
-            meant = {at for at, letter in enumerate(ascii_uppercase[: len(choices)]) if letter == label}
+        """A number is a position. A text may be one too, or a letter, or the choice itself, and must be clear."""
+        number = re.fullmatch(r"(-?[0-9]{1,9})(\.0*)?", label)
+        meant = {int(number[1])} & set(range(len(choices))) if number else set()
+        given = self._values.get(self._layout["choice"])
+        if not (number and isinstance(given, int | float | JsonInteger)):
+            meant |= {at for at, letter in enumerate(ascii_uppercase[: len(choices)]) if letter == label}
             meant |= {at for at, choice in enumerate(choices) if _composed(choice).split() == label.split()}
+        if not meant and number and int(number[1]) == -1:
+            raise EmptyCell(f"{self._where}: the label is -1, so the row has no answer.", "label")
         if len(meant) != 1:
             raise InputError(
                 f"{self._where}: the label '{label}' names {'several' if meant else 'none'} of the {len(choices)} "
-                "choices. Give the position of the right one, counted from 0."
+                "choices. Give the position of the right one, counted from 0, as a number in JSON or Parquet."
             )
         return meant.pop()
 

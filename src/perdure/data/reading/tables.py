@@ -109,10 +109,12 @@ def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: s
     left_out = notes["left_out"] = Counter[str]()
     labels: set[str | None] = set()
     refusal: InputError | None = None
-    warned = False
+    warned, seen = False, set[frozenset[str]]()
     for place, record, layout, keys in _with_layouts(found, layouts, columns, f"{source}, {unit}"):
         if "form" not in notes:
             notes |= {"form": form_of(layout), "named_by_user": tuple(record) == columns.names}
+        if (names := frozenset(record)) not in seen:
+            seen.add(names)
             _warn_of_unread_columns(record, layout, keys, source)
         if isinstance(record.get(keys.get(layout.get("label", ""), "")), records.NoClass):
             left_out["unlabelled"] += 1
