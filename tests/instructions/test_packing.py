@@ -70,12 +70,11 @@ def test_with_a_sliding_window_eager_attention_and_adapters_everywhere(on_chats,
         model = perdure.load("run")
         model.backbone.set_attn_implementation(attention)
         assert_packing_changes_nothing(model)
-        batch, layer, sizes = random_batch(model.network), model.backbone.model.layers[0], []
-        with layer.register_forward_pre_hook(
-            lambda _, __, more: sizes.append(more["attention_mask"].shape), with_kwargs=True
-        ):
-            model.network.features(batch.inputs)
-        assert sizes[0][-2:] == (model.network.token_mask("", batch.inputs).shape[1],) * 2
+    batch, layer, masks = random_batch(model.network), model.backbone.model.layers[0], []
+    with layer.register_forward_pre_hook(lambda _, __, more: masks.append(more["attention_mask"]), with_kwargs=True):
+        model.network.features(batch.inputs)
+    longest_row = model.network.token_mask("", batch.inputs).shape[1]
+    assert masks[0].shape[-2:] == (longest_row, longest_row)
 
 
 def test_prompts_that_begin_alike_are_answered_as_if_alone(on_chats, tiny):

@@ -45,9 +45,7 @@ class SelfDistillation(Method):
 
     def begin_task(self, context: Context) -> None:
         if not context.task_index and any(factor.any() for factor in _output_factors(context.network).values()):
-            warn(
-                "self_distill's teacher is the model with no adapter, so it pulls back the one that the run starts from."
-            )
+            warn("self_distill's teacher has no adapter, so it pulls back the one that the run starts from.")
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         text = self._current_text()

@@ -1,6 +1,5 @@
 """A Hugging Face causal or encoder-decoder model that answers in words."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -12,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perdure.errors import InputError, NotFinite
+from perdure.errors import InputError
 from perdure.fisher.signals import evaluation_mode
-from perdure.models import chat_template, packing, special_tokens
+from perdure.models import chat_template, decoding, packing, special_tokens
 from perdure.models.chunked_loss import token_losses
 from perdure.models.hf_network import HubNetwork
 from perdure.models.network import TextFormat
@@ -112,28 +111,8 @@ class LanguageNetwork(HubNetwork):
         weight = self.backbone.get_submodule(self._output_layer).weight
         known = torch.tensor([i for i in range(min(self._embeddings, 100)) if i != self.text.pad_id][-4:])
         tokens = known[torch.tensor([[0, 1, 2, 3, 1], [3, 2, 2, 0, 1], [3, 2, 1, 1, 0]])].to(weight.device)
-        layout = packing.Packing.of(tokens, torch.ones_like(tokens), share_beginnings=True)
-        other_first_row = torch.cat([tokens[:1].flip(1), tokens[1:]])
-        with (
-            torch.no_grad(),
-            torch.autocast(weight.device.type, enabled=False),
-            evaluation_mode(self),
-            packing.packed_attention(self.backbone) as replaced,
-        ):
-            if not replaced:
-                return False
-            padded = self.backbone(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
-            try:
-                packed, changed = (
-                    layout.run(self.backbone, rows)[0, layout.places].float() for rows in (tokens, other_first_row)
-                )
-            except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
-                return False
-        # Less precision hides a small difference from the padded rows, but not that one row moves another.
-        rounding = max(_ROUNDING, 8 * torch.finfo(weight.dtype).eps)
-        change = (packed - changed).abs()
-        apart = change[1:].max() <= _ROUNDING * change[0].max()
-        return bool(apart and (packed - padded).abs().max() <= rounding * padded.abs().max())
+        with evaluation_mode(self):
+            return packing.equals_padding(self.backbone, tokens, weight.dtype)
 
     def start_packing(self) -> None:
         """From now on, if it `can_pack`."""
@@ -251,57 +230,18 @@ class LanguageNetwork(HubNetwork):
 
     def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int, temperature: float = 0.0) -> list[str]:
         """Continuations of the prompts. Greedy at a temperature of 0."""
-        from transformers import GenerationConfig
-
-        tokens, mask = inputs["input_ids"], inputs["attention_mask"]
-        shared, cache = self._shared_beginning(tokens, mask)
-        if not self.text.encoder_decoder:  # every prompt must end where generation begins
-            columns, rest = torch.arange(mask.shape[1], device=mask.device), mask.shape[1] - shared
-            shift = torch.where(
-                columns < shared, columns, shared + (columns + mask.sum(1, keepdim=True) - 2 * shared) % rest
-            )
-            tokens, mask = tokens.gather(1, shift), mask.gather(1, shift)
-        # In place of the model's own settings, which would fill in any that are unset here: no sampling, no
-        # beams and no penalties may come between the model and its score.
-        own, self.backbone.generation_config = (
-            self.backbone.generation_config,
-            GenerationConfig(
-                max_new_tokens=max_new_tokens,
-                eos_token_id=self._stops,
-                pad_token_id=self.text.pad_id,
-                decoder_start_token_id=self._start_id if self.text.encoder_decoder else None,
-                use_cache=True,
-                **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
-            ),
-        )
-        peaks: list[Tensor] = []
-        layer = self.backbone.get_submodule(self._output_layer)
-        try:
-            with layer.register_forward_hook(lambda _, __, logits: peaks.append(logits[:, -1].amax())):
-                output = self.backbone.generate(input_ids=tokens, attention_mask=mask, **cache)
-        finally:
-            self.backbone.generation_config = own
-        if peaks and not torch.stack(peaks).isfinite().all():
-            raise NotFinite("The model's logits are not finite, so what it writes means nothing.")
-        texts = []
-        for row in output[:, 1 if self.text.encoder_decoder else tokens.shape[1] :].tolist():
+        settings = {
+            "max_new_tokens": max_new_tokens,
+            "eos_token_id": self._stops,
+            "pad_token_id": self.text.pad_id,
+            "decoder_start_token_id": self._start_id if self.text.encoder_decoder else None,
+            **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
+        }
+        tokens, mask, texts = inputs["input_ids"], inputs["attention_mask"], []
+        for row in decoding.continuations(self.backbone, tokens, mask, settings, share_beginning=self.packs):
             end = next((position for position, token in enumerate(row) if token in self._stops), len(row))
             texts.append(self.tokenizer.decode(row[:end], skip_special_tokens=True).strip())
         return texts
-
-    def _shared_beginning(self, tokens: Tensor, mask: Tensor) -> tuple[int, dict[str, Any]]:
-        """How many tokens all prompts begin with, and their keys and values, computed once, for `generate`."""
-        if not self.packs or len(tokens) < 2:
-            return 0, {}
-        shared = min(int((tokens == tokens[:1]).all(0).cumprod(0).sum()), int(mask.sum(1).min()) - 1)
-        if shared < 1:
-            return 0, {}
-        name = "cache" if "cache" in inspect.signature(self.backbone.forward).parameters else "past_key_values"
-        cache = self.backbone(input_ids=tokens[:1, :shared], use_cache=True, logits_to_keep=1)[name]
-        if any(cache.is_sliding):  # a window would count the padding that comes between the beginning and the rest
-            return 0, {}
-        cache.batch_repeat_interleave(len(tokens))
-        return shared, {name: cache}
 
     def _joined_mask(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """Of a prompt followed by its response. The last token predicts nothing, so it is not fed."""

@@ -19,6 +19,7 @@ from torch import Tensor
 
 _PREFIX = "perdure_packed_"
 _WRAPPED = ("sdpa", "eager")
+_ROUNDING = 1e-4  # relative, in float32
 # During a packed pass. transformers hands a model's extra arguments to its attention, but not to what makes the mask.
 _longest_row: ContextVar[int | None] = ContextVar("longest_row", default=None)
 
@@ -89,6 +90,26 @@ def packed_attention(model: Any) -> Iterator[bool]:
         yield use_packed_attention(model)
     finally:
         _set_attention(model, f"{_PREFIX}{own}", own)
+
+
+@torch.no_grad()
+def equals_padding(model: Any, tokens: Tensor, dtype: torch.dtype) -> bool:
+    """Whether these rows come out packed as they do padded, with none of the others moved by a change in the first."""
+    layout = Packing.of(tokens, torch.ones_like(tokens), share_beginnings=True)
+    other_first_row = torch.cat([tokens[:1].flip(1), tokens[1:]])
+    with torch.autocast(tokens.device.type, enabled=False), packed_attention(model) as replaced:
+        if not replaced:
+            return False
+        padded = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+        try:
+            packed, changed = (layout.run(model, rows)[0, layout.places].float() for rows in (tokens, other_first_row))
+        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
+            return False
+    # Less precision hides a small difference from the padded rows, but not that one row moves another.
+    rounding = max(_ROUNDING, 8 * torch.finfo(dtype).eps)
+    change = (packed - changed).abs()
+    apart = change[1:].max() <= _ROUNDING * change[0].max()
+    return bool(apart and (packed - padded).abs().max() <= rounding * padded.abs().max())
 
 
 def _set_attention(model: Any, old: str, new: str) -> None:
