@@ -74,4 +74,11 @@ def heatmap(values: Sequence[Sequence[float | None]], digits: int = 2, **more: A
 
 def grid_axes(x: str, y: str, columns: Sequence[str], rows: Sequence[str]) -> dict[str, Any]:
     bare = {"showgrid": False, "showline": False}
-    return axes(x, y, xaxis=named_ticks(columns) | bare, yaxis=named_ticks(rows) | bare | {"autorange": "reversed"})
+    # Left to itself, Plotly hides long labels that it has slanted too little to keep apart.
+    slanted = {"tickangle": 45, "ticklabeloverflow": "allow"} if max(map(len, columns), default=0) > 16 else {}
+    return axes(
+        x,
+        y,
+        xaxis=named_ticks(columns, 20) | bare | slanted,
+        yaxis=named_ticks(rows) | bare | {"autorange": "reversed"},
+    )

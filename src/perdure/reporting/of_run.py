@@ -69,6 +69,8 @@ def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
     if traces and len(result["tasks"]) > 1:
         note = "Solid rules are task boundaries, and dotted ones growth."
         layout = _over_steps(f"test {text.metric_words(result['task_metrics'])}", history)
+        if max(map(len, result["tasks"])) > 20:  # beside the plot, they would take half of its width
+            layout |= {"legend": {"orientation": "h", "y": -0.25}, "height": 400}
         yield Figure("scores", "Each task's score over time", traces, layout, note)
 
 
