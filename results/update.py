@@ -79,14 +79,28 @@ def trials(comparison: Comparison) -> str:
 
 
 def probes(comparison: Comparison) -> str:
-    """Each probe's final score with every seed."""
+    """Each probe's final score with every seed, and how many rows went from right to wrong or back."""
+
+    def changed_rows(folder: Path) -> int:
+        first, *_, last = sorted((folder / "probes").iterdir())
+        before, after = (
+            [
+                json.loads(line)["score"]
+                for file in sorted(stage.iterdir())
+                for line in file.read_text().split("\n")[:-1]
+            ]
+            for stage in (first, last)
+        )
+        return sum(one != other for one, other in zip(before, after, strict=True))
+
     found = groups(comparison)
     names = found[0].runs[0].result["probes"]["names"]
     rows = []
     for group in found:
         finals = zip(*(run.result["probes"]["matrix"][-1] for run in group.runs), strict=True)
-        rows.append([group.setting["method"], *(" ".join(f"{score:.2f}" for score in seeds) for seeds in finals)])
-    return grid(["Each seed's final score", *names], rows)
+        scores = (" ".join(f"{score:.2f}" for score in seeds) for seeds in finals)
+        rows.append([group.setting["method"], *scores, " ".join(str(changed_rows(run.folder)) for run in group.runs)])
+    return grid(["By seed", *names, "Rows whose score changed"], rows)
 
 
 def growths(comparison: Comparison) -> str:
