@@ -106,7 +106,7 @@ def test_a_sweeps_report_and_hostile_names(tab):
         tab.page.get_by_text("seed 2").first.click()
     assert tab.drawn()["loss"]
     assert tab.page.locator("figure[data-name=matrix] .xtick text").all_text_contents() == [
-        HOSTILE[0][:27] + "…",
+        HOSTILE[0][:19] + "…",
         *HOSTILE[1:],
     ]
     assert not tab.page.locator("main img, main script").count()
