@@ -218,7 +218,7 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
             said, made = all_that_it_made(composed, group, key, "lm" if (key, data) == ("head", "images") else value)
         except (perdure.InputError, perdure.RunError):
             continue
-        if (made == usual) != any(re.search(rf"{group}.{key}\S* has no effect", warning) for warning in said):
+        if (made == usual) != any(f"{group}.{key} has no effect" in warning for warning in said):
             silent.append(f"{group}.{key}={value}")
     assert not silent, "each of these changed nothing and was not named, or was named and changed something"
 

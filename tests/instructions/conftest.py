@@ -1,9 +1,9 @@
 from functools import cache
 
-import chat_models
 import pytest
-from chat_models import conversation, questions, write_task
 
+import chat_models
+from chat_models import conversation, questions, write_task
 from perdure.runs.recorder import Recorder
 
 

@@ -6,7 +6,6 @@ import shlex
 from pathlib import Path
 
 from chat_models import questions
-
 from support import Command, events, perdure_says, result
 
 ROOT = Path(__file__).parents[2]

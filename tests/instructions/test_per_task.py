@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import sacrebleu
-from chat_models import questions, read_rows, write_task
 
 import perdure
+from chat_models import questions, read_rows, write_task
 from perdure import InputError
 from support import assert_same_run, events, interrupt, perdure_says, result
 

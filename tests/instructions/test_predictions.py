@@ -4,9 +4,9 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from chat_models import read_rows
 
 import perdure
+from chat_models import read_rows
 from support import QUICK
 
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 import transformers as hf
 import yaml
-from chat_models import conversation, questions, read_rows, write_rows, write_task
 
 import perdure
+from chat_models import conversation, questions, read_rows, write_rows, write_task
 from perdure import InputError
 from support import Command, assert_close, checkpoint, interrupt, perdure_says, result
 from tiny_models import WORDS

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from chat_models import conversation, questions, read_rows, write_rows, write_task
 
 import perdure
+from chat_models import conversation, questions, read_rows, write_rows, write_task
 from perdure import InputError
 from perdure.benchmarks.folders import read_alone
 from perdure.benchmarks.public import SuperNI

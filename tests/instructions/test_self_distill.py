@@ -7,9 +7,9 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from chat_models import conversation, questions, write_rows
 
 import perdure
+from chat_models import conversation, questions, write_rows
 from perdure import InputError
 from perdure.extending import UnlabelledText
 from perdure.models.hf import HuggingFace

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from chat_models import TEMPLATES, conversation, questions, write_rows, write_task
 
 import perdure
+from chat_models import TEMPLATES, conversation, questions, write_rows, write_task
 from perdure import InputError
 from perdure.benchmarks.folders import read_alone
 from perdure.models.hf import HuggingFace

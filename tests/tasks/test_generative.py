@@ -10,6 +10,7 @@ import torch
 
 import faults
 import perdure
+from chat_models import write_task
 from perdure import InputError
 from perdure.data import token_cache
 from perdure.data.texts import TextRows
@@ -127,19 +128,13 @@ def test_jobs_that_start_together_on_an_empty_cache_agree(on_text):
     assert events("a") == events("b") == events("c")
 
 
-def write_task(folder, rows):
-    Path(folder).mkdir(parents=True)
-    for split, part in (("train", rows[:-20]), ("test", rows[-20:])):
-        Path(folder, f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
-
-
 @pytest.fixture
 def echo():
     """Responses of one to three words, which repeat the prompt's last."""
     draw = random.Random(0)
     asked = [[*draw.choices(WORDS, k=3), draw.choice(WORDS[:3])] for _ in range(160)]
     rows = [{"prompt": " ".join(w), "response": " ".join([w[-1]] * (1 + WORDS.index(w[-1])))} for w in asked]
-    write_task("tasks/echo", rows)
+    write_task("tasks/echo", rows, test=20)
     return ["benchmark=files", "benchmark.path=tasks", "optimizer.lr=1e-2"]
 
 

@@ -79,8 +79,10 @@ class Harness:
 
     def _name_of(self, entry: str) -> str:
         """The harness loads a task from its file, but a group only by its name."""
+        if "/" not in entry:
+            return entry
         files = {known.yaml_path.resolve(): name for name, known in self._manager.task_index.items() if known.yaml_path}
-        return files.get(Path(entry).resolve(), entry) if "/" in entry else entry
+        return files.get(Path(entry).resolve(), entry)
 
     def _probe(self, name: str, source: Any, tasks: list[Any], filters: dict[str, str]) -> _Probe:
         """`filters` has the filter of answers for each metric on offer."""
