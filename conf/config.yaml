@@ -62,6 +62,7 @@ trainer:
   precision: 32-true   # 32-true, bf16-mixed, or bf16-true, which also stores the frozen base in bf16
   deterministic: true  # on a GPU, use only kernels that repeat to the bit
   compile: false       # torch.compile the training pass
+  workers: null        # processes that decode and augment images for each device; unset, up to 8 for a GPU and none for a CPU
 
 checkpoint:
   every_n_steps: null   # steps between checkpoints; when set, it replaces every_seconds
@@ -79,6 +80,7 @@ online:                    # for `perdure adapt`
 # a table by scenario will do: {class: 10, other: 100}.
 tuned:
   space: kronecker
+  curvature: labels
   peak: null
   replay_size: 500
   ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 1000.0}

@@ -11,4 +11,5 @@ seed: ${seed}              # for sampling, splits and shuffling; it follows seed
 prompt: null               # a template for a model that answers in words, such as "{text}\nTopic:"
 system_prompt: null        # a system turn for the rows that have none
 metric: null               # for responses and multiple choice: one of those in metrics.md, or the dotted path of a function
+augment: none              # of training images: crop_flip, or a list of crop, resized_crop, flip, rotate and jitter
 rules_version: 2           # 1 reads and splits data as runs of format 1 did; those runs keep it

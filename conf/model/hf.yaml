@@ -2,7 +2,7 @@
 _target_: perdure.models.hf.HuggingFace
 name: sentence-transformers/all-MiniLM-L6-v2  # a hub id or a folder
 head: auto                     # linear, or lm to write the label; auto: lm if the model can write and pooling is mean
-pooling: mean                  # for linear heads: over the real tokens; or native, as transformers' own classifier pools
+pooling: mean                  # for heads: over the real tokens; cls, the class token; or native, as transformers' own classifier pools
 max_length: 256                # tokens in a text or a prompt; the model's own limit applies too
 chat_template: null            # unset, the tokenizer's is used if it has one
 template_args: null            # for the chat template, such as {enable_thinking: false}

@@ -12,7 +12,7 @@ import faults
 import perdure
 from chat_models import write_task
 from perdure import InputError
-from perdure.data import token_cache
+from perdure.data import array_cache
 from perdure.data.texts import TextRows
 from perdure.models.hf import HuggingFace
 from perdure.models.network import DataShape
@@ -106,11 +106,11 @@ def test_vowel_signs_and_accents_count(one, other, score):
     assert (rouge_l(one, other), exact_match(one, other)) == (pytest.approx(score), float(score == 1))
 
 
-def test_the_token_cache_computes_once_and_survives_damage():
+def test_the_array_cache_computes_once_and_survives_damage():
     calls = []
 
     def fetch(key):
-        return token_cache.cached([key], lambda: calls.append(key) or {"a": np.arange(3)})["a"].tolist()
+        return array_cache.cached([key], lambda: calls.append(key) or {"a": np.arange(3)})["a"].tolist()
 
     assert [fetch(b"one"), fetch(b"one"), fetch(b"two"), calls] == [[0, 1, 2]] * 3 + [[b"one", b"two"]]
     for path in Path(datasets.config.HF_DATASETS_CACHE).glob("perdure-tokens/*.safetensors"):

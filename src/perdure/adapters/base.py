@@ -22,6 +22,15 @@ class Adapter(ABC):
             default_targets: The ends of the paths of the layers that are usually adapted in this architecture.
         """
 
+    def begin_task(self, backbone: nn.Module, tasks: range, all_tasks: int) -> None:
+        """Before a task's first step, and before the method's `begin_task`. A stream never calls it.
+
+        Args:
+            backbone: The model without its heads.
+            tasks: The position of the task, or of all that are trained at once.
+            all_tasks: How many the run has.
+        """
+
     def merge(self, backbone: nn.Module) -> None:
         """Fold the adapter into the base's weights and remove its modules, for `perdure export --merged`.
 

@@ -1,4 +1,4 @@
-"""`adapter=lora`: a low-rank update to some linear layers of a frozen model."""
+"""`adapter=lora`: a low-rank update to some linear layers or convolutions of a frozen model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -16,11 +16,12 @@ from perdure.analysis.probes import Probe, ProbeScores
 from perdure.analysis.runs import Run, Skipped
 from perdure.analysis.statistics import LEVEL, Estimate, holm
 from perdure.analysis.task_scores import Task, TaskScores
+from perdure.class_metrics import CLASS_METRICS
 from perdure.errors import InputError, check_choice, suggest
 from perdure.metrics import METRICS, Score, is_better_high
 
 FORMAT = 1
-_VALIDATED = (*METRICS, "worst_case")  # probes have only test rows
+_VALIDATED = (*METRICS, "worst_case", *CLASS_METRICS)  # probes have only test rows
 SCORES = (*_VALIDATED, "probe_change")
 COSTS = (
     *("trainable_parameters", "state_bytes", "stored_examples", "train_seconds", "train_cpu_seconds"),
@@ -31,7 +32,7 @@ FEWEST_SEEDS = 3  # with two, the spread is a single number, and a chance agreem
 
 @dataclass
 class Difference:
-    """A group's score less its baseline's, on test data, for each seed that both have."""
+    """A group's score less its baseline's, on test data, for each seed and class order that both have."""
 
     baseline: "Group"
     seeds: list[int]
@@ -43,7 +44,7 @@ class Difference:
 
 @dataclass(eq=False)
 class Group:
-    """Runs that differ only by seed."""
+    """Runs that differ only by seed and by class order."""
 
     runs: list[Run]
     metrics: dict[str, Estimate] = field(default_factory=dict)
@@ -64,6 +65,15 @@ class Group:
     def has_probes(self) -> bool:
         """Whether any of its runs has, even if they cannot be pooled."""
         return any(run.result.get("probes") for run in self.runs)
+
+    @property
+    def is_class_incremental(self) -> bool:
+        return self.setting.get("benchmark.scenario") == "class"
+
+    @property
+    def has_class_orders(self) -> bool:
+        """Whether its runs differ by their class order."""
+        return len({run.repetition[1:] for run in self.runs}) > 1
 
     @cached_property
     def tasks(self) -> dict[Task, TaskScores]:
@@ -108,6 +118,8 @@ class Comparison:
     metric: str  # that differences are tested in
     sections: list[Section]
     skipped: list[Skipped]
+    #: Whether tables follow a score with its standard deviation, in place of half its interval.
+    shows_sd: bool = False
 
     @property
     def ranked_by(self) -> str:
@@ -137,7 +149,7 @@ class Comparison:
 def compare(found: Iterable[Run | Skipped], metric: str = "average", baseline: Sequence[str] = ()) -> Comparison:
     """`baseline` holds KEY=VALUE conditions. Without any it is fine-tuning if that is there, or else the winner."""
     check_choice("--metric", metric, SCORES)
-    sources: dict[Any, dict[str, dict[int, Run]]] = {}
+    sources: dict[Any, dict[str, dict[Any, Run]]] = {}
     skipped, found = [], list(found)
     stored.settle_benchmark_seeds([run for run in found if isinstance(run, Run)])
     for run in found:
@@ -145,12 +157,12 @@ def compare(found: Iterable[Run | Skipped], metric: str = "average", baseline: S
             skipped.append(run)
             continue
         seeds = sources.setdefault(run.source, {}).setdefault(_text(run.setting), {})
-        if (kept := seeds.setdefault(run.seed, run)) is run:
+        if (kept := seeds.setdefault(run.repetition, run)) is run:
             continue
         repeat = run
         if run.result.get("probes") and not kept.result.get("probes"):  # it was run again, to measure more
             kept, repeat = run, kept
-            seeds[run.seed] = kept
+            seeds[run.repetition] = kept
         reason = f"the same settings and seed as {kept.folder}"
         if set(probes.probes_of(repeat.result)) != set(probes.probes_of(kept.result)):
             reason += ", but for its probes"
@@ -161,6 +173,8 @@ def compare(found: Iterable[Run | Skipped], metric: str = "average", baseline: S
     ]
     if metric == "probe_change" and sections and not any(section.has_probes for section in sections):
         raise InputError("--metric probe_change needs runs with probes, and these have none. Choose another metric.")
+    if metric in CLASS_METRICS and sections and not any(g.is_class_incremental for s in sections for g in s.groups):
+        raise InputError(f"--metric {metric} needs runs with benchmark.scenario=class. Choose another metric.")
     wanted = _conditions(baseline, sections)
     for section in sections:
         _add_intransigence(section)
@@ -265,15 +279,20 @@ def _nearest(group: Group, candidates: Sequence[Group], keys: Sequence[str]) -> 
 
 
 def _add_intransigence(section: Section) -> None:
-    """The mean over tasks of joint training's score less the score when the task had just been learned."""
+    """The mean over tasks of joint training's score less the score when the task had just been learned.
+
+    Not in the class scenario, where a task that has just been learned has fewer classes to be confused with.
+    """
     joint = [group for group in section.groups if group.setting.get("method") == "joint"]
     sign = 1 if section.result["higher_is_better"] else -1
     for group in section.groups:
+        if group.is_class_incremental:
+            continue
         if group in joint or (reference := _nearest(group, joint, section.keys)) is None:
             continue
         values: list[Score] = []
         for run in group.runs:
-            same_seed = [other for other in reference.runs if other.seed == run.seed]
+            same_seed = [other for other in reference.runs if other.repetition == run.repetition]
             best = fmean(other.result["metrics"]["average"] for other in same_seed or reference.runs)
             learning = run.result["metrics"].get("learning")
             values.append(None if learning is None else sign * (best - learning))
@@ -294,14 +313,15 @@ def _add_differences(section: Section, metric: str, wanted: Mapping[str, str]) -
                 continue
             ours, theirs = (
                 {
-                    run.seed: value
+                    run.repetition: value
                     for run, value in zip(g.runs, g.metrics[metric].values, strict=True)
                     if value is not None
                 }
                 for g in (group, baseline)
             )
-            seeds = [seed for seed in ours if seed in theirs]
-            group.difference = Difference(baseline, seeds, Estimate.of([ours[seed] - theirs[seed] for seed in seeds]))
+            pairs = [repetition for repetition in ours if repetition in theirs]
+            estimate = Estimate.of([ours[pair] - theirs[pair] for pair in pairs])
+            group.difference = Difference(baseline, [seed for seed, *_ in pairs], estimate)
             found.append(group.difference)
     tested = [(difference, p) for difference in found if (p := difference.estimate.p_value()) is not None]
     for (difference, _), adjusted in zip(tested, holm([p for _, p in tested]), strict=True):
@@ -329,6 +349,7 @@ def _described(group: Group, keys: Sequence[str]) -> dict[str, Any]:
         "config": group.shown(keys),
         "n": len(group.runs),
         "seeds": [run.seed for run in group.runs],
+        "class_orders": [run.class_order for run in group.runs],
         "runs": [str(run.folder) for run in group.runs],
         "warnings": group.warnings,
         "metrics": {name: vars(estimate) for name, estimate in group.metrics.items()},

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.analysis import probes
+from perdure.class_metrics import add_to_older_result
 from perdure.errors import InputError
 from perdure.storage.files import read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
@@ -20,6 +21,8 @@ _INCIDENTAL = (
     *("seed", "out", "data_dir", "benchmark.path", "checkpoint", "tracker", "experiment"),
     *("benchmark.rules_version", "model.rules_version"),  # a comparison notes it if these differ
     *("probes", "evaluation.predictions"),  # they change what is measured and kept, and never what is learned
+    "trainer.workers",
+    "benchmark.class_order",  # like the seed, it tells the repetitions of one setting apart
 )
 FOLLOWS_SEED = "${seed}"
 
@@ -36,9 +39,19 @@ class Run:
     def seed(self) -> int:
         return self.result["seed"]
 
+    @property
+    def class_order(self) -> Any:
+        return self.config.get("benchmark", {}).get("class_order")
+
+    @property
+    def repetition(self) -> tuple[int, int, str]:
+        """What tells it from other runs of its setting, and pairs it with one of another: its seed and class order."""
+        order = self.class_order
+        return (self.seed, order, "") if isinstance(order, int) else (self.seed, -1, json.dumps(order))
+
     @cached_property
     def setting(self) -> dict[str, Any]:
-        """All that decides what it learns, but for the seed and the data."""
+        """All that decides what it learns, but for the seed, the class order and the data."""
         flat = flatten(self.config)
         flat.pop("per_task", None)  # only an unset section is a key itself, and older runs do not have it
         return {key: value for key, value in flat.items() if not {key, key.partition(".")[0]} & set(_INCIDENTAL)}
@@ -160,10 +173,12 @@ def read(path: Path) -> Run | Skipped:
             progress = f"{len(result['matrix'])} of {len(result['tasks'])} tasks done" if steps else ""
             return Skipped(path, str(result["status"]), str(result.get("error", progress)))
         run = Run(path, folder.read_config(), result)
+        if run.config.get("benchmark", {}).get("scenario") == "class" and "seen" not in result:
+            add_to_older_result(result)
         _check(run)
     except (InputError, OSError) as error:
         return Skipped(path, "unreadable", str(error).replace(f"{path}/", ""))
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
+    except (KeyError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
         return Skipped(path, "unreadable", f"result.json or config.yaml is damaged ({type(error).__name__}: {error})")
     return run
 

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from perdure.data import augmentation
+from perdure.data.images import ImageRows
 from perdure.data.rows import fingerprint
 from perdure.errors import InputError, check_choice, check_range, suggest
 from perdure.objectives.base import Objective
@@ -37,6 +39,7 @@ class Benchmark(ABC):
     system_prompt: str | None = None
     metric: str | None = None
     rules_version: int = RULES_VERSION
+    augment: Any = field(default="none", kw_only=True)  # a name, or a list of transforms
 
     def __post_init__(self) -> None:
         check_choice("benchmark.scenario", self.scenario, ("task", "domain", "class"))
@@ -47,6 +50,7 @@ class Benchmark(ABC):
         check_range("benchmark.max_validation_rows", self.max_validation_rows, at_least=1)
         check_range("benchmark.validation_fraction", self.validation_fraction, above=0, below=1)
         check_range("benchmark.rules_version", self.rules_version, at_least=1, at_most=RULES_VERSION)
+        augmentation.parse(self.augment)
         if self.metric is not None and self.metric not in CHOICE_METRICS:
             text_metric(self.metric)
         if self.repeated_labels is not None:
@@ -102,6 +106,12 @@ class Benchmark(ABC):
             split: sampling.sampled(rows, limits[split], numpy_stream(self.seed, split, stream))
             for split, rows in carved.splits().items()
         }
+        if steps := augmentation.parse(self.augment):
+            if not isinstance(splits["train"], ImageRows):
+                raise InputError(
+                    f"benchmark.augment is for images, and '{task.name}' holds {task.train.kind}. Unset it."
+                )
+            splits["train"] = replace(splits["train"], augment=steps)
         return replace(
             carved,
             objective=task.objective if self.metric is None else _scored_by(task, self.metric),

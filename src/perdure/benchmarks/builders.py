@@ -1,6 +1,6 @@
 """Making a sequence of tasks from one data set."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,27 +14,33 @@ from perdure.seeding import numpy_stream
 from perdure.tasks.task_data import TaskData
 
 
-def by_class(whole: TaskData, count: int, scenario: str, seed: int | None) -> list[TaskData]:
-    """Consecutive classes, in natural order or shuffled by `seed`.
+def by_class(whole: TaskData, groups: Sequence[np.ndarray], scenario: str) -> list[TaskData]:
+    """A task for each group of classes.
 
     In the domain scenario the tasks share outputs by position, as Split MNIST's do: 0, 2, 4, 6 and 8 are one.
     """
-    classes = len(whole.labels)
-    if classes < 2 * count and not (scenario == "class" and count <= classes):
-        raise InputError(f"{classes} classes cannot be split into benchmark.n_tasks={count} tasks of two or more.")
-    if scenario == "domain" and classes % count:
-        raise InputError(f"With benchmark.scenario=domain, n_tasks={count} must divide the {classes} classes evenly.")
-    order = np.arange(classes) if seed is None else numpy_stream(seed, "classes").permutation(classes)
-    groups = np.array_split(order, count)
+    count, classes, sizes = len(groups), sum(map(len, groups)), sorted({len(group) for group in groups})
+    if sizes[0] < 2 and (scenario != "class" or classes < 2):
+        raise InputError(
+            f"{classes} classes cannot be split like this into {count} tasks of two or more. "
+            "Change benchmark.n_tasks or benchmark.classes_per_task."
+        )
+    if scenario == "domain" and len(sizes) > 1:
+        raise InputError(f"With benchmark.scenario=domain, the {count} tasks must divide the {classes} classes evenly.")
     names = ["-".join(whole.labels[label] for label in group) for group in groups]
     if max(map(len, names)) > 24 or len(set(names)) < count:
         names = [f"task{number + 1}" for number in range(count)]
-    whole = replace(whole, source=fingerprint(whole.labels, whole.train, whole.validation, whole.test))
+    whole = replace(whole, source=whole.source or source_of(whole))
     tasks = [of_classes(whole, name, group) for name, group in zip(names, groups, strict=True)]
     if scenario == "domain":
         shared = ["/".join(labels) for labels in zip(*(task.labels for task in tasks), strict=True)]
         tasks = [replace(task, labels=shared) for task in tasks]
     return tasks
+
+
+def source_of(whole: TaskData, only: Sequence[str] = ()) -> str:
+    """What runs must have in common to be compared: the data set, and which of its classes if they are not all."""
+    return fingerprint([*whole.labels, *sorted(only)], whole.train, whole.validation, whole.test)
 
 
 def of_classes(whole: TaskData, name: str, classes: np.ndarray) -> TaskData:

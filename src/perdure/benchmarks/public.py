@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from perdure.benchmarks.base import Benchmark
 from perdure.benchmarks.folders import FileReader
@@ -38,6 +38,22 @@ class PermutedMnist(Mnist):
     scenario: str = "domain"
     n_tasks: int | None = 10
     builder: str = "permute"
+
+
+@dataclass
+class Cifar100(Built):
+    scenario: str = "class"
+    classes_per_task: Any = 10
+    class_order: Any = 1993
+
+    def whole(self, data_dir: Path | None) -> TaskData:
+        if data_dir is None:
+            return HubSource("uoft-cs/cifar100", "cifar100", Columns(label="fine_label", image="img")).read("cifar100")
+        return FileReader().read("cifar100", local_copy(data_dir, "cifar100"))
+
+    def read(self, name: str, data_dir: Path | None) -> TaskData:
+        # `predict` takes the same column whichever source the images came from.
+        return replace(super().read(name, data_dir), columns={"image": "image"})
 
 
 @dataclass

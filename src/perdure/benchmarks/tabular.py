@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from perdure.benchmarks import builders
+import numpy as np
+
+from perdure.benchmarks import builders, class_splits
 from perdure.benchmarks.base import Benchmark
 from perdure.data.images import Transform
 from perdure.data.reading.columns import COLUMN_KEYS, FIELD, Columns
 from perdure.errors import InputError, check_choice, check_range
+from perdure.seeding import numpy_stream
 from perdure.tasks.task_data import TaskData
 
 
@@ -21,12 +25,18 @@ class Built(Benchmark, ABC):
     shuffle_classes: bool = False
     degrees: float | None = None
     pad: int = 0
+    first_task_classes: int | None = None
+    classes_per_task: Any = None  # a number, or "auto"
+    class_order: Any = None  # a list of classes, or a seed
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("benchmark.builder", self.builder, ("class", "permute", "rotate"))
         check_range("benchmark.degrees", self.degrees, above=0)
         check_range("benchmark.pad", self.pad, at_least=0)
+        class_splits.check_settings(self.first_task_classes, self.classes_per_task, self.class_order)
+        if self.shuffle_classes and self.class_order is not None:
+            raise InputError("benchmark.shuffle_classes and benchmark.class_order both order the classes. Unset one.")
         self._built: dict[str, TaskData] = {}
 
     @abstractmethod
@@ -47,8 +57,14 @@ class Built(Benchmark, ABC):
         if self.builder != "rotate":
             unused["degrees"] = "it is for benchmark.builder=rotate"
         if not dealt:
-            unused["shuffle_classes"] = "no classes are dealt out to several tasks"
+            keys = ("shuffle_classes", "first_task_classes", "classes_per_task", "class_order")
+            unused |= dict.fromkeys(keys, "no classes are dealt out to several tasks")
         return unused
+
+    def chosen(self, names: list[str]) -> list[str]:
+        if type(self.classes_per_task) is int and (self.n_tasks or 0) > len(names):  # there it is only a limit
+            return replace(self, n_tasks=None).chosen(names)
+        return super().chosen(names)
 
     def padded(self, task: TaskData) -> TaskData:
         return builders.transformed(task, Transform(self.pad)) if self.pad else task
@@ -59,9 +75,21 @@ class Built(Benchmark, ABC):
             return builders.permuted(whole, count, self.seed)
         if self.builder == "rotate":
             return builders.rotated(whole, count, self.degrees)
-        if count == 1:
+        if count == 1 and not self._splits_classes() and (self.n_tasks or self.classes_per_task is None):
             return [whole]
-        return builders.by_class(whole, count, self.scenario, self.seed if self.shuffle_classes else None)
+        if self.class_order is not None:
+            order = class_splits.ordered(whole.labels, self.class_order)
+        elif self.shuffle_classes:
+            order = numpy_stream(self.seed, "classes").permutation(len(whole.labels))
+        else:
+            order = np.arange(len(whole.labels))
+        if len(order) < len(whole.labels):
+            whole = replace(whole, source=builders.source_of(whole, [whole.labels[at] for at in order]))
+        groups = class_splits.grouped(order, self.first_task_classes, self.classes_per_task, self.n_tasks)
+        return builders.by_class(whole, groups, self.scenario)
+
+    def _splits_classes(self) -> bool:
+        return bool(self.first_task_classes) or type(self.classes_per_task) is int or self.class_order is not None
 
 
 @dataclass
@@ -129,5 +157,5 @@ class Tabular(Built, ABC):
         return super().divide(whole) if self.task_column is None else builders.by_column(whole, self.scenario)
 
     def refuse_builders(self) -> None:
-        if self.builder != "class" or self.task_column is not None or self.shuffle_classes:
+        if self.builder != "class" or self.task_column is not None or self.shuffle_classes or self._splits_classes():
             raise InputError("The benchmark's builder divides one data set, but it has been given several tasks.")

@@ -36,6 +36,7 @@ def main(arguments: list[str]) -> None:
         metavar="A,B",
         help=f"one table of these: {', '.join(tables.COLUMNS)}; tasks and probes each add a table of their own scores",
     )
+    parser.add_argument("--sd", action="store_true", help="give scores as mean ± standard deviation in the tables")
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
     for form, what in _FORMS.items():
         parser.add_argument(f"--{form}", metavar="FILE", help=f"also write {what}; with -, print only that")
@@ -51,6 +52,7 @@ def main(arguments: list[str]) -> None:
     if not found:
         raise InputError(f"There are no runs under {', '.join(map(str, flags.folders))}.")
     comparison = compare(map(runs.read, found), flags.metric, flags.baseline)
+    comparison.shows_sd = flags.sd
     columns = flags.columns.split(",") if flags.columns else []
     if "probes" in columns and comparison.sections and not comparison.has_probes:
         raise InputError("--columns probes needs runs with probes, and these have none. Leave it out.")

@@ -30,6 +30,7 @@ def main(arguments: list[str]) -> None:
             validation["average"],
         )
     )
+    rows += [(n.replace("_", " "), "", scores[n], validation[n]) for n in ("last_accuracy", "macro_f1") if n in scores]
     print(table([["task", "metric", "test", "validation"], *([t, m, number(a), number(b)] for t, m, a, b in rows)], 2))
     if probes := scores.get("probes"):
         lines = zip(probes["names"], probes["metrics"], map(number, probes["scores"]), strict=True)

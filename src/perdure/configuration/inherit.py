@@ -18,7 +18,7 @@ _PLACEMENT = ("accelerator", "devices", "num_nodes")  # which depend on the mach
 _MAY_DIFFER = {
     "model": {"name", "gradient_checkpointing", "trust_remote_code"},
     "adapter": {"dropout", "init"},
-    "head": set(),
+    "head": {"drift", "shrinkage", "ridge"},
 }
 
 

@@ -20,7 +20,13 @@ from perdure.storage.folder import RunFolder
 
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
 RELOCATABLE = (*(key for key in PATH_KEYS if key != "out"), "method.self_distill.path")
-_OPERATIONAL = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "checkpoint.every_n_steps")
+_OPERATIONAL = (
+    "trainer.accelerator",
+    "trainer.devices",
+    "trainer.num_nodes",
+    "trainer.workers",
+    "checkpoint.every_n_steps",
+)
 CHANGEABLE = (*RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.max_seconds")
 
 

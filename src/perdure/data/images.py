@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from perdure.data import augmentation
 from perdure.data.rows import Encoded, Rows
 from perdure.errors import InputError
 from perdure.models.network import Network
@@ -65,7 +66,7 @@ class Pictures:
     ) -> None:
         self._open = open_row
         self._name = name
-        self._as_viewed = as_viewed
+        self.as_viewed = as_viewed
         self.hashes = hashes
         #: For each image, something that is equal only for equal ones.
         self.keys = hashes
@@ -82,12 +83,12 @@ class Pictures:
         image = self._open(int(row))
         if image.mode.startswith("I;16"):  # converting would clip it at 255
             return (np.asarray(image) >> 8).astype(np.uint8)
-        if self._as_viewed and image.mode in WIDE_MODES:
+        if self.as_viewed and image.mode in WIDE_MODES:
             return np.asarray(
                 Image.fromarray(np.asarray(image, np.float32) * np.float32(255 / self.white)).convert("L")
             )
         mode = "L" if image.mode in ("L", "1", "LA") else "RGB"
-        return np.asarray((on_white(image) if self._as_viewed else image).convert(mode))
+        return np.asarray((on_white(image) if self.as_viewed else image).convert(mode))
 
     @cached_property
     def white(self) -> int:
@@ -126,6 +127,7 @@ class ImageRows(Rows):
     pictures: Pictures
     indices: np.ndarray
     transform: Transform = field(default_factory=Transform)
+    augment: augmentation.Steps = ()
 
     def select(self, indices: np.ndarray) -> Self:
         return replace(self, targets=self.targets[indices], indices=self.indices[indices])
@@ -150,11 +152,29 @@ class ImageRows(Rows):
 class _ImageInputs(Encoded):
     rows: ImageRows
     prepare: Callable[[list[np.ndarray]], dict[str, Tensor]] | None  # None for a network that reads flat pixels
+    draw: int | None = None
+
+    def augmented(self, draw: int) -> Encoded:
+        return replace(self, draw=draw) if self.rows.augment else self
+
+    def decodes_images(self) -> bool:
+        return self.prepare is not None or bool(self.rows.augment)
+
+    def keys(self) -> Iterable[bytes]:
+        pictures = self.rows.pictures
+        manner = hashlib.sha256(repr((self.rows.transform, pictures.as_viewed)).encode()).digest()
+        return (hashlib.sha256(manner + key).digest() for key in self.rows.keys())  # noqa: SIM118 (not a dict)
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         pictures, transform, chosen = self.rows.pictures, self.rows.transform, self.rows.indices[indices]
-        if self.prepare is None:
-            return {
-                "x": torch.from_numpy(np.divide(transform.apply(pictures.array[chosen]), 255, dtype="f4")).flatten(1)
-            }
-        return self.prepare([transform.apply(pictures.pixels(row)[None])[0] for row in chosen])
+        if self.prepare is not None:
+            return self.prepare([transform.apply(self._changed(row, pictures.pixels(row))[None])[0] for row in chosen])
+        images = pictures.array[chosen]
+        if self.draw is not None:
+            images = np.stack(list(map(self._changed, chosen, images)))
+        return {"x": torch.from_numpy(np.divide(transform.apply(images), 255, dtype="f4")).flatten(1)}
+
+    def _changed(self, row: int, pixels: np.ndarray) -> np.ndarray:
+        if self.draw is None:
+            return pixels
+        return augmentation.apply(self.rows.augment, pixels, np.random.default_rng([self.draw, row]))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import ClassVar, Self
@@ -11,6 +11,7 @@ from typing import ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from perdure.models.network import Network
 
@@ -60,6 +61,20 @@ class Encoded(ABC):
 
     @abstractmethod
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]: ...
+
+    def augmented(self, draw: int) -> "Encoded":
+        """The rows as one training step sees them. `draw` and a row's number seed its random changes, if it has any."""
+        return self
+
+    def decodes_images(self) -> bool:
+        """Whether its batches take long enough to make that worker processes help."""
+        return False
+
+    def keys(self) -> Iterable[bytes]:
+        """For each row, a hash that is equal for equal inputs, in any process."""
+        for row in range(len(self)):
+            inputs = self.inputs(np.array([row]))
+            yield hashlib.sha256(b"".join(inputs[name].numpy().tobytes() for name in sorted(inputs))).digest()
 
     def batch(self, indices: np.ndarray) -> "Batch":
         return Batch(self.inputs(indices), self.targets[torch.from_numpy(indices)], len(indices))
@@ -146,7 +161,7 @@ class NumberRows(Rows, Encoded):
         return [self.x.numpy().tobytes()]
 
     def keys(self) -> Iterable[bytes]:
-        return (row.tobytes() for row in self.x.numpy())
+        return (hashlib.sha256(row.tobytes()).digest() for row in self.x.numpy())
 
     def width(self) -> int:
         return self.x.shape[1]
@@ -156,6 +171,16 @@ class NumberRows(Rows, Encoded):
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         return {"x": self.x.index_select(0, torch.from_numpy(indices))}
+
+
+def joined_inputs(pieces: Sequence[Mapping[str, Tensor]], pad_id: int) -> dict[str, Tensor]:
+    """The inputs of several batches as those of one. Tokens are padded on the right."""
+    joined = {}
+    for name in pieces[0]:
+        longest = max(piece[name].shape[-1] for piece in pieces)
+        fill = pad_id if name == "input_ids" else 0
+        joined[name] = torch.cat([F.pad(p[name], (0, longest - p[name].shape[-1]), value=fill) for p in pieces])
+    return joined
 
 
 def fingerprint(labels: Iterable[str], *splits: Rows | None) -> str:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perdure.data.array_cache import Arrays, cached
 from perdure.data.rows import Batch, Encoded
 from perdure.data.texts import Ragged, RaggedBuilder, TextRows
-from perdure.data.token_cache import Arrays, cached
 from perdure.models.network import Network
 
 IGNORED = -100  # a target that is padding

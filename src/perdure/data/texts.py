@@ -1,5 +1,6 @@
 """Rows of text, and their tokens for a model that classifies them with a head."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perdure.data.array_cache import Arrays, cached
 from perdure.data.rows import Encoded, Rows
-from perdure.data.token_cache import Arrays, cached
 from perdure.errors import InputError
 from perdure.models.network import Network
 
@@ -148,6 +149,10 @@ class TokenRows(Encoded):
 
     def truncated_rows(self) -> int:
         return self.truncated
+
+    def keys(self) -> Iterable[bytes]:
+        columns = [self.tokens[name] for name in sorted(self.tokens)]
+        return (hashlib.sha256(b"".join(c.row(row).tobytes() for c in columns)).digest() for row in range(len(self)))
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         inputs = {}

@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from perdure.errors import RunError
+from perdure.lora.layer import patches
 
 
 @dataclass
@@ -44,6 +46,17 @@ class PackedLikelihoods(Likelihoods):
     def is_packed(self, layer: str, shape: torch.Size) -> bool:
         mask = self.mask_of(layer)
         return mask is not None and shape[:-1] in ((1, int(mask.sum())), (int(mask.sum()),))
+
+
+def along_random_direction(features: Tensor) -> Tensor:
+    """⟨ε, h / rms(h)⟩ for each row h of `features` [rows, width], with a new ε ~ N(0, I) for each.
+
+    Its gradient is that of the log-likelihood of a draw from a unit Gaussian round h / rms(h). So the penalty with that
+    Fisher is, to second order, half the squared distance that the normalised features have moved.
+    """
+    features = features.to(torch.promote_types(features.dtype, torch.float32))
+    normalised = F.rms_norm(features, features.shape[-1:], eps=1e-12)
+    return (torch.randn_like(normalised) * normalised).sum(-1)
 
 
 @dataclass
@@ -90,6 +103,8 @@ def catch_signals(
 
     def receive(name: str, x: Tensor, g: Tensor) -> None:
         if listening:
+            if isinstance(base := getattr(layers[name], "base", None), nn.Conv2d):  # each position is a token
+                x, g = patches(base, x), g.flatten(2).mT
             arrived.setdefault(name, []).append(_by_example(name, x, g, result))
             if len(arrived[name]) == expected[name]:
                 take(name, _join(arrived.pop(name)))

@@ -1,9 +1,12 @@
-"""The interface of the `head` config group, and its default."""
+"""The interface of the `head` config group, and the heads that are trained by gradients."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from perdure.errors import check_range
 
 
 class Head(ABC):
@@ -27,6 +30,41 @@ class Head(ABC):
 
 
 @dataclass
-class LinearHead(Head):
+class TrainedHead(Head, ABC):
+    """A head that trains with the rest. With `align`, what is scored is a copy that `heads.alignment` has retrained."""
+
+    align: bool = False
+    drift: bool = True
+
+
+@dataclass
+class LinearHead(TrainedHead):
     def build(self, width: int, outputs: int, bias: bool) -> nn.Module:
         return nn.Linear(width, outputs, bias)
+
+
+@dataclass
+class CosineHead(TrainedHead):
+    scale: float = 16.0
+
+    def __post_init__(self) -> None:
+        check_range("head.scale", self.scale, above=0)
+
+    def build(self, width: int, outputs: int, bias: bool) -> nn.Module:
+        return CosineLayer(width, outputs, self.scale)
+
+
+class CosineLayer(nn.Module):
+    """scale · cos(features, a class's weights), so that no class wins by the size of its weights (Hou et al. 2019)."""
+
+    def __init__(self, width: int, outputs: int, scale: float) -> None:
+        super().__init__()
+        self.weight, self.scale = nn.Linear(width, outputs, bias=False).weight, scale
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * F.linear(F.normalize(features, dim=-1), F.normalize(self.weight, dim=-1))
+
+
+def is_plain_linear(head: Head) -> bool:
+    """Whether it is the default: a linear layer that is scored as it was trained."""
+    return type(head) is LinearHead and not head.align

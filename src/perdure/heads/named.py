@@ -5,11 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from perdure.heads.base import Head, LinearHead
+from perdure.heads.base import Head, LinearHead, is_plain_linear
+from perdure.heads.closed_form import ClosedFormHead
+from perdure.heads.fitted import FittedLayer, is_fitted
 
 
 class NamedHeads(nn.ModuleList):
     """Their tensors are named by position, as a task's name may be any text."""
+
+    #: See `ClosedFormHead.projection`.
+    projection: Tensor | None
 
     def __init__(self) -> None:
         super().__init__()
@@ -17,21 +22,55 @@ class NamedHeads(nn.ModuleList):
         self.with_bias = True
         #: How many outputs each has, in the order of their positions.
         self.sizes: dict[str, int] = {}
+        self.register_buffer("projection", None, persistent=False)
 
     @property
     def are_linear(self) -> bool:
-        return type(self.kind) is LinearHead
+        return is_plain_linear(self.kind)
+
+    @property
+    def are_fitted(self) -> bool:
+        return is_fitted(self.kind)
+
+    @property
+    def are_closed_form(self) -> bool:
+        return isinstance(self.kind, ClosedFormHead)
 
     def named(self, name: str) -> nn.Module:
         return self[list(self.sizes).index(name)]
 
     def forward(self, features: Tensor, names: Sequence[str]) -> Tensor:
-        """The outputs of the named heads, side by side."""
+        """The outputs of the named heads, side by side, as they are trained."""
         by_name = dict(zip(self.sizes, self, strict=True))
         return torch.cat([by_name[name](features) for name in names], dim=-1)
 
+    def scores(self, features: Tensor, names: Sequence[str]) -> Tensor:
+        """Their outputs as they are scored. Fitted weights are large and nearly cancel, so never in bf16."""
+        if not self.are_fitted:
+            return self(features, names)
+        with torch.autocast(features.device.type, enabled=False):
+            inputs = self.expanded(features.float())
+            return torch.cat([layer.scores(inputs) for layer in self.fitted_layers(names)], dim=-1)
+
+    def expanded(self, features: Tensor) -> Tensor:
+        """What fitted weights read."""
+        return features if self.projection is None else (features @ self.projection.to(features.dtype)).relu()
+
+    def fitted_layers(self, names: Sequence[str]) -> list[FittedLayer]:
+        by_name = {name: head for name, head in zip(self.sizes, self, strict=True) if isinstance(head, FittedLayer)}
+        return [by_name[name] for name in names]
+
+    def _build(self, width: int, outputs: int, device: torch.device) -> nn.Module:
+        head = self.kind.build(width, outputs, self.with_bias)
+        if isinstance(self.kind, ClosedFormHead) and self.projection is None:
+            projection = self.kind.projection(width)
+            self.projection = None if projection is None else projection.to(device)
+        if self.are_fitted:
+            head = FittedLayer(head, width if self.projection is None else self.projection.shape[1], outputs)
+        return head.to(device)
+
     def add(self, name: str, width: int, outputs: int, device: torch.device) -> None:
-        self.append(self.kind.build(width, outputs, self.with_bias).to(device))
+        self.append(self._build(width, outputs, device))
         self.sizes[name] = outputs
 
     @torch.no_grad()
@@ -40,7 +79,7 @@ class NamedHeads(nn.ModuleList):
         old = self.named(name).state_dict() if name in self.sizes else {}
         if name not in self.sizes:
             self.add(name, width, outputs, device)
-        head = self.kind.build(width, outputs, self.with_bias).to(device)
+        head = self._build(width, outputs, device)
         for key, tensor in head.state_dict().items():
             if self.are_linear:
                 tensor.zero_()

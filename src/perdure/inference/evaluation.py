@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from perdure.class_metrics import Confusions, macro_f1, seen_accuracies
 from perdure.errors import InputError
 from perdure.inference.loading import adapter_after
 from perdure.inference.model import TrainedModel
@@ -12,6 +13,7 @@ from perdure.probes.suite import ProbeSuite
 from perdure.runs import building
 from perdure.runs.adapter_folder import AdapterFolder
 from perdure.runs.config import RunConfig
+from perdure.runs.scores import confusions_of
 from perdure.storage.folder import RunFolder
 from perdure.tasks.sequence import Task
 
@@ -25,6 +27,8 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
     # The run's own description of each task, so that another adapter meets the same prompts.
     tasks = AdapterFolder.read(adapter_after(folder, after)).sequence.tasks
     scores: dict[str, list[Score]] = {split: [] for split in _SPLITS}
+    confusions: dict[str, list[Confusions]] = {split: [] for split in _SPLITS}
+    classes = [label for task in tasks for label in task.labels] if config.benchmark.scenario == "class" else []
     for task in tasks:
         if task.name not in result["environment"]["data"]:  # it was learned online, and no data set has it
             for row in scores.values():
@@ -36,10 +40,20 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
         model.serve(task.name)
         view = _view(model, task.with_rows(found, model.network, _SPLITS))
         for split, row in scores.items():
-            row.append(None if view is None else model.scorer.score(view, split))
+            if view is None or not classes:
+                row.append(None if view is None else model.scorer.score(view, split))
+                continue
+            score, answers = model.scorer.score_with_answers(view, split)
+            row.append(score)
+            confusions[split].append(confusions_of(answers.values(), classes))
 
-    def summary(row: list[Score]) -> dict[str, Any]:
-        return {"scores": row, "average": mean_of_all(row)}
+    def summary(split: str) -> dict[str, Any]:
+        row, counted = scores[split], confusions[split]
+        found: dict[str, Any] = {"scores": row, "average": mean_of_all(row)}
+        if len(counted) == len(tasks):
+            found["last_accuracy"] = seen_accuracies([row] * len(row), [own.total() for own in counted])[-1]
+            found["macro_f1"] = macro_f1(counted)
+        return found
 
     metrics = [task.objective.metric for task in tasks]
     return {
@@ -47,8 +61,8 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
         "metric": metric_name(metrics),
         "task_metrics": metrics,
         "higher_is_better": result["higher_is_better"],
-        **summary(scores["test"]),
-        "validation": summary(scores["validation"]),
+        **summary("test"),
+        "validation": summary("validation"),
     } | _probes(model, config, result.get("probes", {}).get("fingerprints"))
 
 

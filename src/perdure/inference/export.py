@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from perdure.adapters.base import Adapter
+from perdure.adapters.prompts import PromptAdapter
 from perdure.errors import InputError, suggest
-from perdure.heads.base import LinearHead
+from perdure.heads.base import Head, LinearHead
+from perdure.heads.closed_form import ClosedFormHead, LinearDiscriminant, NearestMean
+from perdure.heads.fitted import is_fitted, is_temporary
 from perdure.inference import loading
 from perdure.lora import lora_layers
 from perdure.lora.inject import check_mergeable, remove
@@ -33,6 +36,11 @@ from perdure.warning_log import warn
 def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, task: str | None, merged: bool) -> None:
     """`out` appears whole or not at all."""
     check_unused(out)
+    if isinstance(config.adapter, PromptAdapter):
+        raise InputError(
+            f"adapter={config.choices['adapter']} chooses prompts for each row, which neither PEFT nor transformers "
+            "can do. Use the run with perdure.load or `perdure predict`."
+        )
     saved = AdapterFolder.read(loading.adapter_after(folder, after))
     if saved.manifest.adapter_per_task and len(saved.sequence.tasks) > 1:
         names = [known.name for known in saved.sequence.tasks]
@@ -53,7 +61,7 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
         raise InputError(f"PEFT cannot apply LoRA to {saved.manifest.beyond_peft[0]}. Add --merged.")
     heads = _chosen_heads(saved, task)
     native = getattr(config.model, "pooling", None) == "native"
-    if heads and native and type(config.head) is not LinearHead:
+    if heads and native and type(config.head) not in (LinearHead, NearestMean, LinearDiscriminant):
         raise InputError(
             f"transformers' classifiers end in a linear layer, which head={config.choices['head']} is not."
         )
@@ -67,7 +75,7 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
             partial = Path(scratch, "export")
             partial.mkdir()
-            _write_heads(partial, saved, task)
+            _write_heads(partial, saved, task, config.head)
             if network is not None and merged:
                 _write_merged(partial, network, saved, heads, config.adapter)
             else:
@@ -88,15 +96,19 @@ def _chosen_heads(saved: AdapterFolder, task: str | None) -> list[str]:
     return [] if task is None else [task]
 
 
-def _write_heads(place: Path, saved: AdapterFolder, task: str | None) -> None:
+def _write_heads(place: Path, saved: AdapterFolder, task: str | None, kind: Head) -> None:
     manifest = saved.manifest
     if task is not None and manifest.scenario == "task" and manifest.heads:
         heads, tasks = [h for h in manifest.heads if h.name == task], [t for t in manifest.tasks if t["name"] == task]
         manifest = replace(manifest, heads=heads, tasks=tasks)
     (place / MANIFEST_FILE).write_text(manifest.to_json())
     if kept := tuple(f"{head.tensors}." for head in manifest.heads if head.tensors is not None):
-        tensors = read_tensors(saved.path / HEADS_FILE)
-        (place / HEADS_FILE).write_bytes(flat_bytes({k: v for k, v in tensors.items() if k.startswith(kept)}))
+        stored = read_tensors(saved.path / HEADS_FILE)
+        tensors = {k: v for k, v in stored.items() if k.startswith(kept) and not (is_fitted(kind) and is_temporary(k))}
+        if isinstance(kind, ClosedFormHead):
+            projection = kind.projection(stored[f"{kept[0]}temporary.weight"].shape[1])
+            tensors |= {} if projection is None else {"projection": projection}
+        (place / HEADS_FILE).write_bytes(flat_bytes(tensors))
 
 
 def _classifier(network: HubNetwork, saved: AdapterFolder, heads: list[str]) -> Any:
@@ -104,7 +116,13 @@ def _classifier(network: HubNetwork, saved: AdapterFolder, heads: list[str]) -> 
     if not heads or not getattr(network, "classifier", None):
         return network.whole_model()
     parts = [network.heads.named(name).state_dict() for name in heads]
-    joined = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    joined: dict[str, Tensor] = {
+        key: torch.cat([part[key] for part in parts]) for key in ("weight", "bias") if key in parts[0]
+    }
+    if not network.heads.with_bias and joined.pop("bias", torch.zeros(1)).any():
+        raise InputError(
+            f"The classifier of {network.source} has no bias, which this head needs. Use model.pooling=mean."
+        )
     layer = nn.Linear(network.width, len(joined["weight"]), bias="bias" in joined)
     layer.load_state_dict(joined)
     return network.whole_model(layer, [label for name in heads for label in saved.sequence.head_labels[name]])

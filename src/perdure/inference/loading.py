@@ -7,7 +7,7 @@ from pathlib import Path
 from perdure.errors import InputError, suggest
 from perdure.inference.model import TrainedModel
 from perdure.lora.inject import remove
-from perdure.lora.layer import is_linear
+from perdure.lora.layer import is_adaptable
 from perdure.lora.peft_reader import fitted_layers, read_adapter, read_tensors, unplaced_tensors
 from perdure.models.network import Network, running_statistics
 from perdure.objectives.likelihood import CHOICE_METRICS
@@ -15,7 +15,6 @@ from perdure.objectives.text_metrics import METRICS
 from perdure.runs import base_model
 from perdure.runs.adapter_folder import AdapterFolder
 from perdure.runs.config import RunConfig
-from perdure.schema import is_shipped
 from perdure.seeding import borrowed_generators
 from perdure.storage.folder import BACKBONE_FILE, RunFolder, resume_command
 from perdure.storage.manifest import MANIFEST_FILE
@@ -58,7 +57,7 @@ def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter
         base_model.check_unchanged(own.manifest.base, found)
         if described.manifest.base != found:
             raise InputError(f"{adapter} was trained on another base model than {folder.path}.")
-        if not is_shipped(config.adapter) and ((adapter or own.path) / BACKBONE_FILE).exists():
+        if base_model.adds_modules(config.adapter) and ((adapter or own.path) / BACKBONE_FILE).exists():
             base_model.add_adapter(network, config)
             stored = {f"backbone.{name}" for name in read_tensors((adapter or own.path) / BACKBONE_FILE)}
             network.lineage.frozen = dict(network.named_parameters(remove_duplicate=False)).keys() - stored
@@ -83,7 +82,7 @@ def _put_in_place(network: Network, described: AdapterFolder, place: Path, confi
     else:
         adapter = read_adapter(place, getattr(config.adapter, "alpha", None))
         remove(backbone)
-        linear = {path: module for path, module in backbone.named_modules() if is_linear(module)}
+        linear = {path: module for path, module in backbone.named_modules() if is_adaptable(module)}
         layers, unplaced = fitted_layers(backbone, linear, adapter), unplaced_tensors(backbone, adapter)
         if unplaced and described.path != place:
             warn("%s also holds %s, which is not used: the heads are the run's own.", place, unplaced[0])

@@ -3,13 +3,13 @@
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from perdure.errors import InputError, suggest
-from perdure.lora.layer import LoRALayer, check_settings, is_linear
+from perdure.lora.layer import LoRALayer, check_settings, is_adaptable, is_linear
 
 # What a glob over module paths never holds. "layer.1.*" stays a glob, so it cannot match layer.10.
 _REGEX = re.compile(r"^\.\*|[\\(|^$+]")
@@ -23,12 +23,13 @@ def inject(
     dropout: float = 0.0,
     rslora: bool = False,
 ) -> dict[str, LoRALayer]:
-    """Freeze a model and wrap some of its linear layers in LoRA.
+    """Freeze a model and wrap some of its linear layers or convolutions in LoRA.
 
     Args:
         model: It is changed in place.
         targets: Each is the end of a module path (`query`, `self.query`), a glob for it (`layer.[45].*.query`), or a
             regular expression for the whole path (`.*\\.(query|value)`).
+            One that matches any linear layer selects no convolution.
         rank: Of the update.
         alpha: The update is scaled by alpha/rank.
         dropout: On the update's input.
@@ -43,20 +44,23 @@ def inject(
     check_settings(rank, alpha, dropout)
     if lora_layers(model):
         raise InputError("This model already has LoRA layers. Name all targets in one call.")
-    paths = chosen(targets, [path for path, module in model.named_modules() if path and is_linear(module)])
+    paths = chosen(targets, {path: module for path, module in model.named_modules() if path and is_adaptable(module)})
     model.requires_grad_(False)
     for path in paths:
         model.set_submodule(path, LoRALayer(model.get_submodule(path), rank, alpha, dropout, rslora))
     return lora_layers(model)
 
 
-def chosen(targets: str | Sequence[str], paths: Collection[str]) -> list[str]:
-    """Those of `paths` that `targets` select, in their order."""
+def chosen(targets: str | Sequence[str], layers: Mapping[str, nn.Module]) -> list[str]:
+    """The paths of those `layers` that `targets` select, in their order."""
     targets = [targets] if isinstance(targets, str) else list(targets)
     if not targets:
         raise InputError("adapter.targets is empty. Name at least one linear layer, or leave it unset.")
-    found = {path for target in targets for path in _select(target, paths)}
-    return [path for path in paths if path in found]
+    found: set[str] = set()
+    for target in targets:
+        matched = _select(target, layers)
+        found.update([path for path in matched if is_linear(layers[path])] or matched)
+    return [path for path in layers if path in found]
 
 
 def _select(target: str, paths: Collection[str]) -> list[str]:
@@ -69,7 +73,9 @@ def _select(target: str, paths: Collection[str]) -> list[str]:
         found = [p for p in paths if fnmatch.fnmatchcase(p, target) or fnmatch.fnmatchcase(p, f"*.{target}")]
     if not found:
         ends = {p if p.rpartition(".")[2].isdigit() or "." in target else p.rpartition(".")[2] for p in paths}
-        raise InputError(f"adapter.targets: '{target}' matches no linear layer. {suggest(target, ends)}")
+        raise InputError(
+            f"adapter.targets: '{target}' matches no linear layer, nor a plain convolution. {suggest(target, ends)}"
+        )
     return found
 
 

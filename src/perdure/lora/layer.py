@@ -19,6 +19,22 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_transposed(module)
 
 
+def is_convolution(module: nn.Module) -> bool:
+    """Whether this is a linear map of patches. One with groups, or that standardises or pads in its own way, is not."""
+    return isinstance(module, nn.Conv2d) and module.groups == 1 and type(module).forward is nn.Conv2d.forward
+
+
+def is_adaptable(module: nn.Module) -> bool:
+    return is_linear(module) or is_convolution(module)
+
+
+def patches(convolution: nn.Conv2d, x: Tensor) -> Tensor:
+    """[examples, positions, channels × kernel height × kernel width]: what its flattened weight is multiplied by."""
+    mode = "constant" if convolution.padding_mode == "zeros" else convolution.padding_mode
+    padded = F.pad(x, convolution._reversed_padding_repeated_twice, mode)
+    return F.unfold(padded, convolution.kernel_size, convolution.dilation, 0, convolution.stride).mT
+
+
 def check_settings(rank: int, alpha: float, dropout: float) -> None:
     check_range("adapter.rank", rank, at_least=1)
     check_range("adapter.alpha", alpha, above=0)
@@ -30,10 +46,12 @@ class LoRALayer(nn.Module):
 
     The scale s is alpha/rank, or alpha/√rank with `rslora` (Kalajdzievski 2023). B starts at zero, so the
     layer starts equal to its base. A and B are float32 when the base has less precision than that.
+    A convolution is taken as a linear layer on patches, so there "in" is channels × kernel height × kernel width.
+
     `keep` sets the update aside as frozen ranks, which go on acting, and a new one trains beside them.
 
     Args:
-        base: An `nn.Linear`, or GPT-2's `Conv1D`. It is frozen.
+        base: An `nn.Linear`, GPT-2's `Conv1D`, or an `nn.Conv2d` without groups. It is frozen.
         rank: Of the update.
         alpha: The update is scaled by alpha/rank.
         dropout: On the update's input.
@@ -48,12 +66,15 @@ class LoRALayer(nn.Module):
         self, base: nn.Module, rank: int = 8, alpha: float = 16.0, dropout: float = 0.0, rslora: bool = False
     ) -> None:
         super().__init__()
-        if not is_linear(base):
-            raise InputError(f"LoRA adapts nn.Linear and GPT-2's Conv1D, not {type(base).__name__}.")
+        if not is_adaptable(base):
+            raise InputError(f"LoRA adapts nn.Linear, GPT-2's Conv1D and nn.Conv2d without groups, not {base}.")
         check_settings(rank, alpha, dropout)
         self.base = base.requires_grad_(False)
         self.transposed = is_transposed(base)
-        self.out_features, self.in_features = self._stored(self._base_weight).shape
+        weight = self._base_weight
+        #: A convolution's [channels, height, width]. None for a linear layer.
+        self.kernel = tuple(weight.shape[1:]) if weight.dim() == 4 else None
+        self.out_features, self.in_features = (weight.T if self.transposed else weight.flatten(1)).shape
         self.scale = alpha / (math.sqrt(rank) if rslora else rank)
         self.dropout = dropout
         like = self._base_weight.new_empty(0, dtype=torch.promote_types(self._base_weight.dtype, torch.float32))
@@ -83,13 +104,16 @@ class LoRALayer(nn.Module):
         """base(x) + s·B·A·x.
 
         Args:
-            x: […, in].
+            x: […, in], or for a convolution [examples, channels, height, width].
         """
         y = self.base(x)
         if self.merged:
             return y
         x = F.dropout(x.to(self.lora_A.dtype), self.dropout, self.training)
         a, b = self.factors()
+        if isinstance(self.base, nn.Conv2d):
+            reduced = self.base._conv_forward(x, a.view(len(a), *self._base_weight.shape[1:]), None)
+            return y + F.conv2d(reduced * self.scale, b[..., None, None]).to(y.dtype)
         return y + F.linear(F.linear(x, a) * self.scale, b).to(y.dtype)
 
     def factors(self) -> tuple[Tensor, Tensor]:
@@ -198,8 +222,8 @@ class LoRALayer(nn.Module):
         return self.base.get_parameter("weight")
 
     def _stored(self, weight: Tensor) -> Tensor:
-        """Convert between [out, in] and the layout that the base stores."""
-        return weight.T if self.transposed else weight
+        """From [out, in] to the layout that the base stores."""
+        return weight.T if self.transposed else weight.view(self._base_weight.shape)
 
     def _random_rows(self, rows: int) -> Tensor:
         # nn.Linear's own range. Drawn on the CPU, so that a seed gives the same rows on any device.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from perdure.errors import InputError, one_line, suggest
 from perdure.lora.inject import check_mergeable, chosen, lora_layers
-from perdure.lora.layer import LoRALayer, is_linear
+from perdure.lora.layer import LoRALayer, is_adaptable
 from perdure.lora.peft_reader import fitted_layers, read_adapter, spelled
 from perdure.lora.swap_lock import SwapLock
 from perdure.storage.folder import HEADS_FILE
@@ -53,7 +53,7 @@ class Adapters:
         self._linear: dict[str, nn.Module] = {
             path: layers[path].base if path in layers else module
             for path, module in model.named_modules()
-            if path in layers or (is_linear(module) and path.removesuffix(".base") not in layers)
+            if path in layers or (is_adaptable(module) and path.removesuffix(".base") not in layers)
         }
         for name in ("forward", "generate"):
             if hasattr(model, name):

@@ -25,15 +25,21 @@ def peft_adapter(model: nn.Module, base_name: str | None) -> tuple[dict[str, Any
     layers = lora_layers(model)
     updates = {path: Update(*layer.factors(), layer.scale) for path, layer in layers.items()}
     dropout = max(layer.dropout for layer in layers.values())
-    return peft_files(updates, base_name, dropout, any(layer.transposed for layer in layers.values()))
+    kernels = {path: layer.kernel for path, layer in layers.items() if layer.kernel}
+    return peft_files(updates, base_name, dropout, any(layer.transposed for layer in layers.values()), kernels)
 
 
 def peft_files(
-    updates: Mapping[str, Update], base_name: str | None, dropout: float = 0.0, transposed: bool = False
+    updates: Mapping[str, Update],
+    base_name: str | None,
+    dropout: float = 0.0,
+    transposed: bool = False,
+    kernels: Mapping[str, tuple[int, ...]] | None = None,
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The contents of `CONFIG_FILE` and `WEIGHTS_FILE`.
 
     Alpha is written as scale × rank, which is right after rank growth and for rank-stabilised scaling too.
+    `kernels` has each convolution's [channels, height, width]: PEFT keeps its factors as two convolutions.
     """
     ranks = {path: len(update.a) for path, update in updates.items()}
     alphas = {path: update.scale * ranks[path] for path, update in updates.items()}
@@ -56,6 +62,8 @@ def peft_files(
     }
     tensors = {}
     for path, (a, b, _) in updates.items():
+        if kernels and path in kernels:
+            a, b = a.reshape(len(a), *kernels[path]), b[..., None, None]
         tensors[f"base_model.model.{path}.lora_A.weight"] = a.detach()
         tensors[f"base_model.model.{path}.lora_B.weight"] = b.detach()
     return config, tensors

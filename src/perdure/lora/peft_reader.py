@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from perdure.errors import InputError, suggest
-from perdure.lora.layer import LoRALayer, is_linear
+from perdure.lora.layer import LoRALayer, is_adaptable
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE, Update
 from perdure.warning_log import warn
 
@@ -34,6 +34,7 @@ class StoredAdapter:
     updates: dict[str, Update]  # by module path
     others: dict[str, Tensor]  # whole tensors, from PEFT's modules_to_save
     config: dict[str, Any]
+    kernels: dict[str, tuple[int, ...]]  # of the updates that are to convolutions: [channels, height, width]
 
 
 def read_adapter(place: Path, fallback_alpha: float | None = None) -> StoredAdapter:
@@ -50,13 +51,20 @@ def read_adapter(place: Path, fallback_alpha: float | None = None) -> StoredAdap
             if factors.setdefault(match[1], {}).setdefault(match[2] or match[3], tensor) is not tensor:
                 raise InputError(f"{file} holds several adapters for {match[1]}. Save one of them alone.")
         elif "lora_" in name:
-            raise InputError(f"{file} has the tensor {key}, which plain LoRA on linear layers does not.")
+            raise InputError(
+                f"{file} has the tensor {key}, which plain LoRA on linear layers and convolutions does not."
+            )
         else:
             others[name.replace(".base_layer.", ".")] = tensor
     if not factors:
         raise InputError(f"{file} holds no LoRA factors, such as <module>.lora_A.weight.")
+    kernels = {}
+    for path, pair in factors.items():
+        if len(pair) == 2 and pair["A"].dim() == 4 and pair["B"].shape[2:] == (1, 1):
+            kernels[path] = tuple(pair["A"].shape[1:])
+            pair |= {name: factor.flatten(1) for name, factor in pair.items()}
     updates = {path: _update(path, pair, config, file) for path, pair in factors.items()}
-    return StoredAdapter(place, updates, others, config)
+    return StoredAdapter(place, updates, others, config, kernels)
 
 
 def read_tensors(file: Path) -> dict[str, Tensor]:
@@ -113,7 +121,7 @@ def attach(model: nn.Module, adapter: StoredAdapter, dropout: float = 0.0) -> li
 
     Returns the names of the adapter's other tensors that the model has no place for, such as a classifier.
     """
-    linear = {path: module for path, module in model.named_modules() if is_linear(module)}
+    linear = {path: module for path, module in model.named_modules() if is_adaptable(module)}
     layers, unplaced = fitted_layers(model, linear, adapter, dropout), unplaced_tensors(model, adapter)
     model.requires_grad_(False)
     for path, layer in layers.items():
@@ -145,7 +153,7 @@ def fitted_layers(
         if found in layers:
             raise InputError(f"{adapter.source} adapts {found} under two names.")
         layer = layers[found] = LoRALayer(linear[found], len(a), scale * len(a), dropout)
-        if (len(b), a.shape[1]) != (layer.out_features, layer.in_features):
+        if (len(b), a.shape[1], adapter.kernels.get(path)) != (layer.out_features, layer.in_features, layer.kernel):
             raise InputError(
                 f"{adapter.source} updates {path} as {len(b)}×{a.shape[1]}, but in this model it is "
                 f"{layer.out_features}×{layer.in_features}. It was made for another model."

@@ -75,6 +75,7 @@ def _adapter_files(
         {path: cut.update for path, cut in cuts.items()},
         next(iter(given("base_model_name_or_path")), None),
         transposed=bool(given("fan_in_fan_out")),
+        kernels={path: kernel for one in inputs for path, kernel in one.adapter.kernels.items()},
     )
     # PEFT wraps the model by its task type, and a classifier's wrapper expects the tensors of its head.
     kinds = {

@@ -20,6 +20,7 @@ class EWC(FisherMethod):
         space: "kronecker", "product" or "factors": what the Fisher of a LoRA layer is over.
         labels: For the Fisher: "sampled" from the model, or "observed".
         directions: How many eigenvectors of each Kronecker factor are kept.
+        curvature: What the Fisher guards: the likelihood of the "labels", or the backbone's "features".
         max_rows: In the Fisher's pass. By default, all of the task's training rows.
     """
 

@@ -26,6 +26,7 @@ class EWCPlusPlus(FisherMethod):
         space: "kronecker", "product" or "factors": what the Fisher of a LoRA layer is over.
         labels: For the Fisher: "sampled" from the model, or "observed".
         directions: How many eigenvectors of each Kronecker factor are kept.
+        curvature: What the Fisher guards: the likelihood of the "labels", or the backbone's "features".
         gamma: γ, how much of the earlier tasks' Fisher is kept.
         decay: Of the moving average, for each example that is measured.
         every: The steps between two measurements.

@@ -1,7 +1,7 @@
 """What the EWC family shares: its settings, and measuring the Fisher on batches."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torch import Tensor, nn
@@ -29,10 +29,12 @@ class FisherMethod(Method):
     space: str = "kronecker"
     labels: str = "sampled"
     directions: int = 16
+    curvature: str = field(default="labels", kw_only=True)
 
     def __post_init__(self) -> None:
         check_choice("method.space", self.space, ("kronecker", "product", "factors"))
         check_choice("method.labels", self.labels, ("sampled", "observed"))
+        check_choice("method.curvature", self.curvature, ("labels", "features"))
         check_range("method.strength", self.strength, at_least=0)
         check_range("method.directions", self.directions, at_least=1)
         self.elastic = QuadraticPenalty(self.space, self.term_per_task)
@@ -40,6 +42,11 @@ class FisherMethod(Method):
     def check(self, network: nn.Module) -> None:
         if self.space != "factors" and not lora_layers(network):
             raise InputError(f"method.space={self.space} needs LoRA. With any other adapter, use method.space=factors.")
+        if self.curvature == "features" and getattr(network, "generative", False):
+            raise InputError(
+                "method.curvature=features guards what a head reads, and this model answers in words. "
+                "Use method.curvature=labels, or model.head=linear."
+            )
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         return {"penalty": self.elastic.value(context.network, self.strength)}
@@ -48,7 +55,7 @@ class FisherMethod(Method):
         self.elastic.follow_growth(context.network, change)
 
     def _measure(self, context: Context, batches: Iterable[object]) -> dict[str, Tensor]:
-        return measure_fisher(context, batches, self.space, self.labels == "sampled")
+        return measure_fisher(context, batches, self.space, self.labels == "sampled", self.curvature)
 
     def _consolidate(self, context: Context, sums: Mapping[str, Tensor], gamma: float) -> None:
         if not sums:

@@ -23,9 +23,13 @@ class Frozen(Method):
     without_dropout: ClassVar[bool] = True
 
     def prepare(self, network: nn.Module) -> None:
-        for parameter in set(network.parameters()) - head_parameters(network):
-            parameter.requires_grad_(False)
+        freeze_all_but_the_heads(network)
 
     def check(self, network: nn.Module) -> None:
         if head_parameters(network) and not any(parameter.requires_grad for parameter in network.parameters()):
             raise InputError("method=frozen trains only the output layer, and adapter.targets leaves it out. Add it.")
+
+
+def freeze_all_but_the_heads(network: nn.Module) -> None:
+    for parameter in set(network.parameters()) - head_parameters(network):
+        parameter.requires_grad_(False)

@@ -34,7 +34,7 @@ class HuggingFace(Model):
     rules_version: int = RULES_VERSION
 
     def __post_init__(self) -> None:
-        check_choice("model.pooling", self.pooling, ("mean", "native"))
+        check_choice("model.pooling", self.pooling, ("mean", "cls", "native"))
         check_choice("model.head", self.head, ("auto", "linear", "lm"))
         chat_template.check_settings(self.template_args, self.template_date)
         check_range("model.max_length", self.max_length, at_least=4)
@@ -55,6 +55,8 @@ class HuggingFace(Model):
                     f"model.name={self.name} needs its own code to be run. If you trust its author, "
                     "set model.trust_remote_code=true."
                 ) from None
+            if isinstance(error, ImportError) and "timm" in str(error):
+                raise InputError(f"model.name={self.name} needs timm: pip install 'perdure[timm]'") from None
             if isinstance(error, ImportError):  # all of it, as its last lines say what to install
                 cause = " ".join(str(error).split())
                 raise InputError(f"model.name={self.name} needs a library that is not installed: {cause}") from None

@@ -1,8 +1,8 @@
-"""A Hugging Face text or vision model whose pooled states feed linear heads."""
+"""A Hugging Face text or vision model whose pooled states feed heads."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -12,7 +12,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from perdure.adapters.prompts import Prompts
+from perdure.errors import InputError
 from perdure.fisher.signals import evaluation_mode
+from perdure.lora.layer import is_adaptable
+from perdure.models import prompted
 from perdure.models.hf_network import HubNetwork
 from perdure.models.network import replaced_forwards, running_statistics
 from perdure.seeding import borrowed_generators
@@ -27,6 +31,8 @@ class PooledNetwork(HubNetwork):
 
     So whatever an architecture does to pool, an exported classifier agrees with it by construction.
     """
+
+    takes_features = True
 
     def __init__(
         self,
@@ -45,14 +51,22 @@ class PooledNetwork(HubNetwork):
         self.resized = False  # whether images come at another size than the model's own
         self.encoder_only = backbone.config.is_encoder_decoder and final is None
         self._tower = tower
+        self._is_timm = backbone.config.model_type == "timm_wrapper"
+        self._pools_itself = bool(tower) or backbone.config.model_type.startswith(("clip", "siglip"))
+        self._prompt_losses: list[dict[str, Tensor]] | None = None  # of each piece of the training batch under way
+        self._own_losses: dict[str, Tensor] = {}
         self._accepted = set(inspect.signature(self._body().forward).parameters)
         if any(getattr(module, "is_causal", False) for module in backbone.modules()):
             self._accepted.discard("token_type_ids")  # GPT-2 would add a word's embedding for each
+            if pooling == "cls" and not self._pools_itself:
+                raise InputError(
+                    f"The first token of {source} sees no other, so model.pooling=cls cannot work. Use mean."
+                )
         if classifier:
             self.heads.with_bias = final.bias is not None
             backbone.set_submodule(classifier, nn.Identity())
         # Parts that are never used leave the tree, so that nothing adapts them or waits for their gradient.
-        is_unused = {"decoder": self.encoder_only, "pooler": pooling == "mean"}
+        is_unused = {"decoder": self.encoder_only, "pooler": pooling != "native"}
         unused = [name for name in is_unused if is_unused[name] and not classifier]
         if tower:
             unused = [name for name, _ in backbone.named_children() if name != tower]
@@ -72,7 +86,7 @@ class PooledNetwork(HubNetwork):
             return self._computed(inputs)
 
     def prefix_states(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
-        if not any(parameter.requires_grad for parameter in self.backbone.parameters()):
+        if not self.backbone_trains():
             return self._computed(inputs)
         if not (blocks := self._frozen_blocks()):
             return None
@@ -96,21 +110,77 @@ class PooledNetwork(HubNetwork):
         return list(takewhile(lambda block: not any(p.requires_grad for p in block.parameters()), stacks[0]))
 
     def _computed(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        if (prompts := self.prompts) is None:
+            return self._pooled(self._output(inputs), inputs)
+        with torch.no_grad(), evaluation_mode(self.backbone):
+            query = self._pooled(self._output(inputs), inputs)
+        with torch.autocast(query.device.type, enabled=False):
+            chosen = prompts(query.float())
+        if self._prompt_losses is not None:
+            self._prompt_losses.append(chosen.losses)
+        if chosen.tokens is not None:
+            return prompted.features_of_tokens(self._body(), self._output, inputs, chosen.tokens)
+        return self._pooled(self._output(inputs, prefixes=chosen.prefixes), inputs)
+
+    def _output(self, inputs: Mapping[str, Tensor], **for_attention: Any) -> Any:
         arguments: dict[str, Any] = {"use_cache": False, "interpolate_pos_encoding": self.resized, **inputs}
-        output = self._body()(**{key: value for key, value in arguments.items() if key in self._accepted})
+        return self._body()(**{k: value for k, value in arguments.items() if k in self._accepted}, **for_attention)
+
+    def _pooled(self, output: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         if self.classifier:
             return output.logits
+        if self._is_timm or (self.pooling == "cls" and self._pools_itself):
+            return output.pooler_output
         hidden = output.last_hidden_state
         if hidden.dim() == 4:  # a convolutional network's [examples, channels, height, width]
             return hidden.mean((2, 3))
+        if self.pooling == "cls":
+            return hidden[:, 0]
         mask = inputs.get("attention_mask", hidden.new_ones(hidden.shape[:2], dtype=torch.long))
         if self.pooling == "mean":
             return (hidden * mask.unsqueeze(-1)).sum(1) / mask.sum(1, keepdim=True)
         return hidden[torch.arange(len(hidden)), mask.sum(1) - 1]  # a model with no classifier class, like Mamba
 
+    @property
+    def prompts(self) -> Prompts | None:
+        found = self.backbone._modules.get("prompts")
+        return found if isinstance(found, Prompts) else None
+
+    def take_prompts(self) -> None:
+        assert self.prompts is not None
+        if self.classifier:
+            raise InputError("Prompts cannot be part of transformers' classifiers. Use model.pooling=mean or cls.")
+        prompted.prepare(self._body(), self.prompts.layers, str(self.source))
+
+    @contextmanager
+    def one_batch(self) -> Iterator[None]:
+        self._prompt_losses = found = list[dict[str, Tensor]]()
+        try:
+            yield
+        finally:
+            self._prompt_losses = None
+        self._own_losses = {name: torch.cat([p[name] for p in found]).mean() for name in (found[0] if found else ())}
+
+    def own_losses(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        found, self._own_losses = self._own_losses, {}
+        return found, {}
+
+    def default_targets(self) -> list[str]:
+        """In a vision model without attention, every layer that LoRA can adapt."""
+        if (usual := super().default_targets()) or self.processor is None:
+            return usual
+        inside = set(self.backbone.base_model.modules())
+        return [path for path, module in self.backbone.named_modules() if is_adaptable(module) and module in inside]
+
+    def manner(self) -> str:
+        config = {key: value for key, value in self.backbone.config.to_dict().items() if key != "_name_or_path"}
+        return repr((config, self.pooling, self.resized, self.processor and self.processor.to_json_string()))
+
     def read_images(self, processor: Any, size: int | None) -> None:
         self.processor, self.resized = processor, size is not None
-        if size is not None and hasattr(processor, "crop_pct"):  # ResNet's and ConvNeXt's, which crop a square
+        if size is not None and self._is_timm:
+            _resize_timm(self.backbone, processor, size)
+        elif size is not None and hasattr(processor, "crop_pct"):  # ResNet's and ConvNeXt's, which crop a square
             processor.size, processor.crop_pct = type(processor.size)(shortest_edge=size), 1.0
         elif size is not None:
             processor.size, processor.do_center_crop = type(processor.size)(height=size, width=size), False
@@ -143,6 +213,16 @@ class PooledNetwork(HubNetwork):
 
     def _text_tower(self) -> Any:
         return self.backbone.get_submodule(self._tower or "")
+
+
+def _resize_timm(backbone: Any, processor: Any, size: int) -> None:
+    import timm
+
+    processor.data_config |= {"input_size": (processor.data_config["input_size"][0], size, size), "crop_pct": 1.0}
+    processor.val_transforms = timm.data.create_transform(**processor.data_config, is_training=False)
+    if hasattr(backbone.timm_model, "set_input_size"):  # a transformer, whose positions are resampled
+        backbone.timm_model.set_input_size(img_size=(size, size))
+        backbone.config.model_args = (backbone.config.model_args or {}) | {"img_size": size}
 
 
 def final_layer(model: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from torch import Tensor, nn
 
+from perdure.errors import InputError
 from perdure.heads.named import NamedHeads
 from perdure.lora.layer import LoRALayer, is_linear
 
@@ -65,6 +66,8 @@ class Network(nn.Module, ABC):
     #: Whether it runs the rows of a batch end to end, without padding. See `models.packing`.
     packs = False
     reports = False
+    #: Whether `features` hands back `inputs["features"]`, so that a frozen backbone's can be computed once.
+    takes_features = False
     #: For one that prepares images itself: arrays of bytes to its inputs. Others get flat pixels from 0 to 1.
     image_inputs: Callable[[list[np.ndarray]], dict[str, Tensor]] | None = None
 
@@ -105,12 +108,27 @@ class Network(nn.Module, ABC):
         """The outputs of the named heads, side by side."""
         return features if self.has_output or self.generative else self.heads(features, heads)
 
+    def scores(self, features: Tensor, heads: Sequence[str]) -> Tensor:
+        """`through_heads`, but with the weights that are scored, where those are not the ones that train."""
+        return self.heads.scores(features, heads) if self.heads.are_fitted else self.through_heads(features, heads)
+
+    def backbone_trains(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.backbone.parameters())
+
     def prefix_states(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
         """What the leading part of the backbone, in which nothing trains, makes of `inputs`. None if there is none.
 
-        `features` takes these as `inputs["prefix_states"]`; or as `inputs["features"]`, if they are [examples, width].
+        `features` takes these as `inputs["prefix_states"]`; or as `inputs["features"]`, if that is all of it.
         """
         return None
+
+    def take_prompts(self) -> None:
+        """A prompt adapter has been applied. Raise InputError if this network cannot use it."""
+        raise InputError("Prompts need an encoder with heads, and not a model that writes. Use adapter=lora.")
+
+    def manner(self) -> str:
+        """The settings by which it turns rows into features, as a text that differs if they do."""
+        return ""
 
     def blocks(self) -> list[nn.Module]:
         """The parts that are worth compiling."""

@@ -78,7 +78,7 @@ def use_packed_attention(model: Any) -> bool:
     if own in _WRAPPED and model.is_backend_compatible():
         AttentionInterface.register(_PREFIX + own, partial(_attention, own))
         AttentionMaskInterface.register(_PREFIX + own, partial(_mask, AttentionMaskInterface()[own]))
-        _set_attention(model, own, _PREFIX + own)
+        set_attention(model, own, _PREFIX + own)
     return str(model.config._attn_implementation).startswith(_PREFIX)
 
 
@@ -89,7 +89,7 @@ def packed_attention(model: Any) -> Iterator[bool]:
     try:
         yield use_packed_attention(model)
     finally:
-        _set_attention(model, f"{_PREFIX}{own}", own)
+        set_attention(model, f"{_PREFIX}{own}", own)
 
 
 @torch.no_grad()
@@ -112,7 +112,7 @@ def equals_padding(model: Any, tokens: Tensor, dtype: torch.dtype) -> bool:
     return bool(apart and (packed - padded).abs().max() <= rounding * padded.abs().max())
 
 
-def _set_attention(model: Any, old: str, new: str) -> None:
+def set_attention(model: Any, old: str, new: str) -> None:
     """Not by `set_attn_implementation`, which takes a name with "sdpa" in it for that of its own function."""
     for module in model.modules():
         if getattr(getattr(module, "config", None), "_attn_implementation", None) == old:

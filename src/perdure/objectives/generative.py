@@ -10,10 +10,10 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
+from perdure.data.array_cache import Arrays, cached
 from perdure.data.rows import Encoded, Rows
 from perdure.data.sequences import IGNORED, SequenceRows, TokenSequence
 from perdure.data.texts import RaggedBuilder, TextRows, records_of
-from perdure.data.token_cache import Arrays, cached
 from perdure.data.windows import Windows
 from perdure.errors import InputError
 from perdure.models.hf_language import LanguageNetwork

@@ -68,6 +68,7 @@ class Session:
             self.stepper.load_learning_state(stored)
         takeover = Takeover(self.stepper, folder, place, stored)
         takeover.buffer(self.tasks, self._result["environment"]["data"])
+        takeover.head_sums()
         takeover.method_state(self._settings["method"])
 
     def write(self, folder: RunFolder, statistics: dict[str, Any]) -> None:

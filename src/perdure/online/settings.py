@@ -54,7 +54,9 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
     run = stored(folder, ["trainer.accelerator=auto", *moved, "trainer.devices=1"], trust)
     used = run["choices"]["method"]
     named = given.pop("method", "").partition("=")[2].strip("'\"")
-    chosen = named or (used if "online" in run else "ewc_pp")
+    # A frozen backbone keeps a closed-form head exact, and any step on it would spoil that.
+    stays_frozen = used in ("frozen", "first_task") and ".closed_form." in str(run["head"]["_target_"])
+    chosen = named or (used if "online" in run else "frozen" if stays_frozen else "ewc_pp")
     loader = Loader(config_dir)
     # The user's own method needs no --config-dir if the run has all of its settings.
     as_stored = chosen == used and not loader.has_option("method", chosen)
@@ -103,7 +105,12 @@ def _of_ewc(run: Mapping[str, Any], key: str, before: Mapping[str, Any] | None, 
         lora = str(run["adapter"]["_target_"]).endswith("LoRA")
         return ["tuned.space=kronecker"] if lora and not named_preset else []
     lines = _lines(
-        key, {name: before[name] for name in ("labels", "directions", "gamma", "decay", "every") if name in before}
+        key,
+        {
+            name: before[name]
+            for name in ("labels", "curvature", "directions", "gamma", "decay", "every")
+            if name in before
+        },
     )
     if not named_preset or before["space"] != "factors":
         lines.append(f"tuned.ewc_pp.{before['space']}={before['strength']}")

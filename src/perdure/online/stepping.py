@@ -11,7 +11,7 @@ from torch import Tensor
 from perdure.errors import NotFinite, UnmetNeed
 from perdure.models.network import Network
 from perdure.online.context import StreamContext
-from perdure.online.examples import Example, StreamTasks
+from perdure.online.examples import Example, StreamBatch, StreamTasks
 from perdure.online.lightning_hooks import STEP_HOOKS, LightningHooks
 from perdure.online.settings import Stream
 from perdure.plugins.combined import has_own
@@ -19,6 +19,7 @@ from perdure.runs.config import RunConfig
 from perdure.seeding import borrowed_generators, reseed
 from perdure.tasks.sequence import TaskView, heads_of
 from perdure.training.context import Context
+from perdure.training.head_fitting import HeadFitter
 from perdure.training.module import NetworkLearner
 from perdure.training.scoring import Scorer
 from perdure.training.step import StepParticipant
@@ -39,6 +40,7 @@ class Tally:
     grad_norm: float | None = None
     schedule_step: int = 0
     unconsolidated: int = 0  # examples
+    summed_rows: int = 0  # for a closed-form or an aligned head
 
 
 class Stepper(StepParticipant):
@@ -48,6 +50,7 @@ class Stepper(StepParticipant):
         self.context = StreamContext(scorer, config, stream.seed, tasks)
         self.learner = NetworkLearner(self.context)
         self.tally = Tally()
+        self.head_fitter = HeadFitter(scorer, tasks.sequence)
         self.met: list[str] = []  # the tasks on which the guard has seen what a usual loss is
         self._restarts = config.schedule.needs_length()
         self._hooks = LightningHooks(self.method, self.learner)
@@ -82,6 +85,9 @@ class Stepper(StepParticipant):
         with borrowed_generators(), torch.enable_grad(), self.config.trainer.kernels(context.device):
             reseed(self.stream.seed, "stream", context.task_step)
             context.engine.take(self._participants, context, batch, partial(context.training_loss, batch))
+        # The guard judges the temporary head, which nothing depends on where the backbone is frozen.
+        if self.network.heads.are_fitted and not (context.step.skipped and self.network.backbone_trains()):
+            self._add_to_sums(batch)
         if context.step.skipped:
             return
         tally.quality_sum += sum(example.quality for example in examples)
@@ -89,6 +95,21 @@ class Stepper(StepParticipant):
             context.buffer.keep(context.buffer.with_step_rows(batch))
         if self.stream.consolidate_every and tally.unconsolidated >= self.stream.consolidate_every:
             self.consolidate()
+
+    def _add_to_sums(self, batch: StreamBatch) -> None:
+        """With the features that the rows have after their step, each weighted by its quality."""
+        with self.context.scorer.inference():
+            features = self.context.features(batch)
+        if not features.isfinite().all():
+            return
+        assert batch.qualities is not None
+        sizes = [len(piece.targets) for _, piece in batch.pieces]
+        parts = zip(batch.pieces, features.split(sizes), batch.qualities.split(sizes), strict=True)
+        for (view, piece), own, qualities in parts:
+            numbers = self.tally.summed_rows + torch.arange(1, len(own) + 1)
+            labels = [view.labels[target] for target in piece.targets.tolist()]
+            self.head_fitter.add_rows(view.task.name, own, labels, numbers, qualities)
+            self.tally.summed_rows += len(own)
 
     def after_step(self, context: Context) -> None:
         """Counted before the guard may give up."""
@@ -138,6 +159,7 @@ class Stepper(StepParticipant):
 
     def weights(self) -> dict[str, Tensor]:
         """The live tensors that training changes."""
+        self.head_fitter.solve()
         weights = self.context.trained_weights()
         if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
             raise NotFinite("The weights are no longer finite. Lower optimizer.lr, and keep the guard on.")
@@ -148,6 +170,7 @@ class Stepper(StepParticipant):
         return {
             "method": self.method.state_dict(),
             "replay": self.context.buffer.state_dict(),
+            "head_sums": self.head_fitter.state_dict() if self.network.heads.are_fitted else None,
             "optimizer": type(self.config.optimizer).__name__,
             "moments": self.context.moments(),
             "guard": self.config.guard.state_dict(),

@@ -57,6 +57,10 @@ class Takeover:
     def _state(self) -> dict[str, Any]:
         return self._stream_state or read_state(Checkpoints(self._folder.checkpoints).latest)
 
+    def head_sums(self) -> None:
+        if self._stepper.network.heads.are_fitted:
+            self._stepper.head_fitter.load_state_dict(self._state["head_sums"])
+
     def method_state(self, section: Mapping[str, Any]) -> None:
         """Each member goes on from the state that its class left. One that finds none begins as on a later task."""
         stepper, before = self._stepper, self._before["method"]

@@ -15,7 +15,9 @@ from perdure.training.context import Context
 from perdure.training.tensor_tree import Settled, map_tensors
 
 
-def measure_fisher(context: Context, batches: Iterable[object], space: str, sampled: bool) -> dict[str, Tensor]:
+def measure_fisher(
+    context: Context, batches: Iterable[object], space: str, sampled: bool, curvature: str = "labels"
+) -> dict[str, Tensor]:
     """Sums of per-example Fisher statistics, over the batches of all ranks. Every rank must call it.
 
     Args:
@@ -23,13 +25,18 @@ def measure_fisher(context: Context, batches: Iterable[object], space: str, samp
         batches: This rank's.
         space: "kronecker", "product" or "factors", for LoRA layers. Other weights get a diagonal.
         sampled: Whether labels are drawn from the model, in place of the true ones.
+        curvature: "labels" for the Fisher of `Context.log_likelihoods`, or "features" for `feature_likelihoods`.
 
     Returns:
         The sums, with their count under "examples". Empty if any is not finite, as one NaN would stop all training.
     """
     sums: statistics.Statistics = {}
     for batch in (part for whole in batches for part in context.fisher_batches(whole)):
-        measured = statistics.measure(context.network, partial(context.log_likelihoods, batch, sampled), space)
+        if curvature == "features":
+            likelihoods = partial(context.feature_likelihoods, batch)
+        else:
+            likelihoods = partial(context.log_likelihoods, batch, sampled)
+        measured = statistics.measure(context.network, likelihoods, space)
         measured = measured if context.counts(batch) else map_tensors(measured, torch.zeros_like)
         if sums.keys() == measured.keys():  # in place, as a pass over a task has hundreds of batches
             torch._foreach_add_(list(sums.values()), [measured[key] for key in sums])

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from perdure.analysis.comparison import Group, Section
 from perdure.reporting import text
-from perdure.reporting.cells import INTERVALS, Table, interval, ranks, setting_cells
+from perdure.reporting.cells import Table, interval, ranks, setting_cells, spread_words
 
 MOST_TASKS = 16  # in a table that nobody asked for
 
@@ -14,18 +14,24 @@ def shows_tasks(section: Section) -> bool:
     return (section.has_probes or section.result["metric"] == "mixed") and len(section.tasks) <= MOST_TASKS
 
 
-def task_table(section: Section) -> Table:
+def task_table(section: Section, sd: bool = False) -> Table:
     tasks = section.tasks
     untrained, final = {}, {}
     for group in section.groups:
         scores = [group.tasks.get(task) for task in tasks]
-        untrained[group] = [interval(own.untrained) if own else "-" for own in scores]
-        final[group] = [interval(own.final) if own else "-" for own in scores]
+        untrained[group] = [interval(own.untrained, sd) if own else "-" for own in scores]
+        final[group] = [interval(own.final, sd) if own else "-" for own in scores]
     header = [text.printable(f"{task.name} ({task.metric})") for task in tasks]
-    return _table(f"Each task's test score after the last task. {INTERVALS}", header, section, untrained, final)
+    return _table(
+        f"Each task's test score after the last task. {spread_words(section.groups, sd)}",
+        header,
+        section,
+        untrained,
+        final,
+    )
 
 
-def probe_tables(section: Section) -> list[Table]:
+def probe_tables(section: Section, sd: bool = False) -> list[Table]:
     """One for each set of probes, so that no column holds scores that measure different things."""
     made = []
     for groups in section.by_probes:
@@ -34,11 +40,11 @@ def probe_tables(section: Section) -> list[Table]:
         untrained, final = {}, {}
         for group in groups:
             scores = [group.probes[probe] for probe in probes]
-            untrained[group] = [cell for own in scores for cell in (interval(own.untrained), "-")]
-            final[group] = [interval(estimate) for own in scores for estimate in (own.final, own.change)]
+            untrained[group] = [cell for own in scores for cell in (interval(own.untrained, sd), "-")]
+            final[group] = [interval(estimate, sd) for own in scores for estimate in (own.final, own.change)]
         whose = f" of {ranks(groups)}" if len(section.by_probes) > 1 else ""
         caption = f"The probes{whose} after the last task, and their change since before training. {text.CHANGE_SIGN}"
-        made.append(_table(f"{caption} {INTERVALS}", header, section, untrained, final))
+        made.append(_table(f"{caption} {spread_words(section.groups, sd)}", header, section, untrained, final))
     return made
 
 

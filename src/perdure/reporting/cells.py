@@ -9,8 +9,6 @@ from perdure.analysis.comparison import Group
 from perdure.analysis.statistics import Estimate
 from perdure.reporting import text
 
-INTERVALS = "Mean ± half of its 95% t-interval over seeds."
-
 
 @dataclass
 class Table:
@@ -19,10 +17,16 @@ class Table:
     left: int  # how many columns are names, not numbers
 
 
-def interval(estimate: Estimate) -> str:
+def interval(estimate: Estimate, sd: bool = False) -> str:
     if estimate.mean is None or estimate.high is None:
         return text.number(estimate.mean)
-    return f"{text.number(estimate.mean)} ± {text.number(estimate.high - estimate.mean)}"
+    return f"{text.number(estimate.mean)} ± {text.number(estimate.sd if sd else estimate.high - estimate.mean)}"
+
+
+def spread_words(groups: Sequence[Group], sd: bool) -> str:
+    """What follows a ±."""
+    over = "seeds and class orders" if any(group.has_class_orders for group in groups) else "seeds"
+    return f"Mean ± {'the sample standard deviation' if sd else 'half of its 95% t-interval'} over {over}."
 
 
 def value_text(value: Any) -> str:

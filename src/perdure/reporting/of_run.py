@@ -6,7 +6,7 @@ from typing import Any
 from perdure.analysis import probes
 from perdure.analysis.history import Curve, History
 from perdure.analysis.runs import flatten
-from perdure.reporting import markup, of_predictions, text
+from perdure.reporting import markup, of_classes, of_predictions, text
 from perdure.reporting.cells import Table, value_text
 from perdure.reporting.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, named_ticks, series
 from perdure.reporting.page import Page
@@ -33,6 +33,7 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History) 
             markup.paragraph(status, result.get("error", ""), *facts),
             markup.warnings(text.warning_lines(result)),
             markup.table(Table(text.probe_change_note(result), metrics, 1)),
+            *of_classes.figures(result),
             *matrix_figure(result),
             *_scores(result, history),
             *_probes(result),

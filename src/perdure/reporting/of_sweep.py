@@ -6,10 +6,11 @@ from typing import Any
 
 from perdure.analysis.comparison import Comparison, Group, Section
 from perdure.analysis.history import History
+from perdure.analysis.runs import Run
 from perdure.analysis.statistics import Estimate
-from perdure.metrics import mean_of_all
+from perdure.metrics import Score, mean_of_all
 from perdure.reporting import markup, tables
-from perdure.reporting.cells import ranks
+from perdure.reporting.cells import ranks, value_text
 from perdure.reporting.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, named_ticks, series
 from perdure.reporting.page import Page
 from perdure.reporting.text import metric_words
@@ -34,7 +35,7 @@ def page(comparison: Comparison, title: str, link: Link, running: Mapping[Path, 
             for figure in figures:
                 figure.name += f"-{number + 1}"
         links = {
-            f"#{group.rank} {tables.label(group, section.keys)}": {f"seed {r.seed}": link(r.folder) for r in group.runs}
+            f"#{group.rank} {tables.label(group, section.keys)}": _links_to_runs(group, link)
             for group in section.groups
         }
         parts += [*scores, *figures, *others, markup.folded("Each run's report", markup.links(links))]
@@ -46,6 +47,13 @@ def page(comparison: Comparison, title: str, link: Link, running: Mapping[Path, 
     }:
         parts.append(markup.links(stopped))
     return Page(title, parts or [markup.paragraph("There are no runs here yet.")])
+
+
+def _links_to_runs(group: Group, link: Link) -> dict[str, str]:
+    def order(run: Run) -> str:
+        return f" in order {value_text(run.class_order)}" if group.has_class_orders else ""
+
+    return {f"seed {run.seed}{order(run)}": link(run.folder) for run in group.runs}
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
@@ -147,21 +155,26 @@ def _trade_off(section: Section) -> Iterator[Figure]:
 
 def _over_tasks(section: Section) -> Iterator[Figure]:
     tasks = len(section.result["tasks"])
-    traces = []
+    traces, over_rows = [], all(group.is_class_incremental for group in section.groups)
+
+    def so_far(run: Run, last: int) -> Score:
+        return run.result["seen"][last] if over_rows else mean_of_all(run.result["matrix"][last][: last + 1])
+
     for number, group in enumerate(section.groups[:_MOST] if tasks > 1 else []):
-        rows = ([mean_of_all(run.result["matrix"][i][: i + 1]) for run in group.runs] for i in range(tasks))
+        rows = ([so_far(run, last) for run in group.runs] for last in range(tasks))
         traces.append(
             series(_name(group, section), range(1, tasks + 1), list(map(mean_of_all, rows)), number, "lines+markers")
         )
     if traces:
         layout = axes(
             "tasks learned",
-            f"mean test {metric_words(section.result['task_metrics'])}",
+            f"{'' if over_rows else 'mean '}test {metric_words(section.result['task_metrics'])}",
             xaxis={"dtick": 1 + tasks // 16},
             showlegend=True,
             **_below(traces),
         )
-        yield Figure("over-tasks", "Mean score on the tasks so far", traces, layout, _cut_short(section, _MOST))
+        title = "Accuracy on all classes so far" if over_rows else "Mean score on the tasks so far"
+        yield Figure("over-tasks", title, traces, layout, _cut_short(section, _MOST))
 
 
 def _probes(section: Section) -> Iterator[Figure]:

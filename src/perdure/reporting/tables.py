@@ -6,29 +6,31 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from perdure.analysis.comparison import FEWEST_SEEDS, Comparison, Group, Section, ranking_metric
+from perdure.analysis.comparison import FEWEST_SEEDS, Comparison, Group, Section
 from perdure.analysis.statistics import LEVEL
+from perdure.class_metrics import CLASS_METRICS
 from perdure.errors import check_choice
 from perdure.reporting import breakdown, text
-from perdure.reporting.cells import INTERVALS, Table, interval, ranks, setting_cells, value_text
+from perdure.reporting.cells import Table, interval, ranks, setting_cells, spread_words, value_text
 
 
-def _score(name: str) -> Callable[[Group, str], str]:
-    return lambda group, _: interval(group.metrics[name])
+def _score(name: str) -> Callable[[Group, Comparison], str]:
+    return lambda group, comparison: interval(group.metrics[name], comparison.shows_sd)
 
 
-def _cost(name: str, form: Callable[[float], str]) -> Callable[[Group, str], str]:
+def _cost(name: str, form: Callable[[float], str]) -> Callable[[Group, Comparison], str]:
     return lambda group, _: "-" if (mean := group.metrics[name].mean) is None else form(mean)
 
 
-COLUMNS: dict[str, Callable[[Group, str], str]] = {
+COLUMNS: dict[str, Callable[[Group, Comparison], str]] = {
     "n": lambda group, _: str(len(group.runs)),
-    "validation": lambda group, metric: text.number(group.validation[ranking_metric(metric)].mean),
+    "validation": lambda group, comparison: text.number(group.validation[comparison.ranked_by].mean),
+    **{name: _score(name) for name in CLASS_METRICS},
     **{name: _score(name) for name in ("average", "learning", "forgetting", "worst_case", "intransigence")},
     "probe_change": _score("probe_change"),
     "backward": _score("backward_transfer"),
     "forward": _score("forward_transfer"),
-    "seeds": lambda group, metric: " ".join(map(text.number, group.metrics[metric].values)),
+    "seeds": lambda group, comparison: " ".join(map(text.number, group.metrics[comparison.metric].values)),
     "parameters": _cost("trainable_parameters", "{:,.0f}".format),
     "state": _cost("state_bytes", text.size),
     "examples": _cost("stored_examples", "{:,.0f}".format),
@@ -43,7 +45,10 @@ COLUMNS: dict[str, Callable[[Group, str], str]] = {
     "verdict": lambda group, _: d.verdict if (d := group.difference) else "-",
 }
 BREAKDOWNS = ("tasks", "probes")  # --columns takes these too, and each is a table of its own
-_SCORES = ("n", "validation", "average", "learning", "forgetting", "worst_case", "probe_change", "skipped")
+_SCORES = (
+    *("n", "validation", *CLASS_METRICS),
+    *("average", "learning", "forgetting", "worst_case", "probe_change", "skipped"),
+)
 _MORE = ("backward", "forward", "intransigence", "parameters", "state", "examples", "time", "memory", "gpu_memory")
 _TESTS = ("against", "difference", "p", "verdict")
 
@@ -81,17 +86,27 @@ def score_tables(comparison: Comparison, section: Section, columns: Sequence[str
     if comparison.ranked_by != comparison.metric:
         order += ", as probes have no validation rows"
     names = [name for name in columns or _SCORES if name in COLUMNS]
-    made = _table(f"Test {what}, {order}. {INTERVALS}", names, comparison, section, section.groups)
+    made = _table(
+        f"Test {what}, {order}. {spread_words(section.groups, comparison.shows_sd)}",
+        names,
+        comparison,
+        section,
+        section.groups,
+    )
     if "tasks" in columns or (not columns and breakdown.shows_tasks(section)):
-        made.append(breakdown.task_table(section))
+        made.append(breakdown.task_table(section, comparison.shows_sd))
     if "probes" in columns or not columns:
-        made += breakdown.probe_tables(section)
+        made += breakdown.probe_tables(section, comparison.shows_sd)
     return made
 
 
 def further_tables(comparison: Comparison, section: Section) -> list[Table]:
     """Transfer and cost, and the tests."""
     tests = f"Test {comparison.metric.replace('_', ' ')} less the baseline's, paired by seed. p is Holm-corrected."
+    if any(group.has_class_orders for group in section.groups):
+        tests = tests.replace("by seed", "by seed and class order")
+    if comparison.shows_sd:
+        tests += " Here ± is half of the 95% t-interval."
     tested = [group for group in section.groups if group.difference]
     return [
         *_table("Transfer and cost.", _MORE, comparison, section, section.groups),
@@ -108,7 +123,7 @@ def _table(
     caption: str, names: Sequence[str], comparison: Comparison, section: Section, groups: Sequence[Group]
 ) -> list[Table]:
     """A column with nothing in it is left out, and so is a table with no such column."""
-    cells = {name: [COLUMNS[name](group, comparison.metric) for group in groups] for name in names}
+    cells = {name: [COLUMNS[name](group, comparison) for group in groups] for name in names}
     filled = {name: column for name, column in cells.items() if set(column) - {"-"}}
     if not filled:
         return []
@@ -237,6 +252,8 @@ def records(comparison: Comparison, columns: Sequence[str] = ()) -> tuple[list[d
         estimates |= group["metrics"]
         if not comparison.has_probes:
             del estimates["probe_change"]
+        if not any(one.is_class_incremental for section in comparison.sections for one in section.groups):
+            estimates = {name: estimate for name, estimate in estimates.items() if name not in CLASS_METRICS}
         row |= _bounds(estimates | {"difference": group["difference"] or {}})
         row |= {key: (group["difference"] or {}).get(key) for key in ("baseline", "p", "p_holm", "verdict")}
         row |= {"runs": " ".join(group["runs"]), "status": "finished", "warnings": " ".join(group["warnings"])}

@@ -119,8 +119,17 @@ def facts(result: Mapping[str, Any]) -> list[str]:
 def describe(result: Mapping[str, Any]) -> str:
     header = ["after", *(str(j + 1) for j in range(len(result["tasks"])))]
     matrix = [[title, *map(number, row)] for title, row in score_rows(result)]
+    if "seen" in result:
+        seen = [
+            score
+            for score, row in zip(result["seen"], result["matrix"], strict=True)
+            if any(s is not None for s in row)
+        ]
+        header.append("seen")
+        for line, score in zip(matrix, [*[None] * (len(matrix) - len(seen)), *seen], strict=True):
+            line.append(number(score))
     if result["metric"] == "mixed":
-        matrix.insert(0, ["metric", *result["task_metrics"]])
+        matrix.insert(0, ["metric", *result["task_metrics"], *([""] if "seen" in result else [])])
     probes = [PROBES_CAPTION, table(probe_rows(result))] if result.get("probes") else []
     metrics = table([["", "test", "validation"], *metric_rows(result)])
     return "\n\n".join(

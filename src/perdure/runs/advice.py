@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lightning.pytorch import Callback
 
+from perdure.adapters.prompts import CodaPrompt
 from perdure.combinations import member_key
 from perdure.errors import InputError
 from perdure.models.network import Network
@@ -44,6 +45,8 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
                 "train.open_ended=true has no length for a schedule to run over. Use schedule=cyclic_cosine, "
                 "constant or exponential, with any warm-up in steps."
             )
+    if isinstance(config.adapter, CodaPrompt):
+        config.adapter.check_room(0, tasks)
     if config.benchmark.scenario == "class" and tasks > 1:
         _check_class_scenario(config, network, name)
 
@@ -55,6 +58,8 @@ def _check_class_scenario(config: RunConfig, network: Network, name: str) -> Non
             f"{name} cannot work with benchmark.scenario=class: it must be told each row's task, which that "
             "scenario withholds. Use benchmark.scenario=task."
         )
+    if network.heads.are_fitted:  # what follows is about the heads that train
+        return
     if (
         config.method.regulariser
         and benchmark.train_logits == "seen"

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from perdure.adapters.base import Adapter, NoAdapter
+from perdure.adapters.lora import LoRA
+from perdure.adapters.prompts import PromptAdapter
 from perdure.data.texts import TextRows
 from perdure.errors import InputError
 from perdure.lora.peft_reader import read_tensors
@@ -14,7 +17,6 @@ from perdure.models.hf_language import LanguageNetwork
 from perdure.models.moe import MoENetwork
 from perdure.models.network import DataShape, Network, Pretraining, running_statistics
 from perdure.runs.config import RunConfig
-from perdure.schema import is_shipped
 from perdure.seeding import derive, reseed
 from perdure.storage.files import write_atomically
 from perdure.storage.folder import RunFolder
@@ -123,9 +125,16 @@ def _pretrain(network: Network, recipe: Pretraining, data: TaskData, seed: int) 
             optimizer.zero_grad()
 
 
+def adds_modules(adapter: Adapter) -> bool:
+    """Whether only its own `apply` can put its modules in place. LoRA layers are rebuilt from what is stored."""
+    return type(adapter) not in (LoRA, NoAdapter)
+
+
 def add_adapter(network: Network, config: RunConfig) -> None:
     before = set(network.state_dict(keep_vars=True).values())
     reseed(config.seed, "adapter")
     config.adapter.apply(network.backbone, network.default_targets())
-    if not is_shipped(config.adapter):
+    if isinstance(config.adapter, PromptAdapter):
+        network.take_prompts()
+    if adds_modules(config.adapter):
         network.lineage.added = {name for name, t in network.state_dict(keep_vars=True).items() if t not in before}

@@ -8,9 +8,9 @@ import numpy as np
 
 from perdure.adapters.base import Adapter
 from perdure.errors import InputError
-from perdure.heads.base import LinearHead
+from perdure.heads.base import CosineHead, is_plain_linear
 from perdure.models.network import DataShape, Network
-from perdure.objectives.base import Objective
+from perdure.objectives.base import Classification, Objective
 from perdure.objectives.generative import Generation, LanguageModelling, Prompted
 from perdure.objectives.likelihood import MultipleChoice
 from perdure.objectives.prompts import choose_template
@@ -71,10 +71,16 @@ def check(config: RunConfig, tasks: list[TaskData]) -> None:
     network = config.model.build(_shape(config, tasks), weights=False)
     network.heads.kind = config.head
     if network.generative and not network.heads.are_linear:
-        raise InputError(f"head={config.choices.get('head')} would be ignored: this model answers in words.")
+        raise InputError(f"{config.head_name} would be ignored: this model answers in words.")
+    if network.heads.are_fitted or isinstance(config.head, CosineHead):
+        for task in tasks:
+            if not isinstance(task.objective, Classification):
+                raise InputError(
+                    f"{config.head_name} needs classes, and '{task.name}' has none. Use a plain head=linear."
+                )
     with borrowed_generators():
         base_model.add_adapter(network, config)
-    if not any(parameter.requires_grad for parameter in network.backbone.parameters()):
+    if not network.backbone_trains():
         problem = f"adapter={config.choices.get('adapter')} leaves no weight of the backbone to train"
         if network.generative or network.has_output:
             raise InputError(f"{problem}, and this model has no heads. Check which layers it chooses.")
@@ -142,7 +148,7 @@ def _shape(config: RunConfig, tasks: list[TaskData]) -> DataShape:
     objectives = {type(task.objective) for task in tasks}
     prompted = any(issubclass(kind, Prompted) for kind in objectives)
     outputs = "text" if LanguageModelling in objectives else "responses" if prompted else "classes"
-    in_backbone = config.benchmark.scenario == "domain" and type(config.head) is LinearHead
+    in_backbone = config.benchmark.scenario == "domain" and is_plain_linear(config.head)
     shared = plan_heads(tasks, "domain")[SHARED_HEAD] if in_backbone else None
     return DataShape(*kinds.pop(), outputs, len(shared) if shared else None)
 

@@ -11,7 +11,7 @@ from perdure.benchmarks.base import Benchmark
 from perdure.combinations import COMBINED, member_key, member_sections
 from perdure.errors import InputError, suggest
 from perdure.growth.callback import Growth
-from perdure.heads.base import Head, LinearHead
+from perdure.heads.base import Head, is_plain_linear
 from perdure.models.network import Model, Network
 from perdure.plugins.combined import Combined
 from perdure.plugins.method import Method
@@ -66,12 +66,17 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         self.schedule.check(self.optimizer.lr)
-        if type(self.head) is not LinearHead and getattr(self.model, "head", None) == "auto":
+        if not is_plain_linear(self.head) and getattr(self.model, "head", None) == "auto":
             vars(self.model)["head"] = "linear"  # whoever chooses a head wants one, and not an answer in words
 
     @property
     def method_name(self) -> str:
         return f"method={self.choices.get('method', type(self.method).__name__)}"
+
+    @property
+    def head_name(self) -> str:
+        aligned = " with head.align=true" if getattr(self.head, "align", False) else ""
+        return f"head={self.choices.get('head', type(self.head).__name__)}{aligned}"
 
     def training_of(self, task: str) -> TaskTraining:
         optimizer = self.per_task.applied(task, "optimizer", self.optimizer)

@@ -118,7 +118,7 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
         scores.untrained = scores.untrained and [*scores.untrained, *added]
         scores.worst = scores.worst if watched else []
         scores.matrix = [[*row, *added] for row in scores.matrix]
-    for field in ("seed", "tasks", "task_metrics", "rows", "truncated", "left_out", "environment"):
+    for field in ("seed", "tasks", "task_metrics", "rows", "truncated", "left_out", "class_incremental", "environment"):
         setattr(record, field, getattr(fresh, field))
     stored["record"] = record.state_dict()
 

@@ -32,6 +32,10 @@ def inspect(network: Network, inputs: Mapping[str, Tensor], default_targets: boo
         output = _features(network, inputs).sum()
         used = torch.autograd.grad(output, list(trainable.values()), allow_unused=True) if output.requires_grad else ()
     reached = {name for name, gradient in zip(trainable, used, strict=False) if gradient is not None}
+    if (prompts := getattr(network, "prompts", None)) is not None:
+        if not reached:
+            raise InputError(f"{network.source} does not pass the prompts on to its layers. Use adapter=lora.")
+        reached |= {name for name, _ in prompts.named_parameters("prompts")}  # keys learn from a term of their own
     for name in trainable.keys() - reached:
         trainable[name].requires_grad_(False)
     _unwrap(network, [path for path in layers if f"{path}.lora_B" not in reached], default_targets)

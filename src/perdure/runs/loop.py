@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,11 @@ from perdure.schema import is_shipped
 from perdure.seeding import reseed
 from perdure.storage.folder import RunFolder, resume_command
 from perdure.storage.record import Record
-from perdure.tasks.sequence import Task, TaskView
+from perdure.tasks.sequence import Stage, Task, TaskView
 from perdure.training import ranks
 from perdure.training.checkpoints import Checkpoints
 from perdure.training.context import Context
+from perdure.training.frozen_features import remember_features
 from perdure.training.frozen_prefix import remember_prefix
 from perdure.training.guard import TooManySkips
 from perdure.training.learner import InOrder
@@ -46,13 +47,26 @@ class TaskLoop(RunState, StepParticipant):
         super().__init__(config, components, record, started, warnings)
         self._stop = StopRequest()
         self._saved_best: dict[str, Any] | None = None
-        if (
+        self._may_remember = (
             config.train.cache_prefix
             and config.method.is_shipped()
             and is_shipped(config.adapter)
             and not config.growth.reshapes
-        ):
+        )
+        self._always_frozen, self._has_features = not self.network.backbone_trains(), False
+        if self._may_remember and not self._always_frozen:
             remember_prefix(self.sequence, self.context.scorer, config.method.without_dropout)
+
+    def _remember_features(self) -> None:
+        """Once the backbone is frozen. If it has trained in this run, no other run could use them."""
+        if self._may_remember and not self._has_features and not self.network.backbone_trains():
+            self._has_features = True
+            without_dropout = self.config.method.without_dropout or not self._always_frozen
+            remember_features(self.sequence, self.context.scorer, without_dropout, on_disk=self._always_frozen)
+
+    def _set_stage(self, cursor: Cursor) -> Stage:
+        self._remember_features()
+        return super()._set_stage(cursor)
 
     def run(self, folder: RunFolder, shared_work: SharedWork) -> dict[str, Any]:
         self._folder, self._checkpoints, self._shared_work = folder, Checkpoints(folder.checkpoints), shared_work
@@ -74,16 +88,19 @@ class TaskLoop(RunState, StepParticipant):
 
     def _run_tasks(self) -> None:
         record = self.recorder.record
+        with self.recorder.timing("train"):
+            self._remember_features()
         if not record.test.untrained:
             base = self.components.base_fingerprint
             untrained = ranks.from_first(self._shared_work.untrained(base))
-            untrained = untrained or [*self._score_all(begun=0), self._score_probes(begun=0)]
+            untrained = untrained or [*_by_split(self._score_all(begun=0)), self._score_probes(begun=0)]
             record.test.untrained, record.validation.untrained, probes = untrained
             self.recorder.note_probes(probes, begun=0)
             self._shared_work.offer_start(base, untrained)
         while self.index < len(self.sequence.tasks):
             if self.phase == "waiting":
-                self._begin_task()
+                with self.recorder.timing("train"):
+                    self._begin_task()
             if self.phase == "training":
                 with self.recorder.timing("train"):
                     self._train_task()
@@ -94,8 +111,18 @@ class TaskLoop(RunState, StepParticipant):
     def _begin_task(self) -> None:
         config = self.config
         stage = self._set_stage(Cursor())
+        trained = self.network.backbone_trains()
+        if self.network.heads.are_fitted and not config.method.adapter_per_task and not self._has_features:
+            with self._serving_the_newest(self.index):
+                self.head_fitter.begin_task(stage.views[0].task)
+        reseed(config.seed, "adapter", stage.name)
+        config.adapter.begin_task(self.network.backbone, stage.tasks, len(self.sequence.tasks))
         reseed(config.seed, "task start", stage.name)
         config.method.on_task_start(self.module)
+        if self.network.backbone_trains() != trained:  # which decides whether there are steps to take
+            stage = self._set_stage(self.context.cursor)
+        if config.method.is_shipped() and not self.network.backbone_trains():
+            self.head_fitter.ignore_drift()
         # After the method, so that parameters which it has replaced start without moments.
         self.context.new_optimizer(self.context.moments() if config.train.keep_optimizer else {})
         if config.train.keep_optimizer and self.index and not self.context.optimizer.state:
@@ -193,34 +220,49 @@ class TaskLoop(RunState, StepParticipant):
     def _consolidate(self) -> None:
         if self.config.train.restore_best:
             self._roll_back()
+        method, stage, fits = self.config.method, self.context.stage, self.network.heads.are_fitted
+        tasks = [view.task for view in stage.views]
+        if fits and method.adapter_per_task:  # before the method sets this task's weights aside
+            self.head_fitter.end_tasks(tasks, afresh=True)
         reseed(self.config.seed, "task end", self.context.task_name)
-        self.config.method.on_task_end(self.module)
+        method.on_task_end(self.module)
+        if fits and not method.adapter_per_task:  # after it has merged or averaged them
+            with self._serving_the_newest(stage.tasks.stop):
+                self.head_fitter.end_tasks(tasks, afresh=False)
         self.context.buffer.end_task()
         self.phase = "scoring"
+
+    def _serving_the_newest(self, begun: int) -> AbstractContextManager[object]:
+        """The weights that score the last of the `begun` tasks."""
+        return self.config.method.serving(self.module, self.sequence.tasks[begun - 1].name) if begun else nullcontext()
 
     def _record_task(self) -> None:
         recorder, stage, method = self.recorder, self.context.stage, self.config.method
         last = stage.tasks[-1]
-        test, validation = self._score_all(begun=last + 1)
+        found = self._score_all(begun=last + 1)
         probes = self._score_probes(begun=last + 1)
         self._save_adapter(self._folder.adapter(last, self.sequence.tasks[last].name))
-        recorder.finish_stage(test, validation)
+        recorder.finish_stage(*_by_split(found))
+        recorder.note_confusions([own.confusions for own in found[: last + 1]])
         recorder.note_probes(probes, begun=last + 1)
         recorder.count_state(
-            method.state_bytes(self.module) + size_in_bytes(self.context.buffer.state_dict()),
+            method.state_bytes(self.module)
+            + self.head_fitter.size_in_bytes()
+            + size_in_bytes(self.context.buffer.state_dict()),
             self.context.pool.epoch_size() if len(stage.views) > 1 else len(self.context.buffer),
         )
         self.index, self.phase = last + 1, "waiting"
         self._checkpoint()
         recorder.publish("running")
 
-    def _score_all(self, begun: int) -> tuple[list[Score], list[Score]]:
+    def _score_all(self, begun: int) -> list[scores.TaskScores]:
         tasks = len(self.sequence.tasks)
         wanted = tasks if self.config.evaluation.future_tasks else begun
         views = [self.sequence.scoring_view(index, begun) if index < wanted else None for index in range(tasks)]
         saves = begun and self.config.evaluation.predictions
         place = partial(self._folder.predictions, begun - 1, self.sequence.tasks[begun - 1].name) if saves else None
-        return self._score(views, self._stop_if_asked, place)
+        learned = self.sequence.tasks[:begun] if self.sequence.scenario == "class" else []
+        return self._score(views, self._stop_if_asked, place, [label for task in learned for label in task.labels])
 
     def _score_probes(self, begun: int) -> list[float]:
         """With the weights that serve the newest task."""
@@ -232,23 +274,21 @@ class TaskLoop(RunState, StepParticipant):
             scores.save_predictions(self._folder.predictions_of_probe(begun - 1, newest, probe.name), probe, answers)
 
         self._stop_if_asked()  # not in between, where a checkpoint would hold the borrowed weights
-        with (
-            self.recorder.timing("evaluate"),
-            self.config.method.serving(self.module, newest) if begun else nullcontext(),
-        ):
+        with self.recorder.timing("evaluate"), self._serving_the_newest(begun):
             return suite.scores(
                 self.context.scorer, self.recorder.display.scoring, save if self.config.evaluation.predictions else None
             )
 
     def _check_up(self) -> None:
-        self.recorder.check_up(*self._score(self.context.stage.earlier, lambda: None))
+        self.recorder.check_up(*_by_split(self._score(self.context.stage.earlier, lambda: None)))
 
     def _score(
         self,
         views: Sequence[TaskView | None],
         pause: Callable[[], None],
         place_of_predictions: Callable[[str], Path] | None = None,
-    ) -> tuple[list[Score], list[Score]]:
+        classes: Sequence[str] = (),
+    ) -> list[scores.TaskScores]:
         found = []
         with self.recorder.timing("evaluate"), evaluation_mode(self.network):  # once, and not for every task
             for view in views:
@@ -256,8 +296,8 @@ class TaskLoop(RunState, StepParticipant):
                 if view is not None:
                     self.recorder.display.scoring(view.task.name)
                 save_to = place_of_predictions(view.task.name) if view and place_of_predictions else None
-                found.append(scores.score(self.module, self.config.method, view, save_to))
-        return [test for test, _ in found], [validation for _, validation in found]
+                found.append(scores.score(self.module, self.config.method, view, save_to, classes))
+        return found
 
     def _stop_if_asked(self) -> None:
         (signum,) = ranks.largest([self._stop.signum])
@@ -286,3 +326,7 @@ class TaskLoop(RunState, StepParticipant):
         with heartbeat.while_busy():
             ranks.on_first(write)
         self._saved_at, self._saved_best = time.monotonic(), self.best.state
+
+
+def _by_split(found: Sequence[scores.TaskScores]) -> tuple[list[Score], list[Score]]:
+    return [own.test for own in found], [own.validation for own in found]

@@ -10,6 +10,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from perdure.growth import structure
+from perdure.heads.fitted import is_temporary
 from perdure.lora import LoRALayer, lora_layers
 from perdure.lora.inject import remove
 from perdure.models.network import Network
@@ -26,8 +27,8 @@ class ModelState:
     heads: dict[str, int] = field(default_factory=dict)
     #: The scale of each LoRA layer, by its path in the backbone. If empty, the network's own layers are kept.
     lora_scales: dict[str, float] = field(default_factory=dict)
-    #: The backbone's parameters that train, which a method may have chosen. If empty, they are left as they are.
-    trainable: list[str] = field(default_factory=list)
+    #: The backbone's parameters that train, which a method may have chosen. If None, they are left as they are.
+    trainable: list[str] | None = None
 
     @classmethod
     def capture(cls, network: nn.Module) -> Self:
@@ -47,10 +48,13 @@ class ModelState:
         later = self._shape(network) if isinstance(network, Network) else set()
         trained.renew_adapters(network, self.weights, only_misfits=True)
         live = {name: tensor for name, tensor in trained.trained_weights(network).items() if name not in later}
-        buffers = dict(network.named_buffers(remove_duplicate=False))
-        # PEFT's format has no place for buffers, and is used only where they are still the base's.
-        trained.load_weights({n: t for n, t in live.items() if n in self.weights or n not in buffers}, self.weights)
-        if isinstance(network, Network) and (trainable := set(self.trainable)):
+        # PEFT's format has no place for buffers, and is used only where they are still the base's. An export leaves
+        # out the temporary heads.
+        optional = {name for name, _ in network.named_buffers(remove_duplicate=False) if not name.startswith("heads.")}
+        optional |= {name for name in live if name.startswith("heads.") and is_temporary(name)}
+        trained.load_weights({n: t for n, t in live.items() if n in self.weights or n not in optional}, self.weights)
+        if isinstance(network, Network) and self.trainable is not None:
+            trainable = set(self.trainable)
             for name, parameter in network.backbone.named_parameters():
                 parameter.requires_grad_(name in trainable)
 

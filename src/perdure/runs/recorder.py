@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
-from perdure import heartbeat
+from perdure import class_metrics, heartbeat
 from perdure.errors import one_line
 from perdure.metrics import Score, mean_of_all
 from perdure.reporting.text import metric_words, number
@@ -125,6 +125,14 @@ class Recorder(ValidationListener):
         metric = metric_words([record.task_metrics[index] for index in tasks])
         self.display.say(f"{self.title()}  done: test {metric} {number(own)}")
 
+    def note_confusions(self, by_task: Sequence[Mapping[str, class_metrics.Confusions]]) -> None:
+        """By split, for each task so far. They are empty outside the class scenario."""
+        record, tasks = self.record, self._components.sequence.tasks[: len(by_task)]
+        if all(by_task):
+            for split, scores in (("test", record.test), ("validation", record.validation)):
+                scores.macro_f1 = class_metrics.macro_f1([own[split] for own in by_task])
+            record.note_errors(class_metrics.Errors.of([own["test"] for own in by_task], [t.labels for t in tasks]))
+
     def note_probes(self, scores: list[float], begun: int) -> None:
         """Their scores once `begun` tasks have been learned."""
         if not (probes := self.record.probes):
@@ -147,7 +155,14 @@ class Recorder(ValidationListener):
     def count_parameters(self) -> None:
         network = self._components.network
         total = sum(parameter.numel() for parameter in network.parameters())
-        trained = total - sum(p.numel() for p in network.backbone.parameters() if not p.requires_grad)
+        backbone = dict(network.backbone.named_parameters("backbone"))
+        if network.backbone_trains():
+            frozen = [name for name, parameter in backbone.items() if not parameter.requires_grad]
+        else:  # as after the first task of `method=first_task`, whose adapter still counts
+            frozen = [name for name in backbone if name in network.lineage.frozen]
+        trained = total - sum(backbone[name].numel() for name in frozen)
+        if network.heads.are_closed_form and len(frozen) == len(backbone):
+            trained = 0  # nor do the temporary heads
         self.record.parameters = {"trainable": trained, "total": total, "ratio": trained / total}
 
     def publish(self, status: str, error: str | None = None) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from perdure.runs.recorder import Recorder
 from perdure.seeding import reseed
 from perdure.storage.record import Record
 from perdure.tasks.sequence import Stage
+from perdure.training.head_fitting import HeadFitter
 from perdure.training.module import TaskModule
 from perdure.training.pooled_rows import PooledRows
 from perdure.training.replay import ReplayBuffer
@@ -37,10 +38,12 @@ class RunState:
         by_task = {task.name: config.training_of(task.name) for task in self.sequence.tasks}
         context = RunContext(scorer, config.optimizer, config.schedule, config.seed, config.train, by_task)
         self.context = context
+        context.heads_go_with_weights = config.method.adapter_per_task
         self._buffer_rows = PooledRows(context)
         context.buffer = ReplayBuffer(config.method.rehearsal(config.replay), self._buffer_rows, context)
         self.module = TaskModule(context)
         self.recorder = Recorder(config, components, context, record, started, warnings)
+        self.head_fitter = HeadFitter(scorer, self.sequence)
         self.best = KeepBest(self._learning_state)
         self.index = 0  # of the task that is next, or of the first new one in the stage under way
         self.phase: Phase = "waiting"
@@ -101,6 +104,7 @@ class RunState:
             "heads": self.sequence.head_labels,
             "objectives": self._objectives,
             "adapter_per_task": config.method.adapter_per_task,
+            "head_sums": self.head_fitter.state_dict() if self.network.heads.are_fitted else None,
             "guard": config.guard.state_dict(),
             "growth": config.growth.state_dict(),
             "record": self.recorder.record.state_dict(),
@@ -122,15 +126,15 @@ class RunState:
         if self.phase != "waiting":
             self._set_stage(Cursor(**stored["cursor"]))
         self._load_learning(stored)
+        if stored.get("head_sums"):
+            self.head_fitter.load_state_dict(stored["head_sums"])
         for key, callback in (("guard", self.config.guard), ("growth", self.config.growth), ("best", self.best)):
             if stored[key]:
                 callback.load_state_dict(stored[key])
 
     def _load_model(self, stored: dict[str, Any], begun: int) -> None:
         heads = {name: len(self.sequence.head_labels[name]) for name in self.sequence.heads(begun)}
-        ModelState(stored["weights"], stored["structure"], heads, trainable=stored.get("trainable") or []).apply(
-            self.network
-        )
+        ModelState(stored["weights"], stored["structure"], heads, trainable=stored.get("trainable")).apply(self.network)
 
     def _load_learning(self, stored: dict[str, Any]) -> None:
         self.context.new_optimizer(stored["moments"])

@@ -1,12 +1,14 @@
 """The `evaluation` config section, and scoring the tasks: after each one, and at intervals within it."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from perdure.class_metrics import Confusions
 from perdure.data.texts import TextRows
 from perdure.errors import check_range
 from perdure.metrics import Score
@@ -34,19 +36,42 @@ class Evaluation:
         check_range("evaluation.max_new_tokens", self.max_new_tokens, at_least=1)
 
 
+@dataclass
+class TaskScores:
+    """None for a task that the model has no way to answer yet."""
+
+    test: Score = None
+    validation: Score = None
+    confusions: dict[str, Confusions] = field(default_factory=dict)  # by split, if they were asked for
+
+
 def score(
-    module: TaskModule, method: Method, view: TaskView | None, save_to: Path | None = None
-) -> tuple[Score, Score]:
-    """On the test rows and on the validation rows. None for a task that the model has no way to answer yet."""
-    scorer = module.context.scorer
-    with nullcontext(False) if view is None else method.serving(module, view.task.name) as able:
-        if view is None or not able:
-            return None, None
-        if save_to is None:
-            return scorer.score(view, "test"), scorer.score(view, "validation")
-        test, answers = scorer.score_with_answers(view, "test")
-        save_predictions(save_to, view.task, answers)
-        return test, scorer.score(view, "validation")
+    module: TaskModule, method: Method, view: TaskView | None, save_to: Path | None = None, classes: Sequence[str] = ()
+) -> TaskScores:
+    """With `classes`, all that the model has learned, the confusions among them are counted too."""
+    if view is None:
+        return TaskScores()
+    scorer, answers = module.context.scorer, {}
+    with method.serving(module, view.task.name) as able:
+        if not able:
+            return TaskScores()
+        if classes or save_to:
+            test, answers["test"] = scorer.score_with_answers(view, "test")
+        else:
+            test = scorer.score(view, "test")
+        if save_to:
+            save_predictions(save_to, view.task, answers["test"])
+        if not classes:
+            return TaskScores(test, scorer.score(view, "validation"))
+        validation, answers["validation"] = scorer.score_with_answers(view, "validation")
+    return TaskScores(test, validation, {split: confusions_of(own.values(), classes) for split, own in answers.items()})
+
+
+def confusions_of(answers: Iterable[Answer], classes: Sequence[str]) -> Confusions:
+    """A language model may write the right class with other white space, or something that is no class."""
+    known = set(classes)
+    pairs = ((str(one.target), str(one.target if one.score == 1 else one.prediction)) for one in answers)
+    return Counter((true, predicted if predicted in known else None) for true, predicted in pairs)
 
 
 def save_predictions(path: Path, task: Task, answers: Mapping[int, Answer]) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 import filelock
 
 from perdure import heartbeat
+from perdure.adapters.prompts import PromptAdapter
 from perdure.combinations import member_sections
 from perdure.plugins.combined import members_of
 from perdure.runs.config import RunConfig
@@ -42,7 +43,7 @@ def first_task_key(settings: Mapping[str, Any], config: RunConfig) -> str | None
 
 
 def _start_key(settings: Mapping[str, Any], config: RunConfig) -> str | None:
-    """A new adapter changes no output, and before the first task nor does any method of ours."""
+    """A new LoRA adapter changes no output, and before the first task nor does any method of ours."""
     if config.init_from:
         return None
     adapter, method, train = settings["adapter"], settings["method"], settings["train"]
@@ -52,7 +53,8 @@ def _start_key(settings: Mapping[str, Any], config: RunConfig) -> str | None:
         if not section["_target_"].startswith("perdure.")
     ]
     exact = [adapter["_target_"], adapter.get("init") and adapter, train["eval_batch_size"], train["pack"]]
-    if config.trainer.precision != "32-true":  # where rounding depends on which layers are wrapped and frozen
+    # Prompts change the output from the start. In bf16, rounding depends on which layers are wrapped and frozen.
+    if isinstance(config.adapter, PromptAdapter) or config.trainer.precision != "32-true":
         exact.append(adapter)
     return _hash([[settings.get(name) for name in _OF_THE_START], foreign, exact])
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from perdure.lora import lora_layers
 from perdure.lora.peft_format import CONFIG_FILE
+from perdure.methods.first_task import FirstTask
 from perdure.models import chat_template
 from perdure.models.network import Network
 from perdure.objectives.base import Regression
@@ -141,11 +142,15 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
         yield "adapter.rank adapter.rslora", "adapter.init brings its own ranks and scales"
         if (Path(init) / CONFIG_FILE).exists():
             yield "adapter.alpha", "adapter.init brings its own scales"
-    if not any(parameter.requires_grad for parameter in network.backbone.parameters()):
+    if not network.heads.are_fitted:
+        yield "head.drift", "it is for a closed-form head, or head.align=true"
+    if not network.backbone_trains():
         frozen = "the method trains nothing in the backbone"
         yield "adapter.rank adapter.alpha adapter.rslora adapter.targets model.gradient_checkpointing", frozen
-        if network.generative:
+        yield "head.drift", frozen
+        if network.generative or network.heads.are_closed_form:
             yield "optimizer schedule guard replay growth", "nothing trains"
+            yield "benchmark.augment benchmark.train_logits", "nothing trains"
             yield "train.epochs train.steps_per_task train.batch_size train.accumulate", "nothing trains"
     if config.method.without_dropout and lora_layers(network):
         yield "adapter.dropout", "the method trains without dropout"
@@ -156,10 +161,12 @@ def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Networ
     regressions = all(isinstance(task.objective, Regression) for task in tasks)
     if len(config.method.stage(0, len(tasks))) == len(tasks):
         once = "there is only one task" if len(tasks) == 1 else "all tasks are trained at once"
-        yield "benchmark.train_logits evaluation.every_n_steps train.keep_optimizer", once
+        yield "benchmark.train_logits evaluation.every_n_steps train.keep_optimizer head.drift", once
         yield " ".join(f"{at}.{key}" for at, method in members.items() for key in method.after_first_task), once
         if rehearsal.settings.size and rehearsal.fills_itself:
             yield "replay", once
+    if config.method.adapter_per_task or any(isinstance(method, FirstTask) for method in members.values()):
+        yield "head.drift", "the features of earlier tasks never move"
     if not rehearsal.settings.size:
         yield "replay.balanced replay.batch_size", "there is no replay buffer"
     if regressions:
@@ -173,6 +180,8 @@ def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Networ
             yield f"{at}.temperature", "these tasks have no softmax"
         if getattr(method, "space", "kronecker") != "kronecker":
             yield f"{at}.directions", f"it is for {at}.space=kronecker"
+        if getattr(method, "curvature", None) == "features":
+            yield f"{at}.labels", f"{at}.curvature=features needs no labels"
         if config.benchmark.scenario != "class" or network.generative:
             yield f"{at}.softmax", "it is for heads with benchmark.scenario=class"
         if not network.generative:
@@ -203,5 +212,7 @@ def _of_training(config: RunConfig, tasks: Sequence[TaskData], network: Network)
         yield "guard.max_above_chance", "guard.max_loss replaces it"
     if isinstance(config.schedule, Constant) and not config.schedule.warmup:
         yield "schedule.floor", "the rate is constant"
+    if tasks[0].train.kind != "images":
+        yield "trainer.workers", "the rows are not images"
     if config.trainer.device().type != "cuda":
         yield "trainer.deterministic", "it chooses a GPU's kernels, and this run is on the CPU"

@@ -4,11 +4,16 @@ from typing import Any
 
 from perdure.moved import rename_targets
 
-_TABLE_KEYS = {"columns": None, "unlabelled": None, "skip_empty": None}
+_CLASS_KEYS = {"first_task_classes": None, "classes_per_task": None, "class_order": None}
+_TABLE_KEYS = _CLASS_KEYS | {"columns": None, "unlabelled": None, "skip_empty": None}
+_FISHER_METHODS = ("ewc.EWC", "ewc_pp.EWCPlusPlus", "online_ewc.OnlineEWC")
 #: The keys that format 2 added, by the class that has them, at the values that change nothing.
 _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     "perdure.benchmarks.files.TaskFiles": _TABLE_KEYS | {"test_split": "test", "test_fraction": 0.2},
     "perdure.benchmarks.hub.Hub": _TABLE_KEYS,
+    "perdure.benchmarks.public.Mnist": _CLASS_KEYS,
+    "perdure.benchmarks.public.PermutedMnist": _CLASS_KEYS,
+    **{f"perdure.methods.{name}": {"curvature": "labels"} for name in _FISHER_METHODS},
     "perdure.models.hf.HuggingFace": {"rules_version": 1, "template_args": None, "template_date": "2024-07-26"},
 }
 _PROBES = {"path": None, "max_rows": None, "metric": "accuracy", "chat_template": False, "lm_eval": None, "shots": None}
@@ -23,7 +28,8 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in stored.items() if key != "format"}
     if stored["format"] == 1:
         rename_targets(settings)
-        _fill(settings, {"head": {"_target_": "perdure.heads.base.LinearHead"}})
+        _fill(settings, {"head": {"_target_": "perdure.heads.base.LinearHead", "align": False, "drift": True}})
+        _fill(settings.get("trainer"), {"workers": None})
         _fill(settings.get("choices"), {"head": "linear"})
         _fill(settings, {"probes": dict(_PROBES), "per_task": {}})
         _fill(settings.get("train"), {"pack": False})
@@ -32,8 +38,8 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
             settings["replay"]["size"] = 0  # the section was the run's, and its stream kept no rows
         benchmarks = [settings.get("benchmark"), *(settings.get("earlier") or ())]
         for section in benchmarks:
-            _fill(section, {"rules_version": 1, "system_prompt": None})
-        for section in (*benchmarks, settings.get("model")):
+            _fill(section, {"rules_version": 1, "system_prompt": None, "augment": "none"})
+        for section in (*benchmarks, settings.get("model"), settings.get("method")):
             if isinstance(section, dict):
                 _fill(section, _ADDED_IN_FORMAT_2.get(str(section.get("_target_")), {}))
     return settings

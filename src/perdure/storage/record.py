@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, TypedDict
 
+from perdure import class_metrics
 from perdure.metrics import Score, mean_of_all, metric_name, probe_changes, summarise, worst_case
 
 FORMAT = 1
@@ -17,6 +18,7 @@ class Scores:
     untrained: list[Score] = field(default_factory=list)
     matrix: list[list[Score]] = field(default_factory=list)
     worst: list[Score] = field(default_factory=list)  # of each task since it was learned, if there are checkups
+    macro_f1: Score = None  # in the class scenario, after the latest task
 
 
 @dataclass
@@ -42,6 +44,9 @@ class Record:
     #: The probes' `names`, `metrics`, `higher_is_better`, `rows`, `fingerprints`, and `untrained` and `matrix` scores.
     probes: dict[str, Any] = field(default_factory=dict)
     predictions_format: int | None = None  # if the run saves its predictions
+    class_incremental: bool = False
+    #: There, of the test rows: the latest `by_task`, and after each task `newest_predicted` and `newest_true`.
+    errors: dict[str, Any] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -55,9 +60,16 @@ class Record:
             pairs = ([score for score in pair if score is not None] for pair in zip_longest(scores.worst, row))
             scores.worst = [worse(known) if known else None for known in pairs]
 
+    def note_errors(self, errors: class_metrics.Errors) -> None:
+        """Those after the task that has just been added to the matrix."""
+        self.errors["by_task"] = errors.by_task
+        for name in ("newest_predicted", "newest_true"):
+            earlier = self.errors.get(name, [])
+            self.errors[name] = [*earlier, *[None] * (len(self.test.matrix) - 1 - len(earlier)), getattr(errors, name)]
+
     def result(self, status: str, error: str | None = None) -> dict[str, Any]:
         """The published form. Until the last task is scored, `matrix` is short and most metrics are null."""
-        test = self._summary(self.test)
+        test = self._summary(self.test, "test") | ({"errors": self.errors} if self.errors else {})
         if self.probes:
             finished = len(self.probes["matrix"]) == len(self.tasks)
             test["metrics"]["probe_change"] = mean_of_all(probe_changes(self.probes)) if finished else None
@@ -72,7 +84,7 @@ class Record:
             "higher_is_better": self.higher_is_better,
             "task_metrics": self.task_metrics,
             **test,
-            "validation": self._summary(self.validation),
+            "validation": self._summary(self.validation, "validation"),
             **({"predictions_format": self.predictions_format} if self.predictions_format else {}),
             "rows": self.rows,
             "truncated": self.truncated,
@@ -90,12 +102,18 @@ class Record:
             "environment": self.environment,
         }
 
-    def _summary(self, scores: Scores) -> dict[str, Any]:
+    def _summary(self, scores: Scores, split: str) -> dict[str, Any]:
         untrained = scores.untrained or [None] * len(self.tasks)
         metrics = summarise(scores.matrix, untrained, self.higher_is_better)
         summary = {"untrained": untrained, "matrix": scores.matrix, "metrics": metrics}
         if scores.worst:
             metrics["worst_case"] = worst_case(scores.matrix, scores.worst, len(self.tasks))
+        if self.class_incremental:
+            seen = class_metrics.seen_accuracies(scores.matrix, [self.rows[task][split] for task in self.tasks])
+            summary |= {
+                "seen": seen,
+                "metrics": class_metrics.summary(seen, len(self.tasks), scores.macro_f1) | metrics,
+            }
         return summary | ({"worst": scores.worst} if scores.worst else {})
 
     def state_dict(self) -> dict[str, Any]:

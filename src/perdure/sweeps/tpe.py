@@ -8,6 +8,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
+from perdure.class_metrics import CLASS_METRICS
 from perdure.errors import InputError, RunError, check_range, import_extra, suggest
 from perdure.metrics import METRICS, is_better_high
 from perdure.sweeps.manifest import Manifest, Planned, SweepJob
@@ -30,10 +31,10 @@ class TPE(Sweeper):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.metric not in METRICS:
+        if self.metric not in (*METRICS, *CLASS_METRICS):
             raise InputError(
                 f"hydra.sweeper.metric={self.metric} is not valid: a search reads validation metrics only. "
-                + suggest(self.metric, METRICS)
+                + suggest(self.metric, [*METRICS, *CLASS_METRICS])
             )
         check_range("hydra.sweeper.trials", self.trials, at_least=1)
         check_range("hydra.sweeper.parallel", self.parallel, at_least=1)

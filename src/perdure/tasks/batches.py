@@ -65,8 +65,8 @@ class StepPart:
         weight = pool.terms(rows) * parts / pool.terms(indices)
         return cls(rows if len(rows) else indices[:1], len(rows), weight, part)
 
-    def batch(self, pool: Pool) -> Any:
-        return replace(pool.batch(self.rows), examples=self.examples, weight=self.weight, part=self.part)
+    def batch(self, pool: Pool, draw: int | None = None) -> Any:
+        return replace(pool.batch(self.rows, draw), examples=self.examples, weight=self.weight, part=self.part)
 
 
 def step_batches(pool: Pool, indices: np.ndarray, accumulate: int, rank: int, ranks: int) -> Iterator[Any]:

@@ -46,13 +46,18 @@ class Pool:
     def terms(self, indices: np.ndarray) -> int:
         return sum(self._rows[task].terms(rows) for task, rows in self._by_task(indices))
 
-    def mixture(self, indices: np.ndarray) -> Mixture:
+    def mixture(self, indices: np.ndarray, draw: int | None = None) -> Mixture:
         """Its pieces are in task order, so sorted `indices` keep their order."""
-        pieces = [(self.views[task], self.views[task].batch("train", rows)) for task, rows in self._by_task(indices)]
+        pieces = [
+            (self.views[task], self.views[task].batch("train", rows, draw)) for task, rows in self._by_task(indices)
+        ]
         return Mixture(pieces, len(indices))
 
-    def batch(self, indices: np.ndarray) -> Batch | Mixture:
-        return self.views[0].batch("train", indices) if len(self.views) == 1 else self.mixture(indices)
+    def decodes_images(self) -> bool:
+        return any(rows.decodes_images() for rows in self._rows)
+
+    def batch(self, indices: np.ndarray, draw: int | None = None) -> Batch | Mixture:
+        return self.views[0].batch("train", indices, draw) if len(self.views) == 1 else self.mixture(indices, draw)
 
     def _by_task(self, indices: np.ndarray) -> list[tuple[int, np.ndarray]]:
         if len(self.views) == 1 and len(indices):

@@ -60,8 +60,10 @@ class TaskView:
     kept: Tensor | None = None  # the columns of those heads that are outputs, if not all are
     columns: Tensor | None = None  # for each of the task's classes its output, if that is not its own number
 
-    def batch(self, split: str, indices: np.ndarray) -> Batch:
-        return self.batch_of(self.task.splits[split], indices)
+    def batch(self, split: str, indices: np.ndarray, draw: int | None = None) -> Batch:
+        """With a `draw`, the rows are augmented."""
+        rows = self.task.splits[split]
+        return self.batch_of(rows if draw is None else rows.augmented(draw), indices)
 
     def batch_of(self, rows: Encoded, indices: np.ndarray) -> Batch:
         batch = rows.batch(indices)
@@ -70,11 +72,12 @@ class TaskView:
             batch.targets = self.columns[batch.targets]
         return batch
 
-    def outputs(self, network: Network, inputs: Mapping[str, Tensor]) -> Tensor:
-        return self.read(network, network.features(inputs))
+    def outputs(self, network: Network, inputs: Mapping[str, Tensor], as_trained: bool = False) -> Tensor:
+        return self.read(network, network.features(inputs), as_trained)
 
-    def read(self, network: Network, features: Tensor) -> Tensor:
-        outputs = network.through_heads(features, self.heads)
+    def read(self, network: Network, features: Tensor, as_trained: bool = True) -> Tensor:
+        """A closed-form or an aligned head has one set of weights that trains, and one that is scored."""
+        outputs = (network.through_heads if as_trained else network.scores)(features, self.heads)
         outputs = outputs if self.kept is None else outputs[:, self.kept]
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 

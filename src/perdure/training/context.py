@@ -99,6 +99,16 @@ class Context(ABC):
         """
 
     @abstractmethod
+    def feature_likelihoods(self, batch: object) -> Likelihoods:
+        """What stands in for `log_likelihoods` in a Fisher that guards the `features` themselves, and needs no labels.
+
+        For each example it is ⟨ε, h / rms(h)⟩, with h its features from a new forward pass and ε a new Gaussian draw.
+
+        Args:
+            batch: Any batch.
+        """
+
+    @abstractmethod
     def logits(self, batch: object) -> list[Tensor]:
         """Each example's outputs, from a new forward pass: [1, classes], or [its response's tokens, vocabulary].
 

@@ -1,6 +1,6 @@
 """Computing the part of a network that never changes once for each row, instead of at every pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from perdure.data.rows import Encoded
 from perdure.fisher.signals import evaluation_mode
-from perdure.models.network import Network
 from perdure.seeding import borrowed_generators
 from perdure.tasks.batches import scoring_order
 from perdure.tasks.sequence import TaskSequence
@@ -22,7 +21,6 @@ _BUDGET_BYTES = 2**30  # of main memory; splits beyond it are computed as usual
 
 def remember_prefix(sequence: TaskSequence, scorer: Scorer, trains_in_evaluation_mode: bool) -> None:
     """Let the tasks' splits give the prefix's states with their inputs. Training rows, only if it has no dropout."""
-    network = scorer.network
     first = sequence.tasks[0].splits["train"]
     lengths = first.lengths()
     unlike = np.arange(1) if lengths is None else np.array([lengths.argmax(), lengths.argmin()])
@@ -31,19 +29,27 @@ def remember_prefix(sequence: TaskSequence, scorer: Scorer, trains_in_evaluation
     if states is None or not _stand_in_for_the_prefix(scorer, probe, states):
         return
     splits = ["test", "validation"]
-    if trains_in_evaluation_mode or _repeats(network, probe):
+    if trains_in_evaluation_mode or repeats_in_training(scorer, first):
         splits.append("train")
     left = _BUDGET_BYTES
     for split in splits:
         for task in sequence.tasks:
             rows = task.splits[split]
+            if rows.augmented(0) is not rows:  # no two steps see the same
+                continue
             lengths = rows.lengths()
             size = len(rows) * states[0].nbytes
-            if lengths is not None and states.dim() == 3:
+            if lengths is not None:
                 size = int(lengths.sum()) * states[0, 0].nbytes
             if size <= left:
                 left -= size
                 task.splits[split] = _WithStates(rows.targets, rows, scorer.batch_size, lambda x: _states(scorer, x))
+
+
+def forget_prefix(sequence: TaskSequence) -> None:
+    """The states stand for the blocks that were frozen when they were remembered, and for no others."""
+    for task in sequence.tasks:
+        task.splits |= {name: rows.rows for name, rows in task.splits.items() if isinstance(rows, _WithStates)}
 
 
 def _on(scorer: Scorer, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -60,8 +66,6 @@ def _states(scorer: Scorer, inputs: Mapping[str, Tensor]) -> Tensor | None:
 @torch.no_grad()
 def _stand_in_for_the_prefix(scorer: Scorer, inputs: dict[str, Tensor], states: Tensor) -> bool:
     """Not in a model that pads its rows further itself, reads its padding, or hands more than states along."""
-    if states.dim() == 2:
-        return True
     states = states.to(scorer.device)
     if (mask := inputs.get("attention_mask")) is not None:
         if mask.shape != states.shape[:2]:
@@ -72,8 +76,9 @@ def _stand_in_for_the_prefix(scorer: Scorer, inputs: dict[str, Tensor], states: 
 
 
 @torch.no_grad()
-def _repeats(network: Network, inputs: Mapping[str, Tensor]) -> bool:
+def repeats_in_training(scorer: Scorer, rows: Encoded) -> bool:
     """Whether the prefix draws no random number in training mode."""
+    network, inputs = scorer.network, _on(scorer, rows.inputs(np.arange(1)))
     if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in network.modules()):
         return False
 
@@ -83,7 +88,9 @@ def _repeats(network: Network, inputs: Mapping[str, Tensor]) -> bool:
 
     with evaluation_mode(network), borrowed_generators():
         before = generators()
-        network.train().prefix_states(inputs)
+        with scorer.hardware.autocast(scorer.device):
+            network.train().prefix_states(inputs)
+        network.eval()
         return torch.equal(before, generators())
 
 
@@ -101,12 +108,15 @@ class _WithStates(Encoded):
             states = self.compute(self.rows.inputs(indices))
             assert states is not None
             for row, own in zip(indices.tolist(), states, strict=True):
-                found[row] = (own if lengths is None or own.dim() == 1 else own[: lengths[row]]).clone()
+                found[row] = (own if lengths is None else own[: lengths[row]]).clone()
         return found
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         states = pad_sequence([self._by_row[row] for row in indices.tolist()], batch_first=True)
-        return {"features": states} if states.dim() == 2 else self.rows.inputs(indices) | {"prefix_states": states}
+        return self.rows.inputs(indices) | {"prefix_states": states}
+
+    def keys(self) -> Iterable[bytes]:
+        return self.rows.keys()
 
     def lengths(self) -> np.ndarray | None:
         return self.rows.lengths()

@@ -16,7 +16,10 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from perdure.errors import InputError, check_choice, check_range
+from perdure.processes import cores
 from perdure.training import ranks
+
+_MOST_WORKERS = 8
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Hardware:
     precision: str = "32-true"
     deterministic: bool = True
     compile: bool = False
+    workers: int | None = None
 
     def __post_init__(self) -> None:
         self.precision = {"32": "32-true", "bf16": "bf16-mixed"}.get(self.precision, self.precision)
@@ -34,6 +38,7 @@ class Hardware:
         check_choice("trainer.precision", self.precision, ("32-true", "bf16-mixed", "bf16-true"))
         check_range("trainer.devices", self.devices, at_least=1)
         check_range("trainer.num_nodes", self.num_nodes, at_least=1)
+        check_range("trainer.workers", self.workers, at_least=0)
 
     def device(self) -> torch.device:
         """This process's device."""
@@ -48,6 +53,12 @@ class Hardware:
         if self.deterministic:  # it counts only if it is set before CUDA starts
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         return torch.device("cuda", _local_rank())
+
+    def worker_count(self, device: torch.device) -> int:
+        """The processes that decode images for this rank. A CPU that trains has no core to spare for any."""
+        if self.workers is not None:
+            return self.workers
+        return 0 if device.type == "cpu" else min(_MOST_WORKERS, max(0, cores() // self.devices - 1))
 
     def kernels(self, device: torch.device) -> AbstractContextManager[Any]:
         """Within it a GPU uses only kernels that repeat to the bit, if `deterministic` is set."""

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor, nn
 
 from perdure.errors import InputError
-from perdure.fisher.signals import Likelihoods
+from perdure.fisher.signals import Likelihoods, along_random_direction
 from perdure.training import weights
 from perdure.training.context import Context, TaskInfo
 from perdure.training.kept_rows import LoaderRows, Pieces, batch_size
@@ -106,6 +106,11 @@ class LearnerContext(Context):
     def log_likelihoods(self, batch: object, sampled: bool = False) -> Likelihoods:
         found = [self._learner.log_likelihoods(piece, sampled) for piece in self._pieces(batch)]
         return found[0] if len(found) == 1 else Likelihoods(torch.cat([piece.values for piece in found]))
+
+    def feature_likelihoods(self, batch: object) -> Likelihoods:
+        values = torch.stack([along_random_direction(logits).sum() for logits in self.logits(batch)])
+        with torch.no_grad():
+            return Likelihoods(values, self.log_likelihoods(batch).mask)
 
     def logits(self, batch: object) -> list[Tensor]:
         found = []

@@ -10,7 +10,6 @@ from perdure.data.rows import Batch
 from perdure.fisher.signals import Likelihoods
 from perdure.models.network import replaced_forwards, running_statistics
 from perdure.seeding import reseed
-from perdure.tasks.batches import step_batches
 from perdure.training import ranks
 from perdure.training.learner import Learner
 from perdure.training.network_context import NetworkContext
@@ -105,7 +104,5 @@ class _RemainingBatches:
     def __len__(self) -> int:
         return len(self._steps) * self._accumulate
 
-    def __iter__(self) -> Iterator[Batch]:
-        for step in self._steps:
-            indices = self._context.plan.indices(step)
-            yield from step_batches(self._context.pool, indices, self._accumulate, ranks.rank(), ranks.count())
+    def __iter__(self) -> Iterator[object]:
+        return self._context.training_batches(self._steps)

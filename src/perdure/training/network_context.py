@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from perdure.data.rows import Batch
-from perdure.fisher.signals import Likelihoods
+from perdure.fisher.signals import Likelihoods, along_random_direction
+from perdure.heads.fitted import is_temporary
 from perdure.models.network import Network
 from perdure.objectives.base import IGNORED, real_rows
 from perdure.objectives.generative import LanguageModelling
@@ -25,6 +27,8 @@ class NetworkContext(Context, ABC):
     network: Network
     view: TaskView  # of the task under way; of the first, if there are several
     lr: float  # the schedule's, for the step under way
+    #: Whether a shared head's fitted weights are set aside with a task's, and not fitted again to all tasks' rows.
+    heads_go_with_weights = False
 
     def __init__(self, scorer: Scorer, optimizer: Optimizer, schedule: Schedule, seed: int) -> None:
         super().__init__()
@@ -125,6 +129,12 @@ class NetworkContext(Context, ABC):
         found = [self.scorer.likelihoods(view, piece, sampled) for view, piece in self._pieces(batch)]
         return found[0] if len(found) == 1 else Likelihoods(torch.cat([piece.values for piece in found]))
 
+    def feature_likelihoods(self, batch: object) -> Likelihoods:
+        pieces = self._pieces(batch)
+        values = torch.cat([along_random_direction(self.scorer.features(piece.inputs)) for _, piece in pieces])
+        masks = partial(self.network.token_mask, inputs=pieces[0][1].inputs)
+        return Likelihoods(values, masks if len(pieces) == 1 else None)
+
     def fisher_batches(self, batch: object) -> list[Mixture]:
         parts = (
             (view, part) for view, piece in self._pieces(batch) for part in self.scorer.fisher_batches(view, piece)
@@ -139,7 +149,11 @@ class NetworkContext(Context, ABC):
 
     def trained_weights(self, with_task_heads: bool = True) -> dict[str, Tensor]:
         live = weights.trained_weights(self.network)
-        if with_task_heads or (self.view.heads == (SHARED_HEAD,) and self.task_name != SHARED_HEAD):
+        if with_task_heads:
+            return live
+        if self.view.heads == (SHARED_HEAD,) and self.task_name != SHARED_HEAD:
+            if self.network.heads.are_fitted and not self.heads_go_with_weights:
+                return {name: t for name, t in live.items() if not name.startswith("heads.") or is_temporary(name)}
             return live
         return {name: tensor for name, tensor in live.items() if not name.startswith("heads.")}
 

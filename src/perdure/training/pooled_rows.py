@@ -46,7 +46,7 @@ class PooledRows(RowSource):
         yield np.arange(self._first_row, len(self._pool))
 
     def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
-        return self._pool.mixture(rows), rows.tolist()
+        return self._pool.mixture(rows, self._context.augmentation_draw(self._context.cursor.step)), rows.tolist()
 
     def batch_size(self, batch: object) -> int:
         return self._context.settings.batch_size

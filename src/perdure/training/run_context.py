@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from perdure import heartbeat
+from perdure.data.prefetching import prefetched
 from perdure.data.rows import Batch
 from perdure.seeding import derive, numpy_stream, reseed
-from perdure.tasks.batches import StepPlan, step_batches
-from perdure.tasks.pool import Pool
+from perdure.tasks.batches import StepPart, StepPlan, step_batches
+from perdure.tasks.pool import Mixture, Pool
 from perdure.tasks.sequence import Stage, Task, TaskView, heads_of
 from perdure.training import ranks
 from perdure.training.context import TaskInfo
@@ -93,7 +94,7 @@ class RunContext(NetworkContext):
 
     def budget_for(self, tasks: Sequence[Task]) -> int:
         """The steps that these tasks get, trained at once."""
-        if self.network.generative and not any(parameter.requires_grad for parameter in self.network.parameters()):
+        if (self.network.generative or self.network.heads.are_closed_form) and not self.network.backbone_trains():
             return 0
         if self.settings.open_ended:
             return ENDLESS
@@ -104,6 +105,26 @@ class RunContext(NetworkContext):
             return own[0].steps_per_task * len(tasks)
         rows = sum(task.splits["train"].epoch_size() for task in tasks)
         return own[0].epochs * math.ceil(rows / self.step_size)
+
+    def augmentation_draw(self, step: int) -> int:
+        return derive(self.seed, "augmentation", self.task_name, step)
+
+    def training_batches(self, steps: range) -> Iterator[Batch | Mixture]:
+        """This rank's, for these steps."""
+        accumulate, views = self.settings.accumulate, {view.task.name: view for view in self.pool.views}
+
+        def make(number: int) -> Any:
+            step, part = steps[number // accumulate], number % accumulate * ranks.count() + ranks.rank()
+            rows = StepPart.of(self.pool, self.plan.indices(step), part, accumulate * ranks.count())
+            batch = rows.batch(self.pool, self.augmentation_draw(step))
+            if isinstance(batch, Mixture):  # a view holds its whole task, which a worker must not send back
+                batch.pieces = [(view.task.name, piece) for view, piece in batch.pieces]  # type: ignore[misc]
+            return batch
+
+        for batch in prefetched(make, len(steps) * accumulate, self.scorer.workers(self.pool)):
+            if isinstance(batch, Mixture):
+                batch.pieces = [(views[str(name)], piece) for name, piece in batch.pieces]
+            yield batch
 
     def validation_loss(self) -> float:
         return fmean(self.scorer.loss(view, "validation") for view in self.stage.views)

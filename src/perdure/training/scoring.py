@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from perdure import heartbeat
-from perdure.data.rows import Batch, Encoded
+from perdure.data.prefetching import prefetched
+from perdure.data.rows import Batch, Encoded, joined_inputs
 from perdure.errors import NotFinite
 from perdure.fisher.signals import Likelihoods, PackedLikelihoods, evaluation_mode
 from perdure.fisher.statistics import rows_are_examples
@@ -21,6 +21,7 @@ from perdure.models.hf_language import LanguageNetwork
 from perdure.models.network import Network
 from perdure.objectives.base import Answer, Objective, ScoredBatch
 from perdure.tasks.batches import scoring_batches, scoring_order
+from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import TaskView
 from perdure.training import ranks
 from perdure.training.hardware import Hardware
@@ -45,6 +46,18 @@ class Scorer:
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         with self.hardware.autocast(self.device):
             return self.network.features(inputs)
+
+    def features_of(self, rows: Encoded, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
+        """For each batch of row numbers, their features as they are scored, in float32."""
+        for batch in prefetched(lambda number: rows.batch(batches[number]), len(batches), self.workers(rows)):
+            heartbeat.beat()
+            with self.inference():
+                features = self.network.features(batch.to(self.device).inputs).float()
+            yield features
+
+    def workers(self, rows: Encoded | Pool) -> int:
+        """The processes that prepare batches of these rows."""
+        return self.hardware.worker_count(self.device) if rows.decodes_images() else 0
 
     def read(self, view: TaskView, features: Tensor) -> Tensor:
         with self.hardware.autocast(self.device):
@@ -101,11 +114,7 @@ class Scorer:
         apart = self.network.generative or "prefix_states" in inputs[0]
         if len(inputs) == 1 or apart or any(piece.keys() != inputs[0].keys() for piece in inputs):
             return [self.features(piece) for piece in inputs]
-        joined = {}
-        for name in inputs[0]:
-            longest = max(piece[name].shape[-1] for piece in inputs)
-            fill = self.network.text.pad_id if name == "input_ids" else 0
-            joined[name] = torch.cat([F.pad(p[name], (0, longest - p[name].shape[-1]), value=fill) for p in inputs])
+        joined = joined_inputs(inputs, self.network.text.pad_id)
         return list(self.features(joined).split([len(batch.targets) for _, batch in pieces]))
 
     def chance_loss(self, views: Iterable[TaskView]) -> float:
@@ -113,7 +122,9 @@ class Scorer:
         return max(view.task.objective.chance_loss(len(view.labels) or self.network.width) for view in views)
 
     def loss(self, view: TaskView, split: str) -> float:
-        return self._mean(view, split, partial(Objective.score, view.task.objective), check=lambda outputs: outputs)
+        return self._mean(
+            view, split, partial(Objective.score, view.task.objective), lambda outputs: outputs, as_trained=True
+        )
 
     def score(self, view: TaskView, split: str) -> float:
         return self._scored(view, split, with_answers=False)[0]
@@ -148,13 +159,19 @@ class Scorer:
         return of_corpus(view.task.splits[split], answers) if of_corpus else score, answers
 
     def batch_to_score(
-        self, view: TaskView, rows: Encoded, indices: np.ndarray, check: Callable[[Tensor], Tensor] = lambda x: x
+        self,
+        view: TaskView,
+        rows: Encoded,
+        indices: np.ndarray,
+        check: Callable[[Tensor], Tensor] = lambda x: x,
+        as_trained: bool = False,
+        prepared: Batch | None = None,
     ) -> ScoredBatch:
-        """`check` is given the outputs, if they are computed."""
-        batch = view.batch_of(rows, indices).to(self.device)
+        """`check` is given the outputs, if they are computed. `prepared` is these rows' batch, if it has been made."""
+        batch = (prepared or view.batch_of(rows, indices)).to(self.device)
 
         def outputs() -> Tensor:
-            return check(view.outputs(self.network, batch.inputs))
+            return check(view.outputs(self.network, batch.inputs, as_trained))
 
         return ScoredBatch(view.task.objective, self.network, rows, indices, batch, view.labels, outputs)
 
@@ -171,12 +188,15 @@ class Scorer:
         split: str,
         measure: Callable[[ScoredBatch], tuple[Any, Any]],
         check: Callable[[Tensor], Tensor],
+        as_trained: bool = False,
     ) -> float:
         sums, rows = [0.0, 0.0], view.task.splits[split]
+        own = scoring_order(rows, self.batch_size)[ranks.rank() :: ranks.count()]
+        batches = prefetched(lambda number: view.batch_of(rows, own[number]), len(own), self.workers(rows))
         with self.inference():
-            for indices in scoring_order(rows, self.batch_size)[ranks.rank() :: ranks.count()]:
+            for indices, batch in zip(own, batches, strict=True):
                 heartbeat.beat()
-                values = measure(self.batch_to_score(view, rows, indices, check))
+                values = measure(self.batch_to_score(view, rows, indices, check, as_trained, batch))
                 sums = [total + float(value) for total, value in zip(sums, values, strict=True)]
         summed, count = ranks.total(sums)
         return summed / count

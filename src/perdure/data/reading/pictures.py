@@ -87,6 +87,8 @@ def from_column(column: Any, source: str, as_viewed: bool = True) -> Pictures:
     import datasets
 
     (name,) = column.column_names
+    if isinstance(fields := column.features[name], dict) and fields.keys() == {"bytes", "path"}:
+        column = column.cast_column(name, datasets.Image())  # its layout, as pandas or pyarrow leave it
     if not isinstance(column.features[name], datasets.Image):
         raise InputError(f"{source}: the column '{name}' does not hold images.")
     stored = (cell for chunk in column.with_format("arrow").iter(500) for cell in chunk[name].to_pylist())

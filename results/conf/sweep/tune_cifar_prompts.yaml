@@ -1,0 +1,13 @@
+# @package _global_
+hydra:
+  sweeper:
+    params:
+      experiment: cifar_small
+      seed: 100
+      benchmark.n_tasks: 2
+      benchmark.max_train_rows: 600
+      benchmark.max_validation_rows: 200
+      benchmark.max_test_rows: 20
+      method: finetune
+    cases:
+      - {adapter: "coda_prompt,l2p", optimizer.lr: "0.005,0.02"}

@@ -1,0 +1,70 @@
+"""Arrays on disk, so that the jobs of a sweep compute tokens and frozen features once between them."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import filelock
+import numpy as np
+import safetensors.numpy
+
+from perdure import heartbeat
+from perdure.errors import RunError
+from perdure.storage.files import write_atomically
+
+# Part of the key. Raise it whenever the same rows and settings would give other arrays.
+_VERSION = b"2"
+_POLL_SECONDS = 0.2
+
+Arrays = dict[str, np.ndarray]
+#: A key, which must hold everything that some arrays depend on, and the function that computes them.
+Entry = tuple[Iterable[bytes], Callable[[], Arrays]]
+
+
+def cached(key: Iterable[bytes], compute: Callable[[], Arrays], wanted: bool = True) -> Arrays:
+    """One entry of tokens."""
+    return shared("perdure-tokens", [(key, compute)])[0] if wanted else compute()
+
+
+def shared(folder: str, entries: Sequence[Entry]) -> list[Arrays]:
+    """Each entry's arrays. Processes that want the same ones divide the work: each skips what another is computing."""
+    import datasets
+
+    place = Path(datasets.config.HF_DATASETS_CACHE) / folder
+    files = [place / f"{_digest(key)}.safetensors" for key, _ in entries]
+    found: dict[int, Arrays] = {}
+    patience = 0.0
+    while len(found) < len(entries):
+        for number, (_, compute) in enumerate(entries):
+            if number not in found:
+                with suppress(filelock.Timeout):
+                    found[number] = _read_or_compute(files[number], compute, patience)
+        patience = _POLL_SECONDS
+        heartbeat.beat()
+    return [found[number] for number in range(len(entries))]
+
+
+def _digest(key: Iterable[bytes]) -> str:
+    digest = hashlib.sha256(_VERSION)
+    for part in key:
+        digest.update(hashlib.sha256(part).digest())
+    return digest.hexdigest()[:32]
+
+
+def _read_or_compute(path: Path, compute: Callable[[], Arrays], patience: float) -> Arrays:
+    """A cache that cannot be used is done without."""
+    with ExitStack() as held:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=patience))
+        except filelock.Timeout:
+            raise
+        except OSError:
+            return compute()
+        with suppress(OSError, safetensors.SafetensorError):
+            return safetensors.numpy.load_file(path)
+        arrays = compute()
+        with suppress(RunError):
+            write_atomically(path, safetensors.numpy.save(arrays))
+        return arrays

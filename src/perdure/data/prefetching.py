@@ -1,0 +1,45 @@
+"""Preparing batches in worker processes, ahead of their use, so that a GPU does not wait for images to be decoded."""
+
+import signal
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+T = TypeVar("T")
+
+_FEWEST = 3  # batches, for which it pays to start workers
+
+
+def prefetched(make: Callable[[int], T], count: int, workers: int) -> Iterator[T]:
+    """`make(0)`, `make(1)` and so on. It must depend on its number alone, and draw from no global generator."""
+    if not workers or count < _FEWEST:
+        return map(make, range(count))
+    loader = DataLoader(
+        _Made(make, count),
+        batch_size=None,
+        collate_fn=lambda made: made,
+        num_workers=min(workers, count),
+        worker_init_fn=_leave_signals_to_the_parent,
+        multiprocessing_context="fork",  # the rows hold open files and closures, which cannot be pickled
+        generator=torch.Generator(),  # or it would draw the workers' seeds from the one that dropout uses
+    )
+    return iter(loader)
+
+
+class _Made(Dataset[T], Generic[T]):
+    def __init__(self, make: Callable[[int], T], count: int) -> None:
+        self._make, self._count = make, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> T:
+        return self._make(index)
+
+
+def _leave_signals_to_the_parent(worker: int) -> None:
+    """A terminal or a scheduler signals the whole group. The run then saves itself, which a dead worker would stop."""
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(signum, signal.SIG_IGN)

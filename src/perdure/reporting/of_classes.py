@@ -1,0 +1,41 @@
+"""The figures of a class-incremental run: its accuracy as classes are added, and where its errors go."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from perdure.reporting.figures import Figure, axes, grid_axes, heatmap, series
+
+
+def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
+    seen, errors = result.get("seen", []), result.get("errors")
+    learned = range(1, len(seen) + 1)
+    over_tasks = {"xaxis": {"dtick": 1 + len(seen) // 16}, "legend": {"orientation": "h", "y": -0.25}}
+    if sum(score is not None for score in seen) > 1:
+        traces = [
+            series(split, learned, scores["seen"], number, "lines+markers")
+            for number, (split, scores) in enumerate((("test", result), ("validation", result["validation"])))
+        ]
+        note = "Over all rows of the tasks so far. The mean of the test curve is the average incremental accuracy."
+        yield Figure(
+            "seen", "Accuracy on all classes so far", traces, axes("tasks learned", "accuracy", **over_tasks), note
+        )
+    if not errors or len(errors["by_task"]) < 2:
+        return
+    tasks = result["tasks"][: len(errors["by_task"])]
+    shares = [
+        [n / result["rows"][task]["test"] for n in row] for task, row in zip(tasks, errors["by_task"], strict=True)
+    ]
+    yield Figure(
+        "errors",
+        "Where the errors go",
+        [heatmap(shares, zmin=0)],
+        grid_axes("wrongly given a class of", "test rows of", tasks, tasks),
+        "As a share of each task's rows, after the latest task. The diagonal holds confusions within a task.",
+    )
+    traces = [
+        series(name, learned[1:], errors[key][1:], number, "lines+markers")
+        for number, (name, key) in enumerate((("predicted", "newest_predicted"), ("true", "newest_true")))
+    ]
+    layout = axes("tasks learned", "share of test rows", yaxis={"rangemode": "tozero"}, **over_tasks)
+    note = "The rows that are given a class of the newest task, and that truly have one. Without a bias the two agree."
+    yield Figure("bias", "Bias towards the newest classes", traces, layout, note)

@@ -1,0 +1,162 @@
+"""Fitting closed-form and aligned heads: taking the sums over a task's rows, and keeping them up to date."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perdure.data.rows import Encoded
+from perdure.errors import NotFinite
+from perdure.heads import fitted
+from perdure.heads.sums import ClassSums, estimate_drift
+from perdure.seeding import numpy_stream
+from perdure.tasks.batches import scoring_order
+from perdure.tasks.sequence import Task, TaskSequence
+from perdure.training import ranks
+from perdure.training.scoring import Scorer
+from perdure.training.tensor_tree import Settled, size_in_bytes
+
+_DRIFT_ROWS = 4096  # of a task, at most, whose features from before its training are kept
+_ROWS_AT_A_TIME = 1024  # as each addition passes over the whole matrix of second moments
+_ALL_TASKS = ""
+
+
+class HeadFitter:
+    """Heads that are scored together share one `ClassSums`: all heads, or in the task scenario each one alone.
+
+    The sums are the learner's state, like a method's. Only the weights that they give are part of the model.
+    """
+
+    def __init__(self, scorer: Scorer, sequence: TaskSequence) -> None:
+        self._scorer, self._sequence, self._heads = scorer, sequence, scorer.network.heads
+        self._sums: dict[str, ClassSums] = {}
+        self._stored: dict[str, Settled] = {}  # the sums that have not changed since `state_dict` was called
+        self._unsolved: set[str] = set()
+        self._before: Settled | None = None
+
+    def begin_task(self, task: Task) -> None:
+        """Note the features of the task's rows, while the backbone is still the one that the sums were taken with."""
+        if self._sums and getattr(self._heads.kind, "drift", False):
+            rows = task.splits["train"]
+            sample = _Sample(rows, self._scorer)
+            for indices, features in self._features(rows, sample.batches):
+                sample.take(indices, features)
+            self._before = Settled(features=sample.of_all_ranks().cpu())
+
+    def ignore_drift(self) -> None:
+        """The backbone will not change during this task after all."""
+        self._before = None
+
+    def end_tasks(self, tasks: Sequence[Task], afresh: bool) -> None:
+        """Move the earlier sums with the features, and add these tasks' rows. Every rank must call it.
+
+        `afresh` is for a task with a backbone of its own, which the earlier sums say nothing about.
+        """
+        if afresh:
+            self._sums, self._stored = {}, {}
+        for task in tasks:
+            own, after = self._sums_of(task)
+            if self._before is not None:
+                self._follow_drift(self._before["features"].to(after.device), after)
+            group, self._before = self._group(task.name), None
+            self._replace(group, self._sums[group].plus(own) if group in self._sums else own)
+        self.solve()
+
+    def add_rows(self, task: str, features: Tensor, labels: Sequence[str], numbers: Tensor, weights: Tensor) -> None:
+        """For a stream. `numbers` count its rows, and say which are held out."""
+        group = self._group(task)
+        sums = self._sums.get(group) or self._empty()
+        sums.add(self._heads.expanded(features.double()), sums.rows_of(labels), self._parts(numbers), weights)
+        self._replace(group, sums)
+
+    def solve(self) -> None:
+        """Bring the heads' fitted weights up to date with the sums."""
+        for group in sorted(self._unsolved):
+            names = list(self._heads.sizes) if group == _ALL_TASKS else [group]
+            labels = [label for name in names for label in self._sequence.head_labels[name]]
+            fitted.fit(self._heads.kind, self._heads.fitted_layers(names), labels, self._sums[group])
+        self._unsolved = set()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._stored = {group: self._stored.get(group) or Settled(vars(sums)) for group, sums in self._sums.items()}
+        return {"sums": dict(self._stored), "before": self._before}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        device, self._before = self._scorer.device, state["before"]
+        self._sums, self._stored = {}, {}
+        for group, own in state["sums"].items():
+            by_class, outer = (None if own[k] is None else own[k].to(device, copy=True) for k in ("by_class", "outer"))
+            assert by_class is not None
+            self._sums[group] = ClassSums(list(own["labels"]), by_class, outer)
+
+    def size_in_bytes(self) -> int:
+        return size_in_bytes([vars(sums) for sums in self._sums.values()])
+
+    def _group(self, task: str) -> str:
+        return task if self._sequence.scenario == "task" else _ALL_TASKS
+
+    def _replace(self, group: str, sums: ClassSums) -> None:
+        self._sums[group] = sums
+        self._stored.pop(group, None)
+        self._unsolved.add(group)
+
+    def _empty(self) -> ClassSums:
+        kind, width = self._heads.kind, self._heads[0].get_buffer("weight").shape[1]
+        parts = 2 if getattr(kind, "holds_out", None) else 1
+        return ClassSums.empty(width, parts, getattr(kind, "needs_outer", True), self._scorer.device)
+
+    def _parts(self, numbers: Tensor) -> Tensor:
+        every = getattr(self._heads.kind, "holds_out", None)
+        return ((numbers % every == 0).long() if every else torch.zeros_like(numbers)).to(self._scorer.device)
+
+    def _follow_drift(self, before: Tensor, after: Tensor) -> None:
+        drift = estimate_drift(*(self._heads.expanded(features.double()) for features in (before, after)))
+        for group, sums in list(self._sums.items()):
+            self._replace(group, sums.moved(drift))
+
+    def _sums_of(self, task: Task) -> tuple[ClassSums, Tensor]:
+        """From one pass over its training rows. Also the features of those that the drift is measured on."""
+        rows, sums = task.splits["train"], self._empty()
+        classes, sample = sums.rows_of(task.labels)[rows.targets], _Sample(rows, self._scorer)
+        # By their content, so that the same rows are held out however they are divided into tasks.
+        keys = rows.keys() if len(sums.by_class) > 1 else [b""] * len(rows)
+        parts = self._parts(torch.tensor([int.from_bytes(key[:4]) for key in keys]))
+        for indices, features in self._features(rows, scoring_order(rows, self._scorer.batch_size)):
+            sums.add(self._heads.expanded(features.double()), classes[indices], parts[indices])
+            sample.take(indices, features)
+        totals = ranks.total_tensors({name: t for name, t in vars(sums).items() if isinstance(t, Tensor)})
+        if not totals["by_class"].isfinite().all():
+            raise NotFinite(
+                f"The features of the training rows of '{task.name}' are not finite, so no head can be fitted. "
+                "Training has diverged: lower optimizer.lr, and keep the guard on."
+            )
+        return ClassSums(sums.labels, totals["by_class"], totals.get("outer")), sample.of_all_ranks()
+
+    def _features(self, rows: Encoded, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Of this rank's share of the batches, several at a time, with the numbers of their rows."""
+        own, waiting = batches[ranks.rank() :: ranks.count()], []
+        for count, (indices, features) in enumerate(zip(own, self._scorer.features_of(rows, own), strict=True), 1):
+            waiting.append((indices, features))
+            if count == len(own) or len(waiting) * len(indices) >= _ROWS_AT_A_TIME:
+                yield np.concatenate([i for i, _ in waiting]), torch.cat([f for _, f in waiting])
+                waiting = []
+
+
+class _Sample:
+    """The features of at most `_DRIFT_ROWS` rows. Which ones depends on nothing but how many there are."""
+
+    def __init__(self, rows: Encoded, scorer: Scorer) -> None:
+        self._rows = np.sort(numpy_stream(0, "drift").permutation(len(rows))[:_DRIFT_ROWS])
+        self._features = torch.zeros(len(self._rows), scorer.network.width, device=scorer.device)
+        order = np.concatenate(scoring_order(rows, scorer.batch_size))
+        order = order[np.isin(order, self._rows)]
+        self.batches = np.split(order, range(scorer.batch_size, len(order), scorer.batch_size))
+
+    def take(self, indices: np.ndarray, features: Tensor) -> None:
+        wanted = np.flatnonzero(np.isin(indices, self._rows))
+        self._features[np.searchsorted(self._rows, indices[wanted])] = features[wanted]
+
+    def of_all_ranks(self) -> Tensor:
+        return ranks.total_tensors({"features": self._features})["features"]
