@@ -81,6 +81,7 @@ online:                    # for `perdure adapt`
 tuned:
   space: kronecker
   curvature: labels
+  classes_per_task: null
   peak: null
   replay_size: 500
   ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 1000.0}

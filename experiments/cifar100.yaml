@@ -1,8 +1,8 @@
 # @package _global_
-# CIFAR-100 in ten tasks without a task id, on DINOv2-small.
+# CIFAR-100 in ten tasks of ten classes on DINOv2-small, with the settings of experiment=classes.
 defaults:
+  - classes
   - override /benchmark: cifar100
-  - override /model: hf
+  - _self_
 
 model: {name: facebook/dinov2-small}
-benchmark: {train_logits: current}

@@ -43,6 +43,7 @@ _BART = {
 _RELATIVE = {"relative_attention": True, "position_buckets": 8, "share_att_key": True, "pos_att_type": ["p2c", "c2p"]}
 _STAGES = {"depths": [1, 1], "num_heads": [1, 2], "initializer_range": 0.2}
 _MOBILE = {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "num_attention_heads": 1, "initializer_range": 0.3}
+_EFFICIENT = {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128, "initializer_range": 0.5}
 
 
 def _from_config(loader, kind, **settings):
@@ -105,6 +106,18 @@ _MODELS = {
     "convnext": partial(
         _from_config, hf.AutoModel, "convnext", patch_size=2, num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]
     ),
+    "regnet": partial(
+        _from_config, hf.AutoModel, "regnet", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], groups_width=4
+    ),
+    "mobilenet_v2": partial(
+        _from_config,
+        hf.AutoModel,
+        "mobilenet_v2",
+        depth_multiplier=0.1,
+        finegrained_output=False,
+        initializer_range=0.3,
+    ),
+    "efficientnet": partial(_from_config, hf.AutoModel, "efficientnet", **_EFFICIENT),
     "mobilevit": partial(_from_config, hf.AutoModel, "mobilevit", **_MOBILE),
     **{
         kind: partial(_from_config, hf.AutoModel, kind, text_config=_TEXT, vision_config=_PATCHES)
@@ -122,8 +135,8 @@ VISION = ("vit", "dinov2", "swin", "mobilevit", "resnet", "convnext", "clip", "s
 def save(name, folder):
     torch.manual_seed(0)
     _MODELS[name.removesuffix("-chat")]().save_pretrained(folder)
-    if name in (*VISION, "vit_mae", "siglip2"):
-        side = 64 if name == "mobilevit" else 8
+    if name in (*VISION, "vit_mae", "siglip2", "regnet", "mobilenet_v2", "efficientnet"):
+        side = {"mobilevit": 64, "efficientnet": 32}.get(name, 8)
         processor = hf.ViTImageProcessorPil(size={"height": side, "width": side})
         if name in ("resnet", "convnext"):
             processor = hf.ConvNextImageProcessorPil(size={"shortest_edge": side})

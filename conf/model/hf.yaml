@@ -1,6 +1,6 @@
 # A Hugging Face encoder, causal model, encoder-decoder, vision model or Mamba, by hub id or folder.
 _target_: perdure.models.hf.HuggingFace
-name: sentence-transformers/all-MiniLM-L6-v2  # a hub id or a folder
+name: sentence-transformers/all-MiniLM-L6-v2  # a hub id or a folder; auto: this one for text, and DINOv2-small for images
 head: auto                     # linear, or lm to write the label; auto: lm if the model can write and pooling is mean
 pooling: mean                  # for heads: over the real tokens; cls, the class token; or native, as transformers' own classifier pools
 max_length: 256                # tokens in a text or a prompt; the model's own limit applies too

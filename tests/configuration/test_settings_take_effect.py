@@ -38,6 +38,7 @@ ONLY_HOW = {
     "train.cache_prefix": "test_fast_paths",
     "trainer.compile": "test_fast_paths",
     "trainer.devices": "test_ranks",
+    "trainer.workers": "test_vision",
     "model.gradient_checkpointing": "test_hf",
     "checkpoint.every_n_steps": "test_resume",
     "checkpoint.every_seconds": "test_resume",
@@ -73,6 +74,10 @@ OTHER = {
         "builder": "rotate",
         "degrees": 20,
         "pad": 1,
+        "augment": "crop_flip",
+        "first_task_classes": 1,
+        "classes_per_task": 1,
+        "class_order": 3,
         "path": "gone",
         "columns": "[a,b]",
         "unlabelled": "none",
@@ -100,10 +105,13 @@ OTHER = {
         "context": 8,
         "l1": 0.1,
     },
-    "adapter": {"dropout": 0.3, "targets": "[layers.0]", "init": "gone", "rank": 2, "alpha": 3},
+    "adapter": {"dropout": 0.3, "targets": "[layers.0]", "init": "gone", "rank": 2, "alpha": 3}
+    | {"pool": 8, "length": 2, "layers": "[1]", "per_task": 3, "orthogonality": 9},
+    "head": {"ridge": 1e-3, "width": 16},
     "method": {
         "space": "product",
         "labels": "observed",
+        "curvature": "features",
         "directions": 1,
         "max_rows": 2,
         "softmax": "seen",
@@ -138,6 +146,7 @@ OTHER = {
     "probes": {"path": "gone", "max_rows": 1, "metric": "accuracy_norm", "shots": 1},
     "trainer": {"accelerator": "gpu", "num_nodes": 2, "precision": "bf16-mixed"},
 }
+NEEDS_DATA = {"self_distill": "words", "l2p": "images", "coda_prompt": "images"}
 TINY = ["benchmark.n_tasks=2", "benchmark.max_train_rows=24", "benchmark.max_test_rows=10", "train.steps_per_task=4"]
 TINY += ["model.pretrain_steps=0", "model.hidden=[6,6]", "train.batch_size=8", "growth=none"]
 GROWING = ["train.steps_per_task=6", "train.validate_every=1", "growth.min_delta=1e9", "growth.min_steps_left=1"]
@@ -154,10 +163,8 @@ def schema_of(group, option):
 def cases():
     """Each key once, in the first of these settings that has it; then some again, where they are likely to be idle."""
     options = [(section, None, "digits") for section in SECTIONS]
-    for group in ("adapter", "method", "growth", "guard", "optimizer", "schedule"):
-        options += [
-            (group, option, "words" if option == "self_distill" else "digits") for option in shipped.options(group)
-        ]
+    for group in ("adapter", "head", "method", "growth", "guard", "optimizer", "schedule"):
+        options += [(group, option, NEEDS_DATA.get(option, "digits")) for option in shipped.options(group)]
     options += [("benchmark", "digits", "digits"), ("model", "mlp", "digits"), ("benchmark", "corpus", "corpus")]
     options += [("model", "moe", "corpus"), ("benchmark", "files", "images"), ("model", "hf", "images")]
     seen = set()
@@ -203,8 +210,9 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
         "images": ["benchmark=files", f"benchmark.path={image_tasks}", f"model.name={tiny('vit')}", *short],
         "words": [*on_text, f"model.name={tiny('llama')}", *short],
     }[data]
-    if option == "self_distill" or (data == "digits" and option is not None):
+    if option in NEEDS_DATA or (data == "digits" and option is not None):
         settings = [*settings, f"{group}={option}", *GROWING * (group == "growth")]
+    settings = [*settings, *{"coda_prompt": ["adapter.layers=[0]"], "ranpac": ["head.width=32"]}.get(option, [])]
     if option == "ewc_pp":
         settings = [*settings, "method.every=2"]
     if group == "train":  # at a rate at which the last weights are not the best

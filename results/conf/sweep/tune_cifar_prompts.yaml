@@ -9,5 +9,7 @@ hydra:
       benchmark.max_validation_rows: 200
       benchmark.max_test_rows: 20
       method: finetune
+      head: linear
+      benchmark.train_logits: current
     cases:
       - {adapter: "coda_prompt,l2p", optimizer.lr: "0.005,0.02"}

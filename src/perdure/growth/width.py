@@ -48,9 +48,7 @@ class WidthGrowth(PlateauGrowth):
                 "layers in an nn.Sequential. Use growth=depth or growth=rank."
             )
         if not own.heads.are_linear:
-            raise InputError(
-                "growth=width widens the heads, so it needs head=linear, unaligned. Use growth=depth."
-            )
+            raise InputError("growth=width widens the heads, so it needs head=linear, unaligned. Use growth=depth.")
 
     def parameters_added(self, network: nn.Module) -> int:
         return wider.parameters_added(as_network(network), self.amount)

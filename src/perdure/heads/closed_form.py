@@ -39,7 +39,7 @@ class ClosedFormHead(Head, ABC):
             )
 
     def build(self, width: int, outputs: int, bias: bool) -> nn.Module:
-        return nn.Linear(width, outputs, bias)
+        return nn.Linear(width, outputs)
 
     def projection(self, width: int) -> Tensor | None:
         """[width, more]: a matrix P, if the head reads ReLU(features · P) in place of the features."""

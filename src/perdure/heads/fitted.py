@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from perdure.heads import alignment
 from perdure.heads.base import CosineLayer, Head, TrainedHead
-from perdure.heads.closed_form import ClosedFormHead
+from perdure.heads.closed_form import SHARPNESS, ClosedFormHead
 from perdure.heads.sums import ClassSums
 
-NEVER = -1e9  # the bias of a class that has had no rows
+NEVER = -1e30  # the bias of a class that has had no rows
 
 
 def is_fitted(head: Head) -> bool:
@@ -61,6 +61,26 @@ def fit(head: Head, layers: Sequence[FittedLayer], labels: Sequence[str], sums: 
     for layer, own_weight, own_bias in zip(layers, weight.split(sizes), bias.split(sizes), strict=True):
         layer.weight.copy_(own_weight)
         layer.bias.copy_(own_bias)
+
+
+@torch.no_grad()
+def start_from_means(
+    layers: Sequence[FittedLayer], kept: Sequence[bool], labels: Sequence[str], sums: ClassSums, spread: float
+) -> None:
+    """Make the temporary heads, but for those that are `kept`, classify by the class means in `sums`.
+
+    A random head would push the features in random directions until it had learned (Kumar et al. 2022). This one also
+    holds the earlier classes where they now lie, so that new classes can be trained away from them without their rows.
+    `spread` is the features' mean distance from their centre.
+    """
+    rows = sums.rows_of(labels)
+    means, known = sums.means()[rows], sums.counts()[rows] > 0
+    centre = means[known].mean(0)
+    weight = F.normalize(means - centre, dim=1) * known[:, None] * SHARPNESS / max(spread, 1e-12)
+    for layer, own, keep in zip(layers, weight.split([len(layer.bias) for layer in layers]), kept, strict=True):
+        if not keep:
+            for name, parameter in layer.temporary.named_parameters():
+                parameter.copy_(own if name == "weight" else -own @ centre)
 
 
 def _as_linear(layer: nn.Module) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 # Of the estimate of the drift, relative to the mean eigenvalue of ZᵀZ. Chosen on the validation rows in results/.
-DRIFT_RIDGE = 1.0
+DRIFT_RIDGE = 3.0
 
 
 @dataclass
@@ -74,7 +74,7 @@ class ClassSums:
         means, counts, outer = self.means(), self.counts(), self.outer.sum(0)[:-1, :-1]
         within = (outer - means.T @ (means * counts[:, None])) / counts.sum()
         # With one row a class there is no spread at all, but for rounding.
-        variance = within.diagonal().mean().clamp_min(1e-9 * outer.diagonal().mean() / counts.sum()).clamp_min(1e-30)
+        variance = within.diagonal().mean().clamp_min(1e-6 * outer.diagonal().mean() / counts.sum()).clamp_min(1e-30)
         shrunk = (1 - shrinkage) * within
         shrunk.diagonal().add_(shrinkage * variance)
         return shrunk

@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from perdure.errors import InputError, check_range
 
+_GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "in_channels", "out_channels")
+
 
 def is_transposed(module: nn.Module) -> bool:
     """Whether this is GPT-2's Conv1D, a linear layer that stores its weight as [in, out]."""
@@ -142,6 +144,10 @@ class LoRALayer(nn.Module):
     def bias(self) -> Tensor | None:
         """The base's."""
         return getattr(self.base, "bias", None)
+
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
+        """MobileNet reads a convolution's geometry, to pad its input."""
+        return getattr(self.base, name) if name in _GEOMETRY else super().__getattr__(name)
 
     @torch.no_grad()
     def merge(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from perdure.models.network import DataShape, Model, Network
 from perdure.rules import RULES_VERSION
 from perdure.warning_log import warn
 
+#: What `model.name=auto` stands for. Stored runs say "auto", so these never change.
+DEFAULT_ENCODERS = {"text": "sentence-transformers/all-MiniLM-L6-v2", "images": "facebook/dinov2-small"}
 _TOWERS = {"text": "text_model", "images": "vision_model"}  # of CLIP, SigLIP and their kin
 
 
@@ -44,6 +46,8 @@ class HuggingFace(Model):
     def build(self, shape: DataShape, weights: bool = True) -> Network:
         if shape.inputs == "numbers":
             raise InputError("model=hf reads text or images, but this benchmark holds rows of numbers. Use model=mlp.")
+        if self.name == "auto":
+            return replace(self, name=DEFAULT_ENCODERS[shape.inputs]).build(shape, weights)
         try:
             with quiet_transformers():
                 network = self._network(shape, weights)

@@ -1,6 +1,7 @@
 """Giving a transformers encoder the prompts of `adapters.prompts`: as further tokens, or as keys and values."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def prepare(body: Any, layers: Sequence[int], source: str) -> None:
         )
     if layers:
         for number, module in enumerate(attention):
-            module.prefix_layer = number
+            module.register_forward_pre_hook(partial(_take_prefix, number), with_kwargs=True)
         AttentionInterface.register(_ATTENTION, _attention)
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
         set_attention(body, "sdpa", _ATTENTION)
@@ -43,13 +44,18 @@ def features_of_tokens(
         return run(inputs).last_hidden_state[:, -tokens.shape[1] :].mean(1)
 
 
+def _take_prefix(layer: int, module: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+    """Extra arguments reach an attention module, even in a pass that is recomputed, but it need not hand them on."""
+    vars(module)["prefix"] = keywords.pop("prefixes", {}).get(layer)
+
+
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **more: Any
 ) -> tuple[Tensor, Tensor | None]:
     """`key` and `value` are [examples, heads, tokens, width of a head]."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if (prefix := more.pop("prefixes", {}).get(module.prefix_layer)) is not None:
+    if (prefix := vars(module).pop("prefix", None)) is not None:
         keys, values = prefix.to(key.dtype).unflatten(-1, (key.shape[1], -1)).transpose(2, 3).unbind(1)
         key, value = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
         if attention_mask is not None:

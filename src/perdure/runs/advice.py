@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lightning.pytorch import Callback
 
-from perdure.adapters.prompts import CodaPrompt
+from perdure.adapters.prompts import CodaPrompt, PromptAdapter
 from perdure.combinations import member_key
 from perdure.errors import InputError
 from perdure.models.network import Network
@@ -70,6 +70,8 @@ def _check_class_scenario(config: RunConfig, network: Network, name: str) -> Non
             "does: add replay.size, or set benchmark.train_logits=current.",
             name,
         )
+    if isinstance(config.adapter, PromptAdapter) and benchmark.train_logits == "seen" and not config.replay.size:
+        warn("Prompt methods train on each task's own classes. As published, set benchmark.train_logits=current.")
     if benchmark.train_logits == "current" and not network.generative and _suppresses_new_classes(config):
         warn(
             f"{name} holds the new classes down on what it keeps of earlier tasks, and with "

@@ -64,6 +64,10 @@ class TaskLoop(RunState, StepParticipant):
             without_dropout = self.config.method.without_dropout or not self._always_frozen
             remember_features(self.sequence, self.context.scorer, without_dropout, on_disk=self._always_frozen)
 
+    def _is_frozen(self) -> bool:
+        """Whether the features stay as they are. A method from outside might change even a frozen weight."""
+        return self.config.method.is_shipped() and not self.network.backbone_trains()
+
     def _set_stage(self, cursor: Cursor) -> Stage:
         self._remember_features()
         return super()._set_stage(cursor)
@@ -112,16 +116,16 @@ class TaskLoop(RunState, StepParticipant):
         config = self.config
         stage = self._set_stage(Cursor())
         trained = self.network.backbone_trains()
-        if self.network.heads.are_fitted and not config.method.adapter_per_task and not self._has_features:
+        if self.network.heads.are_fitted and not config.method.adapter_per_task and not self._is_frozen():
             with self._serving_the_newest(self.index):
-                self.head_fitter.begin_task(stage.views[0].task)
+                self.head_fitter.begin_tasks([view.task for view in stage.views], not config.method.replaces_weights)
         reseed(config.seed, "adapter", stage.name)
         config.adapter.begin_task(self.network.backbone, stage.tasks, len(self.sequence.tasks))
         reseed(config.seed, "task start", stage.name)
         config.method.on_task_start(self.module)
         if self.network.backbone_trains() != trained:  # which decides whether there are steps to take
             stage = self._set_stage(self.context.cursor)
-        if config.method.is_shipped() and not self.network.backbone_trains():
+        if self._is_frozen():
             self.head_fitter.ignore_drift()
         # After the method, so that parameters which it has replaced start without moments.
         self.context.new_optimizer(self.context.moments() if config.train.keep_optimizer else {})

@@ -24,7 +24,9 @@ def identity(folder: Path) -> dict[str, Any]:
     """Arguments of `wandb.init`: a sweep is a group, and a setting is a job type within it."""
     config = runs.flatten(RunFolder(folder).read_config())
     swept = runs.sweep_jobs(folder.parent).get(folder.name)
-    setting = " ".join(f"{key}={value}" for key, value in (swept or {}).items() if key not in ("seed", "benchmark.class_order"))
+    setting = " ".join(
+        f"{key}={value}" for key, value in (swept or {}).items() if key not in ("seed", "benchmark.class_order")
+    )
     setting = setting or f"method={config.get('method')}"
     # W&B reads a dot as a path into a nested config.
     flat = {key.replace(".", "_"): value for key, value in config.items() if not key.endswith("_target_")}

@@ -1,6 +1,7 @@
 """Fitting closed-form and aligned heads: taking the sums over a task's rows, and keeping them up to date."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from perdure.tasks.batches import scoring_order
 from perdure.tasks.sequence import Task, TaskSequence
 from perdure.training import ranks
 from perdure.training.scoring import Scorer
-from perdure.training.tensor_tree import Settled, size_in_bytes
+from perdure.training.tensor_tree import Settled, map_tensors, size_in_bytes
 
 _DRIFT_ROWS = 4096  # of a task, at most, whose features from before its training are kept
 _ROWS_AT_A_TIME = 1024  # as each addition passes over the whole matrix of second moments
@@ -32,18 +33,41 @@ class HeadFitter:
     def __init__(self, scorer: Scorer, sequence: TaskSequence) -> None:
         self._scorer, self._sequence, self._heads = scorer, sequence, scorer.network.heads
         self._sums: dict[str, ClassSums] = {}
+        #: For the temporary heads: the class means of the features themselves, where `_sums` may be of a projection.
+        self._means: dict[str, ClassSums] = {}
         self._stored: dict[str, Settled] = {}  # the sums that have not changed since `state_dict` was called
         self._unsolved: set[str] = set()
         self._before: Settled | None = None
 
-    def begin_task(self, task: Task) -> None:
-        """Note the features of the task's rows, while the backbone is still the one that the sums were taken with."""
-        if self._sums and getattr(self._heads.kind, "drift", False):
-            rows = task.splits["train"]
+    def begin_tasks(self, tasks: Sequence[Task], start_heads: bool) -> None:
+        """Look at the tasks' rows while the backbone is still the one that the sums were taken with.
+
+        Their features are kept, to measure the drift by. With `start_heads`, they also start the temporary heads.
+        Every rank must call it.
+        """
+        follows_drift = bool(self._sums) and getattr(self._heads.kind, "drift", False)
+        start_heads = start_heads and self._heads.are_closed_form
+        means, spreads = dict(self._means), {}
+        for task in tasks if follows_drift or start_heads else ():
+            rows, group = task.splits["train"], self._group(task.name)
             sample = _Sample(rows, self._scorer)
             for indices, features in self._features(rows, sample.batches):
                 sample.take(indices, features)
-            self._before = Settled(features=sample.of_all_ranks().cpu())
+            features = sample.of_all_ranks()
+            self._before = Settled(features=features.cpu()) if follows_drift else None
+            own = self._sums_for_means(task, sample.rows, features)
+            means[group] = means[group].plus(own) if group in means else own
+            spreads[group] = float((features - features.mean(0)).norm(dim=1).mean())
+        for group, spread in spreads.items() if start_heads else ():
+            names, labels = self._heads_of(group)
+            # A method may have anchored or distilled a head that has trained before and trains again.
+            known = self._means[group].labels if group in self._means else []
+            layers = self._heads.fitted_layers(names)
+            kept = [
+                self._sequence.head_labels[name][0] in known and layer.temporary.get_parameter("weight").requires_grad
+                for name, layer in zip(names, layers, strict=True)
+            ]
+            fitted.start_from_means(layers, kept, labels, means[group], spread)
 
     def ignore_drift(self) -> None:
         """The backbone will not change during this task after all."""
@@ -55,13 +79,16 @@ class HeadFitter:
         `afresh` is for a task with a backbone of its own, which the earlier sums say nothing about.
         """
         if afresh:
-            self._sums, self._stored = {}, {}
+            self._sums, self._means, self._stored = {}, {}, {}
         for task in tasks:
-            own, after = self._sums_of(task)
+            own, sample = self._sums_of(task)
+            after = sample.of_all_ranks()
             if self._before is not None:
                 self._follow_drift(self._before["features"].to(after.device), after)
             group, self._before = self._group(task.name), None
             self._replace(group, self._sums[group].plus(own) if group in self._sums else own)
+            means = self._sums_for_means(task, sample.rows, after)
+            self._means[group] = self._means[group].plus(means) if group in self._means else means
         self.solve()
 
     def add_rows(self, task: str, features: Tensor, labels: Sequence[str], numbers: Tensor, weights: Tensor) -> None:
@@ -74,28 +101,39 @@ class HeadFitter:
     def solve(self) -> None:
         """Bring the heads' fitted weights up to date with the sums."""
         for group in sorted(self._unsolved):
-            names = list(self._heads.sizes) if group == _ALL_TASKS else [group]
-            labels = [label for name in names for label in self._sequence.head_labels[name]]
+            names, labels = self._heads_of(group)
             fitted.fit(self._heads.kind, self._heads.fitted_layers(names), labels, self._sums[group])
         self._unsolved = set()
 
     def state_dict(self) -> dict[str, Any]:
         self._stored = {group: self._stored.get(group) or Settled(vars(sums)) for group, sums in self._sums.items()}
-        return {"sums": dict(self._stored), "before": self._before}
+        means = {group: dict(vars(sums)) for group, sums in self._means.items()}
+        return {"sums": dict(self._stored), "means": means, "before": self._before}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        device, self._before = self._scorer.device, state["before"]
-        self._sums, self._stored = {}, {}
-        for group, own in state["sums"].items():
-            by_class, outer = (None if own[k] is None else own[k].to(device, copy=True) for k in ("by_class", "outer"))
-            assert by_class is not None
-            self._sums[group] = ClassSums(list(own["labels"]), by_class, outer)
+        def loaded(groups: Mapping[str, Any]) -> dict[str, ClassSums]:
+            copy = partial(Tensor.to, device=self._scorer.device, copy=True)
+            return {group: ClassSums(**map_tensors(own, copy)) for group, own in groups.items()}
+
+        self._sums, self._means = loaded(state["sums"]), loaded(state["means"])
+        self._stored, self._before = {}, state["before"]
 
     def size_in_bytes(self) -> int:
-        return size_in_bytes([vars(sums) for sums in self._sums.values()])
+        return size_in_bytes([vars(sums) for sums in (*self._sums.values(), *self._means.values())])
 
     def _group(self, task: str) -> str:
         return task if self._sequence.scenario == "task" else _ALL_TASKS
+
+    def _heads_of(self, group: str) -> tuple[list[str], list[str]]:
+        """Their names, and the classes of their outputs side by side."""
+        names = list(self._heads.sizes) if group == _ALL_TASKS else [group]
+        return names, [label for name in names for label in self._sequence.head_labels[name]]
+
+    def _sums_for_means(self, task: Task, rows: np.ndarray, features: Tensor) -> ClassSums:
+        sums = ClassSums.empty(features.shape[1], 1, False, features.device)
+        classes = sums.rows_of(task.labels)[task.splits["train"].targets[rows]]
+        sums.add(features, classes, torch.zeros_like(classes))
+        return sums
 
     def _replace(self, group: str, sums: ClassSums) -> None:
         self._sums[group] = sums
@@ -115,8 +153,10 @@ class HeadFitter:
         drift = estimate_drift(*(self._heads.expanded(features.double()) for features in (before, after)))
         for group, sums in list(self._sums.items()):
             self._replace(group, sums.moved(drift))
+        drift = estimate_drift(before, after)
+        self._means = {group: sums.moved(drift) for group, sums in self._means.items()}
 
-    def _sums_of(self, task: Task) -> tuple[ClassSums, Tensor]:
+    def _sums_of(self, task: Task) -> tuple[ClassSums, "_Sample"]:
         """From one pass over its training rows. Also the features of those that the drift is measured on."""
         rows, sums = task.splits["train"], self._empty()
         classes, sample = sums.rows_of(task.labels)[rows.targets], _Sample(rows, self._scorer)
@@ -132,7 +172,7 @@ class HeadFitter:
                 f"The features of the training rows of '{task.name}' are not finite, so no head can be fitted. "
                 "Training has diverged: lower optimizer.lr, and keep the guard on."
             )
-        return ClassSums(sums.labels, totals["by_class"], totals.get("outer")), sample.of_all_ranks()
+        return ClassSums(sums.labels, totals["by_class"], totals.get("outer")), sample
 
     def _features(self, rows: Encoded, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Of this rank's share of the batches, several at a time, with the numbers of their rows."""
@@ -148,15 +188,15 @@ class _Sample:
     """The features of at most `_DRIFT_ROWS` rows. Which ones depends on nothing but how many there are."""
 
     def __init__(self, rows: Encoded, scorer: Scorer) -> None:
-        self._rows = np.sort(numpy_stream(0, "drift").permutation(len(rows))[:_DRIFT_ROWS])
-        self._features = torch.zeros(len(self._rows), scorer.network.width, device=scorer.device)
+        self.rows = np.sort(numpy_stream(0, "drift").permutation(len(rows))[:_DRIFT_ROWS])
+        self._features = torch.zeros(len(self.rows), scorer.network.width, device=scorer.device)
         order = np.concatenate(scoring_order(rows, scorer.batch_size))
-        order = order[np.isin(order, self._rows)]
+        order = order[np.isin(order, self.rows)]
         self.batches = np.split(order, range(scorer.batch_size, len(order), scorer.batch_size))
 
     def take(self, indices: np.ndarray, features: Tensor) -> None:
-        wanted = np.flatnonzero(np.isin(indices, self._rows))
-        self._features[np.searchsorted(self._rows, indices[wanted])] = features[wanted]
+        wanted = np.flatnonzero(np.isin(indices, self.rows))
+        self._features[np.searchsorted(self.rows, indices[wanted])] = features[wanted]
 
     def of_all_ranks(self) -> Tensor:
         return ranks.total_tensors({"features": self._features})["features"]

@@ -1,0 +1,15 @@
+# @package _global_
+# Your own labelled texts or images at benchmark.path, a few classes at a time, with no rows stored.
+defaults:
+  - override /benchmark: files
+  - override /model: hf
+  - override /head: lda
+
+benchmark: {scenario: class}
+model: {name: auto}
+optimizer: {lr: 2.0e-3}
+train: {epochs: 2, batch_size: 16}
+tuned:
+  classes_per_task: auto
+  curvature: features
+  ewc_pp: {kronecker: 0.1}

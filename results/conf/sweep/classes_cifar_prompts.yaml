@@ -1,0 +1,7 @@
+# @package _global_
+# As tuned by tune_cifar_prompts.
+hydra:
+  sweeper:
+    params: {experiment: cifar_small, seed: "0,1,2", method: finetune, head: linear, benchmark.train_logits: current}
+    cases:
+      - {adapter: coda_prompt, optimizer.lr: 0.02}
