@@ -10,9 +10,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # Those that start no process and train little.
 QUICK_TESTS := tests/fisher tests/lora tests/training tests/merging/test_rules.py tests/methods/test_maths.py \
 	tests/methods/test_reservoir.py tests/growth/test_inheritance.py tests/tasks/test_batches.py tests/tasks/test_files.py \
-	tests/tasks/test_formats.py tests/reporting/test_metrics.py tests/reporting/test_comparison.py tests/test_public_interface.py
+	tests/classes/test_head_maths.py tests/tasks/test_formats.py \
+	tests/reporting/test_metrics.py tests/reporting/test_comparison.py tests/test_public_interface.py
 
-.PHONY: demo install quick test lint format constraints results benchmark docs
+.PHONY: demo install quick test test-timm lint format constraints results benchmark docs
 
 demo: install
 	$(BIN)/perdure run -m sweep=demo
@@ -26,6 +27,12 @@ test: lint
 
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS) $(ARGS)
+
+# Not at the pinned versions: torchvision must come with the build of torch that it was made for.
+test-timm:
+	$(PYTHON) -m venv $(PEERS)/timm
+	$(PEERS)/timm/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[timm]' pytest
+	$(PEERS)/timm/bin/pytest tests/classes/test_vision.py -k timm
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -12,4 +12,3 @@ train: {epochs: 2, batch_size: 16}
 tuned:
   classes_per_task: auto
   curvature: features
-  ewc_pp: {kronecker: 0.1}

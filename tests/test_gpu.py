@@ -49,6 +49,22 @@ def test_a_language_model_learns_with_its_loss_in_chunks(setting, on_text, tiny,
     assert run["metrics"]["learning"] > max(0.4, *run["untrained"])
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["head=ranpac", "head.width=64", "method.curvature=features", "benchmark.augment=crop_flip"],
+        ["head=lda", "method=frozen"],
+        ["head.align=true", "method=first_task"],
+        ["adapter=l2p", "method=finetune"],
+        ["adapter=coda_prompt", "adapter.layers=[0]", "method=finetune"],
+    ],
+)
+def test_heads_and_prompts_learn_images_that_workers_decode(settings, image_tasks, tiny):
+    data = ["benchmark=files", f"benchmark.path={image_tasks}", f"model.name={tiny('vit')}", "train.batch_size=4"]
+    run = perdure.run([*data, *settings, GPU, "optimizer.lr=0.03", "train.epochs=6"])
+    assert run["metrics"]["average"] > 0.7
+
+
 def test_jobs_that_share_a_device_equal_runs_on_their_own():
     launcher = ["hydra.launcher.devices=1", "hydra.launcher.jobs_per_device=2"]
     said = Command("run", "-m", *QUICK, GPU, *launcher, "method.strength=1,10", "out=sweep").expect(0).err

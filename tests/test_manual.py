@@ -41,7 +41,7 @@ def follow(block, capsys):
 
 
 def test_the_demo(capsys):
-    assert len(BLOCKS) == 3, "each block needs a test"
+    assert len(BLOCKS) == 4, "each block needs a test"
     assert commands(BLOCKS[0]) == [["make", "demo"], ["make", "test"]]
     follow(re.search(r"^demo: install\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text(), re.M)[1], capsys)
     (sweep,) = Path("results/runs").iterdir()
@@ -58,7 +58,9 @@ def test_the_first_experiment(tiny_bert, capsys):
     Path("examples").symlink_to(ROOT / "examples")
     Path("sentence-transformers").mkdir()
     Path("sentence-transformers/all-MiniLM-L6-v2").symlink_to(tiny_bert)  # a folder goes before the hub
-    _, predicted, *_ = follow(BLOCKS[1], capsys)
+    _, predicted = follow(BLOCKS[1], capsys)
+    assert len(result("runs/classes")["seen"]) == 5 and all(json.loads(line) for line in predicted.splitlines())
+    _, predicted, *_ = follow(BLOCKS[2], capsys)
     assert {json.loads(line)["prediction"] for line in predicted.splitlines()} <= {"account", "billing", "delivery"}
     assert [result("runs/adapted")["online"][name] for name in ("examples", "skipped", "malformed")] == [5, 1, 0]
     assert Path("runs/merged/adapter_model.safetensors").exists()
@@ -68,7 +70,7 @@ def test_the_first_experiment(tiny_bert, capsys):
 
 
 def test_the_sweep(capsys):
-    swept, resumed, compared, *_ = follow(BLOCKS[2], capsys)
+    swept, resumed, compared, *_ = follow(BLOCKS[3], capsys)
     assert swept == resumed
     assert "ranked by the validation forgetting" in compared
     assert len(list(Path("runs/grid").glob("*/result.json"))) == 6

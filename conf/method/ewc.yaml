@@ -1,5 +1,5 @@
 # EWC: a quadratic penalty for each earlier task, weighted by a Fisher from a pass at its end.
 defaults: [_fisher, _self_]
 _target_: perdure.methods.ewc.EWC
-strength: ${perdure.tuned:ewc,${method.space}}  # λ, the weight of the penalty
+strength: ${perdure.tuned_fisher:ewc,${method.space},${method.curvature}}  # λ, the weight of the penalty
 max_rows: null  # in the Fisher's pass; unset, all of the task's training rows

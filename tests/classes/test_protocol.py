@@ -2,19 +2,23 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 from pathlib import Path
 from statistics import fmean, stdev
 
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn.metrics import accuracy_score, f1_score
 
 import perdure
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.public import Cifar100
+from perdure.configuration.loader import Loader
 from perdure.reporting import of_classes
-from support import perdure_says, result
+from support import Command, perdure_says, result
 
 
 def classes(pictures, **settings):
@@ -125,10 +129,35 @@ def test_class_orders_pool_and_pair_like_seeds(on_pictures, no_report, capsys):
     assert group["metrics"]["last_accuracy"]["mean"] == scores["ncm", 1]["last_accuracy"]
 
 
-@pytest.mark.parametrize("data", ["pictures", "text_tasks"])
-def test_the_classes_experiment_needs_only_a_path(data, request, tiny, no_report):
-    model = tiny("vit" if data == "pictures" else "bert")
-    path = request.getfixturevalue(data)
-    found = perdure.run(["experiment=classes", f"benchmark.path={path}", f"model.name={model}"])
-    assert len(found["seen"]) == (5 if data == "pictures" else 2) and found["seen"][-1] > 0.3
+def test_the_classes_experiment_takes_a_folder_of_tasks_as_it_is(text_tasks, tiny, no_report):
+    found = perdure.run(["experiment=classes", f"benchmark.path={text_tasks}", f"model.name={tiny('bert')}"])
+    assert found["tasks"] == ["animals", "weather"] and found["seen"][-1] > 0.6
     assert found["cost"]["stored_examples"] == 0 and not found["warnings"]
+
+
+def test_the_manual_goes_from_a_folder_of_images_to_a_table(tiny, capsys):
+    page = (Path(__file__).parents[2] / "docs/class-incremental.md").read_text()
+    first, orders, baselines, _ = (
+        [shlex.split(line, comments=True)[1:] for line in block.replace("\\\n", " ").splitlines()]
+        for block in re.findall(r"```sh\n(.*?)```", page, re.S)
+    )
+    Path("facebook").mkdir()
+    Path("facebook/dinov2-small").symlink_to(tiny("dinov2"))  # a folder goes before the hub
+    draw = np.random.default_rng(0)
+    for number, pattern in enumerate(draw.integers(0, 240, (70, 8, 8, 3), np.uint8)):
+        Path(f"photos/class{number}").mkdir(parents=True)
+        for row in range(5):
+            Image.fromarray(pattern + draw.integers(0, 16, pattern.shape, np.uint8)).save(
+                f"photos/class{number}/{row}.png"
+            )
+    perdure_says(capsys, *first[0])
+    assert len(result("runs/first")["seen"]) == 5 and result("runs/first")["seen"][-1] > 0.8
+    Command(*orders[0]).expect(0)
+    assert [len(result(job)["seen"]) for job in Path("runs/b50/ewc").glob("0*")] == [3, 3, 3]
+    table = perdure_says(capsys, *orders[1])
+    assert "standard deviation over seeds and class orders" in table and "average incremental accuracy" in table
+    for command in baselines[:-1]:
+        assert (
+            Loader().compose([word.partition(",")[0] for word in command if "=" in word]).benchmark.first_task_classes
+            == 50
+        )

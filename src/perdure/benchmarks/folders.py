@@ -38,6 +38,10 @@ class FileReader:
         if place.is_file():
             return self._one_file(name, place)
         files, paths = layout.data_files(place), layout.split_files(place, self.columns.rules_version)
+        if may_be_one_file and not paths and layout.is_image_folder(place):
+            layout.warn_of_unread(place, [child for child in visible(place) if child.is_dir()])
+            self._check_has_splits(place, {"train": ""})
+            return self._from_tables(name, {"train": self._table(place)})
         if len(files) == 1 and (not paths or (may_be_one_file and paths == {"train": files[0]})):
             layout.warn_of_unread(place, files)
             return self._one_file(name, files[0])

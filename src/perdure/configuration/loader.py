@@ -50,6 +50,7 @@ class Loader(ConfigLoaderImpl):
         setup_globals()
         OmegaConf.register_new_resolver("perdure.times", operator.mul, replace=True)
         OmegaConf.register_new_resolver("perdure.tuned", _tuned, replace=True)
+        OmegaConf.register_new_resolver("perdure.tuned_fisher", _tuned_fisher, replace=True)
         super().__init__(search_path(config_dir))
         self._known_keys = _SHIPPED_KEYS if config_dir is None else {}
 
@@ -171,6 +172,11 @@ def _tuned(*names: str, _root_: DictConfig) -> Any:
     """The entry of the `tuned` table at `names`. One that is a table itself is by scenario, or else `other`."""
     entry = OmegaConf.select(_root_, ".".join(["tuned", *map(str, names)]), default=0)
     return entry.get(_root_.benchmark.scenario, entry.get("other")) if OmegaConf.is_dict(entry) else entry
+
+
+def _tuned_fisher(method: str, space: str, curvature: str, *, _root_: DictConfig) -> Any:
+    """The Fisher of the features is of another size altogether than that of the labels."""
+    return _tuned("features" if curvature == "features" else method, space, _root_=_root_)
 
 
 def parse_overrides(overrides: list[str], loader: ConfigLoaderImpl | None = None) -> list[Override]:

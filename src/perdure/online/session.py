@@ -48,6 +48,11 @@ class Session:
         config.check_method(self.network)
         if not any(parameter.requires_grad for parameter in self.network.parameters()):
             raise InputError(f"{config.method_name} trains nothing in this model. Choose another method.")
+        if self.network.heads.are_fitted and self.network.backbone_trains():
+            warn(
+                f"{config.method_name} trains the backbone, and a stream cannot correct the sums of {config.head_name} "
+                "for that. With method=frozen they stay exact."
+            )
         if config.trainer.compile:
             warn("trainer.compile has no effect in online learning.")
         for layer in lora_layers(self.network).values():

@@ -55,7 +55,7 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
     used = run["choices"]["method"]
     named = given.pop("method", "").partition("=")[2].strip("'\"")
     # A frozen backbone keeps a closed-form head exact, and any step on it would spoil that.
-    stays_frozen = used in ("frozen", "first_task") and ".closed_form." in str(run["head"]["_target_"])
+    stays_frozen = str(run["head"]["_target_"]).startswith("perdure.heads.closed_form.")
     chosen = named or (used if "online" in run else "frozen" if stays_frozen else "ewc_pp")
     loader = Loader(config_dir)
     # The user's own method needs no --config-dir if the run has all of its settings.
@@ -113,7 +113,8 @@ def _of_ewc(run: Mapping[str, Any], key: str, before: Mapping[str, Any] | None, 
         },
     )
     if not named_preset or before["space"] != "factors":
-        lines.append(f"tuned.ewc_pp.{before['space']}={before['strength']}")
+        table = "features" if before.get("curvature") == "features" else "ewc_pp"
+        lines.append(f"tuned.{table}.{before['space']}={before['strength']}")
     return lines if named_preset else [*lines, f"tuned.space={before['space']}"]
 
 

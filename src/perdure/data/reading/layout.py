@@ -53,11 +53,21 @@ def is_data_set(place: Path, rules_version: int) -> bool:
         return True
     if rules_version == 1 or any(map(_has_splits, visible(place))):
         return False
+    if is_image_folder(place):
+        return True
     if {"train", "test"} <= set(map(_split_in_name, visible(place))):
         return True
     if any(child.is_dir() for child in visible(place)) or ".txt" in map(suffix, data_files(place)):
         return False
     return len(data_files(place)) == 1 or any(map(_split_in_name, data_files(place)))
+
+
+def is_image_folder(place: Path) -> bool:
+    """Whether it has a folder of images for each class, and no splits."""
+    folders = [child for child in visible(place) if child.is_dir()]
+    if not folders or any(split_named(folder.name) or _has_splits(folder) or data_files(folder) for folder in folders):
+        return False
+    return any(suffix(file) in pictures.SUFFIXES for folder in folders for file in visible(folder))
 
 
 def task_places(folder: Path) -> dict[str, Path]:
