@@ -13,3 +13,4 @@ hydra:
       benchmark.train_logits: current
     cases:
       - {adapter: "coda_prompt,l2p", optimizer.lr: "0.005,0.02"}
+      - {adapter: l2p, optimizer.lr: "0.02,0.06", train.batch_size: 16}

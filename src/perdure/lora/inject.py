@@ -74,7 +74,7 @@ def _select(target: str, paths: Collection[str]) -> list[str]:
     if not found:
         ends = {p if p.rpartition(".")[2].isdigit() or "." in target else p.rpartition(".")[2] for p in paths}
         raise InputError(
-            f"adapter.targets: '{target}' matches no linear layer, nor a plain convolution. {suggest(target, ends)}"
+            f"adapter.targets: '{target}' matches no linear layer. {suggest(target, ends)}"
         )
     return found
 
