@@ -87,7 +87,7 @@ tuned:
   ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
   ewc: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
   online_ewc: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
-  features: {kronecker: 0.1, product: 2.0, factors: 1.0}  # for all three, with method.curvature=features
+  features: {kronecker: 0.02, product: 0.4, factors: 0.2}  # for all three, with method.curvature=features
   si: 1.0
   lwf: 1.0
   lwf_softmax: old

@@ -7,7 +7,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import cosine_similarity
 
-from perdure.heads import fitted
+from perdure.heads import alignment, fitted
 from perdure.heads.base import CosineHead, LinearHead
 from perdure.heads.closed_form import RIDGES, SHARPNESS, LinearDiscriminant, NearestMean, RanPAC
 from perdure.heads.named import NamedHeads
@@ -108,7 +108,7 @@ def test_alignment_makes_heads_that_never_met_as_good_as_lda(kind):
     torch.manual_seed(0)
     x, classes = rows(0, 2000)
     x -= x.mean(0)
-    best = LinearDiscriminantAnalysis(priors=[0.2] * 5).fit(x, classes).score(x, classes)
+    best = LinearDiscriminantAnalysis("lsqr", alignment.SHRINKAGE, priors=[0.2] * 5).fit(x, classes).score(x, classes)
     assert (scores(kind, sums_of(x, classes), x).argmax(1) == classes).mean() > best - 0.04
 
 

@@ -5,5 +5,5 @@ hydra:
     cases:
       - {method: frozen}
       - {method: ewc_pp, method.strength: "0.1,0.01"}
-      - {method: ewc_pp, optimizer.lr: 5.0e-4}
+      - {method: ewc_pp, method.strength: 0.1, optimizer.lr: 5.0e-4}
       - {method: ewc_pp, method.curvature: labels, method.strength: "10,100"}

@@ -1,0 +1,12 @@
+# @package _global_
+# As tuned by tune_classes_clinc.
+hydra:
+  sweeper:
+    params: {experiment: clinc_classes, seed: "0,1,2"}
+    cases:
+      - {method: ewc_pp, head.drift: "true,false"}
+      - {method: frozen, head: ncm}
+      - {method: frozen, head: lda, head.shrinkage: 0.8}
+      - {method: frozen, head: ranpac, head.width: 4096}
+      - {method: "first_task,joint"}
+      - {method: ewc_pp, method.curvature: labels}
