@@ -31,7 +31,7 @@ quick: lint
 # Not at the pinned versions: torchvision must come with the build of torch that it was made for.
 test-timm:
 	$(PYTHON) -m venv $(PEERS)/timm
-	$(PEERS)/timm/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[timm]' pytest
+	$(PEERS)/timm/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[timm]' psutil pytest
 	$(PEERS)/timm/bin/pytest tests/classes/test_vision.py -k timm
 
 lint: $(VENV)/.installed-dev

@@ -152,6 +152,18 @@ def test_init_from_goes_on_from_the_sums(on_pictures, pictures):
     assert_close(logits("second", files(pictures, "test")), logits("whole", files(pictures, "test")), 1e-2)
 
 
+def test_joint_training_after_init_from_counts_each_row_once(on_pictures):
+    perdure.run([*on_pictures, "head=lda", "benchmark.classes_per_task=4", "out=first"])
+    perdure.run(["init_from=first", "method=joint", "benchmark.n_tasks=3", "out=joint"])
+    assert checkpoint("joint")["head_sums"]["sums"][""]["by_class"][0, :, -1].tolist() == list(range(8, 18))
+
+
+@pytest.mark.parametrize("method", ["frozen", "first_task"])
+def test_prompts_that_no_longer_train_stay_as_they_are(method, on_pictures):
+    perdure.run([*on_pictures, "head=lda", f"method={method}", "adapter=coda_prompt", "adapter.layers=[0]", "out=run"])
+    assert_close(*(safetensors.torch.load_file(file) for file in Path("run").glob("adapters/*/backbone.safetensors")))
+
+
 @pytest.mark.parametrize("head", CLOSED_FORM)
 def test_a_stream_of_new_classes_gives_the_head_of_one_run(head, on_pictures, pictures):
     settings = [
@@ -187,11 +199,13 @@ def test_an_export_has_an_ordinary_classifier(on_pictures, pictures, capsys):
     assert found["steps"]["taken"] == len(events("run", "step")) == 8
 
 
-def test_an_exported_ranpac_brings_its_projection(on_pictures, pictures, capsys):
-    found = perdure.run([*on_pictures, "head=ranpac", "head.width=64", "out=run"])
+@pytest.mark.parametrize("head", ["ranpac", "cosine"])
+def test_an_exported_head_that_is_not_linear_is_as_the_manual_says(head, on_pictures, pictures, capsys):
+    found = perdure.run([*on_pictures, f"head={head}", *CLOSED_FORM.get(head, []), "out=run"])
     perdure_says(capsys, "export", "run", "--out", "export")
     heads, test = safetensors.torch.load_file("export/heads.safetensors"), files(pictures, "test")
-    wide = (torch.tensor(features("run", test)).float() @ heads["projection"]).relu()
+    x = torch.tensor(features("run", test)).float()
+    wide = (x @ heads["projection"]).relu() if head == "ranpac" else x / x.norm(dim=1, keepdim=True)
     assert_close(wide @ torch.cat([heads["0.weight"], heads["1.weight"]]).T, logits("run", test), 1e-3)
     again = json.loads(perdure_says(capsys, "evaluate", "run", "--adapter", "export", "--json"))
     assert again["scores"] == found["matrix"][-1]

@@ -65,6 +65,16 @@ def test_a_bad_split_is_refused(pictures, settings, message):
         classes(pictures, **settings)
 
 
+def test_every_order_trains_on_the_same_rows(pictures):
+    def trained(**settings):
+        tasks = TaskFiles(path=str(pictures / "train"), scenario="class", **settings).tasks(None)
+        assert all(len(task.validation) >= len(task.labels) for task in tasks)
+        return sorted(number for task in tasks for number in task.train.numbers())
+
+    assert trained(class_order=1, classes_per_task=2) == trained(class_order=2, classes_per_task=5)
+    assert trained(class_order=1) != trained(class_order=1, seed=1)
+
+
 @pytest.mark.data
 def test_cifar100_comes_in_the_fields_order():
     tasks = Cifar100(first_task_classes=50).tasks(Path(os.environ["PERDURE_DATA"]))

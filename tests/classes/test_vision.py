@@ -2,9 +2,11 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -17,7 +19,7 @@ from perdure.data.prefetching import prefetched
 from perdure.lora import lora_layers
 from perdure.models.hf import HuggingFace
 from perdure.models.network import DataShape
-from support import assert_close, assert_same_run, events, perdure_says
+from support import assert_close, assert_same_run, events, perdure_says, wait_for
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -99,6 +101,15 @@ def test_workers_are_other_processes_and_change_no_number(on_pictures):
     perdure.run([*settings, "out=alone"])
     perdure.run([*settings, "trainer.workers=2", "out=helped"])
     assert_same_run("helped", "alone")
+
+
+def test_a_worker_outlives_a_schedulers_signal_but_not_its_parents():
+    batches = prefetched(lambda _: os.getpid(), 9, workers=1)
+    worker = psutil.Process(next(batches))
+    subprocess.run(["sh", "-c", f"kill -TERM {worker.pid}; kill -INT {worker.pid}"], check=True)
+    assert [next(batches) for _ in range(5)] == [worker.pid] * 5
+    worker.terminate()
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, seconds=30)
 
 
 @pytest.mark.parametrize(("name", "size"), [("test_resnet", 32), ("test_vit", 32)])

@@ -5,3 +5,4 @@ hydra:
     params: {experiment: cifar_small, seed: "0,1,2", method: finetune, head: linear, benchmark.train_logits: current}
     cases:
       - {adapter: coda_prompt, optimizer.lr: 0.02}
+      - {adapter: l2p, optimizer.lr: 0.06, train.batch_size: 16}

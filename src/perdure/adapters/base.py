@@ -23,7 +23,7 @@ class Adapter(ABC):
         """
 
     def begin_task(self, backbone: nn.Module, tasks: range, all_tasks: int) -> None:
-        """Before a task's first step, and before the method's `begin_task`. A stream never calls it.
+        """Before a task's first step, after the method's `begin_task`, if the backbone trains. Not in a stream.
 
         Args:
             backbone: The model without its heads.

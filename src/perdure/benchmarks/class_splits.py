@@ -1,11 +1,15 @@
 """Which classes of one data set make up each task: their order, and a first task followed by increments."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from perdure.data.rows import fingerprint
 from perdure.errors import InputError, suggest
+from perdure.seeding import numpy_stream
+from perdure.tasks.task_data import TaskData
 from perdure.warning_log import warn
 
 AUTO_INCREMENTS = 5
@@ -44,17 +48,14 @@ def ordered(labels: Sequence[str], order: int | Sequence[Any]) -> np.ndarray:
 
 
 def grouped(order: np.ndarray, first: int | None, each: int | str | None, n_tasks: int | None) -> list[np.ndarray]:
-    """The classes of each task. With a number for `each`, a last task takes what is left, and `n_tasks` is a limit."""
+    """The classes of each task. With a number for `each`, a last task takes what is left, and `n_tasks` has no say."""
     if first and first >= len(order):
         raise InputError(f"benchmark.first_task_classes={first} leaves none of the {len(order)} classes to add.")
     base, rest = ([order[:first]], order[first:]) if first else ([], order)
     if isinstance(each, int):
         if each > len(rest):
             raise InputError(f"benchmark.classes_per_task={each}, but there are only {len(rest)} classes to add.")
-        groups = [*base, *np.split(rest, range(each, len(rest), each))]
-        if n_tasks and n_tasks < len(groups):
-            warn(f"benchmark.n_tasks={n_tasks} takes the first of {len(groups)} tasks. For all, set it to null.")
-        return groups[:n_tasks]
+        return [*base, *np.split(rest, range(each, len(rest), each))]
     if n_tasks is None and each is None:
         if first:
             raise InputError("benchmark.first_task_classes needs benchmark.classes_per_task, for the tasks after it.")
@@ -63,3 +64,21 @@ def grouped(order: np.ndarray, first: int | None, each: int | str | None, n_task
     if increments > len(rest):
         raise InputError(f"{len(order)} classes cannot be split into benchmark.n_tasks={n_tasks} tasks of two or more.")
     return [*base, *(np.array_split(rest, increments) if increments else ())]
+
+
+def with_validation_by_class(task: TaskData, fraction: float, seed: int) -> TaskData:
+    """`fraction` of each class's rows, and at least one, chosen so that it is no matter which task the class is in."""
+    targets, numbers, held = task.train.targets.numpy(), task.train.numbers(), np.zeros(len(task.train), bool)
+    for target in np.unique(targets):
+        rows = np.flatnonzero(targets == target)
+        count = min(max(1, round(len(rows) * fraction)), len(rows) - 1)
+        held[numpy_stream(seed, "validation", int(numbers[rows[0]])).permutation(rows)[:count]] = True
+    if not held.any():
+        raise InputError(f"Task '{task.name}' has only one training row of each class, and no validation rows.")
+    return replace(
+        task,
+        train=task.train.select(np.flatnonzero(~held)),
+        validation=task.train.select(np.flatnonzero(held)),
+        fingerprint=task.fingerprint or fingerprint(task.labels, task.train, None, task.test),
+        settings_used=task.settings_used | {"validation_fraction"},
+    )

@@ -61,6 +61,23 @@ class Built(Benchmark, ABC):
             unused |= dict.fromkeys(keys, "no classes are dealt out to several tasks")
         return unused
 
+    def split(self, task: TaskData) -> TaskData:
+        """Class orders are compared with each other, so all train on the same rows, unless each task is sampled."""
+        orders_vary = self.classes_per_task is not None or self._splits_classes()
+        if (
+            orders_vary
+            and self.builder == "class"
+            and task.name in self._built
+            and task.labels
+            and not (task.validation or self.max_train_rows)
+        ):
+            task = class_splits.with_validation_by_class(task, self.validation_fraction, self.seed)
+        return super().split(task)
+
+    def tasks_left_out(self) -> int:
+        """How many `n_tasks` cuts off, once the tasks have been built."""
+        return max(0, len(self._built) - self.n_tasks) if type(self.classes_per_task) is int and self.n_tasks else 0
+
     def chosen(self, names: list[str]) -> list[str]:
         if type(self.classes_per_task) is int and (self.n_tasks or 0) > len(names):  # there it is only a limit
             return replace(self, n_tasks=None).chosen(names)

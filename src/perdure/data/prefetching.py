@@ -1,6 +1,8 @@
 """Preparing batches in worker processes, ahead of their use, so that a GPU does not wait for images to be decoded."""
 
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
@@ -41,5 +43,14 @@ class _Made(Dataset[T], Generic[T]):
 
 def _leave_signals_to_the_parent(worker: int) -> None:
     """A terminal or a scheduler signals the whole group. The run then saves itself, which a dead worker would stop."""
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+    for signum in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(signum, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def obey_the_parent() -> None:
+        """After an error it ends its workers with SIGTERM, and waits for them."""
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_the_parent, daemon=True).start()

@@ -67,7 +67,7 @@ class Encoded(ABC):
         return self
 
     def decodes_images(self) -> bool:
-        """Whether its batches take long enough to make that worker processes help."""
+        """Whether its batches take long enough to make that worker processes help. It is asked before they start."""
         return False
 
     def keys(self) -> Iterable[bytes]:

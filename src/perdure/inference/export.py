@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from perdure.adapters.base import Adapter
 from perdure.adapters.prompts import PromptAdapter
 from perdure.errors import InputError, suggest
-from perdure.heads.base import Head, LinearHead
+from perdure.heads.base import CosineHead, Head, LinearHead
 from perdure.heads.closed_form import ClosedFormHead, LinearDiscriminant, NearestMean
 from perdure.heads.fitted import is_fitted, is_temporary
 from perdure.inference import loading
@@ -105,6 +106,8 @@ def _write_heads(place: Path, saved: AdapterFolder, task: str | None, kind: Head
     if kept := tuple(f"{head.tensors}." for head in manifest.heads if head.tensors is not None):
         stored = read_tensors(saved.path / HEADS_FILE)
         tensors = {k: v for k, v in stored.items() if k.startswith(kept) and not (is_fitted(kind) and is_temporary(k))}
+        if isinstance(kind, CosineHead) and not kind.align:
+            tensors = {key: kind.scale * F.normalize(weight, dim=1) for key, weight in tensors.items()}
         if isinstance(kind, ClosedFormHead):
             projection = kind.projection(stored[f"{kept[0]}temporary.weight"].shape[1])
             tensors |= {} if projection is None else {"projection": projection}

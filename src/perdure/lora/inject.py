@@ -73,9 +73,7 @@ def _select(target: str, paths: Collection[str]) -> list[str]:
         found = [p for p in paths if fnmatch.fnmatchcase(p, target) or fnmatch.fnmatchcase(p, f"*.{target}")]
     if not found:
         ends = {p if p.rpartition(".")[2].isdigit() or "." in target else p.rpartition(".")[2] for p in paths}
-        raise InputError(
-            f"adapter.targets: '{target}' matches no linear layer. {suggest(target, ends)}"
-        )
+        raise InputError(f"adapter.targets: '{target}' matches no linear layer. {suggest(target, ends)}")
     return found
 
 

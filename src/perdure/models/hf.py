@@ -81,6 +81,8 @@ class HuggingFace(Model):
         import transformers
 
         config = self._fetch(transformers.AutoConfig)
+        if config.model_type == "timm_wrapper" and config.model_args:
+            config.model_args.pop("num_classes", None)  # timm saves it, and transformers would pass it twice
         if shape.inputs not in _inputs_of(config):
             example = "facebook/dinov2-small, or model=mlp" if shape.inputs == "images" else "google/flan-t5-small"
             alone = " without a text" if hasattr(config, "vision_config") else ""
@@ -179,7 +181,8 @@ class HuggingFace(Model):
         if not weights:
             with torch.device("meta"):
                 return loader.from_config(config, trust_remote_code=self.trust_remote_code), set()
-        backbone, loading = self._fetch(loader, dtype=torch.float32, output_loading_info=True)
+        mended = {"config": config} if config.model_type == "timm_wrapper" else {}
+        backbone, loading = self._fetch(loader, dtype=torch.float32, output_loading_info=True, **mended)
         return backbone, set(loading["missing_keys"])
 
 

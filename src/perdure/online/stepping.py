@@ -87,7 +87,8 @@ class Stepper(StepParticipant):
             context.engine.take(self._participants, context, batch, partial(context.training_loss, batch))
         # The guard judges the temporary head, which nothing depends on where the backbone is frozen.
         if self.network.heads.are_fitted and not (context.step.skipped and self.network.backbone_trains()):
-            self._add_to_sums(batch)
+            with self.config.trainer.kernels(context.device):
+                self._add_to_sums(batch)
         if context.step.skipped:
             return
         tally.quality_sum += sum(example.quality for example in examples)

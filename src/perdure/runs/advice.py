@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lightning.pytorch import Callback
 
 from perdure.adapters.prompts import CodaPrompt, PromptAdapter
+from perdure.benchmarks.tabular import Built
 from perdure.combinations import member_key
 from perdure.errors import InputError
 from perdure.models.network import Network
@@ -45,8 +46,10 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
                 "train.open_ended=true has no length for a schedule to run over. Use schedule=cyclic_cosine, "
                 "constant or exponential, with any warm-up in steps."
             )
+    if isinstance(config.benchmark, Built) and (left := config.benchmark.tasks_left_out()):
+        warn(f"benchmark.n_tasks leaves out the classes of the last {left} tasks. For all, set it to null.")
     if isinstance(config.adapter, CodaPrompt):
-        config.adapter.check_room(0, tasks)
+        config.adapter.check_room(0, 1 if config.method.adapter_per_task else tasks)
     if config.benchmark.scenario == "class" and tasks > 1:
         _check_class_scenario(config, network, name)
 

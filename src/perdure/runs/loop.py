@@ -116,17 +116,23 @@ class TaskLoop(RunState, StepParticipant):
         config = self.config
         stage = self._set_stage(Cursor())
         trained = self.network.backbone_trains()
+        if config.method.adapter_per_task or not stage.tasks.start:
+            self.head_fitter.forget()
         if self.network.heads.are_fitted and not config.method.adapter_per_task and not self._is_frozen():
             with self._serving_the_newest(self.index):
                 self.head_fitter.begin_tasks([view.task for view in stage.views], not config.method.replaces_weights)
-        reseed(config.seed, "adapter", stage.name)
-        config.adapter.begin_task(self.network.backbone, stage.tasks, len(self.sequence.tasks))
         reseed(config.seed, "task start", stage.name)
         config.method.on_task_start(self.module)
         if self.network.backbone_trains() != trained:  # which decides whether there are steps to take
             stage = self._set_stage(self.context.cursor)
         if self._is_frozen():
             self.head_fitter.ignore_drift()
+        else:
+            alone = config.method.adapter_per_task  # to weights that serve one task, it is the only one
+            reseed(config.seed, "adapter", stage.name)
+            config.adapter.begin_task(
+                self.network.backbone, range(1) if alone else stage.tasks, 1 if alone else len(self.sequence.tasks)
+            )
         # After the method, so that parameters which it has replaced start without moments.
         self.context.new_optimizer(self.context.moments() if config.train.keep_optimizer else {})
         if config.train.keep_optimizer and self.index and not self.context.optimizer.state:
@@ -227,12 +233,12 @@ class TaskLoop(RunState, StepParticipant):
         method, stage, fits = self.config.method, self.context.stage, self.network.heads.are_fitted
         tasks = [view.task for view in stage.views]
         if fits and method.adapter_per_task:  # before the method sets this task's weights aside
-            self.head_fitter.end_tasks(tasks, afresh=True)
+            self.head_fitter.end_tasks(tasks)
         reseed(self.config.seed, "task end", self.context.task_name)
         method.on_task_end(self.module)
         if fits and not method.adapter_per_task:  # after it has merged or averaged them
             with self._serving_the_newest(stage.tasks.stop):
-                self.head_fitter.end_tasks(tasks, afresh=False)
+                self.head_fitter.end_tasks(tasks)
         self.context.buffer.end_task()
         self.phase = "scoring"
 

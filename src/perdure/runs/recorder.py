@@ -50,6 +50,7 @@ class Recorder(ValidationListener):
         self._steps_before = [0, *accumulate(run.budget_for([task]) for task in components.sequence.tasks)]
         self._clock, self._cpu_clock = started, time.process_time()
         self._activity: str | None = None
+        self._backbone_trained = components.network.backbone_trains()
 
     def open(self, folder: RunFolder, event_bytes: int) -> None:
         self.folder = folder
@@ -156,10 +157,10 @@ class Recorder(ValidationListener):
         network = self._components.network
         total = sum(parameter.numel() for parameter in network.parameters())
         backbone = dict(network.backbone.named_parameters("backbone"))
-        if network.backbone_trains():
+        if self._backbone_trained and self._config.method.is_shipped() and not network.backbone_trains():
+            frozen = [name for name in backbone if name in network.lineage.frozen]  # `first_task`'s adapter counts
+        else:
             frozen = [name for name, parameter in backbone.items() if not parameter.requires_grad]
-        else:  # as after the first task of `method=first_task`, whose adapter still counts
-            frozen = [name for name in backbone if name in network.lineage.frozen]
         trained = total - sum(backbone[name].numel() for name in frozen)
         if network.heads.are_closed_form and len(frozen) == len(backbone):
             trained = 0  # nor do the temporary heads

@@ -54,7 +54,7 @@ class Pool:
         return Mixture(pieces, len(indices))
 
     def decodes_images(self) -> bool:
-        return any(rows.decodes_images() for rows in self._rows)
+        return sum(rows.decodes_images() for rows in self._rows) > 0  # all are asked, as that readies them
 
     def batch(self, indices: np.ndarray, draw: int | None = None) -> Batch | Mixture:
         return self.views[0].batch("train", indices, draw) if len(self.views) == 1 else self.mixture(indices, draw)

@@ -24,7 +24,7 @@ from perdure.training.frozen_prefix import forget_prefix, repeats_in_training
 from perdure.training.scoring import Scorer
 
 _BUDGET_BYTES = 2**32  # of main memory: ImageNet on ViT-B fits
-_BATCHES_A_FILE = 8
+_BATCHES_A_FILE = 24  # few enough for jobs to divide the work, and enough for workers to get ahead
 
 
 def remember_features(sequence: TaskSequence, scorer: Scorer, without_dropout: bool, on_disk: bool) -> None:

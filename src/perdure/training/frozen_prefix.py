@@ -115,6 +115,9 @@ class _WithStates(Encoded):
         states = pad_sequence([self._by_row[row] for row in indices.tolist()], batch_first=True)
         return self.rows.inputs(indices) | {"prefix_states": states}
 
+    def decodes_images(self) -> bool:
+        return self.rows.decodes_images() and bool(self._by_row)  # computed now, as a worker cannot run the model
+
     def keys(self) -> Iterable[bytes]:
         return self.rows.keys()
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,8 @@ class Hardware:
 
     def worker_count(self, device: torch.device) -> int:
         """The processes that decode images for this rank. A CPU that trains has no core to spare for any."""
+        if sys.platform != "linux":  # see `data.prefetching`, which forks
+            return 0
         if self.workers is not None:
             return self.workers
         return 0 if device.type == "cpu" else min(_MOST_WORKERS, max(0, cores() // self.devices - 1))

@@ -54,7 +54,8 @@ class HeadFitter:
             for indices, features in self._features(rows, sample.batches):
                 sample.take(indices, features)
             features = sample.of_all_ranks()
-            self._before = Settled(features=features.cpu()) if follows_drift else None
+            if follows_drift and task is tasks[0]:
+                self._before = Settled(features=features.cpu())
             own = self._sums_for_means(task, sample.rows, features)
             means[group] = means[group].plus(own) if group in means else own
             spreads[group] = float((features - features.mean(0)).norm(dim=1).mean())
@@ -69,17 +70,16 @@ class HeadFitter:
             ]
             fitted.start_from_means(layers, kept, labels, means[group], spread)
 
+    def forget(self) -> None:
+        """Before a task with a backbone of its own, or a stage that has all earlier rows again."""
+        self._sums, self._means, self._stored = {}, {}, {}
+
     def ignore_drift(self) -> None:
         """The backbone will not change during this task after all."""
         self._before = None
 
-    def end_tasks(self, tasks: Sequence[Task], afresh: bool) -> None:
-        """Move the earlier sums with the features, and add these tasks' rows. Every rank must call it.
-
-        `afresh` is for a task with a backbone of its own, which the earlier sums say nothing about.
-        """
-        if afresh:
-            self._sums, self._means, self._stored = {}, {}, {}
+    def end_tasks(self, tasks: Sequence[Task]) -> None:
+        """Move the earlier sums with the features, and add these tasks' rows. Every rank must call it."""
         for task in tasks:
             own, sample = self._sums_of(task)
             after = sample.of_all_ranks()

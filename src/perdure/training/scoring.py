@@ -57,7 +57,8 @@ class Scorer:
 
     def workers(self, rows: Encoded | Pool) -> int:
         """The processes that prepare batches of these rows."""
-        return self.hardware.worker_count(self.device) if rows.decodes_images() else 0
+        count = self.hardware.worker_count(self.device)
+        return count if count and rows.decodes_images() else 0
 
     def read(self, view: TaskView, features: Tensor) -> Tensor:
         with self.hardware.autocast(self.device):
