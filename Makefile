@@ -7,6 +7,9 @@ DATA ?= $(PERDURE_DATA)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
+# The tests start many processes, each of which would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Those that start no process and train little.
 QUICK_TESTS := tests/fisher tests/lora tests/training tests/merging/test_rules.py tests/methods/test_maths.py \
 	tests/methods/test_reservoir.py tests/growth/test_inheritance.py tests/tasks/test_batches.py tests/tasks/test_files.py \
@@ -20,9 +23,7 @@ demo: install
 
 install: $(VENV)/.installed
 
-# Compiled first, as the tests start many processes, and PYTHONDONTWRITEBYTECODE would have each do that again.
 test: lint
-	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 quick: lint
@@ -74,6 +75,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
 	@touch $@
 
+# Most of what is installed is never imported, so it is compiled when it is.
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-compile --editable '.[dev]'
 	@touch $@ $(VENV)/.installed

@@ -216,6 +216,27 @@ def sweep(bench: Bench) -> Iterator[Row]:
     yield faster("A sweep of 8 strengths on digits", "Hydra's basic launcher", 2, ours, theirs, "best average", same)
 
 
+def frozen(bench: Bench) -> Iterator[Row]:
+    settings = ["experiment=cifar100", f"data_dir={bench.data}", "model.image_size=56", "method=frozen"]
+
+    def timed(*overrides: str) -> dict:
+        """The whole command, with a cache of its own."""
+        out, began = bench.folder(), time.perf_counter()
+        command = ["-m", "perdure", "run", *overrides, *settings, *bench.hardware(), f"out={out}"]
+        bench.call(sys.executable, *command, HF_DATASETS_CACHE=str(bench.folder()))
+        return {"seconds": time.perf_counter() - began}
+
+    swept, alone = bench.alternate(
+        lambda: timed("-m", "head=ncm,lda,ranpac", "benchmark.class_order=1993,1994,1995"), lambda: timed("head=ncm")
+    )
+    value, text = ratio(swept, alone)
+    yield (
+        *("Three heads × three class orders, frozen", "its first job alone", "at most 1.5× the time", text),
+        value <= 1.5,
+        f"{middle(swept):.3g} s against {middle(alone):.3g} s",
+    )
+
+
 def merge(bench: Bench) -> Iterator[Row]:
     ours, theirs = bench.alternate(
         lambda: bench.side("merging.py", "perdure", bench.folder()),
@@ -258,4 +279,4 @@ def tasks(bench: Bench) -> Iterator[Row]:
         )
 
 
-CONTESTS = {contest.__name__: contest for contest in (lora, mnist, ewc, state, sweep, merge, scaling, tasks)}
+CONTESTS = {contest.__name__: contest for contest in (lora, mnist, ewc, state, sweep, frozen, merge, scaling, tasks)}

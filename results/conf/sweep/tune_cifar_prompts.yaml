@@ -4,6 +4,7 @@ hydra:
     params:
       experiment: cifar_small
       seed: 100
+      trainer.precision: bf16-true
       benchmark.n_tasks: 2
       benchmark.max_train_rows: 600
       benchmark.max_validation_rows: 200

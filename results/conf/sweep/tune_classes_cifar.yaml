@@ -1,7 +1,14 @@
 # @package _global_
 hydra:
   sweeper:
-    params: {experiment: cifar_small, seed: 100, benchmark.n_tasks: 2, benchmark.max_train_rows: 600, benchmark.max_validation_rows: 200, benchmark.max_test_rows: 20}
+    params:
+      experiment: cifar_small
+      seed: 100
+      trainer.precision: bf16-true
+      benchmark.n_tasks: 2
+      benchmark.max_train_rows: 600
+      benchmark.max_validation_rows: 200
+      benchmark.max_test_rows: 20
     cases:
       - {method: frozen}
       - {method: ewc_pp, method.strength: "0.1,0.01"}
