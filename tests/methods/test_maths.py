@@ -139,7 +139,8 @@ def test_joint(scenario):
     naive.fit(lambda w: sum(naive.loss(w, task, 3) for task in range(3)) / 3, 3 * STEPS)
     naive.check()
     assert naive.run["matrix"][:2] == [[None] * 3] * 2
-    assert [name for name, value in naive.run["metrics"].items() if value is not None] == ["average"]
+    known = {name for name, value in naive.run["metrics"].items() if value is not None}
+    assert known == ({"average", "last_accuracy", "macro_f1"} if scenario == "class" else {"average"})
 
 
 @pytest.mark.parametrize(("adapter", "scenario"), [("lora", "task"), ("none", "domain")])

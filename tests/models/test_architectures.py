@@ -45,14 +45,11 @@ def outputs(model, name, inputs):
     return found.logits if name in WRITERS else found.last_hidden_state
 
 
-@pytest.mark.parametrize("name", [*ENCODERS, *WRITERS, *VISION])
-def test_from_training_to_peft(name, run, tiny, capsys):
-    more = ["adapter=none", "model.image_size=16"] if name in WITHOUT_ATTENTION else []
-    if more:
-        with pytest.raises(perdure.InputError, match="adapter=none"):
-            run(name)
-        assert not Path("run").exists()
-    found = run(name, *more)
+@pytest.mark.parametrize(
+    ("name", "more"), [*((name, []) for name in (*ENCODERS, *WRITERS, *VISION)), ("resnet", ["adapter=none"])]
+)
+def test_from_training_to_peft(name, more, run, tiny, capsys):
+    found = run(name, *(["model.image_size=16"] if name in WITHOUT_ATTENTION else []), *more)
     assert not [warning for warning in found["warnings"] if "Fisher" in warning or "zero" in warning]
     fisher = safetensors.torch.load_file(next(Path("run/adapters").glob("02-*/fisher.safetensors")))
     assert any(key.startswith("backbone.") and value.any() for key, value in fisher.items())
@@ -190,5 +187,5 @@ def test_a_decoder_starts_as_it_does_in_transformers(name, run):
 def test_a_model_that_needs_another_library_keeps_the_install_command(run):
     Path("timm").mkdir()
     Path("timm/config.json").write_text(json.dumps({"model_type": "timm_wrapper", "architecture": "resnet18"}))
-    with pytest.raises(perdure.InputError, match="pip install timm"):
+    with pytest.raises(perdure.InputError, match=r"pip install 'perdure\[timm\]'"):
         run("timm", images=True, model=Path("timm").absolute())
