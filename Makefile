@@ -16,15 +16,18 @@ QUICK_TESTS := tests/fisher tests/lora tests/training tests/merging/test_rules.p
 	tests/classes/test_head_maths.py tests/tasks/test_formats.py \
 	tests/reporting/test_metrics.py tests/reporting/test_comparison.py tests/test_public_interface.py
 
-.PHONY: demo install quick test test-timm lint format constraints results benchmark docs
+.PHONY: demo install quick test pytest test-timm lint format constraints results benchmark docs
 
 demo: install
 	$(BIN)/perdure run -m sweep=demo
 
 install: $(VENV)/.installed
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+test: lint pytest
+
+# Three workers for two cores, as many tests wait for a disk or for another process.
+pytest: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS) $(ARGS)

@@ -20,7 +20,7 @@ from perdure.lora import lora_layers
 from perdure.models.network import Network
 from perdure.tasks.sequence import TaskSequence
 from perdure.training import ranks
-from perdure.training.frozen_prefix import forget_prefix, repeats_in_training
+from perdure.training.frozen_prefix import Precomputed, forget_prefix, repeats_in_training
 from perdure.training.scoring import Scorer
 
 _BUDGET_BYTES = 2**32  # of main memory: ImageNet on ViT-B fits
@@ -116,8 +116,7 @@ def _effective_tensors(network: Network) -> Iterable[Tensor]:
 
 
 @dataclass
-class _Features(Encoded):
-    rows: Encoded
+class _Features(Precomputed):
     features: Tensor
     for_training: bool
 
@@ -130,12 +129,3 @@ class _Features(Encoded):
 
     def decodes_images(self) -> bool:
         return self.augmented(0) is not self and self.rows.decodes_images()
-
-    def keys(self) -> Iterable[bytes]:
-        return self.rows.keys()
-
-    def lengths(self) -> np.ndarray | None:
-        return self.rows.lengths()
-
-    def truncated_rows(self) -> int:
-        return self.rows.truncated_rows()

@@ -95,8 +95,23 @@ def repeats_in_training(scorer: Scorer, rows: Encoded) -> bool:
 
 
 @dataclass
-class _WithStates(Encoded):
+class Precomputed(Encoded):
+    """Stands for `rows`, and gives as their inputs what a frozen model has made of them."""
+
     rows: Encoded
+
+    def keys(self) -> Iterable[bytes]:
+        return self.rows.keys()
+
+    def lengths(self) -> np.ndarray | None:
+        return self.rows.lengths()
+
+    def truncated_rows(self) -> int:
+        return self.rows.truncated_rows()
+
+
+@dataclass
+class _WithStates(Precomputed):
     batch_size: int
     compute: Callable[[Mapping[str, Tensor]], Tensor | None] = field(repr=False)
 
@@ -117,12 +132,3 @@ class _WithStates(Encoded):
 
     def decodes_images(self) -> bool:
         return self.rows.decodes_images() and bool(self._by_row)  # computed now, as a worker cannot run the model
-
-    def keys(self) -> Iterable[bytes]:
-        return self.rows.keys()
-
-    def lengths(self) -> np.ndarray | None:
-        return self.rows.lengths()
-
-    def truncated_rows(self) -> int:
-        return self.rows.truncated_rows()
