@@ -2,7 +2,7 @@
 # As tuned by tune_cifar_prompts.
 hydra:
   sweeper:
-    params: {experiment: cifar_small, seed: "0,1,2", method: finetune, head: linear, benchmark.train_logits: current}
+    params: {experiment: cifar_small, method: finetune, head: linear, benchmark.train_logits: current}
     cases:
-      - {adapter: coda_prompt, optimizer.lr: 0.02}
-      - {adapter: l2p, optimizer.lr: 0.06, train.batch_size: 16}
+      - {adapter: coda_prompt, optimizer.lr: 0.02, seed: "0,1,2"}
+      - {adapter: l2p, optimizer.lr: 0.06, train.batch_size: 16, seed: "0,1"}
