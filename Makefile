@@ -16,7 +16,7 @@ QUICK_TESTS := tests/fisher tests/lora tests/training tests/merging/test_rules.p
 	tests/classes/test_head_maths.py tests/tasks/test_formats.py \
 	tests/reporting/test_metrics.py tests/reporting/test_comparison.py tests/test_public_interface.py
 
-.PHONY: demo install quick test pytest test-timm lint format constraints results benchmark docs
+.PHONY: demo install quick test pytest test-oldest test-timm bundle lint format constraints results benchmark docs
 
 demo: install
 	$(BIN)/perdure run -m sweep=demo
@@ -31,6 +31,17 @@ pytest: $(VENV)/.installed-dev
 
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS) $(ARGS)
+
+# At the lowest version of each library that pyproject.toml allows. Its torch is a CUDA build, of several GB.
+test-oldest: $(PEERS)/oldest/.installed
+	$(PEERS)/oldest/bin/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+$(PEERS)/oldest/.installed: pyproject.toml | $(VENV)/.installed-dev
+	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $(@D)
+	$(BIN)/uv pip compile --quiet --python $(@D) --resolution lowest-direct --output-file $(@D)/oldest.txt \
+		$(addprefix --extra=,lm_eval quantize ray slurm tpe) pyproject.toml
+	$(BIN)/uv pip install --quiet --python $(@D) --constraint $(@D)/oldest.txt --editable '.[dev]'
+	@touch $@
 
 # Not at the pinned versions: torchvision must come with the build of torch that it was made for.
 test-timm:
@@ -48,6 +59,10 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# For a machine without a network. See docs/large-models.md.
+bundle: $(VENV)/.installed-dev
+	$(BIN)/python bundle/make.py dist/perdure-bundle.tar.xz
+
 docs: install
 	$(BIN)/python docs/reference.py
 
@@ -56,7 +71,8 @@ results: $(VENV)/.installed-dev
 	$(BIN)/python results/update.py $(RUNS)
 
 # DATA is the folder of real data sets. ARGS go to benchmarks/speed.py, such as --device cuda or --only merge.
-benchmark: install $(PEERS)/peft/.installed $(PEERS)/avalanche/.installed
+benchmark: $(VENV)/.installed-dev $(PEERS)/peft/.installed $(PEERS)/avalanche/.installed
+	$(if $(ARGS),,$(BIN)/python benchmarks/large_model.py)
 	$(BIN)/python benchmarks/speed.py --data '$(DATA)' --peers $(PEERS) $(ARGS)
 
 $(PEERS)/%/.installed: benchmarks/peers/%.txt

@@ -59,6 +59,7 @@ trainer:
   accelerator: auto    # auto, cpu or gpu
   devices: 1           # for one run, on each node
   num_nodes: 1         # machines
+  strategy: ddp        # with several devices: ddp, or fsdp to shard the frozen base over them
   precision: 32-true   # 32-true, bf16-mixed, or bf16-true, which also stores the frozen base in bf16
   deterministic: true  # on a GPU, use only kernels that repeat to the bit
   compile: false       # torch.compile the training pass

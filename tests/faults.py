@@ -21,6 +21,7 @@ import transformers.models.bert.modeling_bert  # noqa: F401
 from perdure.fisher.elastic import ElasticWeights
 from perdure.lora import LoRALayer
 from perdure.methods.ewc_pp import EWCPlusPlus
+from perdure.models.sharding import is_sharded
 from perdure.runs.recorder import Recorder
 from perdure.storage import files
 from perdure.training import ranks, tensor_tree
@@ -82,7 +83,8 @@ class Faulty(EWCPlusPlus):
     def on_task_end(self, learner):
         super().on_task_end(learner)
         if self.notes:
-            ended = {"weights": learner.network.state_dict(), "method": self.state_dict()}
+            held = {name: t.to_local() if is_sharded(t) else t for name, t in learner.network.state_dict().items()}
+            ended = {"weights": held, "method": self.state_dict()}
             self._note(f"rank-{ranks.rank()}").write_bytes(tensor_tree.to_bytes(ended))
             seen = {"pid": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "ranks": ranks.count()}
             seen["span"] = [getattr(self, "_began", None), time.time()]

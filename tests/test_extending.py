@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import perdure
 from perdure.callbacks import EWCPlusPlus
 from perdure.online import OnlineLearner
-from perdure.training.hardware import quiet_lightning
+from perdure.training.trainer import quiet_lightning
 from support import (
     GROWING,
     QUICK,

@@ -106,14 +106,14 @@ def test_losses_in_chunks_equal_those_of_whole_logits(name, target, tiny, monkey
         return [*with_gradients(scorer.losses(view, batch), scorer.network), *fisher.values()]
 
     plain = found()
-    monkeypatch.setattr(hf_language, "_MANY_LOGITS", 0)
-    monkeypatch.setattr(chunked_loss, "_CHUNK_LOGITS", 2 * scorer.network.width)
+    monkeypatch.setattr(hf_language, "MANY_LOGITS", 0)
+    monkeypatch.setitem(chunked_loss.CHUNK_LOGITS, "cpu", 2 * scorer.network.width)
     assert scorer.network.quick_losses(batch.inputs, False) is not None
     torch.testing.assert_close(found(), plain, rtol=1e-3, atol=1e-4)
 
 
 def test_logits_that_are_capped_or_adapted_are_not_chunked(tiny, monkeypatch):
-    monkeypatch.setattr(hf_language, "_MANY_LOGITS", 0)
+    monkeypatch.setattr(hf_language, "MANY_LOGITS", 0)
     sizes = hf.AutoConfig.from_pretrained(tiny("gemma")).to_diff_dict()
     sizes = {key: sizes[key] for key in sizes if key.endswith(("_size", "_heads", "_layers", "_dim"))}
     hf.Gemma2ForCausalLM(hf.Gemma2Config(final_logit_softcapping=0.5, **sizes)).save_pretrained("capped")

@@ -37,7 +37,7 @@ def test_it_grows_and_resumes_to_the_bit(growth, precision, on_text):
 
 @pytest.mark.parametrize("setting", ["trainer.precision=bf16-true", "trainer.compile=true"])
 def test_a_language_model_learns_with_its_loss_in_chunks(setting, on_text, tiny, monkeypatch):
-    monkeypatch.setattr(hf_language, "_MANY_LOGITS", 0)
+    monkeypatch.setattr(hf_language, "MANY_LOGITS", 0)
     overrides = [
         *on_text,
         f"model.name={tiny('llama')}",

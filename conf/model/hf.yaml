@@ -8,6 +8,8 @@ chat_template: null            # unset, the tokenizer's is used if it has one
 template_args: null            # for the chat template, such as {enable_thinking: false}
 template_date: "2024-07-26"    # what a chat template gets if it asks for today's date
 image_size: null               # pixels a side; unset, the model's own
+dtype: float32                 # of the frozen base: float32, bfloat16, or auto for the one that it was saved in
+quantize: none                 # nf4 or int8: store the frozen base's linear layers in four or eight bits
 gradient_checkpointing: false  # recompute each block in the backward pass, to save memory
 trust_remote_code: false       # run a model's own code
 rules_version: 2               # 1 begins and ends responses as runs of format 1 did; those runs keep it

@@ -50,6 +50,12 @@ def exit_status(error: BaseException) -> int:
     return 2 if isinstance(error, InputError) else 1
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch has a class for a GPU's, and raises a plain RuntimeError for main memory."""
+    words = ("out of memory", "can't allocate memory", "Cannot allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
 def one_line(error: BaseException) -> str:
     """The cause of a failure, short enough for a table or for result.json."""
     text = " ".join(str(error).split())[:600]

@@ -34,6 +34,12 @@ def reseed(seed: int, *address: str | int) -> None:
     random.seed(value)
 
 
+def generator_states() -> torch.Tensor:
+    """PyTorch's, of the CPU and of this process's GPU. They change whenever a number is drawn."""
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return torch.cat([torch.get_rng_state(), *on_gpu])
+
+
 @contextmanager
 def borrowed_generators() -> Iterator[None]:
     """Give the global generators back as they were, so that a caller's own draws do not repeat ours."""

@@ -38,6 +38,7 @@ ONLY_HOW = {
     "train.cache_prefix": "test_fast_paths",
     "trainer.compile": "test_fast_paths",
     "trainer.devices": "test_ranks",
+    "trainer.strategy": "test_sharding",
     "trainer.workers": "test_vision",
     "model.gradient_checkpointing": "test_hf",
     "checkpoint.every_n_steps": "test_resume",
@@ -56,6 +57,8 @@ ONLY_HOW = {
 }
 #: Another value, where halving a number or turning a switch would not give a valid one, or one that bites.
 OTHER = {
+    "model.dtype": "bfloat16",
+    "model.quantize": "int8",
     "benchmark": {
         "scenario": "class",
         "train_logits": "current",

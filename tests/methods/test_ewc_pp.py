@@ -9,8 +9,8 @@ from perdure.fisher.signals import Likelihoods
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.objectives.base import Classification, Regression
 from perdure.training.guard_callback import Guard
-from perdure.training.hardware import quiet_lightning
 from perdure.training.learner import Learner
+from perdure.training.trainer import quiet_lightning
 from support import QUICK, assert_close, checkpoint, events
 
 

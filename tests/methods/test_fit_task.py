@@ -26,8 +26,8 @@ from perdure.callbacks import (
     fit_task,
 )
 from perdure.lora import inject
-from perdure.training.hardware import quiet_lightning
 from perdure.training.learner import context_of
+from perdure.training.trainer import quiet_lightning
 from support import assert_close
 
 METHODS = {

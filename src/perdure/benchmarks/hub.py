@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from perdure import hub_access
 from perdure.benchmarks.assembly import assemble
 from perdure.benchmarks.tabular import Tabular
 from perdure.data.reading.columns import Columns
@@ -44,7 +45,7 @@ def load_split(name: str, config: str | None, split: str) -> Any:
     import datasets
 
     try:
-        with quiet_datasets():
+        with quiet_datasets(), hub_access.reading_data(name, config, split):
             return datasets.load_dataset(name, config, split=split)
     except Exception as error:  # the hub client's network errors share no base class
         cause = " ".join(str(error).split())[:300]

@@ -9,10 +9,14 @@ from contextlib import nullcontext, suppress
 
 from perdure.errors import InputError, RunError, exit_status, suggest
 from perdure.processes import outliving_readers
+from perdure.version import VERSION
 from perdure.warning_log import print_warnings
 
 _COMMANDS = {
     "run": "train through a sequence of tasks; with -m or sweep=NAME, many times",
+    "plan": "the steps and the memory that a run or a sweep needs, and a row as the model gets it",
+    "fetch": "download what a run or a sweep needs, for a node without a network",
+    "check": "test this machine's devices on tiny models",
     "resume": "finish an interrupted run or sweep",
     "compare": "which setting won, and whether that is real",
     "watch": "serve the reports live while runs go on",
@@ -44,9 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_USAGE)
         return 0
     if command == "--version":
-        from importlib.metadata import version
-
-        print(f"perdure {version('perdure')}")
+        print(f"perdure {VERSION}")
         return 0
     print_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a finished run must not fail over a task's name in an ASCII locale

@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> None:
     from perdure.reporting.text import number, table
     from perdure.storage.files import to_json
 
-    model = loading.load(folder, config, flags.after, flags.adapter).to(config.trainer.device())
+    model = loading.load(folder, config, flags.after, flags.adapter, config.trainer.device())
     scores = evaluate(model, folder, config, flags.after)
     if flags.json:
         print(to_json(scores), end="")

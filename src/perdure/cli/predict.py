@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     from perdure.seeding import reseed
     from perdure.tasks.new_rows import read_new_rows
 
-    model = loading.load(folder, config, flags.after).to(config.trainer.device())
+    model = loading.load(folder, config, flags.after, device=config.trainer.device())
     names = getattr(config.benchmark, "columns", None)
     rows = list(read_new_rows(flags.file, model.view(flags.task).task, names))  # a bad one is refused before any output
     if not rows:

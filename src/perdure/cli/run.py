@@ -8,6 +8,7 @@ from typing import Any
 
 from hydra.types import RunMode
 
+from perdure.cli import plan
 from perdure.configuration.hydra_internals import Hydra, get_args_parser
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.quoting import quoted
@@ -20,9 +21,16 @@ from perdure.storage.folder import check_unused
 def main(arguments: list[str]) -> None:
     parser = get_args_parser()
     parser.prog = "perdure run"
+    parser.add_argument("--dry-run", action="store_true", help="Only say what it would need, as `perdure plan` does")
+    parser.add_argument("--json", action="store_true", help="With --dry-run, print JSON")
     flags = parser.parse_intermixed_args(arguments)
     if flags.config_path or flags.config_name or flags.experimental_rerun or flags.shell_completion:
         raise InputError("That Hydra flag does not apply here. Add your own configs with --config-dir DIR.")
+    if flags.dry_run:
+        plan.show(flags)
+        return
+    if flags.json:
+        raise InputError("--json is for --dry-run. A run's own JSON is result.json, in its folder.")
     sweeping = flags.multirun or any(line.startswith(("sweep=", "hydra.mode=")) for line in flags.overrides)
     typed, flags.overrides = flags.overrides, quoted(flags.overrides, sweeping)
     loader = Loader(flags.config_dir)

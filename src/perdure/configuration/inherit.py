@@ -13,7 +13,7 @@ from perdure.task_keys import key_of
 
 _OF_THE_WEIGHTS = ("model", "adapter", "head", "method")
 OF_A_PRESET = ("optimizer", "schedule", "guard")
-_PLACEMENT = ("accelerator", "devices", "num_nodes")  # which depend on the machine
+_PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")  # which depend on the machine
 # A model or an adapter may have moved; the weights themselves are checked.
 _MAY_DIFFER = {
     "model": {"name", "gradient_checkpointing", "trust_remote_code"},

@@ -25,6 +25,7 @@ _OPERATIONAL = (
     "trainer.devices",
     "trainer.num_nodes",
     "trainer.workers",
+    "trainer.strategy",
     "checkpoint.every_n_steps",
 )
 CHANGEABLE = (*RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.max_seconds")

@@ -10,6 +10,7 @@ from perdure.growth.change import Change
 from perdure.growth.deeper import deepen
 from perdure.growth.own_modules import as_network
 from perdure.growth.wider import widen
+from perdure.models.sharding import is_sharded
 
 _OPERATIONS: dict[str, Any] = {"depth": deepen, "width": widen}
 
@@ -19,6 +20,8 @@ def apply(module: nn.Module, step: Mapping[str, Any]) -> Change:
     arguments, network = dict(step), as_network(module)
     if arguments.get("kind") not in _OPERATIONS:
         raise InputError(f"This perdure does not know the growth {step}. Upgrade it.")
+    if any(map(is_sharded, network.parameters())):  # a run that grew under ddp is being continued
+        raise InputError(f"This model has grown in {step['kind']}, so it cannot be sharded. Use trainer.strategy=ddp.")
     change: Change = _OPERATIONS[arguments.pop("kind")](network, **arguments)
     network.lineage.growth.append(dict(step))
     network.lineage.frozen -= change.replaced.keys()  # these differ from the base model, so they must be stored

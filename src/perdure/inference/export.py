@@ -24,6 +24,7 @@ from perdure.lora.peft_reader import read_adapter, read_tensors
 from perdure.models.hf import quiet_transformers
 from perdure.models.hf_network import HubNetwork
 from perdure.models.network import Network
+from perdure.models.quantized import unquantize
 from perdure.runs.adapter_folder import AdapterFolder
 from perdure.runs.config import RunConfig
 from perdure.schema import is_shipped
@@ -66,8 +67,12 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
         raise InputError(
             f"transformers' classifiers end in a linear layer, which head={config.choices['head']} is not."
         )
-    config.trainer.precision = "32-true"  # a merged model is exact, whatever the run computed in
+    config.trainer.precision = "32-true"  # a merged model has `model.dtype`, whatever the run computed in
     network = loading.load(folder, config, after).network if merged or native else None
+    if network is not None:
+        unquantize(network)
+    if config.quantize != "none" and not merged:
+        warn(f"This adapter was trained on a base in {config.quantize}, and scores as it did only on such a base.")
     if heads and not native and task is not None:
         warn("transformers' classifiers pool in their own way. To export one, train with model.pooling=native.")
 

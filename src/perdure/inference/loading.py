@@ -4,12 +4,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from perdure.errors import InputError, suggest
 from perdure.inference.model import TrainedModel
 from perdure.lora.inject import remove
 from perdure.lora.layer import is_adaptable
 from perdure.lora.peft_reader import fitted_layers, read_adapter, read_tensors, unplaced_tensors
-from perdure.models.network import Network, running_statistics
+from perdure.models.network import Network, Placement, running_statistics
 from perdure.objectives.likelihood import CHOICE_METRICS
 from perdure.objectives.text_metrics import METRICS
 from perdure.runs import base_model
@@ -45,15 +47,21 @@ def adapter_after(folder: RunFolder, task: str | None) -> Path:
     return folder.adapter(done[name], name)
 
 
-def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter: Path | None = None) -> TrainedModel:
-    """On the CPU. `adapter` replaces the run's own, and its heads too if it brings any."""
+def load(
+    folder: RunFolder,
+    config: RunConfig,
+    after: str | None = None,
+    adapter: Path | None = None,
+    device: torch.device | None = None,
+) -> TrainedModel:
+    """On the CPU, if no `device` is given. `adapter` replaces the run's own, and its heads too if it brings any."""
+    placement = Placement() if device is None else Placement(device)
     described = own = AdapterFolder.read(adapter_after(folder, after))
     if adapter is not None and (adapter / MANIFEST_FILE).exists():
         described = AdapterFolder.read(adapter)
     _check_metrics(own, config)
     with borrowed_generators():
-        network, _ = base_model.build(config, own.shape, base_model.MadeWeights.read(folder))
-        found = base_model.fingerprint(network)
+        network, _, found = base_model.build(config, own.shape, base_model.MadeWeights.read(folder), placement)
         base_model.check_unchanged(own.manifest.base, found)
         if described.manifest.base != found:
             raise InputError(f"{adapter} was trained on another base model than {folder.path}.")
@@ -71,7 +79,7 @@ def load(folder: RunFolder, config: RunConfig, after: str | None = None, adapter
 
     separate = own.sequence.tasks if own.manifest.adapter_per_task and adapter is None else []
     folders = {task.name: partial(serve, folder.adapter(index, task.name)) for index, task in enumerate(separate)}
-    return TrainedModel(network, described, config, folders)
+    return TrainedModel(network, described, config, folders).to(placement.device)
 
 
 def _put_in_place(network: Network, described: AdapterFolder, place: Path, config: RunConfig) -> None:
@@ -117,7 +125,9 @@ def _recover_statistics(network: Network, folder: RunFolder, adapter: AdapterFol
     with suppress(tensor_tree.DamagedFile):
         stored = tensor_tree.read(Checkpoints(folder.checkpoints).latest)
         if (stored["task"], stored["phase"]) == (len(adapter.sequence.tasks), "waiting"):
-            moved = {name: stored["weights"][name] for name in live if not live[name].equal(stored["weights"][name])}
+            moved = {
+                name: stored["weights"][name] for name in live if not live[name].cpu().equal(stored["weights"][name])
+            }
             load_weights({name: live[name] for name in moved}, moved)
             network.lineage.changed |= moved.keys()
             return

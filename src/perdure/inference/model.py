@@ -70,10 +70,11 @@ class TrainedModel(nn.Module):
             task: Its name. It need not be given if all tasks are treated alike.
             **inputs: For any other model, its tokenizer's or image processor's tensors.
         """
-        if self.network.generative:
-            self.serve(task)
-            return self.backbone(**inputs).logits
-        return self.view(task).outputs(self.network, inputs if x is None else {"x": x})
+        with self.network.in_its_own_precision():
+            if self.network.generative:
+                self.serve(task)
+                return self.backbone(**inputs).logits
+            return self.view(task).outputs(self.network, inputs if x is None else {"x": x})
 
     def predict(
         self,

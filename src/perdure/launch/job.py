@@ -14,11 +14,14 @@ import torch
 
 from perdure import heartbeat
 from perdure.errors import InputError
+from perdure.models import sharding
 from perdure.probes.reading import read_probes
 from perdure.processes import cores, outliving_readers
 from perdure.runs import base_model, building, continuing
 from perdure.runs.config import RunConfig, parse, with_defaults
 from perdure.runs.loop import TaskLoop
+from perdure.runs.memory_advice import explained_failures
+from perdure.runs.plan import warn_if_too_large
 from perdure.runs.shared_work import SharedWork
 from perdure.runs.unused_settings import warn_of_unused_settings
 from perdure.seeding import borrowed_generators
@@ -27,7 +30,9 @@ from perdure.storage.folder import RunFolder, claim, locked
 from perdure.storage.record import Record
 from perdure.tasks.task_data import TaskData
 from perdure.training import memory, ranks
-from perdure.training.hardware import quiet_lightning, using_threads
+from perdure.training.hardware import using_threads
+from perdure.training.trainer import quiet_lightning
+from perdure.version import VERSION
 from perdure.warning_log import collected
 
 
@@ -78,10 +83,12 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         held.enter_context(config.trainer.kernels(device))
         held.enter_context(quiet_lightning())
         held.enter_context(borrowed_generators())
+        held.enter_context(explained_failures(config))
+        held.callback(sharding.forget)
 
         tasks = building.load_tasks(config)
         probes = read_probes(config.probes, tasks)
-        building.check(config, tasks)
+        warn_if_too_large(config, building.check(config, tasks), tasks)
         shared_work, copied = held.enter_context(closing(SharedWork())), None
         if job.shared is not None and job.folder is not None and stored is None:
             context = [_hardware(config, device), [task.fingerprint for task in tasks]]
@@ -153,9 +160,13 @@ def _left_out(tasks: list[TaskData]) -> dict[str, dict[str, dict[str, int]]]:
 
 
 def _hardware(config: RunConfig, device: torch.device) -> dict[str, Any]:
-    libraries = ("perdure", "torch", "lightning", "transformers", "datasets", "numpy")
+    libraries = ("torch", "lightning", "transformers", "datasets", "numpy")
     return {
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in libraries}},
+        "versions": {
+            "python": platform.python_version(),
+            "perdure": VERSION,
+            **{name: version(name) for name in libraries},
+        },
         "platform": platform.platform(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "ranks": ranks.count(),

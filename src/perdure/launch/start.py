@@ -35,7 +35,7 @@ _SECONDS_TO_SAVE = 600.0  # after a signal, before the ranks are taken to hang
 def launch(job: Job, start_method: str = "spawn") -> Outcome:
     """Run `job` to its end. "fork" saves the ranks their imports, but needs a process that has not computed yet."""
     hardware = parse(job.settings).trainer
-    wanted = hardware.devices * hardware.num_nodes
+    wanted = hardware.world_size
     if wanted > 1 and "RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         _export_slurm_ranks(hardware)
     if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -137,9 +137,9 @@ def _verdict(reports: list[dict[str, Any]], death: Any, signum: int) -> Outcome:
     if signum:
         raise Interrupted(signum)
     if failure is None or (death is not None and death.signal_name):
-        raise RunError(
-            f"Rank {death.error_index} was ended by {death.signal_name or f'exit status {death.exit_code}'}."
-        )
+        how = death.signal_name or f"exit status {death.exit_code}"
+        hint = " If memory ran out, `perdure plan` says what the run needs." if how == "SIGKILL" else ""
+        raise RunError(f"Rank {death.error_index} was ended by {how}.{hint}")
     if failure["traceback"]:
         print(failure["traceback"], end="", file=sys.stderr)
         raise RunError(f"Rank {failure['rank']} failed: {failure['message']}")

@@ -1,6 +1,7 @@
 """The LoRA layer (Hu et al. 2021): y = base(x) + s·B·A·x."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "in_channels", "out
 def is_transposed(module: nn.Module) -> bool:
     """Whether this is GPT-2's Conv1D, a linear layer that stores its weight as [in, out]."""
     # Matched by name, so that this package does not import transformers.
-    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+    return (type(module).__name__ == "Conv1D" and hasattr(module, "nf")) or vars(module).get("stores_transposed", False)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -76,10 +77,11 @@ class LoRALayer(nn.Module):
         weight = self._base_weight
         #: A convolution's [channels, height, width]. None for a linear layer.
         self.kernel = tuple(weight.shape[1:]) if weight.dim() == 4 else None
-        self.out_features, self.in_features = (weight.T if self.transposed else weight.flatten(1)).shape
+        sizes = len(weight), weight.shape[1:].numel()
+        self.out_features, self.in_features = reversed(sizes) if self.transposed else sizes
         self.scale = alpha / (math.sqrt(rank) if rslora else rank)
         self.dropout = dropout
-        like = self._base_weight.new_empty(0, dtype=torch.promote_types(self._base_weight.dtype, torch.float32))
+        like = torch.empty(0, dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device)
         self.lora_A = nn.Parameter(self._random_rows(rank).to(like))
         self.lora_B = nn.Parameter(like.new_zeros(self.out_features, rank))
         self.register_buffer("kept_A", None)
@@ -152,6 +154,8 @@ class LoRALayer(nn.Module):
     @torch.no_grad()
     def merge(self) -> None:
         """Fold the update into the base weight, for inference at the base's cost."""
+        if not isinstance(self._base_weight, nn.Parameter):
+            raise InputError("An update cannot be folded into a quantised weight. `perdure export --merged` can.")
         if not self.merged:
             weight = self.effective_weight()
             self._unmerged = self._base_weight.clone()
@@ -225,7 +229,7 @@ class LoRALayer(nn.Module):
 
     @property
     def _base_weight(self) -> Tensor:
-        return self.base.get_parameter("weight")
+        return cast(Tensor, self.base.weight)
 
     def _stored(self, weight: Tensor) -> Tensor:
         """From [out, in] to the layout that the base stores."""

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_CHUNK_LOGITS = 2**23
+#: At a time. A CPU's should stay in its cache, and a GPU needs many rows for each pass over the output layer.
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 
 
 def token_losses(layer: nn.Module, states: Tensor, targets: Tensor | None) -> Tensor:
@@ -18,7 +19,7 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, states: Tensor, layer: Any, targets: Tensor | None) -> Tensor:
-        losses, gradients, size = [], [], max(1, _CHUNK_LOGITS // layer.out_features)
+        losses, gradients, size = [], [], max(1, CHUNK_LOGITS["cpu" if states.is_cpu else "cuda"] // layer.out_features)
         for start in range(0, len(states), size):
             logs = layer(states[start : start + size]).float().log_softmax(-1)
             p = logs.exp()
@@ -29,7 +30,7 @@ class _Chunked(torch.autograd.Function):
             else:
                 chosen = targets[start : start + size, None]
             losses.append(-logs.gather(1, chosen)[:, 0])
-            p[torch.arange(len(p)), chosen[:, 0]] -= 1
+            p[torch.arange(len(p), device=p.device), chosen[:, 0]] -= 1
             gradients.append((p.to(layer.weight.dtype) @ layer.weight).to(states.dtype))
         context.save_for_backward(torch.cat(gradients))
         return torch.cat(losses)

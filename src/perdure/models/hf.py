@@ -7,18 +7,22 @@ from typing import Any
 
 import torch
 
-from perdure.errors import InputError, check_choice, check_range, one_line
-from perdure.models import chat_template
+from perdure import hub_access
+from perdure.errors import InputError, check_choice, check_range, is_out_of_memory, one_line
+from perdure.models import chat_template, hf_loading, quantized, weight_files
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.hf_network import HubNetwork
 from perdure.models.hf_pooled import PooledNetwork, final_layer
-from perdure.models.network import DataShape, Model, Network
+from perdure.models.network import DataShape, Model, Network, Placement
+from perdure.models.placement import Storage
 from perdure.rules import RULES_VERSION
 from perdure.warning_log import warn
 
 #: What `model.name=auto` stands for. Stored runs say "auto", so these never change.
 DEFAULT_ENCODERS = {"text": "sentence-transformers/all-MiniLM-L6-v2", "images": "facebook/dinov2-small"}
 _TOWERS = {"text": "text_model", "images": "vision_model"}  # of CLIP, SigLIP and their kin
+_AS_STORED = Placement(torch.device("meta"))  # the weights are to be downloaded, and left in their files
+_Built = tuple[HubNetwork, set[str]]  # with the names of the tensors that its files lack
 
 
 @dataclass
@@ -34,23 +38,40 @@ class HuggingFace(Model):
     gradient_checkpointing: bool = False
     trust_remote_code: bool = False
     rules_version: int = RULES_VERSION
+    dtype: str = "float32"
+    quantize: str = "none"
 
     def __post_init__(self) -> None:
         check_choice("model.pooling", self.pooling, ("mean", "cls", "native"))
         check_choice("model.head", self.head, ("auto", "linear", "lm"))
+        check_choice("model.dtype", self.dtype, ("float32", "bfloat16", "auto"))
+        check_choice("model.quantize", self.quantize, ("none", "nf4", "int8"))
         chat_template.check_settings(self.template_args, self.template_date)
         check_range("model.max_length", self.max_length, at_least=4)
         check_range("model.image_size", self.image_size, at_least=1)
         check_range("model.rules_version", self.rules_version, at_least=1, at_most=RULES_VERSION)
 
     def build(self, shape: DataShape, weights: bool = True) -> Network:
+        return self._build(shape, Placement() if weights else None)
+
+    def build_for(self, shape: DataShape, placement: Placement) -> Network:
+        return self._build(shape, placement)
+
+    def fetch(self, shape: DataShape) -> None:
+        """Download the weights that `build` would load. They are mapped into memory, and not read."""
+        self._build(shape, _AS_STORED)
+
+    def _build(self, shape: DataShape, placement: Placement | None) -> Network:
+        """Without a `placement`, only its structure."""
         if shape.inputs == "numbers":
             raise InputError("model=hf reads text or images, but this benchmark holds rows of numbers. Use model=mlp.")
         if self.name == "auto":
-            return replace(self, name=DEFAULT_ENCODERS[shape.inputs]).build(shape, weights)
+            return replace(self, name=DEFAULT_ENCODERS[shape.inputs])._build(shape, placement)
+        if self.quantize != "none":
+            quantized.kernels(self.quantize)
         try:
             with quiet_transformers():
-                network = self._network(shape, weights)
+                network = self._network(shape, placement)
         except InputError:
             raise
         except (OSError, ValueError, ImportError) as error:
@@ -69,6 +90,8 @@ class HuggingFace(Model):
                 "Give the id of a model on the Hugging Face hub, or a folder with a model and its tokenizer."
             ) from None
         except (RuntimeError, TypeError, AttributeError) as error:  # of an architecture that takes other inputs
+            if is_out_of_memory(error):
+                raise
             raise InputError(
                 f"model.name={self.name} cannot be run on {shape.inputs} ({one_line(error)}). "
                 "Choose another model, or for images another model.image_size."
@@ -77,7 +100,7 @@ class HuggingFace(Model):
             network.checkpoint_blocks()
         return network
 
-    def _network(self, shape: DataShape, weights: bool) -> HubNetwork:
+    def _network(self, shape: DataShape, placement: Placement | None) -> HubNetwork:
         import transformers
 
         config = self._fetch(transformers.AutoConfig)
@@ -90,8 +113,8 @@ class HuggingFace(Model):
                 f"model.name={self.name} does not read {shape.inputs}{alone}, which this benchmark holds. "
                 f"Choose a model that does, such as {example}."
             )
-        built = self._language_network(config, shape, weights) if self._answers_in_words(config, shape) else None
-        network, missing = built or self._pooled_network(config, shape, weights)
+        built = self._language_network(config, shape, placement) if self._answers_in_words(config, shape) else None
+        network, missing = built or self._pooled_network(config, shape, placement)
         network.made = sorted(missing & network.backbone.state_dict().keys())
         if network.made:
             warn(
@@ -120,12 +143,12 @@ class HuggingFace(Model):
             raise InputError("model.head=linear needs labels, and this benchmark's answers are text.")
         return True
 
-    def _language_network(self, config: Any, shape: DataShape, weights: bool) -> tuple[HubNetwork, set[str]] | None:
-        """With the names of the tensors that its files lack. None if it proves to be an encoder, and may be one."""
+    def _language_network(self, config: Any, shape: DataShape, placement: Placement | None) -> _Built | None:
+        """None if it proves to be an encoder, and may be one."""
         from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
         loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        backbone, missing = self._backbone(loader, config, weights)
+        backbone, missing = self._backbone(loader, config, placement)
         network, tokenizer = LanguageNetwork(backbone, self.name), self._tokenizer()
         if self.chat_template and not tokenizer.chat_template:
             raise InputError(f"model.chat_template=true, but the tokenizer of {self.name} has none.")
@@ -139,7 +162,7 @@ class HuggingFace(Model):
         network.text.chat_by_request = chat and bool(self.chat_template)
         if chat:
             chat_template.note_start_of_answer(network.text, self.name, self.rules_version)
-        if not (weights and network.sees_ahead()):
+        if network.device.type == "meta" or not network.sees_ahead():
             return network, missing
         problem = f"model.name={self.name} is not causal: its attention is bidirectional, so it sees the answer"
         if self.rules_version == 1:
@@ -150,11 +173,11 @@ class HuggingFace(Model):
             return None
         raise InputError(f"{problem} that it would write. Choose a causal model, or use it with model.head=linear.")
 
-    def _pooled_network(self, config: Any, shape: DataShape, weights: bool) -> tuple[HubNetwork, set[str]]:
+    def _pooled_network(self, config: Any, shape: DataShape, placement: Placement | None) -> _Built:
         import transformers
 
         native = self.pooling == "native" and _classifier_class(config, shape.inputs)
-        backbone, missing = self._backbone(native or transformers.AutoModel, config, weights)
+        backbone, missing = self._backbone(native or transformers.AutoModel, config, placement)
         tower = _TOWERS[shape.inputs] if all(hasattr(backbone, name) for name in _TOWERS.values()) else None
         network = PooledNetwork(backbone, self.name, self.pooling, final_layer(backbone) if native else None, tower)
         if shape.inputs == "images":
@@ -166,7 +189,8 @@ class HuggingFace(Model):
         return network, missing
 
     def _fetch(self, loader: Any, **options: Any) -> Any:
-        return loader.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
+        with hub_access.reading_model(self.name, loader.__name__):
+            return loader.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
 
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -177,13 +201,35 @@ class HuggingFace(Model):
             raise InputError(f"model.name={self.name} has no tokenizer. Save one there with save_pretrained.")
         return tokenizer
 
-    def _backbone(self, loader: Any, config: Any, weights: bool) -> tuple[Any, set[str]]:
-        if not weights:
+    def _backbone(self, loader: Any, config: Any, placement: Placement | None) -> hf_loading.Loaded:
+        def from_config(own: Any, dtype: torch.dtype = torch.float32) -> Any:
+            return loader.from_config(own, dtype=dtype, trust_remote_code=self.trust_remote_code)
+
+        def read(dtype: torch.dtype) -> hf_loading.Loaded:
+            mended = {"config": config} if config.model_type == "timm_wrapper" else {}
+            # On a GPU, transformers would otherwise download kernels from the hub, and run them.
+            backbone, loading = self._fetch(loader, dtype=dtype, output_loading_info=True, use_kernels=False, **mended)
+            return backbone, set(loading["missing_keys"])
+
+        is_plain = (self.dtype, self.quantize) == ("float32", "none") and not (placement and placement.sharded)
+        is_quantized = bool(getattr(config, "quantization_config", None))
+        if is_quantized and not is_plain:
+            raise InputError(
+                f"model.name={self.name} is stored quantised. Name the original model, and set model.quantize."
+            )
+        stored = None
+        if placement is not None and not is_quantized:
+            with hub_access.reading_model(self.name, "weights"):
+                stored = weight_files.stored_dtype(self.name)
+        dtype = hf_loading.chosen_dtype(self.dtype, config.dtype or stored, self.name)
+        if placement is _AS_STORED:
+            read(stored or dtype)
+        if placement is None or placement is _AS_STORED:
             with torch.device("meta"):
-                return loader.from_config(config, trust_remote_code=self.trust_remote_code), set()
-        mended = {"config": config} if config.model_type == "timm_wrapper" else {}
-        backbone, loading = self._fetch(loader, dtype=torch.float32, output_loading_info=True, **mended)
-        return backbone, set(loading["missing_keys"])
+                return from_config(config, dtype), set()
+        if is_plain and (is_quantized or placement == Placement()):
+            return read(dtype)
+        return hf_loading.load(read, stored, Storage(dtype, self.quantize, placement), from_config)
 
 
 def _inputs_of(config: Any) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ from perdure.warning_log import warn
 
 # The layers of an encoder-decoder that see the prompt's tokens: the encoder, and cross-attention's keys and values.
 _SEES_PROMPT = re.compile(r"(^|\.)encoder\.|(EncDecAttention|encoder_attn|cross_attn)\.(k|v|k_proj|v_proj)$")
-_MANY_LOGITS = 2**25  # in a batch, from which on they are computed in chunks
+MANY_LOGITS = 2**25  # in a batch, from which on they are computed in chunks
 _ROUNDING = 1e-4  # of the change that a token makes to the logits after it
 
 
@@ -94,14 +94,14 @@ class LanguageNetwork(HubNetwork):
         """Whether a later token changes an earlier one's logits, so that the model could read off its answer."""
         first, second, third = [i for i in range(min(self._embeddings, 100)) if i != self.text.pad_id][-3:]
         responses = torch.tensor([[second, first, second, second, first], [second, first, third, third, first]])
-        prompt, logits = torch.tensor([[first, second]]), []
-        with evaluation_mode(self), borrowed_generators():
-            for response in responses.split(1):
+        prompt, logits = torch.tensor([[first, second]], device=self.device), []
+        with evaluation_mode(self), borrowed_generators(), self.in_its_own_precision():
+            for response in responses.to(self.device).split(1):
                 masks = {"attention_mask": torch.ones_like(prompt), "response_mask": torch.ones_like(response)}
                 logits.append(self.features({"input_ids": prompt, "response_ids": response, **masks})[0].float())
         # The first three positions predict tokens up to the first that differs. Rounding may move them a little.
         change = (logits[0] - logits[1]).abs()
-        return bool(change[:3].max() > _ROUNDING * change[3:].max())
+        return bool(change[:3].max() > max(_ROUNDING, 4 * torch.finfo(self.base_dtype).eps) * change[3:].max())
 
     @cached_property
     def can_pack(self) -> bool:
@@ -149,7 +149,7 @@ class LanguageNetwork(HubNetwork):
     def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
         """[examples]: the cross-entropy of the responses, or of sampled ones, where logits can be avoided."""
         layer, real = self.backbone.get_submodule(self._output_layer), inputs["response_mask"].bool()
-        if real.numel() * self.width <= _MANY_LOGITS or type(layer) is not nn.Linear:
+        if real.numel() * self.width <= MANY_LOGITS or type(layer) is not nn.Linear:
             return None
         if any(parameter.requires_grad for parameter in layer.parameters()) or not self._ends_in_its_output_layer:
             return None

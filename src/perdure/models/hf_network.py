@@ -34,6 +34,7 @@ class HubNetwork(Network, ABC):
         super().__init__(backbone, width)
         self.source = source
         self.made = []
+        self.base_dtype = backbone.config.dtype
         self.processor: Any = None  # for images
 
     def read_text(self, tokenizer: Any, max_length: int) -> None:
@@ -89,10 +90,7 @@ class HubNetwork(Network, ABC):
 
     def stacks(self) -> dict[str, nn.ModuleList]:
         """The lists of blocks, by path: one, or an encoder's and a decoder's."""
-        from transformers.modeling_layers import GradientCheckpointingLayer
-
-        lists = {path: module for path, module in self.named_modules() if isinstance(module, nn.ModuleList) and module}
-        return {path: blocks for path, blocks in lists.items() if isinstance(blocks[0], GradientCheckpointingLayer)}
+        return stacks_of(self)
 
     def blocks(self) -> list[nn.Module]:
         return [block for stack in self.stacks().values() for block in stack] or [self.backbone]
@@ -122,6 +120,13 @@ class HubNetwork(Network, ABC):
             raise InputError(f"{self.source} marks no blocks for model.gradient_checkpointing. Turn it off.")
         for block in blocks:
             block.forward = partial(_recomputed, block)
+
+
+def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    lists = {path: module for path, module in model.named_modules() if isinstance(module, nn.ModuleList) and module}
+    return {path: blocks for path, blocks in lists.items() if isinstance(blocks[0], GradientCheckpointingLayer)}
 
 
 def _recomputed(block: Any, *args: Any, **kwargs: Any) -> Any:

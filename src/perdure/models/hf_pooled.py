@@ -18,6 +18,7 @@ from perdure.fisher.signals import evaluation_mode
 from perdure.lora.layer import is_adaptable
 from perdure.models import prompted
 from perdure.models.hf_network import HubNetwork
+from perdure.models.interpolation import interpolate_positions_on_the_cpu
 from perdure.models.network import replaced_forwards, running_statistics
 from perdure.seeding import borrowed_generators
 
@@ -185,9 +186,11 @@ class PooledNetwork(HubNetwork):
         elif size is not None:
             processor.size, processor.do_center_crop = type(processor.size)(height=size, width=size), False
         self.image_inputs = self._pixel_values
-        if not self.classifier and not next(self.parameters()).is_meta:  # few vision configs state their last width
-            with torch.no_grad(), evaluation_mode(self), borrowed_generators():
-                self.width = self._computed(self._pixel_values([np.zeros((32, 32), np.uint8)])).shape[1]
+        interpolate_positions_on_the_cpu(self.backbone)
+        if not self.classifier and self.device.type != "meta":  # few vision configs state their last width
+            pixels = self._pixel_values([np.zeros((32, 32), np.uint8)])["pixel_values"].to(self.device)
+            with torch.no_grad(), evaluation_mode(self), borrowed_generators(), self.in_its_own_precision():
+                self.width = self._computed({"pixel_values": pixels}).shape[1]
 
     def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
         for name, part in self._spare.items():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from perdure.errors import InputError
@@ -68,6 +69,8 @@ class Network(nn.Module, ABC):
     reports = False
     #: Whether `features` hands back `inputs["features"]`, so that a frozen backbone's can be computed once.
     takes_features = False
+    #: Of its frozen base. Where that is not float32, it must be run under autocast.
+    base_dtype = torch.float32
     #: For one that prepares images itself: arrays of bytes to its inputs. Others get flat pixels from 0 to 1.
     image_inputs: Callable[[list[np.ndarray]], dict[str, Tensor]] | None = None
 
@@ -112,6 +115,16 @@ class Network(nn.Module, ABC):
         """`through_heads`, but with the weights that are scored, where those are not the ones that train."""
         return self.heads.scores(features, heads) if self.heads.are_fitted else self.through_heads(features, heads)
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def in_its_own_precision(self) -> AbstractContextManager[Any]:
+        """For passes outside a run's autocast, in which a bfloat16 base meets float32 heads or inputs."""
+        if self.base_dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.base_dtype, cache_enabled=False)
+
     def backbone_trains(self) -> bool:
         return any(parameter.requires_grad for parameter in self.backbone.parameters())
 
@@ -131,7 +144,7 @@ class Network(nn.Module, ABC):
         return ""
 
     def blocks(self) -> list[nn.Module]:
-        """The parts that are worth compiling."""
+        """The parts that are worth compiling or sharding."""
         return [self.backbone]
 
     def output_layer(self) -> nn.Module | None:
@@ -175,7 +188,7 @@ class Network(nn.Module, ABC):
     def add_head(self, name: str, outputs: int) -> None:
         """Add a head, unless it is there already."""
         if not self.has_output and name not in self.heads.sizes:
-            self.heads.add(name, self.width, outputs, next(self.parameters()).device)
+            self.heads.add(name, self.width, outputs, self.device)
 
 
 def head_parameters(network: nn.Module) -> set[nn.Parameter]:
@@ -232,12 +245,24 @@ class Pretraining:
     batch_size: int
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where a base's weights are to go."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
+    sharded: bool = False
+
+
 class Model(ABC):
     reads_flat_rows: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, shape: DataShape, weights: bool = True) -> Network:
         """The network. Without `weights` only its structure is wanted, so a large one need not be loaded."""
+
+    def build_for(self, shape: DataShape, placement: Placement) -> Network:
+        """`build`, for a model that is too large to be whole on the host. Any other is moved or sharded afterwards."""
+        return self.build(shape)
 
     def pretraining(self) -> Pretraining | None:
         return None

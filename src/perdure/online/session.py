@@ -42,7 +42,7 @@ class Session:
         place = loading.adapter_after(folder, None)
         if AdapterManifest.read(place).adapter_per_task:
             raise InputError(f"{folder.path} has an adapter for each task, and online learning updates one for all.")
-        model = loading.load(folder, config)
+        model = loading.load(folder, config, device=config.trainer.device())
         self.network = model.network
         settle_base(self.network, config.method.prepare, watch_parameters=not config.method.is_shipped())
         config.check_method(self.network)

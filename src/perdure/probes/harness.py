@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perdure import heartbeat
+from perdure import heartbeat, hub_access
 from perdure.data.reading.tables import quiet_datasets
 from perdure.errors import InputError, NotFinite, import_extra, one_line, suggest
 from perdure.probes.settings import ProbeSettings
@@ -63,7 +63,8 @@ class Harness:
             hint = suggest(entry, self._manager.all_tasks) or "`lm-eval ls tasks` lists them."
             raise InputError(f"probes.lm_eval names '{entry}', which lm-evaluation-harness does not have. {hint}")
         try:
-            loaded = self._manager.load([self._name_of(entry)])
+            with hub_access.reading_data(f"of lm_eval's {entry}"):
+                loaded = self._manager.load([self._name_of(entry)])
             group, tasks = next(iter(loaded["groups"].values()), None), list(loaded["tasks"].values())
             if group is None or not group.aggregate_metric_list:
                 return [self._probe(task.task_name, task, [task], _metrics_of(task)) for task in tasks]
@@ -140,7 +141,9 @@ def _wrapped(scorer: Scorer) -> Any:
     try:
         # It computes a vocabulary of logits at every position, where perdure's own scoring does so at few.
         batch_size = max(1, scorer.batch_size // 8)
-        return HFLM(model, tokenizer=tokenizer, batch_size=batch_size)
+        wrapped = HFLM(model, tokenizer=tokenizer, batch_size=batch_size)
+        wrapped.get_model_info = dict  # which would ask the hub for the model's revision
+        return wrapped
     finally:
         del vars(model)["tie_weights"]
 

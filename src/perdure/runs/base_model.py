@@ -1,8 +1,8 @@
 """A run's base model, as it is before any adapter: loaded, pretrained or restored, and fingerprinted."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,11 @@ from perdure.adapters.prompts import PromptAdapter
 from perdure.data.texts import TextRows
 from perdure.errors import InputError
 from perdure.lora.peft_reader import read_tensors
+from perdure.models import sharding
+from perdure.models.fingerprint import fingerprint
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.moe import MoENetwork
-from perdure.models.network import DataShape, Network, Pretraining, running_statistics
+from perdure.models.network import DataShape, Network, Placement, Pretraining, running_statistics
 from perdure.runs.config import RunConfig
 from perdure.seeding import derive, reseed
 from perdure.storage.files import write_atomically
@@ -48,12 +50,42 @@ class MadeWeights:
             write_atomically(folder.base, flat_bytes(self.tensors))
 
 
+class Base(NamedTuple):
+    network: Network
+    made: MadeWeights
+    fingerprint: str
+
+
 def build(
-    config: RunConfig, shape: DataShape, stored: MadeWeights | None, tasks: Sequence[TaskData] = ()
-) -> tuple[Network, MadeWeights]:
+    config: RunConfig,
+    shape: DataShape,
+    stored: MadeWeights | None,
+    placement: Placement,
+    tasks: Sequence[TaskData] = (),
+) -> Base:
     reseed(config.seed, "model")
-    network, tokenizer = config.model.build(shape), stored.tokenizer if stored else None
+    network = config.model.build_for(shape, placement)
+    follow_dtype(config, network)
     network.heads.kind = config.head
+    tokenizer = give_tokenizer(network, stored, tasks)
+    if config.train.pack and isinstance(network, LanguageNetwork):
+        network.start_packing()
+    if stored is not None:
+        load_weights(_made(network), stored.tensors)
+    elif (recipe := config.model.pretraining()) and (data := [*config.earlier, config.benchmark][0].pretraining()):
+        _pretrain(network, recipe, data, config.seed)
+    made = MadeWeights({name: tensor.to("cpu", copy=True) for name, tensor in _made(network).items()}, tokenizer)
+    base = Base(network, made, fingerprint(network.backbone))
+    if placement.sharded and not sharding.is_active():  # a model that was built whole
+        shards = sharding.ShardedBase(placement.device)
+        for block in network.to(placement.device).blocks():
+            shards.add(block, sharding.shardable(network, [block]))
+    return base
+
+
+def give_tokenizer(network: Network, stored: MadeWeights | None, tasks: Sequence[TaskData]) -> str | None:
+    """To a model that learns its own from the tasks. Returns it as the run must store it."""
+    tokenizer = stored.tokenizer if stored else None
     if isinstance(network, MoENetwork):
         if stored is None and tasks:
             tokenizer = ranks.on_first(lambda: network.learn_tokenizer(_training_texts(tasks)))
@@ -61,13 +93,13 @@ def build(
             network.use_tokenizer(tokenizer or "")
         except Exception as error:  # tokenizers raises nothing narrower
             raise InputError(f"The run's tokenizer.json is missing or damaged ({error}).") from None
-    if config.train.pack and isinstance(network, LanguageNetwork):
-        network.start_packing()
-    if stored is not None:
-        load_weights(_made(network), stored.tensors)
-    elif (recipe := config.model.pretraining()) and (data := [*config.earlier, config.benchmark][0].pretraining()):
-        _pretrain(network, recipe, data, config.seed)
-    return network, MadeWeights({name: tensor.clone() for name, tensor in _made(network).items()}, tokenizer)
+    return tokenizer
+
+
+def follow_dtype(config: RunConfig, network: Network) -> None:
+    """A bfloat16 base meets float32 adapters and heads, so the run computes under autocast."""
+    if network.base_dtype != torch.float32 and config.trainer.precision == "32-true":
+        config.trainer.precision = "bf16-mixed"
 
 
 def _training_texts(tasks: Sequence[TaskData]) -> Iterator[str]:
@@ -81,24 +113,19 @@ def _made(network: Network) -> dict[str, Tensor]:
     return {k: v for k, v in network.backbone.state_dict().items() if network.made is None or k in network.made}
 
 
-def fingerprint(network: Network) -> str:
-    """A hash of a spread sample of each tensor: enough to tell two models apart, and instant at any size.
-
-    It leaves out names and their order, which transformers changes between versions.
-    """
-    digests = []
-    for tensor in network.backbone.parameters():
-        sample = tensor.detach().flatten()[:: tensor.numel() // 1024 + 1]
-        digests.append(hashlib.sha256(str(list(tensor.shape)).encode() + sample.float().numpy().tobytes()).digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
-
-
 def check_unchanged(trained_on: str, found: str) -> None:
     if trained_on != found:
         raise InputError(
             "The base model has changed since the run began, so its adapter would not fit it. "
             "Point model.name at the weights that the run was trained on."
         )
+
+
+def train_in_float32(network: Network) -> None:
+    """Whatever an adapter or a method trains of a bfloat16 base. In bfloat16, most updates would be rounded away."""
+    for parameter in network.parameters():
+        if parameter.requires_grad and parameter.dtype == network.base_dtype:
+            parameter.data = parameter.data.float()
 
 
 def lower_precision(network: Network, precision: str) -> None:

@@ -5,18 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import nn
 
 from perdure.adapters.base import Adapter
 from perdure.errors import InputError
 from perdure.heads.base import CosineHead, is_plain_linear
-from perdure.models.network import DataShape, Network
+from perdure.models.network import DataShape, Network, Placement
 from perdure.objectives.base import Classification, Objective
 from perdure.objectives.generative import Generation, LanguageModelling, Prompted
 from perdure.objectives.likelihood import MultipleChoice
 from perdure.objectives.prompts import choose_template
 from perdure.probes.reading import ProbeData
 from perdure.probes.suite import ProbeSuite
-from perdure.runs import advice, base_model, dry_run
+from perdure.runs import advice, base_model, compact_base, dry_run
 from perdure.runs.config import RunConfig
 from perdure.seeding import borrowed_generators
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
@@ -37,6 +38,14 @@ class RunComponents:
     made_base: base_model.MadeWeights
     beyond_peft: list[str]  # the adapted layers that PEFT would refuse or ignore
     probes: ProbeSuite | None = None
+
+
+@dataclass
+class Outline:
+    """A run's model without its weights."""
+
+    network: Network
+    compact: set[nn.Parameter]  # those that will be quantised or sharded
 
 
 def load_tasks(config: RunConfig) -> list[TaskData]:
@@ -66,9 +75,11 @@ def look_up(config: RunConfig, name: str) -> TaskData | None:
     return None
 
 
-def check(config: RunConfig, tasks: list[TaskData]) -> None:
+def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     """Try the model's structure against the tasks and the other components, without loading its weights."""
-    network = config.model.build(_shape(config, tasks), weights=False)
+    network = config.model.build(shape_of(config, tasks), weights=False)
+    base_model.follow_dtype(config, network)
+    compact = compact_base.parameters_of(config, network)
     network.heads.kind = config.head
     if network.generative and not network.heads.are_linear:
         raise InputError(f"{config.head_name} would be ignored: this model answers in words.")
@@ -86,6 +97,7 @@ def check(config: RunConfig, tasks: list[TaskData]) -> None:
             raise InputError(f"{problem}, and this model has no heads. Check which layers it chooses.")
         warn(f"{problem}, so only the heads learn.")
     config.method.prepare(network)
+    compact_base.check_frozen(config, network, compact)
     config.check_method(network)
     config.method.rehearsal(config.replay)
     config.growth.check(network)
@@ -95,6 +107,7 @@ def check(config: RunConfig, tasks: list[TaskData]) -> None:
     config.probes.check(network)
     if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
+    return Outline(network, compact)
 
 
 def _check_per_task(config: RunConfig, tasks: list[TaskData]) -> None:
@@ -112,24 +125,18 @@ def build(
     stored_base: base_model.MadeWeights | None = None,
     probes: Sequence[ProbeData] = (),
 ) -> RunComponents:
-    benchmark, shape = config.benchmark, _shape(config, tasks)
-    network, made = base_model.build(config, shape, stored_base, tasks)
-    fingerprint = base_model.fingerprint(network)
+    benchmark, shape = config.benchmark, shape_of(config, tasks)
+    placement = Placement(config.trainer.device(), config.trainer.shards)
+    network, made, fingerprint = base_model.build(config, shape, stored_base, placement, tasks)
     base_model.add_adapter(network, config)
+    network.to(placement.device)
 
-    encoded = []
-    for task, data in zip(_posed(config, tasks, network), tasks, strict=True):
-        if isinstance(task.objective, Generation):
-            task.objective = task.objective.sized(list(data.splits().values()), network)
-        encoded.append(task.with_rows(data, network, SPLITS))
-        if truncated := sum(rows.truncated_rows() for rows in encoded[-1].splits.values()):
-            total = sum(map(len, data.splits().values()))
-            warn("Task '%s': %d of %d rows are truncated to fit model.max_length.", task.name, truncated, total)
-
+    encoded = encode_tasks(config, tasks, network)
     default_targets = not any(getattr(config.adapter, key, None) for key in ("targets", "init"))
     beyond_peft = dry_run.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)), default_targets)
     base_model.lower_precision(network, config.trainer.precision)
     settle_base(network, config.method.prepare, watch_parameters=not config.method.is_shipped())
+    base_model.train_in_float32(network)
     advice.check(config, network, tasks)  # again, as its weights may have shown a model to be an encoder
     if len(metrics := {task.objective.metric for task in encoded}) > 1:
         warn(f"The average, forgetting and transfer are means over different metrics: {' and '.join(sorted(metrics))}.")
@@ -139,7 +146,19 @@ def build(
     return RunComponents(sequence, network, config.adapter, shape, fingerprint, made, beyond_peft, suite)
 
 
-def _shape(config: RunConfig, tasks: list[TaskData]) -> DataShape:
+def encode_tasks(config: RunConfig, tasks: list[TaskData], network: Network) -> list[Task]:
+    encoded = []
+    for task, data in zip(_posed(config, tasks, network), tasks, strict=True):
+        if isinstance(task.objective, Generation):
+            task.objective = task.objective.sized(list(data.splits().values()), network)
+        encoded.append(task.with_rows(data, network, SPLITS))
+        if truncated := sum(rows.truncated_rows() for rows in encoded[-1].splits.values()):
+            total = sum(map(len, data.splits().values()))
+            warn("Task '%s': %d of %d rows are truncated to fit model.max_length.", task.name, truncated, total)
+    return encoded
+
+
+def shape_of(config: RunConfig, tasks: list[TaskData]) -> DataShape:
     flat = config.model.reads_flat_rows
     kinds = {(rows.kind, rows.width() if flat else None) for task in tasks for rows in task.splits().values()}
     if len(kinds) > 1:

@@ -70,6 +70,10 @@ class RunConfig:
             vars(self.model)["head"] = "linear"  # whoever chooses a head wants one, and not an answer in words
 
     @property
+    def quantize(self) -> str:
+        return getattr(self.model, "quantize", "none")
+
+    @property
     def method_name(self) -> str:
         return f"method={self.choices.get('method', type(self.method).__name__)}"
 

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from perdure.errors import InputError, one_line
+from perdure.errors import InputError, is_out_of_memory, one_line
 from perdure.fisher.signals import evaluation_mode
 from perdure.lora import lora_layers
 from perdure.models.network import Network
-from perdure.seeding import borrowed_generators
+from perdure.seeding import borrowed_generators, generator_states
 from perdure.warning_log import warn
 
 _TOKENS = 8  # enough to follow every path, and quick on a CPU for a model of any size
@@ -26,10 +26,12 @@ def inspect(network: Network, inputs: Mapping[str, Tensor], default_targets: boo
     trainable = {name: p for name, p in network.backbone.named_parameters() if p.requires_grad}
     if "response_ids" in inputs:
         inputs = {name: tensor[:, :_TOKENS] for name, tensor in inputs.items()}
+    inputs = {name: tensor.to(network.device) for name, tensor in inputs.items()}
     with ExitStack() as hooks, evaluation_mode(network), torch.enable_grad():
         for layer in layers.values():
             hooks.enter_context(layer.register_forward_hook(lambda module, *_: called.add(module)))
-        output = _features(network, inputs).sum()
+        with network.in_its_own_precision():
+            output = _features(network, inputs).sum()
         used = torch.autograd.grad(output, list(trainable.values()), allow_unused=True) if output.requires_grad else ()
     reached = {name for name, gradient in zip(trainable, used, strict=False) if gradient is not None}
     if (prompts := getattr(network, "prompts", None)) is not None:
@@ -53,15 +55,17 @@ def inspect(network: Network, inputs: Mapping[str, Tensor], default_targets: boo
 
 
 def _features(network: Network, inputs: Mapping[str, Tensor]) -> Tensor:
-    before = torch.get_rng_state()
+    before = generator_states()
     try:
         features = network.features(inputs)
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"{network.source or 'The model'} cannot be run on these rows ({one_line(error)}). Choose another model, "
             "or another model.pooling or model.image_size."
         ) from None
-    if not torch.equal(before, torch.get_rng_state()):
+    if not torch.equal(before, generator_states()):
         with torch.no_grad(), borrowed_generators():
             if not torch.equal(features, network.features(inputs)):
                 warn(

@@ -18,6 +18,7 @@ from perdure.runs import adapter_folder, scores
 from perdure.runs.advice import PenaltyWatch
 from perdure.runs.building import RunComponents
 from perdure.runs.config import RunConfig
+from perdure.runs.memory_advice import explained_failures
 from perdure.runs.run_state import RunState
 from perdure.runs.shared_work import SharedWork
 from perdure.runs.telemetry import Telemetry
@@ -36,6 +37,7 @@ from perdure.training.learner import InOrder
 from perdure.training.run_context import Cursor
 from perdure.training.step import StepParticipant
 from perdure.training.tensor_tree import size_in_bytes
+from perdure.training.trainer import new_trainer
 from perdure.training.validation import Validator
 from perdure.warning_log import warn
 
@@ -62,7 +64,9 @@ class TaskLoop(RunState, StepParticipant):
         if self._may_remember and not self._has_features and not self.network.backbone_trains():
             self._has_features = True
             without_dropout = self.config.method.without_dropout or not self._always_frozen
-            remember_features(self.sequence, self.context.scorer, without_dropout, on_disk=self._always_frozen)
+            # A rank that waited for another's file could not give its slices of a sharded base.
+            on_disk = self._always_frozen and not self.config.trainer.shards
+            remember_features(self.sequence, self.context.scorer, without_dropout, on_disk)
 
     def _is_frozen(self) -> bool:
         """Whether the features stay as they are. A method from outside might change even a frozen weight."""
@@ -78,7 +82,7 @@ class TaskLoop(RunState, StepParticipant):
         self.recorder.open(folder, self._event_bytes)
         with ExitStack() as tracked:
             try:
-                with self._stop.listening(), self.recorder.display.open():
+                with self._stop.listening(), self.recorder.display.open(), explained_failures(self.config):
                     self.recorder.publish("running")
                     if self.recorder.writes:
                         tracked.enter_context(self.config.tracker.following(folder.path))
@@ -163,7 +167,7 @@ class TaskLoop(RunState, StepParticipant):
             if config.growth.pending:
                 self._grow()
             try:
-                config.trainer.trainer(context.device, callbacks, config.train.accumulate).fit(self.module)
+                new_trainer(config.trainer, context.device, callbacks, config.train.accumulate).fit(self.module)
             except TooManySkips as error:
                 self._checkpoint()
                 place = self._folder.adapters / "last-good"

@@ -10,6 +10,8 @@ from typing import Any
 from perdure import class_metrics, heartbeat
 from perdure.errors import one_line
 from perdure.metrics import Score, mean_of_all
+from perdure.models.network import Network
+from perdure.models.quantized import sizes_of_parameters
 from perdure.reporting.text import metric_words, number
 from perdure.reporting.writing import run_report
 from perdure.runs.building import RunComponents
@@ -154,17 +156,9 @@ class Recorder(ValidationListener):
             self.record.cost[name] = max(self.record.cost[name], int(peak))
 
     def count_parameters(self) -> None:
-        network = self._components.network
-        total = sum(parameter.numel() for parameter in network.parameters())
-        backbone = dict(network.backbone.named_parameters("backbone"))
-        if self._backbone_trained and self._config.method.is_shipped() and not network.backbone_trains():
-            frozen = [name for name in backbone if name in network.lineage.frozen]  # `first_task`'s adapter counts
-        else:
-            frozen = [name for name, parameter in backbone.items() if not parameter.requires_grad]
-        trained = total - sum(backbone[name].numel() for name in frozen)
-        if network.heads.are_closed_form and len(frozen) == len(backbone):
-            trained = 0  # nor do the temporary heads
-        self.record.parameters = {"trainable": trained, "total": total, "ratio": trained / total}
+        with_adapter = self._backbone_trained and self._config.method.is_shipped()
+        counts = parameter_counts(self._components.network, with_adapter)
+        self.record.parameters = counts | {"ratio": counts["trainable"] / counts["total"]}
 
     def publish(self, status: str, error: str | None = None) -> dict[str, Any]:
         self.tick()
@@ -184,3 +178,16 @@ class Recorder(ValidationListener):
             log.warning("report.html could not be drawn: %s", one_line(error))
         else:
             write_atomically(self.folder.report, page)
+
+
+def parameter_counts(network: Network, with_frozen_adapter: bool = False) -> dict[str, int]:
+    """`with_frozen_adapter` counts an adapter that has trained and is now frozen, as `first_task`'s is."""
+    sizes, backbone = sizes_of_parameters(network), dict(network.backbone.named_parameters("backbone"))
+    if with_frozen_adapter and not network.backbone_trains():
+        frozen = [name for name in backbone if name in network.lineage.frozen]
+    else:
+        frozen = [name for name, parameter in backbone.items() if not parameter.requires_grad]
+    trained = sum(sizes.values()) - sum(sizes[name] for name in frozen)
+    if network.heads.are_closed_form and len(frozen) == len(backbone):
+        trained = 0  # nor do the temporary heads
+    return {"trainable": trained, "total": sum(sizes.values())}

@@ -214,5 +214,7 @@ def _of_training(config: RunConfig, tasks: Sequence[TaskData], network: Network)
         yield "schedule.floor", "the rate is constant"
     if tasks[0].train.kind != "images":
         yield "trainer.workers", "the rows are not images"
+    if not config.trainer.shards:
+        yield "trainer.strategy", "there is only one device"
     if config.trainer.device().type != "cuda":
         yield "trainer.deterministic", "it chooses a GPU's kernels, and this run is on the CPU"

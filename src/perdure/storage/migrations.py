@@ -14,7 +14,13 @@ _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     "perdure.benchmarks.public.Mnist": _CLASS_KEYS,
     "perdure.benchmarks.public.PermutedMnist": _CLASS_KEYS,
     **{f"perdure.methods.{name}": {"curvature": "labels"} for name in _FISHER_METHODS},
-    "perdure.models.hf.HuggingFace": {"rules_version": 1, "template_args": None, "template_date": "2024-07-26"},
+    "perdure.models.hf.HuggingFace": {
+        "rules_version": 1,
+        "template_args": None,
+        "template_date": "2024-07-26",
+        "dtype": "float32",
+        "quantize": "none",
+    },
 }
 _PROBES = {"path": None, "max_rows": None, "metric": "accuracy", "chat_template": False, "lm_eval": None, "shots": None}
 
@@ -29,7 +35,7 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] == 1:
         rename_targets(settings)
         _fill(settings, {"head": {"_target_": "perdure.heads.base.LinearHead", "align": False, "drift": True}})
-        _fill(settings.get("trainer"), {"workers": None})
+        _fill(settings.get("trainer"), {"workers": None, "strategy": "ddp"})
         _fill(settings.get("choices"), {"head": "linear"})
         _fill(settings, {"probes": dict(_PROBES), "per_task": {}})
         _fill(settings.get("train"), {"pack": False})

@@ -40,17 +40,13 @@ _HYDRAS_GRID = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 def start(overrides: list[str], config_dir: str | None) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
         raise InputError("A sweep starts its jobs' ranks itself. Run it without torchrun.")
-    config_dir = config_dir and str(Path(config_dir).absolute())
-    config = Loader(config_dir).load_configuration(ROOT_CONFIG, overrides, RunMode.MULTIRUN)
+    config, recipe = _composed(overrides, config_dir)
     with stored_settings.hydra_values(config):
         out = config.get("out")
         out = config.hydra.sweep.dir if out is None and config.hydra.sweep.dir != "." else out
     if out is not None:
         out = str(Path(str(out)).expanduser().absolute())
         check_unused(Path(out))
-    recipe = Recipe(_plain(config.hydra.launcher), _plain(config.hydra.sweeper), overrides, config_dir, str(Path.cwd()))
-    if recipe.sweeper["_target_"] == _HYDRAS_GRID:
-        recipe.sweeper = {"_target_": f"{Grid.__module__}.Grid", "params": recipe.sweeper["params"]}
     sweeper, launcher = _components(recipe)
     planner = Planner(recipe)
     if not recipe.sweeper.get("cases") and not planner.axes.keys() & {"experiment", "benchmark", "model", "init_from"}:
@@ -63,6 +59,23 @@ def start(overrides: list[str], config_dir: str | None) -> None:
             manifest = Manifest(path, recipe)
             sweeper.begin(manifest, planned, findings.higher_is_better)
             _supervise(manifest, sweeper, launcher, findings.followers)
+
+
+def jobs_of(overrides: list[str], config_dir: str | None) -> tuple[list[Planned], int]:
+    """The jobs that `start` would check, and how many it would run."""
+    _, recipe = _composed(overrides, config_dir)
+    sweeper = _sweeper(recipe)
+    planned = list({job.identity: job for job in sweeper.to_check(Planner(recipe))}.values())
+    return planned, sweeper.count_jobs(planned)
+
+
+def _composed(overrides: list[str], config_dir: str | None) -> tuple[Any, Recipe]:
+    config_dir = config_dir and str(Path(config_dir).absolute())
+    config = Loader(config_dir).load_configuration(ROOT_CONFIG, overrides, RunMode.MULTIRUN)
+    recipe = Recipe(_plain(config.hydra.launcher), _plain(config.hydra.sweeper), overrides, config_dir, str(Path.cwd()))
+    if recipe.sweeper["_target_"] == _HYDRAS_GRID:
+        recipe.sweeper = {"_target_": f"{Grid.__module__}.Grid", "params": recipe.sweeper["params"]}
+    return config, recipe
 
 
 def resume(path: Path, changes: list[str], trust: bool) -> None:
@@ -103,12 +116,17 @@ def _plain(node: Any) -> Any:
     return OmegaConf.to_container(node, resolve=True)
 
 
-def _components(recipe: Recipe) -> tuple[Sweeper, Launcher]:
+def _sweeper(recipe: Recipe) -> Sweeper:
     if str(recipe.sweeper.get("_target_")).startswith("hydra_plugins."):
         raise InputError("perdure's sweeps work with hydra/sweeper=grid or tpe, not with Hydra's sweeper plugins.")
+    return component("hydra.sweeper", Sweeper, recipe.sweeper)
+
+
+def _components(recipe: Recipe) -> tuple[Sweeper, Launcher]:
+    sweeper = _sweeper(recipe)
     foreign = str(recipe.launcher.get("_target_")).startswith(("hydra.", "hydra_plugins."))
     launcher = ForeignLauncher(recipe) if foreign else component("hydra.launcher", Launcher, recipe.launcher)
-    return component("hydra.sweeper", Sweeper, recipe.sweeper), launcher
+    return sweeper, launcher
 
 
 def _change_launcher(recipe: Recipe, changes: list[str]) -> list[str]:

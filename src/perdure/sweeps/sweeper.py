@@ -23,6 +23,10 @@ class Sweeper(ABC):
     def begin(self, manifest: Manifest, checked: list[Planned] | None, higher_is_better: bool) -> None:
         """Start in a new folder, with what `to_check` gave; or with None, go on in an existing one."""
 
+    def count_jobs(self, checked: list[Planned]) -> int:
+        """How many it will run, given what `to_check` gave."""
+        return len(checked)
+
     def advance(self, ended: set[str], capacity: int) -> list[SweepJob]:
         """Add further jobs to the manifest, given the names of those that have ended. Returns them."""
         return []

@@ -51,6 +51,9 @@ class TPE(Sweeper):
         points = [first | {key: value} for key, values in ends.items() for value in values]
         return planner.plan([self._replicas(point)[0] for point in points])
 
+    def count_jobs(self, checked: list[Planned]) -> int:
+        return self.trials * len(self._seeds)
+
     def begin(self, manifest: Manifest, checked: list[Planned] | None, higher_is_better: bool) -> None:
         self._manifest = manifest
         if checked is None:

@@ -160,7 +160,7 @@ def _start_process(path: Path) -> subprocess.Popen[bytes]:
 
 def describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
-        return "killed by SIGKILL, which is also how the system ends a process when memory runs out"
+        return "killed by SIGKILL, which is also how the system ends a process when memory runs out: see `perdure plan`"
     return f"killed by {signal.Signals(-status).name}" if status < 0 else f"ended with exit status {status}"
 
 

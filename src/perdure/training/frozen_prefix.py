@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from perdure.data.rows import Encoded
 from perdure.fisher.signals import evaluation_mode
-from perdure.seeding import borrowed_generators
+from perdure.seeding import borrowed_generators, generator_states
 from perdure.tasks.batches import scoring_order
 from perdure.tasks.sequence import TaskSequence
 from perdure.training.scoring import Scorer
@@ -82,16 +82,12 @@ def repeats_in_training(scorer: Scorer, rows: Encoded) -> bool:
     if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in network.modules()):
         return False
 
-    def generators() -> Tensor:
-        on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-        return torch.cat([torch.get_rng_state(), *on_gpu])
-
     with evaluation_mode(network), borrowed_generators():
-        before = generators()
+        before = generator_states()
         with scorer.hardware.autocast(scorer.device):
             network.train().prefix_states(inputs)
         network.eval()
-        return torch.equal(before, generators())
+        return torch.equal(before, generator_states())
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from perdure.errors import InputError, RunError
+from perdure.models.sharding import wait_for_other_ranks
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ def largest(values: Sequence[float]) -> list[float]:
 def _reduce(values: Sequence[float], operation: str) -> list[float]:
     if count() == 1 or not values:
         return list(values)
+    wait_for_other_ranks()
     tensor = torch.tensor(values, dtype=torch.float64, device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
     return tensor.tolist()
@@ -41,6 +43,7 @@ def total_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each tensor summed over the ranks, in one message."""
     if count() == 1 or not tensors:
         return dict(tensors)
+    wait_for_other_ranks()
     flat = torch.cat([tensor.flatten() for tensor in tensors.values()])
     dist.all_reduce(flat)
     parts = flat.split([tensor.numel() for tensor in tensors.values()])
@@ -51,6 +54,7 @@ def copy_from_first(tensors: Iterable[Tensor]) -> None:
     """Give each tensor the value that it has on rank 0."""
     if count() > 1:
         for tensor in tensors:
+            wait_for_other_ranks()
             dist.broadcast(tensor, 0)
 
 
@@ -58,6 +62,7 @@ def from_first(value: T) -> T:
     """Rank 0's value, on every rank."""
     box = [value]
     if count() > 1:
+        wait_for_other_ranks()
         dist.broadcast_object_list(box)
     return box[0]
 
@@ -66,6 +71,7 @@ def from_all(value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values = [value] * count()
     if count() > 1:
+        wait_for_other_ranks()
         dist.all_gather_object(values, value)
     return values
 

@@ -38,7 +38,7 @@ class Scorer:
 
     @property
     def device(self) -> torch.device:
-        return next(self.network.parameters()).device
+        return self.network.device
 
     def outputs(self, view: TaskView, batch: Batch) -> Tensor:
         return self.read(view, self.features(batch.inputs))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from perdure.errors import InputError
 from perdure.lora import lora_layers
 from perdure.models.network import Network
+from perdure.models.sharding import is_sharded
 
 Moments = dict[str, dict[str, Any]]
 _OF_AN_ADAPTER = (".lora_A", ".lora_B", ".kept_A", ".kept_B")
@@ -51,7 +52,10 @@ def trained_weights(network: nn.Module) -> dict[str, Tensor]:
             if name not in live or live[name].requires_grad or _checksum(live[name]) != checksum:
                 _note_change(network, name)
     frozen = network.lineage.frozen if isinstance(network, Network) else frozen_names(network)
-    return {name: tensor.detach() for name, tensor in live.items() if name not in frozen}
+    trained = {name: tensor.detach() for name, tensor in live.items() if name not in frozen}
+    if name := next((name for name, tensor in trained.items() if is_sharded(tensor)), None):
+        raise InputError(f"trainer.strategy=fsdp shards {name}, which this run changes. Use trainer.strategy=ddp.")
+    return trained
 
 
 def claim_for_training(network: Network, stored: Mapping[str, Tensor]) -> set[str]:
@@ -77,7 +81,8 @@ def _note_change(network: Network, name: str) -> None:
 def _checksum(tensor: Tensor) -> int:
     """The sum of its bits as integers, which is the same on any device."""
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
-    return int(tensor.detach().view(bits).sum())
+    own: Any = tensor.detach()
+    return int((own.to_local() if is_sharded(own) else own).view(bits).sum())
 
 
 @torch.no_grad()

@@ -1,0 +1,87 @@
+"""Taking a loaded model's weights from their file to their device, one at a time: cast, quantised or sharded."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from perdure import heartbeat
+from perdure.models.fingerprint import digest, is_noted, note_digest
+from perdure.models.hf_network import stacks_of
+from perdure.models.network import Placement, running_statistics
+from perdure.models.quantized import QuantizedLinear, quantizable_layers
+from perdure.models.sharding import ShardedBase, is_sharded, shardable
+from perdure.models.weight_files import MappedFiles
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a base's weights are to be held."""
+
+    dtype: torch.dtype
+    quantize: str
+    placement: Placement
+
+
+@torch.no_grad()
+def place(model: Any, storage: Storage, loaded_as: torch.dtype, missing: Collection[str]) -> None:
+    """The `missing` tensors were drawn at random. A run stores those, so they are neither quantised nor sharded."""
+    made = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in missing}
+    placer = _Placer(model, storage, loaded_as, made)
+    if storage.quantize != "none":
+        for path, layer in quantizable_layers(model).items():
+            if layer.weight not in made:
+                model.set_submodule(path, placer.quantized(layer))
+    if storage.placement.sharded:
+        base = ShardedBase(storage.placement.device)
+        for block in (block for stack in stacks_of(model).values() for block in stack):
+            matrices = shardable(model, [block]) - made
+            for parameter in matrices:
+                placer.move(parameter)
+            matrices = {parameter for parameter in matrices if parameter.dtype == storage.dtype}
+            base.add(block, matrices)
+            for parameter in matrices:
+                placer.files.release(parameter)
+    for parameter in model.parameters():
+        if not is_sharded(parameter):
+            placer.move(parameter)
+    for buffer in model.buffers():
+        upcast = buffer.is_floating_point() and loaded_as != storage.dtype
+        buffer.data = buffer.to(storage.placement.device, torch.float32 if upcast else buffer.dtype)
+    for config in (getattr(module, "config", None) for module in model.modules()):
+        if getattr(config, "dtype", None) == loaded_as:
+            config.dtype = storage.dtype  # type: ignore[union-attr]
+
+
+class _Placer:
+    def __init__(self, model: Any, storage: Storage, loaded_as: torch.dtype, made: set[nn.Parameter]) -> None:
+        self.files = MappedFiles()
+        self._storage, self._made, self._converts = storage, made, loaded_as != storage.dtype
+        # A BatchNorm's weights must match its float32 statistics, and some architectures name others that need it.
+        precise = tuple(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        self._in_float32 = {p for layer in running_statistics(model) for p in layer.parameters()}
+        self._in_float32 |= {p for name, p in model.named_parameters() if any(part in name for part in precise)}
+
+    def move(self, parameter: nn.Parameter) -> None:
+        if is_noted(parameter):
+            return
+        read, dtype = parameter.data, parameter.dtype
+        if self._converts and parameter.is_floating_point():
+            dtype = torch.float32 if parameter in self._in_float32 else self._storage.dtype
+        if parameter not in self._made:
+            note_digest(parameter, digest(parameter))
+        parameter.data = read.to(self._storage.placement.device).to(dtype)
+        if parameter.data_ptr() != read.data_ptr():
+            self.files.release(read)
+        heartbeat.beat()
+
+    def quantized(self, layer: Any) -> QuantizedLinear:
+        storage = self._storage
+        quantized = QuantizedLinear(layer, storage.quantize, storage.dtype, storage.placement.device)
+        note_digest(quantized.codes, digest(layer.weight))
+        note_digest(quantized.scales, b"")
+        self.files.release(layer.weight)
+        heartbeat.beat()
+        return quantized

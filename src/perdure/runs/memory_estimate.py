@@ -1,0 +1,200 @@
+"""How much memory one rank of a run needs at its peak, from the model's structure and the longest rows.
+
+The factors for activations were fitted to peaks on a CPU (`benchmarks/large_model.py`). Those for CUDA's own libraries
+are allowances, and have not been measured.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from perdure.data.rows import Encoded
+from perdure.fisher.covariance import SKETCH_COLUMNS
+from perdure.fisher.signals import evaluation_mode
+from perdure.lora import LoRALayer, lora_layers
+from perdure.models import chunked_loss
+from perdure.models.hf_language import MANY_LOGITS, LanguageNetwork
+from perdure.models.quantized import BYTES_A_WEIGHT
+from perdure.plugins.combined import members_of
+from perdure.runs.building import Outline
+from perdure.runs.config import RunConfig
+from perdure.tasks.batches import scoring_order
+from perdure.tasks.sequence import Task
+from perdure.training import memory
+
+_LOADED_LATER = 60e6  # the libraries' code that only training reads
+_CUDA_ON_THE_HOST, _CUDA_ON_THE_DEVICE = 2e9, 1e9
+_KEPT_AN_OUTPUT = 1.5  # numbers that autograd keeps for each output of a block's linear layers
+_SLACK = 1.3  # what an allocator holds of activations that it has freed
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """In bytes. On a CPU, `device` is 0 and `host` holds all."""
+
+    host: int
+    device: int
+    #: What is held where the model computes, at the peak.
+    parts: dict[str, int]
+
+
+def estimate(config: RunConfig, outline: Outline, tasks: Sequence[Task]) -> MemoryEstimate:
+    on_gpu, sizes = config.trainer.wants_gpu(), _Sizes(config, outline)
+    training = max(sizes.training(task.splits["train"]) for task in tasks) if sizes.trained else 0
+    scoring = max(sizes.scoring(task, split) for task in tasks for split in ("validation", "test"))
+    libraries, state = memory.resident_bytes() + _LOADED_LATER, sizes.training_state(len(tasks))
+    parts = {
+        "libraries": _CUDA_ON_THE_DEVICE if on_gpu else libraries,
+        "base": sizes.base(),
+        "training state": state,
+        "training batch" if training >= scoring else "scoring batch": _SLACK * max(training, scoring),
+    }
+    whole, rounded = int(sum(parts.values())), {name: int(size) for name, size in parts.items()}
+    if not on_gpu:
+        return MemoryEstimate(whole, 0, rounded)
+    # The host holds one tensor at a time while loading, and later a checkpoint as it is written.
+    largest = max(parameter.nbytes for parameter in outline.network.parameters())
+    return MemoryEstimate(int(libraries + _CUDA_ON_THE_HOST + max(largest, state)), whole, rounded)
+
+
+class _Sizes:
+    """The bytes of each thing that a rank holds."""
+
+    def __init__(self, config: RunConfig, outline: Outline) -> None:
+        self._config, self._compact = config, outline.compact
+        self._network = network = outline.network
+        self._number = 4 if config.trainer.precision == "32-true" else 2  # bytes in an activation
+        self._blocks, self._lora = network.blocks(), list(lora_layers(network).values())
+        self._methods: list[Any] = list(members_of(config.method).values())
+        self._text: Any = getattr(network.backbone, "config", None)
+        self._text = self._text and getattr(self._text, "get_text_config", lambda: self._text)()
+        self.trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
+
+    def base(self) -> float:
+        config, compact = self._config, self._compact
+        frozen = [p for p in self._network.parameters() if not p.requires_grad and p not in compact]
+        halved = config.trainer.precision == "bf16-true" and config.trainer.wants_gpu()
+        whole = sum(2 * p.numel() if halved else p.nbytes for p in frozen)
+        if not compact:
+            return whole
+        if config.quantize != "none":  # a layer is restored for each product
+            codes = BYTES_A_WEIGHT[config.quantize] * sum(p.numel() for p in compact)
+            return whole + codes + 2 * 4 * max(p.numel() for p in compact)
+        block = max(sum(p.nbytes for p in block.parameters() if p in compact) for block in self._blocks)
+        return whole + sum(p.nbytes for p in compact) / config.trainer.world_size + 3 * block
+
+    def training_state(self, tasks: int) -> float:
+        """Weights, gradients, moments and the method's state; and copies of them for the best step and a checkpoint."""
+        saved = (1 + (2 if hasattr(self._config.optimizer, "betas") else 1)) * self.trained
+        for method in self._methods:
+            terms = tasks if getattr(method, "term_per_task", False) else 1
+            saved += (terms + 1) * self._fisher_numbers(method) + terms * self.trained * method.regulariser
+        heads = self._network.heads
+        sums = 2 * getattr(heads.kind, "width", self._network.width) ** 2 * heads.are_fitted
+        return 4 * (self.trained + 3 * saved) + 8 * 3 * sums
+
+    def _fisher_numbers(self, method: Any) -> int:
+        space = getattr(method, "space", None)
+        if space == "product":
+            return sum(layer.in_features * layer.out_features for layer in self._lora)
+        if space == "kronecker":
+            return SKETCH_COLUMNS * sum(layer.in_features + layer.out_features for layer in self._lora)
+        return self.trained if space else 0
+
+    def training(self, rows: Encoded) -> float:
+        config = self._config
+        count = min(len(rows), math.ceil(config.train.batch_size / config.trainer.world_size))
+        batch = _LongestBatch(rows, np.arange(count) if rows.lengths() is None else scoring_order(rows, count)[0])
+        per_block = [count * size for size in self._kept_by_blocks(batch)] if self._network.backbone_trains() else [0]
+        if getattr(config.model, "gradient_checkpointing", False):
+            kept = len(per_block) * count * batch.tokens * self._hidden * self._number + 2 * max(per_block)
+        else:
+            kept = sum(per_block) + max(per_block)
+            if config.trainer.precision == "bf16-mixed" and self._network.base_dtype == torch.float32:
+                kept += 2 * sum(p.numel() for block in self._blocks for p in block.parameters())  # autocast's copies
+        logits = count * batch.response * self._network.width
+        distils = any(hasattr(method, "temperature") or hasattr(method, "top_logits") for method in self._methods)
+        if isinstance(self._network, LanguageNetwork) and logits > MANY_LOGITS and not distils:
+            logits = chunked_loss.CHUNK_LOGITS["cuda" if config.trainer.wants_gpu() else "cpu"]
+        passes = 2 if config.method.rehearsal(config.replay).settings.size else 1
+        return passes * (kept + 3 * 4 * logits * (2 if distils else 1))
+
+    def scoring(self, task: Task, split: str) -> float:
+        rows = task.splits[split]
+        order = scoring_order(rows, self._config.train.eval_batch_size)[0]
+        batch = _LongestBatch(rows, order)
+        one_block = max(self._kept_by_blocks(batch)) / _KEPT_AN_OUTPUT
+        cache = 0
+        if new_tokens := getattr(task.objective, "max_new_tokens", 0):
+            heads = getattr(self._text, "num_attention_heads", 1)
+            width = self._hidden * (getattr(self._text, "num_key_value_heads", None) or heads) / heads
+            cache = 2 * len(self._blocks) * (batch.tokens - batch.response + new_tokens) * width * self._number
+        return len(order) * (one_block + max(cache, 2 * 4 * batch.response * self._network.width))
+
+    @property
+    def _hidden(self) -> int:
+        return getattr(self._text, "hidden_size", self._network.width)
+
+    def _kept_by_blocks(self, batch: "_LongestBatch") -> list[float]:
+        """For one row, what each block keeps for the backward pass."""
+        positions, kept = _positions_by_layer(self._network, batch), []
+        for block in self._blocks:
+            outputs = sum(positions.get(layer, batch.tokens) * _outputs(layer) for layer in block.modules())
+            tokens = max((positions[layer] for layer in block.modules() if layer in positions), default=batch.tokens)
+            norms = 2 * tokens * self._hidden * (4 - self._number)  # they compute in float32
+            kept.append(_KEPT_AN_OUTPUT * outputs * self._number + norms + self._attention(tokens))
+        return kept
+
+    def _attention(self, tokens: int) -> int:
+        """Its weights are kept only by the plain kernel, which a CPU also takes if there is dropout."""
+        keys = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate")
+        has_dropout = any(getattr(self._text, key, 0) for key in keys) and not self._config.trainer.wants_gpu()
+        plain = has_dropout or getattr(self._text, "_attn_implementation", None) == "eager"
+        heads = getattr(self._text, "num_attention_heads", 0)
+        return 3 * 4 * heads * tokens**2 if plain and isinstance(heads, int) else 0
+
+
+class _LongestBatch:
+    """The padded size of each row in a batch, in tokens."""
+
+    def __init__(self, rows: Encoded, indices: np.ndarray) -> None:
+        self.inputs, lengths = rows.inputs(indices if rows.lengths() is not None else indices[:1]), rows.lengths()
+        widths = {name: self.inputs[name].shape[1] for name in ("input_ids", "response_ids") if name in self.inputs}
+        self.response = widths.get("response_ids", 1)
+        self.tokens = max(1, sum(widths.values())) if lengths is None else int(lengths.max())
+
+
+def _outputs(layer: Any) -> int:
+    """The numbers that one position gives in this layer. For a mixture's experts, those of two of them."""
+    if isinstance(layer, LoRALayer | nn.Embedding):
+        return 0
+    if isinstance(layer, nn.Conv2d):
+        return 2 * layer.out_channels  # a norm and an activation follow
+    if (weight := getattr(layer, "gate_up_proj", None)) is not None and isinstance(weight, nn.Parameter):
+        return 2 * sum(weight.shape[1:])
+    weight = layer._parameters.get("weight")
+    return getattr(layer, "nf", len(weight)) if weight is not None and weight.dim() == 2 else 0
+
+
+def _positions_by_layer(network: Any, batch: _LongestBatch) -> dict[nn.Module, int]:
+    """The patches or pixels at each layer of a vision model, from a pass without weights."""
+    found: dict[nn.Module, int] = {}
+
+    def note(layer: nn.Module, _: Any, output: torch.Tensor) -> None:
+        found[layer] = output.numel() // output.shape[1 if isinstance(layer, nn.Conv2d) else -1]
+
+    if "pixel_values" in batch.inputs:
+        # A pass that reads a value cannot end, and then the layers so far must do.
+        with ExitStack() as hooks, suppress(RuntimeError), torch.no_grad(), evaluation_mode(network):
+            for layer in network.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    hooks.enter_context(layer.register_forward_hook(note))
+            pixels = batch.inputs["pixel_values"]
+            network.features({"pixel_values": pixels.to(network.device, network.base_dtype)})
+    return found

@@ -1,0 +1,141 @@
+"""Runs on a GPU that is not there, which shows tensors on the wrong device. tests/test_gpu.py needs a real one."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import perdure
+from perdure.fisher import covariance
+from perdure.models import hf_language, hf_pooled
+from perdure.online import OnlineLearner
+from perdure.training.network_context import NetworkContext
+from pretend_gpu import DEVICE, DeviceError, is_on_it, pretend_gpu
+from support import assert_close, checkpoint, interrupt, perdure_says
+
+SHORT = ["train.steps_per_task=3", "train.batch_size=4", "benchmark.max_train_rows=12", "benchmark.max_test_rows=4"]
+DIGITS = [*SHORT, "benchmark.n_tasks=2", "model.pretrain_steps=2", "model.hidden=[8,8]", "growth=none"]
+GROWS = ["train.validate_every=1", "growth.min_delta=1e9", "growth.patience=1", "growth.min_steps_left=1"]
+
+
+@pytest.fixture
+def on(tiny, text_tasks, image_tasks):
+    def overrides(model):
+        if model == "mlp":
+            return DIGITS
+        data = image_tasks if model in ("vit", "dinov2", "resnet") else text_tasks
+        return [*SHORT, "benchmark=files", f"benchmark.path={data}", f"model.name={tiny(model)}"]
+
+    return overrides
+
+
+@pytest.fixture
+def steps_on_it(monkeypatch):
+    """For each training pass, whether its loss was on the pretend GPU."""
+    seen, training_loss = [], NetworkContext.training_loss
+
+    def watched(context, batch):
+        seen.append(is_on_it(loss := training_loss(context, batch)))
+        return loss
+
+    monkeypatch.setattr(NetworkContext, "training_loss", watched)
+    return seen
+
+
+SCENARIOS = [
+    *(f"mlp method={name}" for name in ("ewc", "si", "lwf", "der_pp", "olora", "separate", "joint")),
+    "mlp method=merge method.rule=fisher",
+    "mlp method=merge method.rule=dare",
+    "mlp method=ewc_pp+lwf method.ewc_pp.space=product replay.size=8 replay.balanced=true",
+    "mlp model.hidden=[300] adapter.dropout=0.1 train.restore_best=true train.keep_optimizer=true",
+    *(f"mlp growth={kind} {' '.join(GROWS)}" for kind in ("rank", "depth", "width")),
+    f"bert growth=depth model.pooling=native {' '.join(GROWS)}",
+    "bert head=ranpac head.width=16 method.curvature=features benchmark.scenario=class",
+    "bert head=lda method=frozen",
+    "bert head.align=true head.drift=true method=first_task benchmark.scenario=class adapter.targets=layer.1.*.query",
+    "llama train.pack=true model.gradient_checkpointing=true evaluation.predictions=true",
+    "llama method=self_distill model.dtype=bfloat16",
+    "llama method=replay model.quantize=int8",
+    "t5 method=der_pp",
+    "vit adapter=l2p method=finetune",
+    "vit adapter=coda_prompt adapter.layers=[0] method=finetune",
+    "resnet head=ncm",
+    "dinov2 adapter=none method.space=factors model.image_size=12",
+]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_no_tensor_is_on_the_wrong_device(scenario, on, steps_on_it):
+    model, *settings = scenario.split()
+    with pretend_gpu():
+        result = perdure.run([*on(model), *settings])
+    assert result["status"] == "finished" and all(steps_on_it)
+    assert steps_on_it or "method=frozen" in settings
+    assert bool(result["growth"]) == ("growth=" in scenario)
+
+
+def test_a_mixture_of_experts_grows(on_corpus, steps_on_it):
+    short = ["train.open_ended=false", "train.max_seconds=null", "train.steps_per_task=3", "schedule=constant"]
+    with pretend_gpu():
+        assert perdure.run([*on_corpus, *short, *GROWS, "benchmark.max_test_rows=4"])["growth"]
+    assert steps_on_it and all(steps_on_it)
+
+
+def test_resuming_scoring_and_adapting_give_the_cpus_numbers(on, text_tasks, monkeypatch, capsys, tmp_path):
+    """With the loss in chunks, probes, and a buffer that is read back from the checkpoint."""
+    monkeypatch.setattr(hf_language, "MANY_LOGITS", 0)
+    (tmp_path / "probes/choose").mkdir(parents=True)
+    row = {"prompt": "purr is", "choices": ["cat", "dog"], "label": 0}
+    (tmp_path / "probes/choose/test.jsonl").write_text(json.dumps(row))
+    overrides = [*on("llama"), "replay.size=4", "method.every=1", "probes.path=probes"]
+    expected = perdure.run(overrides)
+    with pretend_gpu():
+        interrupt([*overrides, "out=run"], step=4)
+        perdure.resume("run")
+        scores = json.loads(perdure_says(capsys, "evaluate", "run", "--json"))
+        answers = perdure_says(capsys, "predict", "run", text_tasks / "weather/test.jsonl", "--task", "weather")
+    assert_close(checkpoint("run")["weights"], checkpoint(expected["folder"])["weights"], 1e-5)
+    assert scores["scores"] == expected["matrix"][-1] and len(answers.splitlines()) == 31
+    with pretend_gpu(), OnlineLearner("run", ["online.queue=0", "train.batch_size=2"]) as learner:
+        for _ in range(4):
+            learner.submit({"text": "wet umbrella", "label": "rain", "task": "weather", "quality": 1})
+        assert len(learner.predict(["wet"], "weather")) == 1
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x + torch.ones(2),
+        lambda x: torch.stack([x.sum(), torch.zeros(())]),
+        lambda x: torch.zeros(()).add_(x.sum()),
+        lambda x: np.asarray(x.detach()),
+        lambda x: torch.ones(2)[x.long()],
+        lambda x: torch.randn(2, device=x.device, generator=torch.Generator()),
+        lambda x: torch.autograd.grad(x.square().sum(), x)[0].numpy(),
+        lambda x: torch.nn.Linear(2, 2)(x),
+    ],
+)
+def test_it_refuses_what_cuda_refuses_and_no_more(mistake):
+    with pretend_gpu():
+        x = torch.ones(2, device=DEVICE, requires_grad=True)
+        assert (x * torch.tensor(2.0))[torch.tensor([1])].detach().cpu().numpy().tolist() == [2]
+        with pytest.raises(DeviceError):
+            mistake(x)
+
+
+def test_it_catches_a_mistake_planted_within_the_fishers_backward_pass(monkeypatch):
+    monkeypatch.setattr(covariance, "_probe", lambda width, dtype, device: torch.ones(width, 48, dtype=dtype))
+    overrides = [*DIGITS, "model.hidden=[300]"]
+    assert perdure.run(overrides)["status"] == "finished"
+    with pretend_gpu(), pytest.raises(DeviceError, match="same device"):
+        perdure.run(overrides)
+
+
+def test_a_kernel_that_cannot_repeat_is_named_before_training(on, monkeypatch):
+    monkeypatch.setattr(hf_pooled, "interpolate_positions_on_the_cpu", lambda model: None)
+    overrides = [*on("dinov2"), "adapter=none", "method=finetune", "model.image_size=12", "out=run"]
+    with pretend_gpu(), pytest.raises(perdure.RunError, match=r"bicubic.*Set trainer.deterministic=false"):
+        perdure.run(overrides)
+    assert not Path("run").exists()
