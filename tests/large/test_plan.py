@@ -124,7 +124,11 @@ def _on_a_gpu(*_):
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
 
-@pytest.mark.parametrize("failure", [_on_a_gpu, lambda *_: torch.empty(2**60, dtype=torch.uint8)])
+def _on_the_cpu(*_):
+    raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 2147483648 bytes.")
+
+
+@pytest.mark.parametrize("failure", [_on_a_gpu, _on_the_cpu])
 @pytest.mark.parametrize("place", [(NetworkContext, "training_loss"), (hf.BertModel, "forward")])
 def test_running_out_of_memory_names_the_settings_that_are_left(failure, place, on_text, capsys, monkeypatch):
     monkeypatch.setattr(*place, failure)
