@@ -46,7 +46,7 @@ class Faulty(EWCPlusPlus):
             return
         if self.notes and step in (self.start, self.start + self.steps):
             learned = {
-                "weights": pl_module.network.state_dict(),
+                "weights": _held_here(pl_module.network),
                 "moments": context_of(pl_module).moments(),
                 "method": self.state_dict(),
             }
@@ -83,8 +83,7 @@ class Faulty(EWCPlusPlus):
     def on_task_end(self, learner):
         super().on_task_end(learner)
         if self.notes:
-            held = {name: t.to_local() if is_sharded(t) else t for name, t in learner.network.state_dict().items()}
-            ended = {"weights": held, "method": self.state_dict()}
+            ended = {"weights": _held_here(learner.network), "method": self.state_dict()}
             self._note(f"rank-{ranks.rank()}").write_bytes(tensor_tree.to_bytes(ended))
             seen = {"pid": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "ranks": ranks.count()}
             seen["span"] = [getattr(self, "_began", None), time.time()]
@@ -95,6 +94,10 @@ class Faulty(EWCPlusPlus):
     def _note(self, name):
         Path(self.notes).mkdir(exist_ok=True)
         return Path(self.notes) / name
+
+
+def _held_here(network):
+    return {name: tensor.to_local() if is_sharded(tensor) else tensor for name, tensor in network.state_dict().items()}
 
 
 PLACES = {

@@ -41,7 +41,7 @@ def llama_3(tiny, briefly, monkeypatch):
         ("moe", ["train.open_ended=false", "train.max_seconds=null", "train.steps_per_task=2", "growth=none"]),
         ("gemma3", ["+per_task.weather.train.steps_per_task=2"]),
         ("bert", ["method=first_task", "head=lda", "model.quantize=int8"]),
-        ("resnet", ["train.accumulate=2"]),
+        ("resnet", ["train.accumulate=2", "model.dtype=bfloat16"]),
     ],
 )
 def test_it_has_the_rows_steps_and_parameters_of_the_run(name, more, plan, tiny, briefly, on_corpus, image_tasks):
@@ -117,7 +117,7 @@ def test_a_run_that_cannot_fit_is_warned_of_before_its_weights_are_loaded(llama_
     assert "This run needs" not in warnings()
     with pytest.raises(ZeroDivisionError):
         perdure.run([*llama_3, "trainer.accelerator=cpu"])
-    assert "GB of main memory, and this machine has 20.0 GB. These need less: model.dtype=bfloat16;" in warnings()
+    assert "GB of main memory, and this machine has 20 GB. These need less: model.dtype=bfloat16;" in warnings()
 
 
 def _on_a_gpu(*_):

@@ -2,13 +2,11 @@
 
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 
 import pytest
 
 import perdure
-from faults import arrange_death
 from perdure.selftest import inputs
 from perdure.training import tensor_tree
 from support import CONF, QUICK, Command, assert_close, assert_same_run, checkpoint, perdure_says, result
@@ -46,12 +44,13 @@ def test_two_ranks_match_one_resume_to_the_bit_after_a_kill_and_open_under_ddp(u
     assert one["growth"] and "Warning" not in said
     assert json.loads(perdure_says(capsys, "evaluate", "whole", "--json"))["scores"] == one["matrix"][-1]
 
-    sharded(*overrides, "out=killed", prepare=partial(arrange_death, "clock", 8)).expect(1)
+    death = ["method=faulty", "method.fault=SIGKILL", "method.task=second", "method.start=3", "method.rank=1"]
+    sharded(*overrides, *death, "method.notes=notes", "out=killed").expect(1)
     assert 0 < checkpoint("killed")["record"]["steps"]["taken"] < 12
     shutil.copytree("killed", "copy")
-    Command("resume", "killed").expect(0)
+    Command("resume", "killed", "--trust").expect(0)
     assert_same_run("killed", "whole")
-    Command("resume", "copy", "trainer.strategy=ddp").expect(0)
+    Command("resume", "copy", "--trust", "trainer.strategy=ddp").expect(0)
     assert_matches("copy", one)
 
 
@@ -72,7 +71,7 @@ def test_a_run_of_one_device_goes_on_sharded_and_no_rank_holds_a_whole_matrix(un
     [
         # A pass over the task, and a forward pass for each task that a rank happens to draw from the buffer.
         "method=ewc method.labels=observed method.strength=1 replay.size=6 train.accumulate=2 train.batch_size=3",
-        "method=lwf+olora model.gradient_checkpointing=true train.pack=true",
+        "method=lwf model.gradient_checkpointing=true train.pack=true",
     ],
 )
 def test_ranks_with_unequal_passes_do_not_deadlock(settings, uneven):

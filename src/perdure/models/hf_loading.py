@@ -44,7 +44,7 @@ def load(read: Read, stored: torch.dtype | None, storage: Storage, from_config: 
 def _recompute_buffers(model: Any, from_config: Callable[[Any], Any]) -> None:
     """Those that are not stored, such as Gemma's embedding scale, were rounded to the files' dtype when computed."""
 
-    def without_storage(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def without_storage(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(without_storage):

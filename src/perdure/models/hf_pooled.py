@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -187,10 +187,19 @@ class PooledNetwork(HubNetwork):
             processor.size, processor.do_center_crop = type(processor.size)(height=size, width=size), False
         self.image_inputs = self._pixel_values
         interpolate_positions_on_the_cpu(self.backbone)
-        if not self.classifier and self.device.type != "meta":  # few vision configs state their last width
-            pixels = self._pixel_values([np.zeros((32, 32), np.uint8)])["pixel_values"].to(self.device)
-            with torch.no_grad(), evaluation_mode(self), borrowed_generators(), self.in_its_own_precision():
-                self.width = self._computed({"pixel_values": pixels}).shape[1]
+        if self.classifier:
+            return
+        if self.device.type != "meta":
+            self._measure_width()
+        elif not self.width:
+            with suppress(RuntimeError):  # without weights, a pass that reads a value cannot end
+                self._measure_width()
+
+    def _measure_width(self) -> None:
+        """Few vision configs state their last width."""
+        pixels = self._pixel_values([np.zeros((32, 32), np.uint8)])["pixel_values"].to(self.device, self.base_dtype)
+        with torch.no_grad(), evaluation_mode(self), borrowed_generators(), self.in_its_own_precision():
+            self.width = self._computed({"pixel_values": pixels}).shape[1]
 
     def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
         for name, part in self._spare.items():

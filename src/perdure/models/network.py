@@ -121,7 +121,7 @@ class Network(nn.Module, ABC):
 
     def in_its_own_precision(self) -> AbstractContextManager[Any]:
         """For passes outside a run's autocast, in which a bfloat16 base meets float32 heads or inputs."""
-        if self.base_dtype == torch.float32:
+        if self.base_dtype == torch.float32 or self.device.type == "meta":
             return nullcontext()
         return torch.autocast(self.device.type, self.base_dtype, cache_enabled=False)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -130,7 +130,7 @@ class _Sizes:
         order = scoring_order(rows, self._config.train.eval_batch_size)[0]
         batch = _LongestBatch(rows, order)
         one_block = max(self._kept_by_blocks(batch)) / _KEPT_AN_OUTPUT
-        cache = 0
+        cache = 0.0
         if new_tokens := getattr(task.objective, "max_new_tokens", 0):
             heads = getattr(self._text, "num_attention_heads", 1)
             width = self._hidden * (getattr(self._text, "num_key_value_heads", None) or heads) / heads
@@ -143,21 +143,22 @@ class _Sizes:
 
     def _kept_by_blocks(self, batch: "_LongestBatch") -> list[float]:
         """For one row, what each block keeps for the backward pass."""
-        positions, kept = _positions_by_layer(self._network, batch), []
+        extents, usual, kept = _extents_by_layer(self._network, batch), _Extent(batch.tokens, batch.tokens), []
         for block in self._blocks:
-            outputs = sum(positions.get(layer, batch.tokens) * _outputs(layer) for layer in block.modules())
-            tokens = max((positions[layer] for layer in block.modules() if layer in positions), default=batch.tokens)
-            norms = 2 * tokens * self._hidden * (4 - self._number)  # they compute in float32
-            kept.append(_KEPT_AN_OUTPUT * outputs * self._number + norms + self._attention(tokens))
+            outputs = sum(extents.get(layer, usual).positions * _outputs(layer) for layer in block.modules())
+            linear = (layer for layer in block.modules() if isinstance(layer, nn.Linear) and layer in extents)
+            first = extents.get(next(linear, block), usual)  # the queries, if it has attention
+            norms = 2 * first.positions * self._hidden * (4 - self._number)  # they compute in float32
+            kept.append(_KEPT_AN_OUTPUT * outputs * self._number + norms + self._attention(first))
         return kept
 
-    def _attention(self, tokens: int) -> int:
+    def _attention(self, extent: "_Extent") -> int:
         """Its weights are kept only by the plain kernel, which a CPU also takes if there is dropout."""
         keys = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate")
         has_dropout = any(getattr(self._text, key, 0) for key in keys) and not self._config.trainer.wants_gpu()
         plain = has_dropout or getattr(self._text, "_attn_implementation", None) == "eager"
         heads = getattr(self._text, "num_attention_heads", 0)
-        return 3 * 4 * heads * tokens**2 if plain and isinstance(heads, int) else 0
+        return 3 * 4 * heads * extent.positions * extent.window if plain and isinstance(heads, int) else 0
 
 
 class _LongestBatch:
@@ -182,12 +183,18 @@ def _outputs(layer: Any) -> int:
     return getattr(layer, "nf", len(weight)) if weight is not None and weight.dim() == 2 else 0
 
 
-def _positions_by_layer(network: Any, batch: _LongestBatch) -> dict[nn.Module, int]:
-    """The patches or pixels at each layer of a vision model, from a pass without weights."""
-    found: dict[nn.Module, int] = {}
+class _Extent(NamedTuple):
+    positions: int  # a row's tokens, patches or pixels at one layer
+    window: int  # how many of them attend to each other
+
+
+def _extents_by_layer(network: Any, batch: _LongestBatch) -> dict[nn.Module, _Extent]:
+    """Of a vision model, from a pass without weights."""
+    found: dict[nn.Module, _Extent] = {}
 
     def note(layer: nn.Module, _: Any, output: torch.Tensor) -> None:
-        found[layer] = output.numel() // output.shape[1 if isinstance(layer, nn.Conv2d) else -1]
+        channels = output.shape[1 if isinstance(layer, nn.Conv2d) else -1]
+        found[layer] = _Extent(output.numel() // channels, output.shape[-2])
 
     if "pixel_values" in batch.inputs:
         # A pass that reads a value cannot end, and then the layers so far must do.

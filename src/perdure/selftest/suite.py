@@ -33,7 +33,8 @@ def run_checks(names: Sequence[str], show: Callable[[dict[str, Any]], None]) -> 
     accelerator, rows = "gpu" if Hardware().wants_gpu() else "cpu", []
     report: dict[str, Any] = {"tokens_per_second": None}
     with tempfile.TemporaryDirectory(prefix="perdure-check-") as scratch, _private_cache(Path(scratch)):
-        bench, checks = Bench(Path(scratch), accelerator), {**CHECKS, "speed": partial(_speed, report)}
+        bench = Bench(Path(scratch), accelerator)
+        checks: dict[str, Callable[[Bench], str]] = {**CHECKS, "speed": partial(_speed, report)}
         for name in names:
             rows.append({"name": name} | _outcome(checks[name], bench))
             show(rows[-1])

@@ -53,8 +53,8 @@ def trained_weights(network: nn.Module) -> dict[str, Tensor]:
                 _note_change(network, name)
     frozen = network.lineage.frozen if isinstance(network, Network) else frozen_names(network)
     trained = {name: tensor.detach() for name, tensor in live.items() if name not in frozen}
-    if name := next((name for name, tensor in trained.items() if is_sharded(tensor)), None):
-        raise InputError(f"trainer.strategy=fsdp shards {name}, which this run changes. Use trainer.strategy=ddp.")
+    if sharded := [name for name, tensor in trained.items() if is_sharded(tensor)]:
+        raise InputError(f"trainer.strategy=fsdp shards {sharded[0]}, which this run changes. Use ddp instead.")
     return trained
 
 
