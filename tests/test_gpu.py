@@ -8,7 +8,7 @@ import pytest
 import perdure
 from perdure.models import hf_language
 from perdure.online import OnlineLearner
-from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, interrupt, result
+from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, interrupt, perdure_says, result
 
 pytestmark = pytest.mark.gpu
 
@@ -63,6 +63,20 @@ def test_heads_and_prompts_learn_images_that_workers_decode(settings, image_task
     data = ["benchmark=files", f"benchmark.path={image_tasks}", f"model.name={tiny('vit')}", "train.batch_size=4"]
     run = perdure.run([*data, *settings, GPU, "optimizer.lr=0.03", "train.epochs=6"])
     assert run["metrics"]["average"] > 0.7
+
+
+def test_every_check_of_the_machine_passes(capsys):
+    report = json.loads(perdure_says(capsys, "check", "--json"))
+    assert report["passed"] and report["devices"] != ["cpu"] and report["tokens_per_second"] > 0
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4", "int8"])
+def test_a_compact_base_grows_and_resumes_to_the_bit(quantize, on_text):
+    overrides = [*on_text, "growth=rank", *GROWING, GPU, "model.dtype=bfloat16", f"model.quantize={quantize}"]
+    whole = perdure.run(overrides)
+    assert whole["growth"]
+    interrupt([*overrides, "out=stopped"], step=57)
+    assert_same_run(perdure.resume("stopped")["folder"], whole["folder"])
 
 
 def test_jobs_that_share_a_device_equal_runs_on_their_own():

@@ -70,7 +70,8 @@ def test_the_first_experiment(tiny_bert, capsys):
 
 
 def test_the_sweep(capsys):
-    swept, resumed, compared, *_ = follow(BLOCKS[3], capsys)
+    planned, swept, resumed, compared, *_ = follow(BLOCKS[3], capsys)
+    assert "6 jobs." in planned
     assert swept == resumed
     assert "ranked by the validation forgetting" in compared
     assert len(list(Path("runs/grid").glob("*/result.json"))) == 6

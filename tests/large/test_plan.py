@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers as hf
 
 import perdure
 from perdure.models.hf import HuggingFace
+from perdure.runs import memory_advice
 from perdure.training import memory
 from perdure.training.network_context import NetworkContext
 from support import QUICK, perdure_says, result
@@ -107,6 +109,19 @@ def test_llama_3_8b_on_eight_gpus(plan, llama_3):
     assert sharded["memory_parts"]["base"] == 2 * (EMBEDDINGS + NORMS + MATRICES / 8 + 3 * MATRICES / 32)
     assert nf4["memory_parts"]["base"] == pytest.approx(2 * EMBEDDINGS + MATRICES * 4.5 / 8, rel=0.1)
     assert all(8 * one["memory_bytes"]["host"] < 40e9 for one in (whole, sharded, nf4))
+
+
+def test_a_gpu_and_its_host_each_get_the_advice_that_helps_them(plan, llama_3, monkeypatch):
+    overrides = [*llama_3, "trainer.accelerator=gpu"]
+    monkeypatch.setattr(memory, "host_capacity", lambda: 10**9)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert not any("This run needs" in text for text in plan(*overrides)["warnings"])
+    card = SimpleNamespace(total_memory=24 * 10**9)
+    cuda = SimpleNamespace(is_available=lambda: True, current_device=int, get_device_properties=lambda _: card)
+    monkeypatch.setattr(memory_advice, "torch", SimpleNamespace(cuda=cuda))
+    *_, host, device = plan(*overrides)["warnings"]
+    assert host.endswith("this machine has 1 GB. Ask for more, or use fewer devices on each machine.")
+    assert "on each GPU, which has 24 GB. These need less: model.dtype=bfloat16;" in device
 
 
 def test_a_run_that_cannot_fit_is_warned_of_before_its_weights_are_loaded(llama_3, warnings, monkeypatch):

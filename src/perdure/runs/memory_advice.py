@@ -14,14 +14,17 @@ from perdure.training import memory
 
 def shortfalls(config: RunConfig, needed: MemoryEstimate) -> list[str]:
     """A sentence for each kind of memory that this machine has too little of."""
-    found, devices = [], config.trainer.devices
-    if needed.host * devices > (there_is := memory.host_capacity()):
-        found.append(f"about {size(needed.host * devices)} of main memory, and this machine has {size(there_is)}")
-    if needed.device and torch.cuda.is_available():
+    if needed.device and not torch.cuda.is_available():  # the plan is for another machine
+        return []
+    found, on_the_host = [], needed.host * config.trainer.devices
+    if on_the_host > (there_is := memory.host_capacity()):
+        remedy = "Ask for more, or use fewer devices on each machine." if needed.device else remedies(config)
+        found.append(f"{size(on_the_host)} of main memory, and this machine has {size(there_is)}. {remedy}")
+    if needed.device:
         there_is = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         if needed.device > there_is:
-            found.append(f"about {size(needed.device)} on each GPU, which has {size(there_is)}")
-    return [f"This run needs {text}. {remedies(config)}" for text in found]
+            found.append(f"{size(needed.device)} on each GPU, which has {size(there_is)}. {remedies(config)}")
+    return [f"This run needs about {text}" for text in found]
 
 
 def remedies(config: RunConfig) -> str:
