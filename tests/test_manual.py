@@ -96,4 +96,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_modules_that_the_architecture_names_exist():
     named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
-    assert named and not [path for path in named if not (ROOT / "src/perdure" / path).exists()]
+    places = {path: ROOT / ("" if path.startswith("tests/") else "src/perdure") / path for path in named}
+    assert named and not [path for path, place in places.items() if not place.exists()]

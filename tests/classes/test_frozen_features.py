@@ -23,7 +23,8 @@ def computed(monkeypatch, tmp_path):
     counts, output = [], PooledNetwork._output
 
     def counting(self, inputs):
-        counts.append(len(next(iter(inputs.values()))))
+        rows = next(iter(inputs.values()))
+        counts.append(0 if rows.is_meta else len(rows))  # the estimate of memory sends shapes alone
         return output(self, inputs)
 
     def run(*settings):

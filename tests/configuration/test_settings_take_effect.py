@@ -107,6 +107,8 @@ OTHER = {
         "expert_size": 4,
         "context": 8,
         "l1": 0.1,
+        "dtype": "bfloat16",
+        "quantize": "nf4",
     },
     "adapter": {"dropout": 0.3, "targets": "[layers.0]", "init": "gone", "rank": 2, "alpha": 3}
     | {"pool": 8, "length": 2, "layers": "[1]", "per_task": 3, "orthogonality": 9},

@@ -225,8 +225,8 @@ class HuggingFace(Model):
         if placement is _AS_STORED:
             read(stored or dtype)
         if placement is None or placement is _AS_STORED:
-            with torch.device("meta"):
-                return from_config(config, dtype), set()
+            with torch.device("meta"):  # which `torch.FloatTensor` ignores, as in XLNet
+                return from_config(config, dtype).to("meta"), set()
         if is_plain and (is_quantized or placement == Placement()):
             return read(dtype)
         return hf_loading.load(read, stored, Storage(dtype, self.quantize, placement), from_config)
