@@ -1,5 +1,7 @@
 """Taking a loaded model's weights from their file to their device, one at a time: cast, quantised or sharded."""
 
+import ctypes
+import platform
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,8 @@ from perdure.models.network import Placement, running_statistics
 from perdure.models.quantized import QuantizedLinear, quantizable_layers
 from perdure.models.sharding import ShardedBase, is_sharded, shardable
 from perdure.models.weight_files import MappedFiles
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of malloc.h
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ def place(model: Any, storage: Storage, loaded_as: torch.dtype, missing: Collect
     """The `missing` tensors were drawn at random. A run stores those, so they are neither quantised nor sharded."""
     made = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in missing}
     placer = _Placer(model, storage, loaded_as, made)
+    if storage.placement.device.type == "cpu" and (storage.quantize != "none" or storage.placement.sharded):
+        _return_freed_tensors()
     if storage.quantize != "none":
         for path, layer in quantizable_layers(model).items():
             if layer.weight not in made:
@@ -53,6 +59,18 @@ def place(model: Any, storage: Storage, loaded_as: torch.dtype, missing: Collect
     for config in (getattr(module, "config", None) for module in model.modules()):
         if getattr(config, "dtype", None) == loaded_as:
             config.dtype = storage.dtype  # type: ignore[union-attr]
+
+
+def _return_freed_tensors() -> None:
+    """Have glibc give every block of 1 MB or more back to the system, for the rest of this process.
+
+    By itself it keeps blocks of up to 32 MB on its heap. A weight that is restored or gathered for each pass then
+    leaves a hole there, which small tensors pin, until the holes are as large as the memory that was to be saved.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 2**25)  # or else the heap would shrink and grow with every small tensor
 
 
 class _Placer:
