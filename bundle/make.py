@@ -23,6 +23,8 @@ NEVER_USED = [
     *("bin", "share", "**/__pycache__", "**/*.pyi", "**/*.pyx", "**/*.pxd", "**/*.pxi", "**/*.a"),
     *(f"{package}/**/tests" for package in ("pandas", "pyarrow", "scipy", "sklearn")),
     *("pyarrow/include", "pyarrow/src", "pyarrow/*flight*", "lxml/includes"),
+    # Arrow's clients of cloud storage, which it imports only if they are there.
+    *(f"pyarrow/*_{cloud}*.so*" for cloud in ("azure", "gcs", "s3")),
     *("plotly/labextension", "plotly/package_data/widgetbundle.js", "plotly/package_data/datasets"),
     # Of bitsandbytes' builds, only those for the CPU and for torch 2.11's own CUDA.
     *("bitsandbytes/*_rocm*.so", "bitsandbytes/*_xpu*.so", "bitsandbytes/*_cuda1[12]*.so"),
