@@ -62,9 +62,11 @@ def pack(folder: Path, archive: Path) -> None:
     filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 9}]
     files = sorted((path for path in folder.rglob("*") if path.is_file()), key=lambda path: (".so" in path.name, path))
     archive.parent.mkdir(parents=True, exist_ok=True)
-    with lzma.open(archive, "wb", filters=filters) as packed, tarfile.open(fileobj=packed, mode="w|") as tar:
+    unfinished = archive.with_suffix(".part")
+    with lzma.open(unfinished, "wb", filters=filters) as packed, tarfile.open(fileobj=packed, mode="w|") as tar:
         for file in files:
             tar.add(file, file.relative_to(folder.parent))
+    unfinished.replace(archive)
 
 
 if __name__ == "__main__":
