@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import transformers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import perdure
 from perdure.data import array_cache
@@ -47,7 +48,7 @@ def test_other_heads_orders_and_seeds_compute_nothing(computed, on_pictures):
 
 def test_another_backbone_or_preprocessing_computes_its_own(computed, on_pictures, tiny):
     model = transformers.ViTModel.from_pretrained(tiny("vit"))
-    transformers.AutoImageProcessor.from_pretrained(tiny("vit")).save_pretrained("copy")
+    AutoImageProcessor.from_pretrained(tiny("vit")).save_pretrained("copy")
     model.save_pretrained("copy")
     settings = [*on_pictures, "head=ncm", "model.name=copy", "benchmark.n_tasks=1"]
     computed(*settings)

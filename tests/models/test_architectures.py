@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers as hf
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import perdure
 from perdure.data.rows import Batch
@@ -34,7 +35,7 @@ def run(tiny, text_tasks, image_tasks):
 def inputs_for(name, folder):
     if name in VISION:
         images = [Image.effect_noise((8, 8), 60).convert("RGB") for _ in range(3)]
-        return dict(hf.AutoImageProcessor.from_pretrained(folder)(images=images, return_tensors="pt"))
+        return dict(AutoImageProcessor.from_pretrained(folder)(images=images, return_tensors="pt"))
     ids = torch.tensor([[5, 9, 14, 20], [25, 6, 7, 11]])
     return {"input_ids": ids} | ({"decoder_input_ids": ids} if name in ("t5", "t5gemma", "bart") else {})
 

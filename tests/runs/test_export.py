@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import perdure
-from perdure import InputError
+from perdure import InputError, warning_log
 from perdure.lora import lora_layers
 from perdure.lora.peft_reader import attach, read_adapter
 from support import QUICK, assert_close, perdure_says, result
@@ -160,7 +160,9 @@ def test_a_native_classifier_loads_in_transformers_with_its_labels(name, scenari
         [*on_text, f"model.name='{tiny(name)}'", "model.pooling=native", f"benchmark.scenario={scenario}", "out=run"]
     )
     ours = perdure.load("run")
-    perdure_says(capsys, "export", "run", "--out", "adapter", "--task", "animals")
+    with warning_log.collected() as warnings:
+        perdure_says(capsys, "export", "run", "--out", "adapter", "--task", "animals")
+    warned = "Load this one with PeftModel" in "".join(warnings)
     perdure_says(capsys, "export", "run", "--out", "merged", "--task", "animals", "--merged")
     inputs = hf.AutoTokenizer.from_pretrained("adapter")(
         ["purr the whisker", "bark"], padding=True, return_tensors="pt"
@@ -168,11 +170,9 @@ def test_a_native_classifier_loads_in_transformers_with_its_labels(name, scenari
     expected, classifier = ours(task="animals", **inputs).detach(), hf.AutoModelForSequenceClassification
     config = hf.AutoConfig.from_pretrained("adapter/classifier")
     base = classifier.from_pretrained(tiny(name), config=config)
-    for model in (
-        classifier.from_pretrained("merged"),
-        peft.PeftModel.from_pretrained(base, "adapter"),
-        classifier.from_pretrained("adapter", config=config),
-    ):
+    at_once = classifier.from_pretrained("adapter", config=config).eval()
+    assert torch.allclose(at_once(**inputs).logits, expected, atol=1e-4) != warned
+    for model in (classifier.from_pretrained("merged"), peft.PeftModel.from_pretrained(base, "adapter")):
         assert_close(model.eval()(**inputs).logits.detach(), expected, 1e-4)
         assert list(model.config.id2label.values()) == ours.labels("animals")
     assert ours.labels("animals") == ["bird", "cat", "dog"] + ["rain", "sun"] * (scenario == "class")

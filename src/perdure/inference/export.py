@@ -3,6 +3,7 @@
 import json
 import tempfile
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -168,6 +169,11 @@ def _write_adapter(
     # transformers would take it for a sign of a whole model.
     model.config.save_pretrained(place / "classifier")
     _write_preprocessing(place, network)
+    if version("transformers").startswith("5.17."):
+        warn(
+            "transformers 5.17's from_pretrained gives any adapter's classifier random weights. "
+            "Load this one with PeftModel.from_pretrained, or export it with --merged."
+        )
 
 
 def _write_merged(place: Path, network: Network, saved: AdapterFolder, heads: list[str], adapter: Adapter) -> None:

@@ -181,7 +181,7 @@ class HuggingFace(Model):
         tower = _TOWERS[shape.inputs] if all(hasattr(backbone, name) for name in _TOWERS.values()) else None
         network = PooledNetwork(backbone, self.name, self.pooling, final_layer(backbone) if native else None, tower)
         if shape.inputs == "images":
-            network.read_images(self._fetch(transformers.AutoImageProcessor), self.image_size)
+            network.read_images(self._image_processor(), self.image_size)
         else:
             network.read_text(self._tokenizer(), self.max_length)
             for own in (backbone.config, backbone.config.get_text_config()):
@@ -191,6 +191,12 @@ class HuggingFace(Model):
     def _fetch(self, loader: Any, **options: Any) -> Any:
         with hub_access.reading_model(self.name, loader.__name__):
             return loader.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
+
+    def _image_processor(self) -> Any:
+        # transformers 5.17 has it at its top level only beside torchvision, which it does not need.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return self._fetch(AutoImageProcessor)
 
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
