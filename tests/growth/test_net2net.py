@@ -226,3 +226,11 @@ def test_what_cannot_grow_is_refused_before_training(model, overrides, message, 
     with pytest.raises(perdure.InputError, match=message):
         perdure.run([*([*on_text, f"model.name='{tiny(model)}'"] if model else []), *overrides.split()])
     assert not list(Path().iterdir())
+
+
+def test_a_block_whose_layers_have_unknown_names_is_refused(tiny):
+    network, _ = build("vit", tiny, lora=False)
+    for block in network.blocks():
+        block.feed_forward = block._modules.pop("mlp")
+    with pytest.raises(perdure.InputError, match="does not know the layers of a vit block"):
+        deeper.check(network, clone=False)

@@ -24,7 +24,8 @@ from perdure.models.network import Network
 _WRITERS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma"), r"self_attn\.o_proj|mlp\.(.+\.)?down_proj"),
     **dict.fromkeys(("bert", "roberta"), r"(attention\.)?output\.dense"),
-    **dict.fromkeys(("vit", "dinov2"), r"attention\.o_proj|mlp\.(fc2|down_proj)"),
+    "vit": r"attention\.o_proj|mlp\.fc2",
+    "dinov2": r"attention\.(o_proj|output\.dense)|mlp\.(fc2|down_proj|weights_out)",  # the last names are 5.17's
     "gpt2": r"(attn|mlp)\.c_proj",
     "t5": r".+\.(o|wo)",
 }
@@ -49,6 +50,12 @@ def check(network: Network, clone: bool) -> None:
         raise InputError(
             f"growth=depth cannot add a block to a {kind} model. Use growth=rank, or one of these types: "
             f"{', '.join(_WRITERS)}."
+        )
+    assert isinstance(network, HubNetwork)
+    if any(len(_writers(network, stack[-1])) < 2 for stack in network.stacks().values()):  # attention's and the MLP's
+        raise InputError(
+            f"growth=depth does not know the layers of a {kind} block in this version of transformers, so a new block "
+            "would change the outputs. Use growth=rank."
         )
 
 

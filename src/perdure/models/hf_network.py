@@ -5,6 +5,7 @@ import json
 import re
 from abc import ABC
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -130,6 +131,7 @@ def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
 
 
 def _recomputed(block: Any, *args: Any, **kwargs: Any) -> Any:
-    forward = partial(type(block).forward, block, **kwargs)
+    """The second pass sees the context variables of the first, such as a batch's prompts."""
+    forward = partial(copy_context().run, type(block).forward, block, **kwargs)
     # Not reentrant: that form runs the block without a graph, so hooks inside it would see no gradient.
     return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)

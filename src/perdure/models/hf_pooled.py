@@ -121,11 +121,12 @@ class PooledNetwork(HubNetwork):
             self._prompt_losses.append(chosen.losses)
         if chosen.tokens is not None:
             return prompted.features_of_tokens(self._body(), self._output, inputs, chosen.tokens)
-        return self._pooled(self._output(inputs, prefixes=chosen.prefixes), inputs)
+        with prompted.attending_to(chosen.prefixes):
+            return self._pooled(self._output(inputs), inputs)
 
-    def _output(self, inputs: Mapping[str, Tensor], **for_attention: Any) -> Any:
+    def _output(self, inputs: Mapping[str, Tensor]) -> Any:
         arguments: dict[str, Any] = {"use_cache": False, "interpolate_pos_encoding": self.resized, **inputs}
-        return self._body()(**{k: value for k, value in arguments.items() if k in self._accepted}, **for_attention)
+        return self._body()(**{k: value for k, value in arguments.items() if k in self._accepted})
 
     def _pooled(self, output: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         if self.classifier:

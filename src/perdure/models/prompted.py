@@ -1,7 +1,8 @@
 """Giving a transformers encoder the prompts of `adapters.prompts`: as further tokens, or as keys and values."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from perdure.errors import InputError
 from perdure.models.packing import set_attention
 
 _ATTENTION = "perdure_prefixed"
+# By layer. Not an argument of the model, as not every architecture hands extra arguments on to its attention.
+_prefixes: ContextVar[Mapping[int, Tensor] | None] = ContextVar("prefixes", default=None)
 
 
 def prepare(body: Any, layers: Sequence[int], source: str) -> None:
-    """Raise InputError if `body` cannot take prompts. With `layers`, let its attention take `prefixes`."""
+    """Raise InputError if `body` cannot take prompts. With `layers`, let its attention take prefixes."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     attention = [module for module in body.modules() if hasattr(module, "is_causal")]
@@ -28,7 +31,7 @@ def prepare(body: Any, layers: Sequence[int], source: str) -> None:
         )
     if layers:
         for number, module in enumerate(attention):
-            module.register_forward_pre_hook(partial(_take_prefix, number), with_kwargs=True)
+            vars(module)["prefix_layer"] = number
         AttentionInterface.register(_ATTENTION, _attention)
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
         set_attention(body, "sdpa", _ATTENTION)
@@ -44,9 +47,13 @@ def features_of_tokens(
         return run(inputs).last_hidden_state[:, -tokens.shape[1] :].mean(1)
 
 
-def _take_prefix(layer: int, module: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-    """Extra arguments reach an attention module, even in a pass that is recomputed, but it need not hand them on."""
-    vars(module)["prefix"] = keywords.pop("prefixes", {}).get(layer)
+@contextmanager
+def attending_to(prefixes: Mapping[int, Tensor]) -> Iterator[None]:
+    token = _prefixes.set(prefixes)
+    try:
+        yield
+    finally:
+        _prefixes.reset(token)
 
 
 def _attention(
@@ -55,7 +62,7 @@ def _attention(
     """`key` and `value` are [examples, heads, tokens, width of a head]."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if (prefix := vars(module).pop("prefix", None)) is not None:
+    if (prefix := (_prefixes.get() or {}).get(module.prefix_layer)) is not None:
         keys, values = prefix.to(key.dtype).unflatten(-1, (key.shape[1], -1)).transpose(2, 3).unbind(1)
         key, value = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
         if attention_mask is not None:
