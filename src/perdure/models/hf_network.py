@@ -131,7 +131,8 @@ def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
 
 
 def _recomputed(block: Any, *args: Any, **kwargs: Any) -> Any:
-    """The second pass sees the context variables of the first, such as a batch's prompts."""
-    forward = partial(copy_context().run, type(block).forward, block, **kwargs)
+    forward = partial(type(block).forward, block, **kwargs)
+    if hasattr(block, "takes_prefixes"):  # which are in a context variable. Not always, as this cannot be compiled.
+        forward = partial(copy_context().run, forward)
     # Not reentrant: that form runs the block without a graph, so hooks inside it would see no gradient.
     return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)

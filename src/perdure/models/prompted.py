@@ -20,6 +20,7 @@ _prefixes: ContextVar[Mapping[int, Tensor] | None] = ContextVar("prefixes", defa
 def prepare(body: Any, layers: Sequence[int], source: str) -> None:
     """Raise InputError if `body` cannot take prompts. With `layers`, let its attention take prefixes."""
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.modeling_layers import GradientCheckpointingLayer
 
     attention = [module for module in body.modules() if hasattr(module, "is_causal")]
     replaceable = len(attention) == body.config.num_hidden_layers and body.config._attn_implementation == "sdpa"
@@ -32,6 +33,9 @@ def prepare(body: Any, layers: Sequence[int], source: str) -> None:
     if layers:
         for number, module in enumerate(attention):
             vars(module)["prefix_layer"] = number
+        for block in body.modules():
+            if isinstance(block, GradientCheckpointingLayer):
+                vars(block)["takes_prefixes"] = True
         AttentionInterface.register(_ATTENTION, _attention)
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
         set_attention(body, "sdpa", _ATTENTION)
