@@ -25,7 +25,9 @@ NEVER_USED = [
     *("pyarrow/include", "pyarrow/src", "pyarrow/*flight*", "lxml/includes"),
     # Arrow's clients of cloud storage, which it imports only if they are there.
     *(f"pyarrow/*_{cloud}*.so*" for cloud in ("azure", "gcs", "s3")),
-    *("lxml/objectify*", "lxml/html/*diff*", "rapidfuzz/**/*_x86_64_v3*", "PIL/_avif*", "pillow.libs/libavif*"),
+    *("lxml/objectify*", "lxml/html/*diff*", "rapidfuzz/**/*_x86_64_v3*", "scipy/io/_fast_matrix_market/*.so"),
+    # Pillow's fonts and AVIF.
+    *("PIL/_avif*", "PIL/_imagingft*", *(f"pillow.libs/lib{name}*" for name in ("avif", "freetype", "harfbuzz"))),
     *("plotly/labextension", "plotly/package_data/widgetbundle.js", "plotly/package_data/datasets"),
     # Of bitsandbytes' builds, only those for the CPU and for torch 2.11's own CUDA.
     *("bitsandbytes/*_rocm*.so", "bitsandbytes/*_xpu*.so", "bitsandbytes/*_cuda1[12]*.so"),

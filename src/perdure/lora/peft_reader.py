@@ -149,7 +149,10 @@ def fitted_layers(
     for path, (a, b, scale) in adapter.updates.items():
         found = spelled(model, path, linear)
         if found is None:
-            raise InputError(f"{adapter.source} adapts {path}, which this model does not use. {suggest(path, linear)}")
+            raise InputError(
+                f"{adapter.source} adapts {path}, which this model does not use. Check that it is the adapter's base, "
+                f"in a version of transformers that names its layers alike. {suggest(path, linear)}"
+            )
         if found in layers:
             raise InputError(f"{adapter.source} adapts {found} under two names.")
         layer = layers[found] = LoRALayer(linear[found], len(a), scale * len(a), dropout)
