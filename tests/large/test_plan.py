@@ -65,7 +65,7 @@ def test_every_architecture_has_an_estimate_for_its_batch(plan, tiny, text_tasks
     for name in (*ENCODERS, *WRITERS, *VISION):
         data = ["benchmark=files", f"benchmark.path={image_tasks if name in VISION else text_tasks}"]
         planned = plan(*data, f"model.name={tiny(name)}", "train.eval_batch_size=1", "benchmark.n_tasks=1")
-        assert 1e4 < planned["memory_parts"]["training batch"] < 1e8, name
+        assert 1e4 < planned["memory_parts"]["training batch"] < 1e9, name
 
 
 def test_the_row_is_shown_as_it_is_trained(plan, tiny, capsys):

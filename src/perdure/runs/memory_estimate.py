@@ -1,7 +1,7 @@
 """How much memory one rank of a run needs at its peak, from the model's structure and the longest rows.
 
-The factors for activations were fitted to peaks on a CPU (`benchmarks/large_model.py`). Those for CUDA's own libraries
-are allowances, and have not been measured.
+The factors for activations are rough, and chosen to match peaks on a CPU (`benchmarks/large_model.py --batches`). Those
+for CUDA's own libraries are allowances, and have not been measured.
 """
 
 import math
@@ -32,6 +32,8 @@ _LOADED_LATER = 60e6  # the libraries' code that only training reads
 _CUDA_ON_THE_HOST, _CUDA_ON_THE_DEVICE = 2e9, 1e9
 _KEPT_AN_OUTPUT = 1.5  # numbers that autograd keeps for each output of a block's linear layers
 _SLACK = 1.3  # what an allocator holds of activations that it has freed
+_BLOCKS_ON_THE_HEAP = 2  # on a CPU, the holes that the blocks' temporary tensors leave, in blocks' worth
+_COPIES_TO_SAVE = 3  # of the state, on the host: one that cannot change, safetensors' own, and the file's bytes
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,23 @@ def estimate(config: RunConfig, outline: Outline, tasks: Sequence[Task]) -> Memo
     on_gpu, sizes = config.trainer.wants_gpu(), _Sizes(config, outline)
     training = max(sizes.training(task.splits["train"]) for task in tasks) if sizes.trained else 0
     scoring = max(sizes.scoring(task, split) for task in tasks for split in ("validation", "test"))
-    libraries, state = memory.resident_bytes() + _LOADED_LATER, sizes.training_state(len(tasks))
+    libraries, saved = memory.resident_bytes() + _LOADED_LATER, sizes.saved_state(len(tasks))
+    passing = {"training batch": _SLACK * training, "scoring batch": _SLACK * scoring}  # one at a time
+    if not on_gpu:
+        passing["writing a checkpoint"] = _COPIES_TO_SAVE * saved
+    most = max(passing, key=passing.__getitem__)
     parts = {
         "libraries": _CUDA_ON_THE_DEVICE if on_gpu else libraries,
         "base": sizes.base(),
-        "training state": state,
-        "training batch" if training >= scoring else "scoring batch": _SLACK * max(training, scoring),
+        "training state": 4 * sizes.trained + 2 * saved,  # with the gradients, and room to update it
+        most: passing[most],
     }
     whole, rounded = int(sum(parts.values())), {name: int(size) for name, size in parts.items()}
     if not on_gpu:
         return MemoryEstimate(whole, 0, rounded)
-    # The host holds one tensor at a time while loading, and later a checkpoint as it is written.
+    # The host holds one tensor at a time while loading, and later the best step's state and a checkpoint.
     largest = max(parameter.nbytes for parameter in outline.network.parameters())
-    return MemoryEstimate(int(libraries + _CUDA_ON_THE_HOST + max(largest, state)), whole, rounded)
+    return MemoryEstimate(int(libraries + _CUDA_ON_THE_HOST + max(largest, (1 + _COPIES_TO_SAVE) * saved)), whole, rounded)
 
 
 class _Sizes:
@@ -89,15 +95,15 @@ class _Sizes:
         block = max(sum(p.nbytes for p in block.parameters() if p in compact) for block in self._blocks)
         return whole + sum(p.nbytes for p in compact) / config.trainer.world_size + 3 * block
 
-    def training_state(self, tasks: int) -> float:
-        """Weights, gradients, moments and the method's state; and copies of them for the best step and a checkpoint."""
+    def saved_state(self, tasks: int) -> float:
+        """What a checkpoint holds: the trained weights, their moments, the method's state and a fitted head's sums."""
         saved = (1 + (2 if hasattr(self._config.optimizer, "betas") else 1)) * self.trained
         for method in self._methods:
             terms = tasks if getattr(method, "term_per_task", False) else 1
             saved += (terms + 1) * self._fisher_numbers(method) + terms * self.trained * method.regulariser
         heads = self._network.heads
         sums = 2 * getattr(heads.kind, "width", self._network.width) ** 2 * heads.are_fitted
-        return 4 * (self.trained + 3 * saved) + 8 * 3 * sums
+        return 4 * saved + 8 * sums
 
     def _fisher_numbers(self, method: Any) -> int:
         space = getattr(method, "space", None)
@@ -118,6 +124,8 @@ class _Sizes:
             kept = sum(per_block) + max(per_block)
             if config.trainer.precision == "bf16-mixed" and self._network.base_dtype == torch.float32:
                 kept += 2 * sum(p.numel() for block in self._blocks for p in block.parameters())  # autocast's copies
+        if not config.trainer.wants_gpu():
+            kept += _BLOCKS_ON_THE_HEAP * max(per_block)
         logits = count * batch.response * self._network.width
         distils = any(hasattr(method, "temperature") or hasattr(method, "top_logits") for method in self._methods)
         if isinstance(self._network, LanguageNetwork) and logits > MANY_LOGITS and not distils:
