@@ -62,10 +62,11 @@ def test_it_has_the_rows_steps_and_parameters_of_the_run(name, more, plan, tiny,
 
 
 def test_every_architecture_has_an_estimate_for_its_batch(plan, tiny, text_tasks, image_tasks):
+    one_task_on_a_gpu = ["benchmark.n_tasks=1", "trainer.accelerator=gpu"]  # on a CPU, a checkpoint may need more
     for name in (*ENCODERS, *WRITERS, *VISION):
         data = ["benchmark=files", f"benchmark.path={image_tasks if name in VISION else text_tasks}"]
-        planned = plan(*data, f"model.name={tiny(name)}", "train.eval_batch_size=1", "benchmark.n_tasks=1")
-        assert 1e4 < planned["memory_parts"]["training batch"] < 1e9, name
+        planned = plan(*data, f"model.name={tiny(name)}", "train.eval_batch_size=1", *one_task_on_a_gpu)
+        assert 1e4 < planned["memory_parts"]["training batch"] < 1e8, name
 
 
 def test_the_row_is_shown_as_it_is_trained(plan, tiny, capsys):
