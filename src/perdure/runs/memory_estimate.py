@@ -66,7 +66,8 @@ def estimate(config: RunConfig, outline: Outline, tasks: Sequence[Task]) -> Memo
         return MemoryEstimate(whole, 0, rounded)
     # The host holds one tensor at a time while loading, and later the best step's state and a checkpoint.
     largest = max(parameter.nbytes for parameter in outline.network.parameters())
-    return MemoryEstimate(int(libraries + _CUDA_ON_THE_HOST + max(largest, (1 + _COPIES_TO_SAVE) * saved)), whole, rounded)
+    host = libraries + _CUDA_ON_THE_HOST + max(largest, (1 + _COPIES_TO_SAVE) * saved)
+    return MemoryEstimate(int(host), whole, rounded)
 
 
 class _Sizes:
