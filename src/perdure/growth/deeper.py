@@ -24,8 +24,8 @@ from perdure.models.network import Network
 _WRITERS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma"), r"self_attn\.o_proj|mlp\.(.+\.)?down_proj"),
     **dict.fromkeys(("bert", "roberta"), r"(attention\.)?output\.dense"),
-    "vit": r"attention\.o_proj|mlp\.fc2",
-    "dinov2": r"attention\.(o_proj|output\.dense)|mlp\.(fc2|down_proj|weights_out)",  # the last names are 5.17's
+    # `output.dense` and `weights_out` are DINOv2's names in transformers 5.17.
+    **dict.fromkeys(("vit", "dinov2"), r"attention\.(o_proj|output\.dense)|mlp\.(fc2|down_proj|weights_out)"),
     "gpt2": r"(attn|mlp)\.c_proj",
     "t5": r".+\.(o|wo)",
 }

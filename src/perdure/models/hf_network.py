@@ -114,13 +114,17 @@ class HubNetwork(Network, ABC):
         The library's own switch acts only in training mode. The Fisher is measured in evaluation mode, and
         would then need all the memory that training has saved.
         """
-        from transformers.modeling_layers import GradientCheckpointingLayer
-
-        blocks = [module for module in self.backbone.modules() if isinstance(module, GradientCheckpointingLayer)]
+        blocks = recomputable_blocks(self.backbone)
         if not blocks:
             raise InputError(f"{self.source} marks no blocks for model.gradient_checkpointing. Turn it off.")
         for block in blocks:
             block.forward = partial(_recomputed, block)
+
+
+def recomputable_blocks(model: nn.Module) -> list[nn.Module]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:

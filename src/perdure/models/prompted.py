@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from perdure.errors import InputError
+from perdure.models.hf_network import recomputable_blocks
 from perdure.models.packing import set_attention
 
 _ATTENTION = "perdure_prefixed"
@@ -20,7 +21,6 @@ _prefixes: ContextVar[Mapping[int, Tensor] | None] = ContextVar("prefixes", defa
 def prepare(body: Any, layers: Sequence[int], source: str) -> None:
     """Raise InputError if `body` cannot take prompts. With `layers`, let its attention take prefixes."""
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.modeling_layers import GradientCheckpointingLayer
 
     attention = [module for module in body.modules() if hasattr(module, "is_causal")]
     replaceable = len(attention) == body.config.num_hidden_layers and body.config._attn_implementation == "sdpa"
@@ -33,9 +33,8 @@ def prepare(body: Any, layers: Sequence[int], source: str) -> None:
     if layers:
         for number, module in enumerate(attention):
             vars(module)["prefix_layer"] = number
-        for block in body.modules():
-            if isinstance(block, GradientCheckpointingLayer):
-                vars(block)["takes_prefixes"] = True
+        for block in recomputable_blocks(body):
+            vars(block)["takes_prefixes"] = True
         AttentionInterface.register(_ATTENTION, _attention)
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
         set_attention(body, "sdpa", _ATTENTION)

@@ -43,10 +43,12 @@ def decoded(path: Path) -> str:
 
     with open_bytes(path) as file:
         content = file.read()
+    if not content:  # which bs4 4.13 would turn into "b''"
+        return ""
     encodings = [json.detect_encoding(content), "windows-1252"]
     found = UnicodeDammit(content, encodings)
-    text = found.unicode_markup if content and found.unicode_markup else ""  # bs4 4.13 turns no bytes into "b''"
-    if content and (found.original_encoding not in encodings or found.contains_replacement_characters):
+    text = found.unicode_markup or ""
+    if found.original_encoding not in encodings or found.contains_replacement_characters:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     if found.original_encoding == "windows-1252":
         start = next((letter.start() for letter in re.finditer(r"[^\0-\x7f]", text)), 0)
