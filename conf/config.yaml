@@ -90,9 +90,17 @@ tuned:
   online_ewc: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
   features: {kronecker: 0.02, product: 0.4, factors: 0.2}  # for all three, with method.curvature=features
   si: 1.0
+  si_damping: 0.1
   lwf: 1.0
   lwf_softmax: old
   olora: 0.05
+  ewc_lora: 100.0
+  n_lora: 1.0e-3
+  ella: 100.0
+  inflora: 0.95
+  gpm: 0.97
   replay: 1.0
+  er_ace: 1.0
   der_pp: 0.5
+  der_pp_beta: 0.5
   self_distill: 1.0

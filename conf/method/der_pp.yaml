@@ -3,7 +3,7 @@
 method:
   _target_: perdure.methods.der_pp.DarkReplay
   strength: ${perdure.tuned:der_pp}  # α, the weight of the logits' squared error
-  beta: 0.5                          # the weight of the labels' loss
+  beta: ${tuned.der_pp_beta}         # the weight of the labels' loss
   top_logits: 64                     # logits stored for each token, by a model that answers in words
 replay:
   size: ${tuned.replay_size}

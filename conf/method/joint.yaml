@@ -1,2 +1,2 @@
-# A reference: all tasks at once, the upper bound for one model.
+# A reference: one model, trained on all tasks at once.
 _target_: perdure.methods.joint.Joint

@@ -6,3 +6,5 @@ input_std: 1.0           # see input_mean
 pretrain_steps: 0        # on the benchmark's pretraining data, before the first task
 pretrain_lr: 1.0e-3      # of Adam, in pretraining
 pretrain_batch_size: 64  # rows in a step of pretraining
+bias: true               # whether its layers have biases
+init: default            # PyTorch's; or xavier, for Glorot's uniform weights and zero biases

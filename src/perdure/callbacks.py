@@ -4,16 +4,23 @@ from perdure.fisher.signals import Likelihoods
 from perdure.growth.depth import DepthGrowth
 from perdure.growth.rank import RankGrowth
 from perdure.growth.width import WidthGrowth
+from perdure.methods.agem import AveragedGEM
 from perdure.methods.der_pp import DarkReplay
+from perdure.methods.ella import ELLA
 from perdure.methods.ewc import EWC
+from perdure.methods.ewc_lora import EWCLoRA
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.methods.frozen import Frozen
+from perdure.methods.gpm import GradientProjectionMemory
+from perdure.methods.inflora import InterferenceFreeLoRA
 from perdure.methods.joint import Joint
 from perdure.methods.lwf import LearningWithoutForgetting
 from perdure.methods.merge import Merge
+from perdure.methods.n_lora import NonCollidingLoRA
 from perdure.methods.olora import OrthogonalLoRA
 from perdure.methods.online_ewc import OnlineEWC
 from perdure.methods.replay import Replay
+from perdure.methods.sd_lora import MagnitudeDirectionLoRA
 from perdure.methods.separate import Separate
 from perdure.methods.si import SynapticIntelligence
 from perdure.plugins.combined import Combined
@@ -23,19 +30,26 @@ from perdure.training.guard_callback import Guard
 from perdure.training.learner import Learner
 
 __all__ = [
+    "ELLA",
     "EWC",
+    "AveragedGEM",
     "Combined",
     "DarkReplay",
     "DepthGrowth",
+    "EWCLoRA",
     "EWCPlusPlus",
     "Frozen",
+    "GradientProjectionMemory",
     "Guard",
+    "InterferenceFreeLoRA",
     "Joint",
     "Learner",
     "LearningWithoutForgetting",
     "Likelihoods",
+    "MagnitudeDirectionLoRA",
     "Merge",
     "Method",
+    "NonCollidingLoRA",
     "OnlineEWC",
     "OrthogonalLoRA",
     "RankGrowth",

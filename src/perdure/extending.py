@@ -6,9 +6,11 @@ from perdure.fisher.signals import evaluation_mode
 from perdure.fisher.statistics import add_statistics, pad_to
 from perdure.growth.change import Change
 from perdure.heads.base import Head
+from perdure.lora.layer import is_adaptable, is_transposed
 from perdure.merging.rules import MergeRule
 from perdure.merging.weights import merge_weights
 from perdure.models.network import head_parameters
+from perdure.plugins.inputs import measure_inputs
 from perdure.plugins.method import Method, Need
 from perdure.plugins.penalty import QuadraticPenalty, measure_fisher
 from perdure.training.context import Context, TaskInfo
@@ -41,7 +43,10 @@ __all__ = [
     "check_range",
     "evaluation_mode",
     "head_parameters",
+    "is_adaptable",
+    "is_transposed",
     "measure_fisher",
+    "measure_inputs",
     "merge_weights",
     "pad_to",
     "warn",

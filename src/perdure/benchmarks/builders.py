@@ -13,6 +13,8 @@ from perdure.errors import InputError
 from perdure.seeding import numpy_stream
 from perdure.tasks.task_data import TaskData
 
+RANDOM_ANGLES = 1800
+
 
 def by_class(whole: TaskData, groups: Sequence[np.ndarray], scenario: str) -> list[TaskData]:
     """A task for each group of classes.
@@ -69,9 +71,12 @@ def permuted(whole: TaskData, count: int, seed: int) -> list[TaskData]:
     return [_view(whole, name, replace(whole.transform, order=order)) for name, order in orders.items()]
 
 
-def rotated(whole: TaskData, count: int, degrees: float | None) -> list[TaskData]:
+def rotated(whole: TaskData, count: int, degrees: float | None, seed: int | None = None) -> list[TaskData]:
+    """With a `seed`, the angles are different tenths of a degree below 180, in random order."""
     _images(whole.train, "rotate")
     angles = [number * (180 / count if degrees is None else degrees) for number in range(count)]
+    if seed is not None:
+        angles = (numpy_stream(seed, "angles").permutation(RANDOM_ANGLES)[:count] / 10).tolist()
     return [_view(whole, f"rot{angle:g}", replace(whole.transform, degrees=angle)) for angle in angles]
 
 

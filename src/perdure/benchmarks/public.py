@@ -1,6 +1,6 @@
 """The shipped benchmarks of public data: each task comes from `data_dir` if it is there, else from the hub."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -38,6 +38,15 @@ class PermutedMnist(Mnist):
     scenario: str = "domain"
     n_tasks: int | None = 10
     builder: str = "permute"
+
+
+@dataclass
+class RotatedMnist(Mnist):
+    scenario: str = "domain"
+    n_tasks: int | None = 20
+    builder: str = "rotate"
+    pad: int = 0
+    random_angles: bool = field(default=True, kw_only=True)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Built(Benchmark, ABC):
     first_task_classes: int | None = None
     classes_per_task: Any = None  # a number, or "auto"
     class_order: Any = None  # a list of classes, or a seed
+    random_angles: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,6 +38,10 @@ class Built(Benchmark, ABC):
         class_splits.check_settings(self.first_task_classes, self.classes_per_task, self.class_order)
         if self.shuffle_classes and self.class_order is not None:
             raise InputError("benchmark.shuffle_classes and benchmark.class_order both order the classes. Unset one.")
+        if self.random_angles and self.degrees is not None:
+            raise InputError("benchmark.degrees spaces the angles evenly. Set benchmark.random_angles=false as well.")
+        if self.random_angles:
+            check_range("benchmark.n_tasks", self.n_tasks, at_most=builders.RANDOM_ANGLES)
         self._built: dict[str, TaskData] = {}
 
     @abstractmethod
@@ -53,9 +58,10 @@ class Built(Benchmark, ABC):
     def unused_settings(self, used: Collection[str]) -> dict[str, str]:
         dealt = self.builder == "class" and len(self._built) > 1 and not getattr(self, "task_column", None)
         drawn = self.builder == "permute" or (dealt and self.shuffle_classes)
+        drawn |= self.builder == "rotate" and self.random_angles
         unused = super().unused_settings({*used, "seed"} if drawn else used)
         if self.builder != "rotate":
-            unused["degrees"] = "it is for benchmark.builder=rotate"
+            unused |= dict.fromkeys(("degrees", "random_angles"), "it is for benchmark.builder=rotate")
         if not dealt:
             keys = ("shuffle_classes", "first_task_classes", "classes_per_task", "class_order")
             unused |= dict.fromkeys(keys, "no classes are dealt out to several tasks")
@@ -91,7 +97,7 @@ class Built(Benchmark, ABC):
         if self.builder == "permute":
             return builders.permuted(whole, count, self.seed)
         if self.builder == "rotate":
-            return builders.rotated(whole, count, self.degrees)
+            return builders.rotated(whole, count, self.degrees, self.seed if self.random_angles else None)
         if count == 1 and not self._splits_classes() and (self.n_tasks or self.classes_per_task is None):
             return [whole]
         if self.class_order is not None:

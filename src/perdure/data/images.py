@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from perdure.data import augmentation
+from perdure.data.rotation import rotate
 from perdure.data.rows import Encoded, Rows
 from perdure.errors import InputError
 from perdure.models.network import Network
@@ -41,8 +42,7 @@ class Transform:
             padded[:, self.pad : -self.pad, self.pad : -self.pad] = images  # np.pad is slow on a batch
             images = padded
         if self.degrees:
-            turned = (Image.fromarray(image).rotate(self.degrees, Image.Resampling.BILINEAR) for image in images)
-            images = np.stack([np.asarray(image) for image in turned])
+            images = rotate(images, self.degrees)
         if self.order is not None:
             if len(self.order) != images.shape[1] * images.shape[2]:
                 raise InputError("This task permutes pixels, so its images must have the size that it trained on.")

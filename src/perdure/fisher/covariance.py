@@ -49,16 +49,27 @@ def sketch(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def from_sketch(sketched: Tensor, diagonal: Tensor, directions: int) -> Covariance:
-    """The top directions of the Nyström approximation Y·(ΩᵀY)⁺·Yᵀ, where Y = C·Ω.
+    """The top directions of what `sketch` has summed."""
+    width = len(sketched)
+    probe = None if width <= EXACT_WIDTH else _probe(width, torch.float64, sketched.device)
+    return _cut(_nystrom_root(sketched, probe), diagonal.double(), directions, sketched.dtype)
+
+
+def principal_root(sketched: Tensor, probe: Tensor | None) -> Tensor:
+    """R with R·Rᵀ ≈ C, from C·Ω or without a probe Ω from C. Its columns are orthogonal, and the longest first."""
+    left, singular, _ = torch.linalg.svd(_nystrom_root(sketched, probe), full_matrices=False)
+    return (left * singular).to(sketched.dtype)
+
+
+def _nystrom_root(sketched: Tensor, probe: Tensor | None) -> Tensor:
+    """A root of the Nyström approximation Y·(ΩᵀY)⁺·Yᵀ, where Y = C·Ω.
 
     Float64, because in float32 the choice of directions amplifies rounding to about 1e-2.
     """
     y = sketched.double()
-    width = len(y)
-    core = y if width <= EXACT_WIDTH else _probe(width, y.dtype, y.device).T @ y
+    core = y if probe is None else probe.double().T @ y
     values, vectors = torch.linalg.eigh((core + core.T) / 2)
-    inverse_root = torch.where(values > _CUTOFF * values[-1].clamp_min(0), values.rsqrt(), 0)
-    return _cut(y @ (vectors * inverse_root), diagonal.double(), directions, sketched.dtype)
+    return y @ (vectors * torch.where(values > _CUTOFF * values[-1].clamp_min(0), values.rsqrt(), 0))
 
 
 def combine(first: Covariance, a: float, second: Covariance, b: float, directions: int) -> Covariance:

@@ -136,6 +136,25 @@ def catch_signals(
     return len(result.values), squared
 
 
+@torch.no_grad()
+def layer_inputs(
+    network: nn.Module, likelihoods: Callable[[], Likelihoods], layers: Mapping[str, nn.Module]
+) -> Iterator[tuple[str, Tensor]]:
+    """Run `likelihoods` once, in evaluation mode. For each call of a layer: its name, and its inputs [tokens, in].
+
+    Padding is zero, and a convolution's tokens are its patches.
+    """
+    calls: list[tuple[str, Tensor]] = []
+    with evaluation_mode(network), ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _, x, name=name: calls.append((name, x[0]))))
+        found = likelihoods()
+    for name, x in calls:
+        if isinstance(base := getattr(layers[name], "base", layers[name]), nn.Conv2d):
+            x = patches(base, x)
+        yield name, _by_example(name, x, x[..., :1], found).x.flatten(0, 1)
+
+
 class _Tap(torch.autograd.Function):
     """The identity, which shows its gradient to `listener`. Asking for that of `root` runs every tap and no more."""
 

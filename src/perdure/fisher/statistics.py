@@ -27,13 +27,16 @@ _AS_ADAPTER = "_measured_as_adapter"
 _CHUNK_ELEMENTS = 2**24  # per-example gradients are formed this many numbers at a time
 
 Statistics = dict[str, Tensor]
+Compression = Callable[[Tensor], Mapping[str, Tensor]]
 
 
-def measure(network: nn.Module, likelihoods: Callable[[], Likelihoods], space: str) -> Statistics:
+def measure(
+    network: nn.Module, likelihoods: Callable[[], Likelihoods], space: str, compress: Compression | None = None
+) -> Statistics:
     """The statistics of one batch for every trainable parameter of `network`.
 
     LoRA layers, and those given to `measure_as_adapter`, are measured in `space`. Every other parameter gets its
-    diagonal Fisher.
+    diagonal Fisher. `compress` turns a layer's "product" into smaller statistics before the next layer's is formed.
     """
     layers, others = _coverage(network)
     found: dict[str, Statistics] = {}
@@ -42,6 +45,8 @@ def measure(network: nn.Module, likelihoods: Callable[[], Likelihoods], space: s
     def take(name: str, signals: LayerSignals) -> None:
         layer = layers[name]
         found[name] = _lora(layer, signals, space) if isinstance(layer, LoRALayer) else _linear(layer, signals, space)
+        if compress is not None and "/product" in found[name]:
+            found[name] = {f"/{kind}": value for kind, value in compress(found[name]["/product"]).items()}
 
     examples, squared = catch_signals(network, likelihoods, layers, others, take)
     sums = {f"{name}/diagonal": value for name, value in squared.items()}

@@ -102,7 +102,7 @@ def _next_layer(network: LayeredNetwork, clone: bool, lora: bool) -> nn.Module:
     last: Any = network.get_submodule(network.hidden_layers()[-1][0][0])
     layer = nn.Linear(last.out_features, last.out_features, device=last.weight.device)
     layer.weight.copy_(last.weight if clone else torch.eye(last.out_features))
-    layer.bias.copy_(last.bias if clone else torch.zeros(()))
+    layer.bias.copy_(last.bias if clone and last.bias is not None else torch.zeros(()))
     return _adapted(layer, network) if lora else _trained_whole(layer)
 
 

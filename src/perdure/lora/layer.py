@@ -1,6 +1,7 @@
 """The LoRA layer (Hu et al. 2021): y = base(x) + s·B·A·x."""
 
 import math
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -13,7 +14,11 @@ _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "in_channels", "out
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Whether this is GPT-2's Conv1D, a linear layer that stores its weight as [in, out]."""
+    """Whether this is GPT-2's Conv1D, a linear layer that stores its weight as [in, out].
+
+    Args:
+        module: Any module.
+    """
     # Matched by name, so that this package does not import transformers.
     return (type(module).__name__ == "Conv1D" and hasattr(module, "nf")) or vars(module).get("stores_transposed", False)
 
@@ -28,6 +33,11 @@ def is_convolution(module: nn.Module) -> bool:
 
 
 def is_adaptable(module: nn.Module) -> bool:
+    """Whether LoRA can wrap it: a linear layer, or a convolution that is a linear map of patches.
+
+    Args:
+        module: Any module.
+    """
     return is_linear(module) or is_convolution(module)
 
 
@@ -63,6 +73,10 @@ class LoRALayer(nn.Module):
 
     kept_A: Tensor | None
     kept_B: Tensor | None
+    #: While they train, the Frobenius norm of each kept update.
+    magnitudes: nn.Parameter | None
+    #: [updates, kept ranks]: what one unit of each magnitude multiplies each kept rank by.
+    kept_shares: Tensor | None
     _unmerged: Tensor | None
 
     def __init__(
@@ -86,6 +100,8 @@ class LoRALayer(nn.Module):
         self.lora_B = nn.Parameter(like.new_zeros(self.out_features, rank))
         self.register_buffer("kept_A", None)
         self.register_buffer("kept_B", None)
+        self.register_parameter("magnitudes", None)
+        self.register_buffer("kept_shares", None)
         self.register_buffer("_unmerged", None, persistent=False)
         self.train(base.training)
 
@@ -124,7 +140,7 @@ class LoRALayer(nn.Module):
         """A and B of the whole update: the kept ranks, then those that train."""
         if self.kept_A is None or self.kept_B is None:
             return self.lora_A, self.lora_B
-        return torch.cat([self.kept_A, self.lora_A]), torch.cat([self.kept_B, self.lora_B], dim=1)
+        return torch.cat([self.kept_A, self.lora_A]), torch.cat([self._scaled(self.kept_B), self.lora_B], dim=1)
 
     def delta_weight(self) -> Tensor:
         """s·B·A, as [out, in]."""
@@ -210,12 +226,30 @@ class LoRALayer(nn.Module):
         self.kept_A, self.kept_B = a, b
 
     @torch.no_grad()
-    def renew(self, rank: int, kept: int = 0) -> None:
+    def train_magnitudes(self, ranks: Sequence[int]) -> None:
+        """Let the size of each kept update train, while its direction stays frozen. The output stays as it is.
+
+        Args:
+            ranks: Of the kept updates, in order. With none, all are frozen again at the sizes that they have reached.
+        """
+        if self.kept_A is None or self.kept_B is None:
+            return
+        self.kept_B, self.magnitudes, self.kept_shares = self._scaled(self.kept_B), None, None
+        if ranks:
+            updates = zip(self.kept_A.split(list(ranks)), self.kept_B.split(list(ranks), dim=1), strict=True)
+            norms = self.scale * torch.stack([((b.T @ b) * (a @ a.T)).sum() for a, b in updates]).clamp_min(0).sqrt()
+            shares = torch.where(norms > 0, 1 / norms, 0)
+            self.magnitudes = nn.Parameter(norms)
+            self.kept_shares = torch.block_diag(*(one.expand(1, n) for one, n in zip(shares, ranks, strict=True)))
+
+    @torch.no_grad()
+    def renew(self, rank: int, kept: int = 0, magnitudes: int = 0) -> None:
         """Start again from the base, with new parameters.
 
         Args:
             rank: Of the new update.
             kept: How many frozen ranks to make room for. They are zero.
+            magnitudes: Likewise, for how many magnitudes of theirs.
         """
         self.unmerge()
         like = self.lora_A
@@ -223,6 +257,8 @@ class LoRALayer(nn.Module):
         self.lora_B = nn.Parameter(like.new_zeros(self.out_features, rank), self.lora_B.requires_grad)
         self.kept_A = like.new_zeros(kept, self.in_features) if kept else None
         self.kept_B = like.new_zeros(self.out_features, kept) if kept else None
+        self.magnitudes = nn.Parameter(like.new_zeros(magnitudes)) if magnitudes else None
+        self.kept_shares = like.new_zeros(magnitudes, kept) if magnitudes else None
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, scale={self.scale:g}, dropout={self.dropout:g}, merged={self.merged}"
@@ -230,6 +266,11 @@ class LoRALayer(nn.Module):
     @property
     def _base_weight(self) -> Tensor:
         return cast(Tensor, self.base.weight)
+
+    def _scaled(self, kept_b: Tensor) -> Tensor:
+        if self.magnitudes is None or self.kept_shares is None:
+            return kept_b
+        return kept_b * (self.magnitudes[:, None] * self.kept_shares).sum(0)  # not a matmul, which autocast would round
 
     def _stored(self, weight: Tensor) -> Tensor:
         """From [out, in] to the layout that the base stores."""

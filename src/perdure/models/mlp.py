@@ -8,14 +8,14 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from perdure.errors import InputError, check_range
+from perdure.errors import InputError, check_choice, check_range
 from perdure.models.network import DataShape, Model, Network, Pretraining
 
 
 class Perceptron(nn.Module):
-    def __init__(self, sizes: list[int], ends_in_output: bool) -> None:
+    def __init__(self, sizes: list[int], ends_in_output: bool, bias: bool = True) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(sizes))
+        self.layers = nn.ModuleList(nn.Linear(a, b, bias) for a, b in pairwise(sizes))
         self.inserted = nn.ModuleList()  # by growth, after the last hidden layer
         self.hidden = len(self.layers) - ends_in_output
 
@@ -41,8 +41,8 @@ class LayeredNetwork(Network):
 class MLPNetwork(LayeredNetwork):
     backbone: Perceptron
 
-    def __init__(self, sizes: list[int], has_output: bool, mean: float, std: float) -> None:
-        super().__init__(Perceptron(sizes, has_output), sizes[-1])
+    def __init__(self, sizes: list[int], has_output: bool, mean: float, std: float, bias: bool = True) -> None:
+        super().__init__(Perceptron(sizes, has_output, bias), sizes[-1])
         self.has_output = has_output
         self.mean, self.std = mean, std
 
@@ -84,10 +84,13 @@ class MLP(Model):
     pretrain_steps: int = 0
     pretrain_lr: float = 1e-3
     pretrain_batch_size: int = 64
+    bias: bool = True
+    init: str = "default"
 
     def __post_init__(self) -> None:
         for width in self.hidden:
             check_range("model.hidden", width, at_least=1)
+        check_choice("model.init", self.init, ("default", "xavier"))
         check_range("model.input_mean", self.input_mean)
         check_range("model.input_std", self.input_std, above=0)
         check_range("model.pretrain_steps", self.pretrain_steps, at_least=0)
@@ -100,7 +103,12 @@ class MLP(Model):
         output = [] if shape.shared_outputs is None else [shape.shared_outputs]
         if not self.hidden and not output:
             raise InputError("model.hidden=[] leaves no layer under the heads. Give at least one width.")
-        return MLPNetwork([shape.features, *self.hidden, *output], bool(output), self.input_mean, self.input_std)
+        sizes = [shape.features, *self.hidden, *output]
+        network = MLPNetwork(sizes, bool(output), self.input_mean, self.input_std, self.bias)
+        if self.init == "xavier":
+            for name, parameter in network.backbone.named_parameters():
+                (nn.init.zeros_ if name.endswith("bias") else nn.init.xavier_uniform_)(parameter)
+        return network
 
     def pretraining(self) -> Pretraining | None:
         if not self.pretrain_steps:

@@ -26,7 +26,11 @@ from perdure.training import tensor_tree
 from perdure.training.weights import settle_base
 from perdure.warning_log import collected, warn
 
-_LACKS = {Need.TASK_BOUNDARIES: "the true ends of tasks", Need.TASK_PASS: "a pass over each task"}
+_LACKS = {
+    Need.TASK_BOUNDARIES: "the true ends of tasks",
+    Need.TASK_PASS: "a pass over each task",
+    Need.CLASS_INCREMENTAL: "to know each task's classes",
+}
 
 
 class Session:

@@ -34,6 +34,8 @@ class Need(Flag):
     LORA = auto()
     #: A model of perdure's own that answers in words.
     LANGUAGE_MODEL = auto()
+    #: A run of the class scenario, whose linear or cosine heads train on the logits of all classes so far.
+    CLASS_INCREMENTAL = auto()
 
 
 class Method(StepCallback):

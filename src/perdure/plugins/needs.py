@@ -6,6 +6,7 @@ from torch import nn
 
 from perdure.errors import InputError
 from perdure.lora import lora_layers
+from perdure.models.network import Network
 from perdure.plugins.combined import has_own, members_of
 from perdure.plugins.method import Method, Need
 from perdure.training.settings import ReplaySettings
@@ -18,6 +19,10 @@ def check_method(method: Method, name: str, network: nn.Module, replay: ReplaySe
         raise InputError(f"{name} cannot work with adapter={adapter}, as it needs LoRA layers. Use adapter=lora.")
     if Need.LANGUAGE_MODEL in method.needs and not getattr(network, "generative", False):
         raise InputError(f"{name} needs a run whose model answers in words. Choose a causal one, with model.head=lm.")
+    if Need.CLASS_INCREMENTAL in method.needs and not isinstance(network, Network):
+        raise InputError(
+            f"{name} needs the classes of rows, which perdure knows only in its own runs. Use perdure.run."
+        )
     if Need.REPLAY_BUFFER in method.needs and not replay.size:
         raise InputError(f"{name} needs a buffer, and replay.size is 0. Raise it.")
     method.check(network)

@@ -1,6 +1,6 @@
 """Measuring a Fisher, and penalising the weights for leaving an anchor: the parts that the EWC family is made of."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import torch
@@ -16,7 +16,12 @@ from perdure.training.tensor_tree import Settled, map_tensors
 
 
 def measure_fisher(
-    context: Context, batches: Iterable[object], space: str, sampled: bool, curvature: str = "labels"
+    context: Context,
+    batches: Iterable[object],
+    space: str,
+    sampled: bool,
+    curvature: str = "labels",
+    compress: Callable[[Tensor], Mapping[str, Tensor]] | None = None,
 ) -> dict[str, Tensor]:
     """Sums of per-example Fisher statistics, over the batches of all ranks. Every rank must call it.
 
@@ -26,6 +31,8 @@ def measure_fisher(
         space: "kronecker", "product" or "factors", for LoRA layers. Other weights get a diagonal.
         sampled: Whether labels are drawn from the model, in place of the true ones.
         curvature: "labels" for the Fisher of `Context.log_likelihoods`, or "features" for `feature_likelihoods`.
+        compress: With "product", a linear function from a layer's sums [out, in] to smaller ones, by any names. They
+            are summed in its place, as "<layer>/<name>", so that only one layer's product is ever held.
 
     Returns:
         The sums, with their count under "examples". Empty if any is not finite, as one NaN would stop all training.
@@ -36,7 +43,7 @@ def measure_fisher(
             likelihoods = partial(context.feature_likelihoods, batch)
         else:
             likelihoods = partial(context.log_likelihoods, batch, sampled)
-        measured = statistics.measure(context.network, likelihoods, space)
+        measured = statistics.measure(context.network, likelihoods, space, compress)
         measured = measured if context.counts(batch) else map_tensors(measured, torch.zeros_like)
         if sums.keys() == measured.keys():  # in place, as a pass over a task has hundreds of batches
             torch._foreach_add_(list(sums.values()), [measured[key] for key in sums])

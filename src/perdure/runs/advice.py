@@ -10,8 +10,10 @@ from perdure.combinations import member_key
 from perdure.errors import InputError
 from perdure.models.network import Network
 from perdure.plugins.combined import members_of
+from perdure.plugins.method import Need
 from perdure.plugins.needs import warn_of_idle_hooks
 from perdure.runs.config import RunConfig
+from perdure.schema import is_shipped
 from perdure.tasks.task_data import TaskData
 from perdure.training.context import Context
 from perdure.training.run_context import RunContext
@@ -50,8 +52,21 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
         warn(f"benchmark.n_tasks leaves out the classes of the last {left} tasks. For all, set it to null.")
     if isinstance(config.adapter, CodaPrompt):
         config.adapter.check_room(0, 1 if config.method.adapter_per_task else tasks)
+    if Need.CLASS_INCREMENTAL in config.method.needs:
+        _check_class_incremental(config, network, name)
     if config.benchmark.scenario == "class" and tasks > 1:
         _check_class_scenario(config, network, name)
+
+
+def _check_class_incremental(config: RunConfig, network: Network, name: str) -> None:
+    if config.benchmark.scenario != "class":
+        raise InputError(f"{name} is for class-incremental learning. Set benchmark.scenario=class, or use replay.")
+    if network.generative:
+        raise InputError(f"{name} needs logits of classes, and this model answers in words. Set model.head=linear.")
+    if network.heads.are_fitted or not is_shipped(config.head):
+        raise InputError(f"{name} cannot work with {config.head_name}. Use head=linear or head=cosine, unaligned.")
+    if config.benchmark.train_logits != "seen":
+        raise InputError(f"{name} chooses the logits that it trains on itself. Set benchmark.train_logits=seen.")
 
 
 def _check_class_scenario(config: RunConfig, network: Network, name: str) -> None:

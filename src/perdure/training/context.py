@@ -40,6 +40,7 @@ class Context(ABC):
         task_name: The task under way.
         task_index: How many tasks were learned before it.
         task_step: How many steps have been spent on it.
+        n_tasks: How many tasks there will be in all. Only a run knows, and elsewhere it is None.
         device: Where the model is.
         seed: The run's.
         writes_text: Whether the model answers in words, and so has logits for each token and no heads.
@@ -54,6 +55,7 @@ class Context(ABC):
     device: torch.device
     seed: int
     writes_text = False
+    n_tasks: int | None = None
 
     def __init__(self) -> None:
         self.engine = StepEngine()
@@ -146,6 +148,14 @@ class Context(ABC):
             None if the texts have no token after their first.
         """
         raise InputError("This method needs the tokens of a prompt, which perdure has only for its own models.")
+
+    def replace_task_loss(self, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """From `loss_terms`: train the coming batch by another loss. Declare `Need.CLASS_INCREMENTAL` to use it.
+
+        Args:
+            loss: From its logits [examples, classes so far] and its labels [examples] to their mean loss.
+        """
+        raise InputError("This method replaces the loss of a classifier, which perdure can do only in its own runs.")
 
     def through_heads(self, features: Tensor, heads: Sequence[str]) -> Tensor:
         """The outputs of some heads, side by side.

@@ -59,10 +59,13 @@ class NetworkContext(Context, ABC):
         """The training pass: the batch's loss, with the model's own terms and those that have been added."""
         wanted, self._wanted_features = self._wanted_features, None
         with self.network.one_batch():
-            loss, unweighted = self._mean_loss(batch, wanted)
+            loss, unweighted = self._task_loss(batch, wanted)
         of_batch, of_weights = self.network.own_losses()
         self.engine.add_terms({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights)
         return self.engine.total_loss(loss, batch.examples, batch.weight, unweighted)
+
+    def _task_loss(self, batch: Batch | Mixture, keep_in: list[Tensor] | None) -> tuple[Tensor, Tensor]:
+        return self._mean_loss(batch, keep_in)
 
     def loss(self, batch: object) -> Tensor:
         return self._mean_loss(batch)[0]

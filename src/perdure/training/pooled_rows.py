@@ -5,7 +5,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from perdure import heartbeat
 from perdure.seeding import numpy_stream
 from perdure.tasks.batches import StepPart
 from perdure.tasks.pool import Pool
@@ -27,11 +30,30 @@ class PooledRows(RowSource):
         self._pool = Pool(self._context.stage.seen)
         self._first_row = self._pool.starts[self._context.task_index]  # of the task under way
         self._priorities = row_priorities(self._pool, self._seed)
-        vars(self).pop("_classes", None)
+        for cached in ("_classes", "_labels"):
+            vars(self).pop(cached, None)
 
     @cached_property
     def _classes(self) -> np.ndarray:
         return row_classes(self._pool.views)
+
+    @cached_property
+    def _labels(self) -> np.ndarray:
+        own = ((view.columns, view.task.splits["train"].targets) for view in self._pool.views)
+        return torch.cat([targets if columns is None else columns[targets] for columns, targets in own]).numpy()
+
+    def labels(self, rows: np.ndarray) -> np.ndarray:
+        return self._labels[rows]
+
+    def features(self, rows: np.ndarray) -> Tensor:
+        scorer = self._context.scorer
+        found = torch.zeros(len(rows), scorer.network.width, device=scorer.device)
+        for start in range(0, len(rows), scorer.batch_size)[ranks.rank() :: ranks.count()]:
+            heartbeat.beat()
+            own = slice(start, start + scorer.batch_size)
+            with scorer.inference():
+                found[own] = self._context.features(self._pool.mixture(rows[own]))
+        return ranks.total_tensors({"features": found})["features"]
 
     def priorities(self, rows: np.ndarray) -> np.ndarray:
         return self._priorities[rows]

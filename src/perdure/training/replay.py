@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perdure.errors import InputError
 from perdure.seeding import numpy_stream
 from perdure.training.context import Context
 from perdure.training.reservoir import Reservoir
@@ -84,6 +85,14 @@ class RowSource(ABC):
         """The part of a step's drawn rows that goes with `batch`."""
         return Draw(rows)
 
+    def labels(self, rows: np.ndarray) -> np.ndarray:
+        """For each row, the column of its class among the logits."""
+        raise InputError("This method needs the classes of stored rows, which perdure knows only in its own runs.")
+
+    def features(self, rows: np.ndarray) -> Tensor:
+        """For each of the sorted `rows`, what the heads read when it is scored."""
+        raise InputError("This method needs the features of stored rows, which perdure has only in its own runs.")
+
     def retain(self, rows: np.ndarray) -> None:
         """No other row will be asked for, unless it comes again."""
 
@@ -142,6 +151,34 @@ class ReplayBuffer(StepParticipant):
         batch, order = self.source.batch(rows)
         return dict(zip(order, self._context.logits(batch), strict=True))
 
+    def task_rows(self) -> np.ndarray:
+        """The numbers of all training rows of the task under way."""
+        return np.concatenate(list(self.source.of_task(self._context)))
+
+    def step_rows(self, batch: object) -> np.ndarray:
+        """The numbers of the step's own rows, over all ranks and accumulated batches.
+
+        Args:
+            batch: A training batch of that step.
+        """
+        return self.source.of_step(batch)
+
+    def labels(self, rows: np.ndarray) -> np.ndarray:
+        """The column of each row's class among the logits. Declare `Need.CLASS_INCREMENTAL` to use it.
+
+        Args:
+            rows: Their numbers.
+        """
+        return self.source.labels(rows)
+
+    def features(self, rows: np.ndarray) -> Tensor:
+        """[rows, width], with no augmentation, dropout or gradient. Likewise, and every rank must call it.
+
+        Args:
+            rows: Sorted numbers.
+        """
+        return self.source.features(rows)
+
     def chunks(self, rows: np.ndarray, batch: object) -> list[np.ndarray]:
         """Cut many rows into pieces that fit in memory.
 
@@ -158,7 +195,7 @@ class ReplayBuffer(StepParticipant):
         Args:
             batch: A training batch of that step.
         """
-        return self._offered(self.source.of_step(batch))
+        return self._offered(self.step_rows(batch))
 
     def keep(self, rows: np.ndarray) -> None:
         """Hold these rows from now on.

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from perdure import heartbeat
 from perdure.data.prefetching import prefetched
@@ -57,7 +58,8 @@ class RunContext(NetworkContext):
         super().__init__(scorer, optimizer, schedule, seed)
         self._by_task, self._usual_optimizer = by_task, optimizer
         self.settings, self.step_size = settings, settings.batch_size * settings.accumulate
-        self.task_name, self.cursor = "", Cursor()
+        self.task_name, self.cursor, self.n_tasks = "", Cursor(), len(by_task)
+        self._replaced_loss: Callable[[Tensor, Tensor], Tensor] | None = None  # for the coming batch
         #: Told of each name and number that a method logs.
         self.on_logged: Callable[[str, float], None] = lambda name, number: None
 
@@ -125,6 +127,20 @@ class RunContext(NetworkContext):
             if isinstance(batch, Mixture):
                 batch.pieces = [(views[str(name)], piece) for name, piece in batch.pieces]
             yield batch
+
+    def replace_task_loss(self, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._replaced_loss = loss
+
+    def _task_loss(self, batch: Batch | Mixture, keep_in: list[Tensor] | None) -> tuple[Tensor, Tensor]:
+        replaced, self._replaced_loss = self._replaced_loss, None
+        if replaced is None:
+            return super()._task_loss(batch, keep_in)
+        assert isinstance(batch, Batch), "one task is trained at a time"
+        features = self.scorer.features(batch.inputs)
+        if keep_in is not None:
+            keep_in.append(features)
+        mean = replaced(self.scorer.read(self.view, features), batch.targets)
+        return mean, mean
 
     def validation_loss(self) -> float:
         return fmean(self.scorer.loss(view, "validation") for view in self.stage.views)

@@ -60,7 +60,7 @@ class _StartedRanks(DDPStrategy):
         """DDP would broadcast a base that every rank has read itself, and O-LoRA's frozen ranks at every pass."""
         module: Any = self.lightning_module
         network = module.network
-        unchanging = {name for name, _ in network.named_buffers() if name.endswith((".kept_A", ".kept_B"))}
+        unchanging = {name for name, _ in network.named_buffers() if ".kept_" in name}
         if network.source is not None:
             unchanging |= network.lineage.frozen & frozen_names(network)
         names = [f"network.{name}" for name in unchanging]

@@ -13,7 +13,7 @@ from perdure.models.network import Network
 from perdure.models.sharding import is_sharded
 
 Moments = dict[str, dict[str, Any]]
-_OF_AN_ADAPTER = (".lora_A", ".lora_B", ".kept_A", ".kept_B")
+_OF_AN_ADAPTER = (".lora_A", ".lora_B", ".kept_A", ".kept_B", ".kept_shares", ".magnitudes")
 
 
 def frozen_names(network: nn.Module) -> set[str]:
@@ -103,8 +103,9 @@ def renew_adapters(network: nn.Module, stored: Mapping[str, Tensor], only_misfit
     """Give each LoRA layer new parameters, with its rank and its kept ranks in `stored`, ready for `load_weights`."""
     for path, layer in lora_layers(network).items():
         if f"{path}.lora_A" in stored:
-            wanted = len(stored[f"{path}.lora_A"]), len(stored.get(f"{path}.kept_A", ()))
-            if not only_misfits or wanted != (layer.rank, 0 if layer.kept_A is None else len(layer.kept_A)):
+            parts = ("lora_A", "kept_A", "magnitudes")
+            wanted = [len(stored.get(f"{path}.{part}", ())) for part in parts]
+            if not only_misfits or wanted != [0 if (t := getattr(layer, part)) is None else len(t) for part in parts]:
                 layer.renew(*wanted)
 
 

@@ -1,0 +1,14 @@
+# @package _global_
+# Pythia-14M learns to write the intents of three CLINC150 domains, 100 steps each. Small enough for a CPU.
+defaults:
+  - override /benchmark: clinc
+  - override /model: hf
+
+benchmark: {n_tasks: 3, max_train_rows: 1200, prompt: "{text}\n{task}:"}
+model: {name: EleutherAI/pythia-14m, head: lm, max_length: 48}
+adapter: {targets: [query_key_value, dense, dense_h_to_4h, dense_4h_to_h]}
+optimizer: {lr: 1.5e-3}
+train: {epochs: 1, batch_size: 12, eval_batch_size: 150}
+evaluation: {future_tasks: false}
+tuned:
+  replay_size: 90

@@ -1,0 +1,49 @@
+"""`method=agem`: Averaged Gradient Episodic Memory (Chaudhry et al. 2019), whose steps may not harm stored rows."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from perdure.extending import Context, Method, Need, Rehearsal, ReplaySettings, Term, add_statistics
+
+
+@dataclass(eq=False)
+class AveragedGEM(Method):
+    """With r the gradient on a draw from the buffer, a step's gradient g becomes g − r·⟨g, r⟩/⟨r, r⟩ if ⟨g, r⟩ < 0.
+
+    The stored rows are never trained on.
+    """
+
+    needs: ClassVar[Need] = Need.REPLAY_BUFFER
+
+    def __post_init__(self) -> None:
+        self._reference: dict[str, Tensor] = {}  # r, summed over the step's batches on this rank
+
+    def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
+        return Rehearsal(settings, weight=0)
+
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        if len(context.buffer):
+            drawn = context.buffer.draw(batch, "reference")
+            trained = {name: p for name, p in context.network.named_parameters() if p.requires_grad}
+            loss = drawn.weight * context.loss(context.buffer.batch(drawn.rows))
+            gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+            self._reference = add_statistics(self._reference, dict(zip(trained, gradients, strict=True)))
+        return {}
+
+    @torch.no_grad()
+    def transform_gradients(self, context: Context) -> None:
+        reference, self._reference = context.all_reduce(self._reference), {}
+        if not reference:
+            return
+        parameters = dict(context.network.named_parameters())
+        own = {
+            name: torch.zeros_like(r) if (g := parameters[name].grad) is None else g for name, r in reference.items()
+        }
+        agreement = torch.stack([(own[name] * r).sum() for name, r in reference.items()]).sum()
+        length = torch.stack([r.square().sum() for r in reference.values()]).sum()
+        share = torch.where(agreement < 0, agreement / length, 0)  # not an `if`, which would wait for a GPU
+        for name, r in reference.items():
+            parameters[name].grad = own[name].sub_(share * r)

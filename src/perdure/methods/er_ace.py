@@ -1,0 +1,53 @@
+"""`method=er_ace`: replay with an asymmetric cross-entropy (Caccia et al. 2022)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from perdure.extending import Context, Method, Need, Rehearsal, ReplaySettings, Term, check_range
+
+
+@dataclass(eq=False)
+class AsymmetricReplay(Method):
+    """A new row's softmax is over the classes in its step alone, so it never pushes an old class down.
+
+    Rows enter the buffer as they are met. Those drawn from it, old and new, have a softmax over all classes so far,
+    and add their loss as "replay". The first task is plain training.
+
+    Args:
+        strength: The weight of the stored rows' loss.
+    """
+
+    needs: ClassVar[Need] = Need.REPLAY_BUFFER | Need.CLASS_INCREMENTAL
+    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
+    strength: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_range("method.strength", self.strength, at_least=0)
+        self._admitted: np.ndarray | None = None  # the buffer's rows after this step
+
+    def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
+        return Rehearsal(settings, weight=0, fills_itself=False)
+
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        buffer = context.buffer
+        self._admitted = buffer.with_step_rows(batch)
+        if not (context.task_index and len(buffer)):
+            return {}
+        present = torch.from_numpy(np.unique(buffer.labels(buffer.step_rows(batch)))).to(context.device)
+
+        def among_present_classes(logits: Tensor, labels: Tensor) -> Tensor:
+            return F.cross_entropy(logits[:, present], torch.searchsorted(present, labels))
+
+        context.replace_task_loss(among_present_classes)
+        drawn = buffer.draw(batch, "replay")
+        return {"replay": self.strength * drawn.weight * context.loss(buffer.batch(drawn.rows))}
+
+    def after_step(self, context: Context) -> None:
+        admitted, self._admitted = self._admitted, None
+        if admitted is not None and not context.step.skipped:
+            context.buffer.keep(admitted)

@@ -1,0 +1,56 @@
+"""Measuring the directions that a layer's inputs take, for the methods that keep updates out of them."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from perdure.fisher.covariance import principal_root
+from perdure.fisher.signals import layer_inputs
+from perdure.training.context import Context
+
+EXACT_WIDTH = 1024  # a d×d sum of this size is 4 MB
+SKETCH_COLUMNS = 256
+
+
+def measure_inputs(context: Context, batches: Iterable[object], layers: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    """The principal directions of each layer's inputs, over the real tokens of all ranks. Every rank must call it.
+
+    A layer of up to 1,024 inputs is measured exactly. A wider one is sketched, and gets its top 256 directions.
+
+    Args:
+        context: The model and the task.
+        batches: This rank's.
+        layers: Linear layers or convolutions, with or without LoRA, by their paths in the network.
+
+    Returns:
+        For each layer R [in, directions], with R·Rᵀ = Σ x·xᵀ. Its columns are orthogonal, and the longest come first.
+        They are zero for a layer that was never called.
+    """
+    widths = {name: _input_width(layer) for name, layer in layers.items()}
+    probes = {width: _probe(width).to(context.device) for width in set(widths.values()) if width > EXACT_WIDTH}
+    sums = {
+        name: torch.zeros(width, SKETCH_COLUMNS if width in probes else width, device=context.device)
+        for name, width in widths.items()
+    }
+    for batch in (part for whole in batches for part in context.fisher_batches(whole)):
+        for name, x in layer_inputs(context.network, partial(context.log_likelihoods, batch), layers):
+            if context.counts(batch):
+                x = x.float()
+                sums[name].addmm_(x.T, x @ probes[widths[name]] if widths[name] in probes else x)
+    # One at a time, so that there is never a second copy of all.
+    return {
+        name: principal_root(context.all_reduce({name: sums.pop(name)})[name], probes.get(width))
+        for name, width in widths.items()
+    }
+
+
+def _input_width(layer: nn.Module) -> int:
+    if isinstance(layer, nn.Conv2d):
+        return layer.weight[0].numel()
+    return getattr(layer, "in_features", None) or len(layer.get_parameter("weight"))  # GPT-2's Conv1D is [in, out]
+
+
+def _probe(width: int) -> Tensor:
+    return torch.randn(width, SKETCH_COLUMNS, generator=torch.Generator().manual_seed(width))
