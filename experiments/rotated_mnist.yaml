@@ -8,7 +8,8 @@ defaults:
   - override /optimizer: sgd
   - override /schedule: constant
 
-benchmark: {validation_fraction: 0.01}
+# Whole batches. At this learning rate, a last step on the eight rows left over would cost up to 40 points.
+benchmark: {validation_fraction: 0.01, max_train_rows: 59392}
 model: {hidden: [100, 100], init: xavier}
 optimizer: {lr: 0.1, momentum: 0.0}
 train: {epochs: 1, batch_size: 128, eval_batch_size: 1024}

@@ -17,6 +17,23 @@ def member_key(name: str) -> str:
     return f"method.{name}" if name else "method"
 
 
+def auto_strength_keys(method: Any) -> list[str]:
+    """The keys of the members whose strength the run is to find itself."""
+    sections = member_sections(method) if isinstance(method, Mapping) else {}
+    return [member_key(name) for name, section in sections.items() if _is_auto(section)]
+
+
+def with_auto_strength_as(method: Mapping[str, Any], strength: float) -> dict[str, Any]:
+    """The section with this number wherever it has `strength: auto`."""
+    sections = member_sections(method)
+    found = {name: {**own, "strength": strength} for name, own in sections.items() if _is_auto(own)}
+    return found.get("", {**method, **found})
+
+
+def _is_auto(section: Any) -> bool:
+    return isinstance(section, Mapping) and section.get("strength") == "auto"
+
+
 def kept_sections(before: Mapping[str, Any], chosen: str) -> dict[str, Any]:
     """The sections of the run `before` for those members of `method=chosen` that it had, by their new config keys."""
     old = {name or before["choices"]["method"]: section for name, section in member_sections(before["method"]).items()}

@@ -126,6 +126,8 @@ def check_range(
     """
     if value is None:
         return
+    if value == "auto":
+        raise InputError(f"{key}=auto is for a run, such as perdure.run starts. Here it must be a number.")
     holds = {
         f"at least {at_least}": at_least is None or value >= at_least,
         f"above {above}": above is None or value > above,

@@ -23,7 +23,7 @@ def rotate(images: np.ndarray, degrees: float) -> np.ndarray:
 
 @lru_cache(maxsize=128)
 def _sources(height: int, width: int, degrees: float) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Where the pixels `inside` come from: the four `corners` round that point, and how far `right` and `down` it is."""
+    """Where the pixels `inside` come from: four `corners`, and how far `right` and `down` of the first."""
     angle = -math.radians(degrees % 360)
     cos, sin = round(math.cos(angle), 15), round(math.sin(angle), 15)
     rows, columns = np.indices((height, width)).reshape(2, -1) + 0.5

@@ -145,6 +145,7 @@ def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComp
         probes=probes | {"untrained": [None] * len(probes["names"]), "matrix": []} if probes else {},
         predictions_format=predictions.FORMAT if config.evaluation.predictions else None,
         class_incremental=config.benchmark.scenario == "class",
+        finds_strength=config.auto_strength is not None,
         environment={
             **_hardware(config, device),
             "data": {task.name: task.fingerprint for task in data},

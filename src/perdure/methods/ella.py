@@ -1,4 +1,4 @@
-"""`method=ella`: ELLA (Das Biswas et al. 2026), which keeps a new update off the entries that earlier ones have used."""
+"""`method=ella`: ELLA (Das Biswas et al. 2026), which keeps an update off the entries that earlier ones have used."""
 
 from dataclasses import dataclass
 from typing import ClassVar

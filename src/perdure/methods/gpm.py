@@ -106,7 +106,7 @@ class GradientProjectionMemory(StackedAdapters):
 
 def _layers(network: nn.Module) -> dict[str, nn.Module]:
     """Those whose weight trains, and is not tied to another's, as an output layer's may be to the embedding."""
-    owners = Counter(parameter for _, parameter in network.named_parameters(remove_duplicate=False))
+    owners = Counter[Tensor](parameter for _, parameter in network.named_parameters(remove_duplicate=False))
     linear = {path: one for path, one in network.named_modules() if isinstance(one, LoRALayer) or is_adaptable(one)}
     return {path: one for path, one in linear.items() if _weight(one).requires_grad and owners[_weight(one)] == 1}
 

@@ -1,4 +1,4 @@
-"""`method=n_lora`: N-LoRA (Yang et al. 2025), a sparse new update for each task, so that few of their entries collide."""
+"""`method=n_lora`: N-LoRA (Yang et al. 2025), a sparse update for each task, so that few entries collide."""
 
 from dataclasses import dataclass
 from typing import ClassVar

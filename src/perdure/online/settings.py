@@ -6,7 +6,14 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from perdure.combinations import kept_replay, kept_sections, member_key, member_sections
+from perdure.combinations import (
+    auto_strength_keys,
+    kept_replay,
+    kept_sections,
+    member_key,
+    member_sections,
+    with_auto_strength_as,
+)
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.settings import RELOCATABLE, resolve, stored
@@ -52,6 +59,8 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
             raise InputError(f"{given[key]} does not apply to online learning. {suggest(key, known)}")
     moved = [given.pop(key) for key in _OF_THE_RUN if key in given]
     run = stored(folder, ["trainer.accelerator=auto", *moved, "trainer.devices=1"], trust)
+    if keys := auto_strength_keys(run["method"]):
+        run["method"] = with_auto_strength_as(run["method"], _last_strength(folder, f"{keys[0]}.strength", given))
     used = run["choices"]["method"]
     named = given.pop("method", "").partition("=")[2].strip("'\"")
     # A frozen backbone keeps a closed-form head exact, and any step on it would spoil that.
@@ -76,6 +85,10 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
         own["method"] = OmegaConf.to_container(
             OmegaConf.merge({"method": run["method"]}, OmegaConf.from_dotlist(changes)).method
         )
+    if keys := auto_strength_keys(own["method"]):
+        raise InputError(
+            f"{keys[0]}.strength=auto tries strengths on a whole task, which a stream lacks. Give a number."
+        )
     return run | {
         **{section: own[section] for section in (*_GROUPS, "method", "replay", "checkpoint")},
         "train": run["train"] | {"batch_size": own["train"]["batch_size"], "accumulate": 1},
@@ -84,6 +97,14 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
         | {group: own["choices"][group] for group in (*_GROUPS, "preset")}
         | {"method": chosen},
     }
+
+
+def _last_strength(folder: RunFolder, key: str, given: Mapping[str, str]) -> float:
+    """What a run with `strength=auto` found for its last task."""
+    found = [strength for strength in (folder.read_result() or {}).get("strengths", ()) if strength]
+    if not found and key not in given:
+        raise InputError(f"{folder.path} has {key}=auto, and no task needed one to be found. Give {key} a number.")
+    return found[-1] if found else 0.0
 
 
 def _of_the_method(run: Mapping[str, Any], chosen: str, named_preset: bool) -> list[str]:

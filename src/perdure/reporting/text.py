@@ -109,6 +109,8 @@ def facts(result: Mapping[str, Any]) -> list[str]:
     if result["growth"]:
         places = ", ".join(f"{event['step']} ({event['task']})" for event in result["growth"])
         lines.append(f"Growth at step {places}.")
+    if any(strengths := result.get("strengths", ())):
+        lines.append(f"Strength found for each task: {', '.join(f'{s:g}' if s else '-' for s in strengths)}.")
     cost = result["cost"]
     if cost["state_bytes"] or cost["stored_examples"]:
         lines.append(f"The method keeps {size(cost['state_bytes'])} and {cost['stored_examples']:,} examples.")

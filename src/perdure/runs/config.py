@@ -8,13 +8,13 @@ from typing import Any, get_type_hints
 
 from perdure.adapters.base import Adapter
 from perdure.benchmarks.base import Benchmark
-from perdure.combinations import COMBINED, member_key, member_sections
+from perdure.combinations import COMBINED, auto_strength_keys, member_key, member_sections, with_auto_strength_as
 from perdure.errors import InputError, suggest
 from perdure.growth.callback import Growth
 from perdure.heads.base import Head, is_plain_linear
 from perdure.models.network import Model, Network
-from perdure.plugins.combined import Combined
-from perdure.plugins.method import Method
+from perdure.plugins.combined import Combined, members_of
+from perdure.plugins.method import Method, Need
 from perdure.plugins.needs import check_method
 from perdure.probes.settings import ProbeSettings
 from perdure.runs.per_task import PerTask
@@ -59,6 +59,8 @@ class RunConfig:
     earlier: list[Benchmark] = field(default_factory=list)
     #: Set if `perdure adapt` wrote this config: its `online` section.
     online: dict[str, Any] | None = None
+    #: The key of the method whose strength is "auto": "method", or a member's. It is read off that section.
+    auto_strength: str | None = None
     #: The option chosen in each config group.
     choices: dict[str, str] = field(default_factory=dict)
     #: Under "given", the keys that the user set or removed (~KEY). Under "ignored", why some never reached the run.
@@ -106,10 +108,14 @@ class _Scalars:
 def parse(settings: Mapping[str, Any]) -> RunConfig:
     """Raises InputError, naming the key, for anything unknown, mistyped or impossible."""
     kinds = get_type_hints(RunConfig)
+    del kinds["auto_strength"]
     if unknown := settings.keys() - kinds.keys():
         key = min(unknown, key=str)
         raise InputError(f"There is no config key '{key}'. {suggest(key, kinds)}")
     scalars = typed("", _Scalars, {key: settings[key] for key in settings.keys() & get_type_hints(_Scalars)})
+    automatic = auto_strength_keys(settings.get("method"))
+    if automatic:  # any number will do until the first search
+        settings = {**settings, "method": with_auto_strength_as(settings["method"], 1.0)}
     sections = {
         item.name: _section(item.name, kinds[item.name], settings.get(item.name))
         for item in dataclasses.fields(RunConfig)
@@ -119,7 +125,23 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
     notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
     sections["probes"] = component("probes", ProbeSettings, settings.get("probes", {}))
     sections["per_task"] = PerTask(settings.get("per_task"))
+    notes["auto_strength"] = _checked_auto_strength(automatic, sections["method"], sections["train"])
     return RunConfig(**sections, **vars(scalars), **notes, earlier=earlier, online=settings.get("online"))
+
+
+def _checked_auto_strength(keys: list[str], method: Method, train: Training) -> str | None:
+    if not keys:
+        return None
+    member = members_of(method)[keys[0]]
+    if len(keys) > 1:
+        raise InputError(f"Only one strength can be auto. Give {keys[0]}.strength or {keys[1]}.strength a number.")
+    if Need.REPLAY_BUFFER in member.needs:
+        raise InputError(f"{keys[0]}.strength=auto is for a penalty, and this method rehearses. Give it a number.")
+    if train.open_ended:
+        raise InputError(
+            f"{keys[0]}.strength=auto needs a task's length, which train.open_ended=true lacks. Give a number."
+        )
+    return keys[0]
 
 
 def with_defaults(settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:

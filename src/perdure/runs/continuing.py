@@ -120,6 +120,7 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
         scores.matrix = [[*row, *added] for row in scores.matrix]
     for field in ("seed", "tasks", "task_metrics", "rows", "truncated", "left_out", "class_incremental", "environment"):
         setattr(record, field, getattr(fresh, field))
+    record.finds_strength = fresh.finds_strength
     stored["record"] = record.state_dict()
 
 

@@ -22,6 +22,7 @@ from perdure.runs.memory_advice import explained_failures
 from perdure.runs.run_state import RunState
 from perdure.runs.shared_work import SharedWork
 from perdure.runs.telemetry import Telemetry
+from perdure.runs.trials import StrengthTrials
 from perdure.schema import is_shipped
 from perdure.seeding import reseed
 from perdure.storage.folder import RunFolder, resume_command
@@ -149,6 +150,8 @@ class TaskLoop(RunState, StepParticipant):
 
     def _train_task(self) -> None:
         config, context = self.config, self.context
+        if config.auto_strength is not None:
+            StrengthTrials(self, config.auto_strength, self._stop).set_strength(self._after_trial)
         telemetry = [Telemetry(self.recorder, context)] if self.network.reports else []
         callbacks = [
             config.method,
@@ -176,6 +179,11 @@ class TaskLoop(RunState, StepParticipant):
                     f"Task '{context.task_name}': {error} The last good weights are in {place}."
                 ) from None
             self._stop_if_asked()
+
+    def _after_trial(self) -> None:
+        self._stop_if_asked()
+        if ranks.largest([time.monotonic() - self._saved_at >= self.config.checkpoint.every_seconds])[0]:
+            self._checkpoint()
 
     def after_step(self, context: Context) -> None:
         heartbeat.beat()

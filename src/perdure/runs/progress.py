@@ -36,8 +36,10 @@ class Display:
             print(line, file=sys.stderr, flush=True)
 
     def scoring(self, task: str) -> None:
-        """Scoring by generation can take minutes, which must not look like a hang."""
-        line = f"scoring {task}"
+        self.busy(f"scoring {task}")
+
+    def busy(self, line: str) -> None:
+        """Scoring by generation, or a trial, can take minutes, which must not look like a hang."""
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=line)
         elif time.monotonic() - max(self._shown_at, self._opened_at) >= _SECONDS_BETWEEN_LINES:

@@ -1,5 +1,7 @@
 """Where a run stands and what it has learned, and that as a checkpoint."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -72,6 +74,18 @@ class RunState:
         self._load_model(self.best.state, self.context.stage.tasks.stop)
         self._load_learning(self.best.state)
         return self.context.cursor.step - self.best.state["cursor"]["step"]
+
+    @contextmanager
+    def undone_afterwards(self) -> Iterator[None]:
+        """What is trained within it is neither logged nor kept."""
+        context, guard = self.context, self.config.guard
+        state, guarded, on_logged = snapshot(self._learning_state()), guard.state_dict(), context.on_logged
+        context.on_logged = lambda name, number: None
+        yield
+        self._load_model(state, context.stage.tasks.stop)
+        self._load_learning(state)
+        guard.load_state_dict(guarded)
+        context.cursor, context.on_logged = Cursor(**state["cursor"]), on_logged
 
     def _add_heads(self, begun: int) -> None:
         for name in self.sequence.heads(begun):

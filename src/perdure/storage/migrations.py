@@ -4,16 +4,17 @@ from typing import Any
 
 from perdure.moved import rename_targets
 
-_CLASS_KEYS = {"first_task_classes": None, "classes_per_task": None, "class_order": None}
-_TABLE_KEYS = _CLASS_KEYS | {"columns": None, "unlabelled": None, "skip_empty": None}
+_BUILDER_KEYS = {"first_task_classes": None, "classes_per_task": None, "class_order": None, "random_angles": False}
+_TABLE_KEYS = _BUILDER_KEYS | {"columns": None, "unlabelled": None, "skip_empty": None}
 _FISHER_METHODS = ("ewc.EWC", "ewc_pp.EWCPlusPlus", "online_ewc.OnlineEWC")
 #: The keys that format 2 added, by the class that has them, at the values that change nothing.
 _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     "perdure.benchmarks.files.TaskFiles": _TABLE_KEYS | {"test_split": "test", "test_fraction": 0.2},
     "perdure.benchmarks.hub.Hub": _TABLE_KEYS,
-    "perdure.benchmarks.public.Mnist": _CLASS_KEYS,
-    "perdure.benchmarks.public.PermutedMnist": _CLASS_KEYS,
+    "perdure.benchmarks.public.Mnist": _BUILDER_KEYS,
+    "perdure.benchmarks.public.PermutedMnist": _BUILDER_KEYS,
     **{f"perdure.methods.{name}": {"curvature": "labels"} for name in _FISHER_METHODS},
+    "perdure.models.mlp.MLP": {"bias": True, "init": "default"},
     "perdure.models.hf.HuggingFace": {
         "rules_version": 1,
         "template_args": None,

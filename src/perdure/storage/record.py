@@ -47,6 +47,9 @@ class Record:
     class_incremental: bool = False
     #: There, of the test rows: the latest `by_task`, and after each task `newest_predicted` and `newest_true`.
     errors: dict[str, Any] = field(default_factory=dict)
+    finds_strength: bool = False
+    #: By task, the trials of `method.strength=auto` and the `strength` that came of them.
+    strength_searches: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -86,6 +89,7 @@ class Record:
             **test,
             "validation": self._summary(self.validation, "validation"),
             **({"predictions_format": self.predictions_format} if self.predictions_format else {}),
+            **(self._strengths() if self.finds_strength or self.strength_searches else {}),
             "rows": self.rows,
             "truncated": self.truncated,
             "left_out": self.left_out,
@@ -100,6 +104,13 @@ class Record:
                 **{name: round(value, 3) for name, value in self.cost.items()},
             },
             "environment": self.environment,
+        }
+
+    def _strengths(self) -> dict[str, Any]:
+        searches = [self.strength_searches.get(task, {}) for task in self.tasks]
+        return {
+            "strengths": [search.get("strength") for search in searches],
+            "strength_trials": [search.get("trials", []) for search in searches],
         }
 
     def _summary(self, scores: Scores, split: str) -> dict[str, Any]:

@@ -1,0 +1,97 @@
+"""`method.strength=auto`: which strengths to try at a task's start, and which to take.
+
+As in De Lange et al. 2021, it is the largest that still learns the new task nearly as well as none. Learning is
+measured as the fall in the logarithm of the validation loss: accuracy hardly moves on an easy task, and the fall in the
+loss itself is mostly that of the first few steps, which any strength allows.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+#: Of the first trial. It changes nothing, and yet the logged penalty tells how large the unweighted one is.
+NO_STRENGTH = 1e-12
+#: The share of a task's steps that one trial takes.
+TRIAL_LENGTH = 1 / 3
+#: The steps of all trials so far stay within this many times those of the tasks so far.
+TRIAL_BUDGET = 1.25
+_MOST_TRIALS = 7  # in one task
+_TOLERANCE = 0.2  # the share of the unprotected trial's learning that a strength may cost
+_LEAST_LEARNING = 0.01  # below it, trials differ by noise alone
+_FACTOR = 4  # between one trial's strength and the next
+_FIRST_GUESS = 5  # times the strength at which the unprotected trial's penalty would cancel its gain
+
+
+class Trial(NamedTuple):
+    strength: float
+    loss: float | None  # on the task's validation rows afterwards; None if training diverged
+    penalty: float | None  # at its last step, times the strength; None if there was no such number
+
+
+@dataclass
+class StrengthSearch:
+    """For one task. It is part of the record, so a run that is resumed repeats no finished trial."""
+
+    loss_before: float
+    steps: int  # of each trial
+    trials: list[Trial] = field(default_factory=list)
+    #: What these trials point to, if they tell anything.
+    estimate: float | None = None
+    #: What the task is trained with. None if the penalty had nothing to protect.
+    strength: float | None = None
+    ended: bool = False
+
+    def next_strength(self, earlier: Sequence["StrengthSearch"], default: float, affordable: int) -> float | None:
+        """What to try next, if fewer than `affordable` trials have been made. With None, the search has ended."""
+        known = [search.estimate for search in earlier if search.estimate is not None]
+        if not self.trials:
+            return NO_STRENGTH
+        if self.trials[0].penalty != 0:
+            first = geometric_mean(known) if known else self._first_guess(default)
+            if self._learning(self.trials[0]) >= _LEAST_LEARNING:
+                untried, self.estimate = self._walk(first)
+                if untried is not None and len(self.trials) < min(affordable, _MOST_TRIALS):
+                    return untried
+            # One task's trials are noisy, and what the penalty is worth changes little from task to task.
+            self.strength = _rounded(geometric_mean([*known, self.estimate]) if self.estimate else first)
+        self.ended = True
+        return None
+
+    def _first_guess(self, default: float) -> float:
+        free = self.trials[0]
+        if free.loss is None or free.penalty is None or self._learning(free) < _LEAST_LEARNING:
+            return default
+        return _FIRST_GUESS * (self.loss_before - free.loss) / abs(free.penalty / free.strength)
+
+    def _walk(self, first: float) -> tuple[float | None, float]:
+        """Up or down from `first` until the cost crosses the tolerance: the next strength, and the best estimate."""
+        if len(self.trials) == 1:
+            return _rounded(first), first
+        *_, before, last = self.trials
+        cost = self._cost(last)
+        if len(self.trials) > 2 and (self._cost(before) <= _TOLERANCE) != (cost <= _TOLERANCE):
+            share = (_TOLERANCE - self._cost(before)) / (cost - self._cost(before))
+            return None, before.strength * (last.strength / before.strength) ** share
+        factor = _FACTOR if cost <= _TOLERANCE else 1 / _FACTOR
+        return _rounded(last.strength * factor), last.strength * math.sqrt(factor)
+
+    def _cost(self, trial: Trial) -> float:
+        return 1 - self._learning(trial) / self._learning(self.trials[0])
+
+    def _learning(self, trial: Trial) -> float:
+        if trial.loss is None or not trial.loss < self.loss_before < math.inf:
+            return 0.0
+        return math.log(self.loss_before / max(trial.loss, 1e-6 * self.loss_before))
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | {"trials": [trial._asdict() for trial in self.trials]}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "StrengthSearch":
+        return replace(cls(**state), trials=[Trial(**trial) for trial in state["trials"]])
+
+
+def _rounded(strength: float) -> float:
+    return float(f"{strength:.3g}")

@@ -1,0 +1,93 @@
+"""`method.strength=auto`: short trials at a task's start, after each of which the run is as it was before."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from perdure import heartbeat
+from perdure.plugins.combined import members_of
+from perdure.processes import StopRequest
+from perdure.runs.run_state import RunState
+from perdure.runs.strength_search import TRIAL_BUDGET, TRIAL_LENGTH, StrengthSearch, Trial
+from perdure.schema import defaults
+from perdure.training import ranks
+from perdure.training.context import Context
+from perdure.training.guard import TooManySkips
+from perdure.training.learner import InOrder
+from perdure.training.step import StepParticipant
+from perdure.training.trainer import new_trainer
+from perdure.warning_log import warn
+
+
+class StrengthTrials(StepParticipant):
+    """A trial takes the task's first steps, with the whole schedule squeezed into them and without growth.
+
+    It sees the task's training and validation rows and what the method keeps, and nothing else.
+    """
+
+    def __init__(self, run: RunState, key: str, stop: StopRequest) -> None:
+        """`key` is that of the method whose strength is wanted: "method", or a member's such as "method.lwf"."""
+        self._run, self._key, self._stop = run, key, stop
+        self._method = members_of(run.config.method)[key]
+        member = key.partition(".")[2]
+        self._term = f"{member}/penalty" if member else "penalty"
+        self._penalty: float | None = None
+
+    def set_strength(self, after_trial: Callable[[], None]) -> None:
+        """Give the method its strength for the task under way. `after_trial` may save the run, or end it."""
+        context, records = self._run.context, self._run.recorder.record.strength_searches
+        if context.task_name not in records:
+            if not context.budget or (not context.task_index and "strength" in self._method.after_first_task):
+                return
+            steps = max(1, round(TRIAL_LENGTH * context.budget))
+            records[context.task_name] = StrengthSearch(context.validation_loss(), steps).state_dict()
+        *earlier, search = map(StrengthSearch.from_state_dict, records.values())
+        if not search.ended:
+            self._search(search, earlier, after_trial)
+        vars(self._method)["strength"] = search.strength or 0.0
+
+    def _search(self, search: StrengthSearch, earlier: list[StrengthSearch], after_trial: Callable[[], None]) -> None:
+        context, recorder = self._run.context, self._run.recorder
+        spent = sum(one.steps * len(one.trials) for one in earlier)
+        affordable = int((TRIAL_BUDGET * (recorder.record.step + context.budget) - spent) / search.steps)
+        default = defaults(type(self._method)).get("strength") or 1.0
+        while (strength := search.next_strength(earlier, default, affordable)) is not None:
+            if (trial := self._try(strength, search.steps)) is not None:
+                search.trials.append(trial)
+                recorder.record.strength_searches[context.task_name] = search.state_dict()
+            after_trial()
+        recorder.record.strength_searches[context.task_name] = search.state_dict()
+        if search.strength is not None:
+            recorder.display.say(f"{recorder.title()}  {self._key}.strength={search.strength:g}")
+            if search.estimate is None:
+                warn(
+                    f"{self._key}.strength=auto found nothing on '%s', as {search.steps} steps without a penalty "
+                    f"do not lower its validation loss. The task has a strength of {search.strength:g}.",
+                    context.task_name,
+                )
+
+    def _try(self, strength: float, steps: int) -> Trial | None:
+        """None if the run has been told to stop meanwhile."""
+        config, context = self._run.config, self._run.context
+        vars(self._method)["strength"], self._penalty = strength, None
+        callbacks = [config.method, InOrder(context.buffer), config.guard, InOrder(self)]
+        with self._run.undone_afterwards():
+            context.cursor = replace(context.cursor, end=steps)
+            try:
+                new_trainer(config.trainer, context.device, callbacks, config.train.accumulate).fit(self._run.module)
+            except TooManySkips:
+                return Trial(strength, None, None)
+            if context.cursor.step < steps:
+                return None
+            return Trial(strength, _finite(context.validation_loss()), _finite(self._penalty))
+
+    def after_step(self, context: Context) -> None:
+        heartbeat.beat()
+        run, self._penalty = self._run, context.step.mean_terms.get(self._term)
+        trial = f"trial of strength {round(vars(self._method)['strength'], 10):g}"
+        run.recorder.display.busy(f"{run.recorder.title()}  {trial}  step {context.task_step}/{run.context.budget}")
+        run.module.trainer.should_stop = bool(ranks.largest([self._stop.signum])[0])
+
+
+def _finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
