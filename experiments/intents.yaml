@@ -4,7 +4,7 @@ defaults:
   - override /benchmark: clinc
   - override /model: hf
 
-benchmark: {n_tasks: 3, max_train_rows: 1200, prompt: "{text}\n{task}:"}
+benchmark: {n_tasks: 3, max_train_rows: 1200, max_validation_rows: 300, prompt: "{text}\n{task}:"}
 model: {name: EleutherAI/pythia-14m, head: lm, max_length: 48}
 adapter: {targets: [query_key_value, dense, dense_h_to_4h, dense_4h_to_h]}
 optimizer: {lr: 1.5e-3}

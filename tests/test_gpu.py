@@ -15,7 +15,24 @@ pytestmark = pytest.mark.gpu
 GPU = "trainer.accelerator=gpu"
 
 
-@pytest.mark.parametrize("method", ["ewc_pp", "ewc", "si", "lwf", "der_pp", "olora", "merge", "frozen"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        "ewc_pp",
+        "ewc",
+        "si",
+        "lwf",
+        "der_pp",
+        "olora",
+        "merge",
+        "frozen",
+        "ewc_lora",
+        "inflora",
+        "sd_lora",
+        "gpm",
+        "agem",
+    ],
+)
 def test_it_computes_what_the_cpu_does(method):
     overrides = [*QUICK, "growth=none", "optimizer=sgd", "optimizer.lr=0.02", f"method={method}"]
     overrides += ["method.labels=observed"] * ("ewc" in method)

@@ -99,6 +99,7 @@ OTHER = {
         "image_size": 4,
         "hidden": "[5]",
         "input_mean": 0.3,
+        "init": "xavier",
         "pretrain_steps": 2,
         "vocabulary": 280,
         "blocks": 2,
@@ -120,7 +121,9 @@ OTHER = {
         "directions": 1,
         "max_rows": 2,
         "softmax": "seen",
-        "power": 2,
+        "power": 1.5,
+        "product": "reversed",
+        "max_entries": 1,
         "rule": "magmax",
         "weights": "[1,3]",
         "density": 0.3,
@@ -218,6 +221,10 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
     if option in NEEDS_DATA or (data == "digits" and option is not None):
         settings = [*settings, f"{group}={option}", *GROWING * (group == "growth")]
     settings = [*settings, *{"coda_prompt": ["adapter.layers=[0]"], "ranpac": ["head.width=32"]}.get(option, [])]
+    if option == "er_ace":
+        settings = [*settings, "benchmark.scenario=class", "benchmark.repeated_labels=apart"]
+    if option == "ewc_lora":
+        settings = [*settings, "benchmark.n_tasks=3", "method.labels=sampled"]
     if option == "ewc_pp":
         settings = [*settings, "method.every=2"]
     if group == "train":  # at a rate at which the last weights are not the best

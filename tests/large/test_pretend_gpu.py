@@ -46,6 +46,9 @@ def steps_on_it(monkeypatch):
 
 SCENARIOS = [
     *(f"mlp method={name}" for name in ("ewc", "si", "lwf", "der_pp", "olora", "separate", "joint")),
+    *(f"mlp method={name}" for name in ("ewc_lora", "inflora", "sd_lora", "n_lora", "ella", "agem")),
+    "mlp method=gpm adapter=none",
+    *(f"mlp method={name} benchmark.scenario=class benchmark.repeated_labels=apart" for name in ("er_ace", "icarl")),
     "mlp method=merge method.rule=fisher",
     "mlp method=merge method.rule=dare",
     "mlp method=ewc_pp+lwf method.ewc_pp.space=product replay.size=8 replay.balanced=true",

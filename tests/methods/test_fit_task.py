@@ -26,6 +26,7 @@ from perdure.callbacks import (
     fit_task,
 )
 from perdure.lora import inject
+from perdure.methods.icarl import ICaRL
 from perdure.training.learner import context_of
 from perdure.training.trainer import quiet_lightning
 from support import assert_close
@@ -40,6 +41,13 @@ METHODS = {
     "der_pp": callbacks.DarkReplay,
     "ewc_pp+lwf": lambda: Combined(ewc_pp=METHODS["ewc_pp"](), lwf=METHODS["lwf"]()),
     "separate": callbacks.Separate,
+    "agem": callbacks.AveragedGEM,
+    "gpm": callbacks.GradientProjectionMemory,
+    "inflora": callbacks.InterferenceFreeLoRA,
+    "ewc_lora": callbacks.EWCLoRA,
+    "sd_lora": callbacks.MagnitudeDirectionLoRA,
+    "n_lora": callbacks.NonCollidingLoRA,
+    "ella": callbacks.ELLA,
     "merge": callbacks.Merge,
     "olora": callbacks.OrthogonalLoRA,
     "frozen": callbacks.Frozen,
@@ -135,7 +143,7 @@ class Outputs(Callback):
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_grows_from_its_best_weights_or_is_refused(name, kind):
     learner, method, growth = Own(), METHODS[name](), GROWTHS[kind](**AT_ONCE)
-    if name in ("separate", "merge", "frozen") and kind != "rank":
+    if name in ("separate", "merge", "frozen", "gpm", "inflora", "ewc_lora") and kind != "rank":
         with pytest.raises(InputError, match=f"cannot work with growth in {kind}"):
             fit(learner, digits(0, 64), method=method, growth=growth)
         return
@@ -147,6 +155,11 @@ def test_every_method_grows_from_its_best_weights_or_is_refused(name, kind):
     added = {term for term, value in learner.step.mean_terms.items() if value > 0}
     expected = {"replay": {"replay"}, "der_pp": {"replay", "logits"}, "ewc_pp+lwf": {"ewc_pp/penalty", "lwf/penalty"}}
     assert added == expected.get(name, {"penalty"} if method.regulariser else set())
+
+
+def test_a_method_that_needs_classes_is_refused():
+    with pytest.raises(InputError, match="ICaRL needs the classes of rows"):
+        fit(Own(), digits(0, 64), method=ICaRL())
 
 
 def test_a_transformer_of_ones_own_grows_in_depth(tiny_bert):

@@ -73,7 +73,7 @@ def test_a_term_overwrites_neither_the_buffers_nor_a_field_of_the_log():
     assert ours == plain | {"replay": 7, "replay+": plain["replay"], "loss+": 7, "step+": 7}
 
 
-@pytest.mark.parametrize("name", ["lwf", "olora", "der_pp"])
+@pytest.mark.parametrize("name", ["lwf", "olora", "der_pp", "gpm"])
 def test_a_copy_of_a_shipped_method_learns_the_same_from_outside(name, monkeypatch):
     Path(f"copied_{name}.py").write_text((Path(perdure.__file__).parent / f"methods/{name}.py").read_text())
     monkeypatch.syspath_prepend(Path.cwd())

@@ -11,14 +11,21 @@ from perdure import cli
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, events, interrupt, result
 
 METHODS = ["ewc", "online_ewc", "si", "lwf", "replay", "der_pp", "olora", "frozen", "separate", "joint", "merge"]
-TERMS = {method: {"penalty"} for method in ("ewc", "online_ewc", "si", "lwf", "olora")}
-TERMS |= {"replay": {"replay"}, "der_pp": {"replay", "logits"}}
+METHODS += ["ewc_lora", "inflora", "sd_lora", "n_lora", "ella", "gpm", "agem", "er_ace", "icarl"]
+FOR_CLASSES = ("er_ace", "icarl")
+TERMS = {method: {"penalty"} for method in ("ewc", "online_ewc", "si", "lwf", "olora", "ewc_lora", "n_lora", "ella")}
+TERMS |= {"replay": {"replay"}, "der_pp": {"replay", "logits"}, "er_ace": {"replay"}, "icarl": {"replay"}}
+CLASSES = "benchmark.scenario=class benchmark.repeated_labels=apart"
 ALL_TERMS = set().union(*TERMS.values())
 LEARNS = [*QUICK, "growth=none", "model.hidden=[64]", "model.pretrain_steps=200", "train.steps_per_task=100"]
 LEARNS += ["optimizer.lr=1e-2", "adapter.rank=16", "adapter.alpha=32", "benchmark.scenario=task"]
 
 
 SHARED = [*LEARNS, "benchmark.scenario=domain"]
+
+
+def chosen(method):
+    return f"method={method} {CLASSES if method in FOR_CLASSES else ''}".split()
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +38,7 @@ def unprotected(tmp_path_factory):
     [
         *("ewc method.strength=20", "online_ewc method.strength=20", "si method.strength=5", "lwf method.strength=0.3"),
         *("replay", "der_pp method.beta=0", "finetune replay.size=200", "separate", "joint"),
+        *("ewc_lora", "inflora method.power=1", "gpm", "agem", "ella method.strength=10"),
     ],
 )
 def test_it_keeps_the_first_task_better_than_fine_tuning(setting, unprotected):
@@ -38,6 +46,26 @@ def test_it_keeps_the_first_task_better_than_fine_tuning(setting, unprotected):
     kept, last = run["matrix"][-1]
     assert kept > unprotected["matrix"][-1][0] + 0.05
     assert last > 0.4
+
+
+@pytest.mark.parametrize("method", FOR_CLASSES)
+def test_it_keeps_old_classes_that_fine_tuning_loses(method):
+    kept, last = perdure.run([*LEARNS, *chosen(method), "replay.size=100"])["matrix"][-1]
+    assert kept > 0.6 < last
+
+
+def test_n_lora_makes_its_update_sparse():
+    folders = (perdure.run([*QUICK, "method=n_lora", f"method.strength={s}"])["folder"] for s in (0, 0.01))
+    free, penalised = (perdure.load(folder).backbone.layers[0].delta_weight().abs() for folder in folders)
+    assert penalised.median() < free.median() / 3
+
+
+def test_sd_lora_changes_the_size_of_an_earlier_update_and_not_its_direction():
+    folder = perdure.run([*QUICK, "method=sd_lora", "growth=none"])["folder"]
+    first, weights = perdure.load(folder, after="perm1").backbone.layers[0], checkpoint(folder)["weights"]
+    ratios = weights["backbone.layers.0.kept_B"][first.lora_B != 0] / first.lora_B[first.lora_B != 0]
+    assert weights["backbone.layers.0.kept_A"].equal(first.lora_A)
+    assert ratios.std() < 1e-5 < 0.01 < abs(ratios.mean() - 1)
 
 
 @pytest.mark.parametrize("method", ["frozen", "separate"])
@@ -63,7 +91,7 @@ def test_with_growth_it_resumes_to_the_bit_and_evaluates_to_its_matrix(method, c
     overrides = [
         *QUICK,
         *GROWING,
-        *f"method={method}".split(),
+        *chosen(method),
         "evaluation.every_n_steps=20",
         "train.keep_optimizer=true",
     ]
@@ -80,10 +108,10 @@ def test_with_growth_it_resumes_to_the_bit_and_evaluates_to_its_matrix(method, c
 
 @pytest.mark.parametrize("method", METHODS)
 def test_two_ranks_that_accumulate_match_one_that_does_not(method):
-    overrides = [*QUICK, *GROWING, "train.steps_per_task=22", f"method={method}", "benchmark.scenario=task"]
+    overrides = [*QUICK, *GROWING, "train.steps_per_task=22", "benchmark.scenario=task", *chosen(method)]
     overrides += ["benchmark.n_tasks=3", "benchmark.max_train_rows=62", "optimizer=sgd", "optimizer.lr=0.02"]
     overrides += ["method.labels=observed"] * ("ewc" in method) + ["replay.size=30", "replay.batch_size=3"] * (
-        method in ("replay", "der_pp")
+        method in ("replay", "der_pp", "agem", *FOR_CLASSES)
     )
     two = ["trainer.accelerator=cpu", "trainer.devices=2", "train.batch_size=10", "train.accumulate=2"]
     command = Command("run", *overrides, *two, "out=two")
@@ -96,11 +124,13 @@ def test_two_ranks_that_accumulate_match_one_that_does_not(method):
         assert ours[term] == pytest.approx(theirs[term], rel=1e-3, abs=1e-7)
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("model", ["bert", "t5"])
-def test_on_a_transformer(method, model, on_text, tiny, capsys):
+@pytest.mark.parametrize(
+    ("method", "model"), [*((m, "bert") for m in METHODS), *((m, "t5") for m in METHODS if m not in FOR_CLASSES)]
+)
+def test_on_a_transformer_and_on_a_quantised_one(method, model, on_text, tiny, capsys):
     scenario = "class" if model == "bert" and method != "separate" else "task"
     overrides = [*on_text, f"model.name='{tiny(model)}'", f"benchmark.scenario={scenario}", f"method={method}"]
+    overrides += ["model.quantize=int8"] * (model == "bert")
     run = perdure.run(
         [*overrides, "train.steps_per_task=4", "benchmark.max_train_rows=32", "benchmark.max_test_rows=6"]
     )
@@ -112,10 +142,12 @@ def test_on_a_transformer(method, model, on_text, tiny, capsys):
     assert json.loads(capsys.readouterr().out)["scores"] == run["matrix"][-1]
 
 
-@pytest.mark.parametrize("method", ["ewc", "si", "lwf", "replay", "der_pp", "olora", "separate", "merge"])
+@pytest.mark.parametrize(
+    "method", ["ewc", "si", "lwf", "replay", "der_pp", "olora", "separate", "merge", "ewc_lora", "sd_lora", "icarl"]
+)
 def test_init_from_continues_as_one_run_would(method):
-    whole = perdure.run([*QUICK, f"method={method}", "benchmark.n_tasks=3"])
-    first = perdure.run([*QUICK, f"method={method}"])
+    whole = perdure.run([*QUICK, *chosen(method), "benchmark.n_tasks=3"])
+    first = perdure.run([*QUICK, *chosen(method)])
     continued = perdure.run([f"init_from={first['folder']}", "benchmark.n_tasks=3"])
     assert_close(checkpoint(continued["folder"])["weights"], checkpoint(whole["folder"])["weights"])
     assert continued["matrix"][-1] == whole["matrix"][-1]
@@ -193,9 +225,6 @@ def test_the_cost_is_recorded(method, trainable, state_bytes, examples):
     assert 1e8 < cost["peak_memory_bytes"] < 1e11
 
 
-CLASSES = "benchmark.scenario=class benchmark.repeated_labels=apart"
-
-
 @pytest.mark.parametrize(
     ("overrides", "warning"),
     [
@@ -225,6 +254,13 @@ def test_warnings(overrides, warning, caplog, monkeypatch):
         ("method=merge method.rule=weighted method.weights=[1]", "1 numbers for 2 tasks"),
         ("method=merge method.weights=2", "average takes no method.weights"),
         ("method=merge method.rule=tie", "Did you mean 'ties'"),
+        ("method=inflora growth=width", "method=inflora cannot work with growth=width"),
+        ("method=n_lora method.product=reversed", "needs square layers"),
+        ("method=gpm method.threshold=[0.9,0.9,0.9,0.9]", "4 numbers for 3 layers"),
+        ("method=gpm method.threshold=[high]", "must be a number"),
+        ("method=icarl", "method=icarl is for class-incremental learning"),
+        (f"method=icarl {CLASSES} head=ncm", "cannot work with head=ncm"),
+        (f"method=er_ace {CLASSES} benchmark.train_logits=current", "Set benchmark.train_logits=seen"),
         ("online.queue=3", "is for `perdure adapt`"),
         ("method=replay replay.size=0", "needs a buffer"),
         ("method=der_pp replay.size=0", "needs a buffer"),

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.nn import functional as F
 
-from naive import ROWS, SCENARIOS, STEPS, Naive
-from perdure.seeding import reseed
+import perdure
+from naive import LR, ROWS, SCENARIOS, STEPS, Naive
 from support import checkpoint, events
 
 # Loops call their closures at once.
@@ -163,30 +162,66 @@ def test_frozen(scenario, trained):
     assert set(checkpoint(naive.run["folder"])["weights"]) == set(naive.trained)
 
 
-@pytest.mark.parametrize("power", [1, 2])
-def test_olora(power):
-    naive = Naive("method=olora", "method.strength=0.05", f"method.power={power}")
-    earlier = {layer: [] for layer in naive.layers}
+@pytest.mark.parametrize("scenario", ["domain", "class"])
+def test_agem(scenario):
+    naive, projected = Naive("method=agem", *WHOLE_BUFFER, scenario=scenario), 0
+    for task in range(3):
+        for _ in range(STEPS):
+            g = naive.gradient(lambda w: naive.loss(w, task))
+            r = naive.gradient(lambda w: sum(naive.loss(w, t, task + 1) for t in range(task))) if task else g
+            flat_g, flat_r = (torch.cat([tensor.flatten() for tensor in one.values()]) for one in (g, r))
+            share = min(0, flat_g @ flat_r / (flat_r @ flat_r))
+            naive.w = naive.w | {name: naive.w[name] - LR * (g[name] - share * r[name]) for name in g}
+            projected += share < 0
+    naive.check()
+    assert projected
 
-    def overlap(w):
-        pairs = ((old, new) for layer in earlier for a in earlier[layer] for old in a for new in w[f"{layer}.lora_A"])
-        return sum(abs(old @ new) ** power for old, new in pairs)
 
-    base = dict(naive.w)
-    for task, name in enumerate(naive.run["tasks"]):
-        reseed(0, "task start", name)
-        for layer in naive.layers if task else ():
-            a, b = naive.w[f"{layer}.lora_A"], naive.w[f"{layer}.lora_B"]
-            earlier[layer].append(a)
-            naive.w[f"{layer}.base.weight"] = naive.w[f"{layer}.base.weight"] + naive.update(naive.w, layer)
-            naive.w[f"{layer}.lora_A"] = (
-                torch.empty(a.shape).uniform_(-(a.shape[1] ** -0.5), a.shape[1] ** -0.5).double()
-            )
-            naive.w[f"{layer}.lora_B"] = torch.zeros_like(b)
-        naive.fit(lambda w: naive.loss(w, task) + 0.05 * overlap(w))
-    saved = load_file(f"{naive.run['folder']}/adapters/03-perm3/adapter_model.safetensors")
-    for layer in naive.layers:
-        a, b = (saved[f"base_model.model.{layer.removeprefix('backbone.')}.lora_{f}.weight"].double() for f in "AB")
-        whole = naive.w[f"{layer}.base.weight"] + naive.update(naive.w, layer) - base[f"{layer}.base.weight"]
-        assert len(a) == 12
-        torch.testing.assert_close(2 * b @ a, whole, rtol=0, atol=1e-5)
+def test_er_ace():
+    naive = Naive("method=er_ace", "method.strength=0.6", *WHOLE_BUFFER, scenario="class")
+    for task, (x, y) in enumerate(naive.data):
+        absent = torch.tensor([column - 10 * task not in y for column in range(10 * task + 10)])
+        for step in range(STEPS):
+            stored = range(task + bool(step))  # the task's own rows are there after its first step
+
+            def loss(w):
+                new = F.cross_entropy(naive.logits(w, x, task).masked_fill(absent, -torch.inf), y + 10 * task)
+                return new + 0.6 * sum(naive.loss(w, t, task + 1) for t in stored) / len(stored)
+
+            naive.step(loss if task else lambda w: naive.loss(w, task))
+    naive.check()
+
+
+def herded(features):
+    """All rows, each the one that brings the mean of those so far nearest to that of all."""
+    chosen = []
+    while free := [row for row in range(len(features)) if row not in chosen]:
+        chosen.append(min(free, key=lambda row: (features[[*chosen, row]].mean(0) - features.mean(0)).norm()))
+    return chosen
+
+
+def test_icarl():
+    rows_of_a_task = "benchmark.max_train_rows=60"
+    naive = Naive("method=icarl", "replay.size=60", "replay.batch_size=60", rows_of_a_task, scenario="class")
+    exemplars = {}
+
+    def features(x):
+        naive.logits(naive.w, x, 0, signals=(signals := {}))
+        return F.normalize(signals[naive.layers[0]][1].relu(), dim=1)
+
+    for task, (x, y) in enumerate(naive.data):
+        rows = torch.cat([x, *exemplars.values()])
+        targets = F.pad(F.one_hot(y + 10 * task, 10 * task + 10).double(), (0, 0, 0, len(rows) - len(x)))
+        if task:
+            targets[:, : 10 * task] = naive.logits(naive.w, rows, task, task).sigmoid()
+        scale = len(rows) / len(x)  # the paper's mean is over the task's rows and the exemplars together
+        naive.fit(lambda w: scale * F.binary_cross_entropy_with_logits(naive.logits(w, rows, task), targets))
+        exemplars |= {10 * task + label: x[y == label][herded(features(x[y == label]))] for label in range(10)}
+        exemplars = {label: own[: 60 // len(exemplars)] for label, own in exemplars.items()}
+    naive.check()
+
+    means = F.normalize(torch.stack([features(own).mean(0) for own in exemplars.values()]), dim=1)
+    network, distances = perdure.load(naive.run["folder"]).network, torch.cdist(features(x), means)
+    predicted = network.scores(network.features({"x": x}), naive.run["tasks"]).argmax(1, keepdim=True)
+    torch.testing.assert_close(distances.gather(1, predicted)[:, 0], distances.amin(1), rtol=0, atol=1e-4)
+    assert naive.run["cost"]["stored_examples"] == 60

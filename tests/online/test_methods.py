@@ -103,7 +103,8 @@ def test_a_method_from_outside_is_found_in_its_config_dir(run, rows):
     ("method", "lack"),
     [
         *((name, "a pass over each task") for name in ("ewc", "online_ewc", "si+ewc")),
-        *((name, "ends of tasks") for name in ("olora", "merge", "separate", "joint")),
+        *((name, "ends of tasks") for name in ("olora", "merge", "separate", "joint", "gpm", "sd_lora")),
+        ("er_ace", "each task's classes"),
     ],
 )
 def test_a_need_that_a_stream_cannot_meet_is_named(method, lack, run):

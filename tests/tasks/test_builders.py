@@ -15,6 +15,7 @@ from perdure import InputError
 from perdure.benchmarks import hub
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.public import GenerationTasks, Mnist, TextTasks
+from perdure.data.rotation import rotate
 from perdure.models.mlp import MLP
 from perdure.models.network import DataShape
 from perdure.tasks.sequence import Task, TaskSequence, plan_heads, separate_labels
@@ -88,6 +89,18 @@ def test_permuting_rotating_and_padding():
     assert first.transform.order != second.transform.order
     assert np.array_equal(seen(second.test), images.reshape(-1, 36)[:, second.transform.order])
     assert np.array_equal(first.validation.indices, second.validation.indices)
+
+
+def test_random_angles_differ_and_follow_the_seed():
+    folder = write("idx")
+
+    def angles(seed):
+        tasks = TaskFiles(path=folder, n_tasks=20, builder="rotate", random_angles=True, seed=seed).tasks(None)
+        return [task.transform.degrees for task in tasks]
+
+    first = angles(0)
+    assert first == angles(0) != angles(1) and first != sorted(first)
+    assert len(set(first)) == 20 and 0 <= min(first) < 45 < 135 < max(first) < 180
 
 
 def test_domain_tasks_share_outputs_by_position_and_orders_follow_the_seed():
@@ -246,3 +259,13 @@ def test_every_real_file_reads_with_its_documented_size():
     assert [task.name for task in digits] == ["0-1", "2-3", "4-5", "6-7", "8-9"]
     assert (sum(len(t.train) + len(t.validation) for t in digits), sum(len(t.test) for t in digits)) == (60_000, 10_000)
     assert digits[0].train.width() == 1024
+
+
+def test_a_batch_is_rotated_to_the_bytes_that_pillow_gives():
+    draw = np.random.default_rng(0)
+    for case in range(300):
+        height, width = draw.integers(1, 40, 2)
+        images = draw.integers(0, 256, (3, height, width if case % 2 else height, *[3] * (case % 3 == 0)), np.uint8)
+        degrees = draw.uniform(0, 720) if case % 5 else 15 * case
+        expected = [Image.fromarray(image).rotate(degrees, Image.Resampling.BILINEAR) for image in images]
+        assert np.array_equal(rotate(images, degrees), np.stack(expected))

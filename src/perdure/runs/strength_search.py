@@ -18,7 +18,7 @@ TRIAL_LENGTH = 1 / 3
 #: The steps of all trials so far stay within this many times those of the tasks so far.
 TRIAL_BUDGET = 1.25
 _MOST_TRIALS = 7  # in one task
-_TOLERANCE = 0.2  # the share of the unprotected trial's learning that a strength may cost
+_TOLERANCE = 1 / 6  # the share of the unprotected trial's learning that a strength may cost
 _LEAST_LEARNING = 0.01  # below it, trials differ by noise alone
 _FACTOR = 4  # between one trial's strength and the next
 _FIRST_GUESS = 5  # times the strength at which the unprotected trial's penalty would cancel its gain

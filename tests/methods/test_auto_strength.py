@@ -1,0 +1,152 @@
+"""`method.strength=auto`."""
+
+import math
+import random
+import signal
+
+import pytest
+
+import perdure
+from perdure.callbacks import EWCPlusPlus
+from perdure.online import OnlineLearner
+from perdure.runs.strength_search import NO_STRENGTH, StrengthSearch, Trial
+from perdure.runs.trials import StrengthTrials
+from perdure.tasks.sequence import TaskView
+from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, interrupt, perdure_says, result
+
+AUTO = [*QUICK, "method.strength=auto"]
+
+
+def search(cost, free_penalty=1.0, earlier=(), affordable=99):
+    """On a made-up task, where a strength costs this share of the fall in the loss's logarithm."""
+    found = StrengthSearch(loss_before=2.0, steps=10)
+    while (strength := found.next_strength(earlier, 100.0, affordable)) is not None:
+        lost = 0 if strength == NO_STRENGTH else cost(strength)
+        found.trials.append(Trial(strength, None if lost is None else 2 * 0.1 ** (1 - lost), free_penalty * strength))
+    return found
+
+
+def costing_a_sixth_at(best):
+    return lambda strength: min(1, max(0, 1 / 6 + 0.1 * math.log(strength / best)))
+
+
+def test_it_finds_the_strength_that_costs_a_sixth_at_any_scale():
+    draw = random.Random(0)
+    for _ in range(200):
+        scale = 10 ** draw.uniform(-6, 6)
+        best = scale * 10 ** draw.uniform(-1, 3)
+        assert search(costing_a_sixth_at(best), 1 / scale).strength == pytest.approx(best, rel=0.01)
+
+
+def test_a_later_task_starts_from_the_earlier_ones_and_is_averaged_with_them():
+    first = search(costing_a_sixth_at(40))
+    second = search(costing_a_sixth_at(10), earlier=[first])
+    assert second.trials[1].strength == first.strength
+    assert second.strength == pytest.approx(20, rel=0.01)
+
+
+def test_it_backs_away_from_a_strength_that_diverges_and_keeps_to_its_budget():
+    assert 0.1 < search(lambda strength: None if strength > 1 else 0).strength <= 1
+    assert len(search(lambda strength: 0, affordable=3).trials) == 3
+
+
+def test_a_penalty_with_nothing_to_protect_gets_no_strength():
+    found = search(lambda strength: 0, free_penalty=0)
+    assert (found.strength, len(found.trials)) == (None, 1)
+
+
+@pytest.mark.parametrize("method", ["ewc_pp", "si", "olora", "ewc_pp+lwf replay.size=20"])
+def test_trials_leave_no_trace(method):
+    key = "method.lwf.strength" if "+" in method else "method.strength"
+    overrides = [*QUICK, *GROWING, *f"method={method}".split(), "adapter.dropout=0.1", "train.keep_optimizer=true"]
+    found = perdure.run([*overrides, f"{key}=auto"])
+    first, second = found["strengths"]
+    assert first is None and second > 0
+    assert_same_run(found["folder"], perdure.run([*overrides, f"{key}={second}"])["folder"])
+
+
+def test_it_protects_the_first_task_and_learns_the_second_within_its_budget(capsys):
+    overrides = [*QUICK, "growth=none", "model.hidden=[64]", "model.pretrain_steps=200", "train.steps_per_task=100"]
+    overrides += ["optimizer.lr=1e-2", "adapter.rank=16", "adapter.alpha=32"]
+    assert "Strength found for each task: -, " in perdure_says(
+        capsys, "run", *overrides, "method.strength=auto", "out=a"
+    )
+    assert min(result("a")["matrix"][-1]) > 0.8 > perdure.run([*overrides, "method=finetune"])["matrix"][-1][0] + 0.2
+    assert 33 * sum(map(len, result("a")["strength_trials"])) <= 1.25 * 200
+
+
+def test_trials_see_only_the_new_tasks_training_and_validation_rows(monkeypatch):
+    seen, batch_of, set_strength = set(), TaskView.batch_of, StrengthTrials.set_strength
+
+    def noting(view, rows, indices):
+        seen.update((view.task.name, name) for name, split in view.task.splits.items() if split is rows)
+        return batch_of(view, rows, indices)
+
+    def watched(*arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(TaskView, "batch_of", noting)
+            set_strength(*arguments)
+
+    monkeypatch.setattr(StrengthTrials, "set_strength", watched)
+    perdure.run(AUTO)
+    assert seen == {("perm2", "train"), ("perm2", "validation")}
+
+
+def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished_run(monkeypatch):
+    three, steps, after_step = [*AUTO, "benchmark.n_tasks=3"], [], StrengthTrials.after_step
+    whole = perdure.run(three)
+
+    def counting(trials, context):
+        steps.append(context.task_step)
+        if len(steps) == 10:  # the third of the second trial
+            signal.raise_signal(signal.SIGTERM)
+        after_step(trials, context)
+
+    monkeypatch.setattr(StrengthTrials, "after_step", counting)
+    with pytest.raises(perdure.Interrupted):
+        perdure.run([*three, "out=in_trial"])
+    perdure.resume("in_trial")
+    assert len(steps) == 3 + 7 * sum(map(len, whole["strength_trials"]))
+    interrupt([*three, "out=in_task"], step=30)
+    perdure.resume("in_task")
+    for folder in ("in_trial", "in_task"):
+        assert_same_run(folder, whole["folder"])
+        assert result(folder)["strength_trials"] == whole["strength_trials"]
+    continued = perdure.run([f"init_from={perdure.run(AUTO)['folder']}", "benchmark.n_tasks=3"])
+    assert continued["strengths"] == whole["strengths"]
+    assert OnlineLearner(whole["folder"]).strength == whole["strengths"][-1]
+    with pytest.raises(perdure.InputError, match="which a stream lacks"):
+        OnlineLearner(whole["folder"], ["method.strength=auto"])
+
+
+def test_two_ranks_find_what_one_does():
+    overrides = [*AUTO, "method.labels=observed", "growth=none", "optimizer=sgd", "optimizer.lr=0.02"]
+    command = Command("run", *overrides, "trainer.accelerator=cpu", "trainer.devices=2", "out=two")
+    one = perdure.run(overrides)
+    command.expect(0)
+    assert result("two")["strengths"] == one["strengths"]
+    assert_close(checkpoint("two")["weights"], checkpoint(one["folder"])["weights"], 1e-4)
+
+
+def test_a_task_that_trials_cannot_learn_is_named():
+    found = perdure.run([*AUTO, "optimizer.lr=1e-7"])
+    assert found["strengths"] == [None, 100] and "found nothing on 'perm2'" in found["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("method=replay method.strength=auto", "this method rehearses"),
+        ("method=si+lwf method.si.strength=auto method.lwf.strength=auto", "Only one strength"),
+        ("method=finetune +method.strength=auto", "no config key 'method.strength'"),
+        ("method.strength=auto train.open_ended=true", "needs a task's length"),
+    ],
+)
+def test_what_cannot_be_found_is_refused(overrides, message):
+    with pytest.raises(perdure.InputError, match=message):
+        perdure.run([*QUICK, *overrides.split()])
+
+
+def test_outside_a_run_it_is_refused():
+    with pytest.raises(perdure.InputError, match="auto is for a run"):
+        EWCPlusPlus(strength="auto")
