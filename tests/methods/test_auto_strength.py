@@ -17,9 +17,9 @@ from support import GROWING, QUICK, Command, assert_close, assert_same_run, chec
 AUTO = [*QUICK, "method.strength=auto"]
 
 
-def search(cost, free_penalty=1.0, earlier=(), affordable=99):
+def search(cost, free_penalty=1.0, earlier=(), affordable=99, is_first_task=False):
     """On a made-up task, where a strength costs this share of the fall in the loss's logarithm."""
-    found = StrengthSearch(loss_before=2.0, steps=10)
+    found = StrengthSearch(loss_before=2.0, steps=10, is_first_task=is_first_task)
     while (strength := found.next_strength(earlier, 100.0, affordable)) is not None:
         lost = 0 if strength == NO_STRENGTH else cost(strength)
         found.trials.append(Trial(strength, None if lost is None else 2 * 0.1 ** (1 - lost), free_penalty * strength))
@@ -50,9 +50,10 @@ def test_it_backs_away_from_a_strength_that_diverges_and_keeps_to_its_budget():
     assert len(search(lambda strength: 0, affordable=3).trials) == 3
 
 
-def test_a_penalty_with_nothing_to_protect_gets_no_strength():
-    found = search(lambda strength: 0, free_penalty=0)
-    assert (found.strength, len(found.trials)) == (None, 1)
+@pytest.mark.parametrize(("is_first_task", "strength"), [(True, None), (False, 100)])
+def test_a_penalty_that_stays_zero_gets_no_strength_at_first_and_later_the_default(is_first_task, strength):
+    found = search(lambda strength: 0, free_penalty=0, is_first_task=is_first_task)
+    assert (found.strength, found.estimate, len(found.trials)) == (strength, None, 1)
 
 
 @pytest.mark.parametrize("method", ["ewc_pp", "si", "olora", "ewc_pp+lwf replay.size=20"])
@@ -114,6 +115,8 @@ def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished
         assert result(folder)["strength_trials"] == whole["strength_trials"]
     continued = perdure.run([f"init_from={perdure.run(AUTO)['folder']}", "benchmark.n_tasks=3"])
     assert continued["strengths"] == whole["strengths"]
+    other = perdure.run([f"init_from={whole['folder']}", "benchmark.n_tasks=4", "method=lwf", "method.strength=auto"])
+    assert other["strength_trials"][3][1]["strength"] != whole["strengths"][-1]  # as it would be for the same method
     assert OnlineLearner(whole["folder"]).strength == whole["strengths"][-1]
     with pytest.raises(perdure.InputError, match="which a stream lacks"):
         OnlineLearner(whole["folder"], ["method.strength=auto"])
@@ -130,7 +133,7 @@ def test_two_ranks_find_what_one_does():
 
 def test_a_task_that_trials_cannot_learn_is_named():
     found = perdure.run([*AUTO, "optimizer.lr=1e-7"])
-    assert found["strengths"] == [None, 100] and "found nothing on 'perm2'" in found["warnings"][0]
+    assert found["strengths"][1] > 100 and "found nothing on 'perm2'" in found["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`method=joint`: all tasks at once, in shuffled batches. The upper bound for one model."""
+"""`method=joint`: all tasks at once, in shuffled batches. A reference, and not always the best."""
 
 from dataclasses import dataclass
 from typing import ClassVar

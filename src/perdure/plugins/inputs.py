@@ -10,8 +10,12 @@ from perdure.fisher.covariance import principal_root
 from perdure.fisher.signals import layer_inputs
 from perdure.training.context import Context
 
-EXACT_WIDTH = 1024  # a d×d sum of this size is 4 MB
-SKETCH_COLUMNS = 256
+_EXACT_WIDTH = 1024  # a d×d sum of this size is 4 MB
+_SKETCH_COLUMNS = 256
+
+
+def measured_directions(width: int) -> int:
+    return width if width <= _EXACT_WIDTH else _SKETCH_COLUMNS
 
 
 def measure_inputs(context: Context, batches: Iterable[object], layers: Mapping[str, nn.Module]) -> dict[str, Tensor]:
@@ -29,10 +33,9 @@ def measure_inputs(context: Context, batches: Iterable[object], layers: Mapping[
         They are zero for a layer that was never called.
     """
     widths = {name: _input_width(layer) for name, layer in layers.items()}
-    probes = {width: _probe(width).to(context.device) for width in set(widths.values()) if width > EXACT_WIDTH}
+    probes = {width: _probe(width).to(context.device) for width in set(widths.values()) if width > _EXACT_WIDTH}
     sums = {
-        name: torch.zeros(width, SKETCH_COLUMNS if width in probes else width, device=context.device)
-        for name, width in widths.items()
+        name: torch.zeros(width, measured_directions(width), device=context.device) for name, width in widths.items()
     }
     for batch in (part for whole in batches for part in context.fisher_batches(whole)):
         for name, x in layer_inputs(context.network, partial(context.log_likelihoods, batch), layers):
@@ -53,4 +56,4 @@ def _input_width(layer: nn.Module) -> int:
 
 
 def _probe(width: int) -> Tensor:
-    return torch.randn(width, SKETCH_COLUMNS, generator=torch.Generator().manual_seed(width))
+    return torch.randn(width, _SKETCH_COLUMNS, generator=torch.Generator().manual_seed(width))

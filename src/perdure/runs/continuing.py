@@ -56,6 +56,9 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) 
     stored = needed_state(Checkpoints(folder.checkpoints).latest, CHECKPOINT_FORMAT, "init_from")
     if not same_method:
         stored["trainable"] = None
+    if before["method"] != settings["method"]:  # a strength that was found for another penalty is no guide
+        for search in stored["record"].get("strength_searches", {}).values():
+            search["estimate"] = None
     if stored["adapter_per_task"] != method.adapter_per_task:
         raise InputError(
             f"init_from used method={before['choices']['method']}. A run with an adapter for each task and a run "

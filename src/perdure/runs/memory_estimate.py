@@ -18,10 +18,13 @@ from perdure.data.rows import Encoded
 from perdure.fisher.covariance import SKETCH_COLUMNS
 from perdure.fisher.signals import evaluation_mode
 from perdure.lora import LoRALayer, lora_layers
+from perdure.methods.ewc_lora import EWCLoRA
+from perdure.methods.stacked import StackedAdapters
 from perdure.models import chunked_loss
 from perdure.models.hf_language import MANY_LOGITS, LanguageNetwork
 from perdure.models.quantized import BYTES_A_WEIGHT
 from perdure.plugins.combined import members_of
+from perdure.plugins.inputs import measured_directions
 from perdure.runs.building import Outline
 from perdure.runs.config import RunConfig
 from perdure.tasks.batches import scoring_order
@@ -102,9 +105,19 @@ class _Sizes:
         for method in self._methods:
             terms = tasks if getattr(method, "term_per_task", False) else 1
             saved += (terms + 1) * self._fisher_numbers(method) + terms * self.trained * method.regulariser
+            if isinstance(method, StackedAdapters):
+                saved += sum(self._kept_numbers(method, layer, tasks) for layer in self._lora)
         heads = self._network.heads
         sums = 2 * getattr(heads.kind, "width", self._network.width) ** 2 * heads.are_fitted
         return 4 * saved + 8 * sums
+
+    def _kept_numbers(self, method: StackedAdapters, layer: LoRALayer, tasks: int) -> int:
+        """The earlier adapters, and a Fisher or the directions of one task's inputs at their most."""
+        inputs, outputs = layer.in_features, layer.out_features
+        adapters = (tasks - 1) * layer.rank * (inputs + outputs)
+        if isinstance(method, EWCLoRA):
+            return adapters + min(inputs * outputs, method.max_entries)
+        return adapters + (inputs * measured_directions(inputs) if hasattr(method, "memory") else 0)
 
     def _fisher_numbers(self, method: Any) -> int:
         space = getattr(method, "space", None)

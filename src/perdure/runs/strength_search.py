@@ -36,6 +36,7 @@ class StrengthSearch:
 
     loss_before: float
     steps: int  # of each trial
+    is_first_task: bool = False
     trials: list[Trial] = field(default_factory=list)
     #: What these trials point to, if they tell anything.
     estimate: float | None = None
@@ -48,9 +49,10 @@ class StrengthSearch:
         known = [search.estimate for search in earlier if search.estimate is not None]
         if not self.trials:
             return NO_STRENGTH
-        if self.trials[0].penalty != 0:
+        free = self.trials[0]
+        if free.penalty or not self.is_first_task:
             first = geometric_mean(known) if known else self._first_guess(default)
-            if self._learning(self.trials[0]) >= _LEAST_LEARNING:
+            if free.penalty != 0 and self._learning(free) >= _LEAST_LEARNING:
                 untried, self.estimate = self._walk(first)
                 if untried is not None and len(self.trials) < min(affordable, _MOST_TRIALS):
                     return untried
@@ -60,10 +62,12 @@ class StrengthSearch:
         return None
 
     def _first_guess(self, default: float) -> float:
+        """Where nothing was learned, the penalty is weighed against the whole loss, and so protects strongly."""
         free = self.trials[0]
-        if free.loss is None or free.penalty is None or self._learning(free) < _LEAST_LEARNING:
+        if free.loss is None or not free.penalty or not 0 < self.loss_before < math.inf:
             return default
-        return _FIRST_GUESS * (self.loss_before - free.loss) / abs(free.penalty / free.strength)
+        gain = self.loss_before - (free.loss if self._learning(free) >= _LEAST_LEARNING else 0)
+        return _FIRST_GUESS * gain / abs(free.penalty / free.strength)
 
     def _walk(self, first: float) -> tuple[float | None, float]:
         """Up or down from `first` until the cost crosses the tolerance: the next strength, and the best estimate."""

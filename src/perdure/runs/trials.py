@@ -39,8 +39,9 @@ class StrengthTrials(StepParticipant):
         if context.task_name not in records:
             if not context.budget or (not context.task_index and "strength" in self._method.after_first_task):
                 return
-            steps = max(1, round(TRIAL_LENGTH * context.budget))
-            records[context.task_name] = StrengthSearch(context.validation_loss(), steps).state_dict()
+            steps = min(max(2, round(TRIAL_LENGTH * context.budget)), context.budget)  # a penalty starts at zero
+            search = StrengthSearch(context.validation_loss(), steps, is_first_task=not context.task_index)
+            records[context.task_name] = search.state_dict()
         *earlier, search = map(StrengthSearch.from_state_dict, records.values())
         if not search.ended:
             self._search(search, earlier, after_trial)
@@ -61,8 +62,9 @@ class StrengthTrials(StepParticipant):
             recorder.display.say(f"{recorder.title()}  {self._key}.strength={search.strength:g}")
             if search.estimate is None:
                 warn(
-                    f"{self._key}.strength=auto found nothing on '%s', as {search.steps} steps without a penalty "
-                    f"do not lower its validation loss. The task has a strength of {search.strength:g}.",
+                    f"{self._key}.strength=auto found nothing on '%s': in a trial of {search.steps} steps, its "
+                    "validation loss did not fall or the penalty stayed zero. "
+                    f"It has a guessed strength of {search.strength:g}.",
                     context.task_name,
                 )
 

@@ -13,6 +13,7 @@ from typing import Any
 from perdure.lora import lora_layers
 from perdure.lora.peft_format import CONFIG_FILE
 from perdure.methods.first_task import FirstTask
+from perdure.methods.icarl import ICaRL
 from perdure.models import chat_template
 from perdure.models.network import Network
 from perdure.objectives.base import Regression
@@ -169,6 +170,8 @@ def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Networ
         yield "head.drift", "the features of earlier tasks never move"
     if not rehearsal.settings.size:
         yield "replay.balanced replay.batch_size", "there is no replay buffer"
+    if any(isinstance(method, ICaRL) for method in members.values()):
+        yield "replay.balanced", "iCaRL always gives each class an equal share"
     if regressions:
         yield "guard.max_above_chance", "these tasks have no chance level"
     if config.method.is_shipped() and not any(hasattr(method, "elastic") for method in members.values()):
