@@ -4,6 +4,7 @@ A config option's YAML names that dataclass with `_target_`. Its fields say whic
 they are, and its `__post_init__` refuses impossible values.
 """
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Mapping
@@ -31,7 +32,7 @@ def component(key: str, kind: type, values: Any) -> Any:
 
 def typed(prefix: str, schema: type, values: Mapping[str, Any]) -> Any:
     names = [item.name for item in dataclasses.fields(schema)]
-    node = OmegaConf.structured(_without_unions_of_lists(schema))
+    node = copy.deepcopy(_typed_node(schema))
     for name, value in values.items():
         if name not in names:
             raise InputError(f"There is no config key '{prefix}{name}'. {suggest(name, names)}".strip())
@@ -48,6 +49,10 @@ def typed(prefix: str, schema: type, values: Mapping[str, Any]) -> Any:
 
 
 @cache
+def _typed_node(schema: type) -> Any:
+    return OmegaConf.structured(_without_unions_of_lists(schema))
+
+
 def _without_unions_of_lists(schema: type) -> type:
     """OmegaConf cannot express `float | list[float]`, so such a field is left to `__post_init__` to check."""
     loose = {

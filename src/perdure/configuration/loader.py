@@ -1,5 +1,6 @@
 """Hydra's config loader, with perdure's rules of precedence and with errors that name the nearest valid key."""
 
+import copy
 import operator
 import re
 from collections.abc import Mapping
@@ -35,6 +36,7 @@ COMPONENT_GROUPS = (
     "tracker",
 )
 _SHIPPED_KEYS: dict[str, frozenset[str]] = {}  # by option; each costs a whole composition
+_SHIPPED_MERGES: dict[str, DictConfig] = {}  # by the list of files, before any key is overridden
 
 
 class UnknownKey(InputError):
@@ -119,6 +121,16 @@ class Loader(ConfigLoaderImpl):
             cause = str(error).split("Config search path")[0].strip()
             detail = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
             raise InputError(f"{cause}{detail}") from None
+
+    def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
+        """Most jobs of a sweep choose the same files, and merging them is half of composing a job."""
+        files = repr([(default.config_path, default.package, default.primary) for default in defaults])
+        if files not in _SHIPPED_MERGES:
+            merged = super()._compose_config_from_defaults_list(defaults, repo)
+            if any(repo.load_config(one.config_path).provider not in ("hydra", "perdure") for one in defaults):
+                return merged  # the user's own files may change
+            _SHIPPED_MERGES[files] = merged
+        return copy.deepcopy(_SHIPPED_MERGES[files])
 
     def _check_options(self, overrides: list[Override]) -> None:
         for override in overrides:

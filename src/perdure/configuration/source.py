@@ -1,8 +1,8 @@
 """The search path: Hydra's own configs, the user's `--config-dir`, then the shipped ones."""
 
-from dataclasses import replace
+import copy
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import yaml
 from hydra.core.config_search_path import ConfigSearchPath
@@ -21,7 +21,7 @@ from perdure.errors import InputError
 class ShippedSource(ConfigSource):
     """`conf/`, with `experiments/` and `sweeps/` appearing in it as the groups `experiment` and `sweep`."""
 
-    _parsed: ClassVar[dict[str, tuple[ConfigResult, Any]]] = {}
+    _parsed: ClassVar[dict[str, ConfigResult]] = {}
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
@@ -42,10 +42,8 @@ class ShippedSource(ConfigSource):
         """Each file is parsed once, as a sweep composes a config for every job."""
         place = self._place(config_path)
         if place not in self._parsed:
-            found = self._files.load_config(place)
-            self._parsed[place] = found, OmegaConf.to_container(found.config)
-        found, content = self._parsed[place]
-        return replace(found, config=OmegaConf.create(content), header=dict(found.header))
+            self._parsed[place] = self._files.load_config(place)
+        return copy.deepcopy(self._parsed[place])
 
     def is_group(self, config_path: str) -> bool:
         return self._files.is_group(self._place(config_path))

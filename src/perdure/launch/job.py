@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -160,13 +160,16 @@ def _left_out(tasks: list[TaskData]) -> dict[str, dict[str, dict[str, int]]]:
     return {name: counts for task in tasks for name, counts in task.left_out.items()}
 
 
+_installed_version = cache(version)
+
+
 def _hardware(config: RunConfig, device: torch.device) -> dict[str, Any]:
     libraries = ("torch", "lightning", "transformers", "datasets", "numpy")
     return {
         "versions": {
             "python": platform.python_version(),
             "perdure": VERSION,
-            **{name: version(name) for name in libraries},
+            **{name: _installed_version(name) for name in libraries},
         },
         "platform": platform.platform(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",

@@ -1,6 +1,7 @@
 """`method=der_pp`: Dark Experience Replay++ (Buzzega et al. 2020), which rehearses logits as well as labels."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import ClassVar
 
 import numpy as np
@@ -55,12 +56,16 @@ class DarkReplay(Method):
         self._admitted = self._admitted or self._admit(context, batch)
         if not (self.memories and self.strength):
             return {}
-        drawn, errors = context.buffer.draw(batch, "logits"), []
+        drawn, pairs, errors = context.buffer.draw(batch, "logits"), [], []
         for row, logits in context.buffer.logits(drawn.rows).items():
             memory = self.memories.get(row) or {"logits": logits.detach()}  # a row that was taken over has none yet
-            if "columns" in memory:
-                logits = logits.gather(1, memory["columns"].long())
-            errors.append((logits[:, : memory["logits"].shape[1]] - memory["logits"]).square().mean(1))
+            pairs.append(
+                (logits.gather(1, memory["columns"].long()) if "columns" in memory else logits, memory["logits"])
+            )
+        # Rows of equal widths go together, as an operation for each would take longer than a small model's step.
+        for (_, width), alike in groupby(pairs, key=lambda pair: (pair[0].shape[1], pair[1].shape[1])):
+            now, stored = map(torch.cat, zip(*alike, strict=True))
+            errors.append((now[:, :width] - stored).square().mean(1))
         return {"logits": self.strength * drawn.weight * torch.cat(errors).mean()}
 
     def after_step(self, context: Context) -> None:
