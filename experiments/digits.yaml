@@ -18,5 +18,10 @@ tuned:
   si: 6.4
   lwf: 0.08
   olora: 2.5
+  ewc_lora: 400.0
+  n_lora: 1.0e-3
+  ella: 10.0
+  inflora: 0.999
+  gpm: 0.99
   replay: 0.3
   der_pp: 0.02
