@@ -16,7 +16,7 @@ tuned:
   ewc_lora: 40.0
   olora: 0.2
   n_lora: 3.0e-3
-  ella: 3000.0
+  ella: 3.0e+5
   inflora: 0.9999
   gpm: 0.97
   replay: 0.3

@@ -10,3 +10,5 @@ defaults:
 model: {hidden: [1000, 1000]}
 optimizer: {lr: 1.0e-4}
 train: {steps_per_task: 5000, batch_size: 128, eval_batch_size: 1024}
+tuned:
+  gpm: [0.95, 0.99]  # as Saha et al. 2021 have them on a smaller MLP

@@ -9,13 +9,14 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from perdure.analysis.comparison import Comparison, compare_folders
 from perdure.analysis.statistics import Estimate
 from perdure.reporting import figures, of_sweep, tables, text
 from perdure.reporting.page import Page
 from perdure.storage.events import EventReader
+from perdure.storage.folder import RunFolder
 
 HERE, RUNS = Path(__file__).parent, Path(sys.argv[1])
 SCENARIOS = ("task", "domain", "class")
@@ -28,6 +29,16 @@ PUBLISHED = {
     "lwf": (99.60, 71.02, 24.17),
     "replay": (99.40, 95.16, 90.78),
     "joint": (99.52, 98.59, 97.53),
+}
+# Buzzega et al. 2020 with a buffer of 200, and Saha et al. 2021.
+PUBLISHED_BY_EXPERIMENT = {
+    "permuted_mnist_der": {"joint": 94.33, "finetune": 40.70, "online_ewc": 75.79, "si": 65.86}
+    | {"replay": 72.37, "agem": 66.42, "der_pp": 83.58},
+    "rotated_mnist": {"joint": 95.76, "finetune": 67.66, "online_ewc": 77.35, "si": 71.91}
+    | {"replay": 85.01, "agem": 81.91, "der_pp": 90.43},
+    "split_mnist_der": {"joint": 95.57, "finetune": 19.60, "online_ewc": 20.46, "si": 19.27}
+    | {"replay": 80.43, "agem": 45.72, "icarl": 70.51, "der_pp": 85.61},
+    "permuted_mnist_gpm": {"gpm": 93.91},
 }
 
 
@@ -59,12 +70,52 @@ def published(comparison: Comparison) -> str:
     return grid(["Scenario", "Method", "Published", "Ours", "Difference", "Seeds 0 to 4"], rows)
 
 
+def runs_by_setting(folder: Path) -> dict[tuple, list[dict]]:
+    """The results under it by experiment, method and strength, in the order of their seeds."""
+    found: dict[tuple, list[dict]] = {}
+    for run in (RunFolder(file.parent) for file in folder.rglob("result.json")):
+        config, result = run.read_config(), run.finished_result() or sys.exit(f"{run.path} has not finished.")
+        setting = config["choices"]["experiment"], config["choices"]["method"], config["method"].get("strength")
+        found.setdefault(setting, []).append(result)
+    return {setting: sorted(results, key=lambda result: result["seed"]) for setting, results in found.items()}
+
+
+def reproduced(folder: Path) -> str:
+    runs, rows = {setting[:2]: results for setting, results in runs_by_setting(folder).items()}, []
+    for experiment, by_method in PUBLISHED_BY_EXPERIMENT.items():
+        for method, theirs in by_method.items():
+            ours = [100 * result["metrics"]["average"] for result in runs[experiment, method]]
+            cells = f"{theirs:.2f}", f"{fmean(ours):.2f}", f"{fmean(ours) - theirs:+.2f}"
+            rows.append([f"`{experiment}`", method, *cells, " ".join(f"{value:.1f}" for value in ours)])
+    return grid(["Experiment", "Method", "Published", "Ours", "Difference", "Seeds"], rows)
+
+
+def strengths(folder: Path) -> str:
+    """`auto` beside fixed strengths. Time is the CPU time of training, over the median of the fixed runs."""
+    runs, rows = runs_by_setting(folder), []
+    for (experiment, _, strength), results in sorted(runs.items(), key=lambda item: (item[0][0], _size(item[0][2]))):
+        fixed = [own for setting, own in runs.items() if setting[0] == experiment and setting[2] != "auto"]
+        best = max(fmean(result["metrics"]["average"] for result in own) for own in fixed)
+        usual = median(result["cost"]["train_cpu_seconds"] for own in fixed for result in own)
+        averages = [result["metrics"]["average"] for result in results]
+        used = "; ".join(" ".join(f"{s:g}" for s in result.get("strengths", ()) if s) for result in results)
+        time = fmean(result["cost"]["train_cpu_seconds"] for result in results) / usual
+        name = f"**auto**: {used}" if strength == "auto" else f"{strength:g}"
+        cells = [*with_seeds(averages), f"{100 * (fmean(averages) - best):+.1f}", f"{time:.2f}×"]
+        rows.append([f"`{experiment}`", name, *cells])
+    return grid(["Experiment", "Strength", "Average", "Seeds", "Points from the best fixed", "Training time"], rows)
+
+
+def _size(strength: float | str) -> float:
+    return 0 if isinstance(strength, str) else strength
+
+
 def trials(comparison: Comparison) -> str:
     """A row for each method with the validation average of each value that it tried; the best in bold."""
     tried: dict[str, list] = {}
     for group in groups(comparison):
         setting = group.setting
-        key = "method.strength" if "method.strength" in setting else "optimizer.lr"
+        key = next(key for key in ("method.strength", "method.threshold", "optimizer.lr") if key in setting)
         kinds = [k for k in ("method", "method.space", "method.softmax", "benchmark.scenario") if k in setting]
         varied = [
             str(setting[k]) for k in kinds if k == "method" or any(k in section.keys for section in comparison.sections)
@@ -192,11 +243,12 @@ def rewritten(block: re.Match) -> str:
     if not (RUNS / folder).exists():
         return block[0]
     source = RUNS / folder
-    if kind not in ("merges", "streams"):
+    if kind not in ("merges", "streams", "reproduced", "strengths"):
         source = compare_folders([source], baseline=arguments[1:] if kind == "compare" else ())
     return f"<!-- {block[1]} -->\n{KINDS[kind](source, *arguments)}\n<!-- end -->"
 
 
-KINDS = {kind.__name__: kind for kind in (compare, published, trials, probes, growths, curves, figure, merges, streams)}
+KINDS = {kind.__name__: kind for kind in (compare, published, reproduced, strengths, trials, probes, growths)}
+KINDS |= {kind.__name__: kind for kind in (curves, figure, merges, streams)}
 for document in HERE.glob("*.md"):
     document.write_text(re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", rewritten, document.read_text(), flags=re.S))
