@@ -9,9 +9,5 @@ hydra:
       - {method: ewc_pp, method.space: factors, method.strength: "100,1000,10000,100000"}
       - {method: olora, method.strength: "0.005,0.05,0.5,5"}
       - {method: replay, benchmark.train_logits: seen, method.strength: "0.1,0.3,1,3"}
-      - {method: ewc_lora, method.strength: "100,1000,10000,100000"}
-      - {method: n_lora, method.strength: "1e-6,1e-5,1e-4,1e-3"}
-      - {method: ella, method.strength: "1,10,100,1000"}
-      - {method: inflora, method.threshold: "0.9,0.95,0.99,0.999"}
-      - {method: "finetune,joint,sd_lora", optimizer.lr: "1e-3,2e-3,4e-3,8e-3"}
+      - {method: "finetune,joint", optimizer.lr: "1e-3,2e-3,4e-3,8e-3"}
       - {method: frozen, optimizer.lr: "4e-3,1.6e-2,6.4e-2,0.256"}

@@ -9,9 +9,4 @@ hydra:
       - {method: si, method.strength: "0.1,0.4,1.6,6.4,25.6"}
       - {method: "lwf,der_pp,replay", method.strength: "0.02,0.08,0.3,1,4"}
       - {method: olora, method.strength: "0.002,0.02,0.1,0.5,2.5"}
-      - {method: ewc_lora, method.strength: "6.25,25,100,400,1600"}
-      - {method: n_lora, method.strength: "3e-5,1e-4,3e-4,1e-3,3e-3"}
-      - {method: ella, method.strength: "0.1,1,10,100,1000"}
-      - {method: inflora, method.threshold: "0.9,0.95,0.99,0.999,0.9999"}
-      - {method: gpm, method.threshold: "0.8,0.9,0.95,0.97,0.99"}
-      - {method: "finetune,frozen,separate,joint,sd_lora,agem", optimizer.lr: "3e-4,1e-3,3e-3,1e-2,3e-2"}
+      - {method: "finetune,frozen,separate,joint", optimizer.lr: "3e-4,1e-3,3e-3,1e-2,3e-2"}

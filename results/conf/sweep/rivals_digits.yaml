@@ -1,0 +1,8 @@
+# @package _global_
+# As tuned by tune_rivals_digits, and EWC++ to compare with.
+hydra:
+  sweeper:
+    params: {experiment: digits, seed: "0,1,2"}
+    cases:
+      - {method: "ewc_pp,ewc_lora,n_lora,ella,inflora,gpm,agem"}
+      - {method: sd_lora, optimizer.lr: 1.0e-2}
