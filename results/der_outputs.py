@@ -33,7 +33,7 @@ def accuracy(seed, all_outputs):
     optimizer, met = torch.optim.SGD(model.parameters(), LR), 0
     kept, logits = torch.zeros(BUFFER, dtype=torch.long), torch.full((BUFFER, 10), torch.nan)  # NaN: no such output yet
     for task in range(5):
-        width, own = 10 if all_outputs else 2 * task + 2, torch.nonzero(Y // 2 == task)[:, 0]
+        width, own = 10 if all_outputs else 2 * task + 2, torch.nonzero(task == Y // 2)[:, 0]
         for rows in own[torch.randperm(len(own))].split(BATCH):
             first, second = (torch.randperm(min(met, BUFFER))[:DRAWN] for _ in range(2))
             outputs = model(X[torch.cat([rows, kept[first], kept[second]])])[:, :width]
