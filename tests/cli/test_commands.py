@@ -19,7 +19,7 @@ from support import QUICK, Command, result
         (["--help"], "resume", "hydra"),
         (["list"], "experiment=digits", "hydra"),
         (["resume", "--help"], "--trust", "hydra"),
-        (["run", "--help"], "method: der_pp, ewc, ewc_pp, finetune", "torch"),
+        (["run", "--help"], "method: agem, der_pp, ella, er_ace, ewc", "torch"),
         (["run", "method.strenght=1"], "Did you mean", "torch"),
     ],
 )
