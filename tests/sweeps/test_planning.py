@@ -42,10 +42,10 @@ def test_the_command_line_beats_a_named_sweep():
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    {"demo": 4, "methods": 12, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
+    {"demo": 4, "methods": 19, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
 )
 def test_every_shipped_sweep_plans_valid_jobs(name, count):
-    assert len(shipped.options("sweep")) == 7
+    assert len(shipped.options("sweep")) == 8
     configs = [parse(job.settings) for job in plan(f"sweep={name}", *["seed=0"] * (name == "methods"))]
     assert len(configs) == count
     assert {config.adapter.alpha / config.adapter.rank for config in configs} == {2}
@@ -58,6 +58,13 @@ def test_the_split_mnist_sweep_is_the_published_protocol_with_a_strength_for_eac
     assert {(c.choices["guard"], c.choices["growth"], c.choices["adapter"]) for c in configs} == {("none",) * 3}
     assert {c.replay.size for c in configs if c.choices["method"] == "replay"} == {1100}
     assert len({c.method.strength for c in configs if c.choices["method"] == "si"}) > 1
+
+
+def test_the_der_sweep_has_each_published_cell_with_a_buffer_of_200():
+    configs = [parse(job.settings) for job in plan("sweep=reproduce_der", "seed=0")]
+    assert len(configs) == len({(c.choices["experiment"], c.choices["method"]) for c in configs}) == 7 + 7 + 8 + 1
+    assert {c.replay.size for c in configs} == {0, 200}
+    assert {(tuple(c.model.hidden), c.optimizer.momentum) for c in configs} == {((100, 100), 0)}
 
 
 CASES = """# @package _global_
