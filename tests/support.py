@@ -1,5 +1,6 @@
 """What several test files share: quick settings, reading a run, and the command line in a process of its own."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -114,6 +115,7 @@ def lose_the_reader():
 
 
 def _command(arguments, folder, environment, prepare):
+    gc.freeze()  # a collection would walk, and so copy, all that the fork server has imported
     os.environ.update(environment)
     for stream, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(folder) / name, os.O_WRONLY | os.O_CREAT), stream)

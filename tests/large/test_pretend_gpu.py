@@ -129,7 +129,7 @@ def test_it_refuses_what_cuda_refuses_and_no_more(mistake):
 
 
 def test_it_catches_a_mistake_planted_within_the_fishers_backward_pass(monkeypatch):
-    monkeypatch.setattr(covariance, "_probe", lambda width, dtype, device: torch.ones(width, 48, dtype=dtype))
+    monkeypatch.setattr(covariance, "random_probe", lambda width, dtype, device: torch.ones(width, 48, dtype=dtype))
     overrides = [*DIGITS, "model.hidden=[300]"]
     assert perdure.run(overrides)["status"] == "finished"
     with pretend_gpu(), pytest.raises(DeviceError, match="same device"):

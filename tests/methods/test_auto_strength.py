@@ -122,6 +122,16 @@ def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished
         OnlineLearner(whole["folder"], ["method.strength=auto"])
 
 
+def test_with_checkpoints_by_steps_a_crash_costs_no_finished_trial(monkeypatch):
+    def crashing(trials, strength, steps, attempt=StrengthTrials._try):
+        return attempt(trials, strength, steps) if strength == NO_STRENGTH else 1 / 0
+
+    monkeypatch.setattr(StrengthTrials, "_try", crashing)
+    with pytest.raises(ZeroDivisionError):
+        perdure.run([*AUTO, "checkpoint.every_n_steps=5", "out=run"])
+    assert len(checkpoint("run")["record"]["strength_searches"]["perm2"]["trials"]) == 1
+
+
 def test_two_ranks_find_what_one_does():
     overrides = [*AUTO, "method.labels=observed", "growth=none", "optimizer=sgd", "optimizer.lr=0.02"]
     command = Command("run", *overrides, "trainer.accelerator=cpu", "trainer.devices=2", "out=two")

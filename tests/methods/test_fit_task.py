@@ -317,3 +317,26 @@ def test_a_copy_of_the_module_takes_no_trainer_along_and_learns_on_by_itself(dup
     twin.task_name = "c"
     fit(twin, digits(2, 32), method=method)
     assert {entry["row"][0] for entry in context_of(twin).buffer.source.kept.values()} == {"a", "b", "c"}
+
+
+class ThreeUses(nn.Module):
+    """One layer is called, one has only its weight read, as in `nn.MultiheadAttention`, and one waits for task 2."""
+
+    def __init__(self):
+        super().__init__()
+        self.called, self.read, self.later = nn.Linear(64, 10), nn.Linear(64, 10), nn.Linear(64, 10)
+        self.uses_later = False
+
+    def forward(self, x):
+        return self.called(x) + x @ self.read.weight.T + (self.later(x) if self.uses_later else 0)
+
+
+def test_gpm_holds_a_layer_whose_inputs_it_cannot_see_and_not_one_that_was_unused():
+    learner, method = Own(), METHODS["gpm"](threshold=0.8)
+    learner.network = network = ThreeUses()
+    layers = inject(network, ["called", "read", "later"], rank=4)
+    fit(learner, digits(0, 64), method=method)
+    before, network.uses_later = {name: getattr(network, name).delta_weight().detach() for name in layers}, True
+    fit(learner, digits(1, 64), method=method)
+    moved = {name for name in layers if not getattr(network, name).delta_weight().allclose(before[name], atol=1e-7)}
+    assert before["read"].any() and moved == {"called", "later"}

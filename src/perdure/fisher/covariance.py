@@ -31,10 +31,10 @@ class Covariance(NamedTuple):
 
 
 @lru_cache(maxsize=32)
-def _probe(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def random_probe(width: int, dtype: torch.dtype, device: torch.device, columns: int = SKETCH_COLUMNS) -> Tensor:
     """Ω [d, columns]. It is part of the checkpoint format: a stored sketch means nothing under another Ω."""
     generator = torch.Generator().manual_seed(width)
-    signs = torch.randint(2, (width, SKETCH_COLUMNS), generator=generator) * 2 - 1
+    signs = torch.randint(2, (width, columns), generator=generator) * 2 - 1
     return signs.to(device, dtype)
 
 
@@ -44,14 +44,14 @@ def sketch(rows: Tensor) -> tuple[Tensor, Tensor]:
     Both are linear in C, so they can be summed, discounted and all-reduced.
     """
     width = rows.shape[1]
-    probed = rows if width <= EXACT_WIDTH else rows @ _probe(width, rows.dtype, rows.device)
+    probed = rows if width <= EXACT_WIDTH else rows @ random_probe(width, rows.dtype, rows.device)
     return rows.T @ probed, rows.square().sum(0)
 
 
 def from_sketch(sketched: Tensor, diagonal: Tensor, directions: int) -> Covariance:
     """The top directions of what `sketch` has summed."""
     width = len(sketched)
-    probe = None if width <= EXACT_WIDTH else _probe(width, torch.float64, sketched.device)
+    probe = None if width <= EXACT_WIDTH else random_probe(width, torch.float64, sketched.device)
     return _cut(_nystrom_root(sketched, probe), diagonal.double(), directions, sketched.dtype)
 
 

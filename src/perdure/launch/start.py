@@ -24,6 +24,7 @@ from perdure.errors import InputError, Interrupted, RunError, exit_status, one_l
 from perdure.launch.job import Job, Outcome, execute
 from perdure.processes import StopRequest, avoid_leaked_semaphores
 from perdure.runs.config import parse
+from perdure.schema import component
 from perdure.storage.folder import RunFolder
 from perdure.training.hardware import Hardware
 from perdure.warning_log import print_warnings
@@ -34,8 +35,10 @@ _SECONDS_TO_SAVE = 600.0  # after a signal, before the ranks are taken to hang
 
 def launch(job: Job, start_method: str = "spawn") -> Outcome:
     """Run `job` to its end. "fork" saves the ranks their imports, but needs a process that has not computed yet."""
-    hardware = parse(job.settings).trainer
+    hardware = component("trainer", Hardware, job.settings.get("trainer"))
     wanted = hardware.world_size
+    if wanted > 1:
+        parse(job.settings)  # so that a mistake is named before any rank starts
     if wanted > 1 and "RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         _export_slurm_ranks(hardware)
     if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:

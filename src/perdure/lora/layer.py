@@ -41,6 +41,12 @@ def is_adaptable(module: nn.Module) -> bool:
     return is_linear(module) or is_convolution(module)
 
 
+def matrix_shape(weight: Tensor, transposed: bool) -> tuple[int, int]:
+    """[out, in] of a linear layer's weight, or of a convolution's as a map of patches."""
+    rows, columns = len(weight), weight.shape[1:].numel()
+    return (columns, rows) if transposed else (rows, columns)
+
+
 def patches(convolution: nn.Conv2d, x: Tensor) -> Tensor:
     """[examples, positions, channels × kernel height × kernel width]: what its flattened weight is multiplied by."""
     mode = "constant" if convolution.padding_mode == "zeros" else convolution.padding_mode
@@ -91,8 +97,7 @@ class LoRALayer(nn.Module):
         weight = self._base_weight
         #: A convolution's [channels, height, width]. None for a linear layer.
         self.kernel = tuple(weight.shape[1:]) if weight.dim() == 4 else None
-        sizes = len(weight), weight.shape[1:].numel()
-        self.out_features, self.in_features = reversed(sizes) if self.transposed else sizes
+        self.out_features, self.in_features = matrix_shape(weight, self.transposed)
         self.scale = alpha / (math.sqrt(rank) if rslora else rank)
         self.dropout = dropout
         like = torch.empty(0, dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device)

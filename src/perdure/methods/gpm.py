@@ -89,14 +89,17 @@ class GradientProjectionMemory(StackedAdapters):
     def end_task(self, context: Context) -> None:
         layers, self._complements = _layers(context.network), {}
         inputs = measure_inputs(context, context.task_batches(self.max_rows), layers)
-        projected: set[Tensor] = set()
+        may_train: set[Tensor] = set()
         for position, (path, layer) in enumerate(layers.items()):
             threshold = self._thresholds[min(position, len(self._thresholds) - 1)]
             # A model may read a weight without calling its layer, and then nothing is known of its inputs.
-            if inputs[path].any() or path in self.memory or isinstance(layer, LoRALayer):
+            if inputs[path].any() or path in self.memory:
                 self.memory[path] = extended(self.memory.get(path), inputs[path], threshold)
-                projected |= {layer.lora_A, layer.lora_B} if isinstance(layer, LoRALayer) else {_weight(layer)}
-        others = (name for name, p in context.network.named_parameters() if p.requires_grad and p not in projected)
+            if isinstance(layer, LoRALayer) and (path in self.memory or not layer.lora_B.any()):
+                may_train |= {layer.lora_A, layer.lora_B}  # an update that is still zero has nothing to lose
+            elif path in self.memory:
+                may_train.add(_weight(layer))
+        others = (name for name, p in context.network.named_parameters() if p.requires_grad and p not in may_train)
         self.settled = list(dict.fromkeys([*self.settled, *others]))
 
     def load_state_dict(self, state_dict: dict[str, object]) -> None:

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from perdure.fisher.covariance import principal_root
+from perdure.fisher.covariance import principal_root, random_probe
 from perdure.fisher.signals import layer_inputs
+from perdure.lora.layer import LoRALayer, is_transposed, matrix_shape
 from perdure.training.context import Context
 
 _EXACT_WIDTH = 1024  # a d×d sum of this size is 4 MB
@@ -33,7 +34,8 @@ def measure_inputs(context: Context, batches: Iterable[object], layers: Mapping[
         They are zero for a layer that was never called.
     """
     widths = {name: _input_width(layer) for name, layer in layers.items()}
-    probes = {width: _probe(width).to(context.device) for width in set(widths.values()) if width > _EXACT_WIDTH}
+    wide = {width for width in widths.values() if width > _EXACT_WIDTH}
+    probes = {width: random_probe(width, torch.float32, context.device, _SKETCH_COLUMNS) for width in wide}
     sums = {
         name: torch.zeros(width, measured_directions(width), device=context.device) for name, width in widths.items()
     }
@@ -50,10 +52,6 @@ def measure_inputs(context: Context, batches: Iterable[object], layers: Mapping[
 
 
 def _input_width(layer: nn.Module) -> int:
-    if isinstance(layer, nn.Conv2d):
-        return layer.weight[0].numel()
-    return getattr(layer, "in_features", None) or len(layer.get_parameter("weight"))  # GPT-2's Conv1D is [in, out]
-
-
-def _probe(width: int) -> Tensor:
-    return torch.randn(width, _SKETCH_COLUMNS, generator=torch.Generator().manual_seed(width))
+    if isinstance(layer, LoRALayer):
+        return layer.in_features
+    return matrix_shape(layer.get_parameter("weight"), is_transposed(layer))[1]

@@ -121,9 +121,9 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
         scores.untrained = scores.untrained and [*scores.untrained, *added]
         scores.worst = scores.worst if watched else []
         scores.matrix = [[*row, *added] for row in scores.matrix]
-    for field in ("seed", "tasks", "task_metrics", "rows", "truncated", "left_out", "class_incremental", "environment"):
+    of_the_data = ("tasks", "task_metrics", "rows", "truncated", "left_out", "class_incremental")
+    for field in (*of_the_data, "seed", "finds_strength", "environment"):
         setattr(record, field, getattr(fresh, field))
-    record.finds_strength = fresh.finds_strength
     stored["record"] = record.state_dict()
 
 

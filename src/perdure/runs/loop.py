@@ -182,7 +182,7 @@ class TaskLoop(RunState, StepParticipant):
 
     def _after_trial(self) -> None:
         self._stop_if_asked()
-        if ranks.largest([time.monotonic() - self._saved_at >= self.config.checkpoint.every_seconds])[0]:
+        if ranks.largest([self.config.checkpoint.due_after_trial(time.monotonic() - self._saved_at)])[0]:
             self._checkpoint()
 
     def after_step(self, context: Context) -> None:

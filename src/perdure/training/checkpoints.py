@@ -29,6 +29,10 @@ class Checkpointing:
             return step % self.every_n_steps == 0
         return seconds_since_last >= self.every_seconds
 
+    def due_after_trial(self, seconds_since_last: float) -> bool:
+        """The steps of a trial of `method.strength=auto` are undone, so with `every_n_steps` each trial is saved."""
+        return self.every_n_steps is not None or seconds_since_last >= self.every_seconds
+
 
 class Checkpoints:
     """What is settled, such as each earlier task's Fisher, is a file in `parts/` that all three refer to."""

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from perdure.models import sharding
 from perdure.training import ranks
 from perdure.training.hardware import Hardware, local_rank
-from perdure.training.weights import frozen_names
+from perdure.training.weights import OF_KEPT_UPDATES, frozen_names
 
 
 def new_trainer(hardware: Hardware, device: torch.device, callbacks: Sequence[Callback], accumulate: int) -> Trainer:
@@ -60,7 +60,7 @@ class _StartedRanks(DDPStrategy):
         """DDP would broadcast a base that every rank has read itself, and O-LoRA's frozen ranks at every pass."""
         module: Any = self.lightning_module
         network = module.network
-        unchanging = {name for name, _ in network.named_buffers() if ".kept_" in name}
+        unchanging = {name for name, _ in network.named_buffers() if name.endswith(OF_KEPT_UPDATES)}
         if network.source is not None:
             unchanging |= network.lineage.frozen & frozen_names(network)
         names = [f"network.{name}" for name in unchanging]

@@ -13,7 +13,9 @@ from perdure.models.network import Network
 from perdure.models.sharding import is_sharded
 
 Moments = dict[str, dict[str, Any]]
-_OF_AN_ADAPTER = (".lora_A", ".lora_B", ".kept_A", ".kept_B", ".kept_shares", ".magnitudes")
+#: How the names of a LoRA layer's buffers for its earlier, frozen updates end.
+OF_KEPT_UPDATES = (".kept_A", ".kept_B", ".kept_shares")
+_OF_AN_ADAPTER = (".lora_A", ".lora_B", ".magnitudes", *OF_KEPT_UPDATES)
 
 
 def frozen_names(network: nn.Module) -> set[str]:
