@@ -38,11 +38,11 @@ def test_it_finds_the_strength_that_costs_a_sixth_at_any_scale():
         assert search(costing_a_sixth_at(best), 1 / scale).strength == pytest.approx(best, rel=0.01)
 
 
-def test_a_later_task_starts_from_the_earlier_ones_and_is_averaged_with_them():
-    first = search(costing_a_sixth_at(40))
+def test_a_later_task_starts_from_the_earlier_ones_and_outweighs_them():
+    first = search(costing_a_sixth_at(80))
     second = search(costing_a_sixth_at(10), earlier=[first])
     assert second.trials[1].strength == first.strength
-    assert second.strength == pytest.approx(20, rel=0.01)
+    assert second.strength == pytest.approx((80 * 10 * 10) ** (1 / 3), rel=0.01)
 
 
 def test_it_backs_away_from_a_strength_that_diverges_and_keeps_to_its_budget():
@@ -73,6 +73,7 @@ def test_it_protects_the_first_task_and_learns_the_second_within_its_budget(caps
         capsys, "run", *overrides, "method.strength=auto", "out=a"
     )
     assert min(result("a")["matrix"][-1]) > 0.8 > perdure.run([*overrides, "method=finetune"])["matrix"][-1][0] + 0.2
+    assert checkpoint("a")["record"]["strength_searches"]["perm2"]["loss_before"] == math.log(10)  # that of chance
     assert 33 * sum(map(len, result("a")["strength_trials"])) <= 1.25 * 200
 
 

@@ -8,7 +8,7 @@ loss itself is mostly that of the first few steps, which any strength allows.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import geometric_mean
+from statistics import fmean
 from typing import Any, NamedTuple
 
 #: Of the first trial. It changes nothing, and yet the logged penalty tells how large the unweighted one is.
@@ -34,7 +34,7 @@ class Trial(NamedTuple):
 class StrengthSearch:
     """For one task. It is part of the record, so a run that is resumed repeats no finished trial."""
 
-    loss_before: float
+    loss_before: float  # on the task's validation rows, or that of chance if it is lower
     steps: int  # of each trial
     is_first_task: bool = False
     trials: list[Trial] = field(default_factory=list)
@@ -51,13 +51,12 @@ class StrengthSearch:
             return NO_STRENGTH
         free = self.trials[0]
         if free.penalty or not self.is_first_task:
-            first = geometric_mean(known) if known else self._first_guess(default)
+            first = _pooled(known) if known else self._first_guess(default)
             if free.penalty != 0 and self._learning(free) >= _LEAST_LEARNING:
                 untried, self.estimate = self._walk(first)
                 if untried is not None and len(self.trials) < min(affordable, _MOST_TRIALS):
                     return untried
-            # One task's trials are noisy, and what the penalty is worth changes little from task to task.
-            self.strength = _rounded(geometric_mean([*known, self.estimate]) if self.estimate else first)
+            self.strength = _rounded(_pooled([*known, self.estimate]) if self.estimate else first)
         self.ended = True
         return None
 
@@ -95,6 +94,15 @@ class StrengthSearch:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "StrengthSearch":
         return replace(cls(**state), trials=[Trial(**trial) for trial in state["trials"]])
+
+
+def _pooled(estimates: Sequence[float]) -> float:
+    """Their geometric mean, in which the n-th has weight n.
+
+    One task's trials are noisy, so all count. But the first are the highest: with little to protect, the model has room
+    to learn under a far stronger penalty than later tasks can bear.
+    """
+    return math.exp(fmean(map(math.log, estimates), weights=range(1, len(estimates) + 1)))
 
 
 def _rounded(strength: float) -> float:
