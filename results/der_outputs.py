@@ -3,33 +3,21 @@
 python results/der_outputs.py DIR
 """
 
-import gzip
 import random
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from plain_mnist import mlp, read
 from torch.nn import functional as F
 
 ALPHA, LR, BUFFER, DRAWN, BATCH = 0.2, 0.03, 200, 128, 10
 
 
-def read(split):
-    def content(name, header):
-        return np.frombuffer(gzip.decompress(Path(sys.argv[1], "mnist", name).read_bytes()), np.uint8)[header:]
-
-    images, labels = content(f"{split}-images-idx3-ubyte.gz", 16), content(f"{split}-labels-idx1-ubyte.gz", 8)
-    return torch.tensor(images).view(-1, 784) / 255, torch.tensor(labels).long()
-
-
 def accuracy(seed, all_outputs):
     torch.manual_seed(seed)
     random.seed(seed)
-    model = nn.Sequential(nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10))
-    for name, parameter in model.named_parameters():
-        (nn.init.zeros_ if name.endswith("bias") else nn.init.xavier_uniform_)(parameter)
+    model = mlp()
     optimizer, met = torch.optim.SGD(model.parameters(), LR), 0
     kept, logits = torch.zeros(BUFFER, dtype=torch.long), torch.full((BUFFER, 10), torch.nan)  # NaN: no such output yet
     for task in range(5):
@@ -53,7 +41,7 @@ def accuracy(seed, all_outputs):
     return 100 * (model(TEST_X).argmax(1) == TEST_Y).float().mean().item()
 
 
-(X, Y), (TEST_X, TEST_Y) = read("train"), read("t10k")
+(X, Y), (TEST_X, TEST_Y) = read(sys.argv[1], "train"), read(sys.argv[1], "t10k")
 for all_outputs in (True, False):
     scores = [accuracy(seed, all_outputs) for seed in range(3)]
     print(f"all outputs from the start: {all_outputs}", f"{np.mean(scores):.2f}", *(f"{s:.1f}" for s in scores))

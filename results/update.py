@@ -110,6 +110,28 @@ def _size(strength: float | str) -> float:
     return 0 if isinstance(strength, str) else strength
 
 
+def steering(folder: Path) -> str:
+    """The validation average of each experiment at each budget."""
+    cells: dict[str, dict[float, float]] = {}
+    for run in (RunFolder(file.parent) for file in sorted(folder.rglob("result.json"))):
+        config, score = run.read_config(), run.finished_result()["validation"]["metrics"]["average"]
+        cells.setdefault(config["choices"]["experiment"], {})[config["method"]["budget"]] = score
+    budgets = sorted({budget for row in cells.values() for budget in row})
+    rows = [[f"`{name}`", *(text.number(row[budget]) for budget in budgets)] for name, row in cells.items()]
+    return grid(["Budget in nats", *(f"{budget:g}" for budget in budgets)], rows)
+
+
+def logged(folder: Path) -> str:
+    """The values that one run's method logged as "ROW/COLUMN"."""
+    cells: dict[str, dict[str, float]] = {}
+    for event in map(json.loads, (folder / "events.jsonl").read_text().splitlines()):
+        if event["event"] == "log":
+            row, _, column = event["name"].partition("/")
+            cells.setdefault(row, {})[column.replace("_", " ")] = event["value"]
+    rows = [[f"`{name}`", *map(text.number, row.values())] for name, row in cells.items()]
+    return grid(["Layers", *next(iter(cells.values()))], rows)
+
+
 def trials(comparison: Comparison) -> str:
     """A row for each method with the validation average of each value that it tried; the best in bold."""
     tried: dict[str, list] = {}
@@ -243,12 +265,12 @@ def rewritten(block: re.Match) -> str:
     if not (RUNS / folder).exists():
         return block[0]
     source = RUNS / folder
-    if kind not in ("merges", "streams", "reproduced", "strengths"):
+    if kind not in ("merges", "streams", "reproduced", "strengths", "steering", "logged"):
         source = compare_folders([source], baseline=arguments[1:] if kind == "compare" else ())
     return f"<!-- {block[1]} -->\n{KINDS[kind](source, *arguments)}\n<!-- end -->"
 
 
 KINDS = {kind.__name__: kind for kind in (compare, published, reproduced, strengths, trials, probes, growths)}
-KINDS |= {kind.__name__: kind for kind in (curves, figure, merges, streams)}
+KINDS |= {kind.__name__: kind for kind in (curves, figure, merges, streams, steering, logged)}
 for document in HERE.glob("*.md"):
     document.write_text(re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", rewritten, document.read_text(), flags=re.S))
