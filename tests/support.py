@@ -19,6 +19,7 @@ from perdure.data.rows import Batch
 from perdure.runs.loop import TaskLoop
 from perdure.training import tensor_tree
 
+_PRELOADED = ["perdure.launch.start", "torch._dynamo", "faults", "support", "perdure.cli.run", "perdure.cli.resume"]
 CONF = str(Path(__file__).parent / "conf")
 QUICK = ["benchmark.n_tasks=2", "train.steps_per_task=20", "model.pretrain_steps=30", "model.hidden=[32,32]"]
 # No improvement is ever large enough, so this grows at steps 10 and 20 of each task.
@@ -129,7 +130,7 @@ class Command:
 
     def __init__(self, *arguments, environment=(), prepare=None):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["perdure.launch.start", "torch._dynamo", "faults"])
+        context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.mkdtemp(dir=Path.cwd(), prefix=".output")
         settings = ([str(a) for a in arguments], self._folder, {**os.environ, **dict(environment)}, prepare)
         self.process = context.Process(target=_command, args=settings)

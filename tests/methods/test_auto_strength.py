@@ -17,9 +17,9 @@ from support import GROWING, QUICK, Command, assert_close, assert_same_run, chec
 AUTO = [*QUICK, "method.strength=auto"]
 
 
-def search(cost, free_penalty=1.0, earlier=(), affordable=99, is_first_task=False):
+def search(cost, free_penalty=1.0, earlier=(), affordable=99, is_first_task=False, **start):
     """On a made-up task, where a strength costs this share of the fall in the loss's logarithm."""
-    found = StrengthSearch(loss_before=2.0, steps=10, is_first_task=is_first_task)
+    found = StrengthSearch(**{"loss_before": 2.0} | start, steps=10, is_first_task=is_first_task)
     while (strength := found.next_strength(earlier, 100.0, affordable)) is not None:
         lost = 0 if strength == NO_STRENGTH else cost(strength)
         found.trials.append(Trial(strength, None if lost is None else 2 * 0.1 ** (1 - lost), free_penalty * strength))
@@ -36,6 +36,13 @@ def test_it_finds_the_strength_that_costs_a_sixth_at_any_scale():
         scale = 10 ** draw.uniform(-6, 6)
         best = scale * 10 ** draw.uniform(-1, 3)
         assert search(costing_a_sixth_at(best), 1 / scale).strength == pytest.approx(best, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "start", [{"loss_before": 9.0, "chance_loss": 2.0}, {"chance_loss": 5.0}, {"chance_loss": 0.1}]
+)
+def test_learning_counts_from_chance_only_if_the_model_starts_worse_and_gets_better_than_that(start):
+    assert search(costing_a_sixth_at(40), **start).strength == pytest.approx(40, rel=0.01)
 
 
 def test_a_later_task_starts_from_the_earlier_ones_and_outweighs_them():
@@ -73,7 +80,7 @@ def test_it_protects_the_first_task_and_learns_the_second_within_its_budget(caps
         capsys, "run", *overrides, "method.strength=auto", "out=a"
     )
     assert min(result("a")["matrix"][-1]) > 0.8 > perdure.run([*overrides, "method=finetune"])["matrix"][-1][0] + 0.2
-    assert checkpoint("a")["record"]["strength_searches"]["perm2"]["loss_before"] == math.log(10)  # that of chance
+    assert checkpoint("a")["record"]["strength_searches"]["perm2"]["chance_loss"] == math.log(10)
     assert 33 * sum(map(len, result("a")["strength_trials"])) <= 1.25 * 200
 
 

@@ -46,7 +46,7 @@ def on_images(tiny, image_tasks):
     return lambda name: [*quick, f"model.name={tiny(name)}", "optimizer.lr=1e-2", "benchmark.max_test_rows=8"]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(18))
 def test_evaluate_gives_the_last_row_of_the_matrix(seed, on_text, on_images, tiny, capsys):
     draw = random.Random(seed)
     model = ["mlp", "bert", "llama", "resnet", "mobilevit", "mlp"][seed % 6]

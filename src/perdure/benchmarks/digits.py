@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -42,13 +42,18 @@ class PermutedDigits(Benchmark):
 
     @cached_property
     def _plain(self) -> TaskData:
-        from sklearn.datasets import load_digits
-
-        images, digits = load_digits(return_X_y=True)
-        rows = NumberRows(torch.from_numpy(digits).long(), x=torch.from_numpy(images / 16).float())
+        images, digits = _images_and_digits()
+        rows = NumberRows(torch.tensor(digits).long(), x=torch.from_numpy(images / 16).float())
         labels = [str(digit) for digit in range(10)]
         # The test images are the same for every seed, so tuning on some seeds never sees them.
         train, test = np.split(numpy_stream(0, "digits").permutation(len(rows)), [_TRAINING_IMAGES])
         # One stream for all tasks, or one task's validation images would be another's training images.
         parts = rows.select(train), replace(rows.select(test), selected=None)  # with no file, they count from 0
         return TaskData("plain", labels, *parts, fingerprint=fingerprint(labels, rows), stream="digits")
+
+
+@cache
+def _images_and_digits() -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.datasets import load_digits
+
+    return load_digits(return_X_y=True)

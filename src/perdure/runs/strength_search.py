@@ -34,7 +34,7 @@ class Trial(NamedTuple):
 class StrengthSearch:
     """For one task. It is part of the record, so a run that is resumed repeats no finished trial."""
 
-    loss_before: float  # on the task's validation rows, or that of chance if it is lower
+    loss_before: float
     steps: int  # of each trial
     is_first_task: bool = False
     trials: list[Trial] = field(default_factory=list)
@@ -43,6 +43,7 @@ class StrengthSearch:
     #: What the task is trained with. None if the penalty had nothing to protect.
     strength: float | None = None
     ended: bool = False
+    chance_loss: float = 0.0  # 0 if the task has none
 
     def next_strength(self, earlier: Sequence["StrengthSearch"], default: float, affordable: int) -> float | None:
         """What to try next, if fewer than `affordable` trials have been made. With None, the search has ended."""
@@ -65,7 +66,7 @@ class StrengthSearch:
         free = self.trials[0]
         if free.loss is None or not free.penalty or not 0 < self.loss_before < math.inf:
             return default
-        gain = self.loss_before - (free.loss if self._learning(free) >= _LEAST_LEARNING else 0)
+        gain = self._start() - (free.loss if self._learning(free) >= _LEAST_LEARNING else 0)
         return _FIRST_GUESS * gain / abs(free.penalty / free.strength)
 
     def _walk(self, first: float) -> tuple[float | None, float]:
@@ -84,9 +85,20 @@ class StrengthSearch:
         return 1 - self._learning(trial) / self._learning(self.trials[0])
 
     def _learning(self, trial: Trial) -> float:
-        if trial.loss is None or not trial.loss < self.loss_before < math.inf:
+        start = self._start()
+        if trial.loss is None or not trial.loss < start < math.inf:
             return 0.0
-        return math.log(self.loss_before / max(trial.loss, 1e-6 * self.loss_before))
+        return math.log(start / max(trial.loss, 1e-6 * start))
+
+    def _start(self) -> float:
+        """The loss from which learning counts.
+
+        A model may begin sure of the wrong answers, and any strength lets it unlearn those. So the fall down to chance
+        is left out, unless the unprotected trial got no further.
+        """
+        free = self.trials[0].loss
+        beats_chance = free is not None and free * math.exp(_LEAST_LEARNING) < self.chance_loss
+        return min(self.loss_before, self.chance_loss) if beats_chance else self.loss_before
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {"trials": [trial._asdict() for trial in self.trials]}

@@ -40,9 +40,8 @@ class StrengthTrials(StepParticipant):
             if not context.budget or (not context.task_index and "strength" in self._method.after_first_task):
                 return
             steps = min(max(2, round(TRIAL_LENGTH * context.budget)), context.budget)  # a penalty starts at zero
-            # A model may start out sure of the wrong answers. Any strength lets it unlearn those, so they do not count.
-            loss = min(context.validation_loss(), context.scorer.chance_loss(context.stage.views) or math.inf)
-            search = StrengthSearch(loss, steps, is_first_task=not context.task_index)
+            chance = context.scorer.chance_loss(context.stage.views)
+            search = StrengthSearch(context.validation_loss(), steps, not context.task_index, chance_loss=chance)
             records[context.task_name] = search.state_dict()
         *earlier, search = map(StrengthSearch.from_state_dict, records.values())
         if not search.ended:
