@@ -1,4 +1,4 @@
-"""The rival of `method.strength=auto` that measured worse: EWC++ whose λ is steered to keep the drift within a budget."""
+"""The rival of `method.strength=auto` that measured worse: EWC++ whose λ is steered to hold the drift at a budget."""
 
 import math
 from dataclasses import dataclass
