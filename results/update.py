@@ -124,7 +124,7 @@ def steering(folder: Path) -> str:
 def logged(folder: Path) -> str:
     """The values that one run's method logged as "ROW/COLUMN"."""
     cells: dict[str, dict[str, float]] = {}
-    for event in map(json.loads, (folder / "events.jsonl").read_text().splitlines()):
+    for event in EventReader(folder / "events.jsonl").new_events():
         if event["event"] == "log":
             row, _, column = event["name"].partition("/")
             cells.setdefault(row, {})[column.replace("_", " ")] = event["value"]
