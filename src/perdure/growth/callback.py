@@ -1,12 +1,13 @@
 """The `growth` config group: a callback that stops the fit on a plateau, and grows the model between fits."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, cast
 
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from perdure.errors import check_range
+from perdure.errors import InputError, check_choice, check_range
 from perdure.growth.change import Change
 from perdure.growth.plateau import Plateau
 from perdure.training.context import Context
@@ -23,6 +24,8 @@ class Growth(ValidationListener):
     reshapes: ClassVar[bool] = False
     #: Whether the last validation found a plateau that the limits left no growth for.
     exhausted = False
+    #: Whether what grew in a task is frozen when the next one begins.
+    freezes = False
 
     def check(self, network: nn.Module) -> None:
         """Raise InputError if this network cannot grow in this way.
@@ -54,6 +57,9 @@ class NoGrowth(Growth):
 
 @dataclass(eq=False)
 class PlateauGrowth(Growth, ABC):
+    #: Whether a growth takes only the best of its `places`, and not as many as are worth it.
+    takes_one_place: ClassVar[bool] = False
+    frozen_by_default: ClassVar[bool] = False  # with a trial
     patience: int = 2
     min_delta: float = 0.01
     cooldown: int = 1
@@ -61,6 +67,13 @@ class PlateauGrowth(Growth, ABC):
     max_events_per_task: int | None = None
     max_parameters: int | None = None
     min_steps_left: int = 10
+    every: int | None = field(default=None, kw_only=True)
+    trial: bool = field(default=False, kw_only=True)
+    trial_steps: int | None = field(default=None, kw_only=True)
+    min_gain: float | None = field(default=None, kw_only=True)
+    place: str | None = field(default=None, kw_only=True)
+    start: str | None = field(default=None, kw_only=True)
+    freeze: bool | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_range("growth.patience", self.patience, at_least=1)
@@ -70,20 +83,45 @@ class PlateauGrowth(Growth, ABC):
         check_range("growth.max_events_per_task", self.max_events_per_task, at_least=0)
         check_range("growth.max_parameters", self.max_parameters, at_least=1)
         check_range("growth.min_steps_left", self.min_steps_left, at_least=1)
+        check_range("growth.every", self.every, at_least=1)
+        check_range("growth.trial_steps", self.trial_steps, at_least=2)
+        check_range("growth.min_gain", self.min_gain, at_least=0)
+        check_choice("growth.place", self.place or "fixed", ("evidence", "fixed"))
+        check_choice("growth.start", self.start or "random", ("gradient", "random"))
+        self.by_evidence = self.trial if self.place is None else self.place == "evidence"
+        self.along_gradient = self.trial if self.start is None else self.start == "gradient"
+        self.freezes = (self.trial and self.frozen_by_default) if self.freeze is None else self.freeze
         self._events = 0
         self.start_task()
 
     @abstractmethod
     def enlarge(self, network: nn.Module) -> Change | None:
-        """The operation itself, without the counting of `grow`.
+        """The operation itself, in its fixed place and without the counting of `grow`.
 
         Args:
             network: It is changed in place.
         """
 
     @abstractmethod
+    def places(self, network: nn.Module) -> list[str]:
+        """The paths of the layers or blocks at which it could grow, from the input up.
+
+        Args:
+            network: The model as it is now.
+        """
+
+    @abstractmethod
+    def enlarge_at(self, network: nn.Module, place: str) -> Change | None:
+        """The operation in one place.
+
+        Args:
+            network: It is changed in place.
+            place: One of `places`.
+        """
+
+    @abstractmethod
     def parameters_added(self, network: nn.Module) -> int:
-        """How many the next growth would add.
+        """How many the next growth would add, at most.
 
         Args:
             network: The model as it is now.
@@ -92,12 +130,17 @@ class PlateauGrowth(Growth, ABC):
     def start_task(self, tasks: int = 1) -> None:
         self._plateau = Plateau(self.patience, self.min_delta, self.cooldown)
         self._left_in_task = (self.max_events if self.max_events_per_task is None else self.max_events_per_task) * tasks
+        self._not_before = self.every or 0  # a step of the task
         self.pending = False
 
     def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None:
-        plateau = self._plateau.observe(loss)
-        self.exhausted = plateau and not self._may_grow(context.network)
-        if plateau and not self.exhausted and steps_left >= self.min_steps_left:
+        is_due = self.every is not None or self._plateau.observe(loss)
+        if self._not_before:
+            is_due = is_due and context.task_step >= self._not_before
+        if is_due and self.every is not None:
+            self._not_before = (context.task_step // self.every + 1) * self.every
+        self.exhausted = is_due and not self._may_grow(context.network)
+        if is_due and not self.exhausted and steps_left >= self.min_steps_left:
             self.pending = True
 
     def _may_grow(self, network: nn.Module) -> bool:
@@ -107,16 +150,34 @@ class PlateauGrowth(Growth, ABC):
         return self.max_parameters is None or size + self.parameters_added(network) <= self.max_parameters
 
     def grow(self, network: nn.Module) -> Change | None:
+        _refuse_outside_a_run(self)
+        self.note_growth()
+        return self.enlarge(network)
+
+    def note_growth(self) -> None:
+        """Count the pending growth, which its owner has made by itself."""
         self._events += 1
         self._left_in_task -= 1
         self.pending = False
-        return self.enlarge(network)
+
+    def rest(self, until: int) -> None:
+        """Give up the pending growth. It does not count towards the limits.
+
+        Args:
+            until: The step of the task before which it is not to grow again.
+        """
+        self._not_before, self.pending = max(until, self._not_before), False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _refuse_outside_a_run(self)  # in which it is no callback of the Trainer
+        super().on_train_start(trainer, pl_module)
 
     def state_dict(self) -> dict[str, object]:
         return {
             "plateau": asdict(self._plateau),
             "events": self._events,
             "left_in_task": self._left_in_task,
+            "not_before": self._not_before,
             "pending": self.pending,
         }
 
@@ -124,4 +185,12 @@ class PlateauGrowth(Growth, ABC):
         stored = cast(dict[str, Any], state_dict)
         self._plateau = Plateau(**stored["plateau"])
         self._events, self._left_in_task = stored["events"], stored["left_in_task"]
-        self.pending = stored["pending"]
+        self._not_before, self.pending = stored.get("not_before", 0), stored["pending"]
+
+
+def _refuse_outside_a_run(growth: PlateauGrowth) -> None:
+    if growth.trial or growth.by_evidence or growth.along_gradient or growth.freezes:
+        raise InputError(
+            f"{type(growth).__name__}'s trial, place, start and freeze work only in perdure.run, which can undo a fit. "
+            "With your own Trainer, leave them unset."
+        )

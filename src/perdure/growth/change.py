@@ -26,6 +26,8 @@ class Change:
     inserted: dict[str, list[str]] = field(default_factory=dict)  # the layers that each new layer feeds
     rows: dict[str, Tensor] = field(default_factory=dict)  # for a layer's new outputs, the old one that each copies
     columns: dict[str, Tensor] = field(default_factory=dict)  # and for its new inputs
+    #: Whether those units are in fact no copies: their incoming weights start near zero.
+    fresh: bool = field(default=False, kw_only=True)
     #: What the Fisher that new weights inherit is multiplied by.
     inherit: float = 1.0
 

@@ -1,12 +1,14 @@
 """Net2Deeper (Chen et al. 2016): one more layer or block, and the same outputs.
 
-It always goes last, so that no old tensor changes its name, and T5's first block keeps its position bias.
+A new layer goes before an old one, and a new block after the one that it copies, so T5's first block keeps its position
+bias. Wherever it goes, it is named as if it were the last, so that no old tensor changes its name.
 """
 
 import copy
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,7 +19,7 @@ from perdure.lora import LoRALayer, lora_layers
 from perdure.lora.inject import remove
 from perdure.lora.layer import is_linear
 from perdure.models.hf_network import HubNetwork
-from perdure.models.mlp import LayeredNetwork
+from perdure.models.mlp import LayeredNetwork, MLPNetwork
 from perdure.models.network import Network
 
 # By model type, the layers through which a block adds to the residual stream.
@@ -30,6 +32,7 @@ _WRITERS = {
     "t5": r".+\.(o|wo)",
 }
 _NORM_COMES_LAST = ("bert", "roberta")
+_MOST_PLACES = 4  # a survey holds a new block for each
 
 
 def check(network: Network, clone: bool) -> None:
@@ -59,20 +62,35 @@ def check(network: Network, clone: bool) -> None:
         )
 
 
+def places(network: Network) -> list[str]:
+    """The layers before which a new one could go, or the blocks after which one could. The last is the fixed place."""
+    if isinstance(network, MLPNetwork):
+        return network.own_layers()
+    assert isinstance(network, HubNetwork)
+    path, stack = list(network.stacks().items())[-1]
+    blocks = {f"{path}.{name}": block for name, block in stack.named_children()}
+    if getattr(network.backbone.config, "scale_attn_by_inverse_layer_idx", False):  # no block of it may move up
+        return list(blocks)[-1:]
+    # A block in which nothing trains has no Fisher, or a stale one, for its copy to inherit.
+    found = [name for name, block in blocks.items() if any(p.requires_grad for p in block.parameters())] or list(blocks)
+    return [found[at] for at in sorted(set(np.linspace(len(found) - 1, 0, _MOST_PLACES).round().astype(int)))]
+
+
 @torch.no_grad()
-def deepen(network: Network, clone: bool = False, lora: bool = False) -> Change:
-    """With `lora` the new part is frozen under a LoRA of its own. Otherwise all of it trains."""
+def deepen(network: Network, clone: bool = False, lora: bool = False, place: str | None = None) -> Change:
+    """With `lora` the new part is frozen under a LoRA of its own. Otherwise all of it trains.
+
+    `place` is one of `places`. Without one, the new part goes last.
+    """
     change = Change(exact=not clone)
     if isinstance(network, LayeredNetwork):
-        _insert_layer(network, change, lora)
+        _insert_layer(network, change, lora, place)
         return change
     assert isinstance(network, HubNetwork)
-    for path, stack in network.stacks().items():
-        source, new = f"{path}.{len(stack) - 1}", f"{path}.{len(stack)}"
-        stack.append(_next_block(network, stack, lora))
-        change.copied[new] = source
-        _neutralise(network, change, source, new)
-    network.note_depth()
+    for path, source in _source_blocks(network, place).items():
+        new = network.insert_block(path, source, _next_block(network, f"{path}.{source}", lora))
+        change.copied[new] = f"{path}.{source}"
+        _neutralise(network, change, f"{path}.{source}", new)
     if change.exact:
         live = network.state_dict()
         for name, value in change.carry({}).items():
@@ -81,37 +99,45 @@ def deepen(network: Network, clone: bool = False, lora: bool = False) -> Change:
 
 
 @torch.no_grad()
-def parameters_added(network: Network, lora: bool) -> int:
+def parameters_added(network: Network, lora: bool, place: str | None = None) -> int:
     if isinstance(network, LayeredNetwork):
-        parts = [_next_layer(network, False, lora)]
+        parts = [_next_layer(network, False, lora, place)]
     else:
         assert isinstance(network, HubNetwork)
-        parts = [_next_block(network, stack, lora) for stack in network.stacks().values()]
+        parts = [_next_block(network, f"{path}.{name}", lora) for path, name in _source_blocks(network, place).items()]
     return sum(parameter.numel() for part in parts for parameter in part.parameters())
 
 
-def _insert_layer(network: LayeredNetwork, change: Change, lora: bool) -> None:
-    """The identity, since ReLU(ReLU(x)) = ReLU(x)."""
-    consumers, identity = network.hidden_layers()[-1][1], _next_layer(network, False, lora)
-    path = network.insert_layer(_next_layer(network, not change.exact, lora))
+def _insert_layer(network: LayeredNetwork, change: Change, lora: bool, place: str | None) -> None:
+    """The identity, since ReLU(ReLU(x)) = ReLU(x). At the input it has no ReLU."""
+    consumers, identity = network.readers_at(place), _next_layer(network, False, lora, place)
+    path = network.insert_layer(_next_layer(network, not change.exact, lora, place), place)
     change.neutral = identity.state_dict(prefix=f"{path}.")
     change.inserted[path] = consumers
 
 
-def _next_layer(network: LayeredNetwork, clone: bool, lora: bool) -> nn.Module:
+def _next_layer(network: LayeredNetwork, clone: bool, lora: bool, place: str | None) -> nn.Module:
     last: Any = network.get_submodule(network.hidden_layers()[-1][0][0])
-    layer = nn.Linear(last.out_features, last.out_features, device=last.weight.device)
-    layer.weight.copy_(last.weight if clone else torch.eye(last.out_features))
+    width = network.width_at(place)
+    layer = nn.Linear(width, width, device=last.weight.device)
+    layer.weight.copy_(last.weight if clone else torch.eye(width))
     layer.bias.copy_(last.bias if clone and last.bias is not None else torch.zeros(()))
     return _adapted(layer, network) if lora else _trained_whole(layer)
 
 
-def _next_block(network: HubNetwork, stack: nn.ModuleList, lora: bool) -> nn.Module:
-    configs = {id(config): config for module in stack[-1].modules() if (config := getattr(module, "config", None))}
-    block = copy.deepcopy(stack[-1], configs)
+def _source_blocks(network: HubNetwork, place: str | None) -> dict[str, str]:
+    """For each stack, the name of the block to copy. T5's encoder grows as far from its top as its decoder does."""
+    names = {path: [name for name, _ in stack.named_children()] for path, stack in network.stacks().items()}
+    path, _, name = (place or "").rpartition(".")
+    from_the_top = names[path][::-1].index(name) if place else 0
+    return {path: own[max(0, len(own) - 1 - from_the_top)] for path, own in names.items()}
+
+
+def _next_block(network: HubNetwork, source: str, lora: bool) -> nn.Module:
+    original = network.get_submodule(source)
+    configs = {id(config): config for module in original.modules() if (config := getattr(module, "config", None))}
+    block = copy.deepcopy(original, configs)
     for module in list(block.modules()):
-        if getattr(module, "layer_idx", None) is not None:
-            vars(module)["layer_idx"] = len(stack)  # its place in the cache
         if getattr(module, "has_relative_attention_bias", False):
             vars(module)["has_relative_attention_bias"] = False
             del module.relative_attention_bias

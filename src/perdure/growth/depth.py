@@ -28,10 +28,19 @@ class DepthGrowth(PlateauGrowth):
         init: "identity", which leaves the outputs as they are; or "clone", a plain copy of the last block.
         train: "whole"; or "lora", for a frozen block under a LoRA of its own.
         inherit: Multiplies the Fisher that the new weights inherit. With 0 they are free.
+        every: Grow each time a task has had this many more steps, in place of on a plateau.
+        trial: Undo a growth that does not pay on validation data. It and the next five work only in a run.
+        trial_steps: In each of a trial's two fits. By default `patience` validations' worth, and at least 50.
+        min_gain: What a trial must gain. By default 0.01, or `min_delta` if that is less.
+        place: "evidence", or "fixed". By default "evidence" with a trial.
+        start: New directions start along the "gradient", or at "random". By default the first with a trial.
+        freeze: Whether what grew is frozen after its task. By default only depth is, with a trial.
     """
 
     kind: ClassVar[str] = "depth"
     reshapes: ClassVar[bool] = True
+    takes_one_place: ClassVar[bool] = True
+    frozen_by_default: ClassVar[bool] = True
     init: str = "identity"
     train: str = "whole"
     inherit: float = 1.0
@@ -41,6 +50,13 @@ class DepthGrowth(PlateauGrowth):
         check_choice("growth.init", self.init, ("identity", "clone"))
         check_choice("growth.train", self.train, ("whole", "lora"))
         check_range("growth.inherit", self.inherit, at_least=0)
+        if self.init == "clone" and (self.place == "evidence" or self.start == "gradient"):
+            raise InputError(
+                "growth.init=clone changes the outputs, so no survey can compare places or find directions for it. "
+                "Use growth.init=identity, or leave growth.place and growth.start unset."
+            )
+        self.by_evidence &= self.init != "clone"
+        self.along_gradient &= self.init != "clone" and self.train == "lora"  # a whole layer has every direction
 
     def check(self, network: nn.Module) -> None:
         deeper.check(as_network(network), self.init == "clone")
@@ -50,11 +66,20 @@ class DepthGrowth(PlateauGrowth):
             )
 
     def parameters_added(self, network: nn.Module) -> int:
-        return deeper.parameters_added(as_network(network), self.train == "lora")
+        places = self.places(network) if self.by_evidence else [None]
+        return max(deeper.parameters_added(as_network(network), self.train == "lora", place) for place in places)
 
     def enlarge(self, network: nn.Module) -> Change:
-        change = structure.apply(
-            network, {"kind": "depth", "clone": self.init == "clone", "lora": self.train == "lora"}
-        )
+        return self._deepen(network)
+
+    def places(self, network: nn.Module) -> list[str]:
+        return deeper.places(as_network(network))
+
+    def enlarge_at(self, network: nn.Module, place: str) -> Change:
+        return self._deepen(network, place=place)
+
+    def _deepen(self, network: nn.Module, **where: str) -> Change:
+        step = {"kind": "depth", "clone": self.init == "clone", "lora": self.train == "lora", **where}
+        change = structure.apply(network, step)
         change.inherit = self.inherit
         return change

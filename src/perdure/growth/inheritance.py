@@ -22,6 +22,8 @@ def inherited(term: ElasticWeights, network: nn.Module, change: Change, space: s
         heir.add_inputs(path, source)
     for path, source in change.rows.items():
         heir.add_outputs(path, source)
+    if change.fresh:
+        heir.make_fresh(change)
     if change.inherit:
         for path, consumers in change.inserted.items():
             heir.pull_back(path, consumers)
@@ -61,6 +63,22 @@ class _Heir:
             _extend(self.fisher, f"{path}/g_rest", 0, lambda old: self.factor * diagonal[source])
         for name in ("weight", "bias", "lora_B"):
             _extend(self.anchor, f"{path}.{name}", 0, lambda old: old[source])
+
+    def make_fresh(self, change: Change) -> None:
+        """Units that are no copies get the Fisher of an average one. Their incoming weights are anchored at zero, where
+        they do not answer the earlier tasks' inputs at all.
+        """
+        # An earlier task's head that does not train will never read them.
+        heard = [path for path in change.columns if self.network.get_parameter(f"{path}.weight").requires_grad]
+        factor = self.factor if any(f"{path}.weight" in self.anchor for path in heard) else 0
+        for path, source in change.columns.items():
+            if (fisher := self.fisher.get(f"{path}.weight/diagonal")) is not None:
+                fisher[:, -len(source) :] = factor * fisher[:, : -len(source)].mean(1, keepdim=True)
+        for path, source in change.rows.items():
+            for name in {f"{path}.weight", f"{path}.bias"} & self.anchor.keys():
+                self.anchor[name][-len(source) :] = 0
+                if (fisher := self.fisher.get(f"{name}/diagonal")) is not None:
+                    fisher[-len(source) :] = factor * fisher[: -len(source)].mean(0)
 
     def pull_back(self, path: str, consumers: list[str]) -> None:
         """An identity layer sees the inputs X of the layer W that it feeds, and the gradients Wᵀ·G·W.

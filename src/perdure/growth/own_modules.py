@@ -55,8 +55,8 @@ class _Sequentials(_OnlyForGrowth, LayeredNetwork):
         between = [module for *_, modules in self._pairs()[-1:] for module in modules]
         return all(isinstance(m, _KEEP_THE_SIGN) for m in between) and any(isinstance(m, nn.ReLU) for m in between)
 
-    def insert_layer(self, layer: nn.Module) -> str:
-        """Under a new name, so that no old tensor changes its own."""
+    def insert_layer(self, layer: nn.Module, place: str | None) -> str:
+        """Always last, and under a new name, so that no old tensor changes its own."""
         path, _, consumer = self._pairs()[-1][1].rpartition(".")
         members = self.get_submodule(path)._modules
         name, names = f"inserted_{len(members)}", list(members)

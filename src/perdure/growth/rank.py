@@ -1,4 +1,4 @@
-"""`growth=rank`: every LoRA layer gains ranks."""
+"""`growth=rank`: LoRA layers gain ranks."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -24,6 +24,13 @@ class RankGrowth(PlateauGrowth):
         max_parameters: No growth takes the whole model past this.
         min_steps_left: No growth comes later than this in a task.
         amount: The ranks that are added each time.
+        every: Grow each time a task has had this many more steps, in place of on a plateau.
+        trial: Undo a growth that does not pay on validation data. It and the next five work only in a run.
+        trial_steps: In each of a trial's two fits. By default `patience` validations' worth, and at least 50.
+        min_gain: What a trial must gain. By default 0.01, or `min_delta` if that is less.
+        place: "evidence", or "fixed". By default "evidence" with a trial.
+        start: New directions start along the "gradient", or at "random". By default the first with a trial.
+        freeze: Whether what grew is frozen after its task. By default only depth is, with a trial.
     """
 
     kind: ClassVar[str] = "rank"
@@ -46,6 +53,14 @@ class RankGrowth(PlateauGrowth):
     def enlarge(self, network: nn.Module) -> None:
         for layer in _training(network):
             layer.grow(self.amount)
+
+    def places(self, network: nn.Module) -> list[str]:
+        layers = {path: layer for path, layer in lora_layers(network).items() if layer.trains}
+        with_room = [path for path, layer in layers.items() if layer.rank < min(layer.in_features, layer.out_features)]
+        return with_room if with_room and self.by_evidence else list(layers)
+
+    def enlarge_at(self, network: nn.Module, place: str) -> None:
+        lora_layers(network)[place].grow(self.amount)
 
 
 def _training(network: nn.Module) -> list[LoRALayer]:

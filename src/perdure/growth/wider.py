@@ -7,21 +7,28 @@ from perdure.growth.change import Change
 from perdure.lora import LoRALayer
 from perdure.models.network import Network
 
+_FRESH_SIZE = 0.1  # of a fresh unit's weights, as a share of those that nn.Linear draws
+
 
 @torch.no_grad()
-def widen(network: Network, units: int) -> Change:
-    """Copy `units`/2 units of every hidden layer twice. The two copies go out through opposite weights, +v and −v.
+def widen(network: Network, units: int, layer: str | None = None, fresh: bool = False) -> Change:
+    """Copy `units`/2 units of one hidden `layer`, or of each, twice. The two go out through opposite weights, +v and −v.
 
     The shares of a unit's outgoing weight w are thus w, +v and −v, where the paper has w/2 and w/2. That breaks
     the symmetry without noise, and no old weight changes, so anchors, moments and LoRA updates all stay true.
     |v| is the mean size of its row, which leaves a ternary layer's scale as it is.
+
+    If `fresh`, a pair is no copy where all of a layer's weights train, but starts near zero.
     """
     before, change = network.state_dict(), Change()
     for producers, consumers in network.hidden_layers():
-        width = len(_plain(network.get_submodule(producers[0])).get_parameter("weight"))
+        if layer not in (None, producers[0]):
+            continue
+        weight = _plain(network.get_submodule(producers[0])).get_parameter("weight")
+        width, change.fresh = len(weight), fresh and weight.requires_grad
         source = torch.randperm(width).repeat(-(-units // (2 * width)))[: units // 2].repeat(2)
         for path in producers:
-            _add_outputs(network.get_submodule(path), source)
+            _add_outputs(network.get_submodule(path), source, change.fresh)
             change.rows[path] = source
         for path in consumers:
             _add_inputs(network.get_submodule(path), units)
@@ -45,11 +52,18 @@ def parameters_added(network: Network, units: int) -> int:
     return total
 
 
-def _add_outputs(layer: nn.Module, source: Tensor) -> None:
+def _add_outputs(layer: nn.Module, source: Tensor, fresh: bool) -> None:
     for owner, name in ((_plain(layer), "weight"), (_plain(layer), "bias"), (layer, "lora_B"), (layer, "kept_B")):
         if (tensor := getattr(owner, name, None)) is not None:
-            _put(owner, name, torch.cat([tensor, tensor[source]]))
+            _put(owner, name, torch.cat([tensor, _fresh_pairs(tensor[source]) if fresh else tensor[source]]))
     _note_sizes(layer)
+
+
+def _fresh_pairs(like: Tensor) -> Tensor:
+    """Weights, or zeros for a bias. They are anchored at zero, so at the usual size they would start with a penalty."""
+    bound = _FRESH_SIZE / like.shape[1] ** 0.5 if like.dim() == 2 else 0
+    half = torch.empty(like[::2].shape).uniform_(-bound, bound).to(like)
+    return torch.cat([half, half])
 
 
 def _add_inputs(layer: nn.Module, units: int) -> None:

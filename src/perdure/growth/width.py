@@ -1,4 +1,4 @@
-"""`growth=width`: every hidden layer, or every expert, gains units."""
+"""`growth=width`: hidden layers, or all experts, gain units."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,6 +10,8 @@ from perdure.growth import structure, wider
 from perdure.growth.callback import PlateauGrowth
 from perdure.growth.change import Change
 from perdure.growth.own_modules import as_network
+
+_ALL_LAYERS = "backbone"
 
 
 @dataclass(eq=False)
@@ -26,6 +28,13 @@ class WidthGrowth(PlateauGrowth):
         min_steps_left: No growth comes later than this in a task.
         amount: The units that are added each time. It must be even.
         inherit: Multiplies the Fisher that the new weights inherit. With 0 they are free.
+        every: Grow each time a task has had this many more steps, in place of on a plateau.
+        trial: Undo a growth that does not pay on validation data. It and the next five work only in a run.
+        trial_steps: In each of a trial's two fits. By default `patience` validations' worth, and at least 50.
+        min_gain: What a trial must gain. By default 0.01, or `min_delta` if that is less.
+        place: "evidence", or "fixed". By default "evidence" with a trial.
+        start: New directions start along the "gradient", or at "random". By default the first with a trial.
+        freeze: Whether what grew is frozen after its task. By default only depth is, with a trial.
     """
 
     kind: ClassVar[str] = "width"
@@ -54,6 +63,16 @@ class WidthGrowth(PlateauGrowth):
         return wider.parameters_added(as_network(network), self.amount)
 
     def enlarge(self, network: nn.Module) -> Change:
-        change = structure.apply(network, {"kind": "width", "units": self.amount})
+        return self._widen(network)
+
+    def places(self, network: nn.Module) -> list[str]:
+        own = as_network(network)
+        return [_ALL_LAYERS] if own.has_one_width else [producers[0] for producers, _ in own.hidden_layers()]
+
+    def enlarge_at(self, network: nn.Module, place: str) -> Change:
+        return self._widen(network, layer=None if place == _ALL_LAYERS else place, fresh=self.along_gradient)
+
+    def _widen(self, network: nn.Module, **how: object) -> Change:
+        change = structure.apply(network, {"kind": "width", "units": self.amount, **how})
         change.inherit = self.inherit
         return change

@@ -189,6 +189,7 @@ def _write_merged(place: Path, network: Network, saved: AdapterFolder, heads: li
     if not isinstance(network, HubNetwork):
         (place / "model.safetensors").write_bytes(flat_bytes(network.backbone.state_dict()))
         return
+    network.number_blocks_in_order()
     with quiet_transformers():
         _classifier(network, saved, heads).save_pretrained(place)
     _write_preprocessing(place, network)

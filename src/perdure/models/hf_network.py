@@ -96,17 +96,40 @@ class HubNetwork(Network, ABC):
     def blocks(self) -> list[nn.Module]:
         return [block for stack in self.stacks().values() for block in stack] or [self.backbone]
 
-    def note_depth(self) -> None:
-        """Tell the configs of a new block. Otherwise it might never run, and would get no place in the cache."""
-        root = self.backbone.config
-        for path, blocks in self.stacks().items():
-            own: Any = getattr(self.get_submodule(path.rpartition(".")[0]), "config", root)
-            decoder = root.is_encoder_decoder and own.is_decoder
-            own.num_hidden_layers = len(blocks)
-            for config in (own, root):
-                setattr(config, "num_decoder_layers" if decoder else "num_hidden_layers", len(blocks))
-                if kinds := getattr(config, "layer_types", None):
-                    config.layer_types = [*kinds, kinds[-1]][: len(blocks)]
+    def insert_block(self, path: str, after: str, block: nn.Module) -> str:
+        """Into the stack at `path`, after the block of that name. Returns its path, which has the next free number.
+
+        A ModuleList runs in the order of its table, whatever the names in it are.
+        """
+        stack = self.stacks()[path]
+        blocks, name = list(stack._modules.items()), str(len(stack))
+        position = list(stack._modules).index(after) + 1
+        stack._modules.clear()
+        stack._modules.update([*blocks[:position], (name, block), *blocks[position:]])
+        for number, one in list(enumerate(stack))[position:]:
+            for module in one.modules():
+                if getattr(module, "layer_idx", None) is not None:
+                    vars(module)["layer_idx"] = number  # its place in the cache
+        self._tell_configs(path, position)
+        return f"{path}.{name}"
+
+    def _tell_configs(self, path: str, position: int) -> None:
+        """Of a new block. Otherwise it might never run, and would get no place in the cache."""
+        root, blocks = self.backbone.config, len(self.stacks()[path])
+        own: Any = getattr(self.get_submodule(path.rpartition(".")[0]), "config", root)
+        decoder = root.is_encoder_decoder and own.is_decoder
+        own.num_hidden_layers = blocks
+        for config in (own, root):
+            setattr(config, "num_decoder_layers" if decoder else "num_hidden_layers", blocks)
+            if (kinds := getattr(config, "layer_types", None)) and len(kinds) < blocks:
+                config.layer_types = [*kinds[:position], kinds[position - 1], *kinds[position:]]
+
+    def number_blocks_in_order(self) -> None:
+        """As transformers expects of a saved model. After growth below the top, that renames tensors."""
+        for stack in self.stacks().values():
+            blocks = list(stack)
+            stack._modules.clear()
+            stack.extend(blocks)
 
     def checkpoint_blocks(self) -> None:
         """Recompute each block in the backward pass, instead of keeping its activations.

@@ -4,38 +4,56 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from perdure.errors import InputError, check_choice, check_range
 from perdure.models.network import DataShape, Model, Network, Pretraining
 
+_HEADS = "heads"
+
 
 class Perceptron(nn.Module):
     def __init__(self, sizes: list[int], ends_in_output: bool, bias: bool = True) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(a, b, bias) for a, b in pairwise(sizes))
-        self.inserted = nn.ModuleList()  # by growth, after the last hidden layer
+        self.inserted = nn.ModuleList()  # by growth
+        #: For each of those, the number of the layer that it comes before. The heads are one past the last.
+        self.inserted_before: tuple[int, ...] = ()
         self.hidden = len(self.layers) - ends_in_output
 
     def forward(self, x: Tensor) -> Tensor:
         layers = list(self.layers)
-        for layer in (*layers[: self.hidden], *self.inserted):
-            x = layer(x).relu()
+        for number in range(self.hidden + 1):
+            for layer, before in zip(self.inserted, self.inserted_before, strict=True):
+                if before == number:
+                    x = layer(x).relu() if number else layer(x)  # inputs may be negative
+            if number < self.hidden:
+                x = layers[number](x).relu()
         return layers[-1](x) if self.hidden < len(layers) else x
 
 
 class LayeredNetwork(Network):
-    """One that can gain a layer after its last hidden one."""
+    """One that can gain a layer. Where a `place` is None, it is after the last hidden layer."""
 
     @abstractmethod
     def ends_in_relu(self) -> bool:
         """Whether it has a last hidden layer, whose outputs are never negative."""
 
     @abstractmethod
-    def insert_layer(self, layer: nn.Module) -> str:
+    def insert_layer(self, layer: nn.Module, place: str | None) -> str:
         """Put `layer` and a ReLU there. Returns the layer's path."""
+
+    def readers_at(self, place: str | None) -> list[str]:
+        """The paths of the layers that a layer there would feed."""
+        return self.hidden_layers()[-1][1] if place in (None, _HEADS) else [str(place)]
+
+    def width_at(self, place: str | None) -> int:
+        """The width of a layer there."""
+        on_top = place in (None, _HEADS)
+        layer: Any = self.get_submodule(self.hidden_layers()[-1][0][0] if on_top else str(place))
+        return layer.out_features if on_top else layer.in_features
 
 
 class MLPNetwork(LayeredNetwork):
@@ -53,18 +71,24 @@ class MLPNetwork(LayeredNetwork):
     def output_layer(self) -> nn.Module | None:
         return self.backbone.layers[-1] if self.has_output else None
 
+    def own_layers(self) -> list[str]:
+        """The paths of those that were not inserted, and then of the heads if it has no output layer."""
+        layers = [f"backbone.layers.{number}" for number in range(len(self.backbone.layers))]
+        return layers if self.has_output else [*layers, _HEADS]
+
     def hidden_layers(self) -> list[tuple[list[str], list[str]]]:
-        hidden = [f"backbone.layers.{index}" for index in range(self.backbone.hidden)]
-        output = (
-            [f"backbone.layers.{len(hidden)}"] if self.has_output else [f"heads.{n}" for n in range(len(self.heads))]
-        )
-        hidden += [f"backbone.inserted.{index}" for index in range(len(self.backbone.inserted))]
-        return list(pairwise([*([path] for path in hidden), output]))
+        chain: list[list[str]] = []
+        for number, path in enumerate(self.own_layers()):
+            inserted = enumerate(self.backbone.inserted_before) if number else ()  # at the input they have no ReLU
+            chain += [[f"backbone.inserted.{index}"] for index, before in inserted if before == number]
+            chain.append([f"heads.{n}" for n in range(len(self.heads))] if path == _HEADS else [path])
+        return list(pairwise(chain))
 
     def ends_in_relu(self) -> bool:
         return self.backbone.hidden > 0
 
-    def insert_layer(self, layer: nn.Module) -> str:
+    def insert_layer(self, layer: nn.Module, place: str | None) -> str:
+        self.backbone.inserted_before += (self.backbone.hidden if place is None else self.own_layers().index(place),)
         return f"backbone.inserted.{len(self.backbone.inserted.append(layer)) - 1}"
 
     def note_width(self) -> None:

@@ -53,6 +53,7 @@ class MoENetwork(LanguageNetwork):
     """A Llama with other projections and feed-forward layers, which makes it a Mixtral in all but its layout."""
 
     reports = True
+    has_one_width = True  # as a Mixtral's experts have
     can_pack = False  # its rows are windows of one length, and its routing is measured on the padded batch
 
     def __init__(self, settings: MixtureOfExperts) -> None:

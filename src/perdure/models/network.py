@@ -67,6 +67,8 @@ class Network(nn.Module, ABC):
     #: Whether it runs the rows of a batch end to end, without padding. See `models.packing`.
     packs = False
     reports = False
+    #: Whether its `hidden_layers` must all be equally wide.
+    has_one_width = False
     #: Whether `features` hands back `inputs["features"]`, so that a frozen backbone's can be computed once.
     takes_features = False
     #: Of its frozen base. Where that is not float32, it must be run under autocast.

@@ -1,6 +1,5 @@
 """The task loop: for each task, fit (grow, fit again…), consolidate, score all tasks, record."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -11,6 +10,7 @@ from typing import Any
 from perdure import heartbeat
 from perdure.errors import Interrupted, RunError, one_line
 from perdure.fisher.signals import evaluation_mode
+from perdure.growth.callback import PlateauGrowth
 from perdure.metrics import Score
 from perdure.objectives.base import Answer
 from perdure.processes import StopRequest
@@ -18,6 +18,7 @@ from perdure.runs import adapter_folder, scores
 from perdure.runs.advice import PenaltyWatch
 from perdure.runs.building import RunComponents
 from perdure.runs.config import RunConfig
+from perdure.runs.growing import PendingGrowth
 from perdure.runs.memory_advice import explained_failures
 from perdure.runs.run_state import RunState
 from perdure.runs.shared_work import SharedWork
@@ -119,6 +120,7 @@ class TaskLoop(RunState, StepParticipant):
 
     def _begin_task(self) -> None:
         config = self.config
+        self.frozen_growth.begin_task(self.network, config.growth.freezes)
         stage = self._set_stage(Cursor())
         trained = self.network.backbone_trains()
         if config.method.adapter_per_task or not stage.tasks.start:
@@ -154,7 +156,6 @@ class TaskLoop(RunState, StepParticipant):
             StrengthTrials(self, config.auto_strength, self._stop).set_strength(self._after_trial)
         telemetry = [Telemetry(self.recorder, context)] if self.network.reports else []
         callbacks = [
-            config.method,
             InOrder(context.buffer, self.recorder),
             config.guard,
             # In this order, so that the best state and the checkpoints hold a step that has wholly ended.
@@ -167,10 +168,13 @@ class TaskLoop(RunState, StepParticipant):
             ),
         ]
         while context.cursor.step < context.budget:
-            if config.growth.pending:
-                self._grow()
+            if isinstance(config.growth, PlateauGrowth) and config.growth.pending:
+                PendingGrowth(self, config.growth, self._stop).settle()
+                self._stop_if_asked()
+                continue
             try:
-                new_trainer(config.trainer, context.device, callbacks, config.train.accumulate).fit(self.module)
+                of_this_fit = [*self.learning_callbacks(), *callbacks]
+                new_trainer(config.trainer, context.device, of_this_fit, config.train.accumulate).fit(self.module)
             except TooManySkips as error:
                 self._checkpoint()
                 place = self._folder.adapters / "last-good"
@@ -207,41 +211,9 @@ class TaskLoop(RunState, StepParticipant):
         late = settings.max_seconds is not None and self.recorder.record.seconds["train"] >= settings.max_seconds
         return late or self.config.growth.exhausted
 
-    def _grow(self) -> None:
-        """Back to the best weights, grow, and restart the schedule. The steps rolled back stay spent."""
-        context, record = self.context, self.recorder.record
-        rolled_back = self._roll_back()
-        before = context.scorer.probe(context.view)
-        carried = context.moments()
-        reseed(self.config.seed, "growth", context.task_name, context.cursor.step)
-        loss_before = context.validation_loss() if self.best.state is None else self.best.loss
-        if change := self.config.growth.grow(self.network):
-            self.config.method.on_growth(self.module, change)
-            carried = change.follow(carried)
-        self.best.loss = context.validation_loss()
-        context.new_optimizer(carried)
-        context.cursor.schedule_start = context.cursor.step
-        self.recorder.count_parameters()
-        event = {
-            "task": context.task_name,
-            "step": record.step,
-            "kind": self.config.growth.kind,
-            "output_change": float((context.scorer.probe(context.view) - before).abs().nan_to_num().max()),
-            "validation_loss": [loss if math.isfinite(loss) else None for loss in (loss_before, self.best.loss)],
-            "steps_rolled_back": rolled_back,
-            "trainable_parameters": record.parameters["trainable"],
-        }
-        record.growth.append(event)
-        self.recorder.event("growth", **event)
-        self.recorder.display.say(
-            f"{self.recorder.title()}  plateau at step {context.cursor.step}: "
-            f"{event['kind']} growth to {event['trainable_parameters']:,} trained parameters"
-        )
-        self.best.retake()
-
     def _consolidate(self) -> None:
         if self.config.train.restore_best:
-            self._roll_back()
+            self.roll_back()
         method, stage, fits = self.config.method, self.context.stage, self.network.heads.are_fitted
         tasks = [view.task for view in stage.views]
         if fits and method.adapter_per_task:  # before the method sets this task's weights aside

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -53,6 +53,8 @@ class Recorder(ValidationListener):
         self._clock, self._cpu_clock = started, time.process_time()
         self._activity: str | None = None
         self._backbone_trained = components.network.backbone_trains()
+        #: The names of frozen parameters that count as trained.
+        self.once_trained: Collection[str] = ()
 
     def open(self, folder: RunFolder, event_bytes: int) -> None:
         self.folder = folder
@@ -157,7 +159,7 @@ class Recorder(ValidationListener):
 
     def count_parameters(self) -> None:
         with_adapter = self._backbone_trained and self._config.method.is_shipped()
-        counts = parameter_counts(self._components.network, with_adapter)
+        counts = parameter_counts(self._components.network, with_adapter, self.once_trained)
         self.record.parameters = counts | {"ratio": counts["trainable"] / counts["total"]}
 
     def publish(self, status: str, error: str | None = None) -> dict[str, Any]:
@@ -180,13 +182,15 @@ class Recorder(ValidationListener):
             write_atomically(self.folder.report, page)
 
 
-def parameter_counts(network: Network, with_frozen_adapter: bool = False) -> dict[str, int]:
+def parameter_counts(
+    network: Network, with_frozen_adapter: bool = False, once_trained: Collection[str] = ()
+) -> dict[str, int]:
     """`with_frozen_adapter` counts an adapter that has trained and is now frozen, as `first_task`'s is."""
     sizes, backbone = sizes_of_parameters(network), dict(network.backbone.named_parameters("backbone"))
     if with_frozen_adapter and not network.backbone_trains():
         frozen = [name for name in backbone if name in network.lineage.frozen]
     else:
-        frozen = [name for name, parameter in backbone.items() if not parameter.requires_grad]
+        frozen = [name for name, parameter in backbone.items() if not (parameter.requires_grad or name in once_trained)]
     trained = sum(sizes.values()) - sum(sizes[name] for name in frozen)
     if network.heads.are_closed_form and len(frozen) == len(backbone):
         trained = 0  # nor do the temporary heads

@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, Literal
 
+from lightning.pytorch import Callback
+
 from perdure.errors import InputError
+from perdure.growth.freezing import FrozenGrowth
 from perdure.lora import lora_layers
 from perdure.runs.building import RunComponents
 from perdure.runs.config import RunConfig
@@ -45,6 +48,8 @@ class RunState:
         context.buffer = ReplayBuffer(config.method.rehearsal(config.replay), self._buffer_rows, context)
         self.module = TaskModule(context)
         self.recorder = Recorder(config, components, context, record, started, warnings)
+        self.frozen_growth = FrozenGrowth()
+        self.recorder.once_trained = self.frozen_growth.names
         self.head_fitter = HeadFitter(scorer, self.sequence)
         self.best = KeepBest(self._learning_state)
         self.index = 0  # of the task that is next, or of the first new one in the stage under way
@@ -67,7 +72,11 @@ class RunState:
             self._buffer_rows.set_stage()
         return stage
 
-    def _roll_back(self) -> int:
+    def learning_callbacks(self) -> list[Callback]:
+        """The first callbacks of a fit. Ask anew for each, since growth replaces parameters."""
+        return [*self.frozen_growth.callbacks(self.network), self.config.method]
+
+    def roll_back(self) -> int:
         """Restore the best weights with their moments and method state. Returns how many steps that undid."""
         if self.best.state is None:
             return 0
@@ -121,6 +130,7 @@ class RunState:
             "head_sums": self.head_fitter.state_dict() if self.network.heads.are_fitted else None,
             "guard": config.guard.state_dict(),
             "growth": config.growth.state_dict(),
+            "frozen_growth": self.frozen_growth.state_dict(),
             "record": self.recorder.record.state_dict(),
             "event_bytes": self.recorder.events.size(),
             "best": self.best.state_dict() if self.phase == "training" else None,
@@ -134,6 +144,8 @@ class RunState:
                 f"The saved weights do not fit the model: their LoRA layers began with the ranks "
                 f"{stored['first_ranks']}, not {self._first_ranks}. Use the model and adapter settings that they had."
             )
+        if "frozen_growth" in stored:
+            self.frozen_growth.load_state_dict(stored["frozen_growth"])
         self._load_model(stored, self.index if self.phase == "waiting" else self._next_stage().stop)
         self.recorder.count_parameters()
         self.context.buffer.load_state_dict(stored["replay"])  # before the stage, whose priorities come from its seed

@@ -2,24 +2,17 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
-from perdure import heartbeat
 from perdure.plugins.combined import members_of
 from perdure.processes import StopRequest
 from perdure.runs.run_state import RunState
 from perdure.runs.strength_search import TRIAL_BUDGET, TRIAL_LENGTH, StrengthSearch, Trial
+from perdure.runs.trial_fit import TrialFit
 from perdure.schema import defaults
-from perdure.training import ranks
-from perdure.training.context import Context
-from perdure.training.guard import TooManySkips
-from perdure.training.learner import InOrder
-from perdure.training.step import StepParticipant
-from perdure.training.trainer import new_trainer
 from perdure.warning_log import warn
 
 
-class StrengthTrials(StepParticipant):
+class StrengthTrials:
     """A trial takes the task's first steps, with the whole schedule squeezed into them and without growth.
 
     It sees the task's training and validation rows and what the method keeps, and nothing else.
@@ -31,7 +24,6 @@ class StrengthTrials(StepParticipant):
         self._method = members_of(run.config.method)[key]
         member = key.partition(".")[2]
         self._term = f"{member}/penalty" if member else "penalty"
-        self._penalty: float | None = None
 
     def set_strength(self, after_trial: Callable[[], None]) -> None:
         """Give the method its strength for the task under way. `after_trial` may save the run, or end it."""
@@ -71,25 +63,15 @@ class StrengthTrials(StepParticipant):
 
     def _try(self, strength: float, steps: int) -> Trial | None:
         """None if the run has been told to stop meanwhile."""
-        config, context = self._run.config, self._run.context
-        vars(self._method)["strength"], self._penalty = strength, None
-        callbacks = [config.method, InOrder(context.buffer), config.guard, InOrder(self)]
+        vars(self._method)["strength"] = strength
         with self._run.undone_afterwards():
-            context.cursor = replace(context.cursor, end=steps)
-            try:
-                new_trainer(config.trainer, context.device, callbacks, config.train.accumulate).fit(self._run.module)
-            except TooManySkips:
-                return Trial(strength, None, None)
-            if context.cursor.step < steps:
+            fit = TrialFit(self._run, self._stop, f"trial of strength {round(strength, 10):g}")
+            fit.take(steps)
+            if fit.stopped:
                 return None
-            return Trial(strength, _finite(context.validation_loss()), _finite(self._penalty))
-
-    def after_step(self, context: Context) -> None:
-        heartbeat.beat()
-        run, self._penalty = self._run, context.step.mean_terms.get(self._term)
-        trial = f"trial of strength {round(vars(self._method)['strength'], 10):g}"
-        run.recorder.display.busy(f"{run.recorder.title()}  {trial}  step {context.task_step}/{run.context.budget}")
-        run.module.trainer.should_stop = bool(ranks.largest([self._stop.signum])[0])
+            if fit.diverged:
+                return Trial(strength, None, None)
+            return Trial(strength, _finite(self._run.context.validation_loss()), _finite(fit.terms.get(self._term)))
 
 
 def _finite(number: float | None) -> float | None:

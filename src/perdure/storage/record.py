@@ -50,6 +50,8 @@ class Record:
     finds_strength: bool = False
     #: By task, the trials of `method.strength=auto` and the `strength` that came of them.
     strength_searches: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: The growths that did not pay in their trial. `growth` has only those that the model has.
+    undone_growth: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -97,6 +99,7 @@ class Record:
             "parameters": self.parameters,
             "steps": self.steps,
             "growth": self.growth,
+            "undone_growth": self.undone_growth,
             "seconds": {name: round(value, 3) for name, value in self.seconds.items()},
             "cost": {
                 "trainable_parameters": self.parameters.get("trainable"),

@@ -1,7 +1,8 @@
 """The context for perdure's own models and batches, which a run and a stream share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -49,6 +50,13 @@ class NetworkContext(Context, ABC):
 
     def moments(self) -> weights.Moments:
         return weights.moments(self.network, self.optimizer)
+
+    @contextmanager
+    def following(self, schedule: Schedule) -> Iterator[None]:
+        """Within it the rates are those of another schedule."""
+        own, self._schedule = self._schedule, schedule
+        yield
+        self._schedule = own
 
     def set_learning_rate(self, step: int, length: int) -> None:
         """The schedule's, at `step` of `length` steps."""

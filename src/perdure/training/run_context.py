@@ -94,6 +94,11 @@ class RunContext(NetworkContext):
         """The steps that the stage gets."""
         return self._budget if self.cursor.end is None else self.cursor.end
 
+    @property
+    def validation_interval(self) -> int:
+        """In steps."""
+        return self.settings.validate_every or self.plan.steps_per_epoch
+
     def budget_for(self, tasks: Sequence[Task]) -> int:
         """The steps that these tasks get, trained at once."""
         if (self.network.generative or self.network.heads.are_closed_form) and not self.network.backbone_trains():

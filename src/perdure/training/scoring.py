@@ -127,6 +127,18 @@ class Scorer:
             view, split, partial(Objective.score, view.task.objective), lambda outputs: outputs, as_trained=True
         )
 
+    def loss_shares(self, view: TaskView, split: str) -> np.ndarray:
+        """Each row's share of `loss`, which is their sum. The order of the rows is the same every time."""
+        objective, own, terms = view.task.objective, list[float](), list[float]()
+
+        def measure(scored: ScoredBatch) -> tuple[float, int]:
+            own.extend(objective.losses(scored.outputs, scored.batch.targets).tolist())
+            terms.append(float(objective.terms(scored.batch.targets)))
+            return 0, 1
+
+        self._mean(view, split, measure, lambda outputs: outputs, as_trained=True)
+        return np.concatenate(ranks.from_all(own)) / ranks.total([sum(terms)])[0]
+
     def score(self, view: TaskView, split: str) -> float:
         return self._scored(view, split, with_answers=False)[0]
 

@@ -51,8 +51,8 @@ class Validator(StepParticipant):
 
     def after_step(self, context: Context) -> None:
         assert isinstance(context, RunContext)
-        step, every = context.cursor.step, context.settings.validate_every or context.plan.steps_per_epoch
-        if step % every == 0 or step == context.budget:
+        step = context.cursor.step
+        if step % context.validation_interval == 0 or step == context.budget:
             loss = context.validation_loss()
             for listener in self._listeners:
                 listener.on_validation_loss(context, loss, context.budget - step)
