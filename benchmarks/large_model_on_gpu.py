@@ -21,8 +21,13 @@ import transformers as hf
 from perdure.selftest import inputs
 
 LLAMA_3_8B = {
-    **{"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256},
-    **{"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192},
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
 }
 TASKS, STEPS, BATCH, TOKENS = 2, 10, 4, 1024
 RECIPE = [
@@ -105,4 +110,6 @@ if __name__ == "__main__":
         print("| --- |" + " ---: |" * 6, flush=True)
         for name, changes in chosen.items():
             cells = measure([*RECIPE, *given, *changes], scratch / name)
-            print(f"| {' '.join(f'`{change}`' for change in changes) or 'The recipe'} | {' | '.join(cells)} |", flush=True)
+            print(
+                f"| {' '.join(f'`{change}`' for change in changes) or 'The recipe'} | {' | '.join(cells)} |", flush=True
+            )

@@ -45,6 +45,14 @@ def warnings(caplog, monkeypatch):
     return lambda: caplog.text
 
 
+@pytest.fixture
+def every_trial_pays(monkeypatch):
+    """For tests of what growth does, on models too small to show whether it should. Surveys are cut short too."""
+    monkeypatch.setattr("perdure.growth.trial.Verdict.pays", True)
+    monkeypatch.setattr("perdure.runs.growing._SURVEY_LEARNS", 4)
+    monkeypatch.setattr("perdure.runs.growing._SURVEY_MEASURES", 2)
+
+
 def chromium():
     return shutil.which("chromium") or shutil.which("chromium-browser")
 

@@ -64,6 +64,7 @@ def assert_same_run(folder, reference):
         assert_close(checkpoint(folder)[key], checkpoint(reference)[key])
     for key in ("status", "matrix", "validation", "untrained", "steps", "growth"):
         assert result(folder)[key] == result(reference)[key]
+    assert result(folder).get("undone_growth", []) == result(reference).get("undone_growth", [])
     assert [e | {"tokens_per_second": 0} for e in events(folder)] == [
         e | {"tokens_per_second": 0} for e in events(reference)
     ]

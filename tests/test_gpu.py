@@ -52,6 +52,17 @@ def test_it_grows_and_resumes_to_the_bit(growth, precision, on_text):
     assert_same_run(perdure.resume("stopped")["folder"], whole["folder"])
 
 
+@pytest.mark.parametrize("growth", ["rank", "depth", "width"])
+@pytest.mark.usefixtures("every_trial_pays")
+def test_it_grows_by_evidence_and_resumes_to_the_bit(growth, on_text):
+    overrides = [*([*QUICK, "adapter=none"] if growth == "width" else on_text), f"growth={growth}", *GROWING, GPU]
+    overrides += ["growth.trial=true", "growth.trial_steps=5", "growth.freeze=true"]
+    whole = perdure.run(overrides)
+    assert max(event["output_change"] for event in whole["growth"]) < 1e-4
+    interrupt([*overrides, "out=stopped"], step=50)
+    assert_same_run(perdure.resume("stopped")["folder"], whole["folder"])
+
+
 @pytest.mark.parametrize("setting", ["trainer.precision=bf16-true", "trainer.compile=true"])
 def test_a_language_model_learns_with_its_loss_in_chunks(setting, on_text, tiny, monkeypatch):
     monkeypatch.setattr(hf_language, "MANY_LOGITS", 0)

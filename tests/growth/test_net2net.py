@@ -10,6 +10,7 @@ import transformers as hf
 import perdure
 from perdure import cli
 from perdure.growth import deeper, structure, wider
+from perdure.growth.undoing import shape_restored
 from perdure.lora import inject
 from perdure.models.hf import HuggingFace
 from perdure.models.mlp import MLP
@@ -114,6 +115,62 @@ def test_growing_twice_keeps_the_function_and_the_new_weights_learn(name, adapte
         torch.testing.assert_close(cached.logits, plain.logits, rtol=0, atol=1e-4)
 
 
+PLACED = [
+    *((name, 1, depth(lora=True)) for name in [*BACKBONES, "mlp"]),
+    *((name, 0, depth()) for name in ("qwen3", "bert", "mlp with heads")),
+    *((name, adapter, WIDTH | {"fresh": True}) for name in ("mlp", "mlp with heads") for adapter in (0, 1)),
+    ("ternary moe", 0, WIDTH | {"fresh": True}),
+]
+
+
+def in_each_place(network, step):
+    if step["kind"] == "depth":
+        return [step | {"place": place} for place in deeper.places(network)]
+    return [step | {"layer": None if network.has_one_width else own[0]} for own, _ in network.hidden_layers()[:2]]
+
+
+@pytest.mark.parametrize(("name", "adapter", "step"), PLACED, ids=str)
+def test_growth_in_any_place_keeps_the_function_and_the_names_and_can_be_undone(name, adapter, step, tiny):
+    network, inputs = build(name, tiny, adapter)
+    outputs, weights, steps = network(inputs, ["a"]), snapshot(network.state_dict()), in_each_place(network, step)
+    own, config = dict(network.named_parameters()), repr(getattr(network.backbone, "config", None))
+    assert len(steps) > 1
+    with shape_restored(network) as changes:
+        for one in steps:
+            changes.append(structure.apply(network, one))
+            torch.testing.assert_close(network.eval()(inputs, ["a"]), outputs, rtol=0, atol=1e-4)
+        if step["kind"] == "depth":
+            assert all(network.get_parameter(key) is parameter for key, parameter in own.items())
+        perturb(set(network.parameters()) - set(own.values()))
+        assert (network(inputs, ["a"]) - outputs).abs().max() > 1e-3, "the new parts run"
+        if network.generative:
+            options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+            prompt = inputs["input_ids"][:1]
+            cached, plain = (network.backbone.generate(prompt, use_cache=c, **options) for c in (True, False))
+            torch.testing.assert_close(cached.logits, plain.logits, rtol=0, atol=1e-4)
+    assert_close(dict(network.state_dict()), dict(weights))
+    assert torch.equal(network(inputs, ["a"]), outputs)
+    assert not network.lineage.growth and repr(getattr(network.backbone, "config", None)) == config
+
+
+def test_a_new_layer_or_block_runs_in_its_place(tiny):
+    network, _ = build("mlp", tiny, lora=False)
+    for place in ("backbone.layers.1", "backbone.layers.0"):
+        structure.apply(network, depth() | {"place": place})
+    perturb(network.parameters())
+    x, (first, second, last), (middle, at_input) = torch.randn(9, 5), network.backbone.layers, network.backbone.inserted
+    assert torch.equal(network({"x": x}), last(second(middle(first(at_input(x)).relu()).relu()).relu()))
+
+    network, inputs = build("llama", tiny, lora=False)
+    structure.apply(network, depth() | {"place": "backbone.model.layers.0"})
+    ran = []
+    for number in range(3):
+        block = network.get_submodule(f"backbone.model.layers.{number}")
+        block.register_forward_hook(lambda *_, number=number: ran.append(number))
+    network(inputs)
+    assert ran == [0, 2, 1]
+
+
 @pytest.mark.parametrize("name", ["llama", "bert", "mlp"])
 def test_a_clone_is_the_last_block_unchanged_and_an_old_teacher_still_sees_past_it(name, tiny):
     network, inputs = build(name, tiny, lora=False)
@@ -151,13 +208,24 @@ RUNS = {
     "t5": "growth=depth growth.train=lora",
     "vit": "growth=depth adapter=none",
 }
+#: These grow in the lowest place, and that is frozen for the second task.
+TRIED = {
+    "mlp depth tried": "growth=depth growth.train=lora",
+    "mlp width tried": "growth=width growth.amount=4 adapter=none growth.freeze=true",
+    "llama tried": "growth=depth",
+    "bert tried": "growth=depth growth.train=lora",
+}
 LOADERS = {"t5": hf.AutoModelForSeq2SeqLM, "bert": hf.AutoModel, "vit": hf.AutoModel}
 
 
-@pytest.mark.parametrize("case", RUNS)
-def test_a_grown_run_resumes_loads_and_exports(case, request, capsys):
+@pytest.mark.parametrize("case", RUNS | TRIED)
+@pytest.mark.usefixtures("every_trial_pays")
+def test_a_grown_run_resumes_loads_and_exports(case, request, capsys, monkeypatch):
     name = case.split()[0]
-    overrides = [*overrides_for(name, request), *RUNS[case].split()]
+    overrides = [*overrides_for(name, request), *(RUNS | TRIED)[case].split()]
+    if case in TRIED:
+        overrides += ["growth.trial=true", "growth.trial_steps=2"]
+        monkeypatch.setattr("perdure.runs.growing.best_places", lambda findings, _: list(findings)[:1])
     run = perdure.run([*overrides, "out=reference"])
     assert len(run["growth"]) == len(run["tasks"])
     for event in run["growth"]:

@@ -18,6 +18,7 @@ from support import assert_close, checkpoint, interrupt, perdure_says
 SHORT = ["train.steps_per_task=3", "train.batch_size=4", "benchmark.max_train_rows=12", "benchmark.max_test_rows=4"]
 DIGITS = [*SHORT, "benchmark.n_tasks=2", "model.pretrain_steps=2", "model.hidden=[8,8]", "growth=none"]
 GROWS = ["train.validate_every=1", "growth.min_delta=1e9", "growth.patience=1", "growth.min_steps_left=1"]
+TRIES = [*GROWS, "growth.trial=true", "growth.max_events_per_task=1"]
 
 
 @pytest.fixture
@@ -54,6 +55,8 @@ SCENARIOS = [
     "mlp method=ewc_pp+lwf method.ewc_pp.space=product replay.size=8 replay.balanced=true",
     "mlp model.hidden=[300] adapter.dropout=0.1 train.restore_best=true train.keep_optimizer=true",
     *(f"mlp growth={kind} {' '.join(GROWS)}" for kind in ("rank", "depth", "width")),
+    *(f"mlp growth={kind} {' '.join(TRIES)} growth.freeze=true" for kind in ("rank", "width adapter=none")),
+    f"bert growth=depth growth.train=lora {' '.join(TRIES)}",
     f"bert growth=depth model.pooling=native {' '.join(GROWS)}",
     "bert head=ranpac head.width=16 method.curvature=features benchmark.scenario=class",
     "bert head=lda method=frozen",
@@ -70,6 +73,7 @@ SCENARIOS = [
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.usefixtures("every_trial_pays")
 def test_no_tensor_is_on_the_wrong_device(scenario, on, steps_on_it):
     model, *settings = scenario.split()
     with pretend_gpu():

@@ -1,4 +1,4 @@
-"""Which entries of which parameters a growth has added. A tensor that grows keeps its old entries in its leading block."""
+"""Which entries of which parameters a growth has added. A tensor's old entries stay in its leading block."""
 
 from dataclasses import dataclass
 

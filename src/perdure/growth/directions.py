@@ -34,7 +34,7 @@ def _turn_ranks(a: Tensor, old: int, move: Tensor) -> None:
 
 
 def _turn_units(outgoing: Tensor, move: Tensor) -> None:
-    """Each pair's +v and −v keep their sizes, so that they still cancel, and take the signs in which they moved apart."""
+    """Each pair's +v and −v keep their sizes, so they still cancel, and take the signs in which they moved apart."""
     (v, opposite), (of_v, of_opposite) = outgoing.chunk(2, dim=1), move.chunk(2, dim=1)
     v.copy_(torch.where(of_v == of_opposite, v, v.copysign(of_v - of_opposite)))
     opposite.copy_(-v)

@@ -2,8 +2,8 @@
 
 The model grows in every place at once, and for a few steps only the new entries train, which moves them by Δθ. That
 lowers the training objective by about −g·Δθ, with g its gradient half way there; if the objective is quadratic, by
-exactly that. This is a sum over entries, so each place has its own share. The objective includes the method's penalty, so
-a share is what the place gains on this task, less what the stored curvature says that it costs the earlier ones.
+exactly that. This is a sum over entries, so each place has its own share. The objective includes the method's penalty,
+so a share is what the place gains on this task, less what the stored curvature says that it costs the earlier ones.
 """
 
 from collections.abc import Mapping, Sequence

@@ -12,7 +12,7 @@ _FRESH_SIZE = 0.1  # of a fresh unit's weights, as a share of those that nn.Line
 
 @torch.no_grad()
 def widen(network: Network, units: int, layer: str | None = None, fresh: bool = False) -> Change:
-    """Copy `units`/2 units of one hidden `layer`, or of each, twice. The two go out through opposite weights, +v and −v.
+    """Copy `units`/2 units of one hidden `layer`, or of each, twice. The two go out through weights +v and −v.
 
     The shares of a unit's outgoing weight w are thus w, +v and −v, where the paper has w/2 and w/2. That breaks
     the symmetry without noise, and no old weight changes, so anchors, moments and LoRA updates all stay true.

@@ -26,7 +26,7 @@ class MagnitudeDirectionLoRA(StackedAdapters):
     def begin_task(self, context: Context) -> None:
         super().begin_task(context)
         for path, layer in lora_layers(context.network).items():
-            if layer.kept_A is not None:
+            if layer.kept_A is not None and layer.trains:  # one that grew may have been frozen
                 self.ends[path] = [*self.ends.get(path, ()), len(layer.kept_A)]
                 layer.train_magnitudes([end - start for start, end in pairwise([0, *self.ends[path]])])
 

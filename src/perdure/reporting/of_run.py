@@ -6,7 +6,7 @@ from typing import Any
 from perdure.analysis import probes
 from perdure.analysis.history import Curve, History
 from perdure.analysis.runs import flatten
-from perdure.reporting import markup, of_classes, of_predictions, text
+from perdure.reporting import markup, of_classes, of_growth, of_predictions, text
 from perdure.reporting.cells import Table, value_text
 from perdure.reporting.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, named_ticks, series
 from perdure.reporting.page import Page
@@ -38,6 +38,7 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History) 
             *_scores(result, history),
             *_probes(result),
             *of_predictions.parts(folder, result),
+            *_growth(result),
             *_training(history),
             *_experts(history),
             markup.folded("The matrix as a table", markup.table(Table("", [["after", *result["tasks"]], *matrix], 1))),
@@ -92,6 +93,12 @@ def _probes(result: Mapping[str, Any]) -> Iterator[str | Figure]:
         layout = axes("after training" if ticks else "tasks learned", metric, xaxis=ticks | span, showlegend=True)
         note = f"{'Higher' if alike[0].higher_is_better else 'Lower'} is better."
         yield Figure(f"probes-{metric}", f"Probes over the tasks: {metric}", traces, layout, note)
+
+
+def _growth(result: Mapping[str, Any]) -> Iterator[str]:
+    if rows := of_growth.rows(result):
+        table = markup.table(Table("Growth", rows, 3))
+        yield table if len(rows) <= 16 else markup.folded(f"The {len(rows) - 1} decisions on growth", table)
 
 
 def _training(history: History) -> Iterator[Figure]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from perdure.metrics import Score, probe_changes
+from perdure.reporting import of_growth
 
 CHANGE_SIGN = "A negative change is worse, whatever the metric."
 PROBES_CAPTION = f"Probes, which are never trained on. {CHANGE_SIGN}"
@@ -106,9 +107,7 @@ def facts(result: Mapping[str, Any]) -> list[str]:
         lines.append(
             f"Parameters: {parameters['trainable']:,} trained of {parameters['total']:,} ({parameters['ratio']:.2%})."
         )
-    if result["growth"]:
-        places = ", ".join(f"{event['step']} ({event['task']})" for event in result["growth"])
-        lines.append(f"Growth at step {places}.")
+    lines += of_growth.summary(result)
     if any(strengths := result.get("strengths", ())):
         lines.append(f"Strength found for each task: {', '.join(f'{s:g}' if s else '-' for s in strengths)}.")
     cost = result["cost"]

@@ -35,6 +35,11 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
     warn_of_idle_hooks(config.method, _NEVER_CALLED, "a run")
     if config.method.keeps_architecture and config.growth.reshapes:
         raise InputError(f"{name} cannot work with growth={config.growth.kind}. Use growth=none.")
+    if config.growth.freezes and config.growth.kind != "depth" and config.method.replaces_weights:
+        raise InputError(
+            f"{name} sets each task's adapter aside, with all that grew in it, so growth.freeze=true would freeze "
+            "part of the next task's. Leave growth.freeze unset."
+        )
     if network.lineage.added and config.growth.reshapes:
         raise InputError(
             f"growth={config.growth.kind} cannot copy or widen the layers that adapter={config.choices.get('adapter')} "

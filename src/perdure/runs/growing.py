@@ -48,6 +48,9 @@ class PendingGrowth:
         self._event["kind"] = growth.kind
 
     def settle(self) -> None:
+        if (self._growth.by_evidence or self._growth.along_gradient) and not self._growth.places(self._network):
+            self._growth.rest(until=self._context.budget)  # the method has frozen all that could grow
+            return
         try:
             plan = self._plan()
             pays = not self._growth.trial or self._pays(plan)
@@ -86,8 +89,10 @@ class PendingGrowth:
         growth, context = self._growth, self._context
         usual = max(_FEWEST_TRIAL_STEPS, growth.patience * context.validation_interval)
         steps = min(growth.trial_steps or usual, context.budget - self._step)
-        outcomes = [self._try(one, steps) for one in (None, plan)]
-        found = verdict(*outcomes, min(growth.min_delta, _USUAL_GAIN) if growth.min_gain is None else growth.min_gain)
+        without, grown = self._try(None, steps), self._try(plan, steps)
+        found = verdict(
+            without, grown, min(growth.min_delta, _USUAL_GAIN) if growth.min_gain is None else growth.min_gain
+        )
         self._event |= {"kept": found.pays, "trial": {"steps": steps, **found.record()}}
         return found.pays
 
@@ -111,7 +116,11 @@ class PendingGrowth:
     @contextmanager
     def _sandbox(self) -> Iterator[list[Change]]:
         """Its fits go down to a rate of zero, whatever the run's schedule: at a high one, luck would decide."""
-        with self._run.undone_afterwards(), shape_restored(self._network) as changes, self._context.following(Linear(warmup=0.25)):
+        with (
+            self._run.undone_afterwards(),
+            shape_restored(self._network) as changes,
+            self._context.following(Linear(warmup=0.25)),
+        ):
             self._run.roll_back()
             yield changes
 

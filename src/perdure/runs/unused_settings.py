@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from perdure.growth.callback import PlateauGrowth
 from perdure.lora import lora_layers
 from perdure.lora.peft_format import CONFIG_FILE
 from perdure.methods.first_task import FirstTask
@@ -43,7 +44,7 @@ def warn_of_unused_settings(
         if name in _defaults(section):
             warn(f"~{key} cannot remove that setting. It has its default, {key}={_defaults(section)[name]}.")
     reasons: dict[str, str] = {}
-    parts = (_of_the_data, _of_the_model, _of_the_method, _of_training)
+    parts = (_of_the_data, _of_the_model, _of_the_method, _of_growth, _of_training)
     for keys, reason in chain(*(part(config, tasks, network) for part in parts), _of_probes(config, probes)):
         reasons = dict.fromkeys(keys.split(), reason) | reasons
     for task, key in config.per_task.given():
@@ -162,7 +163,7 @@ def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Networ
     regressions = all(isinstance(task.objective, Regression) for task in tasks)
     if len(config.method.stage(0, len(tasks))) == len(tasks):
         once = "there is only one task" if len(tasks) == 1 else "all tasks are trained at once"
-        yield "benchmark.train_logits evaluation.every_n_steps train.keep_optimizer head.drift", once
+        yield "benchmark.train_logits evaluation.every_n_steps train.keep_optimizer head.drift growth.freeze", once
         yield " ".join(f"{at}.{key}" for at, method in members.items() for key in method.after_first_task), once
         if rehearsal.settings.size and rehearsal.fills_itself:
             yield "replay", once
@@ -189,6 +190,23 @@ def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Networ
             yield f"{at}.softmax", "it is for heads with benchmark.scenario=class"
         if not network.generative:
             yield f"{at}.top_logits", "it is for a model that answers in words"
+
+
+def _of_growth(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:
+    if not isinstance(growth := config.growth, PlateauGrowth):
+        return
+    if not growth.trial:
+        yield "growth.trial_steps growth.min_gain", "it is for growth.trial=true"
+    if growth.every is not None:
+        for_the_trial = {
+            "patience": growth.trial_steps is None,
+            "min_delta": growth.min_gain is None,
+            "cooldown": False,
+        }
+        keys = [f"growth.{key}" for key, serves in for_the_trial.items() if not (growth.trial and serves)]
+        yield " ".join(keys), "growth.every replaces the plateau"
+    if getattr(growth, "train", None) == "whole":
+        yield "growth.start", "a part that trains whole has every direction from its start"
 
 
 def _of_probes(config: RunConfig, probes: Sequence[ProbeData]) -> Unused:
