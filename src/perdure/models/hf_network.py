@@ -35,7 +35,7 @@ class HubNetwork(Network, ABC):
         super().__init__(backbone, width)
         self.source = source
         self.made = []
-        self.base_dtype = backbone.config.dtype
+        self.base_dtype = backbone.config.dtype or torch.float32  # a model that was never loaded names none
         self.processor: Any = None  # for images
 
     def read_text(self, tokenizer: Any, max_length: int) -> None:
