@@ -7,7 +7,7 @@ max_parameters: null       # no growth that would take the whole model past this
 min_steps_left: 10         # no growth later than this in a task
 every: null                # grow each time a task has had this many more steps, in place of on a plateau
 trial: false               # undo a growth that does not pay on validation data
-trial_steps: null          # in each of a trial's two fits; unset, patience validations' worth, and at least 50
+trial_steps: null          # in each of a trial's two fits; unset, patience validations' worth, and at least 100
 min_gain: null             # what a trial must gain; unset, 0.01, or min_delta if that is less
 place: null                # evidence, or fixed: last for depth, else every layer; unset, evidence with a trial
 start: null                # new directions start along the gradient, or at random; unset, gradient with a trial

@@ -9,7 +9,7 @@ from torch import nn
 from perdure.fisher.elastic import ElasticWeights
 from perdure.growth import structure
 from perdure.growth.additions import Addition, added_since, shapes_of
-from perdure.growth.directions import start_along_gradient
+from perdure.growth.directions import shorten_new_ranks, start_along_gradient
 from perdure.growth.inheritance import inherited
 from perdure.growth.survey import Finding, Survey, best_places
 from perdure.growth.trial import Outcome, verdict
@@ -72,9 +72,9 @@ def test_of_two_places_with_one_gradient_the_one_with_less_stored_curvature_wins
     ("gains", "sizes", "several", "one"),
     [
         ([1, 8, 1], [10, 10, 10], "b", "b"),
-        ([4, 5, 1], [10, 10, 10], "ab", "b"),
-        ([3, 5, 5], [1, 1000, 10], "abc", "b"),
-        ([3, 2, 5], [1, 1000, 10], "ac", "c"),
+        ([3, 4, 2], [10, 10, 10], "ab", "b"),
+        ([1, 5, 2], [1, 1000, 10], "abc", "b"),
+        ([3, 6, 5], [1, 1000, 10], "ac", "b"),
         ([-3, -1, -2], [10, 10, 10], "b", "b"),
     ],
 )
@@ -106,6 +106,21 @@ def test_a_new_rank_starts_along_the_gradient_that_the_old_ones_cannot_follow(se
     assert torch.cosine_similarity(row, missing, dim=0).abs() > 0.9  # a random row has about 0.2
     assert (old @ row).abs().max() < 1e-6 and float(row.norm()) == pytest.approx(3**-0.5)
     torch.testing.assert_close(network(x), before)
+
+
+@pytest.mark.parametrize("convolution", [False, True])
+def test_a_new_rank_responds_no_more_than_a_random_one(convolution):
+    torch.manual_seed(0)
+    network = nn.Sequential(LoRALayer(nn.Conv2d(16, 4, 1) if convolution else nn.Linear(16, 4), rank=1, alpha=1))
+    layer, shapes = network[0], shapes_of(network)
+    layer.grow(2)
+    layer.lora_A.data[1:] = torch.eye(16)[:2] / 3**0.5
+    x = torch.randn(500, 16) * torch.tensor([30] + [1] * 15)  # the first new row reads an input that dwarfs the others
+    before = layer.lora_A.detach().clone()
+    shorten_new_ranks(network, added_since(shapes, network), lambda: network(x[..., None, None] if convolution else x))
+    usual = (x @ nn.Linear(16, 4000).weight.T).square().mean().sqrt()
+    assert (x @ layer.lora_A[1]).square().mean().sqrt().item() == pytest.approx(usual.item(), rel=0.03)
+    assert layer.lora_A[[0, 2]].equal(before[[0, 2]])
 
 
 def widened(seed, heads=False):

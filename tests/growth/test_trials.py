@@ -96,7 +96,17 @@ def test_a_trial_reads_only_the_validation_rows_of_its_own_task(monkeypatch):
 
     monkeypatch.setattr(Scorer, "loss_shares", watched)
     perdure.run([*QUICK, *ONCE, "train.eval_batch_size=50"])
-    assert read == [("perm1", "validation", 130)] * 2 + [("perm2", "validation", 130)] * 2
+    assert read == [("perm1", "validation", 130)] * 3 + [("perm2", "validation", 130)] * 3
+
+
+@pytest.mark.usefixtures("short_surveys")
+def test_a_growth_must_also_beat_not_training_at_all():
+    """At this rate, a schedule that starts again throws away what the last one had settled on."""
+    late = ["benchmark.n_tasks=1", "train.steps_per_task=100", "growth.every=90", "optimizer.lr=0.1"]
+    run = perdure.run([*QUICK, *TRYING, *late])
+    best = min(event["loss"] for event in events(run["folder"], "validation") if event["step"] <= 90)
+    (event,) = run["undone_growth"]
+    assert event["trial"]["validation_loss"][0] == pytest.approx(best, abs=1e-5)
 
 
 @pytest.mark.usefixtures("every_trial_pays")

@@ -1,9 +1,8 @@
 # @package _global_
-# Layers inserted on digits, with and without an inherited Fisher.
+# Layers inserted on digits at rank 16, where capacity does not bind.
 hydra:
   sweeper:
-    params: {experiment: digits_depth, seed: "0,1,2"}
+    params: {experiment: digits, adapter.rank: 16, adapter.alpha: 32, seed: "0,1,2,3,4"}
     cases:
-      - {growth.train: whole, growth.inherit: "0,1"}
-      - {growth.train: lora, growth.inherit: "0,8"}
       - {growth: none}
+      - {growth: depth, growth.trial: "true,false"}

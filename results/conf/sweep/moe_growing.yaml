@@ -1,8 +1,11 @@
 # @package _global_
-# Small and fixed, grown in two ways, and the final size from the start.
+# Each has about the compute of four blocks for 3,000 steps, or a little more.
 hydra:
   sweeper:
-    params: {experiment: moe_short, seed: "0,1,2"}
+    params: {experiment: moe_growth, seed: "0,1"}
     cases:
-      - {growth: depth, growth.init: "identity,clone"}
-      - {growth: none, model.blocks: "1,2,3"}
+      - {growth: none, model.blocks: 4, train.steps_per_task: 3000}
+      - {growth.every: 1000, train.steps_per_task: 4500}
+      - {growth: depth, train.steps_per_task: 7500}
+      - {growth: none, model.blocks: 2, train.steps_per_task: 5500}
+      - {growth: none, model.blocks: 1, train.steps_per_task: 7500}

@@ -1,11 +1,14 @@
 """`growth.start=gradient`: new ranks and units start out the way that the gradient moved them in the survey."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from perdure.growth.additions import Addition
+from perdure.lora.layer import LoRALayer, patches
 
 _ROW_LENGTH = 3**-0.5  # that of LoRA's usual random rows
 
@@ -14,12 +17,41 @@ _ROW_LENGTH = 3**-0.5  # that of LoRA's usual random rows
 def start_along_gradient(network: nn.Module, additions: Sequence[Addition], moves: Sequence[Tensor]) -> None:
     """`moves` are those of a `Finding`. No output changes."""
     for addition, move in zip(additions, moves, strict=True):
-        layer, _, kind = addition.name.rpartition(".")
         parameter, before = network.get_parameter(addition.name), addition.before
-        if kind == "lora_A" and not network.get_parameter(f"{layer}.lora_B")[:, before[0] :].any():
+        if _layer_with_silent_ranks(network, addition) is not None:
             _turn_ranks(parameter, before[0], move)
-        elif kind == "weight" and parameter.dim() == 2 and 0 < before[1] < parameter.shape[1]:
+        elif addition.name.endswith(".weight") and parameter.dim() == 2 and 0 < before[1] < parameter.shape[1]:
             _turn_units(parameter[: before[0], before[1] :], move[: before[0], before[1] :])
+
+
+@torch.no_grad()
+def shorten_new_ranks(network: nn.Module, additions: Sequence[Addition], run_a_batch: Callable[[], object]) -> None:
+    """Until no new row of A responds to that batch more than a random row would. No output changes.
+
+    A gradient lies mostly along the strongest inputs, and a step of B moves the outputs by as much as the row responds.
+    At their usual length, such rows would act like a learning rate that is many times too high.
+    """
+    with ExitStack() as hooks:
+        for addition in additions:
+            if (layer := _layer_with_silent_ranks(network, addition)) is not None:
+                hooks.enter_context(layer.register_forward_pre_hook(partial(_shorten, addition.before[0])))
+        run_a_batch()
+
+
+def _layer_with_silent_ranks(network: nn.Module, addition: Addition) -> LoRALayer | None:
+    """The layer to whose A it added rows, if their columns of B are still zero."""
+    path, _, kind = addition.name.rpartition(".")
+    layer = network.get_submodule(path)
+    is_of_a = isinstance(layer, LoRALayer) and kind == "lora_A"
+    return layer if is_of_a and not layer.lora_B[:, addition.before[0] :].any() else None
+
+
+def _shorten(old: int, layer: LoRALayer, inputs: tuple[Tensor, ...]) -> None:
+    x = patches(layer.base, inputs[0]) if isinstance(layer.base, nn.Conv2d) else inputs[0]
+    x, rows = x.flatten(0, -2).float(), layer.lora_A[old:]
+    of_a_random_row = _ROW_LENGTH * x.square().mean().sqrt()
+    responses = (x @ rows.T).square().mean(0).sqrt()
+    rows *= (of_a_random_row / responses).nan_to_num(1).clamp(max=1)[:, None]
 
 
 def _turn_ranks(a: Tensor, old: int, move: Tensor) -> None:

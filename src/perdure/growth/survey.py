@@ -18,7 +18,7 @@ from perdure.training.context import Context
 from perdure.training.learner import StepCallback
 
 #: The places that are chosen have at least this share of the gain of all.
-COVERED_GAIN = 0.75
+COVERED_GAIN = 0.5
 
 
 @dataclass

@@ -30,7 +30,7 @@ class WidthGrowth(PlateauGrowth):
         inherit: Multiplies the Fisher that the new weights inherit. With 0 they are free.
         every: Grow each time a task has had this many more steps, in place of on a plateau.
         trial: Undo a growth that does not pay on validation data. It and the next five work only in a run.
-        trial_steps: In each of a trial's two fits. By default `patience` validations' worth, and at least 50.
+        trial_steps: In each of a trial's two fits. By default `patience` validations' worth, and at least 100.
         min_gain: What a trial must gain. By default 0.01, or `min_delta` if that is less.
         place: "evidence", or "fixed". By default "evidence" with a trial.
         start: New directions start along the "gradient", or at "random". By default the first with a trial.

@@ -1,7 +1,7 @@
 """What a run does at a plateau: survey the places, try the growth, and then grow or rest."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from perdure.growth.additions import Addition, added_since, shapes_of
 from perdure.growth.callback import PlateauGrowth
 from perdure.growth.change import Change
-from perdure.growth.directions import start_along_gradient
+from perdure.growth.directions import shorten_new_ranks, start_along_gradient
 from perdure.growth.survey import Finding, Survey, best_places
 from perdure.growth.trial import Outcome, verdict
 from perdure.growth.undoing import shape_restored
@@ -22,7 +22,7 @@ from perdure.seeding import reseed
 from perdure.training.schedules import Linear
 
 _SURVEY_LEARNS, _SURVEY_MEASURES = 40, 10  # steps
-_FEWEST_TRIAL_STEPS = 50
+_FEWEST_TRIAL_STEPS = 100
 _USUAL_GAIN = 0.01
 
 
@@ -89,25 +89,34 @@ class PendingGrowth:
         growth, context = self._growth, self._context
         usual = max(_FEWEST_TRIAL_STEPS, growth.patience * context.validation_interval)
         steps = min(growth.trial_steps or usual, context.budget - self._step)
-        without, grown = self._try(None, steps), self._try(plan, steps)
-        found = verdict(
-            without, grown, min(growth.min_delta, _USUAL_GAIN) if growth.min_gain is None else growth.min_gain
-        )
+        min_gain = min(growth.min_delta, _USUAL_GAIN) if growth.min_gain is None else growth.min_gain
+        found = verdict(self._try_without(steps), self._try_with(plan, steps), min_gain)
         self._event |= {"kept": found.pays, "trial": {"steps": steps, **found.record()}}
         return found.pays
 
-    def _try(self, plan: _Plan | None, steps: int) -> Outcome | None:
-        """With the growth, or without a plan as it is. None if that diverges."""
-        with self._sandbox() as changes:
-            if plan is not None:
-                self._enlarge(plan, changes)
-            fit = TrialFit(self._run, self._stop, f"trial {'with' if plan else 'without'} {self._growth.kind} growth")
-            fit.take(steps)
-            penalty = sum(value for name, value in fit.terms.items() if name.rpartition("/")[2] == "penalty")
-            outcome = None if fit.diverged or fit.stopped else Outcome(self._validation_shares(), penalty)
+    def _try_without(self, steps: int) -> Outcome | None:
+        """Or not training at all, if that is better: late in a task, a restarted schedule can set both fits back."""
+        with self._sandbox():
+            shares = self._validation_shares()
+            fit = TrialFit(self._run, self._stop, f"trial without {self._growth.kind} growth")
+            trained = self._outcome_of(fit, steps)
         if fit.stopped:
             raise _Stopped
-        return outcome
+        return trained and min(trained, Outcome(shares, _penalty(fit.first_terms)), key=lambda one: one.objective)
+
+    def _try_with(self, plan: _Plan, steps: int) -> Outcome | None:
+        with self._sandbox() as changes:
+            self._enlarge(plan, changes)
+            fit = TrialFit(self._run, self._stop, f"trial with {self._growth.kind} growth")
+            trained = self._outcome_of(fit, steps)
+        if fit.stopped:
+            raise _Stopped
+        return trained
+
+    def _outcome_of(self, fit: TrialFit, steps: int) -> Outcome | None:
+        """None if it diverges."""
+        fit.take(steps)
+        return None if fit.diverged or fit.stopped else Outcome(self._validation_shares(), _penalty(fit.terms))
 
     def _validation_shares(self) -> np.ndarray:
         views = self._context.stage.views
@@ -142,6 +151,8 @@ class PendingGrowth:
                 moments = change.follow(moments)
                 changes.append(change)
             additions += added
+        if growth.along_gradient and plan.findings:
+            shorten_new_ranks(network, additions, lambda: context.scorer.probe(context.view))
         context.new_optimizer(moments)
         return additions
 
@@ -179,3 +190,8 @@ class PendingGrowth:
     def _say(self, outcome: str) -> None:
         recorder, cause = self._run.recorder, "plateau at step" if self._growth.every is None else "step"
         recorder.display.say(f"{recorder.title()}  {cause} {self._step}: {self._growth.kind} growth {outcome}")
+
+
+def _penalty(terms: Mapping[str, float]) -> float:
+    """Of the method, or of all the members of a combination."""
+    return sum(value for name, value in terms.items() if name.rpartition("/")[2] == "penalty")

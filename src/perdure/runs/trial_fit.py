@@ -22,7 +22,8 @@ class TrialFit(StepParticipant):
     def __init__(self, run: RunState, stop: StopRequest, label: str) -> None:
         """`label` is what the progress line calls it."""
         self._run, self._stop, self._label = run, stop, label
-        #: The method's terms at the last step.
+        #: The method's terms at the first step, and at the last.
+        self.first_terms: dict[str, float] = {}
         self.terms: dict[str, float] = {}
         #: Whether the guard gave up, and whether the run was told to stop meanwhile.
         self.diverged = self.stopped = False
@@ -42,7 +43,7 @@ class TrialFit(StepParticipant):
     def after_step(self, context: Context) -> None:
         heartbeat.beat()
         run, self.terms = self._run, context.step.mean_terms
-        cursor = run.context.cursor
+        self.first_terms, cursor = self.first_terms or self.terms, run.context.cursor
         progress = f"step {cursor.step - cursor.schedule_start}/{run.context.budget - cursor.schedule_start}"
         run.recorder.display.busy(f"{run.recorder.title()}  {self._label}  {progress}")
         run.module.trainer.should_stop = bool(ranks.largest([self._stop.signum])[0])
