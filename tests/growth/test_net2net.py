@@ -1,6 +1,7 @@
 """Depth and width on every architecture: the same function, the same generation, and new weights that learn."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -253,6 +254,16 @@ def test_a_grown_run_resumes_loads_and_exports(case, request, capsys, monkeypatc
         )
         inputs |= {"decoder_input_ids": inputs["input_ids"]} if name == "t5" else {}
         torch.testing.assert_close(plain(**inputs)[0], model.backbone(**inputs)[0], rtol=0, atol=1e-4)
+
+
+def test_a_gpt2_that_scales_attention_by_depth_is_exported_with_its_outputs(on_text, tiny):
+    shutil.copytree(tiny("gpt2"), "base")
+    hf.AutoConfig.from_pretrained("base", scale_attn_by_inverse_layer_idx=True).save_pretrained("base")
+    short = ["benchmark.n_tasks=1", "train.steps_per_task=20", "benchmark.max_test_rows=2"]
+    assert perdure.run([*on_text, "model.name=base", "growth=depth", *GROWING, *short, "out=run"])["growth"]
+    assert cli.main(["export", "run", "--out", "whole", "--merged"]) == 0
+    tokens, plain = torch.randint(5, 25, (2, 7)), hf.AutoModelForCausalLM.from_pretrained("whole")
+    torch.testing.assert_close(plain(tokens)[0], perdure.load("run").backbone(tokens)[0], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("case", RUNS)

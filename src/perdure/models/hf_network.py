@@ -130,6 +130,9 @@ class HubNetwork(Network, ABC):
             blocks = list(stack)
             stack._modules.clear()
             stack.extend(blocks)
+        for module in self.backbone.modules():
+            if vars(module).get("scale_attn_by_inverse_layer_idx"):
+                _scale_as_its_number_says(module)
 
     def checkpoint_blocks(self) -> None:
         """Recompute each block in the backward pass, instead of keeping its activations.
@@ -163,3 +166,12 @@ def _recomputed(block: Any, *args: Any, **kwargs: Any) -> Any:
         forward = partial(copy_context().run, forward)
     # Not reentrant: that form runs the block without a graph, so hooks inside it would see no gradient.
     return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)
+
+
+@torch.no_grad()
+def _scale_as_its_number_says(attention: Any) -> None:
+    """Some GPT-2s divide a block's attention by its number. A copy has its source's, so its queries make up for it."""
+    expected = (attention.head_dim**-0.5 if attention.scale_attn_weights else 1) / (attention.layer_idx + 1)
+    for tensor in (attention.c_attn.weight, attention.c_attn.bias):
+        tensor[..., : attention.embed_dim] *= attention.scaling / expected
+    attention.scaling = expected
