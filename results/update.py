@@ -11,9 +11,12 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, median
 
+import growth_tables
+
 from perdure.analysis.comparison import Comparison, compare_folders
 from perdure.analysis.statistics import Estimate
 from perdure.reporting import figures, of_sweep, tables, text
+from perdure.reporting.cells import label
 from perdure.reporting.page import Page
 from perdure.storage.events import EventReader
 from perdure.storage.folder import RunFolder
@@ -189,6 +192,21 @@ def growths(comparison: Comparison) -> str:
     return grid(["Step", "Parameters after", "Validation loss before", "After", "Largest change of a logit"], rows)
 
 
+def gains(comparison: Comparison) -> str:
+    header, *rows = growth_tables.gains(groups(comparison))
+    return grid(header, rows)
+
+
+def growths_by_task(comparison: Comparison) -> str:
+    header, *rows = growth_tables.by_task(groups(comparison))
+    return grid(header, rows)
+
+
+def equal_compute(comparison: Comparison, file: str, *steps: str) -> str:
+    header, *rows = growth_tables.at_equal_compute(groups(comparison), list(map(int, steps)))
+    return f"{grid(header, rows)}\n\n{exported(growth_tables.loss_against_compute(groups(comparison)), file)}"
+
+
 def curves(comparison: Comparison, file: str) -> str:
     traces, keys = [], [key for key in comparison.sections[0].keys if key in ("growth.init", "model.blocks")]
     for number, group in enumerate(groups(comparison)):
@@ -197,7 +215,7 @@ def curves(comparison: Comparison, file: str) -> str:
             for run in group.runs
         )
         points = [(seeds[0]["step"], fmean(e["loss"] for e in seeds)) for seeds in zip(*logs, strict=True)]
-        traces.append(figures.series(tables.label(group, keys), *zip(*points, strict=True), number, "lines+markers"))
+        traces.append(figures.series(label(group, keys), *zip(*points, strict=True), number, "lines+markers"))
     steps = {event["step"] for group in groups(comparison) for run in group.runs for event in run.result["growth"]}
     rule = {
         "type": "line",
@@ -272,5 +290,6 @@ def rewritten(block: re.Match) -> str:
 
 KINDS = {kind.__name__: kind for kind in (compare, published, reproduced, strengths, trials, probes, growths)}
 KINDS |= {kind.__name__: kind for kind in (curves, figure, merges, streams, steering, logged)}
+KINDS |= {kind.__name__: kind for kind in (gains, growths_by_task, equal_compute)}
 for document in HERE.glob("*.md"):
     document.write_text(re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", rewritten, document.read_text(), flags=re.S))

@@ -55,6 +55,14 @@ def test_after_an_undone_growth_it_rests_for_as_long_as_the_task_has_run():
     assert perdure.run([*never, "train.open_ended=true", "schedule=constant"])["steps"]["taken"] == 10
 
 
+@pytest.mark.usefixtures("every_trial_pays")
+def test_after_a_growth_that_pays_the_next_is_tried_at_once_with_other_random_numbers():
+    run = perdure.run([*QUICK, *TRYING, "benchmark.n_tasks=1", "growth.start=random", "growth.place=fixed"])
+    assert [event["step"] for event in run["growth"]] == [10, 10]
+    first, second = checkpoint(run["folder"])["weights"]["backbone.layers.0.lora_A"][4:].chunk(2)
+    assert torch.cosine_similarity(first, second).max() < 0.7
+
+
 def test_growth_follows_the_need(monkeypatch, capsys):
     """Three tasks on one permutation: two digits, all ten, and all ten again."""
     read = PermutedDigits.read

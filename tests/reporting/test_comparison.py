@@ -1,9 +1,11 @@
 import csv
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from made_up import HOSTILE, write_run
 from perdure import cli
 from perdure.analysis import runs
 from perdure.analysis.comparison import compare as compare_runs
-from perdure.analysis.statistics import holm
+from perdure.analysis.statistics import holm, largest_first
 from support import perdure_says
 
 
@@ -61,6 +63,54 @@ def test_intervals_and_paired_tests_are_scipys(seeds, compare):
 
 def test_holm():
     assert holm([0.01, 0.04, 0.03, 0.005, 0.9]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.9])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_largest_first_is_the_closed_test_of_its_weighted_bonferroni_tests(seed):
+    draw = np.random.default_rng(seed)
+    p, sizes = draw.uniform(size=6) ** 5, draw.uniform(size=6)
+
+    def of_all(tests):
+        largest = max(tests, key=sizes.__getitem__)
+        return min(1, *(p[test] / (0.8 * (test == largest) + 0.2 / len(tests)) for test in tests))
+
+    subsets = [tests for count in range(1, 7) for tests in combinations(range(6), count)]
+    expected = [max(of_all(tests) for tests in subsets if test in tests) for test in range(6)]
+    assert largest_first(list(p), list(sizes)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("fixed_baseline", [True, False])
+def test_on_simulated_tables_few_verdicts_are_false_and_a_large_gap_is_found(fixed_baseline):
+    simulation = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/verdicts.py"))
+    unequal = [0.01, 0.01, 0.01, 0.02, 0.05, 0.1]
+    assert simulation["false_share"]([0.5] * 6, unequal, False, 3, fixed_baseline, 600) < 0.07  # 5%, and two errors
+    assert simulation["power"](3, fixed_baseline, 100)[0] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("scores", "validation", "said", "more"),
+    [
+        (
+            [0.90, 0.92, 0.91],
+            None,
+            "The winner is si, clearly ahead of lwf: the difference in test average is 0.4",
+            None,
+        ),
+        ([0.55, 0.51, 0.54], None, "First place is undecided between si and lwf: .* About 9 more seeds", 9),
+        ([0.90, 0.92], None, "undecided .* About 1 more seed would", 1),
+        ([0.90], None, "undecided .* A test needs 3 seeds", None),
+        ([0.6, 0.4, 0.531], None, "undecided .* Even 100 seeds", None),
+        ([0.3, 0.32, 0.31], 0.99, "in doubt: si leads on validation data, but lwf on test data", None),
+    ],
+)
+def test_the_winner_is_tested_against_the_runner_up(scores, validation, said, more, compare):
+    write_group("finetune", [0.1, 0.13, 0.11], "method=finetune")
+    write_group("lwf", [0.5, 0.51, 0.52], "method=lwf")
+    write_group("si", scores, "method=si", validation=validation)
+    assert re.search(said, compare(".").splitlines()[-1])
+    first_place = compare()["data"][0]["first_place"]
+    assert (first_place["baseline"], first_place["decided"]) == (2, "winner" in said)
+    assert first_place["more_seeds"] == more
 
 
 def test_pairs_are_by_seed_and_not_by_position(compare):

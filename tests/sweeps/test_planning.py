@@ -42,7 +42,7 @@ def test_the_command_line_beats_a_named_sweep():
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    {"demo": 4, "methods": 19, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
+    {"demo": 6, "methods": 19, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
 )
 def test_every_shipped_sweep_plans_valid_jobs(name, count):
     assert len(shipped.options("sweep")) == 8

@@ -2,20 +2,19 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import yaml
 
-from perdure.analysis import probes, task_scores
+from perdure.analysis import probes
 from perdure.analysis import runs as stored
-from perdure.analysis.probes import Probe, ProbeScores
+from perdure.analysis.groups import Difference, Group, Section, is_per_task
 from perdure.analysis.runs import Run, Skipped
-from perdure.analysis.statistics import LEVEL, Estimate, holm
-from perdure.analysis.task_scores import Task, TaskScores
+from perdure.analysis.statistics import Estimate
+from perdure.analysis.verdicts import add_verdicts
 from perdure.class_metrics import CLASS_METRICS
 from perdure.errors import InputError, check_choice, suggest
 from perdure.metrics import METRICS, Score, is_better_high
@@ -27,90 +26,6 @@ COSTS = (
     *("trainable_parameters", "state_bytes", "stored_examples", "train_seconds", "train_cpu_seconds"),
     *("peak_memory_bytes", "peak_gpu_memory_bytes"),
 )
-FEWEST_SEEDS = 3  # with two, the spread is a single number, and a chance agreement passes for certainty
-
-
-@dataclass
-class Difference:
-    """A group's score less its baseline's, on test data, for each seed and class order that both have."""
-
-    baseline: "Group"
-    seeds: list[int]
-    estimate: Estimate
-    p_holm: float | None = None
-    verdict: str = ""
-    comparable: bool = True  # False where the two scores do not measure the same thing, and none was taken
-
-
-@dataclass(eq=False)
-class Group:
-    """Runs that differ only by seed and by class order."""
-
-    runs: list[Run]
-    metrics: dict[str, Estimate] = field(default_factory=dict)
-    validation: dict[str, Estimate] = field(default_factory=dict)
-    probes: dict[Probe, ProbeScores] = field(default_factory=dict)  # empty unless all its runs have the same
-    rank: int = 0
-    difference: Difference | None = None
-
-    @property
-    def setting(self) -> dict[str, Any]:
-        return self.runs[0].setting
-
-    @property
-    def warnings(self) -> list[str]:
-        return list(dict.fromkeys(str(message) for run in self.runs for message in run.result.get("warnings", ())))
-
-    @property
-    def has_probes(self) -> bool:
-        """Whether any of its runs has, even if they cannot be pooled."""
-        return any(run.result.get("probes") for run in self.runs)
-
-    @property
-    def is_class_incremental(self) -> bool:
-        return self.setting.get("benchmark.scenario") == "class"
-
-    @property
-    def has_class_orders(self) -> bool:
-        """Whether its runs differ by their class order."""
-        return len({run.repetition[1:] for run in self.runs}) > 1
-
-    @cached_property
-    def tasks(self) -> dict[Task, TaskScores]:
-        return task_scores.pool([run.result for run in self.runs])
-
-    def shown(self, keys: Iterable[str]) -> dict[str, Any]:
-        return {key: self.setting[key] for key in keys if key in self.setting}
-
-
-@dataclass
-class Section:
-    """The groups on one source of data, best first."""
-
-    groups: list[Group]
-    keys: list[str]  # those that vary among them
-
-    @property
-    def result(self) -> dict[str, Any]:
-        """One of its runs', for what they all share."""
-        return self.groups[0].runs[0].result
-
-    @property
-    def tasks(self) -> list[Task]:
-        return list(dict.fromkeys(task for group in self.groups for task in group.tasks))
-
-    @property
-    def has_probes(self) -> bool:
-        return any(group.has_probes for group in self.groups)
-
-    @property
-    def by_probes(self) -> list[list[Group]]:
-        """The groups that have probe scores, with those that have the same probes together."""
-        alike: dict[frozenset[Probe], list[Group]] = {}
-        for group in self.groups:
-            if group.probes:
-                alike.setdefault(frozenset(group.probes), []).append(group)
-        return list(alike.values())
 
 
 @dataclass
@@ -138,7 +53,7 @@ class Comparison:
             "tested_by": self.metric,
             "data": [
                 {key: section.result[key] for key in ("tasks", "metric", "task_metrics", "higher_is_better")}
-                | {"fingerprints": section.result["environment"]["data"]}
+                | {"fingerprints": section.result["environment"]["data"], "first_place": _described_lead(section)}
                 for section in self.sections
             ],
             "groups": [{"data": number, **_described(group, keys)} for number, group in groups],
@@ -178,7 +93,7 @@ def compare(found: Iterable[Run | Skipped], metric: str = "average", baseline: S
     wanted = _conditions(baseline, sections)
     for section in sections:
         _add_intransigence(section)
-        _add_differences(section, metric, wanted)
+        add_verdicts(section, metric, _baselines(section, wanted))
     return Comparison(metric, sections, skipped)
 
 
@@ -200,7 +115,7 @@ def varying(groups: Sequence[Group]) -> list[str]:
     keys = [
         key
         for key, found in values.items()
-        if len(found) > 1 or (_is_per_task(key) and any(key not in group.setting for group in groups))
+        if len(found) > 1 or (is_per_task(key) and any(key not in group.setting for group in groups))
     ]
     keys = [key for key in keys if not (key.endswith("._target_") and key.partition(".")[0] in keys)]
     told_apart = {_text(group.shown(keys)) for group in groups}
@@ -208,11 +123,6 @@ def varying(groups: Sequence[Group]) -> list[str]:
         keys += [key for key in values if key not in keys and any(key not in group.setting for group in groups)]
     sections = list(dict.fromkeys(["method", *(key.partition(".")[0] for key in keys)]))
     return sorted(keys, key=lambda key: (sections.index(key.partition(".")[0]), key))
-
-
-def _is_per_task(key: str) -> bool:
-    """Such a key is stored only where it is set, so a run that lacks it differs from one that has it."""
-    return key.startswith("per_task.")
 
 
 def _text(values: Mapping[str, Any]) -> str:
@@ -267,15 +177,10 @@ def _meets(group: Group, wanted: Mapping[str, str]) -> bool:
     return all(key in group.setting and equal(group.setting[key], text) for key, text in wanted.items())
 
 
-def _nearest(group: Group, candidates: Sequence[Group], keys: Sequence[str]) -> Group | None:
-    """The one that differs in the fewest keys, and of those the best ranked. Never one of another scenario."""
-
-    def distance(other: Group) -> int:
-        compared = (key for key in keys if _is_per_task(key) or (key in group.setting and key in other.setting))
-        return sum(group.setting.get(key) != other.setting.get(key) for key in compared)
-
-    alike = [c for c in candidates if c.setting.get("benchmark.scenario") == group.setting.get("benchmark.scenario")]
-    return min(alike, key=distance, default=None)
+def _baselines(section: Section, wanted: Mapping[str, str]) -> list[Group] | None:
+    """None if the others are to meet the winner."""
+    found = [group for group in section.groups if _meets(group, wanted or {"method": "finetune"})]
+    return None if not wanted and len(found) in (0, len(section.groups)) else found
 
 
 def _add_intransigence(section: Section) -> None:
@@ -288,59 +193,15 @@ def _add_intransigence(section: Section) -> None:
     for group in section.groups:
         if group.is_class_incremental:
             continue
-        if group in joint or (reference := _nearest(group, joint, section.keys)) is None:
+        if group in joint or not (nearest := section.nearest(group, joint)):
             continue
-        values: list[Score] = []
+        reference, values = nearest[0], list[Score]()
         for run in group.runs:
             same_seed = [other for other in reference.runs if other.repetition == run.repetition]
             best = fmean(other.result["metrics"]["average"] for other in same_seed or reference.runs)
             learning = run.result["metrics"].get("learning")
             values.append(None if learning is None else sign * (best - learning))
         group.metrics["intransigence"] = Estimate.of(values)
-
-
-def _add_differences(section: Section, metric: str, wanted: Mapping[str, str]) -> None:
-    groups = section.groups
-    candidates = [group for group in groups if _meets(group, wanted or {"method": "finetune"})]
-    if not wanted and len(candidates) in (0, len(groups)):
-        candidates = list({group.setting.get("benchmark.scenario"): group for group in reversed(groups)}.values())
-    found = []
-    for group in groups:
-        if group not in candidates and (baseline := _nearest(group, candidates, section.keys)):
-            if metric == "probe_change" and not (group.probes and group.probes.keys() == baseline.probes.keys()):
-                verdict = "different probes" if group.has_probes or baseline.has_probes else "no probes"
-                group.difference = Difference(baseline, [], Estimate.of([]), verdict=verdict, comparable=False)
-                continue
-            ours, theirs = (
-                {
-                    run.repetition: value
-                    for run, value in zip(g.runs, g.metrics[metric].values, strict=True)
-                    if value is not None
-                }
-                for g in (group, baseline)
-            )
-            pairs = [repetition for repetition in ours if repetition in theirs]
-            estimate = Estimate.of([ours[pair] - theirs[pair] for pair in pairs])
-            group.difference = Difference(baseline, [seed for seed, *_ in pairs], estimate)
-            found.append(group.difference)
-    tested = [(difference, p) for difference in found if (p := difference.estimate.p_value()) is not None]
-    for (difference, _), adjusted in zip(tested, holm([p for _, p in tested]), strict=True):
-        difference.p_holm = adjusted
-    for difference in found:
-        difference.verdict = _verdict(difference, is_better_high(metric, section.result["higher_is_better"]))
-
-
-def _verdict(difference: Difference, better_high: bool) -> str:
-    mean = difference.estimate.mean
-    if mean is None:
-        return "no seed in common"
-    if len(difference.seeds) < FEWEST_SEEDS:
-        return "too few seeds to tell"
-    if difference.p_holm is None:
-        return "no spread to test" if mean else "the same"
-    if difference.p_holm >= 1 - LEVEL:
-        return "cannot tell"
-    return "better" if (mean > 0) == better_high else "worse"
 
 
 def _described(group: Group, keys: Sequence[str]) -> dict[str, Any]:
@@ -364,8 +225,16 @@ def _described(group: Group, keys: Sequence[str]) -> dict[str, Any]:
         ]
         or None,
     }
-    if (difference := group.difference) is None:
-        return described | {"difference": None}
-    tests = {"p": difference.estimate.p_value(), "p_holm": difference.p_holm, "verdict": difference.verdict}
+    return described | {"difference": group.difference and _described_difference(group.difference)}
+
+
+def _described_difference(difference: Difference) -> dict[str, Any]:
     against = {"baseline": difference.baseline.rank, "seeds": difference.seeds}
-    return described | {"difference": against | vars(difference.estimate) | tests}
+    tests = {"p": difference.estimate.p_value(), "p_holm": difference.p_holm, "p_adjusted": difference.p_adjusted}
+    return against | vars(difference.estimate) | tests | {"verdict": difference.verdict}
+
+
+def _described_lead(section: Section) -> dict[str, Any] | None:
+    if (lead := section.lead) is None:
+        return None
+    return _described_difference(lead) | {"decided": lead.verdict == "better", "more_seeds": section.seeds_to_settle}

@@ -6,9 +6,17 @@ from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
 
+import numpy as np
+
 from perdure.metrics import Score
 
 LEVEL = 0.95
+FEWEST_SEEDS = 3  # with two, the spread is a single number, and a chance agreement passes for certainty
+#: Of the chance of a false verdict, this share is spent on the largest difference that is still open.
+LARGEST_SHARE = 0.8
+_NO_SPREAD = 1e-12
+_SEEDS_TO_TRY = (3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 30, 50, 100)
+_FOUR_TIMES_IN_FIVE = 0.84  # a standard normal is under this so often
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Estimate:
 
     def p_value(self) -> float | None:
         """Two-sided, that the true mean is 0: for differences by seed, the paired t-test. None without a spread."""
-        if self.mean is None or self.sd is None or self.sd < 1e-12:
+        if self.mean is None or self.sd is None or self.sd < _NO_SPREAD:
             return None
         from scipy.special import stdtr  # scipy.stats takes a second to import
 
@@ -57,3 +65,57 @@ def holm(p_values: Sequence[float]) -> list[float]:
         highest = max(highest, min(1.0, (len(p_values) - place) * p_values[index]))
         adjusted[index] = highest
     return adjusted
+
+
+def largest_first(p_values: Sequence[float], sizes: Sequence[float]) -> list[float]:
+    """Holm's steps with weights: at each, the test of the largest size gets `LARGEST_SHARE`, and all share the rest.
+
+    A size is the mean square of a test's differences, about zero. If their true mean is zero it is independent of their
+    t, so choosing weights by it keeps the chance of any false finding at the level, whatever the variances and the
+    correlations (Westfall, Kropf and Finos 2004). With few seeds it finds large gaps that equal weights would miss.
+    """
+    count = len(p_values)
+    by_size = sorted(range(count), key=sizes.__getitem__)
+    by_p = sorted(range(count), key=p_values.__getitem__, reverse=True)
+    adjusted, highest = dict[int, float](), 0.0
+    for still_open in range(count, 0, -1):
+        for order in (by_size, by_p):
+            while order[-1] in adjusted:
+                order.pop()
+        each, largest, surest = (1 - LARGEST_SHARE) / still_open, by_size[-1], by_p[-1]
+        level, index = min((p_values[largest] / (LARGEST_SHARE + each), largest), (p_values[surest] / each, surest))
+        adjusted[index] = highest = max(highest, min(1.0, level))
+    return [adjusted[index] for index in range(count)]
+
+
+class PairedTests:
+    """The paired t-tests of one table."""
+
+    def __init__(self, differences: np.ndarray) -> None:
+        """`differences` is [tests, seeds], with NaN for a seed that a test lacks."""
+        self._seeds = np.isfinite(differences).sum(1)
+        self._means = np.nansum(differences, axis=1) / self._seeds.clip(min=1)
+        squares = np.nansum((differences - self._means[:, None]) ** 2, axis=1)
+        self._spreads = np.sqrt(squares / (self._seeds - 1).clip(min=1))
+
+    def adjusted(self) -> np.ndarray:
+        """The p-values by `largest_first`. NaN for a test with too few seeds, or without a spread."""
+        return self._adjusted(self._seeds, bad_luck=0)
+
+    def more_seeds_for(self, test: int) -> int | None:
+        """About how many it needs to pass four times in five, if the means and spreads are what they seem."""
+        for seeds in (seeds for seeds in _SEEDS_TO_TRY if seeds > self._seeds[test]):
+            if self._adjusted(self._seeds.clip(min=seeds), _FOUR_TIMES_IN_FIVE)[test] < 1 - LEVEL:
+                return seeds - int(self._seeds[test])
+        return None
+
+    def _adjusted(self, seeds: np.ndarray, bad_luck: float) -> np.ndarray:
+        found, usable = np.full(len(seeds), np.nan), (seeds >= FEWEST_SEEDS) & (self._spreads >= _NO_SPREAD)
+        if usable.any():
+            from scipy.special import stdtr
+
+            n, means, spreads = seeds[usable], self._means[usable], self._spreads[usable]
+            t = (np.abs(means) * np.sqrt(n) / spreads - bad_luck).clip(min=0)
+            sizes = means**2 + spreads**2 * (n - 1) / n
+            found[usable] = largest_first((2 * stdtr(n - 1, -t)).tolist(), sizes.tolist())
+        return found

@@ -18,7 +18,10 @@ _COMMANDS = {
     "fetch": "download what a run or a sweep needs, for a node without a network",
     "check": "test this machine's devices on tiny models",
     "resume": "finish an interrupted run or sweep",
+    "extend": "add jobs to a sweep, such as more seeds",
+    "rerun": "run a stored run's settings again",
     "compare": "which setting won, and whether that is real",
+    "plot": "a figure for a paper, as PDF, SVG or PNG",
     "watch": "serve the reports live while runs go on",
     "sync": "send finished runs to W&B",
     "evaluate": "score every task with a run's model, or with another adapter",
@@ -28,7 +31,7 @@ _COMMANDS = {
     "adapt": "go on learning from a stream of scored examples",
     "list": "the experiments, sweeps, methods, models and other options",
 }
-_NOT_FOR_THEIR_OUTPUT = ("run", "resume", "adapt", "sync", "export", "merge", "watch")
+_NOT_FOR_THEIR_OUTPUT = ("run", "resume", "extend", "rerun", "plot", "adapt", "sync", "export", "merge", "watch")
 _USAGE = "\n".join(
     [
         "usage: perdure COMMAND [ARGUMENT ...]",

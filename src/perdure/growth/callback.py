@@ -160,6 +160,14 @@ class PlateauGrowth(Growth, ABC):
         self._left_in_task -= 1
         self.pending = False
 
+    def try_again(self, network: nn.Module) -> None:
+        """After a growth that has paid at a plateau, the next is tried at once, as the task may have no later one.
+
+        Args:
+            network: The model as it is now.
+        """
+        self.pending = self.trial and self.every is None and self._may_grow(network)
+
     def rest(self, until: int) -> None:
         """Give up the pending growth. It does not count towards the limits.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from perdure.analysis.comparison import Group, Section
+from perdure.analysis.groups import Group, Section
 from perdure.reporting import text
 from perdure.reporting.cells import Table, interval, ranks, setting_cells, spread_words
 

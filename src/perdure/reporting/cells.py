@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from perdure.analysis.comparison import Group
+from perdure.analysis.groups import Group, Section
 from perdure.analysis.statistics import Estimate
 from perdure.reporting import text
 
@@ -45,3 +45,18 @@ def setting_cells(group: Group, keys: Sequence[str]) -> list[str]:
 
 def ranks(groups: Sequence[Group]) -> str:
     return ", ".join(f"#{group.rank}" for group in groups)
+
+
+def label(group: Group, keys: Sequence[str]) -> str:
+    named = (value_text(v) if key == "method" else f"{key}={value_text(v)}" for key, v in group.shown(keys).items())
+    return " ".join(named) or str(group.setting.get("method", "all runs"))
+
+
+def short_name(group: Group, section: Section) -> str:
+    """Short enough for a legend: only what tells it from others of its method, and a key's last word for the key."""
+    kin = [other for other in section.groups if other.setting.get("method") == group.setting.get("method")]
+    keys = [key for key in section.keys if key == "method" or any(o.shown([key]) != group.shown([key]) for o in kin)]
+    name, ends = label(group, keys), [key.rpartition(".")[2] for key in keys]
+    for key, end in zip(keys, ends, strict=True):
+        name = name.replace(f"{key}=", f"{end}=") if ends.count(end) == 1 and end != "seed" else name
+    return name

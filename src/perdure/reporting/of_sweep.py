@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from perdure.analysis.comparison import Comparison, Group, Section
+from perdure.analysis.comparison import Comparison
+from perdure.analysis.groups import Group, Section
 from perdure.analysis.history import History
 from perdure.analysis.runs import Run
 from perdure.analysis.statistics import Estimate
 from perdure.metrics import Score, mean_of_all
 from perdure.reporting import markup, tables
-from perdure.reporting.cells import ranks, value_text
+from perdure.reporting.cells import label, ranks, short_name, value_text
 from perdure.reporting.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, named_ticks, series
 from perdure.reporting.page import Page
 from perdure.reporting.text import metric_words
@@ -34,10 +35,7 @@ def page(comparison: Comparison, title: str, link: Link, running: Mapping[Path, 
         if number:
             for figure in figures:
                 figure.name += f"-{number + 1}"
-        links = {
-            f"#{group.rank} {tables.label(group, section.keys)}": _links_to_runs(group, link)
-            for group in section.groups
-        }
+        links = {f"#{group.rank} {label(group, section.keys)}": _links_to_runs(group, link) for group in section.groups}
         parts += [*scores, *figures, *others, markup.folded("Each run's report", markup.links(links))]
     parts += map(markup.table, tables.left_out(comparison))
     if stopped := {
@@ -80,16 +78,6 @@ def _running(running: Mapping[Path, History], link: Link) -> Iterator[Any]:
         )
 
 
-def _name(group: Group, section: Section) -> str:
-    """Short enough for a legend: only what tells it from others of its method, and a key's last word for the key."""
-    kin = [other for other in section.groups if other.setting.get("method") == group.setting.get("method")]
-    keys = [key for key in section.keys if key == "method" or any(o.shown([key]) != group.shown([key]) for o in kin)]
-    name, ends = tables.label(group, keys), [key.rpartition(".")[2] for key in keys]
-    for key, end in zip(keys, ends, strict=True):
-        name = name.replace(f"{key}=", f"{end}=") if ends.count(end) == 1 and end != "seed" else name
-    return name
-
-
 def _below(traces: Sequence[Trace]) -> dict[str, Any]:
     """A legend under the plot, with room for all of it: an exported figure cannot scroll."""
     side_by_side = max(1, 70 // (9 + max(len(trace["name"]) for trace in traces)))
@@ -123,7 +111,7 @@ def _ranking(section: Section, metric: str) -> Iterator[Figure]:
         series("a seed", values, places, 0, "markers", marker={"color": GREY, "symbol": "line-ns-open", "size": 11}),
         series("mean", [e.mean for e in estimates], range(len(groups)), 0, "markers", error_x=_margins(estimates)),
     ]
-    rows = named_ticks([_name(group, section) for group in groups], 64) | {"range": [len(groups) - 0.5, -0.5]}
+    rows = named_ticks([short_name(group, section) for group in groups], 64) | {"range": [len(groups) - 0.5, -0.5]}
     layout = axes(f"test {metric.replace('_', ' ')}", "", yaxis=rows, height=max(220, 90 + 22 * len(groups)))
     order = "the order of their validation average" if metric == "probe_change" else "their order on validation data"
     note = f"In {order}, with 95% intervals." + _cut_short(section, 40) + _meaning(section, metric)
@@ -141,11 +129,11 @@ def _trade_off(section: Section) -> Iterator[Figure]:
     traces = [series("Pareto front", [x for _, x, _ in front], [y for _, _, y in front], 0, line=line)]
     families: dict[str, list[tuple[Group, float, float]]] = {}
     for point in known:
-        family = _name(point[0], section) if len(known) <= 7 else str(point[0].setting.get("method"))
+        family = short_name(point[0], section) if len(known) <= 7 else str(point[0].setting.get("method"))
         families.setdefault(family, []).append(point)
     for number, (family, points) in enumerate(families.items()):
         groups, xs, ys = zip(*points, strict=True)
-        trace = series(family, xs, ys, number, "markers", hovertext=[literal(_name(g, section)) for g in groups])
+        trace = series(family, xs, ys, number, "markers", hovertext=[literal(short_name(g, section)) for g in groups])
         traces.append(trace | {"hoverinfo": "text+x+y", "marker": trace["marker"] | {"size": 10}})
     note = "Means on test data. No setting beats one on the front in both." + _meaning(section, "forgetting")
     yield Figure(
@@ -163,7 +151,9 @@ def _over_tasks(section: Section) -> Iterator[Figure]:
     for number, group in enumerate(section.groups[:_MOST] if tasks > 1 else []):
         rows = ([so_far(run, last) for run in group.runs] for last in range(tasks))
         traces.append(
-            series(_name(group, section), range(1, tasks + 1), list(map(mean_of_all, rows)), number, "lines+markers")
+            series(
+                short_name(group, section), range(1, tasks + 1), list(map(mean_of_all, rows)), number, "lines+markers"
+            )
         )
     if traces:
         layout = axes(
@@ -186,7 +176,7 @@ def _probes(section: Section) -> Iterator[Figure]:
             traces = []
             for group in groups[:_MOST]:
                 estimates = [group.probes[probe].untrained, *group.probes[probe].after]
-                means, name = [estimate.mean for estimate in estimates], _name(group, section)
+                means, name = [estimate.mean for estimate in estimates], short_name(group, section)
                 traces.append(series(name, range(tasks + 1), means, group.rank - 1, "lines+markers"))
             ticks = {"dtick": 1 + tasks // 16}
             layout = axes("tasks learned", probe.metric, xaxis=ticks, showlegend=True, **_below(traces))
@@ -208,7 +198,7 @@ def _against_values(section: Section, metric: str) -> Iterator[Figure]:
         others = Section(section.groups, [other for other in section.keys if other != key])
         for group in section.groups:
             if type(group.setting.get(key)) in (int, float):
-                lines.setdefault(_name(group, others), []).append(group)
+                lines.setdefault(short_name(group, others), []).append(group)
         swept = {name: groups for name, groups in lines.items() if len(groups) > 1}
         scattered = [group for groups in lines.values() for group in groups]
         if not swept and len({group.setting.get("method") for group in scattered}) != 1:
@@ -242,5 +232,5 @@ def _matrix(section: Section) -> Iterator[Figure]:
         "The matrix of the first setting",
         [heatmap(cells, **scale)],
         layout,
-        f"{_name(best, section)}; means over seeds.",
+        f"{short_name(best, section)}; means over seeds.",
     )

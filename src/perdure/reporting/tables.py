@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from perdure.analysis.comparison import FEWEST_SEEDS, Comparison, Group, Section
-from perdure.analysis.statistics import LEVEL
+from perdure.analysis.comparison import Comparison
+from perdure.analysis.groups import Difference, Group, Section
+from perdure.analysis.statistics import FEWEST_SEEDS, LEVEL
 from perdure.class_metrics import CLASS_METRICS
 from perdure.errors import check_choice
 from perdure.reporting import breakdown, text
-from perdure.reporting.cells import Table, interval, ranks, setting_cells, spread_words, value_text
+from perdure.reporting.cells import Table, interval, ranks, setting_cells, short_name, spread_words, value_text
 
 
 def _score(name: str) -> Callable[[Group, Comparison], str]:
@@ -20,6 +21,13 @@ def _score(name: str) -> Callable[[Group, Comparison], str]:
 
 def _cost(name: str, form: Callable[[float], str]) -> Callable[[Group, Comparison], str]:
     return lambda group, _: "-" if (mean := group.metrics[name].mean) is None else form(mean)
+
+
+def _against(group: Group, comparison: Comparison) -> str:
+    if group.difference is None:
+        return "-"
+    baseline, section = group.difference.baseline, next(own for own in comparison.sections if group in own.groups)
+    return f"#{baseline.rank} {short_name(baseline, section)}"
 
 
 COLUMNS: dict[str, Callable[[Group, Comparison], str]] = {
@@ -39,9 +47,10 @@ COLUMNS: dict[str, Callable[[Group, Comparison], str]] = {
     "memory": _cost("peak_memory_bytes", text.size),
     "gpu_memory": _cost("peak_gpu_memory_bytes", lambda count: text.size(count) if count else "-"),
     "skipped": _cost("skipped_share", "{:.1%}".format),
-    "against": lambda group, _: f"#{d.baseline.rank}" if (d := group.difference) else "-",
+    "against": _against,
     "difference": lambda group, _: interval(d.estimate) if (d := group.difference) else "-",
     "p": lambda group, _: f"{d.p_holm:.2g}" if (d := group.difference) and d.p_holm is not None else "-",
+    "p_adjusted": lambda group, _: f"{d.p_adjusted:.2g}" if (d := group.difference) and d.p_adjusted else "-",
     "verdict": lambda group, _: d.verdict if (d := group.difference) else "-",
 }
 BREAKDOWNS = ("tasks", "probes")  # --columns takes these too, and each is a table of its own
@@ -50,12 +59,7 @@ _SCORES = (
     *("average", "learning", "forgetting", "worst_case", "probe_change", "skipped"),
 )
 _MORE = ("backward", "forward", "intransigence", "parameters", "state", "examples", "time", "memory", "gpu_memory")
-_TESTS = ("against", "difference", "p", "verdict")
-
-
-def label(group: Group, keys: Sequence[str]) -> str:
-    named = (value_text(v) if key == "method" else f"{key}={value_text(v)}" for key, v in group.shown(keys).items())
-    return " ".join(named) or str(group.setting.get("method", "all runs"))
+_TESTS = ("against", "difference", "p_adjusted", "verdict")
 
 
 def heading(section: Section) -> str:
@@ -102,7 +106,7 @@ def score_tables(comparison: Comparison, section: Section, columns: Sequence[str
 
 def further_tables(comparison: Comparison, section: Section) -> list[Table]:
     """Transfer and cost, and the tests."""
-    tests = f"Test {comparison.metric.replace('_', ' ')} less the baseline's, paired by seed. p is Holm-corrected."
+    tests = f"Test {comparison.metric.replace('_', ' ')} less the baseline's, paired by seed."
     if any(group.has_class_orders for group in section.groups):
         tests = tests.replace("by seed", "by seed and class order")
     if comparison.shows_sd:
@@ -167,6 +171,34 @@ def notes(comparison: Comparison) -> list[str]:
     return lines
 
 
+def first_places(comparison: Comparison) -> list[str]:
+    """For each section of several settings: who won, and whether that is decided."""
+    lines = []
+    for section in comparison.sections:
+        if (lead := section.lead) is None or lead.estimate.mean is None:
+            continue
+        first, second = (short_name(group, section) for group in (section.groups[0], lead.baseline))
+        gap = f"the difference in test {comparison.metric.replace('_', ' ')} is {interval(lead.estimate)}"
+        where = _where(comparison, section)
+        if lead.verdict == "better":
+            lines.append(f"The winner{where} is {first}, clearly ahead of {second}: {gap}.")
+        elif lead.verdict == "worse":
+            doubt = f"{first} leads on validation data, but {second} on test data"
+            lines.append(f"First place{where} is in doubt: {doubt}, where {gap}.")
+        else:
+            undecided = f"First place{where} is undecided between {first} and {second}: {gap}."
+            lines.append(f"{undecided} {_seeds_that_would_settle(section, lead)}".strip())
+    return lines
+
+
+def _seeds_that_would_settle(section: Section, lead: Difference) -> str:
+    if more := section.seeds_to_settle:
+        return f"About {more} more seed{'s' if more > 1 else ''} would settle it, if that difference holds."
+    if len(lead.seeds) < FEWEST_SEEDS:
+        return f"A test needs {FEWEST_SEEDS} seeds."
+    return "Even 100 seeds would hardly settle it." if lead.p_adjusted else ""
+
+
 def _where(comparison: Comparison, section: Section) -> str:
     return f" on {heading(section).partition(' on ')[2]}" if len(comparison.sections) > 1 else ""
 
@@ -196,9 +228,9 @@ def _document(
     comparison: Comparison, columns: Sequence[str], form: Callable[[Table], str], line: Callable[[str], str]
 ) -> str:
     parts = [form(table) for section in comparison.sections for table in tables(comparison, section, columns)]
+    remarks = map(line, [*notes(comparison), *warnings(comparison)])
     return (
-        "\n\n".join([*parts, *map(line, [*notes(comparison), *warnings(comparison)]), *map(form, left_out(comparison))])
-        + "\n"
+        "\n\n".join([*parts, *remarks, *map(form, left_out(comparison)), *map(line, first_places(comparison))]) + "\n"
     )
 
 
@@ -233,7 +265,9 @@ def latex(comparison: Comparison, columns: Sequence[str] = ()) -> str:
         tabular = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
         return "\n".join([*opening, *tabular, r"\end{tabular}", r"\end{table}"])
 
-    return "% Needs \\usepackage{booktabs}.\n" + _document(comparison, columns, form, lambda line: f"% {line}")
+    return "% Needs \\usepackage{booktabs}.\n" + _document(
+        comparison, columns, form, lambda line: f"% {line.translate(_LATEX)}"
+    )
 
 
 def records(comparison: Comparison, columns: Sequence[str] = ()) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -255,7 +289,9 @@ def records(comparison: Comparison, columns: Sequence[str] = ()) -> tuple[list[d
         if not any(one.is_class_incremental for section in comparison.sections for one in section.groups):
             estimates = {name: estimate for name, estimate in estimates.items() if name not in CLASS_METRICS}
         row |= _bounds(estimates | {"difference": group["difference"] or {}})
-        row |= {key: (group["difference"] or {}).get(key) for key in ("baseline", "p", "p_holm", "verdict")}
+        row |= {
+            key: (group["difference"] or {}).get(key) for key in ("baseline", "p", "p_holm", "p_adjusted", "verdict")
+        }
         row |= {"runs": " ".join(group["runs"]), "status": "finished", "warnings": " ".join(group["warnings"])}
         if content["data"][group["data"]]["metric"] == "mixed":
             row["average_of"] = text.metric_words(content["data"][group["data"]]["task_metrics"])

@@ -26,5 +26,9 @@ def comparison_report(comparison: Comparison, title: str, beside: Path) -> str:
     return of_sweep.page(comparison, title, link).html()
 
 
+def prepare_sweep_reports(sweep: Path) -> None:
+    """Before its jobs start: the one copy of the chart library that their reports share."""
+
+
 def write_sweep_report(sweep: Path, comparison: Comparison) -> None:
     write_atomically(RunFolder(sweep).report, comparison_report(comparison, sweep.name, sweep))

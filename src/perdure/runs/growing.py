@@ -46,6 +46,8 @@ class PendingGrowth:
         self._step = run.context.cursor.step
         self._event: dict[str, Any] = {"task": run.context.task_name, "step": run.recorder.record.step}
         self._event["kind"] = growth.kind
+        #: How often it has grown at this plateau already.
+        self._repeat = sum(event["step"] == self._event["step"] for event in run.recorder.record.growth)
 
     def settle(self) -> None:
         if (self._growth.by_evidence or self._growth.along_gradient) and not self._growth.places(self._network):
@@ -140,7 +142,7 @@ class PendingGrowth:
         places: Sequence[str | None] = [None] if plan.places is None else plan.places
         for place in places:
             # By place, so that the survey, the trial and the growth itself draw the same numbers there.
-            reseed(context.seed, "growth", context.task_name, self._step, *filter(None, [place]))
+            reseed(context.seed, "growth", context.task_name, self._step, *filter(None, [place, self._repeat]))
             shapes = shapes_of(network)
             change = growth.enlarge(network) if place is None else growth.enlarge_at(network, place)
             added = added_since(shapes, network)
@@ -164,6 +166,7 @@ class PendingGrowth:
         loss_before = context.validation_loss() if run.best.state is None else run.best.loss
         run.frozen_growth.note(self._enlarge(plan, []))
         self._growth.note_growth()
+        self._growth.try_again(self._network)
         run.best.loss = context.validation_loss()
         context.cursor.schedule_start = context.cursor.step
         recorder.count_parameters()
@@ -181,7 +184,7 @@ class PendingGrowth:
     def _rest(self) -> None:
         """For as many steps as the task has had, so that a long task wastes few trials and can still grow late."""
         self._growth.rest(until=2 * self._step)
-        if self._context.settings.open_ended:
+        if self._context.settings.open_ended and not self._repeat:
             self._context.cursor.end = self._step
         self._run.recorder.record.undone_growth.append(self._event)
         self._run.recorder.event("undone_growth", **self._event)

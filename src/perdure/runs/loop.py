@@ -1,5 +1,6 @@
 """The task loop: for each task, fit (grow, fit again…), consolidate, score all tasks, record."""
 
+import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -78,7 +79,8 @@ class TaskLoop(RunState, StepParticipant):
         self._remember_features()
         return super()._set_stage(cursor)
 
-    def run(self, folder: RunFolder, shared_work: SharedWork) -> dict[str, Any]:
+    def run(self, folder: RunFolder, shared_work: SharedWork, pause_after: int | None = None) -> dict[str, Any]:
+        """With `pause_after`, it returns once that many tasks are scored, with the status "paused" if more remain."""
         self._folder, self._checkpoints, self._shared_work = folder, Checkpoints(folder.checkpoints), shared_work
         self._saved_at = time.monotonic()
         self.recorder.open(folder, self._event_bytes)
@@ -88,15 +90,18 @@ class TaskLoop(RunState, StepParticipant):
                     self.recorder.publish("running")
                     if self.recorder.writes:
                         tracked.enter_context(self.config.tracker.following(folder.path))
-                    self._run_tasks()
+                    self._run_tasks(min(pause_after or len(self.sequence.tasks), len(self.sequence.tasks)))
             except BaseException as error:
                 stopped = isinstance(error, KeyboardInterrupt)
                 with suppress(RunError):  # the disk may be what failed
-                    self.recorder.publish("interrupted" if stopped else "failed", None if stopped else one_line(error))
+                    if stopped:
+                        self.recorder.publish("interrupted", signum=getattr(error, "signum", signal.SIGINT))
+                    else:
+                        self.recorder.publish("failed", one_line(error))
                 raise
-            return self.recorder.publish("finished")
+            return self.recorder.publish("finished" if self.index == len(self.sequence.tasks) else "paused")
 
-    def _run_tasks(self) -> None:
+    def _run_tasks(self, tasks: int) -> None:
         record = self.recorder.record
         with self.recorder.timing("train"):
             self._remember_features()
@@ -107,7 +112,7 @@ class TaskLoop(RunState, StepParticipant):
             record.test.untrained, record.validation.untrained, probes = untrained
             self.recorder.note_probes(probes, begun=0)
             self._shared_work.offer_start(base, untrained)
-        while self.index < len(self.sequence.tasks):
+        while self.index < tasks:
             if self.phase == "waiting":
                 with self.recorder.timing("train"):
                     self._begin_task()

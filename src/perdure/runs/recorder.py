@@ -1,6 +1,7 @@
 """Everything that a run tells the outside: its record, events, progress, adapters and report."""
 
 import logging
+import signal
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -162,9 +163,9 @@ class Recorder(ValidationListener):
         counts = parameter_counts(self._components.network, with_adapter, self.once_trained)
         self.record.parameters = counts | {"ratio": counts["trainable"] / counts["total"]}
 
-    def publish(self, status: str, error: str | None = None) -> dict[str, Any]:
+    def publish(self, status: str, error: str | None = None, signum: int | None = None) -> dict[str, Any]:
         self.tick()
-        result = self.record.result(status, error)
+        result = self.record.result(status, error) | ({"signal": signal.Signals(signum).name} if signum else {})
         if self.writes:
             self.events.flush()
             if status != "running":

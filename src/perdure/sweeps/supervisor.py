@@ -21,7 +21,7 @@ from perdure.errors import InputError, Interrupted, RunError
 from perdure.processes import StopRequest
 from perdure.reporting import tables
 from perdure.reporting.text import number
-from perdure.reporting.writing import write_sweep_report
+from perdure.reporting.writing import prepare_sweep_reports, write_sweep_report
 from perdure.schema import component
 from perdure.storage.folder import SHARED_WORK, SWEEP_FILE, check_unused, claim, locked, resume_command
 from perdure.sweeps import forkserver, worker
@@ -156,6 +156,7 @@ def _check(jobs: Sequence[Planned], everything: Sequence[Planned], sweeper: Swee
 
 def _supervise(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: frozenset[str]) -> None:
     board, shared = Board(), manifest.path / SHARED_WORK
+    prepare_sweep_reports(manifest.path)
     if sweeper.share and (len(manifest.jobs) > 1 or sweeper.is_open_ended()):
         shared.mkdir(exist_ok=True)
 
@@ -229,12 +230,12 @@ def _outcome(job: SweepJob, how: str, stopping: bool) -> tuple[str, str]:
 
 def _conclude(manifest: Manifest, sweeper: Sweeper, whole: bool) -> None:
     comparison = compare(runs.read(job.folder.path) for job in manifest.jobs)
+    write_sweep_report(manifest.path, comparison)
     if not comparison.sections:
         return
     parts = [tables.plain(comparison).rstrip(), sweeper.conclusion(), f"Results: {manifest.path}"]
     with suppress(OSError):  # after a hang-up there is no terminal
         print("\n\n".join(filter(None, parts)), flush=True)
-    write_sweep_report(manifest.path, comparison)
     trackers = [component("tracker", Tracker, job.settings["tracker"]) for job in manifest.jobs]
     if whole and (tracker := next((found for found in trackers if type(found) is not Tracker), None)):
         tracker.summarise(manifest.path)

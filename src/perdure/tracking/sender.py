@@ -126,7 +126,7 @@ class Sender:
             upload.exit_code = int(result["status"] != "finished")
 
     def _send_sweep(self, path: Path, receipt: Receipt) -> None:
-        from perdure.reporting import tables
+        from perdure.reporting.cells import label
         from perdure.tracking import content
 
         comparison = compare_folders([path])
@@ -139,7 +139,7 @@ class Sender:
             for section in comparison.sections[:1]:
                 best = section.groups[0]
                 upload.run.summary.update(
-                    {"best/setting": tables.label(best, section.keys), "best/average": best.metrics["average"].mean}
+                    {"best/setting": label(best, section.keys), "best/average": best.metrics["average"].mean}
                 )
 
     @contextmanager

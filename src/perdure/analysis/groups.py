@@ -1,0 +1,121 @@
+"""What a comparison is made of: groups of runs, their differences, and a section for each source of data."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from perdure.analysis import task_scores
+from perdure.analysis.probes import Probe, ProbeScores
+from perdure.analysis.runs import Run
+from perdure.analysis.statistics import Estimate
+from perdure.analysis.task_scores import Task, TaskScores
+
+
+@dataclass
+class Difference:
+    """A group's score less its baseline's, on test data, for each seed and class order that both have."""
+
+    baseline: "Group"
+    seeds: list[int]
+    estimate: Estimate
+    p_holm: float | None = None
+    #: For all that the table compares, by `statistics.largest_first`. The verdict follows it.
+    p_adjusted: float | None = None
+    verdict: str = ""
+    comparable: bool = True  # False where the two scores do not measure the same thing, and none was taken
+
+
+@dataclass(eq=False)
+class Group:
+    """Runs that differ only by seed and by class order."""
+
+    runs: list[Run]
+    metrics: dict[str, Estimate] = field(default_factory=dict)
+    validation: dict[str, Estimate] = field(default_factory=dict)
+    probes: dict[Probe, ProbeScores] = field(default_factory=dict)  # empty unless all its runs have the same
+    rank: int = 0
+    difference: Difference | None = None
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        return self.runs[0].setting
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(str(message) for run in self.runs for message in run.result.get("warnings", ())))
+
+    @property
+    def has_probes(self) -> bool:
+        """Whether any of its runs has, even if they cannot be pooled."""
+        return any(run.result.get("probes") for run in self.runs)
+
+    @property
+    def scenario(self) -> str | None:
+        return self.setting.get("benchmark.scenario")
+
+    @property
+    def is_class_incremental(self) -> bool:
+        return self.scenario == "class"
+
+    @property
+    def has_class_orders(self) -> bool:
+        """Whether its runs differ by their class order."""
+        return len({run.repetition[1:] for run in self.runs}) > 1
+
+    @cached_property
+    def tasks(self) -> dict[Task, TaskScores]:
+        return task_scores.pool([run.result for run in self.runs])
+
+    def shown(self, keys: Iterable[str]) -> dict[str, Any]:
+        return {key: self.setting[key] for key in keys if key in self.setting}
+
+
+@dataclass
+class Section:
+    """The groups on one source of data, best first."""
+
+    groups: list[Group]
+    keys: list[str]  # those that vary among them
+    #: The first group less the runner-up, which is its `baseline`.
+    lead: Difference | None = None
+    #: About how many more seeds would decide first place. None if it is decided, or if no such number is in sight.
+    seeds_to_settle: int | None = None
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """One of its runs', for what they all share."""
+        return self.groups[0].runs[0].result
+
+    @property
+    def tasks(self) -> list[Task]:
+        return list(dict.fromkeys(task for group in self.groups for task in group.tasks))
+
+    @property
+    def has_probes(self) -> bool:
+        return any(group.has_probes for group in self.groups)
+
+    @property
+    def by_probes(self) -> list[list[Group]]:
+        """The groups that have probe scores, with those that have the same probes together."""
+        alike: dict[frozenset[Probe], list[Group]] = {}
+        for group in self.groups:
+            if group.probes:
+                alike.setdefault(frozenset(group.probes), []).append(group)
+        return list(alike.values())
+
+    def nearest(self, group: Group, candidates: Sequence[Group]) -> list[Group]:
+        """Those of its scenario that differ from it in the fewest keys, in their order."""
+
+        def distance(other: Group) -> int:
+            compared = (key for key in self.keys if is_per_task(key) or (key in group.setting and key in other.setting))
+            return sum(group.setting.get(key) != other.setting.get(key) for key in compared)
+
+        distances = {other: distance(other) for other in candidates if other.scenario == group.scenario}
+        least = min(distances.values(), default=0)
+        return [other for other, own in distances.items() if own == least]
+
+
+def is_per_task(key: str) -> bool:
+    """Such a key is stored only where it is set, so a run that lacks it differs from one that has it."""
+    return key.startswith("per_task.")
