@@ -16,7 +16,7 @@ import growth_tables
 from perdure.analysis.comparison import Comparison, compare_folders
 from perdure.analysis.statistics import Estimate
 from perdure.reporting import figures, of_sweep, tables, text
-from perdure.reporting.cells import label
+from perdure.reporting.names import label
 from perdure.reporting.page import Page
 from perdure.storage.events import EventReader
 from perdure.storage.folder import RunFolder

@@ -73,6 +73,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the real data sets: set PERDURE_DATA to their folder")
     if item.get_closest_marker("browser") and not chromium():
         pytest.skip("needs Chromium: put chromium on the PATH")
+    if item.get_closest_marker("latex") and not (shutil.which("pdflatex") and shutil.which("pdftotext")):
+        pytest.skip("needs LaTeX with booktabs, and Poppler: put pdflatex and pdftotext on the PATH")
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -165,3 +167,13 @@ def tiny(tmp_path_factory, tiny_bert):
     from tiny_models import save
 
     return cache(lambda name: tiny_bert if name == "bert" else save(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def tab(browser, tmp_path):
+    from browsing import Tab
+
+    opened = Tab(browser, tmp_path.as_uri())
+    yield opened
+    opened.page.close()
+    assert not opened.faults

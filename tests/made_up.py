@@ -1,6 +1,7 @@
 """Run folders with chosen scores, written without training."""
 
 import json
+import random
 from functools import cache
 from pathlib import Path
 
@@ -18,11 +19,20 @@ def settings(*overrides):
 
 
 def write_run(
-    place, seed, last, *overrides, validation=None, tasks=("a", "b"), data="d", status="finished", loss=False
+    place,
+    seed,
+    last,
+    *overrides,
+    validation=None,
+    tasks=("a", "b"),
+    data="d",
+    status="finished",
+    loss=False,
+    scores=None,
 ):
-    """Its matrix has 0.9 on the diagonal, and `last` for every task at the end."""
+    """Its matrix has 0.9 on the diagonal, and `last` for every task at the end, unless `scores` are given."""
 
-    def scores(end):
+    def ending_in(end):
         size = len(tasks)
         rows = [[0.9 if j <= i and "method=joint" not in overrides else None for j in range(size)] for i in range(size)]
         return Scores([None] * size, [*rows[:-1], [end] * size])
@@ -30,7 +40,8 @@ def write_run(
     config = settings(*overrides)
     metrics, environment = ["loss" if loss else "accuracy"] * len(tasks), {"data": dict.fromkeys(tasks, data)}
     record = Record(seed, list(tasks), metrics, not loss, {}, environment)
-    record.test, record.validation = scores(last), scores(last if validation is None else validation)
+    record.test = scores or ending_in(last)
+    record.validation = scores or ending_in(last if validation is None else validation)
     record.steps |= {"taken": 9, "skipped": 1}
     record.parameters = {"trainable": 10, "total": 100, "ratio": 0.1}
     folder = RunFolder(Path(place))
@@ -42,3 +53,18 @@ def write_run(
 def step_lines(steps, task="a", loss=lambda step: 1 / step):
     fields = {"penalty": 0.5, "lr": 0.001, "grad_norm": 2.0, "clipped": True}
     return (json.dumps({"event": "step", "task": task, "step": s, "loss": loss(s), **fields}) + "\n" for s in steps)
+
+
+def write_long_run(place, count, seed=0, *overrides, kept=0.99):
+    """Of `count` tasks, with a log. Each task keeps about `kept` of its score through the next."""
+    draw, tasks = random.Random(f"{seed} {kept}"), [f"task-{number + 1}" for number in range(count)]
+    matrix, row, lines = [], [0.1] * count, []
+    for number, task in enumerate(tasks):
+        row = [round(0.1 + (score - 0.1) * draw.uniform(2 * kept - 1, 1), 4) for score in row]
+        row[number] = round(draw.uniform(0.8, 0.95), 4)
+        matrix.append(row)
+        lines += step_lines(range(5 * number + 1, 5 * number + 6), task, lambda step: 2 / (1 + (step - 1) % 5))
+        lines.append(json.dumps({"event": "scores", "task": task, "step": 5 * number + 5, "test": row}) + "\n")
+    folder = write_run(place, seed, 0.5, *overrides, tasks=tasks, scores=Scores([0.1] * count, matrix))
+    folder.events.write_text("".join(lines))
+    return folder

@@ -18,6 +18,7 @@ from perdure import cli
 from perdure.analysis import runs
 from perdure.analysis.comparison import compare as compare_runs
 from perdure.analysis.statistics import holm, largest_first
+from perdure.storage.folder import locked
 from support import perdure_says
 
 
@@ -153,6 +154,7 @@ def test_nothing_bad_is_averaged_in_or_dropped(compare):
     write_group("good", [0.4, 0.6])
     for seed, status in enumerate(["failed", "running", "interrupted"], 2):
         write_run(status, seed, 0.0, status=status)
+    write_run("killed", 20, 0.0, status="running")
     write_run("queued", 5, 0.0).result.unlink()
     write_run("no config", 6, 0.0).config.unlink()
     damage = {
@@ -171,9 +173,10 @@ def test_nothing_bad_is_averaged_in_or_dropped(compare):
     Path("loop").symlink_to(".")
     Path("sweep.json").write_text(json.dumps({"format": 1, "jobs": [{"folder": "lost", "swept": {}}]}))
 
-    found = compare(".", "good", "--json")
+    with locked(Path("running")):
+        found = compare(".", "good", "--json")
     assert [(group["n"], group["metrics"]["average"]["mean"]) for group in found["groups"]] == [(2, 0.5)]
-    expected = {name: name for name in ("failed", "running", "interrupted")} | dict.fromkeys(
+    expected = {name: name for name in ("failed", "running", "killed", "interrupted")} | dict.fromkeys(
         [*damage, "no config"], "unreadable"
     )
     expected |= {"queued": "not started", "z copy": "repeated", "lost": "missing"}

@@ -1,62 +1,24 @@
-import http.client
 import json
-import os
 import random
 import re
-import signal
 import struct
 from pathlib import Path
 
 import pytest
 
 import perdure
-from made_up import HOSTILE, step_lines, write_run
+from browsing import address
+from made_up import HOSTILE, step_lines, write_long_run, write_run
 from perdure import cli
+from perdure.analysis.comparison import compare_folders
+from perdure.analysis.curves import forgetting_by_task, pareto_front
 from perdure.analysis.history import History
-from perdure.reporting.of_sweep import pareto_front
-from perdure.reporting.writing import run_report
-from support import GROWING, QUICK, Command, wait_for
-
-
-class Tab:
-    """A page that notes every error and dialog, and every request that is not to `home`, which it refuses."""
-
-    def __init__(self, browser, home):
-        self.page, self.faults = browser.new_page(viewport={"width": 1280, "height": 900}), []
-        self.page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
-        self.page.on("pageerror", lambda error: self.faults.append(str(error)))
-        self.page.on("dialog", lambda dialog: (self.faults.append(dialog.message), dialog.dismiss()))
-        self.page.route(
-            lambda url: not url.startswith((home, "blob:")), lambda r: (self.faults.append(r.request.url), r.abort())
-        )
-
-    def open(self, address):
-        self.page.goto(address)
-        return self.drawn()
-
-    def drawn(self):
-        """For each figure, how many lines, points and heat maps it shows."""
-        self.page.wait_for_selector("body[data-drawn]")
-        figures = self.page.locator("figure").all()
-        return {
-            f.get_attribute("data-name"): f.locator(".trace .js-line, .trace .point, .hm image").count()
-            for f in figures
-        }
-
-    def traces(self, name):
-        return self.page.locator(f"figure[data-name='{name}'] .chart").evaluate("chart => chart.data")
-
-
-@pytest.fixture
-def tab(browser, tmp_path):
-    opened = Tab(browser, tmp_path.as_uri())
-    yield opened
-    opened.page.close()
-    assert not opened.faults
-
-
-def address(path):
-    return Path(path).absolute().as_uri()
+from perdure.metrics import summarise
+from perdure.reporting import of_run
+from perdure.reporting.page import Page
+from perdure.reporting.writing import prepare_sweep_reports, run_report, write_sweep_report
+from perdure.storage.folder import RunFolder
+from support import GROWING, QUICK, interrupt
 
 
 @pytest.mark.browser
@@ -71,12 +33,12 @@ def test_a_growing_runs_report_draws_its_record_and_exports_it(tab):
     )
     rules = tab.page.locator("figure[data-name=scores] .chart").evaluate("chart => chart.layout.shapes.map(s => s.x0)")
     assert rules == [40, *(event["step"] for event in run["growth"])]
-    for form in ("SVG", "PNG"):
-        with tab.page.expect_download() as download:
-            tab.page.locator("figure[data-name=scores]").get_by_text(form).click()
-        download.value.save_as(download.value.suggested_filename)
-    assert ">perm2<" in Path("scores.svg").read_text()
-    assert struct.unpack(">I", Path("scores.png").read_bytes()[16:20])[0] > 1500
+    svg, png = tab.saved("scores"), tab.saved("scores", "PNG")
+    assert svg.name == "ewc-pp-on-digits-seed-0-scores.svg"
+    assert all(
+        words in svg.read_text() for words in (">perm2<", "ewc_pp on digits, seed 0", "test accuracy", "rules are")
+    )
+    assert struct.unpack(">I", png.read_bytes()[16:20])[0] > 1500
 
 
 @pytest.mark.browser
@@ -101,9 +63,8 @@ def test_a_sweeps_report_and_hostile_names(tab):
     assert all(drawn.values())
     assert tab.traces("against-method.strength")[0]["y"] == pytest.approx([s**0.1 / 2 + 0.02 for s in (1, 10, 100)])
 
-    tab.page.get_by_text("Each run's report").click()
     with tab.page.expect_navigation():
-        tab.page.get_by_text("seed 2").first.click()
+        tab.page.get_by_role("link", name="seed 2").first.click()  # the others have no report
     assert tab.drawn()["loss"]
     assert tab.page.locator("figure[data-name=matrix] .xtick text").all_text_contents() == [
         HOSTILE[0][:19] + "…",
@@ -112,44 +73,114 @@ def test_a_sweeps_report_and_hostile_names(tab):
     assert not tab.page.locator("main img, main script").count()
 
 
-@pytest.fixture
-def watching():
-    Path("runs").mkdir()
-    command = Command("watch", "runs", "--port", "0")
-    wait_for(lambda: "http" in command.out)
-    yield re.search(r"http://127\.0\.0\.1:\d+", command.out)[0]
-    os.kill(command.process.pid, signal.SIGINT)
-    command.expect(128 + signal.SIGINT)
+@pytest.mark.browser
+def test_each_way_of_ending_has_its_own_words_and_colour(tab):
+    interrupt([*QUICK, "out=interrupted"], step=7)
+    write_run("killed", 1, 0.5, status="running").events.write_text("".join(step_lines(range(1, 143))))
+    write_run("failed", 2, 0.5, status="failed")
+    write_run("finished", 3, 0.5)
+    expected = {
+        "interrupted": f"Interrupted by SIGTERM at step 7.*perdure resume {Path('interrupted').absolute()}",
+        "killed": "Killed at step 142.*perdure resume.*142 taken",
+        "failed": "Failed.*it broke",
+        "finished": "Finished",
+    }
+    folders = [RunFolder(Path(name).absolute()) for name in expected]
+    pages = [of_run.page(folder, folder.read_result(), History(folder.events).update()) for folder in folders]
+    Path("all.html").write_text(Page("", [part for page in pages for part in page.parts[:2]]).html())
+    tab.open(address("all.html"))
+    banners = tab.page.locator(".banner")
+    assert all(
+        re.match(words, said) for words, said in zip(expected.values(), banners.all_text_contents(), strict=True)
+    )
+    assert len(set(banners.evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)"))) == 3
 
 
 @pytest.mark.browser
-def test_the_live_view_picks_up_new_runs_and_new_steps(browser, watching):
-    tab = Tab(browser, watching)
-    assert tab.open(watching) == {}
-    folder = write_run("runs/first", 0, 0.5, status="running")
-    folder.events.write_text("".join(step_lines(range(1, 11))))
-    with tab.page.expect_navigation():
-        tab.page.get_by_role("link", name="step 10").click()
-    assert tab.drawn()["loss"]
-    with folder.events.open("a") as log:
-        log.write("".join(step_lines(range(11, 31))) + '{"event": "st')
-    tab.page.get_by_text("Running at step 30").wait_for()
-    wait_for(lambda: tab.traces("loss")[0]["x"] == list(range(1, 31)))
-    assert not tab.faults
-    tab.page.close()
+@pytest.mark.parametrize(("count", "width"), [(25, 1280), (100, 390)])
+def test_many_tasks_stay_legible_on_a_desk_and_on_a_phone(count, width, tab):
+    folder = write_long_run("run", count)
+    folder.report.write_text(run_report(folder, folder.read_result()))
+    tab.page.set_viewport_size({"width": width, "height": 900})
+    tab.open(address(folder.report))
+    assert [tab.overprinted(name) for name in ("matrix", "scores", "loss")] == [[], [], []]
+    assert tab.page.evaluate("document.documentElement.scrollWidth") <= width
+    assert len(tab.traces("scores")) <= 6 and tab.page.locator("figure[data-name=scores] .annotation").count() >= 4
+    cells = tab.page.locator("figure[data-name=matrix] .nsewdrag")
+    cells.hover(position={"x": 1, "y": cells.bounding_box()["height"] - 1}, force=True)
+    tab.page.get_by_text(f"after training {count} task-{count}").wait_for()
+    assert "scored on task-1" in tab.page.locator(".hovertext").text_content()
 
 
-def test_the_server_answers_only_to_localhost_and_only_with_runs(watching):
-    write_run("outside", 0, 0.5)
-    write_run("runs/inside", 0, 0.5)
+@pytest.mark.parametrize("higher_is_better", [True, False])
+def test_forgetting_by_task_is_sorted_and_its_mean_is_the_metric(higher_is_better):
+    sign = 1 if higher_is_better else -1
+    rows = [[0.8, 0, 0, 0], [0.9, 0.7, 0, 0], [0.85, 0.2, 0.6, 0], [0.6, 0.1, 0.7, 0.9]]
+    matrix = [[sign * score for score in row] for row in rows]
+    found = forgetting_by_task(matrix, higher_is_better)
+    assert [(one.task, sign * one.peak, sign * one.final) for one in found] == [
+        (1, 0.7, 0.1),
+        (0, 0.9, 0.6),
+        (2, 0.6, 0.7),
+    ]
+    assert [one.largest_fall for one in found] == [(2, pytest.approx(0.5)), (3, pytest.approx(0.25)), None]
+    metric = summarise(matrix, [None] * 4, higher_is_better)["forgetting"]
+    assert sum(one.drop for one in found) / 3 == pytest.approx(metric)
 
-    def status(path, host="localhost"):
-        connection = http.client.HTTPConnection(watching.removeprefix("http://"))
-        connection.request("GET", path, headers={"Host": host})
-        return connection.getresponse().status
 
-    assert [status(p) for p in ("/content?run=inside", "/?run=../outside", "/inside/config.yaml")] == [200, 404, 404]
-    assert status("/", "example.invalid") == 403
+@pytest.mark.browser
+def test_a_sweeps_first_screen_has_its_winner_and_its_failures_and_all_is_linked(tab):
+    sweep, jobs = Path("sweep"), []
+    for method, level in (("finetune", 0.3), ("si", 0.8)):
+        for seed, status in enumerate(["finished"] * 3 + ["failed", "running"]):
+            jobs.append({"folder": f"{method}-{seed}", "swept": {"method": method, "optimizer.lr": "0.1"}})
+            write_run(sweep / jobs[-1]["folder"], seed, level * (1 + seed / 50), f"method={method}", status=status)
+    (sweep / "sweep.json").write_text(json.dumps({"format": 1, "jobs": jobs}))
+    prepare_sweep_reports(sweep)
+    job = RunFolder(sweep / "si-1")
+    job.report.write_text(run_report(job, job.read_result()))
+    write_sweep_report(sweep, compare_folders([sweep]))
+    assert job.report.stat().st_size < 50_000
+
+    tab.open(address(sweep / "report.html"))
+    assert re.match("6 finished, 2 failed, 2 killedThe winner is si", tab.page.locator(".banner").text_content())
+    for words in ("si-3", "#2 finetune"):
+        assert tab.page.get_by_role("cell", name=words).bounding_box()["y"] < 850
+    assert all(words in tab.saved("ranking").read_text() for words in ("test average (accuracy)", "95% intervals"))
+    for link, title in (("seed 1", "si on digits, optimizer.lr=0.1, seed 1"), ("report", "seed 3")):
+        with tab.page.expect_navigation():
+            tab.page.get_by_role("link", name=link).first.click()
+        assert tab.drawn()["matrix"] and title in tab.page.title()
+        assert "Forgetting by task" in tab.page.locator("main").text_content()
+        with tab.page.expect_navigation():
+            tab.page.get_by_role("link", name="All runs").click()
+    assert (sweep / "si-4/report.html").exists()
+    assert cli.main(["compare", str(job.path), "--html", "alone.html"]) == 0
+    assert tab.open(address("alone.html"))["matrix"]
+
+
+def test_unfinished_jobs_of_one_name_in_two_sweeps_each_have_their_link():
+    for sweep in "ab":
+        write_run(f"runs/{sweep}/000", 0, 0.5, status="failed")
+    write_sweep_report(Path("runs"), compare_folders([Path("runs")]))
+    page = Path("runs/report.html").read_text()
+    assert all(
+        f'href="{sweep}/000/report.html"' in page and Path(f"runs/{sweep}/000/report.html").exists() for sweep in "ab"
+    )
+
+
+@pytest.mark.browser
+def test_a_saved_chart_has_all_of_its_legend(tab):
+    for strength in range(14):
+        write_run(f"runs/{strength}", 0, 0.5, "method=si", "benchmark.scenario=task")
+        folder = RunFolder(Path(f"runs/{strength}"))
+        folder.write_config((config := folder.read_config()) | {"method": config["method"] | {"strength": strength}})
+    assert cli.main(["compare", "runs", "--html", "all.html"]) == 0
+    tab.open(address("all.html"))
+    tab.page.goto(address(tab.saved("over-tasks")))
+    legend = tab.page.locator(".legend .bg").bounding_box()
+    names = [name.bounding_box() for name in tab.page.locator(".legendtext").all()]
+    assert len(names) == 14 and max(name["y"] + name["height"] for name in names) <= legend["y"] + legend["height"]
 
 
 def test_a_long_run_makes_a_report_of_bounded_size_that_keeps_the_spike():

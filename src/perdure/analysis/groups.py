@@ -104,6 +104,20 @@ class Section:
                 alike.setdefault(frozenset(group.probes), []).append(group)
         return list(alike.values())
 
+    @cached_property
+    def keys_within_methods(self) -> dict[Any, list[str]]:
+        """For each method, the keys that tell its groups apart. One that only some have is a last resort."""
+        by_method: dict[Any, list[Group]] = {}
+        for group in self.groups:
+            by_method.setdefault(group.setting.get("method"), []).append(group)
+        found = {}
+        for method, kin in by_method.items():
+            keys = [key for key in self.keys if len({repr(g.setting[key]) for g in kin if key in g.setting}) > 1]
+            if len({repr(group.shown(keys)) for group in kin}) < len({repr(group.shown(self.keys)) for group in kin}):
+                keys = [key for key in self.keys if len({repr(group.shown([key])) for group in kin}) > 1]
+            found[method] = keys
+        return found
+
     def nearest(self, group: Group, candidates: Sequence[Group]) -> list[Group]:
         """Those of its scenario that differ from it in the fewest keys, in their order."""
 

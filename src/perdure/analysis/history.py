@@ -65,6 +65,10 @@ class History:
             self._take(event)
         return self
 
+    def steps(self) -> dict[str, int]:
+        """As a result counts them."""
+        return {"taken": self.step - self._so_far["skipped"], **self._so_far}
+
     def _take(self, event: dict[str, Any]) -> None:
         kind, step = event["event"], event.get("step", 0)
         if kind in ("step", "skip"):

@@ -72,7 +72,7 @@ class Run:
 @dataclass
 class Skipped:
     folder: Path
-    status: str  # running, interrupted, failed, not started, adapted, unreadable, missing or repeated
+    status: str  # running, killed, interrupted, failed, stopped early, not started, adapted, unreadable and so on
     reason: str = ""
 
 
@@ -171,7 +171,8 @@ def read(path: Path) -> Run | Skipped:
         if result["status"] != "finished":
             steps = result.get("steps", {})
             progress = f"{len(result['matrix'])} of {len(result['tasks'])} tasks done" if steps else ""
-            return Skipped(path, str(result["status"]), str(result.get("error", progress)))
+            status = folder.status_now(result).replace("paused", "stopped early")
+            return Skipped(path, status, str(result.get("error", progress)))
         run = Run(path, folder.read_config(), result)
         if run.config.get("benchmark", {}).get("scenario") == "class" and "seen" not in result:
             add_to_older_result(result)

@@ -106,7 +106,8 @@ class PairedTests:
         """About how many it needs to pass four times in five, if the means and spreads are what they seem."""
         for seeds in (seeds for seeds in _SEEDS_TO_TRY if seeds > self._seeds[test]):
             if self._adjusted(self._seeds.clip(min=seeds), _FOUR_TIMES_IN_FIVE)[test] < 1 - LEVEL:
-                return seeds - int(self._seeds[test])
+                more = seeds - int(self._seeds[test])
+                return more if more < 15 else 5 * round(more / 5)
         return None
 
     def _adjusted(self, seeds: np.ndarray, bad_luck: float) -> np.ndarray:

@@ -8,12 +8,17 @@ from perdure.analysis import runs
 from perdure.analysis.comparison import SCORES, compare
 from perdure.cli._stored import path
 from perdure.errors import InputError, RunError
-from perdure.reporting import tables
+from perdure.reporting import latex, tables
 from perdure.reporting.writing import comparison_report, run_report
 from perdure.storage.files import to_json, write_atomically
 from perdure.storage.folder import RunFolder
 
-_FORMS = {"csv": "CSV, at full precision", "html": "a report", "markdown": "Markdown", "latex": "LaTeX"}
+_FORMS = {
+    "csv": "CSV, at full precision",
+    "html": "a report",
+    "markdown": "Markdown",
+    "latex": "LaTeX tables for a paper",
+}
 
 
 def main(arguments: list[str]) -> None:
@@ -59,7 +64,7 @@ def main(arguments: list[str]) -> None:
 
     def html() -> str:
         if found == flags.folders[:1]:
-            return run_report(RunFolder(found[0]), RunFolder(found[0]).read_result())
+            return run_report(RunFolder(found[0]), RunFolder(found[0]).read_result(), stands_alone=True)
         title = ", ".join(folder.name for folder in flags.folders[:4]) + ("…" if len(flags.folders) > 4 else "")
         return comparison_report(comparison, title, path(files["html"]).parent)
 
@@ -67,18 +72,18 @@ def main(arguments: list[str]) -> None:
         "csv": lambda: tables.as_csv(comparison, columns),
         "html": html,
         "markdown": lambda: tables.markdown(comparison, columns),
-        "latex": lambda: tables.latex(comparison, columns),
+        "latex": lambda: latex.document(comparison, columns),
     }
     printed = to_json(comparison.as_json()) if flags.json else tables.plain(comparison, columns)
     for form, name in files.items():
         if name == "-":
             printed = writers[form]()
         else:
-            _write(path(name), writers[form]())
+            write_output(path(name), writers[form]())
     sys.stdout.write(printed)
 
 
-def _write(file: Path, content: str) -> None:
+def write_output(file: Path, content: str | bytes) -> None:
     try:
         write_atomically(file, content)
     except RunError as error:

@@ -18,7 +18,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--port", type=int, help=f"unset, {_USUAL_PORT} if it is free, or else any; 0 for any")
     flags = parser.parse_args(arguments)
     check_range("--port", flags.port, at_least=0, at_most=65535)
-    runs.find([flags.folder])
+    if flags.folder.exists():  # or else a sweep has yet to make it
+        runs.find([flags.folder])
     server = None
     for port in [_USUAL_PORT, 0] if flags.port is None else [flags.port]:
         with suppress(OSError):

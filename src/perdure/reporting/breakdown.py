@@ -16,11 +16,11 @@ def shows_tasks(section: Section) -> bool:
 
 def task_table(section: Section, sd: bool = False) -> Table:
     tasks = section.tasks
-    untrained, final = {}, {}
+    untrained, final, high = dict[Group, list[str]](), dict[Group, list[str]](), section.result["higher_is_better"]
     for group in section.groups:
         scores = [group.tasks.get(task) for task in tasks]
-        untrained[group] = [interval(own.untrained, sd) if own else "-" for own in scores]
-        final[group] = [interval(own.final, sd) if own else "-" for own in scores]
+        untrained[group] = [interval(own.untrained, sd, high) if own else "-" for own in scores]
+        final[group] = [interval(own.final, sd, high, high) if own else "-" for own in scores]
     header = [text.printable(f"{task.name} ({task.metric})") for task in tasks]
     return _table(
         f"Each task's test score after the last task. {spread_words(section.groups, sd)}",
@@ -37,11 +37,13 @@ def probe_tables(section: Section, sd: bool = False) -> list[Table]:
     for groups in section.by_probes:
         probes = list(groups[0].probes)
         header = [cell for p in probes for cell in (text.printable(f"{p.name} ({p.metric})"), "change")]
-        untrained, final = {}, {}
+        untrained, final = dict[Group, list[str]](), dict[Group, list[str]]()
         for group in groups:
-            scores = [group.probes[probe] for probe in probes]
-            untrained[group] = [cell for own in scores for cell in (interval(own.untrained, sd), "-")]
-            final[group] = [interval(estimate, sd) for own in scores for estimate in (own.final, own.change)]
+            untrained[group], final[group] = [], []
+            for probe in probes:
+                own, high = group.probes[probe], probe.higher_is_better
+                untrained[group] += [interval(own.untrained, sd, high), "-"]
+                final[group] += [interval(own.final, sd, high, high), interval(own.change, sd, high, True)]
         whose = f" of {ranks(groups)}" if len(section.by_probes) > 1 else ""
         caption = f"The probes{whose} after the last task, and their change since before training. {text.CHANGE_SIGN}"
         made.append(_table(f"{caption} {spread_words(section.groups, sd)}", header, section, untrained, final))
@@ -69,5 +71,6 @@ def _table(
             whose = ", ".join(str(group.rank) for group in groups) if len(starts) > 1 else ""
             names = [whose, "untrained", *[""] * (len(section.keys) - 1)]
         rows.append([*names, *start])
+    of_no_group = [None] * (len(rows) - 1)
     rows += [[*setting_cells(group, section.keys), *cells] for group, cells in final.items()]
-    return Table(caption, rows, 1 + len(section.keys))
+    return Table(caption, rows, 1 + len(section.keys), [*of_no_group, *final])

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.analysis.groups import Group, Section
+from perdure.analysis.groups import Group
 from perdure.analysis.statistics import Estimate
+from perdure.metrics import Score
 from perdure.reporting import text
 
 
@@ -15,12 +16,29 @@ class Table:
     caption: str
     rows: list[list[str]]  # the first is the header
     left: int  # how many columns are names, not numbers
+    #: For each row but the header, the group that it is about, or None. Empty if the table is not one of groups.
+    groups: list[Group | None] = field(default_factory=list)
 
 
-def interval(estimate: Estimate, sd: bool = False) -> str:
-    if estimate.mean is None or estimate.high is None:
-        return text.number(estimate.mean)
-    return f"{text.number(estimate.mean)} ± {text.number(estimate.sd if sd else estimate.high - estimate.mean)}"
+class ScoreCell(str):
+    """The text of a score, which keeps its numbers for a table that writes them in another way."""
+
+    mean: Score
+    spread: Score
+    #: Whether it is a share of a whole, as an accuracy is and a loss is not.
+    is_share: bool
+    #: None if no value is the best.
+    better_high: bool | None
+
+
+def interval(
+    estimate: Estimate, sd: bool = False, is_share: bool = False, better_high: bool | None = None
+) -> ScoreCell:
+    mean, high = estimate.mean, estimate.high
+    spread = None if mean is None or high is None else estimate.sd if sd else high - mean
+    cell = ScoreCell(text.number(mean) + ("" if spread is None else f" ± {text.number(spread)}"))
+    cell.mean, cell.spread, cell.is_share, cell.better_high = mean, spread, is_share, better_high
+    return cell
 
 
 def spread_words(groups: Sequence[Group], sd: bool) -> str:
@@ -45,18 +63,3 @@ def setting_cells(group: Group, keys: Sequence[str]) -> list[str]:
 
 def ranks(groups: Sequence[Group]) -> str:
     return ", ".join(f"#{group.rank}" for group in groups)
-
-
-def label(group: Group, keys: Sequence[str]) -> str:
-    named = (value_text(v) if key == "method" else f"{key}={value_text(v)}" for key, v in group.shown(keys).items())
-    return " ".join(named) or str(group.setting.get("method", "all runs"))
-
-
-def short_name(group: Group, section: Section) -> str:
-    """Short enough for a legend: only what tells it from others of its method, and a key's last word for the key."""
-    kin = [other for other in section.groups if other.setting.get("method") == group.setting.get("method")]
-    keys = [key for key in section.keys if key == "method" or any(o.shown([key]) != group.shown([key]) for o in kin)]
-    name, ends = label(group, keys), [key.rpartition(".")[2] for key in keys]
-    for key, end in zip(keys, ends, strict=True):
-        name = name.replace(f"{key}=", f"{end}=") if ends.count(end) == 1 and end != "seed" else name
-    return name

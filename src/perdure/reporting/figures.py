@@ -7,10 +7,11 @@ from html import escape
 from typing import Any
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart; less the pale yellow.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "star")
 GREY = "#8a9099"
+_MOST_NAMES = 13  # on an axis of a heat map
 
 Trace = dict[str, Any]
 
@@ -32,7 +33,7 @@ def literal(text: Any) -> str:
 
 def look(number: int) -> dict[str, Any]:
     """The line and marker of a series. Colour is never all that tells two apart."""
-    colour, lap = _COLOURS[number % len(_COLOURS)], number // len(_COLOURS)
+    colour, lap = COLOURS[number % len(COLOURS)], number // len(COLOURS)
     return {
         "line": {"color": colour, "dash": _DASHES[lap % len(_DASHES)], "width": 1.8},
         "marker": {"color": colour, "symbol": _SYMBOLS[number % len(_SYMBOLS)], "size": 7},
@@ -66,19 +67,44 @@ def named_ticks(names: Sequence[str], limit: int = 28) -> dict[str, Any]:
     return {"tickvals": list(range(len(names))), "ticktext": list(map(literal, short))}
 
 
-def heatmap(values: Sequence[Sequence[float | None]], digits: int = 2, **more: Any) -> Trace:
-    numbers = {"texttemplate": f"%{{z:.{digits}f}}"} if max(len(values), *map(len, values)) <= 12 else {}
-    cells = {"z": values, "xgap": 1, "ygap": 1, "hoverongaps": False, "hovertemplate": "%{z:.4f}<extra></extra>"}
-    return {"type": "heatmap", "colorscale": "Cividis", "colorbar": {"thickness": 12}, **cells, **numbers, **more}
+def grid(
+    values: Sequence[Sequence[float | None]],
+    across: tuple[str, Sequence[str]],
+    down: tuple[str, Sequence[str]],
+    first_row: int = 1,
+    **more: Any,
+) -> tuple[list[Trace], dict[str, Any]]:
+    """A heat map and its layout. `across` and `down` are each an axis's title and its names.
 
-
-def grid_axes(x: str, y: str, columns: Sequence[str], rows: Sequence[str]) -> dict[str, Any]:
+    Where there are too many names to show, the axes have numbers, from 1 and from `first_row`. Hovering has both.
+    """
+    (x, columns), (y, rows) = across, down
+    hover = [[literal(f"{y} {row}") + "<br>" + literal(f"{x} {column}") for column in columns] for row in rows]
+    cells = {
+        "z": values,
+        "hovertext": hover,
+        "hoverongaps": False,
+        "hovertemplate": "%{hovertext}<br>%{z:.4f}<extra></extra>",
+    }
+    trace: Trace = {"type": "heatmap", "colorscale": "Cividis", "colorbar": {"thickness": 12}, **cells, **more}
     bare = {"showgrid": False, "showline": False}
+    if max(len(columns), len(rows)) > _MOST_NAMES:
+        ticks = bare | {"tickformat": "d", "ticks": "outside"}
+        layout = axes(f"{x} (by number)", f"{y} (by number)", xaxis=ticks, yaxis=ticks | {"autorange": "reversed"})
+        return [trace | {"x0": 1, "y0": first_row}], layout | {"height": 400}
     # Left to itself, Plotly hides long labels that it has slanted too little to keep apart.
     slanted = {"tickangle": 45, "ticklabeloverflow": "allow"} if max(map(len, columns), default=0) > 16 else {}
-    return axes(
-        x,
-        y,
-        xaxis=named_ticks(columns, 20) | bare | slanted,
-        yaxis=named_ticks(rows) | bare | {"autorange": "reversed"},
-    )
+    xaxis, yaxis = named_ticks(columns, 20) | bare | slanted, named_ticks(rows) | bare | {"autorange": "reversed"}
+    return [trace | {"xgap": 1, "ygap": 1, "texttemplate": "%{z:.2f}"}], axes(x, y, xaxis=xaxis, yaxis=yaxis)
+
+
+def score_scale(higher_is_better: bool) -> dict[str, Any]:
+    """Scores have a scale of their own, so that a difference of a point does not look like a cliff."""
+    return {"zmin": 0, "zmax": 1} if higher_is_better else {"reversescale": True}
+
+
+def legend_below(traces: Sequence[Trace]) -> dict[str, Any]:
+    """For a layout: a legend under the plot, with room for all of it."""
+    side_by_side = max(1, 70 // (9 + max((len(trace["name"]) for trace in traces), default=0)))
+    legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "maxheight": 0.9}
+    return {"legend": legend, "height": 340 + 20 * -(-len(traces) // side_by_side)}

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 from perdure.analysis import runs
-from perdure.analysis.comparison import compare
+from perdure.analysis.comparison import Comparison, compare
 from perdure.analysis.history import History
 from perdure.errors import InputError
 from perdure.reporting import of_run, of_sweep
@@ -31,14 +31,26 @@ class Watcher(ThreadingHTTPServer):
 
     def page(self, run: str | None) -> Page | None:
         """Of the run at that relative path, which must be one that the search finds; unnamed, of them all."""
-        found = {str(path.relative_to(self.root)): path for path in runs.find([self.root])}
+        paths = runs.find([self.root]) if self.root.is_dir() else []
+        found = {str(path.relative_to(self.root)): path for path in paths}
         if run is None and "." not in found:
-            comparison = compare(map(self._run, found.values()))
-            running = {s.folder: self._history(s.folder) for s in comparison.skipped[:1000] if s.status == "running"}
-            return of_sweep.page(comparison, self.root.name, self._link, running)
+            comparison = compare(map(self._run, paths))
+            return of_sweep.page(comparison, self.root.name, self._link, self._under_way(comparison, paths))
         if (path := found.get(run or ".")) is None:
             return None
-        return of_run.page(RunFolder(path), RunFolder(path).read_result(), self._history(path))
+        folder = RunFolder(path)
+        return of_run.page(folder, folder.read_result(), self._history(path), None if path == self.root else "/")
+
+    def _under_way(self, comparison: Comparison, paths: list[Path]) -> dict[Path, History] | None:
+        """The running runs; or between two jobs the last that ran, so that the chart stays. None if all have ended."""
+        if not any(run.status in ("running", "not started") for run in comparison.skipped):
+            return None
+        running = {s.folder: self._history(s.folder) for s in comparison.skipped[:1000] if s.status == "running"}
+        if any(history.step for history in running.values()):
+            return running
+        logs = [log for path in paths if path not in running and (log := RunFolder(path).events).exists()]
+        latest = sorted(logs, key=lambda log: log.stat().st_mtime)[-1:]
+        return {log.parent: self._history(log.parent) for log in latest} or running
 
     def _link(self, folder: Path) -> str:
         return "/?" + urlencode({"run": str(folder.relative_to(self.root))})
@@ -58,7 +70,9 @@ class Watcher(ThreadingHTTPServer):
         stamp = stat.st_mtime_ns, stat.st_ino, stat.st_size
         if path not in self._read or self._read[path][0] != stamp:
             self._read[path] = stamp, runs.read(path)
-        return self._read[path][1]
+        found = self._read[path][1]
+        # Whether it is still alive is not in that file.
+        return runs.read(path) if getattr(found, "status", None) in ("running", "killed") else found
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -19,19 +19,28 @@ def warnings(lines: Sequence[str]) -> str:
     return f'<ul class="warnings">{items}</ul>' if lines else ""
 
 
-def table(content: Table) -> str:
-    def row(cells: list[str], tag: str) -> str:
-        kinds = (' class="name"' if column < content.left else "" for column in range(len(cells)))
-        return (
-            "<tr>"
-            + "".join(f"<{tag}{k}>{escape(cell)}</{tag}>" for k, cell in zip(kinds, cells, strict=True))
-            + "</tr>"
-        )
+def banner(status: str, headline: str, *lines: str) -> str:
+    """At the top of a page. Its `status` gives it a colour, which is never all that tells it."""
+    more = "".join(f"<p>{escape(line)}</p>" for line in lines if line)
+    return f'<div class="banner" data-status="{escape(status)}"><p><b>{escape(headline)}</b></p>{more}</div>'
 
-    body = "".join(row(cells, "td") for cells in content.rows[1:])
+
+def table(content: Table, row_links: Sequence[Mapping[str, str]] = ()) -> str:
+    """`row_links` has for each row but the header some addresses by their text, which become its second column."""
+
+    def row(cells: list[str], tag: str, links: str | None) -> str:
+        kinds = (' class="name"' if column < content.left else "" for column in range(len(cells)))
+        written = [f"<{tag}{kind}>{escape(cell)}</{tag}>" for kind, cell in zip(kinds, cells, strict=True)]
+        if links is not None:
+            written.insert(1, f'<{tag} class="name">{links}</{tag}>')
+        return f"<tr>{''.join(written)}</tr>"
+
+    header, *rows = content.rows
+    links: Sequence[str | None] = [_anchors(own, " ") for own in row_links] or [None] * len(rows)
+    body = "".join(row(cells, "td", own) for cells, own in zip(rows, links, strict=True))
     caption = paragraph(content.caption) if content.caption else ""
-    head = row(content.rows[0], "th")
-    return f'{caption}<div class="scroll"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+    head = row(header, "th", "runs" if row_links else None)
+    return f'{caption}<div class="scroll" tabindex="0"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
 
 
 def cards(entries: Mapping[str, Mapping[str, str]]) -> str:
@@ -46,11 +55,15 @@ def cards(entries: Mapping[str, Mapping[str, str]]) -> str:
 
 def links(entries: Mapping[str, Mapping[str, str]]) -> str:
     """For each name, some addresses by their text."""
-    items = (
-        f"<li>{escape(name)}: " + ", ".join(f'<a href="{escape(to)}">{escape(text)}</a>' for text, to in own.items())
-        for name, own in entries.items()
-    )
-    return f"<ul>{'</li>'.join(items)}</li></ul>"
+    return f"<ul>{''.join(f'<li>{escape(name)}: {_anchors(own)}</li>' for name, own in entries.items())}</ul>"
+
+
+def link(words: str, address: str) -> str:
+    return f"<nav>{_anchors({words: address})}</nav>"
+
+
+def _anchors(addresses: Mapping[str, str], between: str = ", ") -> str:
+    return between.join(f'<a href="{escape(address)}">{escape(words)}</a>' for words, address in addresses.items())
 
 
 def folded(summary: str, inner: str) -> str:

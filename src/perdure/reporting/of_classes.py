@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from perdure.reporting.figures import Figure, axes, grid_axes, heatmap, series
+from perdure.reporting.figures import Figure, axes, grid, series
 
 
 def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
@@ -28,8 +28,7 @@ def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
     yield Figure(
         "errors",
         "Where the errors go",
-        [heatmap(shares, zmin=0)],
-        grid_axes("wrongly given a class of", "test rows of", tasks, tasks),
+        *grid(shares, ("wrongly given a class of", tasks), ("test rows of", tasks), zmin=0),
         "As a share of each task's rows, after the latest task. The diagonal holds confusions within a task.",
     )
     traces = [

@@ -4,38 +4,55 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from perdure.analysis import probes
+from perdure.analysis.curves import forgetting_by_task
 from perdure.analysis.history import Curve, History
-from perdure.analysis.runs import flatten
-from perdure.reporting import markup, of_classes, of_growth, of_predictions, text
+from perdure.analysis.runs import flatten, sweep_jobs
+from perdure.metrics import mean_of_all
+from perdure.reporting import markup, of_classes, of_forgetting, of_growth, of_predictions, text
 from perdure.reporting.cells import Table, value_text
-from perdure.reporting.figures import GREY, Figure, Trace, axes, grid_axes, heatmap, literal, named_ticks, series
+from perdure.reporting.figures import (
+    GREY,
+    Figure,
+    Trace,
+    axes,
+    grid,
+    legend_below,
+    literal,
+    named_ticks,
+    score_scale,
+    series,
+)
 from perdure.reporting.page import Page
-from perdure.storage.folder import RunFolder
+from perdure.storage.folder import RunFolder, resume_command
 
+_MOST_LINES = 8  # tasks that each get a line and a boundary
+_MOST_GROWTHS = 30  # that each get a rule
 _BAND = "The band holds the extremes of the steps that each point stands for."
 
 
-def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History) -> Page:
+def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, sweep_at: str | None = None) -> Page:
+    """`sweep_at` is the address of the page that lists it among other runs."""
     config = flatten(folder.read_config())
-    title = f"{config.get('method', 'perdure')} on {config.get('benchmark', 'tasks')}"
+    title, back = _title(folder, config), markup.link("← All runs of the sweep", sweep_at) if sweep_at else ""
     rows = [[key, value_text(value)] for key, value in config.items() if not key.endswith("_target_")]
     settings = markup.folded("Settings", markup.table(Table("", [["key", "value"], *rows], 2)))
-    if result is None or "tasks" not in result:
-        state = f"Failed: {result.get('error')}" if result else "It has not started."
-        return Page(title, [markup.paragraph(state), settings])
-    status = f"{result['status'].capitalize()} at step {history.step:,}, with seed {result['seed']}."
-    facts = text.facts(result) if result["status"] != "running" else []
+    if result is None:
+        return Page(title, [back, markup.banner("waiting", "It has not started."), settings])
+    if "tasks" not in result:
+        return Page(title, [back, _state(folder, result, history), settings])
     metrics = [list(row) for row in zip(["", "test", "validation"], *text.metric_rows(result), strict=True)]
     matrix = [[name, *map(text.number, row)] for name, row in text.score_rows(result)]
     return Page(
         title,
         [
-            markup.paragraph(status, result.get("error", ""), *facts),
+            back,
+            _state(folder, result, history),
             markup.warnings(text.warning_lines(result)),
             markup.table(Table(text.probe_change_note(result), metrics, 1)),
             *of_classes.figures(result),
             *matrix_figure(result),
             *_scores(result, history),
+            of_forgetting.table(result["matrix"], result["tasks"], result["higher_is_better"]),
             *_probes(result),
             *of_predictions.parts(folder, result),
             *_growth(result),
@@ -47,33 +64,77 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History) 
     )
 
 
+def _title(folder: RunFolder, config: Mapping[str, Any]) -> str:
+    """With what tells it from the other jobs, if it is one of a sweep."""
+    swept = sweep_jobs(folder.path.parent).get(folder.path.name, {})
+    own = [f"{key}={value}" for key, value in swept.items() if key not in ("method", "benchmark", "seed", "experiment")]
+    what = f"{config.get('method', 'perdure')} on {config.get('benchmark', 'tasks')}"
+    return ", ".join([what, *own, f"seed {config.get('seed')}"])
+
+
+def _state(folder: RunFolder, result: Mapping[str, Any], history: History) -> str:
+    status, at = folder.status_now(result), f"at step {history.step:,}"
+    headline = {
+        "interrupted": f"Interrupted by {result.get('signal', 'a signal')} {at}.",
+        "killed": f"Killed {at}: its process ended without a word, as after SIGKILL or when memory runs out.",
+        "paused": f"Stopped early by its sweep, {at}.",
+    }.get(status, f"{status.capitalize()} {at}.")
+    advice = "" if status in ("running", "finished") else f"Continue it with: {resume_command(folder.path)}"
+    facts = []
+    if status != "running" and "tasks" in result:
+        was_cut_off = status in ("killed", "failed") and history.step  # then its log has gone further than its result
+        facts = text.facts({**result, "steps": history.steps()} if was_cut_off else result)
+    return markup.banner(status, headline, result.get("error", ""), advice, " ".join(facts))
+
+
 def matrix_figure(result: Mapping[str, Any]) -> Iterator[Figure]:
     if rows := text.score_rows(result):
-        # Scores have a scale of their own, so that a difference of a point does not look like a cliff.
-        scale = {"zmin": 0, "zmax": 1} if result["higher_is_better"] else {"reversescale": True}
-        layout = grid_axes("scored on", "after training", result["tasks"], [name for name, _ in rows])
-        yield Figure(
-            "matrix",
-            f"Test {text.metric_words(result['task_metrics'])} matrix",
-            [heatmap([row for _, row in rows], **scale)],
-            layout,
-        )
+        names, values = zip(*rows, strict=True)
+        first_row = 0 if names[0] == "untrained" else int(names[0].partition(" ")[0])
+        if len(result["tasks"]) > _MOST_LINES and len(rows) == 2 and first_row == 0 and len(result["matrix"]) > 1:
+            names, values, first_row = names[1:], values[1:], len(result["matrix"])  # trained at once: no rows between
+        across, down = ("scored on", result["tasks"]), ("after training", names)
+        heat_map = grid(values, across, down, first_row, **score_scale(result["higher_is_better"]))
+        yield Figure("matrix", f"Test {text.metric_words(result['task_metrics'])} matrix", *heat_map)
 
 
 def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
-    traces, dense = [], any(len(curve.points()["step"]) > 30 for curve in history.scores.values())
-    for number, (name, untrained) in enumerate(zip(result["tasks"], result["untrained"], strict=True)):
-        if number in history.scores:
-            *band, line = _curve(name, history.scores[number], number)
-            if untrained is not None:
-                line |= {"x": [0, *line["x"]], "y": [untrained, *line["y"]]}
-            traces += [*band, line | {"mode": "lines+markers", "marker": line["marker"] | {"size": 3 if dense else 7}}]
-    if traces and len(result["tasks"]) > 1:
-        note = "Solid rules are task boundaries, and dotted ones growth."
-        layout = _over_steps(f"test {text.metric_words(result['task_metrics'])}", history)
-        if max(map(len, result["tasks"])) > 20:  # beside the plot, they would take half of its width
-            layout |= {"legend": {"orientation": "h", "y": -0.25}, "height": 400}
-        yield Figure("scores", "Each task's score over time", traces, layout, note)
+    tasks, traces = result["tasks"], list[Trace]()
+    if len(tasks) == 1 or not history.scores:
+        return
+    shown, title = list(range(len(tasks))), "Each task's score over time"
+    note = "Solid rules are task boundaries, and dotted ones growth."
+    if len(tasks) > _MOST_LINES:
+        worst = [one.task for one in forgetting_by_task(result["matrix"], result["higher_is_better"])[:3]]
+        shown, title = list(dict.fromkeys([0, *worst])), "Scores over time"
+        note = "The single tasks are the first and the most forgotten. A numbered rule is where that task begins."
+        traces = _summaries(result, history)
+    dense = any(len(curve.points()["step"]) > 30 for curve in history.scores.values())
+    for number, task in enumerate(task for task in shown if task in history.scores):
+        name = f"{task + 1} {tasks[task]}" if len(tasks) > _MOST_LINES else tasks[task]
+        *band, line = _curve(name, history.scores[task], number)
+        if (untrained := result["untrained"][task]) is not None:
+            line |= {"x": [0, *line["x"]], "y": [untrained, *line["y"]]}
+        traces += [*band, line | {"mode": "lines+markers", "marker": line["marker"] | {"size": 3 if dense else 7}}]
+    layout = _over_steps(f"test {text.metric_words(result['task_metrics'])}", history)
+    if len(tasks) > _MOST_LINES or max(map(len, tasks)) > 20:  # beside the plot, it would take half of its width
+        layout |= legend_below([trace for trace in traces if "fill" not in trace])
+    yield Figure("scores", title, traces, layout, note)
+
+
+def _summaries(result: Mapping[str, Any], history: History) -> list[Trace]:
+    """Two lines that stand for all of many tasks, with a point at the end of each."""
+    rows = [(task, row) for task, row in enumerate(result["matrix"]) if row[task] is not None]
+    ends = [*list(history.starts.values())[1:], history.step][: len(rows)]
+    rows, names = rows[: len(ends)], [literal(f"after {task + 1} {result['tasks'][task]}") for task, _ in rows]
+    lines = {
+        "mean of the tasks so far": ([mean_of_all(row[: task + 1]) for task, row in rows], "black", "solid"),
+        "the task just learned": ([row[task] for task, row in rows], GREY, "dash"),
+    }
+    return [
+        series(name, ends, y, 0, line={"color": colour, "dash": dash, "width": 2.4}, hovertext=names)
+        for name, (y, colour, dash) in lines.items()
+    ]
 
 
 def _probes(result: Mapping[str, Any]) -> Iterator[str | Figure]:
@@ -150,9 +211,9 @@ def _experts(history: History) -> Iterator[Figure]:
         ("expert_weight", "Experts' relative weight size"),
     ):
         values = history.telemetry[name]
-        ticks = ([str(number + 1) for number in range(count)] for count in (len(values[0]), len(values)))
+        experts, blocks = ([str(number + 1) for number in range(count)] for count in (len(values[0]), len(values)))
         note = f"At step {history.telemetry['step']:,}."
-        yield Figure(name, title, [heatmap(values)], grid_axes("expert", "block", *ticks), note)
+        yield Figure(name, title, *grid(values, ("expert", experts), ("block", blocks)), note)
 
 
 def _curve(name: str, curve: Curve, number: int) -> list[Trace]:
@@ -172,10 +233,15 @@ def _over_steps(y: str, history: History, **more: Any) -> dict[str, Any]:
         place = {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
         return place | {"line": {"color": GREY, "width": 1, "dash": dash}}
 
-    shapes = [rule(step, "solid") for step in history.starts.values() if step] + [
-        rule(s, "dot") for s in history.growth
-    ]
+    starts = list(history.starts.items())
+    every = 1 if len(starts) <= _MOST_LINES else next(n for n in (2, 5, 10, 20, 50, 100, 1000) if len(starts) <= 6 * n)
+    marked = [(number, task, step) for number, (task, step) in enumerate(starts) if not number % every]
+    growths = history.growth if len(history.growth) <= _MOST_GROWTHS else []
+    shapes = [*(rule(step, "solid") for *_, step in marked if step), *(rule(step, "dot") for step in growths)]
     above = {"yref": "paper", "y": 1, "yanchor": "bottom", "xanchor": "left", "showarrow": False, "font": {"size": 11}}
-    names = [{"x": step, "text": literal(task[:12]), **above} for task, step in history.starts.items()]
+    names = [
+        {"x": step, "text": literal(task[:12]) if len(starts) <= 6 else f"#{number + 1}", "hovertext": literal(task)}
+        for number, task, step in marked
+    ]
     span = {"range": [0, 1.02 * max(1, history.step)]}
-    return axes("step", y, xaxis=span, shapes=shapes, annotations=names if len(names) <= 6 else [], **more)
+    return axes("step", y, xaxis=span, shapes=shapes, annotations=[name | above for name in names], **more)

@@ -25,13 +25,21 @@ class Page:
         parts = [{"html": p} if isinstance(p, str) else vars(p) | {"name": safe_name(p.name)} for p in self.parts if p]
         return {"title": self.title, "parts": parts}
 
-    def html(self, live_from: str | None = None) -> str:
-        """With `live_from`, the page keeps fetching its content from that address."""
+    def html(self, live_from: str | None = None, library_at: str | None = None) -> str:
+        """With `live_from`, the page keeps fetching its content from that address.
+
+        With `library_at`, the relative address of a file that holds `library_script()`, it has no copy of its own.
+        """
         content = json.dumps(self.content() | {"live_from": live_from}, separators=(",", ":")).replace("<", "\\u003c")
         style, script = (
             resources.files(__package__).joinpath(f"page.{end}").read_text("utf-8") for end in ("css", "js")
         )
         policy = f"{_POLICY}; connect-src 'self'" if live_from else _POLICY
+        library = (
+            f"<script>{library_script()}</script>" if library_at is None else f'<script src="{library_at}"></script>'
+        )
+        if library_at is not None:
+            policy = policy.replace("script-src", "script-src 'self' file:")
         return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -44,14 +52,14 @@ class Page:
 <main></main>
 <noscript>{"".join(part for part in self.parts if isinstance(part, str))}</noscript>
 <script type="application/json" id="content">{content}</script>
-<script type="text/plain" id="library">{_library()}</script>
+{library}
 <script type="module">{script}</script>
 </html>
 """
 
 
 @cache
-def _library() -> str:
-    """plotly.js, gzipped to two fifths of its size: every run of a sweep has a copy."""
+def library_script() -> str:
+    """It holds plotly.js, gzipped to two fifths of its size."""
     source = resources.files("plotly").joinpath("package_data/plotly.min.js").read_bytes()
-    return base64.b64encode(gzip.compress(source, compresslevel=4, mtime=0)).decode()
+    return f'var packedPlotly = "{base64.b64encode(gzip.compress(source, compresslevel=4, mtime=0)).decode()}";'

@@ -1,4 +1,4 @@
-"""A comparison as tables: for a terminal, in Markdown, in LaTeX and as CSV. Users' text stays text in each."""
+"""A comparison as tables: for a terminal, in Markdown and as CSV. Users' text stays text in each."""
 
 import csv
 import io
@@ -11,12 +11,30 @@ from perdure.analysis.groups import Difference, Group, Section
 from perdure.analysis.statistics import FEWEST_SEEDS, LEVEL
 from perdure.class_metrics import CLASS_METRICS
 from perdure.errors import check_choice
+from perdure.metrics import is_better_high
 from perdure.reporting import breakdown, text
-from perdure.reporting.cells import Table, interval, ranks, setting_cells, short_name, spread_words, value_text
+from perdure.reporting.cells import Table, interval, ranks, setting_cells, spread_words, value_text
+from perdure.reporting.names import short_name
 
 
 def _score(name: str) -> Callable[[Group, Comparison], str]:
-    return lambda group, comparison: interval(group.metrics[name], comparison.shows_sd)
+    def cell(group: Group, comparison: Comparison) -> str:
+        better_high = is_better_high(name, group.runs[0].result["higher_is_better"]) and name != "intransigence"
+        return interval(group.metrics[name], comparison.shows_sd, _is_a_share(group, name), better_high)
+
+    return cell
+
+
+def _is_a_share(group: Group, metric: str) -> bool:
+    if metric == "probe_change":
+        return all(probe.higher_is_better for probe in group.probes)
+    return group.runs[0].result["higher_is_better"]
+
+
+def _difference(group: Group, comparison: Comparison) -> str:
+    if group.difference is None:
+        return "-"
+    return interval(group.difference.estimate, is_share=_is_a_share(group, comparison.metric))
 
 
 def _cost(name: str, form: Callable[[float], str]) -> Callable[[Group, Comparison], str]:
@@ -48,7 +66,7 @@ COLUMNS: dict[str, Callable[[Group, Comparison], str]] = {
     "gpu_memory": _cost("peak_gpu_memory_bytes", lambda count: text.size(count) if count else "-"),
     "skipped": _cost("skipped_share", "{:.1%}".format),
     "against": _against,
-    "difference": lambda group, _: interval(d.estimate) if (d := group.difference) else "-",
+    "difference": _difference,
     "p": lambda group, _: f"{d.p_holm:.2g}" if (d := group.difference) and d.p_holm is not None else "-",
     "p_adjusted": lambda group, _: f"{d.p_adjusted:.2g}" if (d := group.difference) and d.p_adjusted else "-",
     "verdict": lambda group, _: d.verdict if (d := group.difference) else "-",
@@ -137,7 +155,7 @@ def _table(
     rows = [["#", *section.keys, *(name.replace("_", " ") for name in filled)]]
     for group, *values in zip(groups, *filled.values(), strict=True):
         rows.append([*setting_cells(group, section.keys), *values])
-    return [Table(caption, rows, 1 + len(section.keys))]
+    return [Table(caption, rows, 1 + len(section.keys), list(groups))]
 
 
 def notes(comparison: Comparison) -> list[str]:
@@ -248,26 +266,6 @@ def markdown(comparison: Comparison, columns: Sequence[str] = ()) -> str:
         return "\n".join([escaped(table.caption), "", *(f"| {' | '.join(row)} |" for row in (header, rule, *body))])
 
     return _document(comparison, columns, form, escaped)
-
-
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
-)
-
-
-def latex(comparison: Comparison, columns: Sequence[str] = ()) -> str:
-    def form(table: Table) -> str:
-        header, *body = (" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in table.rows)
-        alignment = "l" * table.left + "r" * (len(table.rows[0]) - table.left)
-        opening = [r"\begin{table}", r"\centering", rf"\caption{{{table.caption.translate(_LATEX)}}}"]
-        tabular = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
-        return "\n".join([*opening, *tabular, r"\end{tabular}", r"\end{table}"])
-
-    return "% Needs \\usepackage{booktabs}.\n" + _document(
-        comparison, columns, form, lambda line: f"% {line.translate(_LATEX)}"
-    )
 
 
 def records(comparison: Comparison, columns: Sequence[str] = ()) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

@@ -18,6 +18,7 @@ from perdure.storage.migrations import migrated_config
 CONFIG_FORMAT = 2
 SWEEP_FORMAT = 1
 SWEEP_FILE = "sweep.json"
+CHART_LIBRARY = "charts.js"  # in a sweep's folder, for the reports of its jobs
 SHARED_WORK = ".shared"  # in a sweep's folder, until its jobs have finished
 # What an adapter's folder may hold beside PEFT's two files and its manifest.
 HEADS_FILE = "heads.safetensors"
@@ -28,6 +29,7 @@ DEFAULT_PARENT = Path("results/runs")
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where libyaml is there
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 10.0  # a process that was just told to stop may still be saving
+_LOOK_SECONDS = 0.2  # `status_now` holds the lock for a moment
 
 
 def check_unused(out: Path) -> None:
@@ -142,9 +144,20 @@ class RunFolder:
             return None
         return result if result and result.get("status") == "finished" else None
 
+    def status_now(self, result: Mapping[str, Any]) -> str:
+        """The result's status; or "killed" if that is "running", and no process holds the folder's lock any more."""
+        if result["status"] != "running":
+            return str(result["status"])
+        try:
+            with filelock.FileLock(self.path / _LOCK, timeout=0):
+                status = (self.read_result() or result)["status"]  # it may have ended since `result` was read
+        except (filelock.Timeout, OSError):  # in a folder that cannot be written to, there is no telling
+            return "running"
+        return "killed" if status == "running" else "running"
+
     def mark_failed(self, cause: str) -> None:
         """For a run that could not say so itself. One that is finished, or still being written, is left alone."""
-        with suppress(InputError, RunError), locked(self.path, wait=0):
+        with suppress(InputError, RunError), locked(self.path, wait=_LOOK_SECONDS):
             result = self.read_result() or {"format": record.FORMAT}
             if result.get("status") != "finished":
                 self.write_result(result | {"status": "failed", "error": cause})

@@ -126,7 +126,7 @@ class Sender:
             upload.exit_code = int(result["status"] != "finished")
 
     def _send_sweep(self, path: Path, receipt: Receipt) -> None:
-        from perdure.reporting.cells import label
+        from perdure.reporting.names import label
         from perdure.tracking import content
 
         comparison = compare_folders([path])

@@ -1,0 +1,10 @@
+# @package _global_
+# An MLP on twenty permutations: at 12 and 200 units, and grown from 12 by trial, on a timetable and at every plateau.
+hydra:
+  sweeper:
+    params: {experiment: mnist_narrow, seed: "0,1,2"}
+    cases:
+      - {growth: none, method.strength: 3}
+      - {growth: none, model.hidden: "[200]"}
+      - {growth.trial: "true,false"}
+      - {growth.every: 25, growth.amount: 10, growth.start: gradient}

@@ -1,0 +1,90 @@
+"""The numbers behind a comparison's figures, which its report and `perdure plot` share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from perdure.analysis.groups import Group, Section
+from perdure.analysis.runs import Run
+from perdure.analysis.statistics import Estimate
+from perdure.metrics import Score, mean_of_all
+
+Matrix = Sequence[Sequence[Score]]
+
+
+def is_over_classes(section: Section) -> bool:
+    """Whether its curves are the accuracy on all rows so far, and not the mean over the tasks so far."""
+    return all(group.is_class_incremental for group in section.groups)
+
+
+def scores_so_far(group: Group, over_classes: bool) -> list[Estimate]:
+    """After each task."""
+
+    def so_far(run: Run, last: int) -> Score:
+        return run.result["seen"][last] if over_classes else mean_of_all(run.result["matrix"][last][: last + 1])
+
+    return [
+        Estimate.of([so_far(run, last) for run in group.runs]) for last in range(len(group.runs[0].result["tasks"]))
+    ]
+
+
+def mean_matrix(group: Group) -> tuple[list[list[Score]], list[str]]:
+    """Over its runs, with the tasks' names, or their places if the runs differ in their order."""
+    results = [run.result for run in group.runs]
+    tasks, size = results[0]["tasks"], len(results[0]["tasks"])
+    if any(result["tasks"] != tasks for result in results):
+        tasks = [f"task {number + 1}" for number in range(size)]
+    return [[mean_of_all([one["matrix"][i][j] for one in results]) for j in range(size)] for i in range(size)], tasks
+
+
+def lines_along(section: Section, key: str) -> tuple[list[list[Group]], bool]:
+    """The groups in which `key` is a number, in its order, and whether they form lines that differ in nothing else.
+
+    If no two do, they are one scatter, or nothing if the number only goes with the method.
+    """
+    lines: dict[str, list[Group]] = {}
+    numbered = [group for group in section.groups if type(group.setting.get(key)) in (int, float)]
+    for group in numbered:
+        lines.setdefault(repr(group.shown(other for other in section.keys if other != key)), []).append(group)
+    joined = [line for line in lines.values() if len(line) > 1]
+    scatter = [numbered] if len({group.setting.get("method") for group in numbered}) == 1 else []
+    return [sorted(line, key=lambda group: group.setting[key]) for line in joined or scatter], bool(joined)
+
+
+def needs_a_log_scale(values: Sequence[float]) -> bool:
+    return 0 < 30 * min(values) <= max(values)
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
+    """The points that no other beats, where less is better in both coordinates; from left to right."""
+    front: list[int] = []
+    for index in sorted(range(len(points)), key=points.__getitem__):
+        if not front or points[index][1] < points[front[-1]][1] or points[index] == points[front[-1]]:
+            front.append(index)
+    return front
+
+
+@dataclass
+class TaskForgetting:
+    task: int
+    peak: float
+    final: float
+    #: From the peak to the final score, signed so that positive is bad. Its mean is the `forgetting` metric.
+    drop: float
+    #: The later task during which it fell most, and by how much. None if it never fell.
+    largest_fall: tuple[int, float] | None
+
+
+def forgetting_by_task(matrix: Matrix, higher_is_better: bool) -> list[TaskForgetting]:
+    """Of each task but the latest, from the largest drop to the smallest. The matrix may be that of a run under way."""
+    sign, found = 1 if higher_is_better else -1, []
+    for task in range(len(matrix) - 1):
+        scores = [score for row in matrix[task:] if (score := row[task]) is not None]
+        if len(scores) == len(matrix) - task:
+            peak = max(scores[:-1], key=lambda score: sign * score)
+            falls = [(task + 1 + at, sign * (before - now)) for at, (before, now) in enumerate(pairwise(scores))]
+            largest = max(falls, key=lambda fall: fall[1])
+            found.append(
+                TaskForgetting(task, peak, scores[-1], sign * (peak - scores[-1]), largest if largest[1] > 0 else None)
+            )
+    return sorted(found, key=lambda one: -one.drop)

@@ -1,0 +1,59 @@
+"""`perdure plot`"""
+
+import argparse
+
+from perdure.analysis.comparison import SCORES, compare_folders
+from perdure.cli._stored import path
+from perdure.cli.compare import write_output
+from perdure.errors import InputError, check_range, import_extra
+from perdure.reporting import tables
+from perdure.warning_log import warn
+
+_KINDS = {
+    "curve": "the score on the tasks so far, after each task",
+    "matrix": "a heat map of each task's score after each task, for the best setting",
+    "tradeoff": "learning against forgetting",
+    "sweep": "the metric against a swept number, or else for each setting",
+}
+_FORMS = ("pdf", "svg", "png")
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("perdure plot", description="A figure for a paper, of all runs under the folders.")
+    parser.add_argument(
+        "folders", metavar="DIR", type=path, nargs="+", help="a run, a sweep, or any folder above those"
+    )
+    kinds = "; ".join(f"{kind}: {what}" for kind, what in _KINDS.items())
+    parser.add_argument("--kind", choices=_KINDS, default="curve", help=kinds)
+    parser.add_argument("--out", metavar="FILE", type=path, required=True, help="a .pdf, .svg or .png")
+    parser.add_argument("--metric", default="average", help=f"to rank by, and for a sweep to show: {', '.join(SCORES)}")
+    parser.add_argument("--key", help="for --kind sweep, the number along its axis; unset, the one with most values")
+    parser.add_argument("--width", type=float, default=3.3, help="in inches; unset, 3.3, for one of two columns")
+    flags = parser.parse_intermixed_args(arguments)
+    check_range("--width", flags.width, at_least=2, at_most=20)
+    if (form := flags.out.suffix.lower().removeprefix(".")) not in _FORMS:
+        raise InputError(f"--out {flags.out.name} must end in .pdf, .svg or .png.")
+    if flags.key and flags.kind != "sweep":
+        raise InputError("--key is for --kind sweep. Leave it out.")
+    import_extra("matplotlib", "plot", "perdure plot")
+    from perdure.reporting.paper_figures import draw
+
+    comparison = compare_folders(flags.folders, flags.metric)
+    if not comparison.sections:
+        raise InputError(f"There are no finished runs under {', '.join(map(str, flags.folders))}.")
+    if len(comparison.sections) > 1:
+        sources = "; ".join(
+            f"{tables.heading(own)}, as in {own.groups[0].runs[0].folder}" for own in comparison.sections
+        )
+        raise InputError(f"These runs are on different data ({sources}). Give the folders of one.")
+    (section,) = comparison.sections
+    if all(group.metrics[flags.metric].mean is None for group in section.groups):
+        raise InputError(f"These runs have no {flags.metric}. Choose another --metric.")
+    if flags.metric == "probe_change" and len(section.by_probes) > 1:
+        raise InputError(
+            "These runs have different probes, so their changes do not compare. Give the folders of one set."
+        )
+    for run in comparison.skipped:
+        warn(f"{run.folder} is left out: {run.status}.")
+    write_output(flags.out, draw(flags.kind, section, flags.metric, flags.key, flags.width, form))
+    print(f"Wrote {flags.out}")

@@ -1,0 +1,116 @@
+"""A comparison's tables for a paper: methods by their usual names, percentages, mean ± sd, and the best in bold."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from perdure.analysis.comparison import Comparison
+from perdure.analysis.groups import Section
+from perdure.reporting import breakdown, names, tables, text
+from perdure.reporting.cells import ScoreCell, Table
+
+_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
+)
+_HEADERS = {
+    "last accuracy": "Last acc.",
+    "average incremental accuracy": "Avg. inc. acc.",
+    "macro f1": "Macro F1",
+    "cpu time": "CPU time",
+    "gpu memory": "GPU memory",
+    "n": "Runs",
+    "p": "p",
+    "p adjusted": "p adjusted",
+}
+
+
+def document(comparison: Comparison, columns: Sequence[str] = ()) -> str:
+    """What a table leaves out follows it as comments: each row's keys, the notes, and the runs that are not in it."""
+    comparison, parts = replace(comparison, shows_sd=True), [r"% Needs \usepackage{booktabs}."]
+    for section in comparison.sections:
+        found = tables.score_tables(comparison, section, columns or _usual_columns(comparison, section))
+        parts += [_table(table, section) for table in found]
+        rows = (f"{names.paper_name(group, section)}: {names.label(group, section.keys)}" for group in section.groups)
+        parts.append(_comments(list(rows)))
+    left_out = [f"Left out: {' '.join(row)}" for table in tables.left_out(comparison) for row in table.rows[1:]]
+    remarks = [*tables.notes(comparison), *tables.warnings(comparison), *left_out, *tables.first_places(comparison)]
+    return "\n\n".join(filter(None, [*parts, _comments(remarks)])) + "\n"
+
+
+def _usual_columns(comparison: Comparison, section: Section) -> list[str]:
+    """Few enough for a page's width."""
+    if all(group.is_class_incremental for group in section.groups):
+        scores = ["last_accuracy", "average_incremental_accuracy", "forgetting"]
+    else:
+        scores = ["average", "learning", "forgetting"]
+    scores += ["worst_case", "probe_change", comparison.metric.removesuffix("_transfer"), "probes"]
+    if len({len(group.runs) for group in section.groups}) > 1:
+        scores.insert(0, "n")
+    return list(dict.fromkeys([*scores, *(["tasks"] if breakdown.shows_tasks(section) else [])]))
+
+
+def _table(table: Table, section: Section) -> str:
+    first = ["Method"]
+    for row, group in zip(table.rows[1:], table.groups, strict=True):
+        first.append(_escaped(names.paper_name(group, section) if group else _untrained(row, section)))
+    columns = [_column(header, cells) for header, *cells in list(zip(*table.rows, strict=True))[table.left :]]
+    header, *body = (" & ".join(row) + r" \\" for row in zip(first, *columns, strict=True))
+    caption = re.sub(r"#(\d+)", lambda rank: _name_at(rank, section), table.caption)
+    if len(counts := {len(group.runs) for group in section.groups}) == 1:
+        caption += f" Runs for each row: {counts.pop()}."
+    if len(section.groups) > 1:
+        caption += " The best mean is in bold."
+    opening = [r"\begin{table}", r"\centering", r"\small", rf"\caption{{{_escaped(caption)}}}"]
+    tabular = [rf"\begin{{tabular}}{{l{'r' * len(columns)}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
+    return "\n".join([*opening, *tabular, r"\end{tabular}", r"\end{table}"])
+
+
+def _name_at(rank: re.Match[str], section: Section) -> str:
+    """Other forms refer to a group by its rank, which a paper's table does not show."""
+    group = next((group for group in section.groups if group.rank == int(rank[1])), None)
+    return rank[0] if group is None else names.paper_name(group, section)
+
+
+def _untrained(row: Sequence[str], section: Section) -> str:
+    whose = re.sub(r"(\d+)", lambda rank: _name_at(rank, section), row[0]) if section.keys else ""
+    return f"Untrained, for {whose}" if whose else "Untrained"
+
+
+def _column(header: str, cells: Sequence[str]) -> list[str]:
+    scores = [cell for cell in cells if isinstance(cell, ScoreCell) and cell.mean is not None]
+    in_percent = bool(scores) and all(cell.is_share and abs(cell.mean or 0) <= 1 for cell in scores)
+    if header == "against":
+        cells = [cell.partition(" ")[2] or cell for cell in cells]
+    header = _HEADERS.get(header) or (header if header.endswith(")") else header.capitalize())
+    if header.endswith(")"):  # a task or a probe, and its metric
+        name, _, metric = header[:-1].rpartition(" (")
+        lines = [name, f"({names.in_words(metric)}{', %' if in_percent else ''})"]
+        header = rf"\shortstack[r]{{{_escaped(lines[0])}\\{_escaped(lines[1])}}}"
+    else:
+        header = _escaped(f"{header} (%)" if in_percent else header)
+
+    def number(value: float) -> str:
+        return f"{100 * value:.1f}".replace("-0.0", "0.0") if in_percent else text.number(value)
+
+    ranked = [cell for cell in scores if cell.better_high is not None]
+    best = max(ranked, key=lambda cell: (cell.mean or 0) * (1 if cell.better_high else -1)) if len(ranked) > 1 else None
+
+    def written(cell: str) -> str:
+        if not isinstance(cell, ScoreCell) or cell.mean is None:
+            return "--" if cell == "-" else _escaped(cell)
+        mean = number(cell.mean).replace("-", "$-$")
+        if best is not None and cell.better_high is not None and number(cell.mean) == number(best.mean or 0):
+            mean = rf"\textbf{{{mean}}}"
+        return mean if cell.spread is None else rf"{mean} $\pm$ {number(cell.spread)}"
+
+    return [header, *map(written, cells)]
+
+
+def _comments(lines: Sequence[str]) -> str:
+    return "\n".join(f"% {_escaped(line)}" for line in lines)
+
+
+def _escaped(words: str) -> str:
+    return words.translate(_ESCAPES)

@@ -1,0 +1,84 @@
+"""What a setting is called: in full, in a legend, and in a paper."""
+
+import re
+from collections.abc import Sequence
+
+from perdure.analysis.groups import Group, Section
+from perdure.reporting.cells import value_text
+
+#: As their own papers write them, by config group and option. Any other keeps its name.
+_IN_PAPERS = {
+    "method": {
+        "agem": "A-GEM",
+        "der_pp": "DER++",
+        "ella": "ELLA",
+        "er_ace": "ER-ACE",
+        "ewc": "EWC",
+        "ewc_lora": "EWC-LoRA",
+        "ewc_pp": "EWC++",
+        "finetune": "Fine-tuning",
+        "first_task": "First-task adaptation",
+        "frozen": "Frozen backbone",
+        "gpm": "GPM",
+        "icarl": "iCaRL",
+        "inflora": "InfLoRA",
+        "joint": "Joint training",
+        "lwf": "LwF",
+        "merge": "Merged adapters",
+        "n_lora": "N-LoRA",
+        "olora": "O-LoRA",
+        "online_ewc": "Online EWC",
+        "replay": "Replay",
+        "sd_lora": "SD-LoRA",
+        "self_distill": "Self-distillation",
+        "separate": "Separate adapters",
+        "si": "SI",
+    },
+    "head": {"cosine": "cosine head", "lda": "LDA", "linear": "linear head", "ncm": "NCM", "ranpac": "RanPAC"},
+    "adapter": {"coda_prompt": "CODA-Prompt", "l2p": "L2P", "lora": "LoRA", "none": "all weights"},
+    "growth": {"depth": "depth growth", "none": "no growth", "rank": "rank growth", "width": "width growth"},
+}
+_USUAL = {"head": "linear", "adapter": "lora"}
+_METRICS = {"rouge_l": "ROUGE-L", "bleu": "BLEU", "chrf": "chrF", "sari": "SARI", "f1": "F1"}
+
+
+def label(group: Group, keys: Sequence[str]) -> str:
+    named = (value_text(v) if key == "method" else f"{key}={value_text(v)}" for key, v in group.shown(keys).items())
+    return " ".join(named) or str(group.setting.get("method", "all runs"))
+
+
+def short_name(group: Group, section: Section) -> str:
+    """Short enough for a legend, as in "ewc_pp strength=20"."""
+    method = [value_text(group.setting["method"])] if "method" in section.keys and "method" in group.setting else []
+    return " ".join([*method, *_details(group, section).values()]) or label(group, [])
+
+
+def paper_name(group: Group, section: Section) -> str:
+    """As in "EWC++ (strength=20)"."""
+    members = value_text(group.setting.get("method", "All runs")).split("+")
+    method = " + ".join(_IN_PAPERS["method"].get(member, member) for member in members)
+    details = [
+        _IN_PAPERS.get(key, {}).get(value_text(group.setting[key]), detail)
+        for key, detail in _details(group, section).items()
+        if key not in _USUAL or group.setting[key] != _USUAL[key]
+    ]
+    return f"{method} ({', '.join(details)})" if details else method
+
+
+def in_words(name: str) -> str:
+    """A metric's name, or a text with such names in it."""
+    for own, usual in _METRICS.items():
+        name = re.sub(rf"(?<![^\W_]){own}\b", usual, name)
+    return name.replace("_", " ")
+
+
+def _details(group: Group, section: Section) -> dict[str, str]:
+    """By key: what tells it from others of its method, and an unusual head or adapter. Keys are shortened."""
+    telling = section.keys_within_methods[group.setting.get("method")]
+    unusual = [key for key, usual in _USUAL.items() if group.setting.get(key) != usual]
+    shown = group.shown(key for key in section.keys if key != "method" and key in (*telling, *unusual))
+    ends = [key.rpartition(".")[2] for key in shown]
+    return {
+        key: f"{end if ends.count(end) == 1 and end != 'seed' else key}={value_text(value)}"
+        for (key, value), end in zip(shown.items(), ends, strict=True)
+    }

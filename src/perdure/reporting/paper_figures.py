@@ -1,0 +1,209 @@
+"""`perdure plot`: figures for a paper, by matplotlib. Each names its metric, its split and what its spread is."""
+
+import io
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from perdure.analysis import curves
+from perdure.analysis.groups import Group, Section
+from perdure.analysis.statistics import Estimate
+from perdure.errors import InputError, suggest
+from perdure.reporting.figures import COLOURS, GREY
+from perdure.reporting.names import in_words, paper_name
+from perdure.reporting.of_settings import MOST_SERIES
+from perdure.reporting.text import metric_words, printable
+
+_MOST_NAMED_TASKS, _MOST_NUMBERED_CELLS = 12, 8  # in a heat map
+_LETTERS_AN_INCH = 17  # in a legend or a title
+_MARKERS, _DASHES = "osD^vP", ("-", "--", ":", "-.")
+_STYLE = {
+    **dict.fromkeys(("font.size", "axes.labelsize"), 8),
+    **dict.fromkeys(("axes.titlesize", "legend.fontsize", "xtick.labelsize", "ytick.labelsize"), 7),
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
+    "text.parse_math": False,  # a $ in a task's name is a $
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "svg.fonttype": "none",
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3.5,
+    "axes.linewidth": 0.6,
+}
+
+
+def draw(kind: str, section: Section, metric: str, key: str | None, width: float, form: str) -> bytes:
+    """The content of a "pdf", "svg" or "png" file, `width` inches wide."""
+    with rc_context(_STYLE):
+        drawing = _Drawing(section, metric, key, width)
+        kinds: dict[str, Callable[[], None]] = {
+            "curve": drawing.curve,
+            "matrix": drawing.matrix,
+            "tradeoff": drawing.tradeoff,
+            "sweep": drawing.sweep,
+        }
+        kinds[kind]()
+        file = io.BytesIO()
+        drawing.figure.savefig(file, format=form, dpi=300)
+    return file.getvalue()
+
+
+class _Drawing:
+    def __init__(self, section: Section, metric: str, key: str | None, width: float) -> None:
+        self._section, self._metric, self._key, self._width = section, metric, key, width
+        self.figure = Figure((width, min(0.72 * width, 3.2)), layout="constrained")
+        self._axes = self.figure.add_subplot()
+        self._score = in_words(metric_words(section.result["task_metrics"]))
+        self._higher_is_better = section.result["higher_is_better"]
+        is_share = self._higher_is_better
+        if metric == "probe_change":
+            is_share = all(probe.higher_is_better for group in section.groups for probe in group.probes)
+        in_percent = is_share and all(abs(group.metrics[metric].mean or 0) <= 1 for group in section.groups)
+        self._scale, self._unit = (100, " (%)") if in_percent else (1, "")
+
+    def curve(self) -> None:
+        over_classes, groups = curves.is_over_classes(self._section), self._section.groups[:MOST_SERIES]
+        tasks = np.arange(1, len(self._section.result["tasks"]) + 1)
+        for number, group in enumerate(groups):
+            means, spreads = self._numbers(curves.scores_so_far(group, over_classes))
+            every = math.ceil(len(tasks) / 10) if np.isfinite(means).all() else 1  # joint training has only its end
+            self._axes.plot(tasks, means, label=self._name(group), markevery=every, **_look(number))
+            self._axes.fill_between(
+                tasks, means - spreads, means + spreads, color=_look(number)["color"], alpha=0.15, lw=0
+            )
+        self._axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        what = "Test accuracy on all classes so far" if over_classes else f"Mean test {self._score} on the tasks so far"
+        self._label("Tasks learned", what + self._unit, self._spread_words("Bands", groups))
+        self._add_legend()
+
+    def matrix(self) -> None:
+        best = self._section.groups[0]
+        cells, tasks = curves.mean_matrix(best)
+        values, places = self._scale * np.array(cells, dtype=float), np.arange(1, len(tasks) + 1)
+        colours = {"cmap": "cividis" if self._higher_is_better else "cividis_r"}
+        limits = {"vmin": 0, "vmax": 100} if self._scale == 100 else {}
+        edges = np.arange(len(tasks) + 1) + 0.5
+        mesh = self._axes.pcolormesh(edges, edges, values, edgecolors="face", linewidth=0.1, **colours, **limits)
+        bar = self.figure.colorbar(mesh, label=self._wrapped(f"Test {self._score}{self._unit}", 30))
+        bar.solids.set(rasterized=False, edgecolor="face")
+        self._axes.invert_yaxis()
+        if len(tasks) <= _MOST_NAMED_TASKS:
+            short = [name if len(name) <= 14 else f"{name[:6]}…{name[-7:]}" for name in map(printable, tasks)]
+            self._axes.set_xticks(places, short, rotation=45, ha="right", rotation_mode="anchor")
+            self._axes.set_yticks(places, short)
+        else:
+            for axis in (self._axes.xaxis, self._axes.yaxis):
+                axis.set_major_locator(MaxNLocator(6, integer=True))
+        for row, column in np.argwhere(np.isfinite(values)) if len(tasks) <= _MOST_NUMBERED_CELLS else []:
+            value = values[row, column]
+            ink = "black" if sum(mesh.to_rgba(value)[:3]) > 1.5 else "white"
+            words = f"{value:.0f}" if self._scale == 100 else f"{value:.2f}"
+            self._axes.text(column + 1, row + 1, words, ha="center", va="center", color=ink, fontsize=6)
+        self.figure.set_figheight(0.85 * self._width)
+        over = f", mean of {len(best.runs)} runs" if len(best.runs) > 1 else f", seed {best.runs[0].seed}"
+        self._label("Scored on task", "After training task", self._name(best) + over)
+
+    def tradeoff(self) -> None:
+        groups = [group for group in self._section.groups if group.metrics["forgetting"].mean is not None]
+        if not groups:
+            raise InputError("--kind tradeoff needs forgetting, which takes two tasks in a row. Use --kind sweep.")
+        families: dict[str, list[Group]] = {}
+        for group in groups:
+            name = self._name(group) if len(groups) <= MOST_SERIES else paper_name(group, Section([group], []))
+            families.setdefault(name, []).append(group)
+        for number, (name, own) in enumerate(families.items()):
+            (x, x_spreads), (y, y_spreads) = (self._of(own, metric) for metric in ("forgetting", "learning"))
+            self._axes.errorbar(x, y, y_spreads, x_spreads, label=name, elinewidth=0.6, **_look(number, joined=False))
+        (x, _), (y, _) = (self._of(groups, metric) for metric in ("forgetting", "learning"))
+        front = curves.pareto_front(list(zip(x, -y if self._higher_is_better else y, strict=True)))
+        if len(front) > 1:
+            self._axes.step(x[front], y[front], "--", where="post", color=GREY, lw=0.8, zorder=0, label="Pareto front")
+        across, up = f"Forgetting of test {self._score}", f"Test {self._score} when just learned"
+        self._label(across + self._unit, up + self._unit, self._spread_words("Bars", groups, cut=False))
+        self._add_legend()
+
+    def sweep(self) -> None:
+        """The metric against a swept number; or if none was swept, each setting's seeds."""
+        swept = {key: found for key in self._section.keys if (found := curves.lines_along(self._section, key))[0]}
+        if self._key is not None and self._key not in swept:
+            raise InputError(
+                f"--key {self._key} is no number that these runs sweep. {suggest(self._key, swept)}".strip()
+            )
+        what = f"{in_words(self._metric).capitalize()}: test {self._score}{self._unit}"
+        if self._metric == "probe_change":
+            what = f"Probe change{self._unit}"
+        if not swept:
+            return self._ranking(what)
+        key = self._key or max(swept, key=lambda key: (swept[key][1], max(map(len, swept[key][0]))))
+        (lines, joined), others = swept[key], [other for other in self._section.keys if other != key]
+        named = Section(self._section.groups, others if joined else [])
+        for number, line in enumerate(lines[:MOST_SERIES]):
+            x, look = [group.setting[key] for group in line], _look(number, joined)
+            self._axes.errorbar(
+                x, *self._of(line, self._metric), label=paper_name(line[0], named), elinewidth=0.6, **look
+            )
+        shown = [group for line in lines[:MOST_SERIES] for group in line]
+        if curves.needs_a_log_scale([group.setting[key] for group in shown]):
+            self._axes.set_xscale("log")
+            self._axes.xaxis.set_major_formatter("{x:g}")
+        cut = f" The first {MOST_SERIES} of {len(lines)} lines." if len(lines) > MOST_SERIES else ""
+        self._label(key, what, self._spread_words("Bars", shown, cut=False) + cut)
+        return self._add_legend()
+
+    def _ranking(self, what: str) -> None:
+        groups = self._section.groups[:MOST_SERIES]
+        means, spreads = self._of(groups, self._metric)
+        self._axes.errorbar(means, range(len(groups)), None, spreads, elinewidth=0.8, **_look(0, joined=False))
+        self._axes.set_yticks(range(len(groups)), [self._wrapped(self._name(group), 24) for group in groups])
+        self._axes.set_ylim(len(groups) - 0.5, -0.5)
+        self.figure.set_figheight(0.9 + 0.24 * len(groups))
+        self._label(what, "", self._spread_words("Bars", groups))
+
+    def _name(self, group: Group) -> str:
+        return paper_name(group, self._section)
+
+    def _of(self, groups: Sequence[Group], metric: str) -> tuple[np.ndarray, np.ndarray]:
+        return self._numbers([group.metrics[metric] for group in groups])
+
+    def _numbers(self, estimates: Sequence[Estimate]) -> tuple[np.ndarray, np.ndarray]:
+        """The means, with NaN where there is none, and the standard deviations."""
+        means = np.array([estimate.mean for estimate in estimates], dtype=float)
+        return self._scale * means, self._scale * np.array([estimate.sd or 0 for estimate in estimates])
+
+    def _spread_words(self, marks: str, groups: Sequence[Group], cut: bool = True) -> str:
+        fewest, most = (pick(len(group.runs) for group in groups) for pick in (min, max))
+        runs = str(most) if fewest == most else f"{fewest} to {most}"
+        words = f"Mean of {runs} runs. {marks}: ±1 sd." if most > 1 else "One run each."
+        everything = len(self._section.groups)
+        return words + (
+            f" The best {len(groups)} of {everything} settings." if cut and len(groups) < everything else ""
+        )
+
+    def _label(self, across: str, up: str, title: str) -> None:
+        letters = int(_LETTERS_AN_INCH * self._width)
+        self._axes.set(xlabel=self._wrapped(across, int(0.65 * letters)), ylabel=self._wrapped(up, 30))
+        self.figure.suptitle(self._wrapped(title, letters), fontsize=7)
+
+    def _add_legend(self) -> None:
+        """Below the plot, which keeps its height however long the legend is."""
+        handles, labels = self._axes.get_legend_handles_labels()
+        letters = int(_LETTERS_AN_INCH * self._width)
+        labels = [self._wrapped(label, letters - 8) for label in labels]
+        columns = max(1, letters // (8 + max(map(len, labels))))
+        self.figure.legend(handles, labels, loc="outside lower center", ncols=columns, columnspacing=1)
+        lines = math.ceil(len(labels) / columns) + sum(label.count("\n") for label in labels)
+        self.figure.set_figheight(self.figure.get_figheight() + 0.15 * lines)
+
+    @staticmethod
+    def _wrapped(words: str, letters: int) -> str:
+        return textwrap.fill(words, max(letters, 10))
+
+
+def _look(number: int, joined: bool = True) -> dict[str, Any]:
+    """Colour is never all that tells two series apart."""
+    dash = _DASHES[number // len(COLOURS) % len(_DASHES)] if joined else "none"
+    return {"color": COLOURS[number % len(COLOURS)], "marker": _MARKERS[number % len(_MARKERS)], "linestyle": dash}

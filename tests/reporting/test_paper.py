@@ -1,0 +1,119 @@
+"""LaTeX tables and `perdure plot`."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+from made_up import HOSTILE, write_long_run, write_run
+from perdure.configuration import shipped
+from perdure.reporting.names import _IN_PAPERS
+from support import perdure_says, result
+
+KEPT = {"method=finetune": 0.7, "method.strength=1": 0.8, "method.strength=10": 0.9, "method.strength=100": 0.99}
+
+
+@pytest.fixture
+def runs():
+    """For each setting, the results of its three seeds."""
+    return {
+        setting: [
+            result(write_long_run(f"runs/{setting}/{seed}", 4, seed, setting, kept=kept).path) for seed in range(3)
+        ]
+        for setting, kept in KEPT.items()
+    }
+
+
+@pytest.fixture
+def drawn(capsys, monkeypatch):
+    """Gives the figure that `perdure plot` saves."""
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    return lambda *arguments: perdure_says(capsys, "plot", *arguments, "--out", "figure.pdf") and figures[-1]
+
+
+def test_a_table_has_percentages_standard_deviations_names_and_the_best_in_bold(runs, capsys):
+    table = perdure_says(capsys, "compare", "runs", "--latex", "-")
+    assert r"Method & Average (\%) & Learning (\%) & Forgetting (\%) \\" in table
+    for name, setting, is_best in (
+        ("EWC++ (strength=100)", "method.strength=100", True),
+        ("Fine-tuning", "method=finetune", False),
+    ):
+        cells = (
+            next(line for line in table.splitlines() if line.startswith(f"{name} &")).removesuffix(r" \\").split(" & ")
+        )
+        for column, metric in ((1, "average"), (3, "forgetting")):
+            values = 100 * np.array([one["metrics"][metric] for one in runs[setting]])
+            mean = rf"\textbf{{{values.mean():.1f}}}" if is_best else f"{values.mean():.1f}"
+            assert cells[column] == rf"{mean} $\pm$ {values.std(ddof=1):.1f}"
+
+
+def test_a_loss_is_no_percentage_and_the_lowest_is_the_best(capsys):
+    for method, loss in (("si", 0.4), ("lwf", 0.6)):
+        write_run(method, 0, loss, f"method={method}", loss=True)
+    table = perdure_says(capsys, "compare", ".", "--latex", "-", "--columns", "average")
+    assert "Method & Average \\\\\n\\midrule\nSI & \\textbf{0.400} \\\\\nLwF & 0.600 \\\\" in table
+
+
+@pytest.mark.parametrize("group", _IN_PAPERS)
+def test_every_shipped_option_has_its_name_for_a_paper(group):
+    assert _IN_PAPERS[group].keys() == set(shipped.options(group))
+
+
+def test_the_figures_hold_the_runs_numbers(runs, drawn):
+    matrices = 100 * np.array([one["matrix"] for one in runs["method.strength=100"]])
+    curve = drawn("runs", "--kind", "curve")
+    assert curve.axes[0].lines[0].get_ydata() == pytest.approx([matrices[:, at, : at + 1].mean() for at in range(4)])
+    assert curve.legends[0].texts[0].get_text() == "EWC++ (strength=100)"
+    assert (curve.get_figwidth(), curve.get_suptitle()) == (3.3, "Mean of 3 runs. Bands: ±1 sd.")
+    np.testing.assert_allclose(drawn("runs", "--kind", "matrix").axes[0].collections[0].get_array(), matrices.mean(0))
+
+    def mean(setting, metric):
+        return 100 * np.mean([one["metrics"][metric] for one in runs[setting]])
+
+    point = drawn("runs", "--kind", "tradeoff").axes[0].lines[0].get_xydata()[0]
+    assert point == pytest.approx([mean("method.strength=100", metric) for metric in ("forgetting", "learning")])
+    axes = drawn("runs", "--kind", "sweep", "--metric", "forgetting").axes[0]
+    expected = [(strength, mean(f"method.strength={strength}", "forgetting")) for strength in (1, 10, 100)]
+    np.testing.assert_allclose(axes.lines[0].get_xydata(), expected)
+    assert (axes.get_xscale(), axes.get_xlabel()) == ("log", "method.strength")
+    names = drawn("runs/method=finetune", "runs/method.strength=100", "--kind", "sweep").axes[0].get_yticklabels()
+    assert [name.get_text() for name in names] == ["EWC++", "Fine-tuning"]
+
+
+@pytest.mark.latex
+def test_a_page_with_the_table_and_the_figures_compiles_and_is_all_vectors(runs, capsys):
+    write_run("odd", 0, 0.5, "benchmark.prompt='$a^2 ~ \\b {'", tasks=[*HOSTILE, "$x$"])
+    perdure_says(capsys, "compare", "runs", "--latex", "table.tex")
+    perdure_says(capsys, "compare", "odd", "--latex", "odd.tex", "--columns", "average,tasks")
+    perdure_says(capsys, "plot", "runs", "--out", "curve.pdf")
+    perdure_says(capsys, "plot", "odd", "--kind", "matrix", "--out", "matrix.pdf")
+    start = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    figures = r"\includegraphics{curve}\par\includegraphics{matrix}"
+    Path("paper.tex").write_text("\n".join([start, r"\input{table}\input{odd}", figures, r"\end{document}"]))
+    subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper"], check=True, capture_output=True)
+    words = subprocess.run(["pdftotext", "paper.pdf", "-"], check=True, capture_output=True, text=True).stdout
+    assert all(part in words for part in ("Fine-tuning", "Tasks learned", "Test accuracy (%)", "$x$"))
+    for name in ("curve.pdf", "matrix.pdf"):
+        assert not re.search(rb"/Subtype /(Image|Type3)", Path(name).read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("a --out a.jpg", "must end in .pdf"),
+        ("a b --out a.pdf", "different data"),
+        ("failed --out a.pdf", "no finished runs"),
+        ("a --kind sweep --key seed --out a.pdf", "no number that these runs sweep"),
+        ("a --metric worst_case --out a.pdf", "have no worst_case"),
+    ],
+)
+def test_bad_input(arguments, message, capsys):
+    write_run("a", 0, 0.5)
+    write_run("b", 0, 0.5, data="other")
+    write_run("failed", 0, 0.5, status="failed")
+    assert message in perdure_says(capsys, "plot", *arguments.split(), status=2)
+    assert not list(Path().glob("a.*"))
