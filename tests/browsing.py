@@ -41,9 +41,9 @@ class Tab:
     def overprinted(self, name):
         """The labels of a figure's axes, and above it, that run into the next."""
         script = """figure => [".xtick text", ".ytick text", ".annotation-text"].flatMap(kind => {
-            const labels = [...figure.querySelectorAll(kind)].map(one => [one.textContent, one.getBoundingClientRect()]);
+            const all = [...figure.querySelectorAll(kind)].map(one => [one.textContent, one.getBoundingClientRect()]);
             const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom - 2 && b.top < a.bottom - 2;
-            return labels.filter(([, box], at) => at && meet(box, labels[at - 1][1])).map(([text]) => text);
+            return all.filter(([, box], at) => at && meet(box, all[at - 1][1])).map(([text]) => text);
         })"""
         return self.page.locator(f"figure[data-name='{name}']").evaluate(script)
 

@@ -62,7 +62,7 @@ def _table(table: Table, section: Section) -> str:
         caption += f" Runs for each row: {counts.pop()}."
     if len(section.groups) > 1:
         caption += " The best mean is in bold."
-    opening = [r"\begin{table}", r"\centering", r"\small", rf"\caption{{{_escaped(caption)}}}"]
+    opening = [r"\begin{table}", r"\centering", r"\small", rf"\caption{{{_escaped(caption)}}}", r"\smallskip"]
     tabular = [rf"\begin{{tabular}}{{l{'r' * len(columns)}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
     return "\n".join([*opening, *tabular, r"\end{tabular}", r"\end{table}"])
 

@@ -87,7 +87,7 @@ class _Drawing:
         colours = {"cmap": "cividis" if self._higher_is_better else "cividis_r"}
         limits = {"vmin": 0, "vmax": 100} if self._scale == 100 else {}
         edges = np.arange(len(tasks) + 1) + 0.5
-        mesh = self._axes.pcolormesh(edges, edges, values, edgecolors="face", linewidth=0.1, **colours, **limits)
+        mesh = self._axes.pcolormesh(edges, edges, values, edgecolors="face", linewidth=0.4, **colours, **limits)
         bar = self.figure.colorbar(mesh, label=self._wrapped(f"Test {self._score}{self._unit}", 30))
         bar.solids.set(rasterized=False, edgecolor="face")
         self._axes.invert_yaxis()
