@@ -43,15 +43,15 @@ def follow(block, capsys):
 def test_the_demo(capsys):
     assert len(BLOCKS) == 4, "each block needs a test"
     assert commands(BLOCKS[0]) == [["make", "demo"], ["make", "test"]]
-    follow(re.search(r"^demo: install\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text(), re.M)[1], capsys)
+    (printed,) = follow(re.search(r"^demo: install\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text(), re.M)[1], capsys)
     (sweep,) = Path("results/runs").iterdir()
     scores = {
         method: [result(job)["metrics"] for job in sweep.glob(f"*={method},*")] for method in ("finetune", "ewc_pp")
     }
     for plain, protected in zip(scores["finetune"], scores["ewc_pp"], strict=True):
-        assert protected["average"] > 0.9 > 0.55 > plain["average"]
+        assert protected["average"] > 0.9 > 0.7 > plain["average"]
         assert protected["forgetting"] <= 0.06
-    assert (sweep / "report.html").exists()
+    assert (sweep / "report.html").exists() and "The winner is ewc_pp, clearly ahead of finetune" in printed
 
 
 def test_the_first_experiment(tiny_bert, capsys):

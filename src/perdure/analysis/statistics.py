@@ -72,7 +72,7 @@ def largest_first(p_values: Sequence[float], sizes: Sequence[float]) -> list[flo
 
     A size is the mean square of a test's differences, about zero. If their true mean is zero it is independent of their
     t, so choosing weights by it keeps the chance of any false finding at the level, whatever the variances and the
-    correlations (Westfall, Kropf and Finos 2004). With few seeds it finds large gaps that equal weights would miss.
+    correlations (Finos and Salmaso 2007). With few seeds it finds large gaps that equal weights would miss.
     """
     count = len(p_values)
     by_size = sorted(range(count), key=sizes.__getitem__)
