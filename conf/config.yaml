@@ -19,6 +19,7 @@ seed: 0          # of the first weights, the batches, dropout and sampled labels
 out: null        # the output folder; unset, a new one under results/runs/
 data_dir: null   # local copies of benchmark data; unset, data comes from the hub
 init_from: null  # a finished run to continue with further tasks
+callbacks: []    # your own Lightning callbacks, each a _target_ with its arguments
 per_task: null   # by task name, the settings that differ for it: +per_task.NAME.train.epochs=5
 
 train:
@@ -28,6 +29,7 @@ train:
   accumulate: 1          # batches in one step
   eval_batch_size: 64    # rows scored at once
   validate_every: null   # steps; unset, once an epoch
+  patience: null         # end a task after this many validations in a row without a lower loss
   restore_best: false    # end each task on its best weights, not its last
   keep_optimizer: false  # carry the optimiser's moments from task to task
   open_ended: false      # train one task until growth is used up, max_seconds have passed or a signal comes

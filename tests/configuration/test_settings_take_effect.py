@@ -54,6 +54,7 @@ ONLY_HOW = {
     "benchmark.validation_split": "test_builders",
     "benchmark.sources": "test_builders",
     "probes.lm_eval": "test_probes",
+    "model.classifier": "test_own_module",
 }
 #: Another value, where halving a number or turning a switch would not give a valid one, or one that bites.
 OTHER = {
@@ -154,7 +155,8 @@ OTHER = {
     "guard": {"max_grad_norm": 1e-3, "max_loss": 1e-3, "max_above_chance": 1},
     "optimizer": {"weight_decay": 0.1, "betas": "[0.5,0.9]", "eps": 1e-3},
     "schedule": {"warmup": 3, "floor": 2.9e-3, "every": 2, "milestones": "[1]", "peak": 0.1, "cycle": 2},
-    "train": {"steps_per_task": 2, "batch_size": 3, "accumulate": 2, "validate_every": 2, "max_seconds": 5},
+    "train": {"steps_per_task": 2, "batch_size": 3, "accumulate": 2, "validate_every": 2, "max_seconds": 5}
+    | {"patience": 1},
     "replay": {"size": 9, "batch_size": 2},
     "evaluation": {"every_n_steps": 1, "max_new_tokens": 1},
     "probes": {"path": "gone", "max_rows": 1, "metric": "accuracy_norm", "shots": 1},

@@ -15,6 +15,7 @@ from perdure.class_metrics import add_to_older_result
 from perdure.errors import InputError
 from perdure.storage.files import read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
+from perdure.storage.objects import object_name
 
 # Where things are and who is told of them. The data itself is known by its fingerprint.
 _INCIDENTAL = (
@@ -54,7 +55,13 @@ class Run:
         """All that decides what it learns, but for the seed, the class order and the data."""
         flat = flatten(self.config)
         flat.pop("per_task", None)  # only an unset section is a key itself, and older runs do not have it
-        return {key: value for key, value in flat.items() if not {key, key.partition(".")[0]} & set(_INCIDENTAL)}
+        flat |= self.config.get("user_settings", {}).get("began_with", {})
+        flat.setdefault("train.patience", None)  # older runs have neither of these
+        flat["callbacks"] = [object_name(one.get("path")) or one for one in flat.get("callbacks") or ()]
+        setting = {key: value for key, value in flat.items() if not {key, key.partition(".")[0]} & set(_INCIDENTAL)}
+        # An object from Python counts by its content. The name of tasks also tells their order, as no key does.
+        stored = {key: object_name(flat.get(key)) for key in ("benchmark.path", "model.name")}
+        return setting | {key: name for key, name in stored.items() if name}
 
     @property
     def rules_versions(self) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from perdure.data.reading.forms import OPTIONAL_ROLES
 from perdure.data.reading.pictures import from_column
 from perdure.data.reading.tables import Table
 from perdure.data.rows import Rows
+from perdure.data.tensors import TensorRows
 from perdure.data.texts import TextRows
 from perdure.errors import InputError
 from perdure.objectives.base import Classification, Objective
@@ -52,6 +53,7 @@ def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_valid
     rows = {split: _rows(table, labels, columns) for split, table in tables.items()}
     groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}
     inputs = ["image"] if train.images is not None else [role for role in roles if role in _INPUTS]
+    inputs = inputs if train.tensors is None else ["x"]
     instructions = train.arrow["instruction"].unique() if "instruction" in roles else []
     return TaskData(
         name,
@@ -117,6 +119,8 @@ def _rows(table: Table, labels: list[str], columns: Columns) -> Rows:
         targets = torch.from_numpy(found.astype(np.int64))
     if "choice" in arrow.column_names:
         targets = torch.tensor(arrow["choice"].cast("int64").to_numpy())
+    if table.tensors is not None:
+        return TensorRows(targets, table.tensors)
     if table.images is None:
         content = arrow.select([role for role in arrow.column_names if role in _CONTENT])
         return TextRows(targets, content, everything, describe_place=table.where)

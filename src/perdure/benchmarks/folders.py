@@ -41,7 +41,7 @@ class FileReader:
         if may_be_one_file and not paths and layout.is_image_folder(place):
             layout.warn_of_unread(place, [child for child in visible(place) if child.is_dir()])
             self._check_has_splits(place, {"train": ""})
-            return self._from_tables(name, {"train": self._table(place)})
+            return self.from_tables(name, {"train": self._table(place)})
         if len(files) == 1 and (not paths or (may_be_one_file and paths == {"train": files[0]})):
             layout.warn_of_unread(place, files)
             return self._one_file(name, files[0])
@@ -64,9 +64,10 @@ class FileReader:
             answers = {"label": self.columns.label, "response": self.columns.response}
             with reading_test_rows(records.source_of(*sources["test"]), answers, "validation" in sources):
                 tables["test"] = self._table(*sources["test"])
-        return self._from_tables(name, tables)
+        return self.from_tables(name, tables)
 
-    def _from_tables(self, name: str, tables: dict[str, Table]) -> TaskData:
+    def from_tables(self, name: str, tables: dict[str, Table]) -> TaskData:
+        """By split. If there is no "test", its rows are carved out of "train"."""
         task = assemble(name, {"test": tables["train"]} | tables, self.columns, "validation" in tables)
         return task if "test" in tables else self._with_test_rows_carved(task, tables["train"].source)
 
@@ -92,10 +93,10 @@ class FileReader:
             self._check_has_splits(path, tables)
             if self.test_split == "validation":
                 tables = {"train": tables["train"], "test": tables["validation"]}
-            return self._from_tables(name, tables)
+            return self.from_tables(name, tables)
         table = self._table(path)
         self._check_has_splits(path, {"train": table})
-        return self._unsplit_text(name, table) if table.unit == "passage" else self._from_tables(name, {"train": table})
+        return self._unsplit_text(name, table) if table.unit == "passage" else self.from_tables(name, {"train": table})
 
     def _check_has_splits(self, path: Path, found: dict[str, str] | dict[str, Table]) -> None:
         if "train" not in found:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from perdure.configuration.quoting import PATH_KEYS, quoted
 from perdure.errors import InputError, suggest
 from perdure.moved import rename_targets
 from perdure.storage.folder import RunFolder
+from perdure.storage.objects import found_near
 
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
 RELOCATABLE = (*(key for key in PATH_KEYS if key != "out"), "method.self_distill.path")
@@ -28,7 +30,13 @@ _OPERATIONAL = (
     "trainer.strategy",
     "checkpoint.every_n_steps",
 )
-CHANGEABLE = (*RELOCATABLE, *_OPERATIONAL, "checkpoint.every_seconds", "train.max_seconds")
+# They trade memory for time, and change no result beyond rounding.
+_ECONOMIES = ("train.eval_batch_size", "train.cache_prefix", "model.gradient_checkpointing")
+_OF_THE_TRACKER = ("tracker.mode", "tracker.tags", "tracker.artifact", "tracker.wait_seconds")
+CHANGEABLE = (
+    *(*RELOCATABLE, *_OPERATIONAL, *_ECONOMIES, *_OF_THE_TRACKER),
+    *("checkpoint.every_seconds", "train.max_seconds"),
+)
 
 
 def resolve(config: DictConfig, for_a_run: bool = True, in_a_sweep: bool = False) -> dict[str, Any]:
@@ -90,9 +98,32 @@ def stored(folder: RunFolder, changes: list[str], trust: bool) -> dict[str, Any]
         if key not in CHANGEABLE or name not in section or override.is_sweep_override():
             usable = [known for known in CHANGEABLE if _slot(settings, known)[1] in _slot(settings, known)[0]]
             raise InputError(f"{override.input_line} cannot be applied to a run that has begun. {suggest(key, usable)}")
+        if key in _ECONOMIES and section[name] != override.value():
+            _check_changes_no_result(key, settings, folder)
+            # So that a comparison still counts the run among the other seeds of its setting.
+            settings.setdefault("user_settings", {}).setdefault("began_with", {}).setdefault(key, section[name])
         section[name] = override.value()
     _make_paths_absolute(settings)
+    _follow_moved_objects(settings, folder.path)
     return settings
+
+
+def _check_changes_no_result(key: str, settings: dict[str, Any], folder: RunFolder) -> None:
+    growth = _slot(settings, "growth.start")[0]
+    along_gradient = (growth.get("start") or ("gradient" if growth.get("trial") else "random")) == "gradient"
+    if key == "train.eval_batch_size" and along_gradient and folder.finished_result() is None:
+        raise InputError(
+            f"{key} cannot change in this run: a growth that starts along the gradient sizes its new ranks on one "
+            "validation batch. Resume it as it is, or start a new run."
+        )
+
+
+def _follow_moved_objects(settings: dict[str, Any], run: Path) -> None:
+    lists = [entries for key in ("earlier", "callbacks") if isinstance(entries := settings.get(key), list)]
+    for section in (settings.get("benchmark"), settings.get("model"), *chain(*lists)):
+        for key in ("path", "name"):
+            if isinstance(section, dict) and isinstance(section.get(key), str):
+                section[key] = found_near(run, section[key])
 
 
 def check_shipped(settings: Any, source: Path) -> None:
@@ -101,6 +132,8 @@ def check_shipped(settings: Any, source: Path) -> None:
         raise InputError(
             f"{source} sets model.trust_remote_code, which runs a model's own code. To allow it, add --trust."
         )
+    if any(_values(settings, "callbacks")):
+        raise InputError(f"{source} names callbacks, which are code from outside perdure. To run them, add --trust.")
     if own_tasks := [entry for entry in next(_values(settings, "lm_eval"), None) or () if "/" in str(entry)]:
         raise InputError(
             f"{source} names {own_tasks[0]}, a task that may run code of its own. To allow it, add --trust."

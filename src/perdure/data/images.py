@@ -116,7 +116,8 @@ class Pictures:
             if image.shape != images[0].shape:
                 raise InputError(
                     f"{self._name(row)} has the shape {list(image.shape)}, and {self._name(0)} has "
-                    f"{list(images[0].shape)}. For model=mlp, and to be permuted, all images must have one shape."
+                    f"{list(images[0].shape)}. For model=mlp, for a module of your own, and to be permuted, "
+                    "all images must have one shape."
                 )
         return np.stack(images)
 
@@ -143,6 +144,10 @@ class ImageRows(Rows):
 
     def width(self) -> int:
         return self.transform.apply(self.pictures.array[:1]).size
+
+    def tensor_form(self) -> tuple[tuple[int, ...], str]:
+        _, height, width, *colours = self.transform.apply(self.pictures.array[:1]).shape
+        return (*(colours or [1]), height, width), "float32"
 
     def encode(self, network: Network) -> Encoded:
         return _ImageInputs(self.targets, self, network.image_inputs)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from perdure.errors import InputError
 from perdure.models.network import Network
 
 
@@ -48,6 +49,10 @@ class Rows(ABC):
     def width(self) -> int | None:
         """How many numbers a row is, flattened. None for text."""
         return None
+
+    def tensor_form(self) -> tuple[tuple[int, ...], str]:
+        """The shape and the dtype in which a user's own module gets a row."""
+        raise InputError(f"A module of your own reads tensors or images, and these rows are {self.kind}.")
 
 
 @dataclass
@@ -165,6 +170,9 @@ class NumberRows(Rows, Encoded):
 
     def width(self) -> int:
         return self.x.shape[1]
+
+    def tensor_form(self) -> tuple[tuple[int, ...], str]:
+        return tuple(self.x.shape[1:]), str(self.x.dtype).removeprefix("torch.")
 
     def encode(self, network: Network) -> Encoded:
         return self

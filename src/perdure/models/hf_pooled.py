@@ -76,7 +76,7 @@ class PooledNetwork(HubNetwork):
         for name in self._spare:
             setattr(backbone, name, None)
         for layer in running_statistics(backbone):
-            layer.forward = partial(_also_for_a_single_value, layer)
+            layer.forward = partial(also_for_a_single_value, layer)
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         if "features" in inputs:
@@ -244,7 +244,7 @@ def final_layer(model: Any) -> str:
     return [path for path, m in model.named_modules() if isinstance(m, nn.Linear) and m not in inside][-1]
 
 
-def _also_for_a_single_value(norm: Any, x: Tensor) -> Tensor:
+def also_for_a_single_value(norm: Any, x: Tensor) -> Tensor:
     """An epoch's last batch may be one image, shrunk to one pixel, which has no variance to be normalised by."""
     with evaluation_mode(norm) if x.numel() == x.shape[1] else nullcontext():
         return type(norm).forward(norm, x)

@@ -71,6 +71,8 @@ class Network(nn.Module, ABC):
     has_one_width = False
     #: Whether `features` hands back `inputs["features"]`, so that a frozen backbone's can be computed once.
     takes_features = False
+    #: Whether it gets rows of numbers in their own shape and dtype. Others get them flat, in float32.
+    takes_tensors = False
     #: Of its frozen base. Where that is not float32, it must be run under autocast.
     base_dtype = torch.float32
     #: For one that prepares images itself: arrays of bytes to its inputs. Others get flat pixels from 0 to 1.
@@ -148,6 +150,10 @@ class Network(nn.Module, ABC):
     def blocks(self) -> list[nn.Module]:
         """The parts that are worth compiling or sharding."""
         return [self.backbone]
+
+    def frozen_by_user(self) -> list[nn.Parameter]:
+        """The backbone's parameters that stay frozen under any adapter."""
+        return []
 
     def output_layer(self) -> nn.Module | None:
         """The part of the backbone that stands in for a head, if it `has_output`."""
@@ -236,6 +242,8 @@ class DataShape:
     features: int | None = None  # numbers in a row, for a model that reads flat rows
     outputs: str = "classes"  # which stands for numbers too; "responses" to prompts; or the "text" itself
     shared_outputs: int | None = None  # the size of the one head that all tasks share, if they do
+    #: For a model that `takes_tensors`: a row's "shape" and "dtype", and how many "classes" a task has, or all have.
+    tensors: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -257,6 +265,7 @@ class Placement:
 
 class Model(ABC):
     reads_flat_rows: ClassVar[bool] = False
+    takes_tensors: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, shape: DataShape, weights: bool = True) -> Network:

@@ -51,7 +51,7 @@ def save(
         scenario=sequence.scenario,
         heads=[HeadEntry(name, positions.get(name), sequence.head_labels[name]) for name in sequence.heads(begun)],
         tasks=[task.description() for task in sequence.tasks[:begun]],
-        shape=asdict(components.shape),
+        shape={key: value for key, value in asdict(components.shape).items() if key != "tensors" or value},
         growth=state.growth,
         scales=state.lora_scales if is_lora and not as_peft else {},
         base=components.base_fingerprint,

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from lightning.pytorch import Callback
-
 from perdure.adapters.prompts import CodaPrompt, PromptAdapter
 from perdure.benchmarks.tabular import Built
 from perdure.combinations import member_key
 from perdure.errors import InputError
+from perdure.growth.callback import PlateauGrowth
 from perdure.models.network import Network
 from perdure.plugins.combined import members_of
 from perdure.plugins.method import Need
@@ -18,21 +17,17 @@ from perdure.tasks.task_data import TaskData
 from perdure.training.context import Context
 from perdure.training.run_context import RunContext
 from perdure.training.step import StepParticipant
+from perdure.training.trainer import NEVER_CALLED
 from perdure.warning_log import warn
 
 # A penalty is zero at its anchor, and a warm-up may not leave that in its first step.
 _FEWEST_STEPS, _ENOUGH_STEPS = 3, 20
-# A run validates, scores and saves without Lightning.
-_NEVER_CALLED = [
-    *(hook for hook in vars(Callback) if hook.startswith(("on_validation", "on_test", "on_predict", "on_sanity"))),
-    *("on_save_checkpoint", "on_load_checkpoint"),
-]
 
 
 def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None:
     name, tasks = config.method_name, len(data)
     config.method.check_tasks(tasks)
-    warn_of_idle_hooks(config.method, _NEVER_CALLED, "a run")
+    warn_of_idle_hooks(config.method, NEVER_CALLED, "a run")
     if config.method.keeps_architecture and config.growth.reshapes:
         raise InputError(f"{name} cannot work with growth={config.growth.kind}. Use growth=none.")
     if config.growth.freezes and config.growth.kind != "depth" and config.method.replaces_weights:
@@ -53,6 +48,12 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
                 "train.open_ended=true has no length for a schedule to run over. Use schedule=cyclic_cosine, "
                 "constant or exponential, with any warm-up in steps."
             )
+    growth, patience = config.growth, config.train.patience
+    if patience and isinstance(growth, PlateauGrowth) and growth.every is None and patience < growth.patience:
+        warn(
+            f"train.patience={patience} may end a task before growth.patience={growth.patience} has found its plateau, "
+            "and the model then does not grow. Make train.patience the larger."
+        )
     if isinstance(config.benchmark, Built) and (left := config.benchmark.tasks_left_out()):
         warn(f"benchmark.n_tasks leaves out the classes of the last {left} tasks. For all, set it to null.")
     if isinstance(config.adapter, CodaPrompt):

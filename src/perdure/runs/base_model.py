@@ -161,6 +161,8 @@ def add_adapter(network: Network, config: RunConfig) -> None:
     before = set(network.state_dict(keep_vars=True).values())
     reseed(config.seed, "adapter")
     config.adapter.apply(network.backbone, network.default_targets())
+    for parameter in network.frozen_by_user():
+        parameter.requires_grad_(False)
     if isinstance(config.adapter, PromptAdapter):
         network.take_prompts()
     if adds_modules(config.adapter):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -17,7 +18,7 @@ from perdure.objectives.likelihood import MultipleChoice
 from perdure.objectives.prompts import choose_template
 from perdure.probes.reading import ProbeData
 from perdure.probes.suite import ProbeSuite
-from perdure.runs import advice, base_model, compact_base, dry_run
+from perdure.runs import advice, base_model, compact_base, dry_run, user_callbacks
 from perdure.runs.config import RunConfig
 from perdure.seeding import borrowed_generators
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
@@ -77,6 +78,8 @@ def look_up(config: RunConfig, name: str) -> TaskData | None:
 
 def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     """Try the model's structure against the tasks and the other components, without loading its weights."""
+    config.tracker.check()
+    user_callbacks.check(config.callbacks)
     network = config.model.build(shape_of(config, tasks), weights=False)
     base_model.follow_dtype(config, network)
     compact = compact_base.parameters_of(config, network)
@@ -135,7 +138,8 @@ def build(
     default_targets = not any(getattr(config.adapter, key, None) for key in ("targets", "init"))
     beyond_peft = dry_run.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)), default_targets)
     base_model.lower_precision(network, config.trainer.precision)
-    settle_base(network, config.method.prepare, watch_parameters=not config.method.is_shipped())
+    has_outside_code = bool(config.callbacks) or not config.method.is_shipped()
+    settle_base(network, config.method.prepare, watch_parameters=has_outside_code)
     base_model.train_in_float32(network)
     advice.check(config, network, tasks)  # again, as its weights may have shown a model to be an encoder
     if len(metrics := {task.objective.metric for task in encoded}) > 1:
@@ -169,7 +173,18 @@ def shape_of(config: RunConfig, tasks: list[TaskData]) -> DataShape:
     outputs = "text" if LanguageModelling in objectives else "responses" if prompted else "classes"
     in_backbone = config.benchmark.scenario == "domain" and is_plain_linear(config.head)
     shared = plan_heads(tasks, "domain")[SHARED_HEAD] if in_backbone else None
-    return DataShape(*kinds.pop(), outputs, len(shared) if shared else None)
+    tensors = _tensors_of(tasks) if config.model.takes_tensors and tasks[0].train.kind != "text" else None
+    return DataShape(*kinds.pop(), outputs, len(shared) if shared else None, tensors)
+
+
+def _tensors_of(tasks: list[TaskData]) -> dict[str, Any]:
+    forms = {rows.tensor_form() for task in tasks for rows in task.splits().values()}
+    if len(forms) > 1:
+        found = " and ".join(sorted(f"{dtype} of the shape {list(shape)}" for shape, dtype in forms))
+        raise InputError(f"One model must read all tasks, but their rows differ: there are {found}.")
+    shape, dtype = forms.pop()
+    classes = {len(task.labels) for task in tasks} | {len(plan_heads(tasks, "domain")[SHARED_HEAD])}
+    return {"shape": list(shape), "dtype": dtype, "classes": sorted(classes | {sum(len(t.labels) for t in tasks)})}
 
 
 def _posed(config: RunConfig, tasks: list[TaskData], network: Network) -> list[Task]:

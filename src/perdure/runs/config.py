@@ -55,6 +55,8 @@ class RunConfig:
     init_from: str | None = None
     probes: ProbeSettings = field(default_factory=ProbeSettings)
     per_task: PerTask = field(default_factory=PerTask)
+    #: The user's own Lightning callbacks, as `runs.user_callbacks` builds them.
+    callbacks: list[dict[str, Any]] = field(default_factory=list)
     #: The benchmarks of the runs that `init_from` continues, oldest first.
     earlier: list[Benchmark] = field(default_factory=list)
     #: Set if `perdure adapt` wrote this config: its `online` section.
@@ -125,8 +127,17 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
     notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
     sections["probes"] = component("probes", ProbeSettings, settings.get("probes", {}))
     sections["per_task"] = PerTask(settings.get("per_task"))
+    sections["callbacks"] = _listed_callbacks(settings.get("callbacks") or [])
     notes["auto_strength"] = _checked_auto_strength(automatic, sections["method"], sections["train"])
     return RunConfig(**sections, **vars(scalars), **notes, earlier=earlier, online=settings.get("online"))
+
+
+def _listed_callbacks(entries: Any) -> list[dict[str, Any]]:
+    if not (isinstance(entries, list) and all(isinstance(one, dict) and "_target_" in one for one in entries)):
+        raise InputError(
+            f"callbacks={entries} is not valid. Give a list such as callbacks=[{{_target_:mine.Watch,every:10}}]."
+        )
+    return entries
 
 
 def _checked_auto_strength(keys: list[str], method: Method, train: Training) -> str | None:

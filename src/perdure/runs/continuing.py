@@ -73,6 +73,8 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) 
     for group, key in (("growth", "growth"), ("guard", "guard"), ("optimizer", "moments")):
         if before[group]["_target_"] != settings[group]["_target_"]:
             stored[key] = {}
+    if before.get("callbacks") and not settings.get("callbacks"):
+        warn("init_from had callbacks, which are code and are not taken over. To go on with them, give them again.")
     stored["method"], new = carried_state(before["method"], stored["method"], settings["method"])
     for key in new:
         name = key if "." in key else "this one"

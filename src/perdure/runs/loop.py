@@ -57,6 +57,7 @@ class TaskLoop(RunState, StepParticipant):
             and config.method.is_shipped()
             and is_shipped(config.adapter)
             and not config.growth.reshapes
+            and not config.callbacks
         )
         self._always_frozen, self._has_features = not self.network.backbone_trains(), False
         if self._may_remember and not self._always_frozen:
@@ -162,6 +163,8 @@ class TaskLoop(RunState, StepParticipant):
         telemetry = [Telemetry(self.recorder, context)] if self.network.reports else []
         callbacks = [
             InOrder(context.buffer, self.recorder),
+            # Before the guard, which has the last word on gradients, and before the checkpoint that holds their state.
+            *self.user_callbacks.of_a_fit(),
             config.guard,
             # In this order, so that the best state and the checkpoints hold a step that has wholly ended.
             InOrder(
@@ -175,6 +178,7 @@ class TaskLoop(RunState, StepParticipant):
         while context.cursor.step < context.budget:
             if isinstance(config.growth, PlateauGrowth) and config.growth.pending:
                 PendingGrowth(self, config.growth, self._stop).settle()
+                self._end_if_out_of_patience()
                 self._stop_if_asked()
                 continue
             try:
@@ -199,14 +203,27 @@ class TaskLoop(RunState, StepParticipant):
         trainer = self.module.trainer
         if trainer.should_stop:
             warn("The method set trainer.should_stop, which has no effect: a task always takes all of its steps.")
+        out_of_patience = self._end_if_out_of_patience()
         due = self.config.checkpoint.due(self.recorder.record.step, time.monotonic() - self._saved_at)
-        signum, save, ended = ranks.largest([self._stop.signum, due, self._has_met_its_limit()])
+        signum, save, ended = ranks.largest([self._stop.signum, due, out_of_patience or self._has_met_its_limit()])
         if ended:
             self.context.cursor.end = self.context.cursor.step
         trainer.should_stop |= bool(signum or ended or self.config.growth.pending)
         if save and not (signum or ended):
             self._checkpoint()
             self.recorder.publish("running")
+
+    def _end_if_out_of_patience(self) -> bool:
+        """A growth that is due goes first. All ranks agree, as they have the same validation losses."""
+        patience, cursor = self.config.train.patience, self.context.cursor
+        if patience is None or self.best.waited < patience:
+            return False
+        if self.config.growth.pending or cursor.step >= self.context.budget:
+            return False
+        cursor.end = cursor.step
+        self.recorder.event("early_stop", task_step=cursor.step)
+        self.recorder.display.say(f"{self.recorder.title()}  step {cursor.step}: train.patience ends the task")
+        return True
 
     def _has_met_its_limit(self) -> bool:
         settings = self.config.train

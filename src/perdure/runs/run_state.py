@@ -14,6 +14,7 @@ from perdure.runs.building import RunComponents
 from perdure.runs.config import RunConfig
 from perdure.runs.model_state import ModelState
 from perdure.runs.recorder import Recorder
+from perdure.runs.user_callbacks import UserCallbacks
 from perdure.seeding import reseed
 from perdure.storage.record import Record
 from perdure.tasks.sequence import Stage
@@ -52,6 +53,7 @@ class RunState:
         self.recorder.once_trained = self.frozen_growth.names
         self.head_fitter = HeadFitter(scorer, self.sequence)
         self.best = KeepBest(self._learning_state)
+        self.user_callbacks = UserCallbacks(config.callbacks)
         self.index = 0  # of the task that is next, or of the first new one in the stage under way
         self.phase: Phase = "waiting"
         self._event_bytes = 0
@@ -131,6 +133,7 @@ class RunState:
             "guard": config.guard.state_dict(),
             "growth": config.growth.state_dict(),
             "frozen_growth": self.frozen_growth.state_dict(),
+            "callbacks": self.user_callbacks.state_dict(),
             "record": self.recorder.record.state_dict(),
             "event_bytes": self.recorder.events.size(),
             "best": self.best.state_dict() if self.phase == "training" else None,
@@ -152,6 +155,7 @@ class RunState:
         if self.phase != "waiting":
             self._set_stage(Cursor(**stored["cursor"]))
         self._load_learning(stored)
+        self.user_callbacks.load_state_dict(stored.get("callbacks", {}))
         if stored.get("head_sums"):
             self.head_fitter.load_state_dict(stored["head_sums"])
         for key, callback in (("guard", self.config.guard), ("growth", self.config.growth), ("best", self.best)):

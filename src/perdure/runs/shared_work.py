@@ -35,7 +35,7 @@ def first_task_key(settings: Mapping[str, Any], config: RunConfig) -> str | None
     """Equal for jobs that differ only in what their method says first matters after task 1."""
     # Not inherited: a subclass may use a strength earlier than its parent does.
     later = [vars(type(member)).get("after_first_task", ()) for member in members_of(config.method).values()]
-    if not any(later) or config.init_from or config.train.open_ended:
+    if not any(later) or config.init_from or config.train.open_ended or config.callbacks:
         return None
     sections = zip(member_sections(settings["method"]).items(), later, strict=True)
     method = [(name, {k: v for k, v in section.items() if k not in keys}) for (name, section), keys in sections]

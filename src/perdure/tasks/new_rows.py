@@ -1,5 +1,6 @@
 """Rows without answers, from Python or from a file, for a trained model to predict."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from perdure.data.reading.columns import CONVERSATIONS, Columns, Header, cells
 from perdure.data.reading.decoding import decoded, lines, suffix
 from perdure.data.reading.text_tables import without_fasttext_label
 from perdure.data.rows import NumberRows, Rows
+from perdure.data.tensors import TensorRows
 from perdure.data.texts import TextRows
 from perdure.errors import InputError
 from perdure.models.network import DataShape
@@ -48,6 +50,9 @@ class Checked(dict[str, Any]):
 
 
 def new_rows(task: Task, rows: Sequence[Any], shape: DataShape, rules_version: int) -> Rows:
+    if shape.tensors is not None and shape.inputs == "numbers":
+        x = torch.stack([_tensor(row, shape.tensors, f"Row {number}") for number, row in enumerate(rows, start=1)])
+        return TensorRows(torch.zeros(len(rows), dtype=torch.long), x)
     given = [by_role(row, task, f"Row {number}") for number, row in enumerate(rows, start=1)]
     if shape.inputs == "text":
         return TextRows.of_records(given)
@@ -71,6 +76,20 @@ def new_rows(task: Task, rows: Sequence[Any], shape: DataShape, rules_version: i
     )
 
 
+def _tensor(row: Any, form: Mapping[str, Any], where: str) -> torch.Tensor:
+    """A row for a user's own module: in the shape that it was trained on, or flat."""
+    try:
+        given = torch.as_tensor(row["x"] if isinstance(row, Mapping) else row).detach().cpu()
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        raise InputError(f"{where} must be an array of numbers, or a dict that has one as 'x'.") from None
+    if list(given.shape) not in (form["shape"], [math.prod(form["shape"])]):
+        raise InputError(f"{where} has the shape {list(given.shape)}, and this model reads {form['shape']}.")
+    x = given.to(getattr(torch, form["dtype"]))
+    if not (x.isfinite().all() if x.is_floating_point() else (x == given).all()):
+        raise InputError(f"{where} must hold finite numbers that fit {form['dtype']}, as the training rows did.")
+    return x.reshape(form["shape"])
+
+
 def by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
     if isinstance(row, Checked):
         return row
@@ -89,7 +108,7 @@ def by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
     if "x" not in layout:
         return cells(row, layout, keys, where)
     try:
-        x = torch.from_numpy(np.array(row[keys["x"]], dtype=np.float32).ravel())
+        x = torch.from_numpy(np.asarray(row[keys["x"]], dtype=np.float32).flatten())
     except (TypeError, ValueError):
         x = torch.tensor(torch.nan)
     if not x.isfinite().all():

@@ -14,13 +14,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import check_choice, check_range
+from perdure.errors import check_choice, check_range, import_extra
+from perdure.tracking import tensorboard
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Tracker:
+    def check(self) -> None:
+        """Raise InputError if it cannot work here. It is asked before training, and not of a stored run."""
+
     @contextmanager
     def following(self, folder: Path) -> Iterator[None]:
         """Report on the run in `folder` while the block lasts."""
@@ -28,6 +32,17 @@ class Tracker:
 
     def summarise(self, sweep: Path) -> None:
         """Report the comparison of a sweep that has ended."""
+
+
+@dataclass
+class TensorBoard(Tracker):
+    def check(self) -> None:
+        import_extra("tensorboard", "tensorboard", "tracker=tensorboard")
+
+    @contextmanager
+    def following(self, folder: Path) -> Iterator[None]:
+        with tensorboard.following(folder):
+            yield
 
 
 @dataclass

@@ -1,8 +1,7 @@
 """What W&B is told of a run and of a sweep."""
 
-import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from perdure.reporting import tables, text
 from perdure.reporting.of_run import matrix_figure
 from perdure.storage.folder import RunFolder
 
-AXIS = "step"  # perdure's own count, which runs on over tasks, growth and resuming
 _LONGEST_NAME = 64
 
 
@@ -36,45 +34,6 @@ def identity(folder: Path) -> dict[str, Any]:
         "job_type": setting if len(setting) <= _LONGEST_NAME else f"{setting[:54]}…{zlib.crc32(setting.encode()):08x}",
         "config": flat | {"setting": setting},
     }
-
-
-def row(event: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
-    """Empty for an event that has no place in the curves."""
-    kind, values = event["event"], {k: v for k, v in event.items() if k not in ("event", "task", "step", "reason")}
-    if kind in ("step", "skip"):
-        values |= {"clipped": int(event.get("clipped", False)), "skipped": int(kind == "skip")}
-        found = {f"train/{name}": value for name, value in values.items()}
-        found["train/task"] = tasks.index(event["task"]) + 1 if event["task"] in tasks else len(tasks)
-    elif kind == "validation":
-        found = {"validation/loss": event["loss"]}
-    elif kind in ("scores", "checkup"):
-        scores = (
-            (split, number, score) for split in ("test", "validation") for number, score in enumerate(event[split])
-        )
-        found = {f"{split}_scores/{_metric_name(n, tasks[n])}": score for split, n, score in scores}
-    elif kind == "probes":
-        found = {f"probes/{name}": score for name, score in zip(event["names"], event["scores"], strict=True)}
-    elif kind == "log":
-        found = {f"logged/{event['name']}": event["value"]}
-    elif kind == "growth":
-        found = {f"growth/{name}": event[name] for name in ("trainable_parameters", "output_change")}
-        found["growth/trial_gain"] = event.get("trial", {}).get("gain")
-    elif kind == "undone_growth":
-        found = {"growth/undone_trial_gain": event["trial"]["gain"]}
-    elif kind == "telemetry":
-        found = {f"model/{name}": value for name, value in event["architecture"].items()}
-        found |= {f"sparsity/block_{block + 1}": share for block, share in enumerate(event["sparsity"])}
-        for block, shares in enumerate(event["expert_share"]):
-            found |= {f"expert_share/block_{block + 1}_expert_{e + 1}": share for e, share in enumerate(shares)}
-        found["train/tokens_per_second"] = event["tokens_per_second"]
-    else:
-        return {}
-    return {AXIS: event["step"]} | {name: value for name, value in found.items() if value is not None}
-
-
-def _metric_name(number: int, task: str) -> str:
-    """W&B sorts and filters only by names of letters, digits and underscores."""
-    return f"task{number + 1:02d}_{re.sub('[^A-Za-z0-9]+', '_', task)[:40]}"
 
 
 def summary(result: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from perdure.errors import RunError, one_line
 from perdure.processes import outliving_readers
 from perdure.storage.events import EventReader
 from perdure.storage.folder import SWEEP_FILE, RunFolder
+from perdure.tracking import curves
 from perdure.tracking.config import WeightsAndBiases
 from perdure.tracking.receipt import Receipt
 
@@ -104,13 +105,13 @@ class Sender:
         folder, reader, identity = RunFolder(path), EventReader(RunFolder(path).events), content.identity(path)
         with self._opened(path, receipt, identity) as upload:
             run = upload.run
-            run.define_metric(content.AXIS)
-            run.define_metric("*", step_metric=content.AXIS)
+            run.define_metric(curves.AXIS)
+            run.define_metric("*", step_metric=curves.AXIS)
             tasks = (folder.read_result() or {}).get("tasks", [])
             while True:
                 last = self._ended.is_set()
                 for event in reader.new_events():
-                    if row := content.row(event, tasks):
+                    if row := curves.row(event, tasks):
                         upload.log(row)
                 if last:
                     break

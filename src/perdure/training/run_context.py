@@ -33,7 +33,7 @@ class Cursor:
 
     step: int = 0  # steps spent on the task
     schedule_start: int = 0  # the step at which the schedule last began
-    end: int | None = None  # the step at which an open-ended task has been ended
+    end: int | None = None  # the step at which the task has been ended, by its limit or by `train.patience`
 
 
 class TaskTraining(NamedTuple):

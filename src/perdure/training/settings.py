@@ -20,6 +20,7 @@ class Training:
     group_by_length: bool = True
     pack: bool = False
     cache_prefix: bool = True
+    patience: int | None = None
 
     def __post_init__(self) -> None:
         for name in (
@@ -29,6 +30,7 @@ class Training:
             "accumulate",
             "eval_batch_size",
             "validate_every",
+            "patience",
         ):
             check_range(f"train.{name}", getattr(self, name), at_least=1)
         check_range("train.max_seconds", self.max_seconds, at_least=0)

@@ -19,6 +19,12 @@ from perdure.training import ranks
 from perdure.training.hardware import Hardware, local_rank
 from perdure.training.weights import OF_KEPT_UPDATES, frozen_names
 
+#: The hooks of a callback that a run has no occasion for, as it validates, scores and saves without Lightning.
+NEVER_CALLED = [
+    *(hook for hook in vars(Callback) if hook.startswith(("on_validation", "on_test", "on_predict", "on_sanity"))),
+    *("on_save_checkpoint", "on_load_checkpoint"),
+]
+
 
 def new_trainer(hardware: Hardware, device: torch.device, callbacks: Sequence[Callback], accumulate: int) -> Trainer:
     """A trainer that runs one pass over the batches that it is given, and writes and prints nothing.

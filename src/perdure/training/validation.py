@@ -68,17 +68,22 @@ class KeepBest(ValidationListener):
     def reset(self) -> None:
         self.loss = math.inf
         self.state: dict[str, Any] | None = None
+        #: The validations since `state` was taken, none of which had a lower loss.
+        self.waited = 0
 
     def retake(self) -> None:
-        self.state = snapshot(self._capture())
+        self.state, self.waited = snapshot(self._capture()), 0
 
     def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None:
         if loss < self.loss:
             self.loss = loss
             self.retake()
+        else:
+            self.waited += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"loss": self.loss, "state": self.state}
+        return {"loss": self.loss, "state": self.state, "waited": self.waited}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.loss, self.state = state_dict["loss"], state_dict["state"]
+        self.waited = state_dict.get("waited", 0)

@@ -47,6 +47,7 @@ class Table:
     left_out: dict[str, int] = field(default_factory=dict)  # how many rows of the source are not used, by reason
     named_by_user: bool = False  # whether its columns have the names in `Columns.names`
     form: str | None = None  # one of `columns.FORMS`
+    tensors: Any = None  # for a source whose inputs are tensors, those, stacked
 
     def where(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.arrow['place'][row].as_py()}"

@@ -1,0 +1,55 @@
+"""Every score of some runs as one long table."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from perdure.analysis import runs as stored
+from perdure.analysis.comparison import varying
+from perdure.analysis.groups import Group
+from perdure.analysis.runs import Run
+from perdure.errors import InputError
+from perdure.warning_log import warn
+
+
+def score_rows(place: Path) -> list[dict[str, Any]]:
+    """A row for each cell of the test and validation matrices of each finished run under `place`."""
+    runs = []
+    for run in map(stored.read, stored.find([place])):
+        if isinstance(run, Run):
+            runs.append(run)
+        else:
+            warn(f"{run.folder} is left out: {': '.join(filter(None, (run.status, run.reason)))}.")
+    if not runs:
+        raise InputError(f"There are no finished runs under {place}.")
+    stored.settle_benchmark_seeds(runs)
+    return [
+        {"run": str(run.folder), "seed": run.seed, **settings, **score}
+        for run, settings in zip(runs, _varying_settings(runs), strict=True)
+        for score in _scores(run)
+    ]
+
+
+def _varying_settings(runs: list[Run]) -> list[dict[str, Any]]:
+    distinct = {json.dumps(run.setting, sort_keys=True, default=str): Group([run]) for run in runs}
+    keys = varying(list(distinct.values()))
+    found = [{key: run.setting.get(key) for key in keys} for run in runs]
+    sources = list(dict.fromkeys(run.source for run in runs))
+    has_class_orders = len({run.repetition[1:] for run in runs}) > 1
+    for run, settings in zip(runs, found, strict=True):
+        if has_class_orders:
+            settings["benchmark.class_order"] = run.class_order
+        if len(sources) > 1:  # which no key need tell apart
+            settings["data"] = sources.index(run.source)
+    # As texts, since pandas cannot group by a list.
+    return [{k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in own.items()} for own in found]
+
+
+def _scores(run: Run) -> Iterator[dict[str, Any]]:
+    tasks, metrics = run.result["tasks"], run.result["task_metrics"]
+    for split, scores in (("test", run.result), ("validation", run.result["validation"])):
+        for after, row in zip(tasks, scores["matrix"], strict=True):
+            for task, metric, score in zip(tasks, metrics, row, strict=True):
+                if score is not None:
+                    yield {"split": split, "after": after, "task": task, "metric": metric, "score": score}

@@ -1,0 +1,160 @@
+"""`benchmark=objects`: the tasks that `perdure.run` was given. Texts and images are read as any table's are."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perdure.benchmarks.files import TaskFiles
+from perdure.benchmarks.stored_tasks import StoredTasks, source_of
+from perdure.benchmarks.tabular import Tabular
+from perdure.data.reading.columns import Columns, Header
+from perdure.data.reading.python_rows import Split
+from perdure.data.reading.tables import Table, from_dataset
+from perdure.errors import InputError
+from perdure.tasks.task_data import TaskData
+from perdure.warning_log import warn
+
+_OTHER_LABEL_COLUMNS = ("labels", "y", "target")
+_NUMBERS = ("int", "uint", "float", "double", "bool")
+
+
+@dataclass
+class TaskObjects(TaskFiles):
+    def __post_init__(self) -> None:
+        if self.path is None:
+            raise InputError("benchmark=objects is for perdure.run(tasks=…). For files, use benchmark=files.")
+        super().__post_init__()
+
+    def whole(self, data_dir: Path | None) -> TaskData:
+        stored = StoredTasks(self._place)
+        return self._task(stored, stored.names[0])
+
+    def task_names(self, data_dir: Path | None) -> list[str]:
+        names = StoredTasks(self._place).names
+        if len(names) == 1:  # which a builder may divide
+            return Tabular.task_names(self, data_dir)
+        self.refuse_builders()
+        return names
+
+    def read(self, name: str, data_dir: Path | None) -> TaskData:
+        return self._built[name] if self._built else self.padded(self._task(StoredTasks(self._place), name))
+
+    def _task(self, stored: StoredTasks, name: str) -> TaskData:
+        splits = {split: split for split in stored.splits(name)}
+        if unread := stored.unread(name):
+            warn(f"tasks[{name!r}] also holds {', '.join(map(repr, unread))}, which the run does not read.")
+        if self.test_split == "validation":
+            if "validation" not in splits:
+                raise InputError(f"benchmark.test_split=validation, but tasks[{name!r}] has no validation rows.")
+            splits = {"train": "train", "test": "validation"}
+        elif "validation" in splits and "test" not in splits:
+            raise InputError(
+                f"tasks[{name!r}] has no split 'test'. To score on the validation rows, set "
+                "benchmark.test_split=validation."
+            )
+        given = {role: stored.read(name, split) for role, split in splits.items()}
+        columns = _with_label_column(self.roles(), given["train"])
+        inputs = input_columns(given["train"], columns, source_of(name, "train"))
+        if len(inputs) > 1:
+            shown = ", ".join(inputs[:12]) + f" and {len(inputs) - 12} more" * (len(inputs) > 12)
+            warn(f"The input of task '{name}' is the columns {shown}. Drop any that it must not see, such as an id.")
+        tables = {role: _table(given[role], columns, inputs, source_of(name, splits[role])) for role in given}
+        return replace(self._reader, columns=columns).from_tables(name, tables)
+
+
+def kind_of_input(folder: Path, columns: Columns) -> str:
+    """Whether the first of these stored tasks holds "numbers", "images" or "text"."""
+    stored = StoredTasks(folder)
+    split = stored.read(stored.names[0], "train")
+    if input_columns(split, _with_label_column(columns, split), source_of(stored.names[0], "train")):
+        return "numbers"
+    return "images" if Header(split.table.column_names).find(columns.image) else "text"
+
+
+def _header(split: Split) -> Header:
+    return Header([*split.table.column_names, *split.tensors, *split.uneven])
+
+
+def _with_label_column(columns: Columns, split: Split) -> Columns:
+    header = _header(split)
+    if columns.label != Columns.label or header.find(Columns.label):
+        return columns
+    others = [name for name in _OTHER_LABEL_COLUMNS if header.find(name)]
+    has_answers = any(not header.missing(layout) for layout in columns.layouts())
+    return replace(columns, label=others[0]) if len(others) == 1 and not has_answers else columns
+
+
+def input_columns(split: Split, columns: Columns, source: str) -> list[str]:
+    """The column of tensors that is the input, or the columns of single numbers that are. None for texts or images."""
+    header, plain = _header(split), Header(split.table.column_names)
+    others = {name for role in (columns.label, columns.group) if role for name in header.find(role)}
+    arrays = [name for name in (*split.tensors, *split.uneven) if name not in others]
+    if "x" in arrays:
+        return ["x"]
+    is_readable = any(not plain.missing(layout) for layout in columns.layouts())
+    if is_readable or columns.label is None or plain.find(columns.text) or plain.find(columns.image):
+        return []
+    if len(arrays) > 1:
+        raise InputError(
+            f"{source} has several columns of tensors: {', '.join(arrays)}. Name the input 'x'. If these are tokens, "
+            "give the texts instead, as the run tokenises them itself."
+        )
+    kinds = {name: str(getattr(kind, "dtype", "")) for name, kind in split.table.features.items() if name not in others}
+    numeric = [name for name, kind in kinds.items() if kind.startswith(_NUMBERS)]
+    return arrays or (numeric if len(numeric) == len(kinds) else [])
+
+
+def _table(split: Split, columns: Columns, inputs: list[str], source: str) -> Table:
+    """Rows of tensors go through the reader with a stand-in for their text, for its checks of their labels."""
+    import datasets
+
+    if split.is_random:
+        warn(f"{source} has a random transform, which is drawn only once for each row, and not for each epoch.")
+    if not inputs and not any(columns.label == name for name in (*split.tensors, *split.uneven)):
+        return from_dataset(split.table, columns, source)
+    if not (label := next(iter(_header(split).find(columns.label or "")), None)):
+        raise InputError(f"{source} has no column '{columns.label}'. Name the labels' with benchmark.label_column.")
+    cells = _labels(split, label, source)
+    names = getattr(split.table.features.get(label), "names", None)
+    if not inputs:
+        return from_dataset(split.table.add_column(label, cells), columns, source)
+    x = _inputs(split, inputs, source)
+    stand_in = {"text": ["-"] * len(x), "label": cells}
+    if columns.group is not None:
+        if columns.group not in split.table.column_names:
+            raise InputError(f"{source} has no column '{columns.group}' for benchmark.task_column.")
+        stand_in["group"] = list(split.table[columns.group])
+    roles = replace(columns, text="text", label="label", group=columns.group and "group")
+    table = from_dataset(datasets.Dataset.from_dict(stand_in), roles, source, names)
+    x = x[torch.tensor(table.arrow["place"].to_numpy()) - 1]
+    if not (finite := x.isfinite().flatten(1).all(1)).all():
+        raise InputError(f"{table.where(int(finite.int().argmin()))}: a number is missing or not finite. Fill it in.")
+    return replace(table, arrow=table.arrow.drop_columns("text"), tensors=x)
+
+
+def _labels(split: Split, label: str, source: str) -> list[object]:
+    if label in split.uneven or (label in split.tensors and split.tensors[label][0].numel() > 1):
+        raise InputError(
+            f"{source}: '{label}' has several numbers in a row. Give each row one class, as a name or a number."
+        )
+    cells = split.tensors[label].flatten().tolist() if label in split.tensors else list(split.table[label])
+    if fraction := next((cell for cell in cells if isinstance(cell, float) and cell % 1 > 0), None):
+        raise InputError(f"{source}: the label {fraction:g} is not a class. Give each row a name or a whole number.")
+    return [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in cells]
+
+
+def _inputs(split: Split, inputs: list[str], source: str) -> Tensor:
+    """The columns are taken by name, so their order is that of the training rows in every split."""
+    if inputs[0] in split.uneven:
+        raise InputError(split.uneven[inputs[0]])
+    if inputs[0] in split.tensors:
+        return split.tensors[inputs[0]]
+    if missing := [name for name in inputs if name not in split.table.column_names]:
+        raise InputError(f"{source} has no column '{missing[0]}', which the training rows have.")
+    try:
+        return torch.from_numpy(np.array([list(split.table[name]) for name in inputs], np.float32).T.copy())
+    except (TypeError, ValueError):
+        raise InputError(f"{source} must have numbers in {', '.join(inputs[:12])}, as the training rows do.") from None
