@@ -20,6 +20,7 @@ from perdure.models.module import OwnModule
 from perdure.models.network import DataShape
 from perdure.runs.loop import TaskLoop
 from perdure.storage.objects import store
+from pretend_gpu import pretend_gpu
 from support import assert_close, assert_same_run, checkpoint, perdure_says
 
 SEEN = []
@@ -74,6 +75,14 @@ def test_a_classifier_resumes_loads_and_is_scored_again_and_the_original_is_unto
     assert json.loads(perdure_says(capsys, "evaluate", "whole", "--trust", "--json"))["scores"] == whole["matrix"][1]
     with pytest.raises(perdure.InputError, match=r"has the shape \[4, 5, 3\]"):
         perdure.load("whole", trust=True).predict([torch.zeros(4, 5, 3)], "a")
+
+
+def test_it_trains_on_a_gpu_as_on_the_cpu():
+    given = {"tasks": tensor_tasks(3, 4, 5), "model": convolutional()}
+    perdure.run([*SHORT, "benchmark.n_tasks=1", "out=cpu"], **given)
+    with pretend_gpu():
+        perdure.run([*SHORT, "benchmark.n_tasks=1", "out=gpu"], **given)
+    assert_close(checkpoint("gpu")["weights"], checkpoint("cpu")["weights"], 1e-5)
 
 
 def test_tensors_reach_it_unchanged():

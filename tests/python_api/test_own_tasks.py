@@ -87,6 +87,7 @@ def test_a_random_transform_is_drawn_once_and_named():
         ([{"input_ids": [1], "attention_mask": [1], "label": 0}], "several columns of tensors"),
         ([{"x": [1.0], "class": 0}], "no column 'label'"),
         ([{"sentence": "purr", "label": 0}], "no column 'text'"),
+        ([{"age": 3, "town": "Ulm", "label": 0}], "'town' does not hold numbers"),
     ],
 )
 def test_bad_rows_are_named(rows, message):

@@ -104,7 +104,12 @@ def input_columns(split: Split, columns: Columns, source: str) -> list[str]:
         )
     kinds = {name: str(getattr(kind, "dtype", "")) for name, kind in split.table.features.items() if name not in others}
     numeric = [name for name, kind in kinds.items() if kind.startswith(_NUMBERS)]
-    return arrays or (numeric if len(numeric) == len(kinds) else [])
+    if numeric and not arrays and (other := next((name for name in kinds if name not in numeric), None)):
+        raise InputError(
+            f"{source} has no column '{columns.text}', '{columns.image}' or 'x', and '{other}' does not hold numbers. "
+            "Name the text's column with benchmark.text_column, or keep only numbers beside the label."
+        )
+    return arrays or numeric
 
 
 def _table(split: Split, columns: Columns, inputs: list[str], source: str) -> Table:

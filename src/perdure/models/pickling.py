@@ -8,6 +8,7 @@ import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from perdure.errors import InputError, imported, one_line
@@ -19,8 +20,11 @@ _INSTALLED = {"site-packages", "dist-packages"}
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def dumps(value: object) -> bytes:
-    """What a notebook or the running script defines goes in whole. Any other class is named by its module."""
+def dumps(value: object, with_places: bool = True) -> bytes:
+    """What a notebook or the running script defines goes in whole. Any other class is named by its module.
+
+    Without `with_places`, code does not say in which file and on which lines it stood.
+    """
     import dill
 
     class Pickler(dill.Pickler):
@@ -29,8 +33,17 @@ def dumps(value: object) -> bytes:
             if isinstance(part, io.IOBase) and not isinstance(part, io.StringIO | io.BytesIO):
                 raise TypeError(f"it holds the open file {getattr(part, 'name', '')}")
 
+        def save(self, part: object, save_persistent_id: bool = True) -> None:
+            if isinstance(part, CodeType) and not with_places:
+                part = _placeless(part)
+            super().save(part, save_persistent_id)
+
     Pickler(buffer := io.BytesIO(), recurse=True).dump(value)
     return buffer.getvalue()
+
+
+def _placeless(code: CodeType) -> CodeType:
+    return code.replace(co_filename="", co_firstlineno=1, co_linetable=b"")
 
 
 def loads(content: bytes) -> Any:
@@ -41,9 +54,10 @@ def loads(content: bytes) -> Any:
 
 def content_name(value: object, classes: Iterable[type], more: object = None) -> str:
     """Its class's name, and a hash of its state, of the code of the `classes` that it is made of, and of `more`."""
-    from datasets.fingerprint import Hasher  # which leaves out addresses, file names and line numbers
+    from datasets.fingerprint import Hasher  # which leaves out addresses, and the order of sets
 
-    return f"{safe_name(type(value).__name__)}-{Hasher.hash([value, _code_hashes(classes), more])}"
+    placeless = loads(dumps(value, with_places=False))
+    return f"{safe_name(type(value).__name__)}-{Hasher.hash([placeless, _code_hashes(classes), more])}"
 
 
 def write(folder: Path, content: bytes, classes: Iterable[type]) -> None:

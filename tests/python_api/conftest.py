@@ -1,0 +1,9 @@
+import pytest
+
+from perdure.runs.recorder import Recorder
+
+
+@pytest.fixture(autouse=True)
+def without_reports(monkeypatch):
+    """Drawing one takes as long as these runs train."""
+    monkeypatch.setattr(Recorder, "_write_report", lambda *_: None)
