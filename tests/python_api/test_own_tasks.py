@@ -59,7 +59,11 @@ def test_columns_are_matched_by_name_and_classes_keep_their_names():
 
 def test_images_keep_their_pixels():
     pixels = np.random.default_rng(0).integers(0, 256, (4, 5, 6, 3), dtype=np.uint8)
-    task = read([(Image.fromarray(image), number % 2) for number, image in enumerate(pixels)])
+    Image.new("RGB", (6, 5)).save("blank.jpg")
+    images = [Image.open("blank.jpg") for _ in pixels]
+    for image, drawn in zip(images, pixels, strict=True):
+        image.paste(Image.fromarray(drawn))
+    task = read([(image, number % 2) for number, image in enumerate(images)])
     assert np.array_equal(task.train.pictures.array, pixels)
 
 

@@ -80,7 +80,7 @@ def _header(split: Split) -> Header:
 
 def _with_label_column(columns: Columns, split: Split) -> Columns:
     header = _header(split)
-    if columns.label != Columns.label or header.find(Columns.label):
+    if columns.label != "label" or header.find("label"):
         return columns
     others = [name for name in _OTHER_LABEL_COLUMNS if header.find(name)]
     has_answers = any(not header.missing(layout) for layout in columns.layouts())

@@ -61,7 +61,8 @@ def _from_dataset(dataset: Any, where: str) -> Split:
     """Its table is taken as it is, with the names of its classes, and with images that stay encoded."""
     if not len(dataset):
         raise InputError(f"{where} has no rows.")
-    plain = dataset.with_format(None)
+    shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+    plain = dataset.with_format(None).select_columns(shown or dataset.column_names)
     arrays = [name for name, cell in plain[0].items() if _is_array(cell)]
     split = Split(plain.remove_columns(arrays))
     for name in arrays:
@@ -134,6 +135,8 @@ def _from_columns(columns: Mapping[str, list[Any]], where: str) -> Split:
 
 
 def _plain(cell: Any) -> Any:
+    if isinstance(cell, Image.Image):
+        return cell.copy()  # or datasets would store its file's path, or compress it as a JPEG again
     is_scalar = isinstance(cell, np.generic) or (isinstance(cell, np.ndarray) and not cell.ndim)
     return cell.item() if is_scalar else cell
 
