@@ -43,7 +43,9 @@ def follow(block, capsys):
 def test_the_demo(capsys):
     assert len(BLOCKS) == 4, "each block needs a test"
     assert commands(BLOCKS[0]) == [["make", "demo"], ["make", "test"]]
-    (printed,) = follow(re.search(r"^demo: install\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text(), re.M)[1], capsys)
+    (printed,) = follow(
+        re.search(r"^demo: install\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text(), re.M)[1], capsys
+    )
     (sweep,) = Path("results/runs").iterdir()
     scores = {
         method: [result(job)["metrics"] for job in sweep.glob(f"*={method},*")] for method in ("finetune", "ewc_pp")

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
-from own_objects import Counter, groups
 
 import perdure
+from own_objects import Counter, groups
 from perdure.callbacks import EWC
 from perdure.runs import callback_objects
 from support import QUICK, assert_close, assert_same_run, checkpoint, events, interrupt

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from own_objects import SHORT, groups, tensor_tasks
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import perdure
+from own_objects import SHORT, groups, tensor_tasks
 from perdure.models import storing
 from perdure.models.module import OwnModule
 from perdure.models.network import DataShape

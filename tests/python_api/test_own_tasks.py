@@ -11,11 +11,11 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from own_objects import SHORT, groups, tensor_tasks
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import perdure
+from own_objects import SHORT, groups, tensor_tasks
 from perdure.benchmarks import stored_tasks
 from perdure.benchmarks.objects import TaskObjects
 from perdure.storage.folder import RunFolder

@@ -3,10 +3,10 @@
 import sys
 
 import pytest
-from own_objects import groups
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import perdure
+from own_objects import groups
 from support import QUICK, assert_close, checkpoint, events, interrupt, result
 
 TINY = [*QUICK, "train.steps_per_task=6", "model.pretrain_steps=0"]

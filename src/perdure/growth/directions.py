@@ -42,8 +42,9 @@ def _layer_with_silent_ranks(network: nn.Module, addition: Addition) -> LoRALaye
     """The layer to whose A it added rows, if their columns of B are still zero."""
     path, _, kind = addition.name.rpartition(".")
     layer = network.get_submodule(path)
-    is_of_a = isinstance(layer, LoRALayer) and kind == "lora_A"
-    return layer if is_of_a and not layer.lora_B[:, addition.before[0] :].any() else None
+    if not isinstance(layer, LoRALayer) or kind != "lora_A":
+        return None
+    return None if layer.lora_B[:, addition.before[0] :].any() else layer
 
 
 def _shorten(old: int, layer: LoRALayer, inputs: tuple[Tensor, ...]) -> None:

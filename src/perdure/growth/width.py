@@ -53,8 +53,8 @@ class WidthGrowth(PlateauGrowth):
         own = as_network(network)
         if not own.hidden_layers():
             raise InputError(
-                "growth=width needs model=moe, model=mlp with a hidden layer, or in a module of your own two linear "
-                "layers in an nn.Sequential. Use growth=depth or growth=rank."
+                "growth=width needs model=moe, model=mlp with a hidden layer, or under fit_task two linear layers "
+                "in an nn.Sequential. Use growth=depth or growth=rank."
             )
         if not own.heads.are_linear:
             raise InputError("growth=width widens the heads, so it needs head=linear, unaligned. Use growth=depth.")

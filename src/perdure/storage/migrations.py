@@ -7,6 +7,8 @@ from perdure.moved import rename_targets
 _BUILDER_KEYS = {"first_task_classes": None, "classes_per_task": None, "class_order": None, "random_angles": False}
 _TABLE_KEYS = _BUILDER_KEYS | {"columns": None, "unlabelled": None, "skip_empty": None}
 _FISHER_METHODS = ("ewc.EWC", "ewc_pp.EWCPlusPlus", "online_ewc.OnlineEWC")
+_GROWTHS = ("rank.RankGrowth", "depth.DepthGrowth", "width.WidthGrowth")
+_GROWTH_KEYS = {"trial": False, **dict.fromkeys(("every", "trial_steps", "min_gain", "place", "start", "freeze"))}
 #: The keys that format 2 added, by the class that has them, at the values that change nothing.
 _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     "perdure.benchmarks.files.TaskFiles": _TABLE_KEYS | {"test_split": "test", "test_fraction": 0.2},
@@ -14,6 +16,7 @@ _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     "perdure.benchmarks.public.Mnist": _BUILDER_KEYS,
     "perdure.benchmarks.public.PermutedMnist": _BUILDER_KEYS,
     **{f"perdure.methods.{name}": {"curvature": "labels"} for name in _FISHER_METHODS},
+    **{f"perdure.growth.{name}": _GROWTH_KEYS for name in _GROWTHS},
     "perdure.models.mlp.MLP": {"bias": True, "init": "default"},
     "perdure.models.hf.HuggingFace": {
         "rules_version": 1,
@@ -46,7 +49,7 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
         benchmarks = [settings.get("benchmark"), *(settings.get("earlier") or ())]
         for section in benchmarks:
             _fill(section, {"rules_version": 1, "system_prompt": None, "augment": "none"})
-        for section in (*benchmarks, settings.get("model"), settings.get("method")):
+        for section in (*benchmarks, *(settings.get(group) for group in ("model", "method", "growth"))):
             if isinstance(section, dict):
                 _fill(section, _ADDED_IN_FORMAT_2.get(str(section.get("_target_")), {}))
     return settings
