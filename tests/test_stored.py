@@ -8,7 +8,10 @@ import pytest
 import yaml
 
 import perdure
+from perdure.analysis.runs import Run
 from perdure.online import OnlineLearner
+from perdure.runs.config import parse, with_defaults
+from perdure.storage.folder import RunFolder
 from support import Command, assert_close, checkpoint, perdure_says, result
 
 X = [[(row * pixel % 7) / 7 for pixel in range(64)] for row in range(1, 5)]
@@ -100,6 +103,13 @@ def test_a_newer_seed_is_pooled_with_those_of_the_release(capsys):
     Path("encoder_olora/config.yaml").write_text(yaml.safe_dump(config))
     printed = perdure_says(capsys, "compare", "encoder_olora", "newer", "--columns", "n")
     assert "1  2" in printed and "differ in their rules_version" in printed
+
+
+@pytest.mark.parametrize("name", ["finished", "grown", "encoder_ewc", "causal_grown"])
+def test_no_newer_key_sets_a_released_run_apart_from_a_newer_one(name):
+    stored = RunFolder(Path(name)).read_config()
+    completed = with_defaults(stored, parse(stored))
+    assert Run(Path(), stored, {}).setting == Run(Path(), completed, {}).setting
 
 
 def test_the_rules_of_the_release_give_its_numbers_again():
