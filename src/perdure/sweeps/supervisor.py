@@ -37,7 +37,8 @@ _POLL_SECONDS = 0.25
 _HYDRAS_GRID = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 
 
-def start(overrides: list[str], config_dir: str | None) -> None:
+def start(overrides: list[str], config_dir: str | None) -> Path:
+    """Plan, check and run a new sweep. Returns its folder."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
         raise InputError("A sweep starts its jobs' ranks itself. Run it without torchrun.")
     config, recipe = _composed(overrides, config_dir)
@@ -59,6 +60,7 @@ def start(overrides: list[str], config_dir: str | None) -> None:
             manifest = Manifest(path, recipe)
             sweeper.begin(manifest, planned, findings.higher_is_better)
             _supervise(manifest, sweeper, launcher, findings.followers)
+    return path
 
 
 def jobs_of(overrides: list[str], config_dir: str | None) -> tuple[list[Planned], int]:
