@@ -45,7 +45,7 @@ def test_the_command_line_beats_a_named_sweep():
     {"demo": 6, "methods": 19, "rank_growth": 18, "strength": 21, "task_orders": 18, "tpe": 3}.items(),
 )
 def test_every_shipped_sweep_plans_valid_jobs(name, count):
-    assert len(shipped.options("sweep")) == 8
+    assert len(shipped.options("sweep")) == 9
     configs = [parse(job.settings) for job in plan(f"sweep={name}", *["seed=0"] * (name == "methods"))]
     assert len(configs) == count
     assert {config.adapter.alpha / config.adapter.rank for config in configs} == {2}

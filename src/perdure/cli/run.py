@@ -52,11 +52,11 @@ def main(arguments: list[str]) -> None:
     train(settings, None)
 
 
-def train(settings: dict[str, Any], folder: Path | None) -> None:
+def train(settings: dict[str, Any], folder: Path | None, threads: int | None = None) -> None:
     from perdure.launch.job import Job
     from perdure.launch.start import launch
 
-    outcome = launch(Job(settings, folder), "fork" if sys.platform == "linux" else "spawn")
+    outcome = launch(Job(settings, folder, threads=threads), "fork" if sys.platform == "linux" else "spawn")
     if not _is_a_later_rank():
         print(f"{describe(outcome.result)}\nResults: {outcome.folder}")
 

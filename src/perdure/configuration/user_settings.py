@@ -35,8 +35,9 @@ def ignored(config: DictConfig, given: list[str], in_a_sweep: bool, resolved: Ca
     """The reason for each given key that no part of a run reads. `resolved` gives the run's settings from `config`."""
     reasons = {}
     for key in given:
-        if key.startswith("hydra") and (reason := _why_hydra_key_is_ignored(config, key, in_a_sweep, "out" in given)):
-            reasons[key] = reason
+        if key.startswith("hydra") and (reason := _why_hydra_key_is_ignored(key, in_a_sweep, "out" in given)):
+            if f"${{hydra:{key.removeprefix('hydra.')}}}" not in str(OmegaConf.to_container(config)):
+                reasons[key] = reason
         elif key.startswith("tuned.") and not _is_looked_up(config, key, resolved):
             reasons[key] = "this run does not look that value up"
     return reasons
@@ -50,9 +51,7 @@ def dotted_keys(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{key}"
 
 
-def _why_hydra_key_is_ignored(config: DictConfig, key: str, in_a_sweep: bool, has_out: bool) -> str | None:
-    if f"${{hydra:{key.removeprefix('hydra.')}}}" in str(OmegaConf.to_container(config)):
-        return None
+def _why_hydra_key_is_ignored(key: str, in_a_sweep: bool, has_out: bool) -> str | None:
     if not key.startswith(_HYDRA_IN_A_SWEEP if in_a_sweep else _HYDRA_IN_A_RUN):
         if key.startswith((*_HYDRA_IN_A_RUN, *_HYDRA_IN_A_SWEEP)):
             return f"it is for {'a single run' if in_a_sweep else 'sweeps'}"
@@ -61,7 +60,11 @@ def _why_hydra_key_is_ignored(config: DictConfig, key: str, in_a_sweep: bool, ha
 
 
 def _is_looked_up(config: DictConfig, key: str, resolved: Callable[[], Any]) -> bool:
-    before, value = resolved(), OmegaConf.select(config, key, default=None)
+    """It leaves an interpolation at `key` as it was written, as a sweep resolves one config for many jobs."""
+    table, _, name = key.rpartition(".")
+    before, entries = resolved(), OmegaConf.select(config, table, default=None)
+    written: Any = OmegaConf.to_container(entries) if OmegaConf.is_dict(entries) else {}
+    value = written[name] if name in written else OmegaConf.select(config, key, default=None)
     OmegaConf.update(config, key, "another value", merge=False)
     try:
         return resolved() != before

@@ -45,6 +45,10 @@ class Job:
     shared: Path | None = None
     #: The file that its launcher watches for signs of progress.
     heartbeat: Path | None = None
+    #: Return with the status "paused" once this many tasks are learned, if more remain.
+    pause_after: int | None = None
+    #: Of a run that starts afresh, as sums depend on their number. Unset, as many as the process has.
+    threads: int | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,8 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             if result := ranks.on_first(folder.finished_result):
                 return Outcome(folder.path, result)
             stored = ranks.on_first(lambda: continuing.own_state(folder))
-        threads = min(stored["record"]["environment"]["threads"], cores()) if stored else torch.get_num_threads()
+        threads = stored["record"]["environment"]["threads"] if stored else job.threads
+        threads = min(threads, cores()) if threads else torch.get_num_threads()
         earlier = RunFolder(Path(config.init_from)) if config.init_from and stored is None else None
         if earlier is not None:
             source = earlier
@@ -129,7 +134,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         if copied:
             loop.recorder.display.say(f"Took {copied} from another job of the sweep.")
         loop.recorder.display.say(f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}")
-        return Outcome(folder.path, loop.run(folder, shared_work))
+        return Outcome(folder.path, loop.run(folder, shared_work, job.pause_after))
 
 
 def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComponents, device: torch.device) -> Record:

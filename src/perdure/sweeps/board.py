@@ -16,10 +16,19 @@ from rich.text import Text
 from perdure import heartbeat
 from perdure.reporting.text import duration
 from perdure.sweeps.manifest import SweepJob
+from perdure.sweeps.progress import say
 
 # In the order in which a table that is too long for the screen shows them.
-_COLOURS = {"running": "cyan", "failed": "red", "queued": "dim", "stopped": "yellow", "finished": "green"}
+_COLOURS = {
+    "running": "cyan",
+    "failed": "red",
+    "queued": "dim",
+    "stopped": "yellow",
+    "finished": "green",
+    "paused": "blue",
+}
 _SECONDS_BEFORE_A_WAIT_SHOWS = 3.0
+ENDED = ("finished", "failed", "paused")
 
 
 @dataclass
@@ -63,8 +72,8 @@ class Board:
             entry.seconds = time.monotonic() - entry.began
         entry.state, entry.detail = state, detail
         if state == "failed" or (self._live is None and entry.began is not None) or (self._live is None and detail):
-            done = f"[{len(self.named('finished', 'failed'))}/{len(self.entries)}]"
-            self.say(f"{done} {state:8} {name}" + (f": {detail}" if detail else ""))
+            done = f"[{len(self.named(*ENDED))}/{len(self.entries)}]"
+            say(f"{done} {state:8} {name}" + (f": {detail}" if detail else ""))
 
     def note_waiting(self) -> None:
         """Say once what a job waits for, if that takes a while. The live table shows it anyway."""
@@ -73,11 +82,7 @@ class Board:
                 _, awaited = heartbeat.read(entry.job.folder.heartbeat)
                 if awaited not in ("", entry.awaited) and time.monotonic() - entry.began > _SECONDS_BEFORE_A_WAIT_SHOWS:
                     entry.awaited = awaited
-                    self.say(f"{entry.job.name} is waiting for {awaited}")
-
-    def say(self, line: str) -> None:
-        with suppress(OSError):  # a closed terminal or pipe must not end the jobs
-            print(line, file=sys.stderr, flush=True)
+                    say(f"{entry.job.name} is waiting for {awaited}")
 
     def refresh(self) -> None:
         if self._live is not None:
@@ -86,7 +91,8 @@ class Board:
 
     def _table(self, console: Console) -> Table:
         counts = Counter(entry.state for entry in self.entries.values())
-        caption = ", ".join(f"{counts[state]} {state}" for state in _COLOURS if counts[state] or state != "stopped")
+        shown = (state for state in _COLOURS if counts[state] or state not in ("stopped", "paused"))
+        caption = ", ".join(f"{counts[state]} {state}" for state in shown)
         # Short of the full width, or the ^C that a terminal echoes would wrap and leave a line of the table behind.
         table = Table(box=None, caption=caption, caption_justify="left", width=console.width - 3, pad_edge=False)
         rows = max(3, console.height - 5)

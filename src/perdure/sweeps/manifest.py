@@ -6,9 +6,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from perdure.errors import InputError
 from perdure.storage.files import read_versioned, safe_name, to_json, write_atomically
-from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
+from perdure.storage.folder import CONFIG_FORMAT, SWEEP_FILE, SWEEP_FORMAT, RunFolder
+from perdure.sweeps.progress import counted
+
+#: Jobs that differ only in these are repetitions of one setting.
+REPETITION_KEYS = ("seed", "benchmark.seed", "benchmark.class_order")
 
 
 @dataclass
@@ -51,6 +57,8 @@ class Recipe:
     overrides: list[str]
     config_dir: str | None
     working_dir: str  # what relative paths in `overrides` start from
+    #: The values that `perdure extend` has added, by key. Both are written as in an override.
+    added: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -58,6 +66,7 @@ class Manifest:
     path: Path
     recipe: Recipe
     jobs: list[SweepJob] = field(default_factory=list)
+    has_changed_configs: bool = False  # in memory, so far
 
     def add(self, planned: list[Planned]) -> list[SweepJob]:
         """The job for each plan: a new one, unless the sweep has one for the same run."""
@@ -65,19 +74,26 @@ class Manifest:
         # A stored config may have been completed or migrated since it was planned.
         by_label = {job.label: job for job in self.jobs}
         known |= {plan.identity: by_label[plan.label] for plan in planned if plan.label in by_label}
-        for plan in planned:
+        texts: dict[str, str] = {}
+        for plan in counted(planned, "Made the folders of"):
             if plan.identity not in known:
                 label = plan.label.replace(" ", ",")
                 folder = RunFolder(self.path / safe_name(f"{len(self.jobs):03d}_{label}".rstrip("_")))
-                folder.write_config(plan.settings | {"out": str(folder.path)})
+                write_atomically(folder.config, _config_text(plan.settings | {"out": str(folder.path)}, texts))
                 known[plan.identity] = SweepJob(plan.swept, plan.settings, folder)
                 self.jobs.append(known[plan.identity])
         self.save()
         return [known[plan.identity] for plan in planned]
 
+    def write_changed_configs(self) -> None:
+        if self.has_changed_configs:
+            for job in self.jobs:
+                job.folder.write_config(job.settings)
+
     def save(self) -> None:
         jobs = [{"folder": job.name, "swept": job.swept} for job in self.jobs]
-        write_atomically(self.path / SWEEP_FILE, to_json({"format": SWEEP_FORMAT, **asdict(self.recipe), "jobs": jobs}))
+        recipe = {key: value for key, value in asdict(self.recipe).items() if value or key != "added"}
+        write_atomically(self.path / SWEEP_FILE, to_json({"format": SWEEP_FORMAT, **recipe, "jobs": jobs}))
 
     @classmethod
     def load(cls, path: Path) -> "Manifest":
@@ -87,6 +103,21 @@ class Manifest:
             return cls(path, recipe, [_stored_job(path, entry) for entry in content["jobs"]])
         except (KeyError, TypeError) as error:
             raise InputError(f"{path / SWEEP_FILE} is damaged ({error}). Resume its jobs one by one.") from None
+
+
+class _WithoutAnchors(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _config_text(settings: Mapping[str, Any], texts: dict[str, str]) -> str:
+    """What `RunFolder.write_config` writes. YAML is slow, so `texts` keeps the sections that jobs have in common."""
+    parts = []
+    for key, value in {"format": CONFIG_FORMAT, **settings}.items():
+        if (section := repr((key, value))) not in texts:
+            texts[section] = yaml.dump({key: value}, Dumper=_WithoutAnchors, sort_keys=False, allow_unicode=True)
+        parts.append(texts[section])
+    return "".join(parts)
 
 
 def _stored_job(sweep: Path, entry: Mapping[str, Any]) -> SweepJob:

@@ -16,6 +16,7 @@ from perdure.storage.files import write_atomically
 from perdure.sweeps import worker
 from perdure.sweeps.launcher import Launcher
 from perdure.sweeps.manifest import Planned, SweepJob
+from perdure.sweeps.pausing import pause_after
 
 log = logging.getLogger(__name__)
 
@@ -88,10 +89,13 @@ class SlurmLauncher(Launcher):
     def submit(self, jobs: Sequence[SweepJob]) -> None:
         for job in jobs:
             note = job.folder.path / "slurm" / "name"
-            if note.exists() and note.read_text() in self._queue:  # it outlived the process that submitted it
-                self._handles[job.name] = note.read_text()
+            # In the name, as a job that has just paused may still be in the queue when it is told to go on.
+            goal = str(pause_after(job.folder) or "")
+            earlier = note.read_text() if note.exists() else ""
+            if earlier in self._queue and earlier.partition("-until-")[2] == goal:  # it outlived its sweep's process
+                self._handles[job.name] = earlier
                 continue
-            name = f"perdure-{job.name.partition('_')[0]}-{uuid.uuid4().hex[:8]}"
+            name = f"perdure-{job.name.partition('_')[0]}-{uuid.uuid4().hex[:8]}" + (goal and f"-until-{goal}")
             write_atomically(note, name)
             task = SlurmTask(self.stall_seconds, 0.9 * self.signal_delay_s)  # which leaves time to be requeued
             try:

@@ -1,10 +1,7 @@
-"""A sweep from start to end: check every job, hand them to the launcher, watch them, compare them."""
+"""Starting and resuming a sweep: plan its jobs, check every one, and only then make folders and watch them run."""
 
-import math
 import os
-import shutil
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -12,28 +9,23 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from perdure.analysis import runs
-from perdure.analysis.comparison import compare
 from perdure.configuration import settings as stored_settings
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.quoting import quoted
-from perdure.errors import InputError, Interrupted, RunError
-from perdure.processes import StopRequest
-from perdure.reporting import tables
-from perdure.reporting.text import number
-from perdure.reporting.writing import prepare_sweep_reports, write_sweep_report
+from perdure.errors import InputError
 from perdure.schema import component
-from perdure.storage.folder import SHARED_WORK, SWEEP_FILE, check_unused, claim, locked, resume_command
-from perdure.sweeps import forkserver, worker
-from perdure.sweeps.board import Board, Entry
+from perdure.storage.folder import SWEEP_FILE, check_unused, claim, locked
+from perdure.sweeps import checking, forkserver
+from perdure.sweeps.checking import Findings
 from perdure.sweeps.foreign import ForeignLauncher
 from perdure.sweeps.launcher import Launcher
-from perdure.sweeps.manifest import Manifest, Planned, Recipe, SweepJob
+from perdure.sweeps.manifest import Manifest, Planned, Recipe
 from perdure.sweeps.planning import Planner
+from perdure.sweeps.progress import say
 from perdure.sweeps.sweeper import Grid, Sweeper
-from perdure.tracking.config import Tracker
+from perdure.sweeps.watching import watch
 
-_POLL_SECONDS = 0.25
+_MANY_JOBS = 50  # from here on, the wait for their check is announced
 _HYDRAS_GRID = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 
 
@@ -48,26 +40,34 @@ def start(overrides: list[str], config_dir: str | None) -> Path:
     if out is not None:
         out = str(Path(str(out)).expanduser().absolute())
         check_unused(Path(out))
-    sweeper, launcher = _components(recipe)
+    sweeper, launcher = components(recipe)
     planner = Planner(recipe)
     if not recipe.sweeper.get("cases") and not planner.axes.keys() & {"experiment", "benchmark", "model", "init_from"}:
         with suppress(InputError):  # all jobs need the same imports, which can go on while they are planned
-            _warm_up(planner.plan([{}], strict=False))
-    planned = sweeper.to_check(planner)
+            warm_up(planner.plan([{}], strict=False))
+    name = config.hydra.runtime.choices.get("sweep") or "sweep"
+    return run_new(recipe, sweeper, launcher, sweeper.to_check(planner), out, name)
+
+
+def run_new(
+    recipe: Recipe, sweeper: Sweeper, launcher: Launcher, planned: list[Planned], out: str | None, name: str = "sweep"
+) -> Path:
+    """Check the jobs, claim `out` or else a new folder called `name`, and run them there."""
     with closing(launcher):
-        findings = _check(planned, planned, sweeper, launcher)
-        with claim(out, config.hydra.runtime.choices.get("sweep") or "sweep") as path:
+        findings = check(planned, planned, sweeper, launcher)
+        sweeper.check(distinct(planned), findings)
+        with claim(out, name) as path:
             manifest = Manifest(path, recipe)
-            sweeper.begin(manifest, planned, findings.higher_is_better)
-            _supervise(manifest, sweeper, launcher, findings.followers)
+            sweeper.begin(manifest, planned, findings)
+            watch(manifest, sweeper, launcher, findings.followers)
     return path
 
 
 def jobs_of(overrides: list[str], config_dir: str | None) -> tuple[list[Planned], int]:
     """The jobs that `start` would check, and how many it would run."""
     _, recipe = _composed(overrides, config_dir)
-    sweeper = _sweeper(recipe)
-    planned = list({job.identity: job for job in sweeper.to_check(Planner(recipe))}.values())
+    sweeper = sweeper_of(recipe)
+    planned = distinct(sweeper.to_check(Planner(recipe)))
     return planned, sweeper.count_jobs(planned)
 
 
@@ -83,55 +83,67 @@ def _composed(overrides: list[str], config_dir: str | None) -> tuple[Any, Recipe
 def resume(path: Path, changes: list[str], trust: bool) -> None:
     """Run the jobs that have not finished. `changes` may choose or set up another launcher, and move data."""
     with locked(path):
-        manifest = Manifest.load(path)
+        manifest = load_trusted(path, trust)
         recipe = manifest.recipe
-        if not trust:
-            named = [recipe.launcher, recipe.sweeper, *(job.settings for job in manifest.jobs)]
-            stored_settings.check_shipped(named, path / SWEEP_FILE)
-            if any("hydra.searchpath" in line for line in recipe.overrides):
-                raise InputError(
-                    f"{path / SWEEP_FILE} sets hydra.searchpath, which imports code. To use it, add --trust."
-                )
-            if recipe.launcher.get("setup") or recipe.launcher.get("sbatch"):
-                raise InputError(f"{path / SWEEP_FILE} holds commands or options for Slurm. To use them, add --trust.")
-        for_jobs = _change_launcher(recipe, quoted(changes))
-        sweeper, launcher = _components(recipe)
-        unfinished = [job for job in manifest.jobs if job.folder.finished_result() is None]
-        changed = manifest.jobs if for_jobs else []
-        for job in changed:
-            job.settings = stored_settings.stored(job.folder, for_jobs, trust=True)
-        recipe.overrides += for_jobs
-        to_check: Sequence[Planned] = unfinished
+        for_jobs = change_launcher(recipe, quoted(changes))
+        sweeper, launcher = components(recipe)
+        change_jobs(manifest, for_jobs)
+        to_check: list[Planned] = [job for job in manifest.jobs if job.folder.finished_result() is None]
         if sweeper.is_open_ended():
-            to_check = [*unfinished, *sweeper.to_check(Planner(recipe))]
+            to_check += sweeper.to_check(Planner(recipe))
             if not trust:
                 stored_settings.check_shipped([plan.settings for plan in to_check], path / SWEEP_FILE)
         with closing(launcher):
-            findings = _check(to_check, manifest.jobs or to_check, sweeper, launcher) if to_check else None
-            for job in changed:
-                job.folder.write_config(job.settings)
-            sweeper.begin(manifest, None, findings is None or findings.higher_is_better)
-            _supervise(manifest, sweeper, launcher, findings.followers if findings else frozenset())
+            findings = check(to_check, manifest.jobs or to_check, sweeper, launcher)
+            manifest.write_changed_configs()
+            sweeper.begin(manifest, None, findings)
+            watch(manifest, sweeper, launcher, findings.followers)
+
+
+def load_trusted(path: Path, trust: bool) -> Manifest:
+    """Without `trust`, refuse a sweep that would run code or commands from outside perdure."""
+    manifest = Manifest.load(path)
+    recipe, source = manifest.recipe, path / SWEEP_FILE
+    if not trust:
+        named = [recipe.launcher, recipe.sweeper, *(job.settings for job in manifest.jobs)]
+        stored_settings.check_shipped(named, source)
+        lines = [*recipe.overrides, *recipe.added, str(recipe.sweeper.get("params")), str(recipe.sweeper.get("cases"))]
+        if any("hydra.searchpath" in line for line in lines):
+            raise InputError(f"{source} sets hydra.searchpath, which imports code. To use it, add --trust.")
+        if recipe.launcher.get("setup") or recipe.launcher.get("sbatch"):
+            raise InputError(f"{source} holds commands or options for Slurm. To use them, add --trust.")
+    return manifest
+
+
+def change_jobs(manifest: Manifest, changes: list[str]) -> None:
+    """Apply, in memory, the changes that resuming allows."""
+    if changes:
+        for job in manifest.jobs:
+            job.settings = stored_settings.stored(job.folder, changes, trust=True)
+        manifest.recipe.overrides += changes
+        manifest.has_changed_configs = True
 
 
 def _plain(node: Any) -> Any:
     return OmegaConf.to_container(node, resolve=True)
 
 
-def _sweeper(recipe: Recipe) -> Sweeper:
+def sweeper_of(recipe: Recipe) -> Sweeper:
     if str(recipe.sweeper.get("_target_")).startswith("hydra_plugins."):
-        raise InputError("perdure's sweeps work with hydra/sweeper=grid or tpe, not with Hydra's sweeper plugins.")
+        raise InputError(
+            "perdure's sweeps work with hydra/sweeper=grid, halving or tpe, not with Hydra's sweeper plugins."
+        )
     return component("hydra.sweeper", Sweeper, recipe.sweeper)
 
 
-def _components(recipe: Recipe) -> tuple[Sweeper, Launcher]:
-    sweeper = _sweeper(recipe)
+def components(recipe: Recipe) -> tuple[Sweeper, Launcher]:
+    sweeper = sweeper_of(recipe)
     foreign = str(recipe.launcher.get("_target_")).startswith(("hydra.", "hydra_plugins."))
     launcher = ForeignLauncher(recipe) if foreign else component("hydra.launcher", Launcher, recipe.launcher)
     return sweeper, launcher
 
 
-def _change_launcher(recipe: Recipe, changes: list[str]) -> list[str]:
+def change_launcher(recipe: Recipe, changes: list[str]) -> list[str]:
     """Apply the changes that concern the launcher, and return the others."""
     parsed = parse_overrides(changes)
     for override in parsed:
@@ -144,100 +156,26 @@ def _change_launcher(recipe: Recipe, changes: list[str]) -> list[str]:
     return [line for line, o in zip(changes, parsed, strict=True) if not o.key_or_group.startswith(launcher_keys)]
 
 
-def _warm_up(jobs: Sequence[Planned]) -> None:
+def warm_up(jobs: Sequence[Planned]) -> None:
     forkserver.warm_up([job.settings[group]["_target_"] for job in jobs for group in ("benchmark", "model")])
 
 
-def _check(jobs: Sequence[Planned], everything: Sequence[Planned], sweeper: Sweeper, launcher: Launcher) -> Any:
+def distinct(jobs: Sequence[Planned]) -> list[Planned]:
+    """The first of the jobs that would make the same run, which is the one that gets a folder."""
+    first: dict[str, Planned] = {}
+    for job in jobs:
+        first.setdefault(job.identity, job)
+    return list(first.values())
+
+
+def check(jobs: Sequence[Planned], everything: Sequence[Planned], sweeper: Sweeper, launcher: Launcher) -> Findings:
     """`everything` sizes the pool, so that a resumed sweep's jobs get the threads that they would have had."""
-    _warm_up(jobs)
-    findings = forkserver.call(worker.check, jobs)
-    launcher.prepare(list({job.identity: job for job in everything}.values()), findings.gpus, sweeper.is_open_ended())
+    if not jobs:
+        return Findings()
+    warm_up(jobs)
+    jobs = distinct(jobs)
+    if len(jobs) >= _MANY_JOBS:
+        say(f"Checking {len(jobs):,} jobs")
+    findings: Findings = forkserver.call(checking.check, jobs)
+    launcher.prepare(distinct(everything), findings.gpus, sweeper.is_open_ended())
     return findings
-
-
-def _supervise(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: frozenset[str]) -> None:
-    board, shared = Board(), manifest.path / SHARED_WORK
-    prepare_sweep_reports(manifest.path)
-    if sweeper.share and (len(manifest.jobs) > 1 or sweeper.is_open_ended()):
-        shared.mkdir(exist_ok=True)
-
-    def admit(jobs: Iterable[SweepJob]) -> None:
-        entries = [Entry(job, "finished" if job.folder.finished_result() else "queued") for job in jobs]
-        board.entries |= {entry.job.name: entry for entry in entries}
-        queued = [entry.job for entry in entries if entry.state == "queued"]
-        launcher.submit(sorted(queued, key=lambda job: job.identity in followers))  # so that few have to wait
-
-    advice = f"Continue with: {resume_command(manifest.path)}"
-    board.say(f"Sweep in {manifest.path}")
-    with StopRequest().listening() as stop, board.open():
-        admit(manifest.jobs)
-        stopping, changed, deadline = False, True, math.inf
-        while True:
-            if stop.signum and not stopping:
-                stopping, deadline = True, time.monotonic() + launcher.stop_seconds
-                board.say(f"Stopping: the running jobs have {launcher.stop_seconds:g} s to save their work.")
-                launcher.stop()
-            if time.monotonic() > deadline:
-                launcher.close()
-                for name in board.named("queued", "running"):
-                    board.update(name, "stopped", "it did not save in time, and will go on from its last checkpoint")
-            if changed and not stopping and sweeper.is_open_ended():
-                admit(sweeper.advance(board.named("finished", "failed"), launcher.capacity()))
-            if not board.named("queued", "running"):
-                break
-            try:
-                ended = launcher.poll(_POLL_SECONDS)
-            except Interrupted as error:
-                raise Interrupted(error.signum, advice) from None
-            for name, how in ended.items():
-                board.update(name, *_outcome(board.entries[name].job, how, bool(stop.signum)))
-            running = launcher.running()
-            for name in board.named("queued", "running"):
-                board.update(name, "running" if name in running else "queued")
-            board.note_waiting()
-            board.refresh()
-            changed = bool(ended)
-
-    if not stop.signum and not board.named("failed"):
-        shutil.rmtree(shared, ignore_errors=True)
-    _conclude(manifest, sweeper, whole=not stop.signum)
-    if stop.signum and (board.named("stopped") or sweeper.is_open_ended()):
-        raise Interrupted(
-            stop.signum,
-            f"{len(board.named('finished'))} of {len(board.entries)} jobs have finished. {advice}",
-        )
-    if failed := [entry for entry in board.entries.values() if entry.state == "failed"]:
-        lines = [f"  {entry.job.name}: {entry.detail}\n    log: {entry.job.folder.log}" for entry in failed]
-        retry = f"To try them again: {resume_command(manifest.path)}"
-        raise RunError("\n".join([f"{len(failed)} of {len(board.entries)} jobs failed:", *lines, retry]))
-
-
-def _outcome(job: SweepJob, how: str, stopping: bool) -> tuple[str, str]:
-    """An ended job's state and a line about it. Only its folder can say that it finished, never an exit status."""
-    if result := job.folder.finished_result():
-        return "finished", f"average {number(result['metrics']['average'])}"
-    result = {}
-    with suppress(InputError):
-        result = job.folder.read_result() or {}
-    if result.get("status") == "failed" and not how.startswith(("killed", "not started")):
-        return "failed", result.get("error", how)
-    if stopping:
-        return "stopped", ""
-    if result.get("status") == "interrupted":
-        return "failed", "it was told to stop from outside the sweep, and saved its work"
-    job.folder.mark_failed(how)
-    return "failed", how
-
-
-def _conclude(manifest: Manifest, sweeper: Sweeper, whole: bool) -> None:
-    comparison = compare(runs.read(job.folder.path) for job in manifest.jobs)
-    write_sweep_report(manifest.path, comparison)
-    if not comparison.sections:
-        return
-    parts = [tables.plain(comparison).rstrip(), sweeper.conclusion(), f"Results: {manifest.path}"]
-    with suppress(OSError):  # after a hang-up there is no terminal
-        print("\n\n".join(filter(None, parts)), flush=True)
-    trackers = [component("tracker", Tracker, job.settings["tracker"]) for job in manifest.jobs]
-    if whole and (tracker := next((found for found in trackers if type(found) is not Tracker), None)):
-        tracker.summarise(manifest.path)

@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from perdure.class_metrics import CLASS_METRICS
 from perdure.errors import InputError, RunError, check_range, import_extra, suggest
 from perdure.metrics import METRICS, is_better_high
+from perdure.sweeps.checking import Findings
 from perdure.sweeps.manifest import Manifest, Planned, SweepJob
 from perdure.sweeps.planning import Planner
 from perdure.sweeps.sweeper import Sweeper
@@ -54,11 +55,11 @@ class TPE(Sweeper):
     def count_jobs(self, checked: list[Planned]) -> int:
         return self.trials * len(self._seeds)
 
-    def begin(self, manifest: Manifest, checked: list[Planned] | None, higher_is_better: bool) -> None:
+    def begin(self, manifest: Manifest, checked: list[Planned] | None, findings: Findings) -> None:
         self._manifest = manifest
         if checked is None:
             self._read_space(Planner(manifest.recipe))
-        lower_is_better = not is_better_high(self.metric, higher_is_better)
+        lower_is_better = not is_better_high(self.metric, findings.higher_is_better)
         from sqlalchemy import URL
 
         self._storage = self._optuna.storages.RDBStorage(

@@ -4,7 +4,6 @@ As a program, `python -m perdure.sweeps.worker FOLDER`, it stops when its standa
 """
 
 import gc
-import json
 import multiprocessing
 import os
 import signal
@@ -13,9 +12,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -23,59 +21,11 @@ from typing import Any
 from perdure import heartbeat
 from perdure.errors import InputError, RunError, exit_status, one_line
 from perdure.storage.folder import SHARED_WORK, RunFolder
-from perdure.sweeps.manifest import Planned
+from perdure.sweeps.pausing import pause_after
 from perdure.sweeps.stalls import StallWatch, end_within
 from perdure.warning_log import print_warnings
 
 SECONDS_TO_SAVE = 600.0  # before a job whose sweep is gone is taken to hang
-
-
-@dataclass(frozen=True)
-class Findings:
-    gpus: int
-    higher_is_better: bool
-    followers: frozenset[str]  # the identities of the jobs whose first task an earlier job has too
-
-
-def check(jobs: Sequence[Planned]) -> Findings:
-    """Refuse what any job would refuse at its start. Each data set and model is looked at only once."""
-    import torch
-
-    from perdure.probes.harness import Harness
-    from perdure.probes.reading import read_probes
-    from perdure.runs import building
-    from perdure.runs.config import parse
-    from perdure.runs.shared_work import first_task_key
-
-    tasks: dict[str, Any] = {}
-    checked = set()
-    leaders: dict[str | None, str] = {}
-    followers = set()
-    for job in jobs:
-        settings = job.settings
-        others = [settings.get(key) for key in ("data_dir", "earlier", "per_task")]
-        data = json.dumps([{**settings["benchmark"], "seed": 0}, others])
-        probes = json.dumps(settings.get("probes"))
-        groups = ("model", "adapter", "growth", "method", "replay")
-        whole = json.dumps([data, probes, *(settings[group] for group in groups)])
-        try:
-            config = parse(settings)
-            if (key := first_task_key(settings, config)) and leaders.setdefault(key, job.identity) != job.identity:
-                followers.add(job.identity)
-            if data not in tasks:
-                tasks[data] = building.load_tasks(config)
-            if whole not in checked:
-                building.check(config, tasks[data])
-                checked.add(whole)
-            if probes not in checked:
-                read_probes(config.probes, tasks[data])
-                if config.probes.lm_eval:
-                    Harness(config.probes)
-                checked.add(probes)
-        except InputError as error:
-            raise InputError(f"Job {job.label}: {error}" if job.label else str(error)) from None
-    higher_is_better = next(iter(tasks.values()))[0].objective.higher_is_better
-    return Findings(torch.cuda.device_count(), higher_is_better, frozenset(followers))
 
 
 def run(path: Path, start_method: str = "fork") -> int:
@@ -88,7 +38,10 @@ def run(path: Path, start_method: str = "fork") -> int:
     print_warnings()
     try:
         shared = path.parent / SHARED_WORK
-        launch(Job(folder.read_config(), path, shared if shared.is_dir() else None, folder.heartbeat), start_method)
+        job = Job(
+            folder.read_config(), path, shared if shared.is_dir() else None, folder.heartbeat, pause_after(folder)
+        )
+        launch(job, start_method)
     except (Exception, KeyboardInterrupt, SystemExit) as error:
         known = isinstance(error, InputError | RunError | KeyboardInterrupt)
         print(error if known else traceback.format_exc(), file=sys.stderr, flush=True)

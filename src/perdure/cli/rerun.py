@@ -1,0 +1,59 @@
+"""`perdure rerun`"""
+
+import argparse
+from typing import Any
+
+from perdure.cli._stored import path
+from perdure.cli.run import train
+from perdure.configuration import changing
+from perdure.configuration.loader import Loader, parse_overrides
+from perdure.configuration.quoting import literal, quoted
+from perdure.configuration.settings import CHANGEABLE, stored
+from perdure.errors import InputError
+from perdure.storage.folder import SWEEP_FILE, RunFolder, check_unused
+from perdure.sweeps.pausing import result_so_far
+from perdure.sweeps.progress import say
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "perdure rerun", description="Run the stored settings of a run or a sweep again, from the start."
+    )
+    parser.add_argument("folder", metavar="DIR", type=path, help="the folder of a run or of a sweep")
+    parser.add_argument("changes", metavar="KEY=VALUE", nargs="*", help="what is to differ, such as seed=1")
+    parser.add_argument("--out", metavar="NEW", type=path, required=True, help="the folder for the new results")
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own options")
+    parser.add_argument("--trust", action="store_true", help="import components that are not part of perdure")
+    flags = parser.parse_intermixed_args(arguments)
+    if (flags.folder / SWEEP_FILE).exists():
+        from perdure.sweeps.rerunning import rerun
+
+        rerun(flags.folder, flags.out, flags.changes, flags.trust, flags.config_dir)
+        return
+    check_unused(flags.out)
+    folder = RunFolder(flags.folder)
+    before = stored(folder, [], flags.trust)
+    if "online" in before:
+        raise InputError(f"{folder.path} has learned online, from a stream that it did not keep. Use `perdure adapt`.")
+    settings = _changed(folder, before, flags) if flags.changes else before
+    threads = result_so_far(folder).get("environment", {}).get("threads")
+    train(settings | {"out": str(flags.out)}, None, threads)
+
+
+def _changed(folder: RunFolder, before: dict[str, Any], flags: argparse.Namespace) -> dict[str, Any]:
+    changes, loader = quoted(flags.changes), Loader(flags.config_dir)
+    overrides = parse_overrides(changes, loader)
+    for override in overrides:
+        if override.is_sweep_override():
+            raise InputError(f"{override.input_line} has several values, and {folder.path} is one run. Give one.")
+        if override.key_or_group.startswith("hydra") or override.key_or_group in ("out", "sweep"):
+            raise InputError(f"{override.input_line} is no setting of the run. Leave it out; --out names the folder.")
+    if changing.missing_options(before, loader) and all(o.key_or_group in CHANGEABLE for o in overrides):
+        settings = stored(folder, flags.changes, flags.trust)
+    else:
+        settings = changing.changed(before, changes, loader)
+    old = changing.leaves(before)
+    new = {k: v for k, v in changing.leaves(settings).items() if old.get(k) != v and not k.endswith("_target_")}
+    if new:
+        say(f"Changed: {' '.join(f'{key}={literal(value)}' for key, value in new.items())}")
+    return settings

@@ -1,0 +1,119 @@
+"""Handing a sweep's jobs to the launcher, watching them until all have ended, and comparing them."""
+
+import math
+import shutil
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from perdure.analysis import runs
+from perdure.analysis.comparison import compare
+from perdure.errors import Interrupted, RunError
+from perdure.processes import StopRequest
+from perdure.reporting import tables
+from perdure.reporting.text import number
+from perdure.reporting.writing import prepare_sweep_reports, write_sweep_report
+from perdure.schema import component
+from perdure.storage.folder import SHARED_WORK, resume_command
+from perdure.sweeps.board import ENDED, Board, Entry
+from perdure.sweeps.launcher import Launcher
+from perdure.sweeps.manifest import Manifest, SweepJob
+from perdure.sweeps.pausing import has_reached_its_pause, pause_after, result_so_far
+from perdure.sweeps.progress import say
+from perdure.sweeps.sweeper import Sweeper
+from perdure.tracking.config import Tracker
+
+_POLL_SECONDS = 0.25
+
+
+def watch(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: frozenset[str]) -> None:
+    board, shared = Board(), manifest.path / SHARED_WORK
+    prepare_sweep_reports(manifest.path)
+    if sweeper.share and (len(manifest.jobs) > 1 or sweeper.is_open_ended()):
+        shared.mkdir(exist_ok=True)
+
+    def admit(jobs: Iterable[SweepJob]) -> None:
+        entries = [Entry(job, _state_of(job)) for job in jobs]
+        board.entries |= {entry.job.name: entry for entry in entries}
+        queued = [entry.job for entry in entries if entry.state == "queued"]
+        launcher.submit(sorted(queued, key=lambda job: job.identity in followers))  # so that few have to wait
+
+    advice = f"Continue with: {resume_command(manifest.path)}"
+    say(f"Sweep in {manifest.path}")
+    with StopRequest().listening() as stop, board.open():
+        admit(manifest.jobs)
+        stopping, changed, deadline = False, True, math.inf
+        while True:
+            if stop.signum and not stopping:
+                stopping, deadline = True, time.monotonic() + launcher.stop_seconds
+                say(f"Stopping: the running jobs have {launcher.stop_seconds:g} s to save their work.")
+                launcher.stop()
+            if time.monotonic() > deadline:
+                launcher.close()
+                for name in board.named("queued", "running"):
+                    board.update(name, "stopped", "it did not save in time, and will go on from its last checkpoint")
+            if changed and not stopping:
+                admit(sweeper.advance(board.named(*ENDED), launcher.capacity()))
+            if not board.named("queued", "running"):
+                break
+            try:
+                ended = launcher.poll(_POLL_SECONDS)
+            except Interrupted as error:
+                raise Interrupted(error.signum, advice) from None
+            for name, how in ended.items():
+                board.update(name, *_outcome(board.entries[name].job, how, bool(stop.signum)))
+            running = launcher.running()
+            for name in board.named("queued", "running"):
+                board.update(name, "running" if name in running else "queued")
+            board.note_waiting()
+            board.refresh()
+            changed = bool(ended)
+
+    if not stop.signum and not board.named("failed"):
+        shutil.rmtree(shared, ignore_errors=True)
+    _conclude(manifest, sweeper, whole=not stop.signum)
+    if stop.signum and (board.named("stopped") or sweeper.has_more_to_do()):
+        raise Interrupted(
+            stop.signum,
+            f"{len(board.named('finished'))} of {len(board.entries)} jobs have finished. {advice}",
+        )
+    if failed := [entry for entry in board.entries.values() if entry.state == "failed"]:
+        lines = [f"  {entry.job.name}: {entry.detail}\n    log: {entry.job.folder.log}" for entry in failed]
+        retry = f"To try them again: {resume_command(manifest.path)}"
+        raise RunError("\n".join([f"{len(failed)} of {len(board.entries)} jobs failed:", *lines, retry]))
+
+
+def _state_of(job: SweepJob) -> str:
+    if job.folder.finished_result():
+        return "finished"
+    return "paused" if has_reached_its_pause(job.folder) else "queued"
+
+
+def _outcome(job: SweepJob, how: str, stopping: bool) -> tuple[str, str]:
+    """An ended job's state and a line about it. Only its folder can say that it finished, never an exit status."""
+    if result := job.folder.finished_result():
+        return "finished", f"average {number(result['metrics']['average'])}"
+    if has_reached_its_pause(job.folder):
+        return "paused", f"after task {pause_after(job.folder)}"
+    result = result_so_far(job.folder)
+    if result.get("status") == "failed" and not how.startswith(("killed", "not started")):
+        return "failed", result.get("error", how)
+    if stopping:
+        return "stopped", ""
+    if result.get("status") == "interrupted":
+        return "failed", "it was told to stop from outside the sweep, and saved its work"
+    job.folder.mark_failed(how)
+    return "failed", how
+
+
+def _conclude(manifest: Manifest, sweeper: Sweeper, whole: bool) -> None:
+    comparison = compare(runs.read(job.folder.path) for job in manifest.jobs)
+    write_sweep_report(manifest.path, comparison)
+    if not comparison.sections:
+        return
+    parts = [tables.plain(comparison).rstrip(), sweeper.conclusion(), f"Results: {manifest.path}"]
+    with suppress(OSError):  # after a hang-up there is no terminal
+        print("\n\n".join(filter(None, parts)), flush=True)
+    trackers = [component("tracker", Tracker, job.settings["tracker"]) for job in manifest.jobs]
+    if whole and (tracker := next((found for found in trackers if type(found) is not Tracker), None)):
+        tracker.summarise(manifest.path)

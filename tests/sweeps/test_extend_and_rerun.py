@@ -1,0 +1,145 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from perdure.analysis.comparison import compare_folders
+from perdure.configuration.changing import changed, leaves
+from perdure.configuration.loader import Loader
+from perdure.configuration.settings import resolve
+from perdure.sweeps import extending, supervisor
+from perdure.sweeps.manifest import Manifest
+from support import assert_same_run, perdure_says
+
+pytestmark = pytest.mark.usefixtures("checks_in_this_process")
+STORED = Path(__file__).parents[1] / "stored/format1"
+BASIC = "hydra/launcher=basic"
+TINY = ["benchmark.n_tasks=2", "train.steps_per_task=2", "model.pretrain_steps=0", "model.hidden=[8]"]
+CASES = """# @package _global_
+optimizer: {lr: 0.01}
+hydra:
+  sweeper:
+    params: {seed: 0}
+    cases:
+      - {method: "si,lwf", method.strength: 3}
+      - {method: frozen, optimizer.lr: "0.1,0.2"}
+"""
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    for module in (supervisor, extending):
+        monkeypatch.setattr(module, "watch", lambda *_: None)
+
+
+def jobs(folder):
+    return {job.label: job.settings for job in Manifest.load(Path(folder)).jobs}
+
+
+def group_sizes(folder):
+    return [len(group.runs) for section in compare_folders([Path(folder)]).sections for group in section.groups]
+
+
+def test_a_released_sweep_gets_a_seed_that_pools_and_is_run_again_to_the_bit(capsys):
+    shutil.copytree(STORED / "sweep", "moved")
+    perdure_says(capsys, "resume", "moved", BASIC)
+    before = {path: path.read_bytes() for path in Path("moved").glob("0*/result.json")}
+    perdure_says(capsys, "extend", "moved", "seed=0,1", "--trust")
+    assert {path: path.read_bytes() for path in before} == before
+    assert group_sizes("moved") == [2, 2]
+    newest = jobs("moved")["method.strength=2 seed=1"]
+    assert (newest["benchmark"]["seed"], newest["benchmark"]["rules_version"]) == (1, 1)
+
+    first, _, _, last = sorted(Path("moved").glob("0*"))
+    perdure_says(capsys, "rerun", first, "--out", "changed", "seed=1", "method.strength=2")
+    assert_same_run("changed", last)
+    perdure_says(capsys, "rerun", last, "--out", "same")
+    assert_same_run("same", last)
+    perdure_says(capsys, "rerun", "moved", "--out", "again", "method.strength=2", "seed=1", "--trust")
+    assert_same_run("again/000", last)
+
+
+def test_a_released_sweep_finds_its_moved_data_and_refuses_changed_data(capsys, no_training):
+    for name in ("encoder_sweep", "inputs"):
+        shutil.copytree(STORED / name, name)
+    perdure_says(capsys, "extend", "encoder_sweep", "seed=1", "model.name=inputs/bert", "benchmark.path=inputs/tasks")
+    found = jobs("encoder_sweep")
+    assert len(found) == 4 and {job["model"]["name"] for job in found.values()} == {str(Path("inputs/bert").absolute())}
+    assert {job["model"]["rules_version"] for job in found.values()} == {1}
+    rows = Path("inputs/tasks/animals/train.csv")
+    rows.write_text("".join(rows.read_text().splitlines(keepends=True)[:-1]))
+    assert "The data has changed" in perdure_says(capsys, "extend", "encoder_sweep", "seed=2", status=2)
+
+
+def test_cases_take_seeds_values_and_options_until_their_file_changes(capsys, no_training):
+    Path("conf/sweep").mkdir(parents=True)
+    Path("conf/sweep/mine.yaml").write_text(CASES)
+    perdure_says(capsys, "run", "-cd", "conf", "sweep=mine", "method=si,frozen", *TINY, "out=sweep")
+    Path("conf").rename("elsewhere")
+    assert "Add --config-dir" in perdure_says(capsys, "extend", "sweep", "seed=1", status=2)
+    perdure_says(capsys, "extend", "sweep", "-cd", "elsewhere", "method=lwf,finetune", "method.strength=5", "seed=1")
+    found = [leaves(job) for job in jobs("sweep").values()]
+    settings = [("si", 3, 0.01), ("si", 5, 0.01), ("lwf", 3, 0.01), ("lwf", 5, 0.01), ("finetune", None, 0.01)]
+    settings += [("frozen", None, 0.1), ("frozen", None, 0.2)]
+    assert len(found) == 14
+    assert {(job["method"], job.get("method.strength"), job["optimizer.lr"], job["seed"]) for job in found} == {
+        (*setting, seed) for setting in settings for seed in (0, 1)
+    }
+    Path("elsewhere/sweep/mine.yaml").write_text(CASES.replace("0.01", "0.02"))
+    said = perdure_says(capsys, "extend", "sweep", "seed=2", status=2)
+    assert "optimizer.lr=0.01, and they now give 0.02" in said
+
+
+def test_bad_input_leaves_a_sweep_as_it_was(capsys, no_training):
+    perdure_says(capsys, "run", "-m", *TINY, "seed=0,1", "out=sweep")
+    before = Path("sweep/sweep.json").read_text()
+    for arguments, message in {
+        "extend sweep method.strenght=1": "Did you mean 'method.strength'",
+        "extend sweep optimizer.lr=-1": "optimizer.lr=-1",
+        "extend sweep out=other": "belongs to the whole sweep",
+        "extend sweep hydra.launcher.devices=1": "Say which values to add",
+        "extend sweep/000_seed=0 seed=2": "is not a sweep's folder",
+        "rerun sweep --out sweep": "is in use",
+        "rerun sweep/000_seed=0 --out new seed=1,2": "is one run",
+        "rerun sweep/000_seed=0 --out new sed=1": "Did you mean 'seed'",
+    }.items():
+        assert message in perdure_says(capsys, *arguments.split(), status=2)
+    config = Path("sweep/000_seed=0/config.yaml")
+    config.write_text(config.read_text().replace("perdure.methods.", "elsewhere."))
+    for arguments in ("extend sweep seed=2", "rerun sweep --out new", "rerun sweep/000_seed=0 --out new"):
+        assert "add --trust" in perdure_says(capsys, *arguments.split(), status=2)
+    assert Path("sweep/sweep.json").read_text() == before and not Path("new").exists()
+    assert len(list(Path("sweep").glob("0*"))) == 2
+
+
+def test_a_search_is_run_again_as_the_points_that_it_tried(capsys, no_training):
+    perdure_says(capsys, "run", "-m", *TINY, "optimizer.lr=0.1,0.2", "out=search")
+    stored = json.loads(Path("search/sweep.json").read_text())
+    stored["sweeper"] = {"_target_": "perdure.sweeps.tpe.TPE"}
+    stored["overrides"] = [*TINY, "optimizer.lr=interval(0,1)"]
+    Path("search/sweep.json").write_text(json.dumps(stored))
+    assert "Only a grid" in perdure_says(capsys, "extend", "search", "seed=1", status=2)
+    perdure_says(capsys, "rerun", "search", "--out", "again", "seed=4")
+    assert [(job["optimizer"]["lr"], job["benchmark"]["seed"]) for job in jobs("again").values()] == [
+        (0.1, 4),
+        (0.2, 4),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("first", "change"),
+    [
+        ("seed=2 +per_task.perm1.train.epochs=1", "seed=3 method.space=product"),
+        ("benchmark.seed=0 method.strength=20.0", "seed=3 method.space=product"),
+        ("method.every=5 optimizer.lr=0.5", "method=replay optimizer=sgd"),
+        ("train.steps_per_task=5", "train.epochs=2"),
+    ],
+)
+def test_a_changed_run_is_the_one_that_its_command_line_would_give(first, change):
+    loader = Loader()
+    stored = yaml.safe_load(yaml.safe_dump(resolve(loader.compose(first.split()))))
+    kept = [line for line in first.split() if not line.startswith(("method.every", "train.steps_per_task"))]
+    expected = resolve(loader.compose([*kept, *change.split()]))
+    assert leaves(changed(stored, change.split(), loader)) == leaves(expected)
