@@ -25,7 +25,7 @@ def test_a_stopped_sweep_resumes_and_its_survivor_equals_an_unbroken_run(capsys)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TaskLoop, "after_step", stop_in_task_2)
-        grid = ["optimizer.lr=1e-6,1e-2,5e-2", "seed=0,1", "hydra/launcher=basic"]
+        grid = ["optimizer.lr=1e-6,3e-2,1e-1", "seed=0,1", "hydra/launcher=basic"]
         assert "perdure resume" in perdure_says(capsys, *HALVING, *grid, status=128 + signal.SIGTERM)
     out = perdure_says(capsys, "resume", "sweep", "--trust")
 
@@ -34,8 +34,8 @@ def test_a_stopped_sweep_resumes_and_its_survivor_equals_an_unbroken_run(capsys)
     assert [len(own["matrix"]) for own in results] == [1, 1, 2, 2, 3, 3]
     assert [own["status"] for own in results] == ["paused"] * 4 + ["finished"] * 2
     score = fmean(fmean(own["validation"]["matrix"][1][:2]) for own in results[2:4])
-    assert f"{score:.4f}  optimizer.lr=0.01" in out.split("After task 2, 1 of 2 settings went on")[1]
-    assert_same_run(folders[5], perdure.run([*TINY, "optimizer.lr=5e-2", "seed=1"])["folder"])
+    assert f"{score:.4f}  optimizer.lr=0.03" in out.split("After task 2, 1 of 2 settings went on")[1]
+    assert_same_run(folders[5], perdure.run([*TINY, "optimizer.lr=1e-1", "seed=1"])["folder"])
 
 
 def play(validation, higher_is_better=True, dies=None):
