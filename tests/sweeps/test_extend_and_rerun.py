@@ -143,3 +143,11 @@ def test_a_changed_run_is_the_one_that_its_command_line_would_give(first, change
     kept = [line for line in first.split() if not line.startswith(("method.every", "train.steps_per_task"))]
     expected = resolve(loader.compose([*kept, *change.split()]))
     assert leaves(changed(stored, change.split(), loader)) == leaves(expected)
+
+
+def test_a_job_that_is_run_again_keeps_what_its_sweeps_file_ties_together(capsys, no_training, monkeypatch):
+    perdure_says(capsys, "run", "sweep=rank_growth", "tracker=none", "seed=0", "growth=none", "adapter.rank=2", "out=s")
+    runs = []
+    monkeypatch.setattr("perdure.cli.rerun.train", lambda settings, *_: runs.append(settings))
+    perdure_says(capsys, "rerun", "s/000", "--out", "wider", "adapter.rank=16")
+    assert [(run["adapter"]["rank"], run["adapter"]["alpha"]) for run in runs] == [(16, 32)]

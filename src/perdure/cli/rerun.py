@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from perdure.analysis.runs import sweep_jobs
 from perdure.cli._stored import path
 from perdure.cli.run import train
 from perdure.configuration import changing
@@ -10,7 +11,8 @@ from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.settings import CHANGEABLE, stored
 from perdure.errors import InputError
-from perdure.storage.folder import SWEEP_FILE, RunFolder, check_unused
+from perdure.storage.files import read_versioned
+from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder, check_unused
 from perdure.sweeps.pausing import result_so_far
 from perdure.sweeps.progress import say
 
@@ -48,12 +50,21 @@ def _changed(folder: RunFolder, before: dict[str, Any], flags: argparse.Namespac
             raise InputError(f"{override.input_line} has several values, and {folder.path} is one run. Give one.")
         if override.key_or_group.startswith("hydra") or override.key_or_group in ("out", "sweep"):
             raise InputError(f"{override.input_line} is no setting of the run. Leave it out; --out names the folder.")
-    if changing.missing_options(before, loader) and all(o.key_or_group in CHANGEABLE for o in overrides):
+    sweep = _sweep_file_of(folder)
+    lacks_files = changing.missing_options(before, loader) or (sweep and not loader.has_option("sweep", sweep))
+    if lacks_files and all(override.key_or_group in CHANGEABLE for override in overrides):
         settings = stored(folder, flags.changes, flags.trust)
     else:
-        settings = changing.changed(before, changes, loader)
+        settings = changing.changed(before, changes, loader, sweep)
     old = changing.leaves(before)
     new = {k: v for k, v in changing.leaves(settings).items() if old.get(k) != v and not k.endswith("_target_")}
     if new:
         say(f"Changed: {' '.join(f'{key}={literal(value)}' for key, value in new.items())}")
     return settings
+
+
+def _sweep_file_of(job: RunFolder) -> str | None:
+    if job.path.name not in sweep_jobs(job.path.parent):
+        return None
+    lines = read_versioned(job.path.parent / SWEEP_FILE, SWEEP_FORMAT).get("overrides", ())
+    return next((line.removeprefix("sweep=") for line in reversed(lines) if line.startswith("sweep=")), None)

@@ -16,7 +16,7 @@ from perdure.configuration.settings import resolve
 from perdure.errors import InputError
 
 _NOTES = ("out", "choices", "user_settings", "earlier")  # which no override sets in a run's settings
-_OVERLAYS = ("experiment", "preset")
+_OVERLAYS = ("experiment", "preset", "sweep")
 _ABSENT: Any = object()
 
 
@@ -52,12 +52,16 @@ def missing_options(stored: Mapping[str, Any], loader: Loader) -> list[str]:
     return [f"{g}={option}" for g, option in stored["choices"].items() if option and not loader.has_option(g, option)]
 
 
-def changed(stored: Mapping[str, Any], changes: list[str], loader: Loader) -> dict[str, Any]:
-    """The settings of the run's own command line with `changes` added, as far as `stored` tells that line."""
-    if missing := missing_options(stored, loader):
+def changed(stored: Mapping[str, Any], changes: list[str], loader: Loader, sweep: str | None = None) -> dict[str, Any]:
+    """The settings of the run's own command line with `changes` added, as far as `stored` tells that line.
+
+    `sweep` names the sweep's file if the run was one of its jobs, as that file may tie keys together too.
+    """
+    files = {**stored, "choices": {**stored["choices"], "sweep": sweep}}
+    if missing := missing_options(files, loader):
         raise InputError(f"The run has {missing[0]}, which is not shipped. Add the --config-dir that holds it.")
     values = {override.key_or_group: override.value() for override in parse_overrides(changes, loader)}
-    lines = _lines_of(stored, loader, values.get("init_from") or stored.get("init_from"))
+    lines = _lines_of(files, loader, values.get("init_from") or stored.get("init_from"))
     config = loader.compose(list(lines.values()))
     typed = _typed_keys(stored, config)
     pinned = _pin_stored_values(config, leaves(stored), typed or ())

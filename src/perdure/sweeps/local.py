@@ -38,6 +38,7 @@ class LocalLauncher(Launcher):
         self._active: dict[str, tuple[BaseProcess, list[str]]] = {}
         self._watched: dict[str, tuple[SweepJob, StallWatch]] = {}
         self._stopping = False
+        self._capacity = 1
         self._dropped: dict[str, str] = {}
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:

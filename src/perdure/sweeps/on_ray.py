@@ -50,6 +50,7 @@ class RayLauncher(Launcher):
         self._ray = import_extra("ray", "ray", "hydra/launcher=ray")
         self._tasks: dict[Any, tuple[SweepJob, int]] = {}  # with the size of the job's log when it was submitted
         self._deadline: float | None = None  # once it is stopping
+        self._capacity = 1
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
         if any(int(job.settings["trainer"]["num_nodes"]) > 1 for job in jobs):
