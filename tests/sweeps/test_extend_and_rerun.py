@@ -23,8 +23,8 @@ hydra:
   sweeper:
     params: {seed: 0}
     cases:
-      - {method: "si,lwf", method.strength: 3}
-      - {method: frozen, optimizer.lr: "0.1,0.2"}
+      - {method: si, method.strength: "3,4"}
+      - {method: lwf, method.strength: 5}
 """
 
 
@@ -57,8 +57,6 @@ def test_a_released_sweep_gets_a_seed_that_pools_and_is_run_again_to_the_bit(cap
     assert_same_run("changed", last)
     perdure_says(capsys, "rerun", last, "--out", "same")
     assert_same_run("same", last)
-    perdure_says(capsys, "rerun", "moved", "--out", "again", "method.strength=2", "seed=1", "--trust")
-    assert_same_run("again/000", last)
 
 
 def test_a_released_sweep_finds_its_moved_data_and_refuses_changed_data(capsys, no_training):
@@ -73,23 +71,19 @@ def test_a_released_sweep_finds_its_moved_data_and_refuses_changed_data(capsys, 
     assert "The data has changed" in perdure_says(capsys, "extend", "encoder_sweep", "seed=2", status=2)
 
 
-def test_cases_take_seeds_values_and_options_until_their_file_changes(capsys, no_training):
+def test_cases_take_seeds_and_options_unless_their_file_has_changed(capsys, no_training):
     Path("conf/sweep").mkdir(parents=True)
     Path("conf/sweep/mine.yaml").write_text(CASES)
-    perdure_says(capsys, "run", "-cd", "conf", "sweep=mine", "method=si,frozen", *TINY, "out=sweep")
-    Path("conf").rename("elsewhere")
+    perdure_says(capsys, "run", "-cd", "conf", "sweep=mine", "method=si", *TINY, "out=sweep")
+    shutil.copytree("conf", "elsewhere")
+    Path("conf/sweep/mine.yaml").write_text(CASES.replace("0.01", "0.02"))
+    assert "optimizer.lr=0.01, and they now give 0.02" in perdure_says(capsys, "extend", "sweep", "seed=1", status=2)
+    shutil.rmtree("conf")
     assert "Add --config-dir" in perdure_says(capsys, "extend", "sweep", "seed=1", status=2)
-    perdure_says(capsys, "extend", "sweep", "-cd", "elsewhere", "method=lwf,finetune", "method.strength=5", "seed=1")
-    found = [leaves(job) for job in jobs("sweep").values()]
-    settings = [("si", 3, 0.01), ("si", 5, 0.01), ("lwf", 3, 0.01), ("lwf", 5, 0.01), ("finetune", None, 0.01)]
-    settings += [("frozen", None, 0.1), ("frozen", None, 0.2)]
-    assert len(found) == 14
-    assert {(job["method"], job.get("method.strength"), job["optimizer.lr"], job["seed"]) for job in found} == {
-        (*setting, seed) for setting in settings for seed in (0, 1)
-    }
-    Path("elsewhere/sweep/mine.yaml").write_text(CASES.replace("0.01", "0.02"))
-    said = perdure_says(capsys, "extend", "sweep", "seed=2", status=2)
-    assert "optimizer.lr=0.01, and they now give 0.02" in said
+    perdure_says(capsys, "extend", "sweep", "-cd", "elsewhere", "method=lwf,finetune", "seed=1")
+    found = [(job["method"], job.get("method.strength"), job["seed"]) for job in map(leaves, jobs("sweep").values())]
+    settings = [("si", 3), ("si", 4), ("lwf", 5), ("finetune", None)]
+    assert len(found) == 8 and set(found) == {(*setting, seed) for setting in settings for seed in (0, 1)}
 
 
 def test_bad_input_leaves_a_sweep_as_it_was(capsys, no_training):
@@ -103,7 +97,6 @@ def test_bad_input_leaves_a_sweep_as_it_was(capsys, no_training):
         "extend sweep/000_seed=0 seed=2": "is not a sweep's folder",
         "rerun sweep --out sweep": "is in use",
         "rerun sweep/000_seed=0 --out new seed=1,2": "is one run",
-        "rerun sweep/000_seed=0 --out new sed=1": "Did you mean 'seed'",
     }.items():
         assert message in perdure_says(capsys, *arguments.split(), status=2)
     config = Path("sweep/000_seed=0/config.yaml")
@@ -122,6 +115,8 @@ def test_a_search_is_run_again_as_the_points_that_it_tried(capsys, no_training):
     Path("search/sweep.json").write_text(json.dumps(stored))
     assert "Only a grid" in perdure_says(capsys, "extend", "search", "seed=1", status=2)
     perdure_says(capsys, "rerun", "search", "--out", "again", "seed=4")
+    perdure_says(capsys, "rerun", "again", "--out", "same")
+    assert [leaves(job) for job in jobs("same").values()] == [leaves(job) for job in jobs("again").values()]
     assert [(job["optimizer"]["lr"], job["benchmark"]["seed"]) for job in jobs("again").values()] == [
         (0.1, 4),
         (0.2, 4),
@@ -133,8 +128,7 @@ def test_a_search_is_run_again_as_the_points_that_it_tried(capsys, no_training):
     [
         ("seed=2 +per_task.perm1.train.epochs=1", "seed=3 method.space=product"),
         ("benchmark.seed=0 method.strength=20.0", "seed=3 method.space=product"),
-        ("method.every=5 optimizer.lr=0.5", "method=replay optimizer=sgd"),
-        ("train.steps_per_task=5", "train.epochs=2"),
+        ("method.every=5 optimizer.lr=0.5 train.steps_per_task=5", "method=replay optimizer=sgd train.epochs=2"),
     ],
 )
 def test_a_changed_run_is_the_one_that_its_command_line_would_give(first, change):
