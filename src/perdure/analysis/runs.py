@@ -56,7 +56,6 @@ class Run:
         flat = flatten(self.config)
         flat.pop("per_task", None)  # only an unset section is a key itself, and older runs do not have it
         flat |= self.config.get("user_settings", {}).get("began_with", {})
-        flat.setdefault("train.patience", None)  # older runs have neither of these
         flat["callbacks"] = [object_name(one.get("path")) or one for one in flat.get("callbacks") or ()]
         setting = {key: value for key, value in flat.items() if not {key, key.partition(".")[0]} & set(_INCIDENTAL)}
         # An object from Python counts by its content. The name of tasks also tells their order, as no key does.

@@ -9,7 +9,7 @@ from perdure.cli.run import train
 from perdure.configuration import changing
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
-from perdure.configuration.settings import CHANGEABLE, stored
+from perdure.configuration.settings import CHANGEABLE, from_the_start, stored
 from perdure.errors import InputError
 from perdure.storage.files import read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder, check_unused
@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> None:
         raise InputError(f"{folder.path} has learned online, from a stream that it did not keep. Use `perdure adapt`.")
     settings = _changed(folder, before, flags) if flags.changes else before
     threads = result_so_far(folder).get("environment", {}).get("threads")
-    train(settings | {"out": str(flags.out)}, None, threads)
+    train(from_the_start(settings) | {"out": str(flags.out)}, None, threads)
 
 
 def _changed(folder: RunFolder, before: dict[str, Any], flags: argparse.Namespace) -> dict[str, Any]:

@@ -126,6 +126,12 @@ def _follow_moved_objects(settings: dict[str, Any], run: Path) -> None:
                 section[key] = found_near(run, section[key])
 
 
+def from_the_start(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings for a new run, which begins with the values that they have now."""
+    own = {key: value for key, value in settings.get("user_settings", {}).items() if key != "began_with"}
+    return {**settings, "out": None, **({"user_settings": own} if own else {})}
+
+
 def check_shipped(settings: Any, source: Path) -> None:
     """A folder may come from anyone, and importing what it names would run their code."""
     if any(_values(settings, "trust_remote_code")):

@@ -53,8 +53,8 @@ def check(jobs: Sequence[Planned]) -> Findings:
     for job in counted(jobs, "Checked"):
         settings, identity = job.settings, job.identity
         data, probes = data_key(settings), json.dumps(settings.get("probes"))
-        groups = ("model", "adapter", "growth", "replay")
-        whole = json.dumps([data, probes, _structure(settings["method"]), *(settings[group] for group in groups)])
+        groups = ("model", "adapter", "growth", "replay", "tracker", "callbacks")
+        whole = json.dumps([data, probes, _structure(settings["method"]), *map(settings.get, groups)])
         try:
             config = _varied(*checked[whole], settings) if whole in checked else None
             config = config or parse(settings)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from perdure.configuration.loader import parse_overrides
 from perdure.configuration.quoting import literal
+from perdure.configuration.settings import from_the_start
 from perdure.storage.folder import check_unused
 from perdure.sweeps import supervisor
 from perdure.sweeps.manifest import Manifest, Planned, Recipe
@@ -30,7 +31,7 @@ def rerun(path: Path, out: Path, changes: list[str], trust: bool, config_dir: st
     if overrides:
         planned = Replanner(manifest, trust).plan(recipe)
     else:
-        planned = [Planned(job.swept, job.settings | {"out": None}) for job in manifest.jobs]
+        planned = [Planned(job.swept, from_the_start(job.settings)) for job in manifest.jobs]
     return supervisor.run_new(recipe, sweeper, launcher, planned, str(out))
 
 

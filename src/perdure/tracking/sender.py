@@ -124,7 +124,7 @@ class Sender:
             if self._tracker.artifact and result["status"] == "finished":
                 run.log_artifact(content.adapter(folder, result, receipt.id))
             run.summary.update(content.summary(result))
-            upload.exit_code = int(result["status"] != "finished")
+            upload.exit_code = int(result["status"] not in ("finished", "paused"))
 
     def _send_sweep(self, path: Path, receipt: Receipt) -> None:
         from perdure.reporting.names import label
