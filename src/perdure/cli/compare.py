@@ -80,6 +80,7 @@ def main(arguments: list[str]) -> None:
             printed = writers[form]()
         else:
             write_output(path(name), writers[form]())
+            print(f"Wrote {path(name)}", file=sys.stderr)
     sys.stdout.write(printed)
 
 

@@ -1,6 +1,7 @@
 """A comparison's tables for a paper: methods by their usual names, percentages, mean ± sd, and the best in bold."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ _ESCAPES = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
 )
+_LETTERS_ON_A_PAGE, _LETTERS_IN_A_HEADER = 70, 16
 _HEADERS = {
     "last accuracy": "Last acc.",
     "average incremental accuracy": "Avg. inc. acc.",
@@ -60,11 +62,34 @@ def _table(table: Table, section: Section) -> str:
     caption = re.sub(r"#(\d+)", lambda rank: _name_at(rank, section), table.caption)
     if len(counts := {len(group.runs) for group in section.groups}) == 1:
         caption += f" Runs for each row: {counts.pop()}."
-    if len(section.groups) > 1:
+    for metric in {
+        *section.result["task_metrics"],
+        *(probe.metric for group in section.groups for probe in group.probes),
+    }:
+        caption = re.sub(rf"\b{re.escape(metric)}\b", names.in_words(metric).replace("\\", ""), caption)
+    if any(r"\textbf" in row for row in body):
         caption += " The best mean is in bold."
-    opening = [r"\begin{table}", r"\centering", r"\small", rf"\caption{{{_escaped(caption)}}}", r"\smallskip"]
+    opening = [
+        r"\begin{table}",
+        r"\centering",
+        _size([first, *columns]),
+        rf"\caption{{{_escaped(caption)}}}",
+        r"\smallskip",
+    ]
     tabular = [rf"\begin{{tabular}}{{l{'r' * len(columns)}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
     return "\n".join([*opening, *tabular, r"\end{tabular}", r"\end{table}"])
+
+
+def _size(columns: Sequence[Sequence[str]]) -> str:
+    """The largest type in which the table is likely to fit the width of an article's page."""
+
+    def letters(cell: str) -> int:
+        return max(len(re.sub(r"\\[a-z]+(\[r\])?|[\\{}$]", "", line)) for line in cell.split("\\\\"))
+
+    width = sum(2 + max(map(letters, column)) for column in columns)
+    if width <= _LETTERS_ON_A_PAGE:
+        return r"\small"
+    return (r"\footnotesize" if width <= 1.25 * _LETTERS_ON_A_PAGE else r"\scriptsize") + r"\setlength{\tabcolsep}{3pt}"
 
 
 def _name_at(rank: re.Match[str], section: Section) -> str:
@@ -86,8 +111,11 @@ def _column(header: str, cells: Sequence[str]) -> list[str]:
     header = _HEADERS.get(header) or (header if header.endswith(")") else header.capitalize())
     if header.endswith(")"):  # a task or a probe, and its metric
         name, _, metric = header[:-1].rpartition(" (")
-        lines = [name, f"({names.in_words(metric)}{', %' if in_percent else ''})"]
-        header = rf"\shortstack[r]{{{_escaped(lines[0])}\\{_escaped(lines[1])}}}"
+        lines = [
+            *textwrap.wrap(name.replace("_", " "), _LETTERS_IN_A_HEADER),
+            f"({names.in_words(metric)}{', %' if in_percent else ''})",
+        ]
+        header = r"\shortstack[r]{" + r"\\{}".join(map(_escaped, lines)) + "}"
     else:
         header = _escaped(f"{header} (%)" if in_percent else header)
 
@@ -95,7 +123,8 @@ def _column(header: str, cells: Sequence[str]) -> list[str]:
         return f"{100 * value:.1f}".replace("-0.0", "0.0") if in_percent else text.number(value)
 
     ranked = [cell for cell in scores if cell.better_high is not None]
-    best = max(ranked, key=lambda cell: (cell.mean or 0) * (1 if cell.better_high else -1)) if len(ranked) > 1 else None
+    differ = len({number(cell.mean or 0) for cell in ranked}) > 1
+    best = max(ranked, key=lambda cell: (cell.mean or 0) * (1 if cell.better_high else -1)) if differ else None
 
     def written(cell: str) -> str:
         if not isinstance(cell, ScoreCell) or cell.mean is None:

@@ -210,7 +210,8 @@ def first_places(comparison: Comparison) -> list[str]:
 
 
 def _seeds_that_would_settle(section: Section, lead: Difference) -> str:
-    if more := section.seeds_to_settle:
+    # From two seeds, only the guess that a few more will do is worth making.
+    if (more := section.seeds_to_settle) and (len(lead.seeds) >= FEWEST_SEEDS or more <= FEWEST_SEEDS):
         return f"About {more} more seed{'s' if more > 1 else ''} would settle it, if that difference holds."
     if len(lead.seeds) < FEWEST_SEEDS:
         return f"A test needs {FEWEST_SEEDS} seeds."

@@ -41,7 +41,7 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
         _fill(settings, {"head": {"_target_": "perdure.heads.base.LinearHead", "align": False, "drift": True}})
         _fill(settings.get("trainer"), {"workers": None, "strategy": "ddp"})
         _fill(settings.get("choices"), {"head": "linear"})
-        _fill(settings, {"probes": dict(_PROBES), "per_task": {}, "callbacks": None})
+        _fill(settings, {"probes": dict(_PROBES), "per_task": {}, "callbacks": []})
         _fill(settings.get("train"), {"pack": False, "patience": None})
         _fill(settings.get("evaluation"), {"max_new_tokens": None, "predictions": False})
         if "online" in settings and isinstance(settings.get("replay"), dict):
