@@ -2,7 +2,7 @@
 # LoRA on a transformer: at rank 1, at rank 16, and grown from rank 1 by trial and on a timetable.
 hydra:
   sweeper:
-    params: {experiment: intents_rank_one, seed: "0,1,2"}
+    params: {experiment: intents_rank_one, seed: "0,1"}
     cases:
       - {growth.trial: true}
       - {growth.every: 40, growth.place: evidence, growth.start: gradient}

@@ -192,7 +192,8 @@ class PendingGrowth:
 
     def _say(self, outcome: str) -> None:
         recorder, cause = self._run.recorder, "plateau at step" if self._growth.every is None else "step"
-        recorder.display.say(f"{recorder.title()}  {cause} {self._step}: {self._growth.kind} growth {outcome}")
+        growth = f"{'further ' if self._repeat else ''}{self._growth.kind} growth"
+        recorder.display.say(f"{recorder.title()}  {cause} {self._step}: {growth} {outcome}")
 
 
 def _penalty(terms: Mapping[str, float]) -> float:
