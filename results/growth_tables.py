@@ -99,7 +99,7 @@ def at_equal_compute(groups: list[Group], steps: list[int]) -> list[list[str]]:
         shares = [
             " ".join(
                 "never" if (needed := compute_to_reach(run, loss)) is None else f"{needed / spent:.0%}"
-                for run, (spent, loss) in zip(group.runs, own, strict=False)  # some have fewer seeds
+                for run, (spent, loss) in zip(group.runs, own, strict=True)
             )
             for own in targets
         ]

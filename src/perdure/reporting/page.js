@@ -24,7 +24,7 @@ function save(figure, format, scale) {
   const { data, layout } = figure.querySelector(".chart");
   const { name, title, note } = figure.source;
   const wrapped = (text) => text.match(new RegExp(`\\S.{0,${SAVED_LETTERS}}(?=\\s|$)|\\S+`, "g")) ?? [];
-  const lines = [`${title}: ${document.title}`, note].flatMap(wrapped);
+  const lines = [[title, document.title].filter(Boolean).join(": "), note].flatMap(wrapped);
   const text = lines.map((line) => line.replaceAll("&", "&amp;").replaceAll("<", "&lt;")).join("<br>");
   const top = 18 * lines.length + 10;
   const entries = data.filter((trace) => trace.name && trace.showlegend !== false).length;
