@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,22 @@ def browser():
         launched = playwright.chromium.launch(executable_path=chromium(), args=[*quiet, "--disable-sync"])
         yield launched
         launched.close()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="also run the cases that `sampled` tests leave out")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is marked `sampled(n)` runs every nth of its cases, which keeps the suite within its time."""
+    counts, left_out = Counter(), []
+    for item in () if config.getoption("--every-case") else items:
+        if marker := item.get_closest_marker("sampled"):
+            if counts[item.function] % marker.args[0]:
+                left_out.append(item)
+            counts[item.function] += 1
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

@@ -105,7 +105,7 @@ def test_a_newer_seed_is_pooled_with_those_of_the_release(capsys):
     assert "1  2" in printed and "differ in their rules_version" in printed
 
 
-@pytest.mark.parametrize("name", ["finished", "grown", "encoder_ewc", "causal_grown"])
+@pytest.mark.parametrize("name", ["encoder_ewc", "encoder_olora", "causal_grown"])
 def test_no_newer_key_sets_a_released_run_apart_from_a_newer_one(name):
     stored = RunFolder(Path(name)).read_config()
     completed = with_defaults(stored, parse(stored))

@@ -129,6 +129,7 @@ def test_resuming_within_a_later_task_is_exact(settings, on_pictures, capsys):
         *(("class", "joint", "lda"), ("class", "der_pp", "ncm"), ("class", "replay", "cosine")),
     ],
 )
+@pytest.mark.sampled(2)
 def test_any_method_in_any_scenario_scores_as_its_saved_model_does(scenario, method, head, capsys):
     settings = [
         f"benchmark.scenario={scenario}",

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.mark.parametrize("model", ["resnet", "convnext", "regnet", "mobilenet_v2", "efficientnet"])
+@pytest.mark.sampled(2)
 def test_a_convolutional_backbone_needs_no_settings(model, on_pictures, tiny, capsys):
     settings = [f"model.name={tiny(model)}", "head=lda", "method.curvature=features", "train.steps_per_task=3"]
     found = perdure.run([*on_pictures, *settings, "benchmark.max_train_rows=20", "out=run"])

@@ -267,6 +267,7 @@ def test_a_gpt2_that_scales_attention_by_depth_is_exported_with_its_outputs(on_t
 
 
 @pytest.mark.parametrize("case", RUNS)
+@pytest.mark.sampled(3)
 def test_two_ranks_grow_alike(case, request):
     overrides = [*overrides_for(case.split()[0], request), *RUNS[case].split(), "benchmark.n_tasks=1"]
     overrides = [line for line in overrides if not line.startswith("method=")]

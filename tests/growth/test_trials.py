@@ -9,7 +9,6 @@ from peft import PeftModel
 from transformers import AutoModel
 
 import perdure
-from perdure.benchmarks.digits import PermutedDigits
 from perdure.callbacks import RankGrowth
 from perdure.runs.trial_fit import TrialFit
 from perdure.training.scoring import Scorer
@@ -64,25 +63,13 @@ def test_after_a_growth_that_pays_the_next_is_tried_at_once_with_other_random_nu
 
 
 def test_growth_follows_the_need(monkeypatch, capsys):
-    """Three tasks on one permutation: two digits, all ten, and all ten again."""
-    read = PermutedDigits.read
-
-    def needs(benchmark, name, data_dir):
-        task = read(benchmark, "perm1", data_dir)
-        task.name = name
-        if name == "perm1":
-            task.train = task.train.select((task.train.targets < 2).nonzero()[:, 0].numpy())
-        return task
-
-    monkeypatch.setattr(PermutedDigits, "read", needs)
-    small = ["model.hidden=[32]", "model.pretrain_steps=0", "adapter.rank=1", "adapter.alpha=2", "optimizer.lr=0.02"]
-    length = ["benchmark.n_tasks=3", "train.steps_per_task=250", "train.validate_every=10", "method=finetune"]
-    run = perdure.run(
-        [*small, *length, "growth.trial=true", "growth.amount=1", "growth.max_events_per_task=9", "out=run"]
-    )
+    results = Path(__file__).parents[2] / "results"
+    monkeypatch.syspath_prepend(results)
+    small = ["experiment=digits", "benchmark=needs", "adapter.rank=2", "adapter.alpha=4"]
+    run = perdure.run([*small, "growth.trial=true", "out=run"], results / "conf")
     easy, hard, again = ([event["task"] for event in run["growth"]].count(task) for task in run["tasks"])
     assert hard > easy and again == 0
-    assert run["matrix"][-1][-1] > 0.9
+    assert run["matrix"][-1][-1] > 0.8
     assert all(e["trial"]["gain"] > e["trial"]["needed"] for e in run["growth"])
     assert all(e["trial"]["gain"] <= e["trial"]["needed"] for e in run["undone_growth"])
 

@@ -95,6 +95,7 @@ def separate(tmp_path_factory):
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sampled(2)
 def test_the_method_equals_the_command_on_separate_adapters(rule, separate, capsys):
     adapters = sorted((separate / "adapters").iterdir())
     weights = None if rule in ("average", "slerp") else [0.5, 0.3, 0.8]

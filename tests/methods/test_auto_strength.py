@@ -10,6 +10,7 @@ import perdure
 from perdure.callbacks import EWCPlusPlus
 from perdure.online import OnlineLearner
 from perdure.runs.strength_search import NO_STRENGTH, StrengthSearch, Trial
+from perdure.runs.trial_fit import TrialFit
 from perdure.runs.trials import StrengthTrials
 from perdure.tasks.sequence import TaskView
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, interrupt, perdure_says, result
@@ -102,7 +103,7 @@ def test_trials_see_only_the_new_tasks_training_and_validation_rows(monkeypatch)
 
 
 def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished_run(monkeypatch):
-    three, steps, after_step = [*AUTO, "benchmark.n_tasks=3"], [], StrengthTrials.after_step
+    three, steps, after_step = [*AUTO, "benchmark.n_tasks=3"], [], TrialFit.after_step
     whole = perdure.run(three)
 
     def counting(trials, context):
@@ -111,7 +112,7 @@ def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished
             signal.raise_signal(signal.SIGTERM)
         after_step(trials, context)
 
-    monkeypatch.setattr(StrengthTrials, "after_step", counting)
+    monkeypatch.setattr(TrialFit, "after_step", counting)
     with pytest.raises(perdure.Interrupted):
         perdure.run([*three, "out=in_trial"])
     perdure.resume("in_trial")

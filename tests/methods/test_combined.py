@@ -53,6 +53,7 @@ def test_the_gradient_is_the_sum_of_the_members():
 @pytest.mark.parametrize(
     "setting", ["growth=rank", "growth=depth", "growth=width", "method=si+der_pp benchmark.scenario=task"]
 )
+@pytest.mark.sampled(2)
 def test_it_grows_resumes_to_the_bit_and_evaluates(setting, capsys):
     overrides = [*BOTH, *GROWING, *setting.split()]
     whole = perdure.run([*overrides, "out=whole"])

@@ -141,6 +141,7 @@ class Outputs(Callback):
 
 @pytest.mark.parametrize("kind", GROWTHS)
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.sampled(2)
 def test_every_method_grows_from_its_best_weights_or_is_refused(name, kind):
     learner, method, growth = Own(), METHODS[name](), GROWTHS[kind](**AT_ONCE)
     if name in ("separate", "merge", "frozen", "gpm", "inflora", "ewc_lora") and kind != "rank":

@@ -87,6 +87,7 @@ def test_olora_makes_the_new_adapter_orthogonal_and_leaves_the_old_one_alone():
 
 
 @pytest.mark.parametrize("method", [*METHODS, "ewc_pp replay.size=50 replay.balanced=true"])
+@pytest.mark.sampled(2)
 def test_with_growth_it_resumes_to_the_bit_and_evaluates_to_its_matrix(method, capsys):
     overrides = [
         *QUICK,
@@ -107,6 +108,7 @@ def test_with_growth_it_resumes_to_the_bit_and_evaluates_to_its_matrix(method, c
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.sampled(3)
 def test_two_ranks_that_accumulate_match_one_that_does_not(method):
     overrides = [*QUICK, *GROWING, "train.steps_per_task=22", "benchmark.scenario=task", *chosen(method)]
     overrides += ["benchmark.n_tasks=3", "benchmark.max_train_rows=62", "optimizer=sgd", "optimizer.lr=0.02"]
@@ -127,6 +129,7 @@ def test_two_ranks_that_accumulate_match_one_that_does_not(method):
 @pytest.mark.parametrize(
     ("method", "model"), [*((m, "bert") for m in METHODS), *((m, "t5") for m in METHODS if m not in FOR_CLASSES)]
 )
+@pytest.mark.sampled(3)
 def test_on_a_transformer_and_on_a_quantised_one(method, model, on_text, tiny, capsys):
     scenario = "class" if model == "bert" and method != "separate" else "task"
     overrides = [*on_text, f"model.name='{tiny(model)}'", f"benchmark.scenario={scenario}", f"method={method}"]
@@ -145,6 +148,7 @@ def test_on_a_transformer_and_on_a_quantised_one(method, model, on_text, tiny, c
 @pytest.mark.parametrize(
     "method", ["ewc", "si", "lwf", "replay", "der_pp", "olora", "separate", "merge", "ewc_lora", "sd_lora", "icarl"]
 )
+@pytest.mark.sampled(2)
 def test_init_from_continues_as_one_run_would(method):
     whole = perdure.run([*QUICK, *chosen(method), "benchmark.n_tasks=3"])
     first = perdure.run([*QUICK, *chosen(method)])

@@ -49,6 +49,7 @@ def outputs(model, name, inputs):
 @pytest.mark.parametrize(
     ("name", "more"), [*((name, []) for name in (*ENCODERS, *WRITERS, *VISION)), ("resnet", ["adapter=none"])]
 )
+@pytest.mark.sampled(2)
 def test_from_training_to_peft(name, more, run, tiny, capsys):
     found = run(name, *(["model.image_size=16"] if name in WITHOUT_ATTENTION else []), *more)
     assert not [warning for warning in found["warnings"] if "Fisher" in warning or "zero" in warning]

@@ -83,6 +83,7 @@ def test_the_buffer_starts_as_the_runs_own():
 
 @pytest.mark.parametrize("method", ["lwf", "der_pp", "si+replay"])
 @pytest.mark.parametrize(("model", "scenario"), [("bert", "class"), ("bert", "task"), ("llama", "task")])
+@pytest.mark.sampled(2)
 def test_a_transformer_meets_a_new_task_with_new_labels(method, model, scenario, on_text, tiny):
     settings = [f"model.name='{tiny(model)}'", f"benchmark.scenario={scenario}", "benchmark.max_test_rows=4"]
     own = perdure.run([*on_text, *settings, "train.steps_per_task=3", f"method={method}"])["folder"]

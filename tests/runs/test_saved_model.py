@@ -47,6 +47,7 @@ def on_images(tiny, image_tasks):
 
 
 @pytest.mark.parametrize("seed", range(18))
+@pytest.mark.sampled(2)
 def test_evaluate_gives_the_last_row_of_the_matrix(seed, on_text, on_images, tiny, capsys):
     draw = random.Random(seed)
     model = ["mlp", "bert", "llama", "resnet", "mobilevit", "mlp"][seed % 6]

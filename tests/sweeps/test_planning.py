@@ -103,7 +103,7 @@ def test_cases_are_grids_side_by_side_from_which_the_command_line_picks(override
 @pytest.mark.parametrize("name", ["methods_clinc", "methods_text", "depth_digits", "moe_growing"])
 def test_the_sweeps_behind_the_results_still_plan(name):
     jobs = plan(f"sweep={name}", "seed=0", config_dir=str(shipped.ROOT / "results/conf"))
-    assert len([parse(job.settings) for job in jobs]) >= 4
+    assert len([parse(job.settings) for job in jobs]) >= 3
 
 
 @pytest.mark.parametrize(

@@ -84,11 +84,12 @@ class _Drawing:
         best = self._section.groups[0]
         cells, tasks = curves.mean_matrix(best)
         values, places = self._scale * np.array(cells, dtype=float), np.arange(1, len(tasks) + 1)
-        colours = {"cmap": "cividis" if self._higher_is_better else "cividis_r"}
-        limits = {"vmin": 0, "vmax": 100} if self._scale == 100 else {}
+        colours: dict[str, Any] = {"cmap": "cividis" if self._higher_is_better else "cividis_r"}
+        colours |= {"vmin": 0, "vmax": 100} if self._scale == 100 else {}
         edges = np.arange(len(tasks) + 1) + 0.5
-        mesh = self._axes.pcolormesh(edges, edges, values, edgecolors="face", linewidth=0.4, **colours, **limits)
+        mesh = self._axes.pcolormesh(edges, edges, values, edgecolors="face", linewidth=0.4, **colours)
         bar = self.figure.colorbar(mesh, label=self._wrapped(f"Test {self._score}{self._unit}", 30))
+        assert bar.solids is not None
         bar.solids.set(rasterized=False, edgecolor="face")
         self._axes.invert_yaxis()
         if len(tasks) <= _MOST_NAMED_TASKS:
