@@ -10,9 +10,10 @@ from transformers import AutoModel
 
 import perdure
 from perdure.callbacks import RankGrowth
+from perdure.reporting.text import describe
 from perdure.runs.trial_fit import TrialFit
 from perdure.training.scoring import Scorer
-from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, events, perdure_says, result
+from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, events, result
 
 TRYING = [*GROWING, "growth.trial=true", "growth.trial_steps=4"]
 ONCE = [*TRYING, "train.steps_per_task=20", "growth.max_events_per_task=1"]
@@ -62,7 +63,7 @@ def test_after_a_growth_that_pays_the_next_is_tried_at_once_with_other_random_nu
     assert torch.cosine_similarity(first, second).max() < 0.7
 
 
-def test_growth_follows_the_need(monkeypatch, capsys):
+def test_growth_follows_the_need(monkeypatch):
     results = Path(__file__).parents[2] / "results"
     monkeypatch.syspath_prepend(results)
     small = ["experiment=digits", "benchmark=needs", "adapter.rank=2", "adapter.alpha=4"]
@@ -74,7 +75,7 @@ def test_growth_follows_the_need(monkeypatch, capsys):
     assert all(e["trial"]["gain"] <= e["trial"]["needed"] for e in run["undone_growth"])
 
     counts = f"{len(run['growth'])} kept, {len(run['undone_growth'])} undone"
-    assert counts in perdure_says(capsys, "show", "run")
+    assert counts in describe(run)
     page = Path("run/report.html").read_text()
     assert [page.count(f">{word}<") for word in ("kept", "undone")] == [len(run["growth"]), len(run["undone_growth"])]
 
