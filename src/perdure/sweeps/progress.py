@@ -8,6 +8,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 _SECONDS_BETWEEN_LINES = 2.0
+_MANY_JOBS = 10
 
 
 def say(line: str) -> None:
@@ -16,10 +17,10 @@ def say(line: str) -> None:
 
 
 def counted(jobs: Sequence[Item], done: str) -> Iterator[Item]:
-    """Yields the jobs, with a line such as "Planned 300 of 1,000 jobs" now and then if they take a while."""
+    """Yields the jobs, with a line such as "Planned 300 of 1,000 jobs" now and then if they are many and slow."""
     said_at = time.monotonic()
     for number, job in enumerate(jobs):
-        if time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
+        if len(jobs) >= _MANY_JOBS and time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
             said_at = time.monotonic()
             say(f"{done} {number:,} of {len(jobs):,} jobs")
         yield job
