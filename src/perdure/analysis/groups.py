@@ -67,6 +67,12 @@ class Group:
     def tasks(self) -> dict[Task, TaskScores]:
         return task_scores.pool([run.result for run in self.runs])
 
+    def is_a_share(self, metric: str) -> bool:
+        """Whether the metric is of scores that are shares of a whole, as an accuracy is and a loss is not."""
+        if metric == "probe_change":
+            return all(probe.higher_is_better for probe in self.probes)
+        return self.runs[0].result["higher_is_better"]
+
     def shown(self, keys: Iterable[str]) -> dict[str, Any]:
         return {key: self.setting[key] for key in keys if key in self.setting}
 

@@ -108,17 +108,18 @@ def settle_benchmark_seeds(runs: Sequence[Run]) -> None:
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     """By the keys that one would give on the command line, a group's option included."""
-    flat = {group: option for group, option in config.get("choices", {}).items() if option is not None}
+    options = {group: option for group, option in config.get("choices", {}).items() if option is not None}
+    values = {key: value for key, value in config.items() if key not in ("choices", "earlier", "user_settings")}
+    return options | dict(dotted_items(values))
 
-    def add(node: Mapping[str, Any], prefix: str) -> None:
-        for key, value in node.items():
-            if isinstance(value, Mapping):
-                add(value, f"{prefix}{key}.")
-            else:
-                flat[f"{prefix}{key}"] = value
 
-    add({key: value for key, value in config.items() if key not in ("choices", "earlier", "user_settings")}, "")
-    return flat
+def dotted_items(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of nested tables, by a key such as "train.epochs"."""
+    for key, value in node.items():
+        if isinstance(value, Mapping):
+            yield from dotted_items(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def find(places: Iterable[Path]) -> list[Path]:

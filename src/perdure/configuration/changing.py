@@ -5,11 +5,12 @@ config files: they are composed without the change and with it, and the differen
 """
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from perdure.analysis.runs import dotted_items
 from perdure.configuration.loader import COMPONENT_GROUPS, Loader, parse_overrides
 from perdure.configuration.quoting import literal
 from perdure.configuration.settings import resolve
@@ -22,16 +23,8 @@ _ABSENT: Any = object()
 
 def leaves(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Each value by the key that would set it, with the options of the groups."""
-
-    def walk(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for key, value in node.items():
-            if isinstance(value, Mapping):
-                yield from walk(value, f"{prefix}{key}.")
-            else:
-                yield f"{prefix}{key}", value
-
     values = {key: value for key, value in settings.items() if key not in _NOTES}
-    return dict(settings.get("choices", {})) | dict(walk(values, ""))
+    return dict(settings.get("choices", {})) | dict(dotted_items(values))
 
 
 def with_difference(stored: Any, before: Any, after: Any) -> Any:

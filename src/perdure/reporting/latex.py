@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from perdure.analysis.comparison import Comparison
+from perdure.analysis.curves import is_over_classes
 from perdure.analysis.groups import Section
 from perdure.reporting import breakdown, names, tables, text
 from perdure.reporting.cells import ScoreCell, Table
@@ -43,7 +44,7 @@ def document(comparison: Comparison, columns: Sequence[str] = ()) -> str:
 
 def _usual_columns(comparison: Comparison, section: Section) -> list[str]:
     """Few enough for a page's width."""
-    if all(group.is_class_incremental for group in section.groups):
+    if is_over_classes(section):
         scores = ["last_accuracy", "average_incremental_accuracy", "forgetting"]
     else:
         scores = ["average", "learning", "forgetting"]

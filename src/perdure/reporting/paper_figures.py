@@ -59,10 +59,7 @@ class _Drawing:
         self._axes = self.figure.add_subplot()
         self._score = in_words(metric_words(section.result["task_metrics"]))
         self._higher_is_better = section.result["higher_is_better"]
-        is_share = self._higher_is_better
-        if metric == "probe_change":
-            is_share = all(probe.higher_is_better for group in section.groups for probe in group.probes)
-        in_percent = is_share and all(abs(group.metrics[metric].mean or 0) <= 1 for group in section.groups)
+        in_percent = all(own.is_a_share(metric) and abs(own.metrics[metric].mean or 0) <= 1 for own in section.groups)
         self._scale, self._unit = (100, " (%)") if in_percent else (1, "")
 
     def curve(self) -> None:

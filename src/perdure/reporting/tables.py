@@ -20,21 +20,15 @@ from perdure.reporting.names import short_name
 def _score(name: str) -> Callable[[Group, Comparison], str]:
     def cell(group: Group, comparison: Comparison) -> str:
         better_high = is_better_high(name, group.runs[0].result["higher_is_better"]) and name != "intransigence"
-        return interval(group.metrics[name], comparison.shows_sd, _is_a_share(group, name), better_high)
+        return interval(group.metrics[name], comparison.shows_sd, group.is_a_share(name), better_high)
 
     return cell
-
-
-def _is_a_share(group: Group, metric: str) -> bool:
-    if metric == "probe_change":
-        return all(probe.higher_is_better for probe in group.probes)
-    return group.runs[0].result["higher_is_better"]
 
 
 def _difference(group: Group, comparison: Comparison) -> str:
     if group.difference is None:
         return "-"
-    return interval(group.difference.estimate, is_share=_is_a_share(group, comparison.metric))
+    return interval(group.difference.estimate, is_share=group.is_a_share(comparison.metric))
 
 
 def _cost(name: str, form: Callable[[float], str]) -> Callable[[Group, Comparison], str]:
