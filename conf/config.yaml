@@ -15,68 +15,68 @@ defaults:
   - preset: null
   - sweep: null
 
-seed: 0          # of the first weights, the batches, dropout and sampled labels
-out: null        # the output folder; unset, a new one under results/runs/
-data_dir: null   # local copies of benchmark data; unset, data comes from the hub
-init_from: null  # a finished run to continue with further tasks
+seed: 0          # seeds the initial weights, the order of the batches, dropout and the labels sampled for the Fisher
+out: null        # the run's folder; unset, a new one under results/runs/
+data_dir: null   # a folder with local copies of the shipped benchmarks' data; unset, data comes from the Hugging Face hub
+init_from: null  # the folder of a finished run, to continue it with further tasks
 callbacks: []    # your own Lightning callbacks, each a _target_ with its arguments
-per_task: null   # by task name, the settings that differ for it: +per_task.NAME.train.epochs=5
+per_task: null   # settings that differ for one task, such as +per_task.NAME.train.epochs=5
 
 train:
-  epochs: 3              # over each task
-  steps_per_task: null   # when set, it replaces epochs
+  epochs: 3              # passes over each task's training rows
+  steps_per_task: null   # optimiser steps for each task; when set, it replaces epochs
   batch_size: 16         # rows in a batch, over all devices together
-  accumulate: 1          # batches in one step
-  eval_batch_size: 64    # rows scored at once
-  validate_every: null   # steps; unset, once an epoch
+  accumulate: 1          # batches whose gradients are accumulated into one optimiser step
+  eval_batch_size: 64    # rows in a batch during validation and scoring
+  validate_every: null   # steps between validations; unset, once an epoch
   patience: null         # end a task after this many validations in a row without a lower loss
-  restore_best: false    # end each task on its best weights, not its last
-  keep_optimizer: false  # carry the optimiser's moments from task to task
-  open_ended: false      # train one task until growth is used up, max_seconds have passed or a signal comes
-  max_seconds: null      # of training, in an open-ended run
+  restore_best: false    # end each task on the weights of its lowest validation loss, not on its last
+  keep_optimizer: false  # carry the optimiser's moments from one task to the next
+  open_ended: false      # train a single task until no growth is left, max_seconds have passed or a signal stops the run
+  max_seconds: null      # the longest that an open-ended run may train
   group_by_length: true  # batch texts of similar length together, for less padding
-  pack: false            # run a causal model's rows end to end, without padding; batches are then random
-  cache_prefix: true     # keep what the frozen start of a backbone makes of each row, in up to 1 GB
+  pack: false            # lay a causal model's rows end to end, without padding; batches are then random
+  cache_prefix: true     # cache each row's output of the frozen first blocks of the backbone, in up to 1 GB
 
 replay:
-  size: 0           # rows of earlier tasks to keep and rehearse, beside any method
-  balanced: false   # give each class an equal share of them
-  batch_size: null  # rehearsed at each step; unset, as many as a step has of its own
+  size: 0           # rows of earlier tasks in the replay buffer, which works with any method
+  balanced: false   # give each class an equal share of the buffer
+  batch_size: null  # buffer rows that are rehearsed at each step; unset, as many as the step has new rows
 
 evaluation:
-  every_n_steps: null   # also score the earlier tasks this often within a task, for the worst case
-  future_tasks: true    # score tasks before they are learned, for forward transfer
-  max_new_tokens: null  # of a generated answer; unset, as many as the task's longest response has
-  predictions: false    # save the answer to every test row after each task
+  every_n_steps: null   # also score the earlier tasks at this interval during a task, for the metric worst_case
+  future_tasks: true    # also score tasks that are not yet learned, which forward transfer needs
+  max_new_tokens: null  # the most tokens in a generated answer; unset, as many as the task's longest response has
+  predictions: false    # save the model's answer to every test row after each task
 
 probes:                 # sets that a language model is scored on, and never trained on
-  path: null            # a folder with a folder for each, which holds a test.*
-  max_rows: null        # of each, from its start
-  metric: accuracy      # for multiple choice: accuracy or accuracy_norm
-  chat_template: false  # put each prompt into the model's chat template
-  lm_eval: null         # tasks of lm-evaluation-harness, by name or by their YAML files
-  shots: null           # solved examples in the prompts of those; unset, each task's own number
+  path: null            # a folder that has a folder for each probe, with a test.* file in it
+  max_rows: null        # score only this many rows from the start of each probe
+  metric: accuracy      # the metric of multiple-choice probes: accuracy or accuracy_norm
+  chat_template: false  # put each probe's prompts into the model's chat template
+  lm_eval: null         # tasks of lm-evaluation-harness to use as probes, by name or by their YAML files
+  shots: null           # solved examples in the prompts of the lm_eval tasks; unset, each task's own number
 
 trainer:
-  accelerator: auto    # auto, cpu or gpu
-  devices: 1           # for one run, on each node
-  num_nodes: 1         # machines
+  accelerator: auto    # what to train on: cpu, gpu, or auto for a GPU if there is one
+  devices: 1           # GPUs or CPU processes that one run uses on each machine
+  num_nodes: 1         # machines that one run uses
   strategy: ddp        # with several devices: ddp, or fsdp to shard the frozen base over them
   precision: 32-true   # 32-true, bf16-mixed, or bf16-true, which also stores the frozen base in bf16
   deterministic: true  # on a GPU, use only kernels that repeat to the bit
-  compile: false       # torch.compile the training pass
+  compile: false       # compile the training pass with torch.compile
   workers: null        # processes that decode and augment images for each device; unset, up to 8 for a GPU and none for a CPU
 
 checkpoint:
   every_n_steps: null   # steps between checkpoints; when set, it replaces every_seconds
-  every_seconds: 300.0  # between checkpoints; one is also written after each task
+  every_seconds: 300.0  # seconds between checkpoints; one is also written after each task
 
 online:                    # for `perdure adapt`
-  threshold: 0.3           # an example of lower quality is skipped
-  queue: 64                # examples that `submit` holds; with 0 it learns at once
-  consolidate_every: 1000  # examples; null, only on start_task()
-  schedule_steps: 1000     # the length that the schedule runs over, before it starts again
-  seed: ${seed}            # for dropout and sampled labels
+  threshold: 0.3           # examples whose quality is below this are skipped
+  queue: 64                # examples that may wait after `submit`; with 0, it learns each one at once
+  consolidate_every: 1000  # examples between consolidations; with null, only start_task() consolidates
+  schedule_steps: 1000     # steps that the learning-rate schedule lasts, before it starts again
+  seed: ${seed}            # seeds dropout and the labels sampled for the Fisher
 
 # What the methods look their own settings up in. An experiment overlays this table and never sets
 # method.strength, which would mistune whichever other method the command line chose. In place of a number,

@@ -18,9 +18,18 @@ PAGE = Path(__file__).with_suffix(".md")
 SECTIONS = ("train", "replay", "evaluation", "probes", "trainer", "checkpoint")
 INTRODUCTION = """# Every key
 
-The defaults are those of `experiment=none`; [an experiment or a preset changes some](configuration.md#what-wins),
-and those marked "tuned" are looked up by experiment. `perdure list` describes each group's options, and
-`perdure run --cfg job --resolve …` shows what a command would use.
+Set a key with `KEY=VALUE`, and choose one of a group's options with `GROUP=OPTION`. To see what a command would use,
+without running it:
+
+```sh
+perdure run --cfg job --resolve method=lwf method.temperature=1 train.epochs=5
+```
+
+The defaults below are those of `experiment=none`, and [experiments change some](configuration.md#what-wins).
+A default that is marked "tuned" differs from one experiment to the next. "Unset" means `null`. A *row* is one example of
+a data set.
+
+## Keys of every run
 """
 
 
@@ -59,27 +68,32 @@ def plain_sections() -> Iterator[list[str]]:
 
 
 def group(name: str) -> str:
-    options, rows = shipped.options(name), {}
+    options, prefix = shipped.options(name), name.replace("/", ".")
+    # For each key and meaning, the options that have each default.
+    keys: dict[str, dict[str, dict[str, list[str]]]] = {}
     for option in options:
         text = with_includes(shipped.CONF / name / f"{option}.yaml")
         for key, value in defaults(pydoc.locate(re.search(r"_target_: (\S+)", text)[1])).items():
-            tuned = re.search(rf"^ *{key}: \$\{{perdure.tuned", text, re.M)
-            rows.setdefault(key, {}).setdefault((value + " (tuned)" * bool(tuned), comments(text)[key]), []).append(
-                option
-            )
-    lines = [
-        [
-            f"`{name.replace('/', '.')}.{key}`",
-            "all" if users == list(options) else ", ".join(users),
-            f"`{value}`",
-            meaning,
-        ]
-        for key, variants in rows.items()
-        for (value, meaning), users in variants.items()
+            is_tuned = re.search(rf"^ *{key}: \$\{{perdure.tuned", text, re.M)
+            default = f"`{value}` (tuned)" if is_tuned else f"`{value}`"
+            keys.setdefault(key, {}).setdefault(comments(text)[key], {}).setdefault(default, []).append(option)
+    rows = [
+        [f"`{prefix}.{key}`", whose(by_default, list(options)), usual_and_exceptions(by_default), meaning]
+        for key, meanings in keys.items()
+        for meaning, by_default in meanings.items()
     ]
-    return (
-        f"## {name}\n\n{', '.join(f'`{o}`' for o in options)}\n\n{table(['Key', 'Of', 'Default', 'Meaning'], *lines)}\n"
-    )
+    choices = table([f"`{name}=`", "Is"], *([f"`{option}`", words] for option, words in options.items()))
+    return f"## {name}\n\n{choices}\n\n{table(['Key', 'Options that have it', 'Default', 'Meaning'], *rows)}\n"
+
+
+def whose(by_default: dict[str, list[str]], every_option: list[str]) -> str:
+    options = sorted(option for options in by_default.values() for option in options)
+    return "all" if options == every_option else ", ".join(options)
+
+
+def usual_and_exceptions(by_default: dict[str, list[str]]) -> str:
+    usual, *others = sorted(by_default, key=lambda default: -len(by_default[default]))
+    return "; ".join([usual, *(f"{default} for {', '.join(by_default[default])}" for default in others)])
 
 
 def page() -> str:

@@ -1,6 +1,6 @@
 # Clip the gradient, and skip steps whose loss or gradient has exploded.
 _target_: perdure.training.guard_callback.Guard
-max_grad_norm: 1.0         # the gradient is clipped to this; null turns clipping off
-max_loss: null             # a step above it is skipped; unset, 3× the larger of the chance-level loss and the task's first 20
-max_above_chance: null     # or, in place of that, the chance-level loss plus this
-max_consecutive_skips: 50  # this many in a row end the run
+max_grad_norm: 1.0         # the norm that the gradient is clipped to; null turns clipping off
+max_loss: null             # skip a step whose loss is above this; unset, 3× the larger of the chance-level loss and the loss of the task's first 20 steps
+max_above_chance: null     # skip a step whose loss is this far above the chance-level loss; use it in place of max_loss
+max_consecutive_skips: 50  # this many skipped steps in a row end the run

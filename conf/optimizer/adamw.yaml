@@ -1,6 +1,6 @@
 # AdamW, which with no weight decay is Adam.
 _target_: perdure.training.optimizers.AdamW
-lr: 1.0e-3           # the learning rate, which the schedule starts from
-weight_decay: 0.0    # of all trained weights
+lr: 1.0e-3           # the learning rate, which the schedule then scales
+weight_decay: 0.0    # the weight decay of all trained weights
 betas: [0.9, 0.999]  # the decay of the first and the second moment
-eps: 1.0e-8          # added to the second moment's root
+eps: 1.0e-8          # added to the root of the second moment, for stability

@@ -1,8 +1,8 @@
 # Also report to Weights & Biases; offline if nobody is logged in.
 _target_: perdure.tracking.config.WeightsAndBiases
-project: perdure     # in W&B
-entity: null         # unset, your default
-tags: []             # for each run
-mode: auto           # auto, or offline
-artifact: false      # send the last adapter too
-wait_seconds: 120.0  # at the run's end, for W&B to finish; `perdure sync` sends what is left
+project: perdure     # the W&B project
+entity: null         # the W&B user or team; unset, your default
+tags: []             # tags for each W&B run
+mode: auto           # auto goes online if you are logged in, and offline never does
+artifact: false      # also upload the last adapter
+wait_seconds: 120.0  # how long a finished run waits for W&B; `perdure sync` sends what is left

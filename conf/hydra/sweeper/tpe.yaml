@@ -1,9 +1,9 @@
 # A search with Optuna's TPE, steered by a validation metric. Needs the `tpe` extra.
 _target_: perdure.sweeps.tpe.TPE
-params: null       # KEY: interval(A,B), tag(log,interval(A,B)), int(interval(A,B)), range(A,B) or A,B,C
+params: null       # the ranges to search, as KEY: interval(A,B), tag(log,interval(A,B)), int(interval(A,B)), range(A,B) or A,B,C
 trials: 20         # settings to try
-metric: average    # any metric of result.json, always on validation data
-parallel: null     # jobs at once; unset, as many as the launcher has room for
-startup_trials: 8  # drawn at random, before the model steers
-seed: 0            # of the search
-share: true        # jobs do what they have in common once: pretraining, untrained scores, task 1
+metric: average    # the metric to optimise: any of result.json, always on validation data
+parallel: null     # jobs that run at once; unset, as many as the launcher has room for
+startup_trials: 8  # settings that are drawn at random, before TPE steers the search
+seed: 0            # seeds the search
+share: true        # do once what jobs have in common: pretraining, the untrained scores and the first task
