@@ -26,8 +26,8 @@ perdure run --cfg job --resolve method=lwf method.temperature=1 train.epochs=5
 ```
 
 The defaults below are those of `experiment=none`, and [experiments change some](configuration.md#what-wins).
-A default that is marked "tuned" differs from one experiment to the next. "Unset" means `null`. A *row* is one example of
-a data set.
+A default that is marked "tuned" differs from one experiment to the next. "Unset" means `null`.
+A *row* is one example of a data set.
 
 ## Keys of every run
 """

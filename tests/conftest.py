@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -179,11 +180,17 @@ def image_tasks(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, tiny_bert):
     """The folder of a tiny random model, by architecture."""
-    from functools import cache
-
     from tiny_models import save
 
     return cache(lambda name: tiny_bert if name == "bert" else save(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The folder of a tiny model with a real chat template, by the template's name."""
+    from chat_models import save
+
+    return cache(lambda name: save(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

@@ -97,6 +97,12 @@ def perdure_says(capsys, *arguments, status=0):
     return capsys.readouterr()[status != 0]
 
 
+def stand_in(name, folder):
+    """Put a tiny model in the place of the one with this id: a folder goes before the hub."""
+    Path(name).parent.mkdir()
+    Path(name).symlink_to(folder)
+
+
 def wait_for(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not condition():

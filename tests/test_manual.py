@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import perdure
-from support import Command, perdure_says, result, wait_for
+from support import Command, perdure_says, result, stand_in, wait_for
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
@@ -58,8 +58,7 @@ def test_the_demo(capsys):
 
 def test_the_first_experiment(tiny_bert, capsys):
     Path("examples").symlink_to(ROOT / "examples")
-    Path("sentence-transformers").mkdir()
-    Path("sentence-transformers/all-MiniLM-L6-v2").symlink_to(tiny_bert)  # a folder goes before the hub
+    stand_in("sentence-transformers/all-MiniLM-L6-v2", tiny_bert)
     _, predicted = follow(BLOCKS[1], capsys)
     assert len(result("runs/classes")["seen"]) == 5 and all(json.loads(line) for line in predicted.splitlines())
     _, predicted, *_ = follow(BLOCKS[2], capsys)

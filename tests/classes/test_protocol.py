@@ -18,7 +18,7 @@ from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.public import Cifar100
 from perdure.configuration.loader import Loader
 from perdure.reporting import of_classes
-from support import Command, perdure_says, result
+from support import Command, perdure_says, result, stand_in
 
 
 def classes(pictures, **settings):
@@ -96,12 +96,23 @@ def test_the_figures_are_scikit_learns_on_the_saved_predictions(on_pictures):
     expected = [seen[-1], fmean(seen), f1_score(true, predicted, average="macro")]
     assert list(found["metrics"].values())[:3] == pytest.approx(expected) and found["seen"] == pytest.approx(seen)
     assert abs(found["metrics"]["average"] - seen[-1]) > 0.01  # the tasks are uneven
+    assert found["classes_seen"] == [6, 8, 10]
     errors = np.zeros((3, 3), int)
     for one, other in zip(true, predicted, strict=True):
         errors[task_of[one], task_of[other]] += one != other
     assert found["errors"]["by_task"] == errors.tolist()
     assert [figure.name for figure in of_classes.figures(found)] == ["seen", "errors", "bias"]
     assert "Where the errors go" in Path("run/report.html").read_text()
+
+
+def test_a_cap_on_test_rows_is_named_if_it_reweights_the_tasks(on_pictures, no_report):
+    def warned(order):
+        settings = [f"benchmark.class_order={order}", "benchmark.max_test_rows=4", "method=frozen", "head=ncm"]
+        return [text for text in perdure.run([*on_pictures, *settings])["warnings"] if "max_test_rows" in text]
+
+    (warning,) = warned("[0,1,8,9]")  # of 3 + 4 and 11 + 12 rows
+    assert "leaves 'c8-c9' with 50% of the test rows, in place of 77%" in warning
+    assert not warned("[0,9,1,8]")
 
 
 def test_a_language_model_has_the_figures_too(on_text, tiny, no_report):
@@ -151,8 +162,7 @@ def test_the_manual_goes_from_a_folder_of_images_to_a_table(tiny, capsys):
         [shlex.split(line, comments=True)[1:] for line in block.replace("\\\n", " ").splitlines()]
         for block in re.findall(r"```sh\n(.*?)```", page, re.S)
     )
-    Path("facebook").mkdir()
-    Path("facebook/dinov2-small").symlink_to(tiny("dinov2"))  # a folder goes before the hub
+    stand_in("facebook/dinov2-small", tiny("dinov2"))
     draw = np.random.default_rng(0)
     for number, pattern in enumerate(draw.integers(0, 240, (70, 8, 8, 3), np.uint8)):
         Path(f"photos/class{number}").mkdir(parents=True)

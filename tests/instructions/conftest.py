@@ -1,16 +1,7 @@
-from functools import cache
-
 import pytest
 
-import chat_models
 from chat_models import conversation, questions, write_task
 from perdure.runs.recorder import Recorder
-
-
-@pytest.fixture(scope="session")
-def chat_model(tmp_path_factory):
-    """The folder of a tiny model with a real chat template, by the template's name."""
-    return cache(lambda name: chat_models.save(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(autouse=True)

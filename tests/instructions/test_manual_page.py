@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from chat_models import questions
-from support import Command, events, perdure_says, result
+from support import Command, events, perdure_says, result, stand_in
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/instruction-tuning.md").read_text()
@@ -14,12 +14,6 @@ BLOCKS = [
     [shlex.split(line)[1:] for line in block.replace("\\\n", " ").splitlines()]
     for block in re.findall(r"```sh\n(.*?)```", PAGE, re.S)
 ]
-
-
-def stand_in(name, folder):
-    """A folder goes before the hub."""
-    Path(name).parent.mkdir()
-    Path(name).symlink_to(folder)
 
 
 def test_from_chat_files_to_a_table(chat_model, capsys):

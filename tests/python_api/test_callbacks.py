@@ -81,3 +81,13 @@ def test_an_open_file_is_refused_and_not_emptied():
         counter.file.write("kept")
         perdure.run(TINY, callbacks=[counter])
     assert Path("notes.txt").read_text() == "kept"
+
+
+def test_a_sweep_s_jobs_and_two_ranks_each_get_a_copy():
+    settings, counter = [*TINY, "method.labels=observed"], Counter(0.5)
+    perdure.run([*settings, "method.strength=2", "out=alone"], callbacks=[Counter(0.5)])
+    perdure.sweep([*settings, "method.strength=1,2", "out=sweep"], callbacks=[counter])
+    assert_same_run(next(Path("sweep").glob("*strength=2")), "alone")
+    perdure.run([*settings, "method.strength=2", "trainer.devices=2", "out=ranks"], callbacks=[counter])
+    assert_close(checkpoint("ranks")["weights"], checkpoint("alone")["weights"], 1e-4)
+    assert [event["value"] for event in events("ranks", "log")] == list(range(1, 13)) and counter.batches == 0

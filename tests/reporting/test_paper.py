@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,47 @@ def test_a_page_with_the_table_and_the_figures_compiles_and_is_all_vectors(runs,
     assert all(part in words for part in ("Fine-tuning", "Tasks learned", "Test accuracy (%)", "$x$"))
     for name in ("curve.pdf", "matrix.pdf"):
         assert not re.search(rb"/Subtype /(Image|Type3)", Path(name).read_bytes())
+
+
+@pytest.mark.latex
+def test_tables_of_any_number_of_tasks_fit_the_page_and_lose_no_column(capsys):
+    names = ["C-STANCE", "FOMC", "MeetingBank", "task1510_evalution_relation_extraction", "ScienceQA", "NumGLUE-cm"]
+    names += [f"t{number}" for number in range(10)]
+    for count in (3, 4, 5, 8, 16):
+        for method, seed in product(("first_task", "ewc_pp"), (0, 1)):
+            write_run(f"{count}/{method}{seed}", seed, 0.5 + seed / 5, f"method={method}", tasks=names[:count])
+        perdure_says(capsys, "compare", count, "--latex", f"{count}.tex", "--columns", "average,forgetting,tasks")
+        table = Path(f"{count}.tex").read_text()
+        assert table.count(r"\shortstack") == count and table.count(r"\begin{table}") == 2
+    tables = "".join(rf"\input{{{path.stem}}}\clearpage" for path in Path().glob("*.tex"))
+    Path("paper.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{tables}\end{{document}}"
+    )
+    subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper"], check=True, capture_output=True)
+    assert not re.search(r"Overfull \\hbox .* in paragraph", Path("paper.log").read_text())
+
+
+@pytest.mark.parametrize(
+    ("counts", "protocol"),
+    [
+        ([50, 60, 70], "70 classes (50, then 10 at a time)"),
+        ([5, 10, 15], "15 classes (5 at a time)"),
+        ([4, 8, 10], "10 classes in 3 tasks"),
+    ],
+)
+def test_a_class_incremental_table_and_curve_count_classes(counts, protocol, drawn, capsys):
+    def write(place, seed, classes_seen):
+        folder = write_run(place, seed, 0.5, "benchmark.scenario=class", "head=lda", tasks=["task1", "task2", "task3"])
+        content = result(place) | {"seen": [0.9, 0.9, 0.5], "classes_seen": classes_seen}
+        folder.write_result(content)
+
+    write("runs/0", 0, counts)
+    table = perdure_says(capsys, "compare", "runs", "--latex", "-")
+    assert f"Test accuracy on {protocol}, ranked" in table and "All rows use the LDA head." in table
+    axes = drawn("runs").axes[0]
+    assert (axes.get_xlabel(), list(axes.lines[0].get_xdata())) == ("Classes learned", counts)
+    write("runs/1", 1, [1, 2, 3])  # runs that disagree have no common axis of classes
+    assert drawn("runs").axes[0].get_xlabel() == "Tasks learned"
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,19 @@ def is_over_classes(section: Section) -> bool:
     return all(group.is_class_incremental for group in section.groups)
 
 
+def classes_seen(section: Section) -> list[int] | None:
+    """The number of classes after each task, if all runs recorded the same, and each task brought new ones."""
+    counts, *others = {tuple(run.result.get("classes_seen", ())) for group in section.groups for run in group.runs}
+    return list(counts) if counts and not others and len(set(counts)) == len(counts) else None
+
+
+def progress(section: Section) -> tuple[str, list[int]]:
+    """The name and the values of a curve's horizontal axis. Class-incremental papers count classes."""
+    if counts := classes_seen(section):
+        return "classes learned", counts
+    return "tasks learned", list(range(1, len(section.result["tasks"]) + 1))
+
+
 def scores_so_far(group: Group, over_classes: bool) -> list[Estimate]:
     """After each task."""
 

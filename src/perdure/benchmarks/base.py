@@ -118,6 +118,7 @@ class Benchmark(ABC):
             system_prompt=self.system_prompt and self.system_prompt.replace("\\n", "\n"),
             prompt=self.prompt,
             fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
+            unsampled_test_rows=len(carved.test),
             **splits,
         )
 

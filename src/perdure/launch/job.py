@@ -150,6 +150,7 @@ def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComp
         probes=probes | {"untrained": [None] * len(probes["names"]), "matrix": []} if probes else {},
         predictions_format=predictions.FORMAT if config.evaluation.predictions else None,
         class_incremental=config.benchmark.scenario == "class",
+        classes_seen=built.sequence.classes_seen(),
         finds_strength=config.auto_strength is not None,
         environment={
             **_hardware(config, device),

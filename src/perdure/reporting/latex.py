@@ -1,9 +1,11 @@
 """A comparison's tables for a paper: methods by their usual names, percentages, mean ± sd, and the best in bold."""
 
+import math
 import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from perdure.analysis.comparison import Comparison
 from perdure.analysis.curves import is_over_classes
@@ -11,12 +13,17 @@ from perdure.analysis.groups import Section
 from perdure.reporting import breakdown, names, tables, text
 from perdure.reporting.cells import ScoreCell, Table
 
+Column = list[str]  # its header and its cells, in LaTeX
+
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
 )
-_LETTERS_ON_A_PAGE, _LETTERS_IN_A_HEADER = 70, 16
+_LETTERS_IN_A_HEADER = 16
+# In points: the text of an `article`, and for each size of type an average letter and the space between two columns.
+_PAGE_WIDTH = 345
+_SMALL, _FOOTNOTE = (4.7, 12), (4.3, 6)
 _HEADERS = {
     "last accuracy": "Last acc.",
     "average incremental accuracy": "Avg. inc. acc.",
@@ -59,8 +66,9 @@ def _table(table: Table, section: Section) -> str:
     for row, group in zip(table.rows[1:], table.groups, strict=True):
         first.append(_escaped(names.paper_name(group, section) if group else _untrained(row, section)))
     columns = [_column(header, cells) for header, *cells in list(zip(*table.rows, strict=True))[table.left :]]
-    header, *body = (" & ".join(row) + r" \\" for row in zip(first, *columns, strict=True))
     caption = re.sub(r"#(\d+)", lambda rank: _name_at(rank, section), table.caption)
+    if head := names.common_head(section):
+        caption += f" All rows use the {head}."
     if len(counts := {len(group.runs) for group in section.groups}) == 1:
         caption += f" Runs for each row: {counts.pop()}."
     for metric in {
@@ -68,29 +76,48 @@ def _table(table: Table, section: Section) -> str:
         *(probe.metric for group in section.groups for probe in group.probes),
     }:
         caption = re.sub(rf"\b{re.escape(metric)}\b", names.in_words(metric).replace("\\", ""), caption)
-    if any(r"\textbf" in row for row in body):
+    if any(r"\textbf" in cell for column in columns for cell in column):
         caption += " The best mean is in bold."
-    opening = [
-        r"\begin{table}",
-        r"\centering",
-        _size([first, *columns]),
-        rf"\caption{{{_escaped(caption)}}}",
-        r"\smallskip",
-    ]
-    tabular = [rf"\begin{{tabular}}{{l{'r' * len(columns)}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
-    return "\n".join([*opening, *tabular, r"\end{tabular}", r"\end{table}"])
+    is_narrow = _width([first, *columns], _SMALL) <= _PAGE_WIDTH
+    size = r"\small" if is_narrow else r"\footnotesize\setlength{\tabcolsep}{3pt}"
+    tabulars = "\n\\par\\medskip\n".join(_tabular([first, *part]) for part in _parts_that_fit(first, columns))
+    opening = [r"\begin{table}", r"\centering", size, rf"\caption{{{_escaped(caption)}}}", r"\smallskip"]
+    return "\n".join([*opening, tabulars, r"\end{table}"])
 
 
-def _size(columns: Sequence[Sequence[str]]) -> str:
-    """The largest type in which the table is likely to fit the width of an article's page."""
+def _tabular(columns: Sequence[Column]) -> str:
+    header, *body = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
+    opening = rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}"
+    return "\n".join([opening, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])
 
-    def letters(cell: str) -> int:
-        return max(len(re.sub(r"\\[a-z]+(\[r\])?|[\\{}$]", "", line)) for line in cell.split("\\\\"))
 
-    width = sum(2 + max(map(letters, column)) for column in columns)
-    if width <= _LETTERS_ON_A_PAGE:
-        return r"\small"
-    return (r"\footnotesize" if width <= 1.25 * _LETTERS_ON_A_PAGE else r"\scriptsize") + r"\setlength{\tabcolsep}{3pt}"
+def _parts_that_fit(first: Column, columns: Sequence[Column]) -> list[list[Column]]:
+    """The columns in the fewest equal parts that each fit a page beside `first`. A probe stays with its change."""
+    blocks: list[list[Column]] = []
+    for column in columns:
+        if blocks and column[0].startswith("Change"):
+            blocks[-1].append(column)
+        else:
+            blocks.append([column])
+    for count in range(1, len(blocks)):
+        size = math.ceil(len(blocks) / count)
+        parts = [list(chain(*blocks[start : start + size])) for start in range(0, len(blocks), size)]
+        if all(_width([first, *part], _FOOTNOTE) <= _PAGE_WIDTH for part in parts):
+            return parts
+    return blocks
+
+
+def _width(columns: Sequence[Column], type_size: tuple[float, float]) -> float:
+    """An estimate, in points. Capitals and the percent sign are about half as wide again as other letters."""
+
+    def letters(line: str) -> float:
+        shown = re.sub(r"\\[a-z]+(\[r\])?|[\\{}$]", "", line.replace(r"\pm", "+"))
+        return len(shown) + len(re.findall("[A-Z%]", shown)) / 2
+
+    letter, space = type_size
+    return sum(
+        space + letter * max(letters(line) for cell in column for line in cell.split("\\\\")) for column in columns
+    )
 
 
 def _name_at(rank: re.Match[str], section: Section) -> str:
@@ -104,7 +131,7 @@ def _untrained(row: Sequence[str], section: Section) -> str:
     return f"Untrained, for {whose}" if whose else "Untrained"
 
 
-def _column(header: str, cells: Sequence[str]) -> list[str]:
+def _column(header: str, cells: Sequence[str]) -> Column:
     scores = [cell for cell in cells if isinstance(cell, ScoreCell) and cell.mean is not None]
     in_percent = bool(scores) and all(cell.is_share and abs(cell.mean or 0) <= 1 for cell in scores)
     if header == "against":

@@ -65,6 +65,14 @@ def paper_name(group: Group, section: Section) -> str:
     return f"{method} ({', '.join(details)})" if details else method
 
 
+def common_head(section: Section) -> str:
+    """The head that all its settings have, as in "LDA head". Empty if they differ in it, or have the usual one."""
+    head = section.groups[0].setting.get("head", _USUAL["head"])
+    if "head" in section.keys or head == _USUAL["head"]:
+        return ""
+    return f"{_IN_PAPERS['head'].get(head, head).removesuffix(' head')} head"
+
+
 def in_words(name: str) -> str:
     """A metric's name, or a text with such names in it."""
     for own, usual in _METRICS.items():

@@ -13,6 +13,7 @@ from perdure.reporting.names import short_name
 from perdure.reporting.text import metric_words
 
 MOST_SERIES = 14  # series in a figure; more could not be told apart
+MOST_TICKS = 11  # points of a curve, up to which each has a tick of its own
 _MOST_PROBES = 12  # that get a figure each
 
 
@@ -84,17 +85,17 @@ def _trade_off(section: Section) -> Iterator[Figure]:
 
 
 def _over_tasks(section: Section) -> Iterator[Figure]:
-    tasks = len(section.result["tasks"])
+    across, places = curves.progress(section)
     traces, over_rows = [], curves.is_over_classes(section)
-    for number, group in enumerate(section.groups[:MOST_SERIES] if tasks > 1 else []):
+    for number, group in enumerate(section.groups[:MOST_SERIES] if len(places) > 1 else []):
         means = [estimate.mean for estimate in curves.scores_so_far(group, over_rows)]
-        line = series(short_name(group, section), range(1, tasks + 1), means, number, "lines+markers")
+        line = series(short_name(group, section), places, means, number, "lines+markers")
         traces.append(line | {"marker": line["marker"] | {"maxdisplayed": 16}} if None not in means else line)
     if traces:
         layout = axes(
-            "tasks learned",
+            across,
             f"{'' if over_rows else 'mean '}test {metric_words(section.result['task_metrics'])}",
-            xaxis=_whole_numbers(tasks),
+            xaxis=_ticks_at(places),
             showlegend=True,
             **legend_below(traces),
         )
@@ -113,7 +114,7 @@ def _probes(section: Section) -> Iterator[Figure]:
                 estimates = [group.probes[probe].untrained, *group.probes[probe].after]
                 means, name = [estimate.mean for estimate in estimates], short_name(group, section)
                 traces.append(series(name, range(tasks + 1), means, group.rank - 1, "lines+markers"))
-            ticks = _whole_numbers(tasks)
+            ticks = _ticks_at(range(tasks + 1))
             layout = axes("tasks learned", probe.metric, xaxis=ticks, showlegend=True, **legend_below(traces))
             note = f"{'Higher' if probe.higher_is_better else 'Lower'} is better. Means over seeds; 0 is untrained."
             if len(groups) > MOST_SERIES:
@@ -162,6 +163,6 @@ def _axis_title(section: Section, metric: str) -> str:
     )
 
 
-def _whole_numbers(tasks: int) -> dict[str, Any]:
-    """For an axis. With many tasks Plotly chooses the step, by the room that it has."""
-    return {"dtick": 1} if tasks <= 10 else {"tickformat": "d"}
+def _ticks_at(places: Sequence[int]) -> dict[str, Any]:
+    """For an axis. With many places Plotly chooses the step, by the room that it has."""
+    return {"tickvals": list(places)} if len(places) <= MOST_TICKS else {"tickformat": "d"}

@@ -17,7 +17,7 @@ from perdure.analysis.statistics import Estimate
 from perdure.errors import InputError, suggest
 from perdure.reporting.figures import COLOURS, GREY
 from perdure.reporting.names import in_words, paper_name
-from perdure.reporting.of_settings import MOST_SERIES
+from perdure.reporting.of_settings import MOST_SERIES, MOST_TICKS
 from perdure.reporting.text import metric_words, printable
 
 _MOST_NAMED_TASKS, _MOST_NUMBERED_CELLS = 12, 8  # in a heat map
@@ -64,17 +64,20 @@ class _Drawing:
 
     def curve(self) -> None:
         over_classes, groups = curves.is_over_classes(self._section), self._section.groups[:MOST_SERIES]
-        tasks = np.arange(1, len(self._section.result["tasks"]) + 1)
+        across, places = curves.progress(self._section)
         for number, group in enumerate(groups):
             means, spreads = self._numbers(curves.scores_so_far(group, over_classes))
-            every = math.ceil(len(tasks) / 10) if np.isfinite(means).all() else 1  # joint training has only its end
-            self._axes.plot(tasks, means, label=self._name(group), markevery=every, **_look(number))
+            every = math.ceil(len(places) / 10) if np.isfinite(means).all() else 1  # joint training has only its end
+            self._axes.plot(places, means, label=self._name(group), markevery=every, **_look(number))
             self._axes.fill_between(
-                tasks, means - spreads, means + spreads, color=_look(number)["color"], alpha=0.15, lw=0
+                places, means - spreads, means + spreads, color=_look(number)["color"], alpha=0.15, lw=0
             )
-        self._axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        if len(places) <= MOST_TICKS:
+            self._axes.set_xticks(places)
+        else:
+            self._axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         what = "Test accuracy on all classes so far" if over_classes else f"Mean test {self._score} on the tasks so far"
-        self._label("Tasks learned", what + self._unit, self._spread_words("Bands", groups))
+        self._label(across.capitalize(), what + self._unit, self._spread_words("Bands", groups))
         self._add_legend()
 
     def matrix(self) -> None:

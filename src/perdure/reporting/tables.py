@@ -4,8 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
+from perdure.analysis import curves
 from perdure.analysis.comparison import Comparison
 from perdure.analysis.groups import Difference, Group, Section
 from perdure.analysis.statistics import FEWEST_SEEDS, LEVEL
@@ -77,7 +79,20 @@ _TESTS = ("against", "difference", "p_adjusted", "verdict")
 def heading(section: Section) -> str:
     tasks = section.result["tasks"]
     names = ", ".join(tasks if len(tasks) <= 6 else [*tasks[:5], f"and {len(tasks) - 5} more"])
+    if counts := curves.classes_seen(section):
+        # Tasks that were cut from one data set have no names of their own, and differ from one class order to the next.
+        are_named = len(section.result["environment"].get("sources", ())) > 1
+        names = f"{names}, with {_protocol(counts)}" if are_named else _protocol(counts)
     return text.printable(f"{text.metric_words(section.result['task_metrics'])} on {names}")
+
+
+def _protocol(classes_seen: Sequence[int]) -> str:
+    """As in "100 classes (50, then 10 at a time)"."""
+    first, increments = classes_seen[0], {now - before for before, now in pairwise(classes_seen)}
+    if len(increments) != 1:
+        return f"{classes_seen[-1]} classes" + (f" in {len(classes_seen)} tasks" if increments else "")
+    (increment,) = increments
+    return f"{classes_seen[-1]} classes ({'' if first == increment else f'{first}, then '}{increment} at a time)"
 
 
 def probe_change_note(section: Section) -> str:
@@ -206,7 +221,9 @@ def first_places(comparison: Comparison) -> list[str]:
 def _seeds_that_would_settle(section: Section, lead: Difference) -> str:
     # From two seeds, only the guess that a few more will do is worth making.
     if (more := section.seeds_to_settle) and (len(lead.seeds) >= FEWEST_SEEDS or more <= FEWEST_SEEDS):
-        return f"About {more} more seed{'s' if more > 1 else ''} would settle it, if that difference holds."
+        plural = "s" if more > 1 else ""
+        repeats = f"seed{plural} or class order{plural}" if section.groups[0].has_class_orders else f"seed{plural}"
+        return f"About {more} more {repeats} would settle it, if that difference holds."
     if len(lead.seeds) < FEWEST_SEEDS:
         return f"A test needs {FEWEST_SEEDS} seeds."
     return "Even 100 seeds would hardly settle it." if lead.p_adjusted else ""

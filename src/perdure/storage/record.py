@@ -45,6 +45,8 @@ class Record:
     probes: dict[str, Any] = field(default_factory=dict)
     predictions_format: int | None = None  # if the run saves its predictions
     class_incremental: bool = False
+    #: There, how many classes the tasks so far have, after each task.
+    classes_seen: list[int] = field(default_factory=list)
     #: There, of the test rows: the latest `by_task`, and after each task `newest_predicted` and `newest_true`.
     errors: dict[str, Any] = field(default_factory=dict)
     finds_strength: bool = False
@@ -88,6 +90,7 @@ class Record:
             "metric": metric_name(self.task_metrics),
             "higher_is_better": self.higher_is_better,
             "task_metrics": self.task_metrics,
+            **({"classes_seen": self.classes_seen} if self.classes_seen else {}),
             **test,
             "validation": self._summary(self.validation, "validation"),
             **({"predictions_format": self.predictions_format} if self.predictions_format else {}),

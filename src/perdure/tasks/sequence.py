@@ -166,6 +166,17 @@ class TaskSequence:
         names = [SHARED_HEAD] if self.scenario == "domain" else [task.name for task in self.tasks[:begun]]
         return [name for name in names if name in self.head_labels]
 
+    def classes_seen(self) -> list[int]:
+        """How many classes there are to choose from after each task. Empty outside the class scenario."""
+        if self.scenario != "class":
+            return []
+        seen: set[str] = set()
+        counts = []
+        for task in self.tasks:
+            seen.update(task.labels)
+            counts.append(len(seen))
+        return counts
+
     def scoring_view(self, index: int, begun: int) -> TaskView | None:
         """How task `index` is scored once `begun` tasks have begun. None while it has no head."""
         if not self.head_labels:

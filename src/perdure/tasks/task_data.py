@@ -35,6 +35,8 @@ class TaskData:
     settings_used: frozenset[str] = frozenset()
     #: How many rows of the source are not used: by data set or task, then by split, then by reason.
     left_out: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
+    #: How many test rows it had before `max_test_rows` sampled them.
+    unsampled_test_rows: int | None = None
 
     def splits(self) -> dict[str, Rows]:
         rows = {"train": self.train, "validation": self.validation, "test": self.test}
