@@ -59,6 +59,22 @@ def test_a_loss_is_no_percentage_and_the_lowest_is_the_best(capsys):
     assert "Method & Average \\\\\n\\midrule\nSI & \\textbf{0.400} \\\\\nLwF & 0.600 \\\\" in table
 
 
+def test_a_prompt_method_goes_by_its_own_name_and_only_the_keys_that_were_varied(capsys):
+    settings = [
+        ["adapter=coda_prompt"],
+        ["adapter=l2p"],
+        ["adapter=l2p", "adapter.top=2"],
+        ["head=ranpac"],
+        ["head=lda"],
+    ]
+    for number, overrides in enumerate(settings):
+        write_run(str(number), 0, 0.9 - number / 10, "method=finetune", *overrides)
+    table = perdure_says(capsys, "compare", ".", "--latex", "-")
+    assert re.findall(r"^(.*?) & \S*\d", table, re.M) == [
+        *("CODA-Prompt", "L2P (top=5)", "L2P (top=2)", "Fine-tuning (RanPAC)", "Fine-tuning (LDA)")
+    ]
+
+
 @pytest.mark.parametrize("group", _IN_PAPERS)
 def test_every_shipped_option_has_its_name_for_a_paper(group):
     assert _IN_PAPERS[group].keys() == set(shipped.options(group))

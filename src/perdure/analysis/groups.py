@@ -59,6 +59,11 @@ class Group:
         return self.scenario == "class"
 
     @property
+    def is_a_prompt_method(self) -> bool:
+        """Papers count these adapters as methods, though they train with `method=finetune`."""
+        return self.setting.get("method") == "finetune" and self.setting.get("adapter") in ("coda_prompt", "l2p")
+
+    @property
     def has_class_orders(self) -> bool:
         """Whether its runs differ by their class order."""
         return len({run.repetition[1:] for run in self.runs}) > 1
@@ -121,7 +126,7 @@ class Section:
             keys = [key for key in self.keys if len({repr(g.setting[key]) for g in kin if key in g.setting}) > 1]
             if len({repr(group.shown(keys)) for group in kin}) < len({repr(group.shown(self.keys)) for group in kin}):
                 keys = [key for key in self.keys if len({repr(group.shown([key])) for group in kin}) > 1]
-            found[method] = keys
+            found[method] = [key for key in keys if not goes_with_its_option(key, keys, kin)]
         return found
 
     def nearest(self, group: Group, candidates: Sequence[Group]) -> list[Group]:
@@ -134,6 +139,14 @@ class Section:
         distances = {other: distance(other) for other in candidates if other.scenario == group.scenario}
         least = min(distances.values(), default=0)
         return [other for other, own in distances.items() if own == least]
+
+
+def goes_with_its_option(key: str, keys: Sequence[str], groups: Sequence[Group]) -> bool:
+    """Whether a key such as `adapter.pool` varies only because `adapter` does, so that naming the option is enough."""
+    owner = key.partition(".")[0]
+    if owner == key or owner not in keys:
+        return False
+    return len({repr(g.shown([owner, key])) for g in groups}) == len({repr(g.shown([owner])) for g in groups})
 
 
 def is_per_task(key: str) -> bool:

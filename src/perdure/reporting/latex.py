@@ -21,9 +21,11 @@ _ESCAPES = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
 )
 _LETTERS_IN_A_HEADER = 16
-# In points: the text of an `article`, and for each size of type an average letter and the space between two columns.
+# In points: the text of an `article`, and for each size of type a digit and the space between two columns.
 _PAGE_WIDTH = 345
-_SMALL, _FOOTNOTE = (4.7, 12), (4.3, 6)
+_SMALL, _FOOTNOTE = (4.8, 12), (4.4, 6)
+# In digits. Other characters are about as wide as one.
+_LETTER_WIDTHS = dict.fromkeys(" .,:()-fijlrstI", 0.7) | dict.fromkeys("ABCDEFGHKLMNOPQRTUVWXYZmw%+=", 1.6)
 _HEADERS = {
     "last accuracy": "Last acc.",
     "average incremental accuracy": "Avg. inc. acc.",
@@ -81,7 +83,7 @@ def _table(table: Table, section: Section) -> str:
     is_narrow = _width([first, *columns], _SMALL) <= _PAGE_WIDTH
     size = r"\small" if is_narrow else r"\footnotesize\setlength{\tabcolsep}{3pt}"
     tabulars = "\n\\par\\medskip\n".join(_tabular([first, *part]) for part in _parts_that_fit(first, columns))
-    opening = [r"\begin{table}", r"\centering", size, rf"\caption{{{_escaped(caption)}}}", r"\smallskip"]
+    opening = [r"\begin{table}", r"\centering", size, rf"\caption{{{_escaped(caption)}}}", r"\medskip"]
     return "\n".join([*opening, tabulars, r"\end{table}"])
 
 
@@ -108,16 +110,15 @@ def _parts_that_fit(first: Column, columns: Sequence[Column]) -> list[list[Colum
 
 
 def _width(columns: Sequence[Column], type_size: tuple[float, float]) -> float:
-    """An estimate, in points. Capitals and the percent sign are about half as wide again as other letters."""
+    """An estimate, in points."""
 
-    def letters(line: str) -> float:
+    def in_digits(line: str) -> float:
         shown = re.sub(r"\\[a-z]+(\[r\])?|[\\{}$]", "", line.replace(r"\pm", "+"))
-        return len(shown) + len(re.findall("[A-Z%]", shown)) / 2
+        return sum(_LETTER_WIDTHS.get(character, 1) for character in shown)
 
-    letter, space = type_size
-    return sum(
-        space + letter * max(letters(line) for cell in column for line in cell.split("\\\\")) for column in columns
-    )
+    digit, space = type_size
+    widest = (max(in_digits(line) for cell in column for line in cell.split("\\\\")) for column in columns)
+    return sum(space + digit * digits for digits in widest)
 
 
 def _name_at(rank: re.Match[str], section: Section) -> str:
@@ -143,7 +144,7 @@ def _column(header: str, cells: Sequence[str]) -> Column:
             *textwrap.wrap(name.replace("_", " "), _LETTERS_IN_A_HEADER),
             f"({names.in_words(metric)}{', %' if in_percent else ''})",
         ]
-        header = r"\shortstack[r]{" + r"\\{}".join(map(_escaped, lines)) + "}"
+        header = r"\shortstack[r]{" + r"\\".join(rf"\strut{{}}{_escaped(line)}" for line in lines) + "}"
     else:
         header = _escaped(f"{header} (%)" if in_percent else header)
 

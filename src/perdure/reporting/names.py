@@ -57,12 +57,15 @@ def paper_name(group: Group, section: Section) -> str:
     """As in "EWC++ (strength=20)"."""
     members = value_text(group.setting.get("method", "All runs")).split("+")
     method = " + ".join(_IN_PAPERS["method"].get(member, member) for member in members)
-    details = [
-        _IN_PAPERS.get(key, {}).get(value_text(group.setting[key]), detail)
+    details = {
+        key: _IN_PAPERS.get(key, {}).get(value_text(group.setting[key]), detail)
         for key, detail in _details(group, section).items()
         if key not in _USUAL or group.setting[key] != _USUAL[key]
-    ]
-    return f"{method} ({', '.join(details)})" if details else method
+    }
+    if group.is_a_prompt_method:
+        method = _IN_PAPERS["adapter"][group.setting["adapter"]]
+        details.pop("adapter", None)
+    return f"{method} ({', '.join(details.values())})" if details else method
 
 
 def common_head(section: Section) -> str:

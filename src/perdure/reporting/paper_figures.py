@@ -69,8 +69,9 @@ class _Drawing:
             means, spreads = self._numbers(curves.scores_so_far(group, over_classes))
             every = math.ceil(len(places) / 10) if np.isfinite(means).all() else 1  # joint training has only its end
             self._axes.plot(places, means, label=self._name(group), markevery=every, **_look(number))
+            opacity = min(0.15, 0.6 / len(groups))  # many bands would hide the lines
             self._axes.fill_between(
-                places, means - spreads, means + spreads, color=_look(number)["color"], alpha=0.15, lw=0
+                places, means - spreads, means + spreads, color=_look(number)["color"], alpha=opacity, lw=0
             )
         if len(places) <= MOST_TICKS:
             self._axes.set_xticks(places)
