@@ -1,6 +1,7 @@
 import json
 import random
 import re
+import shutil
 import struct
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def test_each_way_of_ending_has_its_own_words_and_colour(tab):
     write_run("finished", 3, 0.5)
     expected = {
         "interrupted": f"Interrupted by SIGTERM at step 7.*perdure resume {Path('interrupted').absolute()}",
-        "killed": "Killed at step 142.*perdure resume.*142 taken",
+        "killed": "Killed at step 142.*perdure resume.*Tasks done: 2 of 2.*142 taken",
         "failed": "Failed.*it broke",
         "finished": "Finished",
     }
@@ -210,3 +211,33 @@ def test_the_pareto_front_is_the_points_that_no_other_beats():
             i for i, p in enumerate(points) if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points)
         ]
         assert sorted(pareto_front(points)) == unbeaten
+
+
+@pytest.mark.browser
+def test_a_class_incremental_study_shows_its_scores_and_ranks_by_the_last_accuracy(tab):
+    protocol = ["benchmark=files", "benchmark.scenario=class", "benchmark.first_task_classes=50"]
+    settings = {  # with their average over tasks, and their accuracy over all rows
+        ("method=olora", "head=lda"): (0.8, 0.5),
+        ("method=inflora", "head=ranpac"): (0.6, 0.7),
+        ("method=finetune", "adapter=l2p"): (0.5, 0.4),
+        ("method=finetune", "adapter=coda_prompt"): (0.4, 0.3),
+    }
+    for number, (overrides, (average, last)) in enumerate(settings.items()):
+        folder = write_run(f"runs/{number}-0", 0, average, *protocol, *overrides)
+        config, result = folder.read_config(), folder.read_result()
+        for scores in (result, result["validation"]):
+            scores |= {"seen": [0.9, last], "metrics": scores["metrics"] | {"last_accuracy": last}}
+        for order in (1993, 1994, 1995):
+            own = RunFolder(Path(f"runs/{number}-{order}"))
+            own.write_config(config | {"benchmark": config["benchmark"] | {"class_order": order}})
+            own.write_result(result)
+            own.report.write_text("")
+        shutil.rmtree(folder.path)
+    comparison = compare_folders([Path("runs")])
+    assert comparison.metric == "last_accuracy" and comparison.sections[0].groups[0].setting["method"] == "inflora"
+    assert {group.difference.baseline.rank for group in comparison.sections[0].groups[1:]} == {1}  # and no prompts
+    write_sweep_report(Path("runs"), comparison)
+    assert not [name for name in tab.open(address("runs/report.html")) if name.startswith("against")]
+    assert tab.page.get_by_role("link", name="order 1993").count()
+    box = tab.page.get_by_role("columnheader", name="forgetting").first.bounding_box()
+    assert box["x"] + box["width"] < 1280

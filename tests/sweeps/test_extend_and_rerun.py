@@ -145,3 +145,10 @@ def test_a_job_that_is_run_again_keeps_what_its_sweeps_file_ties_together(capsys
     monkeypatch.setattr("perdure.cli.rerun.train", lambda settings, *_: runs.append(settings))
     perdure_says(capsys, "rerun", "s/000", "--out", "wider", "adapter.rank=16")
     assert [(run["adapter"]["rank"], run["adapter"]["alpha"]) for run in runs] == [(16, 32)]
+
+
+@pytest.mark.parametrize("change", ["train.eval_batch_size=7", "trainer.strategy=fsdp", "checkpoint.every_n_steps=1"])
+def test_seeds_that_are_added_with_a_change_that_resuming_allows_are_pooled(change, capsys):
+    perdure_says(capsys, "run", "-m", BASIC, *TINY, "seed=0", "out=sweep")
+    perdure_says(capsys, "extend", "sweep", "seed=1", change, "--trust")
+    assert group_sizes("sweep") == [2]

@@ -61,12 +61,14 @@ class Comparison:
         }
 
 
-def compare(found: Iterable[Run | Skipped], metric: str = "average", baseline: Sequence[str] = ()) -> Comparison:
+def compare(found: Iterable[Run | Skipped], metric: str | None = None, baseline: Sequence[str] = ()) -> Comparison:
     """`baseline` holds KEY=VALUE conditions. Without any it is fine-tuning if that is there, or else the winner."""
-    check_choice("--metric", metric, SCORES)
     sources: dict[Any, dict[str, dict[Any, Run]]] = {}
     skipped, found = [], list(found)
-    stored.settle_benchmark_seeds([run for run in found if isinstance(run, Run)])
+    finished = [run for run in found if isinstance(run, Run)]
+    metric = _usual_metric(finished) if metric is None else metric
+    check_choice("--metric", metric, SCORES)
+    stored.settle_benchmark_seeds(finished)
     for run in found:
         if isinstance(run, Skipped):
             skipped.append(run)
@@ -97,8 +99,15 @@ def compare(found: Iterable[Run | Skipped], metric: str = "average", baseline: S
     return Comparison(metric, sections, skipped)
 
 
-def compare_folders(places: Iterable[Path], metric: str = "average", baseline: Sequence[str] = ()) -> Comparison:
+def compare_folders(places: Iterable[Path], metric: str | None = None, baseline: Sequence[str] = ()) -> Comparison:
     return compare(map(stored.read, stored.find(places)), metric, baseline)
+
+
+def _usual_metric(runs: Sequence[Run]) -> str:
+    """The average is over tasks, so in "B50 Inc10" it would give the first 50 classes the weight of the next 10."""
+    benchmarks = [run.config.get("benchmark", {}) for run in runs]
+    has_base_task = [own.get("scenario") == "class" and own.get("first_task_classes") for own in benchmarks]
+    return "last_accuracy" if runs and all(has_base_task) else "average"
 
 
 def ranking_metric(metric: str) -> str:
@@ -179,8 +188,10 @@ def _meets(group: Group, wanted: Mapping[str, str]) -> bool:
 
 def _baselines(section: Section, wanted: Mapping[str, str]) -> list[Group] | None:
     """None if the others are to meet the winner."""
-    found = [group for group in section.groups if _meets(group, wanted or {"method": "finetune"})]
-    return None if not wanted and len(found) in (0, len(section.groups)) else found
+    if wanted:
+        return [group for group in section.groups if _meets(group, wanted)]
+    unprotected = [g for g in section.groups if g.setting.get("method") == "finetune" and not g.is_a_prompt_method]
+    return unprotected if 0 < len(unprotected) < len(section.groups) else None
 
 
 def _add_intransigence(section: Section) -> None:

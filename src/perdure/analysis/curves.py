@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from perdure.analysis.groups import Group, Section
+from perdure.analysis.groups import Group, Section, goes_with_its_option
 from perdure.analysis.runs import Run
 from perdure.analysis.statistics import Estimate
 from perdure.metrics import Score, mean_of_all
@@ -53,14 +53,15 @@ def mean_matrix(group: Group) -> tuple[list[list[Score]], list[str]]:
 def lines_along(section: Section, key: str) -> tuple[list[list[Group]], bool]:
     """The groups in which `key` is a number, in its order, and whether they form lines that differ in nothing else.
 
-    If no two do, they are one scatter, or nothing if the number only goes with the method.
+    If no two do, they are one scatter, or nothing if the number only goes with the method or another option.
     """
     lines: dict[str, list[Group]] = {}
     numbered = [group for group in section.groups if type(group.setting.get(key)) in (int, float)]
     for group in numbered:
         lines.setdefault(repr(group.shown(other for other in section.keys if other != key)), []).append(group)
     joined = [line for line in lines.values() if len(line) > 1]
-    scatter = [numbered] if len({group.setting.get("method") for group in numbered}) == 1 else []
+    one_method = len({group.setting.get("method") for group in numbered}) == 1
+    scatter = [numbered] if one_method and not goes_with_its_option(key, section.keys, numbered) else []
     return [sorted(line, key=lambda group: group.setting[key]) for line in joined or scatter], bool(joined)
 
 

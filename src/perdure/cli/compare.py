@@ -13,6 +13,7 @@ from perdure.reporting.writing import comparison_report, run_report
 from perdure.storage.files import to_json, write_atomically
 from perdure.storage.folder import RunFolder
 
+METRIC_CHOICES = f"{', '.join(SCORES)}; unset, average, or last_accuracy with benchmark.first_task_classes"
 _FORMS = {
     "csv": "CSV, at full precision",
     "html": "a report",
@@ -28,7 +29,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "folders", metavar="DIR", type=path, nargs="+", help="a run, a sweep, or any folder above those"
     )
-    parser.add_argument("--metric", default="average", help=f"to rank and to test by: {', '.join(SCORES)}")
+    parser.add_argument("--metric", help=f"to rank and to test by: {METRIC_CHOICES}")
     parser.add_argument(
         "--baseline",
         metavar="KEY=VALUE",

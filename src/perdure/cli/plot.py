@@ -2,9 +2,9 @@
 
 import argparse
 
-from perdure.analysis.comparison import SCORES, compare_folders
+from perdure.analysis.comparison import compare_folders
 from perdure.cli._stored import path
-from perdure.cli.compare import write_output
+from perdure.cli.compare import METRIC_CHOICES, write_output
 from perdure.errors import InputError, check_range, import_extra
 from perdure.reporting import tables
 from perdure.warning_log import warn
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     kinds = "; ".join(f"{kind}: {what}" for kind, what in _KINDS.items())
     parser.add_argument("--kind", choices=_KINDS, default="curve", help=kinds)
     parser.add_argument("--out", metavar="FILE", type=path, required=True, help="a .pdf, .svg or .png")
-    parser.add_argument("--metric", default="average", help=f"to rank by, and for a sweep to show: {', '.join(SCORES)}")
+    parser.add_argument("--metric", help=f"to rank by, and for a sweep to show: {METRIC_CHOICES}")
     parser.add_argument("--key", help="for --kind sweep, the number along its axis; unset, the one with most values")
     parser.add_argument("--width", type=float, default=3.3, help="in inches; unset, 3.3, for one of two columns")
     flags = parser.parse_intermixed_args(arguments)
@@ -47,13 +47,13 @@ def main(arguments: list[str]) -> None:
         )
         raise InputError(f"These runs are on different data ({sources}). Give the folders of one.")
     (section,) = comparison.sections
-    if all(group.metrics[flags.metric].mean is None for group in section.groups):
-        raise InputError(f"These runs have no {flags.metric}. Choose another --metric.")
-    if flags.metric == "probe_change" and len(section.by_probes) > 1:
+    if all(group.metrics[comparison.metric].mean is None for group in section.groups):
+        raise InputError(f"These runs have no {comparison.metric}. Choose another --metric.")
+    if comparison.metric == "probe_change" and len(section.by_probes) > 1:
         raise InputError(
             "These runs have different probes, so their changes do not compare. Give the folders of one set."
         )
     for run in comparison.skipped:
         warn(f"{run.folder} is left out: {run.status}.")
-    write_output(flags.out, draw(flags.kind, section, flags.metric, flags.key, flags.width, form))
+    write_output(flags.out, draw(flags.kind, section, comparison.metric, flags.key, flags.width, form))
     print(f"Wrote {flags.out}")

@@ -33,7 +33,7 @@ _BAND = "The band holds the extremes of the steps that each point stands for."
 def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, sweep_at: str | None = None) -> Page:
     """`sweep_at` is the address of the page that lists it among other runs."""
     config = flatten(folder.read_config())
-    title, back = _title(folder, config), markup.link("← All runs of the sweep", sweep_at) if sweep_at else ""
+    title, back = _title(folder, config), markup.link("← All runs", sweep_at) if sweep_at else ""
     rows = [[key, value_text(value)] for key, value in config.items() if not key.endswith("_target_")]
     settings = markup.folded("Settings", markup.table(Table("", [["key", "value"], *rows], 2)))
     if result is None:
@@ -81,9 +81,11 @@ def _state(folder: RunFolder, result: Mapping[str, Any], history: History) -> st
     }.get(status, f"{status.capitalize()} {at}.")
     advice = "" if status in ("running", "finished") else f"Continue it with: {resume_command(folder.path)}"
     facts = []
+    if status != "finished" and "tasks" in result:
+        facts.append(f"Tasks done: {len(result['matrix'])} of {len(result['tasks'])}.")
     if status != "running" and "tasks" in result:
         was_cut_off = status in ("killed", "failed") and history.step  # then its log has gone further than its result
-        facts = text.facts({**result, "steps": history.steps()} if was_cut_off else result)
+        facts += text.facts({**result, "steps": history.steps()} if was_cut_off else result)
     return markup.banner(status, headline, result.get("error", ""), advice, " ".join(facts))
 
 

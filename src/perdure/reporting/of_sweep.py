@@ -4,16 +4,17 @@ import os
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from perdure.analysis import curves
 from perdure.analysis.comparison import Comparison
-from perdure.analysis.groups import Group
+from perdure.analysis.groups import Group, Section
 from perdure.analysis.history import History
 from perdure.analysis.runs import Skipped
 from perdure.reporting import markup, of_forgetting, of_settings, tables
-from perdure.reporting.cells import Table, value_text
+from perdure.reporting.cells import Table, setting_cells, value_text
 from perdure.reporting.figures import Figure, axes, legend_below, series
 from perdure.reporting.names import short_name
 from perdure.reporting.page import Page
@@ -22,6 +23,7 @@ from perdure.storage.folder import resume_command
 
 _TROUBLE = ("failed", "killed", "interrupted", "unreadable", "missing")
 _MOST_IN_VIEW = 6  # of the runs in trouble
+_MOST_KEYS = 2  # that each get a column
 
 #: The address of a run's page, if it has one.
 Link = Callable[[Path], str | None]
@@ -38,7 +40,8 @@ def page(comparison: Comparison, title: str, link: Link, under_way: Mapping[Path
     for number, section in enumerate(comparison.sections):
         main, *breakdowns = tables.score_tables(comparison, section)
         costs, *tests = tables.further_tables(comparison, section)
-        before, after = ([_linked(table, link) for table in own] for own in ([main, *tests, *breakdowns], [costs]))
+        before = [_linked(_with_short_names(table, section), link) for table in (main, *tests, *breakdowns)]
+        after = [_linked(_with_short_names(costs, section), link), *_keys_in_full(section)]
         figures = of_settings.figures(section, comparison.metric)
         if number:
             for figure in figures:
@@ -86,13 +89,33 @@ def _left_out(runs: Sequence[Skipped], which: str, names: Mapping[Path, str], li
         yield table(runs[:_MOST_IN_VIEW], f"Runs {which}: {len(runs)}.") + more
 
 
+def _with_short_names(table: Table, section: Section) -> Table:
+    """One column in place of many keys, which would push the scores off the page."""
+    if len(section.keys) <= _MOST_KEYS:
+        return table
+    names = [short_name(group, section) if group else "untrained" for group in table.groups]
+    rows = [[row[0], name, *row[table.left :]] for row, name in zip(table.rows, ["setting", *names], strict=True)]
+    return replace(table, rows=rows, left=2)
+
+
+def _keys_in_full(section: Section) -> Iterator[str]:
+    if len(section.keys) > _MOST_KEYS:
+        rows = [["#", *section.keys], *(setting_cells(group, section.keys) for group in section.groups)]
+        yield markup.folded("The keys in which the settings differ", markup.table(Table("", rows, len(rows[0]))))
+
+
 def _linked(table: Table, link: Link) -> str:
     def links(group: Group) -> dict[str, str]:
-        orders = [f" in order {value_text(run.class_order)}" if group.has_class_orders else "" for run in group.runs]
-        found = {f"seed {run.seed}{order}": link(run.folder) for run, order in zip(group.runs, orders, strict=True)}
-        there = [(name, address) for name, address in found.items() if address]
-        # Only the first says "seed", or the links would push the scores off the page.
-        return {name.removeprefix("seed ") if place else name: address for place, (name, address) in enumerate(there)}
+        if not group.has_class_orders:
+            kind, names = "seed", [str(run.seed) for run in group.runs]
+        elif len({run.seed for run in group.runs}) == 1:
+            kind, names = "order", [value_text(run.class_order) for run in group.runs]
+        else:
+            kind, names = "seed/order", [f"{run.seed}/{value_text(run.class_order)}" for run in group.runs]
+        there = [(name, link(run.folder)) for name, run in zip(names, group.runs, strict=True)]
+        found = {name: address for name, address in there if address}
+        # Only the first says what it is, or the links would push the scores off the page.
+        return {name if place else f"{kind} {name}": address for place, (name, address) in enumerate(found.items())}
 
     return markup.table(table, [links(group) if group else {} for group in table.groups])
 
