@@ -1,5 +1,6 @@
 """The mean of eight adapters of rank 16 on one 4096×4096 layer, cut to rank 16: `merging.py perdure|peft FOLDER`."""
 
+import gc
 import json
 import sys
 import time
@@ -24,6 +25,7 @@ if sys.argv[1] == "perdure":
     import perdure
     import perdure.merging.folders
 
+    gc.collect()  # a full collection after the imports takes as long as the merge, and must not fall inside it
     began = time.perf_counter()  # reading and writing the files included, as they are not for PEFT
     out = perdure.merge(folders, "average", Path(sys.argv[2], "merged"), rank=RANK)["folder"]
     seconds = time.perf_counter() - began
@@ -34,6 +36,7 @@ else:
     model = peft.PeftModel.from_pretrained(torch.nn.Sequential(torch.nn.Linear(SIDE, SIDE)), folders[0], "a0")
     for number in range(1, COUNT):
         model.load_adapter(folders[number], f"a{number}")
+    gc.collect()
     began = time.perf_counter()
     model.add_weighted_adapter([f"a{n}" for n in range(COUNT)], [1 / COUNT] * COUNT, "merged", "svd", svd_rank=RANK)
     seconds = time.perf_counter() - began
