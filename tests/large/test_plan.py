@@ -11,7 +11,7 @@ import transformers as hf
 
 import perdure
 from perdure.models.hf import HuggingFace
-from perdure.runs import memory_advice
+from perdure.runs import memory_advice, memory_estimate
 from perdure.training import memory
 from perdure.training.network_context import NetworkContext
 from support import QUICK, perdure_says, result
@@ -20,6 +20,11 @@ from tiny_models import ENCODERS, VISION, WRITERS
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 LLAMA_3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
 EMBEDDINGS, MATRICES, NORMS = 2 * 128256 * 4096, 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 65 * 4096
+
+
+@pytest.fixture
+def estimate_of_memory():
+    """Runs here make theirs."""
 
 
 @pytest.fixture
@@ -67,6 +72,13 @@ def test_every_architecture_has_an_estimate_for_its_batch(plan, tiny, text_tasks
         data = ["benchmark=files", f"benchmark.path={image_tasks if name in VISION else text_tasks}"]
         planned = plan(*data, f"model.name={tiny(name)}", "train.eval_batch_size=1", *one_task_on_a_gpu)
         assert 1e4 < planned["memory_parts"]["training batch"] < 1e8, name
+
+
+def test_a_vision_model_is_traced_once_for_all_its_tasks_and_splits(plan, tiny, image_tasks, monkeypatch):
+    trace, traced = memory_estimate._extents_by_layer, []
+    monkeypatch.setattr(memory_estimate, "_extents_by_layer", lambda *given: traced.append(1) or trace(*given))
+    found = plan("benchmark=files", f"benchmark.path={image_tasks}", f"model.name={tiny('vit')}")
+    assert len(found["tasks"]) == 2 and len(traced) == 1
 
 
 def test_the_row_is_shown_as_it_is_trained(plan, tiny, capsys):

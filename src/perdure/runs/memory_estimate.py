@@ -85,6 +85,7 @@ class _Sizes:
         self._text: Any = getattr(network.backbone, "config", None)
         self._text = self._text and getattr(self._text, "get_text_config", lambda: self._text)()
         self.trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
+        self._extents_by_shape: dict[torch.Size, dict[nn.Module, _Extent]] = {}
 
     def base(self) -> float:
         config, compact = self._config, self._compact
@@ -165,7 +166,7 @@ class _Sizes:
 
     def _kept_by_blocks(self, batch: "_LongestBatch") -> list[float]:
         """For one row, what each block keeps for the backward pass."""
-        extents, usual, kept = _extents_by_layer(self._network, batch), _Extent(batch.tokens, batch.tokens), []
+        extents, usual, kept = self._extents(batch), _Extent(batch.tokens, batch.tokens), []
         for block in self._blocks:
             outputs = sum(extents.get(layer, usual).positions * _outputs(layer) for layer in block.modules())
             linear = (layer for layer in block.modules() if isinstance(layer, nn.Linear) and layer in extents)
@@ -173,6 +174,14 @@ class _Sizes:
             norms = 2 * first.positions * self._hidden * (4 - self._number)  # they compute in float32
             kept.append(_KEPT_AN_OUTPUT * outputs * self._number + norms + self._attention(first))
         return kept
+
+    def _extents(self, batch: "_LongestBatch") -> dict[nn.Module, "_Extent"]:
+        """Only a vision model has them. Its pass is slow, and the images of all tasks usually have one shape."""
+        if (pixels := batch.inputs.get("pixel_values")) is None:
+            return {}
+        if pixels.shape not in self._extents_by_shape:
+            self._extents_by_shape[pixels.shape] = _extents_by_layer(self._network, pixels)
+        return self._extents_by_shape[pixels.shape]
 
     def _attention(self, extent: "_Extent") -> int:
         """Its weights are kept only by the plain kernel, which a CPU also takes if there is dropout."""
@@ -210,7 +219,7 @@ class _Extent(NamedTuple):
     window: int  # how many of them attend to each other
 
 
-def _extents_by_layer(network: Any, batch: _LongestBatch) -> dict[nn.Module, _Extent]:
+def _extents_by_layer(network: Any, pixels: torch.Tensor) -> dict[nn.Module, _Extent]:
     """Of a vision model, from a pass without weights."""
     found: dict[nn.Module, _Extent] = {}
 
@@ -218,12 +227,10 @@ def _extents_by_layer(network: Any, batch: _LongestBatch) -> dict[nn.Module, _Ex
         channels = output.shape[1 if isinstance(layer, nn.Conv2d) else -1]
         found[layer] = _Extent(output.numel() // channels, output.shape[-2])
 
-    if "pixel_values" in batch.inputs:
-        # A pass that reads a value cannot end, and then the layers so far must do.
-        with ExitStack() as hooks, suppress(RuntimeError), torch.no_grad(), evaluation_mode(network):
-            for layer in network.modules():
-                if isinstance(layer, nn.Linear | nn.Conv2d):
-                    hooks.enter_context(layer.register_forward_hook(note))
-            pixels = batch.inputs["pixel_values"]
-            network.features({"pixel_values": pixels.to(network.device, network.base_dtype)})
+    # A pass that reads a value cannot end, and then the layers so far must do.
+    with ExitStack() as hooks, suppress(RuntimeError), torch.no_grad(), evaluation_mode(network):
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                hooks.enter_context(layer.register_forward_hook(note))
+        network.features({"pixel_values": pixels.to(network.device, network.base_dtype)})
     return found
