@@ -40,6 +40,19 @@ def outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def estimate_of_memory(monkeypatch):
+    """On a tiny model it takes as long as the run. A module that needs it has a fixture of this name."""
+    monkeypatch.setattr("perdure.launch.job.warn_if_too_large", lambda *_: None)
+
+
+@pytest.fixture
+def checks_in_this_process(monkeypatch):
+    """With hydra/launcher=basic, a sweep then starts no process, and so imports nothing again."""
+    monkeypatch.setattr("perdure.sweeps.forkserver.warm_up", lambda targets: None)
+    monkeypatch.setattr("perdure.sweeps.forkserver.call", lambda function, *arguments: function(*arguments))
+
+
 @pytest.fixture
 def warnings(caplog, monkeypatch):
     """Gives all that perdure has warned of, as one text."""

@@ -17,9 +17,12 @@ import perdure
 from perdure import cli
 from perdure.data.rows import Batch
 from perdure.runs.loop import TaskLoop
+from perdure.sweeps import forkserver
 from perdure.training import tensor_tree
 
 _PRELOADED = ["perdure.launch.start", "torch._dynamo", "faults", "support", "perdure.cli.run", "perdure.cli.resume"]
+_PRELOADED += [module for modules in forkserver._ON_DEMAND.values() for module in modules]
+IN_THIS_PROCESS = "hydra/launcher=basic"  # for a sweep whose test has the fixture `checks_in_this_process`
 CONF = str(Path(__file__).parent / "conf")
 QUICK = ["benchmark.n_tasks=2", "train.steps_per_task=20", "model.pretrain_steps=30", "model.hidden=[32,32]"]
 # No improvement is ever large enough, so this grows at steps 10 and 20 of each task.

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from support import Command, perdure_says, result, stand_in
+from support import IN_THIS_PROCESS, perdure_says, result, stand_in
 
+pytestmark = pytest.mark.usefixtures("checks_in_this_process")
 ROOT = Path(__file__).parents[1]
 FEW_STEPS = ["train.steps_per_task=2"]
 
@@ -31,11 +32,9 @@ def follow(name, capsys, quick, but=""):
     assert len(commands) == page.count("\n$ perdure") - bool(but)
     commands.sort(key=lambda command: command[0][0] != "run")  # a guide may open with the table that it leads to
     for arguments, shown in commands:
-        if arguments[0] == "run" and "-m" in arguments:
-            printed = Command(*arguments, *quick).expect(0).out
-        else:
-            printed = perdure_says(capsys, *arguments, *(quick if arguments[0] == "run" else []))
-        assert_shows(printed, shown)
+        if arguments[0] == "run":
+            arguments += [*quick, IN_THIS_PROCESS] if "-m" in arguments else quick
+        assert_shows(perdure_says(capsys, *arguments), shown)
 
 
 def assert_shows(printed, shown):

@@ -28,6 +28,11 @@ SETTINGS = [
 ]
 
 
+@pytest.fixture
+def estimate_of_memory():
+    """Runs here make theirs, which must change no number."""
+
+
 def losses_of(settings):
     """Of every step and every validation."""
     shutil.copytree(STORED / "inputs", Path(), ignore=shutil.ignore_patterns("dev.csv", "eval.csv"), dirs_exist_ok=True)

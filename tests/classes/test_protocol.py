@@ -18,7 +18,7 @@ from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.public import Cifar100
 from perdure.configuration.loader import Loader
 from perdure.reporting import of_classes
-from support import Command, perdure_says, result, stand_in
+from support import IN_THIS_PROCESS, perdure_says, result, stand_in
 
 
 def classes(pictures, **settings):
@@ -156,7 +156,7 @@ def test_the_classes_experiment_takes_a_folder_of_tasks_as_it_is(text_tasks, tin
     assert found["cost"]["stored_examples"] == 0 and not found["warnings"]
 
 
-def test_the_manual_goes_from_a_folder_of_images_to_a_table(tiny, capsys):
+def test_the_manual_goes_from_a_folder_of_images_to_a_table(tiny, checks_in_this_process, capsys):
     page = (Path(__file__).parents[2] / "docs/class-incremental.md").read_text()
     first, orders, baselines, _ = (
         [shlex.split(line, comments=True)[1:] for line in block.replace("\\\n", " ").splitlines()]
@@ -172,7 +172,7 @@ def test_the_manual_goes_from_a_folder_of_images_to_a_table(tiny, capsys):
             )
     perdure_says(capsys, *first[0])
     assert len(result("runs/first")["seen"]) == 5 and result("runs/first")["seen"][-1] > 0.8
-    Command(*orders[0]).expect(0)
+    perdure_says(capsys, *orders[0], IN_THIS_PROCESS)
     assert [len(result(job)["seen"]) for job in Path("runs/b50/ewc").glob("0*")] == [3, 3, 3]
     table = perdure_says(capsys, *orders[1])
     assert "standard deviation over seeds and class orders" in table and "average incremental accuracy" in table

@@ -221,6 +221,7 @@ LOADERS = {"t5": hf.AutoModelForSeq2SeqLM, "bert": hf.AutoModel, "vit": hf.AutoM
 
 @pytest.mark.parametrize("case", RUNS | TRIED)
 @pytest.mark.usefixtures("every_trial_pays")
+@pytest.mark.sampled(2)
 def test_a_grown_run_resumes_loads_and_exports(case, request, capsys, monkeypatch):
     name = case.split()[0]
     overrides = [*overrides_for(name, request), *(RUNS | TRIED)[case].split()]

@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from chat_models import questions
-from support import Command, events, perdure_says, result, stand_in
+from support import IN_THIS_PROCESS, events, perdure_says, result, stand_in
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/instruction-tuning.md").read_text()
@@ -16,12 +16,12 @@ BLOCKS = [
 ]
 
 
-def test_from_chat_files_to_a_table(chat_model, capsys):
+def test_from_chat_files_to_a_table(chat_model, checks_in_this_process, capsys):
     assert len(BLOCKS) == 2, "each block needs a test"
     Path("examples").symlink_to(ROOT / "examples")
     stand_in("HuggingFaceTB/SmolLM2-135M-Instruct", chat_model("smollm2"))
     sweep, compare = BLOCKS[0]
-    Command(*sweep).expect(0)
+    perdure_says(capsys, *sweep, IN_THIS_PROCESS)
     printed = perdure_says(capsys, *compare)
     assert all(name in printed for name in ("self_distill", "1-routing", "2-numbers", "common-sense", "untrained"))
     jobs = sorted(Path("runs/chat").glob("00*"))

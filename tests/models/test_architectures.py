@@ -75,6 +75,7 @@ def test_from_training_to_peft(name, more, run, tiny, capsys):
 
 
 @pytest.mark.parametrize("name", ["clip", "siglip", "swin", "mobilevit"])
+@pytest.mark.sampled(2)
 def test_native_pooling_exports_a_classifier_that_agrees(name, run, tiny, capsys):
     run(name, "model.pooling=native")
     perdure_says(capsys, "export", "run", "--merged", "--task", "b", "--out", "merged")

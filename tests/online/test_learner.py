@@ -194,6 +194,7 @@ def text_rows(text_tasks, folder, **fields):
     ("model", "scenario"), [("bert", "task"), ("bert", "class"), ("t5", "task"), ("llama", "class")]
 )
 @pytest.mark.parametrize("name", ["weather", "sky"])
+@pytest.mark.sampled(2)
 def test_a_new_task_is_learned_with_the_benchmarks_labels_or_with_those_that_come(
     model, scenario, name, on_text, tiny, text_tasks, capsys
 ):

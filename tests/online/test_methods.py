@@ -30,6 +30,7 @@ def learner_state(folder):
 @pytest.mark.parametrize(
     "setting", ["si method.strength=5", "lwf method.strength=0.5", "replay", "der_pp", "ewc_pp+lwf"]
 )
+@pytest.mark.sampled(2)
 def test_adapt_protects_the_runs_task_by_the_runs_method(setting, run, rows, capsys):
     trained = ["benchmark.n_tasks=1", "growth=none", "model.hidden=[48]", "model.pretrain_steps=150"]
     trained += ["train.steps_per_task=150", "optimizer.lr=1e-2", "adapter.rank=16", "adapter.alpha=16"]

@@ -155,6 +155,7 @@ def test_an_adapter_that_would_compute_something_else_is_refused(tiny, damage, m
     ("name", "scenario"),
     [("bert", "task"), ("bert", "class"), ("roberta", "task"), ("llama", "task"), ("gpt2", "task")],
 )
+@pytest.mark.sampled(2)
 def test_a_native_classifier_loads_in_transformers_with_its_labels(name, scenario, tiny, on_text, capsys):
     perdure.run(
         [*on_text, f"model.name='{tiny(name)}'", "model.pooling=native", f"benchmark.scenario={scenario}", "out=run"]

@@ -11,11 +11,10 @@ from perdure.configuration.loader import Loader
 from perdure.configuration.settings import resolve
 from perdure.sweeps import extending, supervisor
 from perdure.sweeps.manifest import Manifest
-from support import assert_same_run, perdure_says
+from support import IN_THIS_PROCESS, assert_same_run, perdure_says
 
 pytestmark = pytest.mark.usefixtures("checks_in_this_process")
 STORED = Path(__file__).parents[1] / "stored/format1"
-BASIC = "hydra/launcher=basic"
 TINY = ["benchmark.n_tasks=2", "train.steps_per_task=2", "model.pretrain_steps=0", "model.hidden=[8]"]
 CASES = """# @package _global_
 optimizer: {lr: 0.01}
@@ -44,7 +43,7 @@ def group_sizes(folder):
 
 def test_a_released_sweep_gets_a_seed_that_pools_and_is_run_again_to_the_bit(capsys):
     shutil.copytree(STORED / "sweep", "moved")
-    perdure_says(capsys, "resume", "moved", BASIC)
+    perdure_says(capsys, "resume", "moved", IN_THIS_PROCESS)
     before = {path: path.read_bytes() for path in Path("moved").glob("0*/result.json")}
     perdure_says(capsys, "extend", "moved", "seed=0,1", "--trust")
     assert {path: path.read_bytes() for path in before} == before
@@ -149,6 +148,6 @@ def test_a_job_that_is_run_again_keeps_what_its_sweeps_file_ties_together(capsys
 
 @pytest.mark.parametrize("change", ["train.eval_batch_size=7", "trainer.strategy=fsdp", "checkpoint.every_n_steps=1"])
 def test_seeds_that_are_added_with_a_change_that_resuming_allows_are_pooled(change, capsys):
-    perdure_says(capsys, "run", "-m", BASIC, *TINY, "seed=0", "out=sweep")
+    perdure_says(capsys, "run", "-m", IN_THIS_PROCESS, *TINY, "seed=0", "out=sweep")
     perdure_says(capsys, "extend", "sweep", "seed=1", change, "--trust")
     assert group_sizes("sweep") == [2]

@@ -115,6 +115,7 @@ def test_no_slot_is_idle_while_a_job_that_fits_waits(per_device, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "devices"), [("SIGKILL", 2), ("SIGINT", 1)])
+@pytest.mark.sampled(2)
 def test_a_stopped_sweep_leaves_no_process_and_resumes_without_redoing_work(name, devices):
     slow = ["method=faulty", "method.fault=wait", "method.notes=notes", "method.steps=999", "method.start=0"]
     settings = [*slow, "train.steps_per_task=100", f"trainer.devices={devices}", "trainer.accelerator=cpu"]

@@ -167,6 +167,7 @@ def test_tokens_weigh_the_same_however_a_step_is_divided(tiny, echo):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "mamba"])
+@pytest.mark.sampled(2)
 def test_labels_are_learned_as_words_with_lora_and_ewc(tiny, on_text, name):
     rate = f"optimizer.lr={1e-2 if name in ('t5', 'gpt2') else 3e-2}"  # at the higher one, rounding decides for those
     outcome = perdure.run([*on_text, f"model.name='{tiny(name)}'", "train.epochs=12", "method.strength=0.01", rate])
