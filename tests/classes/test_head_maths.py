@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 from perdure.heads import alignment, fitted
 from perdure.heads.base import CosineHead, LinearHead
-from perdure.heads.closed_form import RIDGES, SHARPNESS, LinearDiscriminant, NearestMean, RanPAC
+from perdure.heads.closed_form import RIDGES, SHARPNESS, LinearDiscriminant, NearestMean, RanPAC, best_ridge
 from perdure.heads.named import NamedHeads
 from perdure.heads.sums import DRIFT_RIDGE, ClassSums, estimate_drift, with_ones
 
@@ -71,6 +71,20 @@ def test_ranpac_is_ridge_regression_at_the_strength_that_is_best_on_held_out_row
     for kind, ridge in ((head, best), (RanPAC(width=120, ridge=7.0), 7.0)):
         theirs = Ridge(ridge, fit_intercept=False).fit(h, y).predict(h)
         np.testing.assert_allclose(scores(kind, sums_of(h, classes, held), x) / SHARPNESS, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("best", RIDGES)
+def test_the_search_reaches_every_ridge(best):
+    """With one feature the weight is 1 / (1 + λ), and the held-out rows want it to be 1 / (1 + `best`)."""
+    grams, targets = torch.ones(2, 1, 1).double(), torch.tensor([1, 1 / (1 + best)], dtype=torch.float64)
+    assert best_ridge(grams, targets.view(2, 1, 1), 1.0) == best
+
+
+def test_ranpac_solves_a_matrix_that_rounding_left_indefinite():
+    sums = sums_of(np.eye(2), [0, 1])
+    sums.outer[0, 1, 1] = -1e-9
+    weight, _ = RanPAC(ridge=1e-12).solve(sums)
+    torch.testing.assert_close(weight / SHARPNESS, torch.diag(1 / (torch.tensor([1, -1e-9]).double() + 1e-12)))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from perdure.heads.sums import ClassSums
 SHARPNESS = 16.0
 # Relative to the mean eigenvalue of the Gram matrix.
 RIDGES = tuple(10 ** (exponent / 2) for exponent in range(2, -11, -1))
-_USUAL_RIDGE = 0.1
+_USUAL_RIDGE = RIDGES[4]  # 0.1
 
 
 @dataclass
@@ -114,15 +115,19 @@ def best_ridge(grams: Tensor, targets: Tensor, unit: float) -> float:
     """The λ among `unit` × `RIDGES` whose fit to the first part has the least squared error on the second.
 
     With G = HᵀH and C = HᵀY of the held-out rows, ‖HW − Y‖² = tr(WᵀGW) − 2·tr(WᵀC) + a constant, so sums suffice.
-    The search goes from the largest λ down, and stops where the error rises.
+    Each λ costs a factorisation, so the search starts at the usual one and goes on only while the error falls.
     """
-    best, least = RIDGES[0], float("inf")
-    for ridge in RIDGES:
-        weight = _ridge_solution(grams[0], targets[0], ridge * unit)
-        if (error := float((weight * (grams[1] @ weight - 2 * targets[1])).sum())) >= least:
-            break
-        best, least = ridge, error
-    return best * unit
+
+    @cache
+    def error(place: int) -> float:
+        weight = _ridge_solution(grams[0], targets[0], RIDGES[place] * unit)
+        return float((weight * (grams[1] @ weight - 2 * targets[1])).sum())
+
+    best = RIDGES.index(_USUAL_RIDGE)
+    for step in (-1, 1):
+        while 0 <= best + step < len(RIDGES) and error(best + step) < error(best):
+            best += step
+    return RIDGES[best] * unit
 
 
 def _mean_eigenvalue(gram: Tensor) -> float:
@@ -130,8 +135,16 @@ def _mean_eigenvalue(gram: Tensor) -> float:
 
 
 def _ridge_solution(gram: Tensor, targets: Tensor, ridge: float) -> Tensor:
+    # In place, and in LAPACK's layout: the copies that torch would otherwise make add half to the time.
+    factor, failed = _regularised(gram, ridge).mT, gram.new_zeros((), dtype=torch.int32)
+    torch.linalg.cholesky_ex(factor, out=(factor, failed))
+    if failed:  # rounding can leave a tiny λ's matrix just short of positive definite
+        return torch.linalg.solve(_regularised(gram, ridge), targets)
+    halfway = torch.linalg.solve_triangular(factor, targets, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+
+
+def _regularised(gram: Tensor, ridge: float) -> Tensor:
     regularised = gram.clone()
     regularised.diagonal().add_(ridge)
-    factor, failed = torch.linalg.cholesky_ex(regularised)
-    # Rounding can leave a tiny λ's matrix just short of positive definite.
-    return torch.linalg.solve(regularised, targets) if failed else torch.cholesky_solve(targets, factor)
+    return regularised
