@@ -14,6 +14,12 @@ CLASS_METRICS = ("last_accuracy", "average_incremental_accuracy", "macro_f1")
 Confusions = Counter[tuple[str, str | None]]
 
 
+def has_base_task(settings: Mapping[str, Any]) -> bool:
+    """Such runs are ranked over rows, as a mean over tasks would weigh the 50 classes of "B50 Inc10" like 10."""
+    benchmark = settings.get("benchmark", {})
+    return benchmark.get("scenario") == "class" and bool(benchmark.get("first_task_classes"))
+
+
 def seen_accuracies(matrix: Sequence[Sequence[Score]], rows: Sequence[int]) -> list[Score]:
     """After each task, the accuracy over all rows of the tasks so far. `rows` is how many each task has."""
     found: list[Score] = []

@@ -102,7 +102,21 @@ def test_the_figures_are_scikit_learns_on_the_saved_predictions(on_pictures):
         errors[task_of[one], task_of[other]] += one != other
     assert found["errors"]["by_task"] == errors.tolist()
     assert [figure.name for figure in of_classes.figures(found)] == ["seen", "errors", "bias"]
+    assert next(of_classes.figures(found)).data[0]["x"] == [6, 8, 10]
     assert "Where the errors go" in Path("run/report.html").read_text()
+
+
+def test_with_a_base_task_halving_ranks_over_rows_as_the_comparison_does(on_pictures, checks_in_this_process, capsys):
+    protocol = ["benchmark.first_task_classes=6", "benchmark.n_tasks=3", "method=finetune", "optimizer.lr=1e-6,1e-2"]
+    others = [setting for setting in on_pictures if not setting.startswith(("benchmark.n_tasks", "optimizer.lr"))]
+    halving = ["hydra/sweeper=halving", "hydra.sweeper.after=[2]", "hydra.sweeper.keep=[0.5]", IN_THIS_PROCESS]
+    out = perdure_says(capsys, "run", "-m", *others, *protocol, *halving, "out=sweep")
+
+    dropped, kept = sorted(map(result, Path("sweep").glob("0*")), key=lambda own: len(own["matrix"]))
+    scores = dropped["validation"]["matrix"][1][:2]
+    over_rows = fmean(scores, [dropped["rows"][task]["validation"] for task in dropped["tasks"][:2]])
+    assert abs(over_rows - fmean(scores)) > 0.01 and over_rows < kept["validation"]["seen"][1]
+    assert f"accuracy on all classes so far:\n  {over_rows:.4f}" in out
 
 
 def test_a_cap_on_test_rows_is_named_if_it_reweights_the_tasks(on_pictures, no_report):

@@ -10,7 +10,7 @@ from perdure.sweeps.checking import Data, Findings
 from perdure.sweeps.halving import Halving
 from perdure.sweeps.manifest import Manifest, Planned, Recipe
 from perdure.sweeps.pausing import has_reached_its_pause, pause_after
-from support import assert_same_run, perdure_says, result
+from support import IN_THIS_PROCESS, assert_same_run, perdure_says, result
 
 pytestmark = pytest.mark.usefixtures("checks_in_this_process")
 TINY = ["benchmark.n_tasks=3", "train.steps_per_task=8", "model.pretrain_steps=0", "model.hidden=[16]"]
@@ -25,7 +25,7 @@ def test_a_stopped_sweep_resumes_and_its_survivor_equals_an_unbroken_run(capsys)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TaskLoop, "after_step", stop_in_task_2)
-        grid = ["optimizer.lr=1e-6,3e-2,1e-1", "seed=0,1", "hydra/launcher=basic"]
+        grid = ["optimizer.lr=1e-6,3e-2,1e-1", "seed=0,1", IN_THIS_PROCESS]
         assert "perdure resume" in perdure_says(capsys, *HALVING, *grid, status=128 + signal.SIGTERM)
     out = perdure_says(capsys, "resume", "sweep", "--trust")
 

@@ -15,7 +15,7 @@ from perdure.analysis.groups import Difference, Group, Section, is_per_task
 from perdure.analysis.runs import Run, Skipped
 from perdure.analysis.statistics import Estimate
 from perdure.analysis.verdicts import add_verdicts
-from perdure.class_metrics import CLASS_METRICS
+from perdure.class_metrics import CLASS_METRICS, has_base_task
 from perdure.errors import InputError, check_choice, suggest
 from perdure.metrics import METRICS, Score, is_better_high
 
@@ -104,10 +104,7 @@ def compare_folders(places: Iterable[Path], metric: str | None = None, baseline:
 
 
 def _usual_metric(runs: Sequence[Run]) -> str:
-    """The average is over tasks, so in "B50 Inc10" it would give the first 50 classes the weight of the next 10."""
-    benchmarks = [run.config.get("benchmark", {}) for run in runs]
-    has_base_task = [own.get("scenario") == "class" and own.get("first_task_classes") for own in benchmarks]
-    return "last_accuracy" if runs and all(has_base_task) else "average"
+    return "last_accuracy" if runs and all(has_base_task(run.config) for run in runs) else "average"
 
 
 def ranking_metric(metric: str) -> str:

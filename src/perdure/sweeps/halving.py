@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from perdure.class_metrics import has_base_task
 from perdure.errors import InputError, RunError, check_range
-from perdure.metrics import mean_of_all
+from perdure.metrics import Score, mean_of_all
 from perdure.sweeps.checking import Findings
 from perdure.sweeps.manifest import REPETITION_KEYS, Manifest, Planned, SweepJob
 from perdure.sweeps.pausing import pause_file, result_so_far, set_pause
@@ -86,6 +87,7 @@ class Halving(Grid):
     def begin(self, manifest: Manifest, checked: list[Planned] | None, findings: Findings) -> None:
         super().begin(manifest, checked, findings)
         self._jobs, self._settings = manifest.jobs, _by_setting(manifest.jobs)
+        self._over_rows = all(has_base_task(job.settings) for job in manifest.jobs)
         results = [result for job in manifest.jobs if (result := job.folder.finished_result())]
         counts = [len(data.tasks) for data in findings.data.values()] + [len(result["tasks"]) for result in results]
         self._higher_is_better = results[0]["higher_is_better"] if results else findings.higher_is_better
@@ -131,13 +133,13 @@ class Halving(Grid):
         return not self._has_ended
 
     def conclusion(self) -> str:
-        lines = []
+        lines, score = [], "accuracy on all classes" if self._over_rows else "average over the tasks"
         for cut in self._cuts:
             if cut.dropped or cut.failed:
                 lines.append(
                     f"After task {cut.tasks}, {len(cut.scores) - len(cut.dropped)} of "
                     f"{len(cut.scores) + len(cut.failed)} settings went on. "
-                    "Dropped, with their validation average over the tasks so far:"
+                    f"Dropped, with their validation {score} so far:"
                 )
                 lines += [f"  {cut.scores[label]:.4f}  {label}" for label in cut.dropped]
                 lines += [f"  failed  {label}" for label in cut.failed]
@@ -150,7 +152,7 @@ class Halving(Grid):
             if any(len(result.get("matrix", ())) < tasks for result in own):
                 failed.append(label)
                 continue
-            score = mean_of_all([mean_of_all(r["validation"]["matrix"][tasks - 1][:tasks]) for r in own])
+            score = mean_of_all([self._score(result["validation"], tasks) for result in own])
             if score is not None:
                 scores[label] = score
             elif any(result["status"] == "paused" for result in own):  # not `joint`, which learns all tasks at once
@@ -160,6 +162,11 @@ class Halving(Grid):
         places = max(1, math.ceil(round(share * len(self._settings), 6)))
         dropped = [label for label in ranked[places:] if not math.isclose(scores[label], scores[ranked[places - 1]])]
         return Cut(tasks, {label: scores[label] for label in ranked}, dropped, failed)
+
+    def _score(self, validation: dict[str, Any], tasks: int) -> Score:
+        if self._over_rows:
+            return validation["seen"][tasks - 1]
+        return mean_of_all(validation["matrix"][tasks - 1][:tasks])
 
 
 def _by_setting(jobs: Sequence[AnyJob]) -> dict[str, list[AnyJob]]:
