@@ -1,8 +1,9 @@
 """The numbers behind a comparison's figures, which its report and `perdure plot` share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from perdure.analysis.groups import Group, Section, goes_with_its_option
 from perdure.analysis.runs import Run
@@ -10,6 +11,7 @@ from perdure.analysis.statistics import Estimate
 from perdure.metrics import Score, mean_of_all
 
 Matrix = Sequence[Sequence[Score]]
+Result = Mapping[str, Any]
 
 
 def is_over_classes(section: Section) -> bool:
@@ -17,17 +19,17 @@ def is_over_classes(section: Section) -> bool:
     return all(group.is_class_incremental for group in section.groups)
 
 
-def classes_seen(section: Section) -> list[int] | None:
+def classes_seen(results: Sequence[Result]) -> list[int] | None:
     """The number of classes after each task, if all runs recorded the same, and each task brought new ones."""
-    counts, *others = {tuple(run.result.get("classes_seen", ())) for group in section.groups for run in group.runs}
+    counts, *others = {tuple(result.get("classes_seen", ())) for result in results}
     return list(counts) if counts and not others and len(set(counts)) == len(counts) else None
 
 
-def progress(section: Section) -> tuple[str, list[int]]:
+def progress(results: Sequence[Result]) -> tuple[str, list[int]]:
     """The name and the values of a curve's horizontal axis. Class-incremental papers count classes."""
-    if counts := classes_seen(section):
+    if counts := classes_seen(results):
         return "classes learned", counts
-    return "tasks learned", list(range(1, len(section.result["tasks"]) + 1))
+    return "tasks learned", list(range(1, len(results[0]["tasks"]) + 1))
 
 
 def scores_so_far(group: Group, over_classes: bool) -> list[Estimate]:

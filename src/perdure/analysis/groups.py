@@ -99,6 +99,10 @@ class Section:
         return self.groups[0].runs[0].result
 
     @property
+    def results(self) -> list[dict[str, Any]]:
+        return [run.result for group in self.groups for run in group.runs]
+
+    @property
     def tasks(self) -> list[Task]:
         return list(dict.fromkeys(task for group in self.groups for task in group.tasks))
 

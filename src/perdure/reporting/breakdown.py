@@ -1,6 +1,7 @@
 """A comparison's tables with a column for each task or each probe."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from perdure.analysis.groups import Group, Section
 from perdure.reporting import text
@@ -46,7 +47,8 @@ def probe_tables(section: Section, sd: bool = False) -> list[Table]:
                 final[group] += [interval(own.final, sd, high, high), interval(own.change, sd, high, True)]
         whose = f" of {ranks(groups)}" if len(section.by_probes) > 1 else ""
         caption = f"The probes{whose} after the last task, and their change since before training. {text.CHANGE_SIGN}"
-        made.append(_table(f"{caption} {spread_words(section.groups, sd)}", header, section, untrained, final))
+        table = _table(f"{caption} {spread_words(section.groups, sd)}", header, section, untrained, final)
+        made.append(replace(table, together=2))
     return made
 
 

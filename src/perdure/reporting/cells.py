@@ -18,6 +18,8 @@ class Table:
     left: int  # how many columns are names, not numbers
     #: For each row but the header, the group that it is about, or None. Empty if the table is not one of groups.
     groups: list[Group | None] = field(default_factory=list)
+    #: How many neighbouring columns of numbers belong together, as a probe and its change do.
+    together: int = 1
 
 
 class ScoreCell(str):

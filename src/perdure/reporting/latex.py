@@ -82,7 +82,8 @@ def _table(table: Table, section: Section) -> str:
         caption += " The best mean is in bold."
     is_narrow = _width([first, *columns], _SMALL) <= _PAGE_WIDTH
     size = r"\small" if is_narrow else r"\footnotesize\setlength{\tabcolsep}{3pt}"
-    tabulars = "\n\\par\\medskip\n".join(_tabular([first, *part]) for part in _parts_that_fit(first, columns))
+    parts = _parts_that_fit(first, columns, table.together)
+    tabulars = "\n\\par\\medskip\n".join(_tabular([first, *part]) for part in parts)
     opening = [r"\begin{table}", r"\centering", size, rf"\caption{{{_escaped(caption)}}}", r"\medskip"]
     return "\n".join([*opening, tabulars, r"\end{table}"])
 
@@ -93,14 +94,9 @@ def _tabular(columns: Sequence[Column]) -> str:
     return "\n".join([opening, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])
 
 
-def _parts_that_fit(first: Column, columns: Sequence[Column]) -> list[list[Column]]:
-    """The columns in the fewest equal parts that each fit a page beside `first`. A probe stays with its change."""
-    blocks: list[list[Column]] = []
-    for column in columns:
-        if blocks and column[0].startswith("Change"):
-            blocks[-1].append(column)
-        else:
-            blocks.append([column])
+def _parts_that_fit(first: Column, columns: list[Column], together: int) -> list[list[Column]]:
+    """The columns in the fewest equal parts that each fit a page beside `first`, in blocks of `together`."""
+    blocks = [columns[start : start + together] for start in range(0, len(columns), together)]
     for count in range(1, len(blocks)):
         size = math.ceil(len(blocks) / count)
         parts = [list(chain(*blocks[start : start + size])) for start in range(0, len(blocks), size)]

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from perdure.analysis import curves
 from perdure.reporting.figures import Figure, axes, grid, series
 
 
 def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
     seen, errors = result.get("seen", []), result.get("errors")
-    learned = range(1, len(seen) + 1)
-    over_tasks = {"xaxis": {"dtick": 1 + len(seen) // 16}, "legend": {"orientation": "h", "y": -0.25}}
+    progress, learned = curves.progress([result])
+    learned = learned[: len(seen)]
+    over_tasks = {"xaxis": {"tickvals": learned[:: 1 + len(seen) // 12]}, "legend": {"orientation": "h", "y": -0.25}}
     if sum(score is not None for score in seen) > 1:
         traces = [
             series(split, learned, scores["seen"], number, "lines+markers")
@@ -17,7 +19,7 @@ def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
         ]
         note = "Over all rows of the tasks so far. The mean of the test curve is the average incremental accuracy."
         yield Figure(
-            "seen", "Accuracy on all classes so far", traces, axes("tasks learned", "accuracy", **over_tasks), note
+            "seen", "Accuracy on all classes so far", traces, axes(progress, "accuracy", **over_tasks), note
         )
     if not errors or len(errors["by_task"]) < 2:
         return
@@ -35,6 +37,6 @@ def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
         series(name, learned[1:], errors[key][1:], number, "lines+markers")
         for number, (name, key) in enumerate((("predicted", "newest_predicted"), ("true", "newest_true")))
     ]
-    layout = axes("tasks learned", "share of test rows", yaxis={"rangemode": "tozero"}, **over_tasks)
+    layout = axes(progress, "share of test rows", yaxis={"rangemode": "tozero"}, **over_tasks)
     note = "The rows that are given a class of the newest task, and that truly have one. Without a bias the two agree."
     yield Figure("bias", "Bias towards the newest classes", traces, layout, note)

@@ -85,7 +85,7 @@ def _trade_off(section: Section) -> Iterator[Figure]:
 
 
 def _over_tasks(section: Section) -> Iterator[Figure]:
-    across, places = curves.progress(section)
+    across, places = curves.progress(section.results)
     traces, over_rows = [], curves.is_over_classes(section)
     for number, group in enumerate(section.groups[:MOST_SERIES] if len(places) > 1 else []):
         means = [estimate.mean for estimate in curves.scores_so_far(group, over_rows)]

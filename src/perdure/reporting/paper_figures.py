@@ -64,7 +64,7 @@ class _Drawing:
 
     def curve(self) -> None:
         over_classes, groups = curves.is_over_classes(self._section), self._section.groups[:MOST_SERIES]
-        across, places = curves.progress(self._section)
+        across, places = curves.progress(self._section.results)
         for number, group in enumerate(groups):
             means, spreads = self._numbers(curves.scores_so_far(group, over_classes))
             every = math.ceil(len(places) / 10) if np.isfinite(means).all() else 1  # joint training has only its end

@@ -79,7 +79,7 @@ _TESTS = ("against", "difference", "p_adjusted", "verdict")
 def heading(section: Section) -> str:
     tasks = section.result["tasks"]
     names = ", ".join(tasks if len(tasks) <= 6 else [*tasks[:5], f"and {len(tasks) - 5} more"])
-    if counts := curves.classes_seen(section):
+    if counts := curves.classes_seen(section.results):
         # Tasks that were cut from one data set have no names of their own, and differ from one class order to the next.
         are_named = len(section.result["environment"].get("sources", ())) > 1
         names = f"{names}, with {_protocol(counts)}" if are_named else _protocol(counts)
