@@ -18,9 +18,7 @@ def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
             for number, (split, scores) in enumerate((("test", result), ("validation", result["validation"])))
         ]
         note = "Over all rows of the tasks so far. The mean of the test curve is the average incremental accuracy."
-        yield Figure(
-            "seen", "Accuracy on all classes so far", traces, axes(progress, "accuracy", **over_tasks), note
-        )
+        yield Figure("seen", "Accuracy on all classes so far", traces, axes(progress, "accuracy", **over_tasks), note)
     if not errors or len(errors["by_task"]) < 2:
         return
     tasks = result["tasks"][: len(errors["by_task"])]

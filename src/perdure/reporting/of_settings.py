@@ -6,6 +6,7 @@ from typing import Any
 from perdure.analysis import curves
 from perdure.analysis.groups import Group, Section
 from perdure.analysis.statistics import Estimate
+from perdure.class_metrics import CLASS_METRICS
 from perdure.reporting import tables
 from perdure.reporting.cells import ranks
 from perdure.reporting.figures import GREY, Figure, axes, grid, legend_below, literal, named_ticks, score_scale, series
@@ -156,11 +157,8 @@ def _matrix(section: Section) -> Iterator[Figure]:
 
 def _axis_title(section: Section, metric: str) -> str:
     name = f"test {metric.replace('_', ' ')}"
-    return (
-        name
-        if metric == "probe_change" or section.result["metric"] == "mixed"
-        else f"{name} ({section.result['metric']})"
-    )
+    says_enough = metric in ("probe_change", *CLASS_METRICS) or section.result["metric"] == "mixed"
+    return name if says_enough else f"{name} ({section.result['metric']})"
 
 
 def _ticks_at(places: Sequence[int]) -> dict[str, Any]:
