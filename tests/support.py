@@ -41,6 +41,10 @@ def events(folder, kind=None):
     return [row for row in rows if kind in (None, row["event"])]
 
 
+def losses(folder):
+    return [event["loss"] for event in events(folder) if event["event"] in ("step", "validation")]
+
+
 def checkpoint(folder, name="latest"):
     return tensor_tree.read(Path(folder) / "checkpoints" / f"{name}.safetensors")
 

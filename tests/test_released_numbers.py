@@ -1,24 +1,27 @@
 """A release's settings give the numbers that they gave in it.
 
-stored/format1/numbers.json was written by running this file, in an empty folder, with that release on the PYTHONPATH.
+Each numbers.json in stored/ was written by running this file with its folder's name, in an empty folder, with that
+release on the PYTHONPATH.
 """
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 import perdure
+from support import losses
 
-STORED = Path(__file__).parent / "stored/format1"
+STORED = Path(__file__).parent / "stored"
 GROWING = "train.validate_every=2 growth.min_delta=1e9 growth.patience=1 growth.min_steps_left=1 growth.max_events=2"
 DIGITS = "benchmark.n_tasks=2 train.steps_per_task=8 model.pretrain_steps=10 model.hidden=[16,16]"
 CORPUS = "experiment=moe_growth benchmark.path=corpus benchmark.held_out=2 train.steps_per_task=8 model.vocabulary=300"
 CORPUS += " model.size=16 model.heads=2 model.expert_size=8 model.context=16 optimizer.lr=0.02"
 TEXT = "benchmark=files benchmark.path=tasks train.steps_per_task=6 optimizer.lr=0.01"
 METHODS = ("ewc", "online_ewc", "si", "lwf", "replay", "der_pp", "olora", "merge", "separate", "joint")
-SETTINGS = [
+FORMAT_1 = [
     *(f"{DIGITS} method={method}" for method in METHODS),
     *(f"{DIGITS} {GROWING} growth={kind}" for kind in ("rank", "depth", "width", "depth growth.train=lora")),
     f"{DIGITS} {GROWING} growth=width adapter=none method.space=factors",
@@ -26,6 +29,19 @@ SETTINGS = [
     f"{TEXT} {GROWING} model.name=bert growth=depth",
     f"{TEXT} {GROWING} model.name=llama growth=rank",
 ]
+# Long and fast enough for each method to leave the others' path.
+DIGIT_CLASSES = f"{DIGITS} optimizer.lr=0.02 adapter.rank=2 growth=none"
+DIGIT_CLASSES += " benchmark.scenario=class benchmark.repeated_labels=apart"
+NEWER_METHODS = ("agem", "ella", "er_ace", "ewc_lora", "first_task", "gpm", "icarl", "inflora", "n_lora", "sd_lora")
+FORMAT_2 = [
+    *(f"{DIGIT_CLASSES} method={method}" for method in NEWER_METHODS),
+    *(f"{DIGIT_CLASSES} head={head}" for head in ("cosine", "ncm", "lda", "linear head.align=true")),
+    f"{DIGIT_CLASSES} method.curvature=features",
+    f"{DIGITS} growth=rank growth.every=4 growth.min_steps_left=1 growth.trial=true growth.trial_steps=2",
+    f"{TEXT} model.name=bert adapter=coda_prompt adapter.layers=[0,1] method=finetune",
+    f"{TEXT} model.name=llama method=self_distill",
+]
+SETTINGS = {"format1": FORMAT_1, "format2": FORMAT_2}
 
 
 @pytest.fixture
@@ -33,20 +49,24 @@ def estimate_of_memory():
     """Runs here make theirs, which must change no number."""
 
 
-def losses_of(settings):
-    """Of every step and every validation."""
-    shutil.copytree(STORED / "inputs", Path(), ignore=shutil.ignore_patterns("dev.csv", "eval.csv"), dirs_exist_ok=True)
+def numbers_of(release, settings):
+    """The loss of every step and every validation. From format 2 on the last scores too, for the fitted heads."""
+    inputs = STORED / "format1/inputs"
+    shutil.copytree(inputs, Path(), ignore=shutil.ignore_patterns("dev.csv", "eval.csv"), dirs_exist_ok=True)
     Path("corpus").mkdir(exist_ok=True)
-    shutil.copy(STORED / "extending.md", "corpus/page.txt")
-    events = Path(perdure.run(settings.split())["folder"], "events.jsonl").read_text().splitlines()
-    return [round(event["loss"], 6) for event in map(json.loads, events) if event["event"] in ("step", "validation")]
+    shutil.copy(STORED / "format1/extending.md", "corpus/page.txt")
+    result = perdure.run(settings.split())
+    scores = [] if release == "format1" else result["matrix"][-1]
+    return [round(number, 6) for number in (*losses(result["folder"]), *scores)]
 
 
-@pytest.mark.parametrize("settings", SETTINGS)
-def test_every_loss_is_as_it_was(settings):
-    assert losses_of(settings) == pytest.approx(json.loads((STORED / "numbers.json").read_text())[settings], abs=1e-4)
+@pytest.mark.parametrize(("release", "settings"), [(name, one) for name, own in SETTINGS.items() for one in own])
+def test_every_number_is_as_it_was(release, settings):
+    stored = json.loads((STORED / release / "numbers.json").read_text())
+    assert numbers_of(release, settings) == pytest.approx(stored[settings], abs=1e-4)
 
 
 if __name__ == "__main__":
-    lines = (f"{json.dumps(settings)}: {json.dumps(losses_of(settings))}" for settings in SETTINGS)
-    (STORED / "numbers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    release = sys.argv[1]
+    lines = (f"{json.dumps(settings)}: {json.dumps(numbers_of(release, settings))}" for settings in SETTINGS[release])
+    (STORED / release / "numbers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,4 +1,4 @@
-"""Folders that a release wrote must open, whole, for good. Those in stored/ are never written again."""
+"""Folders of format 1 must open, whole, for good. Those in stored/ are never written again."""
 
 import json
 import shutil
