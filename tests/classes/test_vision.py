@@ -109,6 +109,8 @@ def test_a_worker_outlives_a_schedulers_signal_but_not_its_parents():
     worker = psutil.Process(next(batches))
     subprocess.run(["sh", "-c", f"kill -TERM {worker.pid}; kill -INT {worker.pid}"], check=True)
     assert [next(batches) for _ in range(5)] == [worker.pid] * 5
+    # A second SIGTERM is lost while the first is still pending.
+    wait_for(lambda: f"ShdPnd:\t{0:016}" in Path(f"/proc/{worker.pid}/status").read_text(), seconds=30)
     worker.terminate()
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, seconds=30)
 
