@@ -101,10 +101,15 @@ def test_each_way_of_ending_has_its_own_words_and_colour(tab):
 @pytest.mark.parametrize(("count", "width"), [(25, 1280), (100, 390)])
 def test_many_tasks_stay_legible_on_a_desk_and_on_a_phone(count, width, tab):
     folder = write_long_run("run", count)
-    folder.report.write_text(run_report(folder, folder.read_result()))
+    result = folder.read_result() | {"classes_seen": list(range(10, 10 * count + 1, 10))}
+    for scores in (result, result["validation"]):
+        scores["seen"] = [row[0] for row in scores["matrix"]]
+    folder.report.write_text(run_report(folder, result))
     tab.page.set_viewport_size({"width": width, "height": 900})
     tab.open(address(folder.report))
-    assert [tab.overprinted(name) for name in ("matrix", "scores", "loss")] == [[], [], []]
+    assert [tab.overprinted(name) for name in ("matrix", "scores", "loss", "seen")] == [[], [], [], []]
+    title, legend = (tab.page.locator(f"[data-name=seen] {part}").bounding_box() for part in (".xtitle", ".legend .bg"))
+    assert title["y"] + title["height"] <= legend["y"]
     assert tab.page.evaluate("document.documentElement.scrollWidth") <= width
     assert len(tab.traces("scores")) <= 6 and tab.page.locator("figure[data-name=scores] .annotation").count() >= 4
     cells = tab.page.locator("figure[data-name=matrix] .nsewdrag")
@@ -241,3 +246,7 @@ def test_a_class_incremental_study_shows_its_scores_and_ranks_by_the_last_accura
     assert tab.page.get_by_role("link", name="order 1993").count()
     box = tab.page.get_by_role("columnheader", name="forgetting").first.bounding_box()
     assert box["x"] + box["width"] < 1280
+    assert "over seeds and class orders" in tab.page.locator("figure[data-name=ranking]").text_content()
+    tab.page.set_viewport_size({"width": 390, "height": 900})
+    box = tab.page.get_by_role("columnheader", name="validation").first.bounding_box()
+    assert box["x"] + box["width"] < 390

@@ -43,10 +43,15 @@ def interval(
     return cell
 
 
+def repetitions(groups: Sequence[Group]) -> str:
+    """What their means are taken over."""
+    return "seeds and class orders" if any(group.has_class_orders for group in groups) else "seeds"
+
+
 def spread_words(groups: Sequence[Group], sd: bool) -> str:
     """What follows a ±."""
-    over = "seeds and class orders" if any(group.has_class_orders for group in groups) else "seeds"
-    return f"Mean ± {'the sample standard deviation' if sd else 'half of its 95% t-interval'} over {over}."
+    spread = "the sample standard deviation" if sd else "half of its 95% t-interval"
+    return f"Mean ± {spread} over {repetitions(groups)}."
 
 
 def value_text(value: Any) -> str:

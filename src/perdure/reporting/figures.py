@@ -11,6 +11,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "star")
 GREY = "#8a9099"
+MOST_TICKS = 11  # points of a curve, up to which each has a tick of its own
 _MOST_NAMES = 13  # on an axis of a heat map
 
 Trace = dict[str, Any]
@@ -59,6 +60,11 @@ def axes(x: str, y: str, **more: Any) -> dict[str, Any]:
     }
     frame = {"margin": {"l": 10, "r": 14, "t": 26, "b": 10}, "font": {"family": "Arial, sans-serif", "size": 13}}
     return {**named, **frame, "height": 330, "hoverlabel": {"namelength": -1}, "uirevision": 1, **more}
+
+
+def ticks_at(places: Sequence[int]) -> dict[str, Any]:
+    """For an axis. With many places Plotly chooses the step, by the room that it has."""
+    return {"tickvals": list(places)} if len(places) <= MOST_TICKS else {"tickformat": "d"}
 
 
 def named_ticks(names: Sequence[str], limit: int = 28) -> dict[str, Any]:

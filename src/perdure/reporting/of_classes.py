@@ -4,21 +4,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from perdure.analysis import curves
-from perdure.reporting.figures import Figure, axes, grid, series
+from perdure.reporting.figures import Figure, axes, grid, legend_below, series, ticks_at
 
 
 def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
     seen, errors = result.get("seen", []), result.get("errors")
     progress, learned = curves.progress([result])
     learned = learned[: len(seen)]
-    over_tasks = {"xaxis": {"tickvals": learned[:: 1 + len(seen) // 12]}, "legend": {"orientation": "h", "y": -0.25}}
+    ticks = ticks_at(learned)
     if sum(score is not None for score in seen) > 1:
         traces = [
             series(split, learned, scores["seen"], number, "lines+markers")
             for number, (split, scores) in enumerate((("test", result), ("validation", result["validation"])))
         ]
         note = "Over all rows of the tasks so far. The mean of the test curve is the average incremental accuracy."
-        yield Figure("seen", "Accuracy on all classes so far", traces, axes(progress, "accuracy", **over_tasks), note)
+        layout = axes(progress, "accuracy", xaxis=ticks, **legend_below(traces))
+        yield Figure("seen", "Accuracy on all classes so far", traces, layout, note)
     if not errors or len(errors["by_task"]) < 2:
         return
     tasks = result["tasks"][: len(errors["by_task"])]
@@ -35,6 +36,6 @@ def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
         series(name, learned[1:], errors[key][1:], number, "lines+markers")
         for number, (name, key) in enumerate((("predicted", "newest_predicted"), ("true", "newest_true")))
     ]
-    layout = axes(progress, "share of test rows", yaxis={"rangemode": "tozero"}, **over_tasks)
+    layout = axes(progress, "share of test rows", xaxis=ticks, yaxis={"rangemode": "tozero"}, **legend_below(traces))
     note = "The rows that are given a class of the newest task, and that truly have one. Without a bias the two agree."
     yield Figure("bias", "Bias towards the newest classes", traces, layout, note)

@@ -8,13 +8,23 @@ from perdure.analysis.groups import Group, Section
 from perdure.analysis.statistics import Estimate
 from perdure.class_metrics import CLASS_METRICS
 from perdure.reporting import tables
-from perdure.reporting.cells import ranks
-from perdure.reporting.figures import GREY, Figure, axes, grid, legend_below, literal, named_ticks, score_scale, series
+from perdure.reporting.cells import ranks, repetitions
+from perdure.reporting.figures import (
+    GREY,
+    Figure,
+    axes,
+    grid,
+    legend_below,
+    literal,
+    named_ticks,
+    score_scale,
+    series,
+    ticks_at,
+)
 from perdure.reporting.names import short_name
 from perdure.reporting.text import metric_words
 
 MOST_SERIES = 14  # series in a figure; more could not be told apart
-MOST_TICKS = 11  # points of a curve, up to which each has a tick of its own
 _MOST_PROBES = 12  # that get a figure each
 
 
@@ -46,7 +56,7 @@ def _ranking(section: Section, metric: str) -> Iterator[Figure]:
     estimates = [group.metrics[metric] for group in groups]
     values, places = zip(*((v, row) for row, estimate in enumerate(estimates) for v in estimate.values), strict=True)
     traces = [
-        series("a seed", values, places, 0, "markers", marker={"color": GREY, "symbol": "line-ns-open", "size": 11}),
+        series("one run", values, places, 0, "markers", marker={"color": GREY, "symbol": "line-ns-open", "size": 11}),
         series("mean", [e.mean for e in estimates], range(len(groups)), 0, "markers", error_x=_margins(estimates)),
     ]
     rows = named_ticks([short_name(group, section) for group in groups], 64) | {"range": [len(groups) - 0.5, -0.5]}
@@ -54,11 +64,11 @@ def _ranking(section: Section, metric: str) -> Iterator[Figure]:
     layout["legend"] = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"}
     order = "the order of their validation average" if metric == "probe_change" else "their order on validation data"
     note = (
-        f"In {order}. Bars are 95% intervals of the mean over seeds."
+        f"In {order}. Bars are 95% intervals of the mean over {repetitions(groups)}."
         + _cut_short(section, 40)
         + _meaning(section, metric)
     )
-    yield Figure("ranking", "Settings and their seeds", traces, layout, note, wide=True)
+    yield Figure("ranking", "Settings and their runs", traces, layout, note, wide=True)
 
 
 def _trade_off(section: Section) -> Iterator[Figure]:
@@ -79,7 +89,7 @@ def _trade_off(section: Section) -> Iterator[Figure]:
         trace = series(family, xs, ys, number, "markers", hovertext=[literal(short_name(g, section)) for g in groups])
         traces.append(trace | {"hoverinfo": "text+x+y", "marker": trace["marker"] | {"size": 10}})
     score = metric_words(section.result["task_metrics"])
-    note = f"Means over seeds of test {score}. No setting beats one on the front in both."
+    note = f"Test {score}; means over {repetitions(section.groups)}. No setting beats one on the front in both."
     yield Figure(
         "trade-off", "Learning against forgetting", traces, axes("forgetting", "learning", **legend_below(traces)), note
     )
@@ -96,12 +106,13 @@ def _over_tasks(section: Section) -> Iterator[Figure]:
         layout = axes(
             across,
             f"{'' if over_rows else 'mean '}test {metric_words(section.result['task_metrics'])}",
-            xaxis=_ticks_at(places),
+            xaxis=ticks_at(places),
             showlegend=True,
             **legend_below(traces),
         )
         title = "Accuracy on all classes so far" if over_rows else "Mean score on the tasks so far"
-        yield Figure("over-tasks", title, traces, layout, "Means over seeds." + _cut_short(section, MOST_SERIES))
+        note = f"Means over {repetitions(section.groups)}.{_cut_short(section, MOST_SERIES)}"
+        yield Figure("over-tasks", title, traces, layout, note)
 
 
 def _probes(section: Section) -> Iterator[Figure]:
@@ -115,9 +126,10 @@ def _probes(section: Section) -> Iterator[Figure]:
                 estimates = [group.probes[probe].untrained, *group.probes[probe].after]
                 means, name = [estimate.mean for estimate in estimates], short_name(group, section)
                 traces.append(series(name, range(tasks + 1), means, group.rank - 1, "lines+markers"))
-            ticks = _ticks_at(range(tasks + 1))
+            ticks = ticks_at(range(tasks + 1))
             layout = axes("tasks learned", probe.metric, xaxis=ticks, showlegend=True, **legend_below(traces))
-            note = f"{'Higher' if probe.higher_is_better else 'Lower'} is better. Means over seeds; 0 is untrained."
+            note = f"{'Higher' if probe.higher_is_better else 'Lower'} is better."
+            note += f" Means over {repetitions(groups)}; 0 is untrained."
             if len(groups) > MOST_SERIES:
                 note += f" The best {MOST_SERIES} of {len(groups)} settings."
             if len(probes) > _MOST_PROBES:
@@ -141,7 +153,7 @@ def _against_values(section: Section, metric: str) -> Iterator[Figure]:
             continue
         scale = {"type": "log", "dtick": 1} if curves.needs_a_log_scale([x for one in traces for x in one["x"]]) else {}
         layout = axes(key, _axis_title(section, metric), xaxis=scale, **legend_below(traces))
-        note = "Means over seeds. Bars are their 95% intervals."
+        note = f"Means over {repetitions(section.groups)}. Bars are their 95% intervals."
         note += f" The first {MOST_SERIES} of {len(lines)} lines." if len(lines) > MOST_SERIES else ""
         note += _meaning(section, metric)
         yield Figure(f"against-{key}", f"{metric.replace('_', ' ').capitalize()} against {key}", traces, layout, note)
@@ -152,15 +164,10 @@ def _matrix(section: Section) -> Iterator[Figure]:
     cells, tasks = curves.mean_matrix(best)
     heat_map = grid(cells, ("scored on", tasks), ("after training", tasks), **score_scale(result["higher_is_better"]))
     title = f"Test {metric_words(result['task_metrics'])} matrix of the first setting"
-    yield Figure("matrix", title, *heat_map, f"{short_name(best, section)}; means over seeds.")
+    yield Figure("matrix", title, *heat_map, f"{short_name(best, section)}; means over {repetitions([best])}.")
 
 
 def _axis_title(section: Section, metric: str) -> str:
     name = f"test {metric.replace('_', ' ')}"
     says_enough = metric in ("probe_change", *CLASS_METRICS) or section.result["metric"] == "mixed"
     return name if says_enough else f"{name} ({section.result['metric']})"
-
-
-def _ticks_at(places: Sequence[int]) -> dict[str, Any]:
-    """For an axis. With many places Plotly chooses the step, by the room that it has."""
-    return {"tickvals": list(places)} if len(places) <= MOST_TICKS else {"tickformat": "d"}

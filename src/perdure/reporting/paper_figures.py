@@ -15,9 +15,9 @@ from perdure.analysis import curves
 from perdure.analysis.groups import Group, Section
 from perdure.analysis.statistics import Estimate
 from perdure.errors import InputError, suggest
-from perdure.reporting.figures import COLOURS, GREY
+from perdure.reporting.figures import COLOURS, GREY, MOST_TICKS
 from perdure.reporting.names import in_words, paper_name
-from perdure.reporting.of_settings import MOST_SERIES, MOST_TICKS
+from perdure.reporting.of_settings import MOST_SERIES
 from perdure.reporting.text import metric_words, printable
 
 _MOST_NAMED_TASKS, _MOST_NUMBERED_CELLS = 12, 8  # in a heat map
