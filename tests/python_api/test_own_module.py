@@ -3,6 +3,7 @@
 import copy
 import importlib
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -159,3 +160,17 @@ def test_a_transformers_model_trains_as_it_does_from_its_folder(on_text, tiny_be
         perdure.run(settings, model=model)
     with pytest.raises(perdure.InputError, match="these tasks hold text"):
         perdure.run(settings, model=nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize("umask", [0o027, 0o002])
+def test_stored_objects_and_exports_can_be_read_by_whom_the_umask_allows(umask, on_text, tiny_bert, capsys):
+    before = os.umask(umask)
+    try:
+        perdure.run([*SHORT, "out=study/tensors"], tasks=tensor_tasks(3, 4, 5), model=convolutional())
+        perdure.run([*on_text[:2], *SHORT, "out=study/text"], model=transformers.AutoModel.from_pretrained(tiny_bert))
+        perdure_says(capsys, "export", "study/text", "--out", "study/merged", "--merged")
+    finally:
+        os.umask(before)
+    weights = list(Path("study").rglob("*.safetensors"))
+    assert {path.parts[1] for path in weights} == {"tensors", "text", "merged", "perdure-objects"}
+    assert [path for path in weights if path.stat().st_mode & 0o777 != 0o666 & ~umask] == []

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,13 @@ def write_folder(path: Path, files: Mapping[str, bytes | str]) -> None:
     finally:
         for leftover in (partial, old):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def give_usual_permissions(folder: Path) -> None:
+    """Those that the umask gave the new folder. Only its owner may read a file that safetensors has written itself."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with suppress(PermissionError):  # some file systems have none to change
+            path.chmod(folder.stat().st_mode & 0o666)
 
 
 def cannot_write(path: Path, error: OSError) -> RunError:

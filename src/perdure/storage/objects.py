@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from perdure.errors import InputError
+from perdure.storage.files import give_usual_permissions
 
 OBJECTS = "perdure-objects"  # beside the folders of the runs that use them
 
@@ -17,6 +18,7 @@ def store(place: Path, write: Callable[[Path], str]) -> Path:
             partial = Path(scratch, "object")
             partial.mkdir()
             final = place / write(partial)
+            give_usual_permissions(partial)
             try:
                 partial.rename(final)
             except OSError:
