@@ -8,6 +8,8 @@ import pytest
 
 import perdure
 from perdure import cli
+from perdure.training import memory
+from perdure.training.checkpoints import Checkpoints
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, events, interrupt, result
 
 METHODS = ["ewc", "online_ewc", "si", "lwf", "replay", "der_pp", "olora", "frozen", "separate", "joint", "merge"]
@@ -227,6 +229,14 @@ def test_the_cost_is_recorded(method, trainable, state_bytes, examples):
     )
     assert cost["train_seconds"] > 0 < cost["train_cpu_seconds"]
     assert 1e8 < cost["peak_memory_bytes"] < 1e11
+
+
+def test_the_peak_of_memory_includes_the_writing_of_the_last_checkpoint(monkeypatch):
+    saved, save = [], Checkpoints.save
+    monkeypatch.setattr(Checkpoints, "save", lambda *given: saved.append(save(*given)))
+    monkeypatch.setattr(memory, "peak_bytes", lambda: len(saved))
+    run = perdure.run(QUICK)
+    assert result(run["folder"])["cost"]["peak_memory_bytes"] == len(saved) > 0
 
 
 @pytest.mark.parametrize(

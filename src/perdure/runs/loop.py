@@ -338,9 +338,10 @@ class TaskLoop(RunState, StepParticipant):
                 self._checkpoints.save_best(self.best.state)
             self._checkpoints.save(self.state_dict())
 
-        self.recorder.count_memory()
+        self.recorder.count_memory()  # for the record that the checkpoint holds
         with heartbeat.while_busy():
             ranks.on_first(write)
+        self.recorder.count_memory()  # writing may be what needs most
         self._saved_at, self._saved_best = time.monotonic(), self.best.state
 
 
