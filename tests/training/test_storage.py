@@ -2,6 +2,7 @@ import math
 import random
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -20,6 +21,18 @@ def test_a_tree_keeps_its_keys_tuples_and_tied_tensors(tmp_path):
     }
     (tmp_path / "file").write_bytes(tensor_tree.to_bytes(tree))
     assert_close(tensor_tree.read(tmp_path / "file"), tree)
+
+
+def test_views_of_one_tensor_are_stored_apart_and_a_whole_tensor_is_not_copied(tmp_path, monkeypatch):
+    whole, alone = torch.arange(12.0).reshape(3, 4), torch.ones(5, requires_grad=True)
+    tree = [whole[1], whole, whole, whole.flatten(), whole[:2], torch.ones(2, 3).T, torch.tensor(2.0).expand(1), alone]
+    given, save = {}, safetensors.torch.save
+    monkeypatch.setattr(
+        safetensors.torch, "save", lambda tensors, header: given.update(tensors) or save(tensors, header)
+    )
+    (tmp_path / "file").write_bytes(tensor_tree.to_bytes(tree))
+    assert_close(tensor_tree.read(tmp_path / "file"), tree)
+    assert given["/7"].data_ptr() == alone.data_ptr()
 
 
 def test_no_damage_goes_unnoticed(tmp_path):

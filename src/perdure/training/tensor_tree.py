@@ -85,6 +85,15 @@ def flat_bytes(tensors: Mapping[str, Tensor]) -> bytes:
 def to_bytes(tree: Any, store_part: Callable[[Settled], str] | None = None) -> bytes:
     """With `store_part`, each settled dict goes to that, and the file holds only the name that it returns."""
     tensors: dict[str, Tensor] = {}
+    addresses: set[int] = set()
+
+    def storable(tensor: Tensor) -> Tensor:
+        """safetensors takes neither views nor tied tensors. To copy the others too would raise a run's peak memory."""
+        is_whole = tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        if not is_whole or tensor.data_ptr() in addresses:
+            return _copy(tensor)
+        addresses.add(tensor.data_ptr())
+        return tensor.detach()
 
     # JSON has neither tuples nor keys other than strings, so every container is tagged.
     def encode(node: Any, path: str) -> Any:
@@ -92,7 +101,7 @@ def to_bytes(tree: Any, store_part: Callable[[Settled], str] | None = None) -> b
             return node
         if isinstance(node, Tensor):
             name = path if path not in tensors else f"{path}#{len(tensors)}"
-            tensors[name] = _copy(node)
+            tensors[name] = storable(node)
             return {"tensor": name}
         if isinstance(node, Settled) and store_part is not None:
             return {"part": store_part(node)}
@@ -161,5 +170,6 @@ def _checksum(structure: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(structure.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        flat = tensor.as_strided([tensor.numel()], [1])  # `flatten` keeps the stride of a single number, whatever it is
+        digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
