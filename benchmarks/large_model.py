@@ -87,11 +87,13 @@ def batches(scratch: Path) -> None:
         (labelled / file.parent.name / file.name).write_text("\n".join(lines))
     llama = [f"benchmark.path={tasks}", f"model.name={save(scratch / 'llama', 'llama', **sizes(512, 8, 32000))}"]
     bert = [f"benchmark.path={labelled}", f"model.name={save(scratch / 'bert', 'bert', **sizes(384, 6, 32000))}"]
+    whole = [*llama, "adapter=none", "method.space=factors", "train.batch_size=2"]
     cases = {
         "Llama of 58 M, 16 rows of 250 tokens": llama,
         "with `model.gradient_checkpointing=true`": [*llama, "model.gradient_checkpointing=true"],
         "with `replay.size=16`": [*llama, "replay.size=16"],
-        "with `adapter=none`, 2 rows": [*llama, "adapter=none", "method.space=factors", "train.batch_size=2"],
+        "with `adapter=none`, 2 rows": whole,
+        "and a checkpoint at each step": [*whole, "checkpoint.every_n_steps=1", "train.validate_every=1"],
         "BERT of 21 M, 16 rows of 250 tokens": bert,
     }
     print("| In float32 | Peak | `plan` is off by |\n| --- | ---: | ---: |", flush=True)

@@ -124,7 +124,7 @@ def arrange_death(place, count):
 
     def cut_short(path, content):
         if "safetensors" in path.name and next(calls) == count:
-            os.truncate(path, len(content) // 2)
+            os.truncate(path, path.stat().st_size // 2)
             die()
 
     def anywhere_in_the_next_steps(*_):

@@ -20,7 +20,7 @@ SHORT += ["benchmark.max_train_rows=16", "growth=none", "evaluation.future_tasks
 def test_what_an_earlier_task_left_is_written_once(method, monkeypatch):
     written, write = [], files._write
     monkeypatch.setattr(
-        files, "_write", lambda path, content: written.append((path, len(content))) or write(path, content)
+        files, "_write", lambda path, content: write(path, content) or written.append((path, path.stat().st_size))
     )
     perdure.run([*SHORT, f"method={method}", "benchmark.n_tasks=8", "out=run"])
     parts = [path.name for path, _ in written if path.parent.name == "parts"]

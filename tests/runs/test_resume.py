@@ -78,8 +78,9 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(interrupted, damaged, remed
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(interrupted):
     def full(path, content, write=files._write):
-        write(path, content[: len(content) // 2] if "latest" in path.name else content)
+        write(path, content)
         if "latest" in path.name:
+            os.truncate(path, path.stat().st_size // 2)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     before = (interrupted / "checkpoints/latest.safetensors").read_bytes()

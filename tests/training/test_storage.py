@@ -1,14 +1,16 @@
 import math
 import random
+import resource
 
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 
-from perdure import InputError
+from perdure import InputError, RunError
 from perdure.lora import LoRALayer
-from perdure.training import tensor_tree, weights
+from perdure.training import memory, tensor_tree, weights
+from perdure.training.checkpoints import Checkpoints
 from support import assert_close
 
 
@@ -33,6 +35,31 @@ def test_views_of_one_tensor_are_stored_apart_and_a_whole_tensor_is_not_copied(t
     (tmp_path / "file").write_bytes(tensor_tree.to_bytes(tree))
     assert_close(tensor_tree.read(tmp_path / "file"), tree)
     assert given["/7"].data_ptr() == alone.data_ptr()
+
+
+def test_a_checkpoint_is_written_without_a_copy_in_memory(tmp_path):
+    state = {"weights": [torch.ones(10_000_000) for _ in range(3)]}
+    memory.forget_peak(torch.device("cpu"))
+    before = memory.peak_bytes()
+    Checkpoints(tmp_path).save(state)
+    assert memory.peak_bytes() - before < tensor_tree.size_in_bytes(state) / 4
+    assert_close(Checkpoints(tmp_path).load(), state)
+
+
+def test_a_checkpoint_that_does_not_fit_on_the_disk_or_was_killed_leaves_nothing_behind(tmp_path):
+    checkpoints, limits = Checkpoints(tmp_path / "saved"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    left_by_a_kill = tmp_path / "saved/.latest.safetensors.scratch"
+    left_by_a_kill.mkdir(parents=True)
+    (left_by_a_kill / ".tmp123").write_text("half a file")
+    checkpoints.save({"step": 1})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, limits[1]))
+    try:
+        with pytest.raises(RunError, match=r"latest.safetensors could not be written: .*File too large"):
+            checkpoints.save({"step": 2, "weights": torch.ones(10**7)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list((tmp_path / "saved").iterdir()) == [checkpoints.latest]
+    assert checkpoints.load() == {"step": 1}
 
 
 def test_no_damage_goes_unnoticed(tmp_path):

@@ -29,7 +29,7 @@ from perdure.models.quantized import unquantize
 from perdure.runs.adapter_folder import AdapterFolder
 from perdure.runs.config import RunConfig
 from perdure.schema import is_shipped
-from perdure.storage.files import cannot_write, give_usual_permissions, to_json
+from perdure.storage.files import WRITE_ERRORS, cannot_write, give_usual_permissions, to_json
 from perdure.storage.folder import BACKBONE_FILE, HEADS_FILE, LEARNER_FILE, RunFolder, check_unused
 from perdure.storage.manifest import MANIFEST_FILE
 from perdure.training.tensor_tree import flat_bytes
@@ -89,7 +89,7 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
                 _write_adapter(partial, folder, saved, network, heads)
             give_usual_permissions(partial)
             partial.replace(out)
-    except OSError as error:
+    except WRITE_ERRORS as error:
         raise cannot_write(out, error) from None
 
 

@@ -36,7 +36,7 @@ _CUDA_ON_THE_HOST, _CUDA_ON_THE_DEVICE = 2e9, 1e9
 _KEPT_AN_OUTPUT = 1.5  # numbers that autograd keeps for each output of a block's linear layers
 _SLACK = 1.3  # what an allocator holds of activations that it has freed
 _BLOCKS_ON_THE_HEAP = 2  # on a CPU, the holes that the blocks' temporary tensors leave, in blocks' worth
-_COPIES_TO_SAVE = 2  # of the state, on the host: safetensors' own, and the file's bytes
+_COPIES_TO_SAVE = 2  # of the state, on the host: the best step's, and what saving makes or leaves on the heap
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def estimate(config: RunConfig, outline: Outline, tasks: Sequence[Task]) -> Memo
     libraries, saved = memory.resident_bytes() + _LOADED_LATER, sizes.saved_state(len(tasks))
     passing = {"training batch": _SLACK * training, "scoring batch": _SLACK * scoring}  # one at a time
     if not on_gpu:
-        passing["writing a checkpoint"] = _COPIES_TO_SAVE * saved
+        passing["saving the state"] = _COPIES_TO_SAVE * saved
     most = max(passing, key=passing.__getitem__)
     parts = {
         "libraries": _CUDA_ON_THE_DEVICE if on_gpu else libraries,
@@ -67,9 +67,9 @@ def estimate(config: RunConfig, outline: Outline, tasks: Sequence[Task]) -> Memo
     whole, rounded = int(sum(parts.values())), {name: int(size) for name, size in parts.items()}
     if not on_gpu:
         return MemoryEstimate(whole, 0, rounded)
-    # The host holds one tensor at a time while loading, and later the best step's state, the present one and its file.
+    # The host holds one tensor at a time while loading, and later the state that it saves, with its copies.
     largest = max(parameter.nbytes for parameter in outline.network.parameters())
-    host = libraries + _CUDA_ON_THE_HOST + max(largest, (2 + _COPIES_TO_SAVE) * saved)
+    host = libraries + _CUDA_ON_THE_HOST + max(largest, (1 + _COPIES_TO_SAVE) * saved)
     return MemoryEstimate(int(host), whole, rounded)
 
 

@@ -4,17 +4,24 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from perdure.errors import InputError, RunError
 
 _one_line = json.JSONEncoder(allow_nan=False).encode
 
+#: What a file is to hold or, if that is too large to build in memory, a function that writes it to a path.
+Content = bytes | str | Callable[[Path], None]
+#: safetensors reports a full disk with an error of its own.
+WRITE_ERRORS = (OSError, SafetensorError)
 
-def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None = None) -> None:
+
+def write_atomically(path: Path, content: Content, keep_old_as: Path | None = None) -> None:
     """Replace `path`. With `keep_old_as` the old file moves there, once the new one is whole on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -23,7 +30,7 @@ def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None 
         if keep_old_as is not None and path.exists():
             path.replace(keep_old_as)
         partial.replace(path)
-    except OSError as error:
+    except WRITE_ERRORS as error:
         partial.unlink(missing_ok=True)
         raise cannot_write(path, error) from None
 
@@ -54,18 +61,34 @@ def give_usual_permissions(folder: Path) -> None:
             path.chmod(folder.stat().st_mode & 0o666)
 
 
-def cannot_write(path: Path, error: OSError) -> RunError:
+def cannot_write(path: Path, error: Exception) -> RunError:
+    cause = getattr(error, "strerror", None) or error
     return RunError(
-        f"{path} could not be written: {error.strerror or error}. What was saved before is whole: "
+        f"{path} could not be written: {cause}. What was saved before is whole: "
         "mend the cause, then continue with `perdure resume`."
     )
 
 
-def _write(path: Path, content: bytes | str) -> None:
-    with path.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-        file.flush()
+def _write(path: Path, content: Content) -> None:
+    if callable(content):
+        _have_written(path, content)
+    else:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def _have_written(path: Path, write: Callable[[Path], None]) -> None:
+    """In a folder of its own, so that the next try can clear away the temporary files of one that was killed."""
+    scratch = path.with_suffix(".scratch")
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        scratch.mkdir()
+        write(scratch / path.name)
+        give_usual_permissions(scratch)
+        (scratch / path.name).replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def to_json(value: Any) -> str:

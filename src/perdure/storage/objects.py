@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from perdure.errors import InputError
-from perdure.storage.files import give_usual_permissions
+from perdure.storage.files import WRITE_ERRORS, give_usual_permissions
 
 OBJECTS = "perdure-objects"  # beside the folders of the runs that use them
 
@@ -24,7 +24,7 @@ def store(place: Path, write: Callable[[Path], str]) -> Path:
             except OSError:
                 if not final.is_dir():  # otherwise an earlier run has stored the same
                     raise
-    except OSError as error:
+    except WRITE_ERRORS as error:
         raise InputError(f"{place} cannot be written: {error}. Set out= to a writable place.") from None
     return final
 

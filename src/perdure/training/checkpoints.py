@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.errors import check_range
-from perdure.storage.files import write_atomically
+from perdure.storage.files import Content, write_atomically
 from perdure.training import tensor_tree
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Checkpoints:
         write_atomically(self.best, content)
         self._referred_to[self.best] = parts
 
-    def _encoded(self, state: dict[str, Any]) -> tuple[bytes, set[str]]:
+    def _encoded(self, state: dict[str, Any]) -> tuple[Content, set[str]]:
         parts: set[str] = set()
 
         def store(settled: tensor_tree.Settled) -> str:
@@ -71,7 +71,7 @@ class Checkpoints:
             parts.add(settled.part)
             return settled.part
 
-        return tensor_tree.to_bytes(state, store), parts
+        return tensor_tree.writer(state, store), parts
 
     def _remove_unused_parts(self) -> None:
         """Growth replaces them. Nothing goes while an earlier process's file might still refer to it."""

@@ -82,8 +82,23 @@ def flat_bytes(tensors: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save(snapshot(tensors), {"format": "pt"})
 
 
-def to_bytes(tree: Any, store_part: Callable[[Settled], str] | None = None) -> bytes:
-    """With `store_part`, each settled dict goes to that, and the file holds only the name that it returns."""
+def to_bytes(tree: Any) -> bytes:
+    """A whole file. Making it takes twice the size of the tensors in memory."""
+    return safetensors.torch.save(*_tensors_and_metadata(tree, None))
+
+
+def writer(tree: Any, store_part: Callable[[Settled], str]) -> Callable[[Path], None]:
+    """A function that writes the file straight from the tensors, so call it before they change.
+
+    Each settled dict goes to `store_part`, and the file holds only the name that it returns.
+    """
+    tensors, metadata = _tensors_and_metadata(tree, store_part)
+    return lambda path: safetensors.torch.save_file(tensors, path, metadata)
+
+
+def _tensors_and_metadata(
+    tree: Any, store_part: Callable[[Settled], str] | None
+) -> tuple[dict[str, Tensor], dict[str, str]]:
     tensors: dict[str, Tensor] = {}
     addresses: set[int] = set()
 
@@ -120,7 +135,7 @@ def to_bytes(tree: Any, store_part: Callable[[Settled], str] | None = None) -> b
 
     structure = json.dumps(encode(tree, ""))
     header = json.dumps({"format": FORMAT, "sha256": _checksum(structure, tensors), "tree": structure})
-    return safetensors.torch.save(tensors, {"perdure": header})
+    return tensors, {"perdure": header}
 
 
 def read(path: Path) -> Any:
