@@ -1,6 +1,8 @@
+import errno
 import math
 import random
 import resource
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -60,6 +62,16 @@ def test_a_checkpoint_that_does_not_fit_on_the_disk_or_was_killed_leaves_nothing
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list((tmp_path / "saved").iterdir()) == [checkpoints.latest]
     assert checkpoints.load() == {"step": 1}
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.ENOTSUP, errno.ENOSYS])
+def test_a_checkpoint_is_written_on_a_file_system_without_permissions(code, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, "no permissions here")
+
+    monkeypatch.setattr(Path, "chmod", refuse)
+    Checkpoints(tmp_path).save({"step": 1})
+    assert Checkpoints(tmp_path).load() == {"step": 1}
 
 
 def test_no_damage_goes_unnoticed(tmp_path):

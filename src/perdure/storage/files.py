@@ -57,7 +57,7 @@ def write_folder(path: Path, files: Mapping[str, bytes | str]) -> None:
 def give_usual_permissions(folder: Path) -> None:
     """Those that the umask gave the new folder. Only its owner may read a file that safetensors has written itself."""
     for path in filter(Path.is_file, folder.rglob("*")):
-        with suppress(PermissionError):  # some file systems have none to change
+        with suppress(OSError):  # some file systems have none to change
             path.chmod(folder.stat().st_mode & 0o666)
 
 
