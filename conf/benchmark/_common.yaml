@@ -12,4 +12,4 @@ prompt: null               # a template for the prompt of a model that answers i
 system_prompt: null        # a system prompt for the rows that have none
 metric: null               # how responses and multiple choice are scored: a name from metrics.md, or the dotted path of a function
 augment: none              # augmentation of training images: none, crop_flip, or a list of crop, resized_crop, flip, rotate and jitter
-rules_version: 2           # with 1, data is read and split as in runs of format 1, which get this value by themselves
+rules_version: 3           # with 1, data is read and split as in runs of format 1, which get this value by themselves

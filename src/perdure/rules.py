@@ -4,4 +4,4 @@ A run keeps the version that it began with, in `benchmark.rules_version` and `mo
 to the rules cannot change its data when it is resumed or scored again. docs/run-folder.md lists the differences.
 """
 
-RULES_VERSION = 2
+RULES_VERSION = 3
