@@ -1,6 +1,7 @@
 """Rewrite the tables and figures in this folder from run records: `make results RUNS=DIR`.
 
 A table stands between `<!-- KIND PLACE [ARGUMENT…] -->` and `<!-- end -->`. One whose runs are not in DIR stays.
+DIR/PLACE must have been made by the command that ends in `out=runs/PLACE` on these pages, or nothing is written.
 """
 
 import json
@@ -12,9 +13,11 @@ from pathlib import Path
 from statistics import fmean, median
 
 import growth_tables
+import provenance
 
 from perdure.analysis.comparison import Comparison, compare_folders
 from perdure.analysis.statistics import Estimate
+from perdure.errors import InputError
 from perdure.reporting import figures, of_sweep, tables, text
 from perdure.reporting.names import label
 from perdure.reporting.page import Page
@@ -291,5 +294,14 @@ def rewritten(block: re.Match) -> str:
 KINDS = {kind.__name__: kind for kind in (compare, published, reproduced, strengths, trials, probes, growths)}
 KINDS |= {kind.__name__: kind for kind in (curves, figure, merges, streams, steering, logged)}
 KINDS |= {kind.__name__: kind for kind in (gains, growths_by_task, equal_compute)}
-for document in HERE.glob("*.md"):
-    document.write_text(re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", rewritten, document.read_text(), flags=re.S))
+TABLE = re.compile(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", flags=re.S)
+PAGES = sorted(HERE.glob("*.md"))
+try:
+    commands = provenance.commands_in(PAGES)
+    for kind, place, *_ in (heading.split() for page in PAGES for heading in TABLE.findall(page.read_text())):
+        if kind not in ("merges", "streams") and (RUNS / place).exists():  # those two read a script's own files
+            provenance.check(RUNS, place, commands)
+except InputError as error:
+    sys.exit(f"Error: {error}")
+for document in PAGES:
+    document.write_text(TABLE.sub(rewritten, document.read_text()))
