@@ -15,7 +15,7 @@ from perdure.storage import record
 from perdure.storage.files import check_format, read_versioned, safe_name, to_json, write_atomically
 from perdure.storage.migrations import migrated_config
 
-CONFIG_FORMAT = 2
+CONFIG_FORMAT = 3
 SWEEP_FORMAT = 1
 SWEEP_FILE = "sweep.json"
 CHART_LIBRARY = "charts.js"  # in a sweep's folder, for the reports of its jobs
