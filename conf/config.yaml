@@ -25,17 +25,18 @@ per_task: null   # settings that differ for one task, such as +per_task.NAME.tra
 train:
   epochs: 3              # passes over each task's training rows
   steps_per_task: null   # optimiser steps for each task; when set, it replaces epochs
-  batch_size: 16         # rows in a batch, over all devices together
+  batch_size: 16         # the most rows in a batch, over all devices together
   accumulate: 1          # batches whose gradients are accumulated into one optimiser step
-  eval_batch_size: 64    # rows in a batch during validation and scoring
+  eval_batch_size: 64    # the most rows in a batch that is validated or scored; long rows and large models get fewer
   validate_every: null   # steps between validations; unset, once an epoch
   patience: null         # end a task after this many validations in a row without a lower loss
   restore_best: false    # end each task on the weights of its lowest validation loss, not on its last
   keep_optimizer: false  # carry the optimiser's moments from one task to the next
   open_ended: false      # train a single task until no growth is left, max_seconds have passed or a signal stops the run
   max_seconds: null      # the longest that an open-ended run may train
-  group_by_length: true  # batch texts of similar length together, for less padding
-  pack: false            # lay a causal model's rows end to end, without padding; batches are then random
+  equal_steps: true      # spread an epoch's rows evenly over its steps; false leaves a smaller last step, as PyTorch's loaders do
+  group_by_length: false # batch texts of similar length together, which saves padding but can raise the loss
+  pack: null             # lay a causal model's rows end to end; unset, wherever that is exact, unless group_by_length is true
   cache_prefix: true     # cache each row's output of the frozen first blocks of the backbone, in up to 1 GB
 
 replay:

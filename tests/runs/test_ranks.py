@@ -30,7 +30,11 @@ def assert_matches_one_rank(folder, overrides):
         [*EXACT, "model.hidden=[256,256]", "model.pretrain_steps=300"],
         [*EXACT, "model.hidden=[300]", "method.space=kronecker", "train.accumulate=2", "train.batch_size=31"],
         # An epoch ends in a step of one row, which leaves the second rank without any.
-        [*EXACT, "method.space=factors", "benchmark.max_train_rows=65", "method.every=1", "benchmark.scenario=task"],
+        [
+            *EXACT,
+            *("method.space=factors", "method.every=1", "benchmark.scenario=task"),
+            *("benchmark.max_train_rows=65", "train.equal_steps=false"),
+        ],
     ],
     ids=["digits", "sketched and accumulated", "a rank without rows"],
 )

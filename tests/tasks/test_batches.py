@@ -32,6 +32,18 @@ def test_each_epoch_uses_every_row_once_in_a_new_order_with_little_padding(seed)
     assert sum(lengths[step].max() * len(step) for step in first) < 1.05 * lengths.sum()
 
 
+@pytest.mark.parametrize("by_length", [False, True])
+@pytest.mark.parametrize(
+    ("count", "equal", "as_pytorch"), [(35, [11, 12, 12], [3, 16, 16]), (32, [16, 16], [16, 16]), (3, [3], [3])]
+)
+def test_no_step_is_left_with_a_few_rows(count, equal, as_pytorch, by_length):
+    for equal_steps, sizes in [(True, equal), (False, as_pytorch)]:
+        plan = StepPlan(token_rows(np.arange(1, count + 1)), 16, 0, by_length, equal_steps)
+        steps = [plan.indices(step) for step in range(plan.steps_per_epoch)]
+        assert sorted(map(len, steps)) == sizes
+        assert sorted(np.concatenate(steps)) == list(range(count))
+
+
 def test_rows_are_padded_on_the_right_and_masked():
     inputs = token_rows([2, 3, 1]).inputs(np.array([2, 0]))
     assert inputs["input_ids"].tolist() == [[5, 99], [0, 1]]

@@ -70,7 +70,7 @@ class RunContext(NetworkContext):
         self.pool = Pool(stage.views)
         seed = derive(self.seed, "batches", stage.name)
         by_length = self.settings.group_by_length and not self.network.packs
-        self.plan = StepPlan(self.pool, self.step_size, seed, by_length)
+        self.plan = StepPlan(self.pool, self.step_size, seed, by_length, self.settings.equal_steps)
         alone = len(stage.views) == 1
         self._optimizer_settings = self._by_task[stage.name].optimizer if alone else self._usual_optimizer
         self.network.heads.train_only(heads_of(stage.seen if all_heads else stage.views))

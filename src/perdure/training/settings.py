@@ -17,12 +17,15 @@ class Training:
     keep_optimizer: bool = False
     open_ended: bool = False
     max_seconds: float | None = None
-    group_by_length: bool = True
-    pack: bool = False
+    group_by_length: bool = False
+    pack: bool | None = None
     cache_prefix: bool = True
     patience: int | None = None
+    equal_steps: bool = True
 
     def __post_init__(self) -> None:
+        if self.pack is None:  # packed batches are random, so packing would overrule a wish to group by length
+            self.pack = not self.group_by_length
         for name in (
             "epochs",
             "steps_per_task",

@@ -1,0 +1,35 @@
+"""What the steps of a run are made of, at the default settings."""
+
+import pytest
+import torch
+
+import perdure
+from perdure.training.network_context import NetworkContext
+
+NUMBERS = ["benchmark.n_tasks=1", "model.pretrain_steps=0", "model.hidden=[8]", "growth=none", "method=finetune"]
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """Gives the context and the batch of every training pass."""
+    passes, original = [], NetworkContext.training_loss
+    monkeypatch.setattr(NetworkContext, "training_loss", lambda *call: passes.append(call) or original(*call))
+    return passes
+
+
+@pytest.mark.parametrize(("more", "sizes"), [([], [12, 12, 11]), (["train.equal_steps=false"], [16, 16, 3])])
+def test_an_epoch_does_not_end_in_a_step_of_three_rows(more, sizes, trained):
+    perdure.run([*NUMBERS, "benchmark.max_train_rows=35", "train.batch_size=16", "train.epochs=1", *more])
+    assert [batch.examples for _, batch in trained] == sizes
+
+
+@pytest.mark.parametrize(
+    ("model", "more", "packs", "grouped"),
+    [("llama", [], True, False), ("llama", ["train.group_by_length=true"], False, True), ("bert", [], False, False)],
+)
+def test_batches_are_random_and_packed_where_they_can_be(model, more, packs, grouped, on_text, tiny, trained):
+    settings = [f"model.name={tiny(model)}", "benchmark.n_tasks=1", "method=finetune", "train.epochs=1", *more]
+    assert not perdure.run([*on_text, *settings])["warnings"]
+    lengths = [batch.inputs["attention_mask"].sum(1) for _, batch in trained]
+    spread = torch.stack([own.max() - own.min() for own in lengths]).float().mean()
+    assert (trained[0][0].network.packs, bool(spread < 3)) == (packs, grouped)
