@@ -12,15 +12,23 @@ _ANSWER = "PerdureAnswer"
 _EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
 
 
-def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any]) -> int | None:
+def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int = 2) -> int | None:
     """The token that the chat template writes after the assistant's words. None if it writes no marker there."""
-    try:
-        _, answer, after = tokenizer.apply_chat_template(_EXCHANGE, tokenize=False, **template_args).partition(_ANSWER)
-    except jinja2.TemplateError:  # it takes prompts only
-        return None
-    ids = tokenizer(after.strip(), add_special_tokens=False)["input_ids"] if answer else []
+    after = after_an_answer(tokenizer, template_args, rules_version)
+    ids = tokenizer(after.strip(), add_special_tokens=False)["input_ids"]
     first = next((i for i in ids if tokenizer.decode([i]).strip()), None)
     return first if first is not None and is_marker(tokenizer, first) else None
+
+
+def after_an_answer(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int) -> str:
+    """What the template writes after the assistant's words. GLM's ends a turn only by beginning the next one."""
+    conversations = [_EXCHANGE, [*_EXCHANGE, _EXCHANGE[0]]] if rules_version >= 3 else [_EXCHANGE]
+    for turns in conversations:
+        with suppress(jinja2.TemplateError):  # it takes prompts only
+            after = tokenizer.apply_chat_template(turns, tokenize=False, **template_args).partition(_ANSWER)[2]
+            if after.strip():
+                return after
+    return ""
 
 
 def is_marker(tokenizer: Any, token: int) -> bool:
