@@ -23,6 +23,10 @@ class NotFinite(RunError):
     """A model's outputs are not numbers."""
 
 
+class WriteFailed(RunError):
+    """A file could not be written, as on a full disk. The command that wanted it adds how to go on."""
+
+
 class UnmetNeed(RunError):
     """A method wants of a stream what only a run has, without having declared that need."""
 

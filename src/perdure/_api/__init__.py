@@ -53,13 +53,13 @@ def run(
         Interrupted: If a signal stopped it. It can then be resumed.
     """
     from perdure.configuration.loader import Loader
-    from perdure.configuration.settings import resolve
+    from perdure.configuration.settings import new_run
 
     with _all_overrides(overrides, False, tasks, model, callbacks) as lines:
         config = Loader(None if config_dir is None else str(config_dir)).compose(lines)
         if config.hydra.runtime.choices.get("sweep"):
             raise InputError("perdure.run makes one run. Start a sweep with perdure.sweep.")
-        return _launch(resolve(config), None)
+        return _launch(new_run(config), None)
 
 
 def sweep(

@@ -21,12 +21,12 @@ def jobs(flags: argparse.Namespace) -> tuple[list["Planned"], int]:
 
     from perdure.configuration.loader import Loader
     from perdure.configuration.quoting import quoted
-    from perdure.configuration.settings import resolve
+    from perdure.configuration.settings import new_run
     from perdure.sweeps import supervisor
     from perdure.sweeps.manifest import Planned
 
     if not (flags.multirun or any(line.startswith(("sweep=", "hydra.mode=")) for line in flags.overrides)):
         config = Loader(flags.config_dir).compose(quoted(flags.overrides))
         if config.hydra.mode != RunMode.MULTIRUN:
-            return [Planned({}, resolve(config))], 1
+            return [Planned({}, new_run(config))], 1
     return supervisor.jobs_of(quoted(flags.overrides, in_a_sweep=True), flags.config_dir)

@@ -89,4 +89,4 @@ def write_output(file: Path, content: str | bytes) -> None:
     try:
         write_atomically(file, content)
     except RunError as error:
-        raise InputError(f"{str(error).partition(' What was saved')[0]} Choose another place.") from None
+        raise InputError(str(error)) from None

@@ -12,7 +12,7 @@ from perdure.cli import plan
 from perdure.configuration.hydra_internals import Hydra, get_args_parser
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.quoting import quoted
-from perdure.configuration.settings import resolve
+from perdure.configuration.settings import new_run
 from perdure.errors import InputError
 from perdure.reporting.text import describe
 from perdure.storage.folder import check_unused
@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
     for key in keys:
         if key.startswith(("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweeper")):
             raise InputError(f"{key} applies to sweeps, and this run would ignore it. Add -m, even for one job.")
-    settings = resolve(config)
+    settings = new_run(config)
     if settings["out"] is not None and not _is_a_later_rank():
         check_unused(Path(settings["out"]))  # now, rather than after ten seconds of imports
     train(settings, None)

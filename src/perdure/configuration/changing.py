@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from perdure.analysis.runs import dotted_items
 from perdure.configuration.loader import COMPONENT_GROUPS, Loader, parse_overrides
+from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import literal
 from perdure.configuration.settings import resolve
 from perdure.errors import InputError
@@ -74,6 +75,8 @@ def changed(stored: Mapping[str, Any], changes: list[str], loader: Loader, sweep
         # Another option gets what the user typed, if it has such a key, and nothing that was meant for the old one.
         if replaced and not (key in written and (typed is None or key in typed)):
             continue
+        if replaced and key.endswith(".rules_version"):  # other data, or another model, gets today's rules
+            continue
         if not any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in overridden):
             _set(config, key, value)
     after = resolve(config)
@@ -81,6 +84,7 @@ def changed(stored: Mapping[str, Any], changes: list[str], loader: Loader, sweep
     settings: dict[str, Any] = with_difference(dict(stored), before, after)
     if "init_from" in values and "earlier" in after:
         settings["earlier"] = after["earlier"]
+    refuse_old_rules(settings, [stored])
     kept = [key for key in (pinned if typed is None else typed) if key in leaves(settings)]
     settings["user_settings"] = after["user_settings"] | {"given": sorted({*kept, *after["user_settings"]["given"]})}
     return settings

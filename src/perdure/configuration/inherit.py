@@ -8,7 +8,7 @@ from typing import Any
 from perdure.combinations import kept_replay, kept_sections
 from perdure.configuration.quoting import literal
 from perdure.errors import InputError
-from perdure.storage.folder import RunFolder, resume_command
+from perdure.storage.folder import RunFolder
 from perdure.task_keys import key_of
 
 _OF_THE_WEIGHTS = ("model", "adapter", "head", "method")
@@ -33,7 +33,7 @@ def earlier_settings(run: str) -> dict[str, Any]:
     if "online" in settings:
         raise InputError(f"init_from={run} has learned online, and has no matrix to extend. Use `perdure adapt` on it.")
     if folder.finished_result() is None:
-        raise InputError(f"init_from={run} has not finished. Finish it with `{resume_command(folder.path)}`.")
+        raise InputError(f"init_from={run} has not finished. {folder.how_to_finish()}")
     return settings
 
 
@@ -74,7 +74,7 @@ def overrides(
     # Never taken over: a key that would run code that the user did not name.
     keys = {line: line.partition("=")[0].lstrip("+") for line in lines}
     lines = [line for line, key in keys.items() if key not in given and not key.endswith(("_target_", "remote_code"))]
-    if "benchmark.path" in given:  # other data is read by today's rules
+    if _reads_other_data(given, earlier["benchmark"]):  # by today's rules
         lines = [line for line in lines if keys[line] != "benchmark.rules_version"]
     for key, other in (
         ("train.epochs", "train.steps_per_task"),
@@ -89,6 +89,12 @@ def overrides(
         if not keys[line].startswith((*OF_A_PRESET, "train.batch_size"))
         and not re.fullmatch(r"method(\.\w+)?\.strength", keys[line])
     ]
+
+
+def _reads_other_data(given: Mapping[str, Any], benchmark: Mapping[str, Any]) -> bool:
+    if (path := given.get("benchmark.path")) is None:
+        return any(key.startswith("benchmark.sources") for key in given)
+    return benchmark.get("path") not in (path, str(Path(str(path)).expanduser().absolute()))
 
 
 def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, str]:

@@ -14,6 +14,7 @@ from perdure import task_keys
 from perdure.combinations import member_sections
 from perdure.configuration import inherit, user_settings
 from perdure.configuration.loader import COMPONENT_GROUPS, parse_overrides
+from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import PATH_KEYS, quoted
 from perdure.errors import InputError, suggest
 from perdure.moved import rename_targets
@@ -37,6 +38,13 @@ CHANGEABLE = (
     *(*RELOCATABLE, *_OPERATIONAL, *_ECONOMIES, *_OF_THE_TRACKER),
     *("checkpoint.every_seconds", "train.max_seconds"),
 )
+
+
+def new_run(config: DictConfig) -> dict[str, Any]:
+    """The settings of a single run that starts now, and repeats no stored one."""
+    settings = resolve(config)
+    refuse_old_rules(settings)
+    return settings
 
 
 def resolve(config: DictConfig, for_a_run: bool = True, in_a_sweep: bool = False) -> dict[str, Any]:
@@ -97,7 +105,10 @@ def stored(folder: RunFolder, changes: list[str], trust: bool) -> dict[str, Any]
         section, name = _slot(settings, key)
         if key not in CHANGEABLE or name not in section or override.is_sweep_override():
             usable = [known for known in CHANGEABLE if _slot(settings, known)[1] in _slot(settings, known)[0]]
-            raise InputError(f"{override.input_line} cannot be applied to a run that has begun. {suggest(key, usable)}")
+            raise InputError(
+                f"{override.input_line} cannot be applied to a run that has begun. {suggest(key, usable)}".strip()
+                + " To train again with another setting, use `perdure rerun`."
+            )
         if key in _ECONOMIES and section[name] != override.value():
             _check_changes_no_result(key, settings, folder)
             # So that a comparison still counts the run among the other seeds of its setting.

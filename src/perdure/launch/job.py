@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from perdure import heartbeat
-from perdure.errors import InputError
+from perdure.errors import InputError, WriteFailed
 from perdure.models import sharding
 from perdure.probes.reading import read_probes
 from perdure.processes import cores, outliving_readers
@@ -26,7 +26,7 @@ from perdure.runs.shared_work import SharedWork
 from perdure.runs.unused_settings import warn_of_unused_settings
 from perdure.seeding import borrowed_generators
 from perdure.storage import predictions
-from perdure.storage.folder import RunFolder, claim, locked
+from perdure.storage.folder import RunFolder, claim, locked, resume_command
 from perdure.storage.record import Record
 from perdure.tasks.task_data import TaskData
 from perdure.training import memory, ranks
@@ -134,7 +134,11 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         if copied:
             loop.recorder.display.say(f"Took {copied} from another job of the sweep.")
         loop.recorder.display.say(f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}")
-        return Outcome(folder.path, loop.run(folder, shared_work, job.pause_after))
+        try:
+            return Outcome(folder.path, loop.run(folder, shared_work, job.pause_after))
+        except WriteFailed as error:
+            advice = f"What was saved before is whole, and `{resume_command(folder.path)}` goes on from there."
+            raise WriteFailed(f"{error} {advice}") from None
 
 
 def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComponents, device: torch.device) -> Record:

@@ -34,12 +34,52 @@ _LOOK_SECONDS = 0.2  # `status_now` holds the lock for a moment
 
 def check_unused(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(child.name != _LOCK for child in out.iterdir())):
-        stored = (out / "config.yaml").exists() or (out / SWEEP_FILE).exists()
-        advice = f", or continue it with `{resume_command(out)}`" if stored else ""
+        advice = f", or finish what is there with `{resume_command(out)}`" if _resuming_helps(out) else ""
         raise InputError(f"out={out} is in use, and results are never overwritten. Choose another{advice}.")
 
 
-def resume_command(folder: Path) -> str:
+def _resuming_helps(folder: Path) -> bool:
+    """Whether it is a run of perdure's that can go on, or a sweep with such a job."""
+    try:
+        if (folder / SWEEP_FILE).is_file():
+            jobs = read_versioned(folder / SWEEP_FILE, SWEEP_FORMAT).get("jobs", ())
+            runs = [RunFolder(folder / job["folder"]) for job in jobs]
+            # A job that is paused was stopped by its sweep, on purpose.
+            return not _is_locked(folder) and any(run.can_resume() and not run.has_status("paused") for run in runs)
+        return RunFolder(folder).can_resume()
+    except (InputError, OSError):
+        return False
+
+
+def _is_locked(folder: Path) -> bool:
+    """In a folder that cannot be written to, there is no telling, and it counts as locked."""
+    try:
+        with filelock.FileLock(folder / _LOCK, timeout=0):
+            return False
+    except (filelock.Timeout, OSError):
+        return True
+
+
+def has_diverged(result: Mapping[str, Any]) -> bool:
+    """Whether the run failed by its own numbers, so that resuming it would only fail again."""
+    signs = ("not finite", "steps in a row were skipped")
+    return result.get("status") == "failed" and any(sign in result.get("error", "") for sign in signs)
+
+
+def advice_on_finishing(folder: str | Path, result: Mapping[str, Any]) -> str:
+    """What to do about a run that has ended with this `result` before its last task."""
+    rerun = f"perdure rerun {shlex.quote(str(folder))} --out NEW"
+    if has_diverged(result):
+        return f"It has diverged. Train it again with a lower rate: `{rerun} optimizer.lr=RATE`."
+    if result.get("status") == "failed":
+        return (
+            f"It has failed. If the cause can be mended, continue it with `{resume_command(folder)}`. "
+            f"If it needs other settings, train it again with `{rerun} KEY=VALUE`."
+        )
+    return f"Finish it with `{resume_command(folder)}`."
+
+
+def resume_command(folder: str | Path) -> str:
     return f"perdure resume {shlex.quote(str(folder))}"
 
 
@@ -154,6 +194,25 @@ class RunFolder:
         except (filelock.Timeout, OSError):  # in a folder that cannot be written to, there is no telling
             return "running"
         return "killed" if status == "running" else "running"
+
+    def has_status(self, status: str) -> bool:
+        return (self.read_result() or {}).get("status") == status
+
+    def can_resume(self) -> bool:
+        """Not if it has finished, has diverged or is still running, nor if the config is another program's."""
+        result = self.read_result() or {"status": "not started"}
+        is_a_run = "choices" in self.read_config() and "online" not in self.read_config()
+        return is_a_run and self.status_now(result) not in ("finished", "running") and not has_diverged(result)
+
+    def how_to_finish(self) -> str:
+        """A sentence of advice for a run that has not finished."""
+        try:
+            result = self.read_result() or {"status": "not started"}
+        except InputError:  # resuming writes a damaged result again
+            result = {"status": "damaged"}
+        if self.status_now(result) == "running":
+            return "It is still running, so wait for it."
+        return advice_on_finishing(self.path, result)
 
     def mark_failed(self, cause: str) -> None:
         """For a run that could not say so itself. One that is finished, or still being written, is left alone."""

@@ -34,6 +34,16 @@ class Planned:
         decisive = {key: value for key, value in self.settings.items() if key not in ("out", "user_settings")}
         return json.dumps(decisive, sort_keys=True)
 
+    @property
+    def setting(self) -> frozenset[tuple[str, str]]:
+        """The swept values that it shares with its repetitions."""
+        return frozenset(item for item in self.swept.items() if item[0] not in REPETITION_KEYS)
+
+    def distance(self, other: "Planned") -> tuple[int, int]:
+        """In how many options the two differ, and then in how many swept values."""
+        choices = self.settings["choices"].items() ^ other.settings["choices"].items()
+        return len(choices), len(self.setting ^ other.setting)
+
 
 @dataclass
 class SweepJob(Planned):

@@ -7,17 +7,15 @@ from hydra.core.override_parser.types import Override
 
 from perdure.configuration.changing import leaves, with_difference
 from perdure.configuration.loader import Loader, parse_overrides
+from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import PATH_KEYS, literal, quoted
 from perdure.configuration.settings import CHANGEABLE, RELOCATABLE, check_shipped
 from perdure.errors import InputError
 from perdure.storage.folder import SWEEP_FILE
 from perdure.sweeps import supervisor
-from perdure.sweeps.manifest import REPETITION_KEYS, Manifest, Planned, Recipe, SweepJob
+from perdure.sweeps.manifest import Manifest, Planned, Recipe, SweepJob
 from perdure.sweeps.planning import Planner, values_of
 from perdure.warning_log import warn
-
-# A stored job may differ in these from what the config files give today. New jobs get the stored values.
-_MAY_DIFFER = (*CHANGEABLE, "benchmark.rules_version", "model.rules_version")
 
 
 def apply_placement(manifest: Manifest, changes: list[str], config_dir: str | None) -> list[Override]:
@@ -65,7 +63,10 @@ def _only_places(override: Override, jobs: Sequence[SweepJob]) -> bool:
 
 
 class Replanner:
-    """Raises InputError if today's config files no longer give the jobs that the sweep has stored."""
+    """New jobs get the stored jobs' values, whatever perdure's defaults are today.
+
+    Raises InputError if the user's own config files no longer give the jobs that the sweep has stored.
+    """
 
     def __init__(self, manifest: Manifest, trust: bool) -> None:
         self._manifest, self._trust = manifest, trust
@@ -77,18 +78,20 @@ class Replanner:
             if (plan := today.get(frozenset(job.swept.items()))) is None:
                 raise self._changed(f"they no longer give its job {job.name}")
             self._today[job.name] = plan
-            self._refuse_a_difference(job)
+            if place is not None:
+                self._refuse_a_difference(job)
 
     def plan(self, recipe: Recipe) -> list[Planned]:
         """The jobs of `recipe`, each derived from the stored job that it is most like."""
         same = {self._today[job.name].identity: job for job in self._manifest.jobs}
-        alike = {_setting(job): job for job in reversed(self._manifest.jobs)}
+        alike = {job.setting: job for job in reversed(self._manifest.jobs)}
         derived = []
         for plan in self._plan(recipe):
-            job = same.get(plan.identity) or alike.get(_setting(plan))
+            job = same.get(plan.identity) or alike.get(plan.setting)
             if job is None:
-                job = alike[_setting(plan)] = min(self._manifest.jobs, key=lambda job: _distance(job, plan))
+                job = alike[plan.setting] = min(self._manifest.jobs, key=lambda job: job.distance(plan))
             settings = with_difference(job.settings, self._today[job.name].settings, plan.settings)
+            refuse_old_rules(settings, [job.settings])
             derived.append(Planned(plan.swept, settings | {"out": None}))
         return derived
 
@@ -110,10 +113,12 @@ class Replanner:
         return planned
 
     def _refuse_a_difference(self, job: SweepJob) -> None:
-        stored, today = leaves(job.settings), leaves(self._today[job.name].settings)
+        both = job.settings, self._today[job.name].settings
+        own = {key for settings in both for key in settings.get("user_settings", {}).get("given", ())} - {*CHANGEABLE}
+        stored, today = map(leaves, both)
         for key, value in today.items():
             known = key in stored or key.startswith("per_task.")
-            if known and key not in _MAY_DIFFER and stored.get(key) != value:
+            if known and key in own and stored.get(key) != value:
                 raise self._changed(f"job {job.name} has {key}={stored.get(key)}, and they now give {value}")
 
     def _changed(self, detail: str) -> InputError:
@@ -121,12 +126,3 @@ class Replanner:
             f"The config files have changed since {self._manifest.path} was planned: {detail}. New jobs could not be "
             "pooled with its own. Restore the files, or start another sweep with `perdure run`."
         )
-
-
-def _setting(job: Planned) -> frozenset[tuple[str, str]]:
-    return frozenset(item for item in job.swept.items() if item[0] not in REPETITION_KEYS)
-
-
-def _distance(job: Planned, other: Planned) -> tuple[int, int]:
-    choices = job.settings["choices"].items() ^ other.settings["choices"].items()
-    return len(choices), len(_setting(job) ^ _setting(other))

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 
 from perdure.configuration import settings as stored_settings
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
+from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import quoted
 from perdure.errors import InputError
 from perdure.schema import component
@@ -46,7 +47,14 @@ def start(overrides: list[str], config_dir: str | None) -> Path:
         with suppress(InputError):  # all jobs need the same imports, which can go on while they are planned
             warm_up(planner.plan([{}], strict=False))
     name = config.hydra.runtime.choices.get("sweep") or "sweep"
-    return run_new(recipe, sweeper, launcher, sweeper.to_check(planner), out, name)
+    return run_new(recipe, sweeper, launcher, _new_jobs(sweeper, planner), out, name)
+
+
+def _new_jobs(sweeper: Sweeper, planner: Planner) -> list[Planned]:
+    planned = sweeper.to_check(planner)
+    for job in planned:
+        refuse_old_rules(job.settings)
+    return planned
 
 
 def run_new(
@@ -67,7 +75,7 @@ def jobs_of(overrides: list[str], config_dir: str | None) -> tuple[list[Planned]
     """The jobs that `start` would check, and how many it would run."""
     _, recipe = _composed(overrides, config_dir)
     sweeper = sweeper_of(recipe)
-    planned = distinct(sweeper.to_check(Planner(recipe)))
+    planned = distinct(_new_jobs(sweeper, Planner(recipe)))
     return planned, sweeper.count_jobs(planned)
 
 

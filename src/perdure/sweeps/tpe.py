@@ -9,6 +9,7 @@ from typing import Any
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from perdure.class_metrics import CLASS_METRICS
+from perdure.configuration.changing import with_difference
 from perdure.errors import InputError, RunError, check_range, import_extra, suggest
 from perdure.metrics import METRICS, is_better_high
 from perdure.sweeps.checking import Findings
@@ -56,7 +57,7 @@ class TPE(Sweeper):
         return self.trials * len(self._seeds)
 
     def begin(self, manifest: Manifest, checked: list[Planned] | None, findings: Findings) -> None:
-        self._manifest = manifest
+        self._manifest, self._stored_jobs = manifest, list(manifest.jobs)
         if checked is None:
             self._read_space(Planner(manifest.recipe))
         lower_is_better = not is_better_high(self.metric, findings.higher_is_better)
@@ -129,7 +130,17 @@ class TPE(Sweeper):
         return [text | seed for seed in self._seeds]
 
     def _jobs(self, params: Mapping[str, Any]) -> list[SweepJob]:
-        return self._manifest.add(self._planner.plan(self._replicas(params), strict=False))
+        planned = self._planner.plan(self._replicas(params), strict=False)
+        return self._manifest.add([self._like_the_stored_jobs(plan) for plan in planned])
+
+    def _like_the_stored_jobs(self, plan: Planned) -> Planned:
+        """A resumed search keeps the settings that it began with, although perdure's defaults may have changed."""
+        if not self._stored_jobs:
+            return plan
+        job = min(self._stored_jobs, key=plan.distance)
+        point = {key: job.swept[key.lstrip("+")] for key in self._planner.axes if key.lstrip("+") in job.swept}
+        (today,) = self._planner.plan([point], strict=False)
+        return Planned(plan.swept, with_difference(job.settings, today.settings, plan.settings) | {"out": None})
 
     def _trials(self, *states: str) -> list[Any]:
         return self._study.get_trials(deepcopy=False, states=[self._optuna.trial.TrialState[s] for s in states])

@@ -14,7 +14,7 @@ from perdure.reporting import tables
 from perdure.reporting.text import number
 from perdure.reporting.writing import prepare_sweep_reports, write_sweep_report
 from perdure.schema import component
-from perdure.storage.folder import SHARED_WORK, resume_command
+from perdure.storage.folder import SHARED_WORK, has_diverged, resume_command
 from perdure.sweeps.board import ENDED, Board, Entry
 from perdure.sweeps.launcher import Launcher
 from perdure.sweeps.manifest import Manifest, SweepJob
@@ -79,8 +79,12 @@ def watch(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: f
         )
     if failed := [entry for entry in board.entries.values() if entry.state == "failed"]:
         lines = [f"  {entry.job.name}: {entry.detail}\n    log: {entry.job.folder.log}" for entry in failed]
-        retry = f"To try them again: {resume_command(manifest.path)}"
-        raise RunError("\n".join([f"{len(failed)} of {len(board.entries)} jobs failed:", *lines, retry]))
+        diverged = [has_diverged(result_so_far(entry.job.folder)) for entry in failed]
+        if any(diverged):
+            lines.append("A job that has diverged needs other settings, which `perdure extend` can add to a grid.")
+        if not all(diverged):
+            lines.append(f"To try {'the others' if any(diverged) else 'them'} again: {resume_command(manifest.path)}")
+        raise RunError("\n".join([f"{len(failed)} of {len(board.entries)} jobs failed:", *lines]))
 
 
 def _state_of(job: SweepJob) -> str:
