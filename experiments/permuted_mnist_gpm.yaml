@@ -4,6 +4,7 @@ defaults:
   - override /benchmark: permuted_mnist
   - override /model: mlp
   - override /adapter: none
+  - override /head: linear
   - override /method: gpm
   - override /guard: none
   - override /optimizer: sgd
@@ -12,7 +13,7 @@ defaults:
 benchmark: {pad: 0}
 model: {hidden: [100, 100], bias: false, input_mean: 0.1307, input_std: 0.3081}
 optimizer: {lr: 0.01, momentum: 0.0}
-train: {epochs: 5, batch_size: 10, eval_batch_size: 1024}
+train: {epochs: 5, batch_size: 10, eval_batch_size: 1024, equal_steps: false}
 evaluation: {future_tasks: false}
 tuned:
   gpm: [0.95, 0.99]

@@ -4,6 +4,7 @@ defaults:
   - override /benchmark: rotated_mnist
   - override /model: mlp
   - override /adapter: none
+  - override /head: linear
   - override /guard: none
   - override /optimizer: sgd
   - override /schedule: constant
@@ -12,7 +13,7 @@ defaults:
 benchmark: {validation_fraction: 0.01, max_train_rows: 59392}
 model: {hidden: [100, 100], init: xavier}
 optimizer: {lr: 0.1, momentum: 0.0}
-train: {epochs: 1, batch_size: 128, eval_batch_size: 1024}
+train: {epochs: 1, batch_size: 128, eval_batch_size: 1024, equal_steps: false}
 evaluation: {future_tasks: false}
 tuned:  # that paper's, whose λ and c are half of our strengths
   replay_size: 200

@@ -4,12 +4,14 @@ defaults:
   - override /benchmark: split_mnist
   - override /model: mlp
   - override /adapter: none
+  - override /head: linear
   - override /guard: none
   - override /schedule: constant
 
+benchmark: {train_logits: seen}
 model: {hidden: [400, 400], input_mean: 0.1, input_std: 0.2752}
 optimizer: {lr: 1.0e-3}
-train: {epochs: 4, batch_size: 128, eval_batch_size: 1024}
+train: {epochs: 4, batch_size: 128, eval_batch_size: 1024, equal_steps: false}
 tuned:
   replay_size: 1100
   ewc: {factors: {task: 1.0e+5, domain: 1.0e+4, class: 1.0e+5}}

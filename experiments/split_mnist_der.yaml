@@ -5,7 +5,7 @@ defaults:
   - override /benchmark: split_mnist
   - _self_
 
-benchmark: {scenario: class, pad: 0, max_train_rows: null}
+benchmark: {scenario: class, train_logits: seen, pad: 0, max_train_rows: null}
 optimizer: {lr: 0.03}
 train: {batch_size: 10}
 tuned:

@@ -6,7 +6,7 @@ defaults:
 
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, max_length: 512}
 optimizer: {lr: 2.0e-3}
-train: {epochs: 1, batch_size: 8, eval_batch_size: 32, pack: true}
+train: {epochs: 1, batch_size: 8, eval_batch_size: 32}
 evaluation: {predictions: true}
 probes: {path: "${data_dir}/probes"}
 tuned:

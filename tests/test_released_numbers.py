@@ -1,4 +1,4 @@
-"""A release's settings give the numbers that they gave in it.
+"""A release's settings give the numbers that they gave in it, once its defaults are named as CHANGELOG.md says.
 
 Each numbers.json in stored/ was written by running this file with its folder's name, in an empty folder, with that
 release on the PYTHONPATH.
@@ -42,6 +42,7 @@ FORMAT_2 = [
     f"{TEXT} model.name=llama method=self_distill",
 ]
 SETTINGS = {"format1": FORMAT_1, "format2": FORMAT_2}
+RELEASED_DEFAULTS = "train.equal_steps=false train.group_by_length=true head=linear benchmark.train_logits=seen"
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def numbers_of(release, settings):
     shutil.copytree(inputs, Path(), ignore=shutil.ignore_patterns("dev.csv", "eval.csv"), dirs_exist_ok=True)
     Path("corpus").mkdir(exist_ok=True)
     shutil.copy(STORED / "format1/extending.md", "corpus/page.txt")
-    result = perdure.run(settings.split())
+    result = perdure.run([*RELEASED_DEFAULTS.split(), *settings.split()])
     scores = [] if release == "format1" else result["matrix"][-1]
     return [round(number, 6) for number in (*losses(result["folder"]), *scores)]
 

@@ -10,10 +10,10 @@ from perdure.combinations import member_key
 from perdure.errors import InputError
 from perdure.growth.callback import PlateauGrowth
 from perdure.models.network import Network
-from perdure.plugins.combined import members_of
 from perdure.plugins.method import Need
 from perdure.plugins.needs import warn_of_idle_hooks
 from perdure.runs.config import RunConfig
+from perdure.runs.head_choice import suppresses_new_classes
 from perdure.schema import is_shipped
 from perdure.tasks.task_data import TaskData
 from perdure.training.context import Context
@@ -95,13 +95,13 @@ def _check_class_scenario(config: RunConfig, network: Network, name: str) -> Non
         and not (config.replay.size or network.generative)
     ):
         warn(
-            "%s is known to fail with benchmark.scenario=class and train_logits=seen, as every regulariser "
-            "does: add replay.size, or set benchmark.train_logits=current.",
+            "%s is known to fail with a trained head and benchmark.train_logits=seen, as every regulariser does. "
+            "Unless you are reproducing that result, leave head and benchmark.train_logits unset.",
             name,
         )
     if isinstance(config.adapter, PromptAdapter) and benchmark.train_logits == "seen" and not config.replay.size:
         warn("Prompt methods train on each task's own classes. As published, set benchmark.train_logits=current.")
-    if benchmark.train_logits == "current" and not network.generative and _suppresses_new_classes(config):
+    if benchmark.train_logits == "current" and not network.generative and suppresses_new_classes(config):
         warn(
             f"{name} holds the new classes down on what it keeps of earlier tasks, and with "
             "benchmark.train_logits=current nothing trains them against the old ones. The newest task will score "
@@ -121,15 +121,6 @@ def _warn_of_reweighted_tasks(data: Sequence[TaskData]) -> None:
             f"{before[most]:.0%}. The last and the average incremental accuracy then weigh the classes differently "
             "from the whole test set. Unset it for figures that you report."
         )
-
-
-def _suppresses_new_classes(config: RunConfig) -> bool:
-    """Whether a term of the loss has a softmax over all classes so far, in which only old ones are ever right."""
-    rehearsal = config.method.rehearsal(config.replay)
-    only_old_rows = rehearsal.settings.size and rehearsal.weight and rehearsal.fills_itself
-    return bool(only_old_rows) or any(
-        getattr(one, "softmax", None) == "seen" for one in members_of(config.method).values()
-    )
 
 
 class PenaltyWatch(StepParticipant):

@@ -73,7 +73,7 @@ def build(
     if stored is not None:
         load_weights(_made(network), stored.tensors)
     elif (recipe := config.model.pretraining()) and (data := [*config.earlier, config.benchmark][0].pretraining()):
-        _pretrain(network, recipe, data, config.seed)
+        _pretrain(network, recipe, data, config.seed, config.train.equal_steps)
     made = MadeWeights({name: tensor.to("cpu", copy=True) for name, tensor in _made(network).items()}, tokenizer)
     base = Base(network, made, fingerprint(network.backbone))
     if placement.sharded and not sharding.is_active():  # a model that was built whole
@@ -138,10 +138,10 @@ def lower_precision(network: Network, precision: str) -> None:
             parameter.data = parameter.data.bfloat16()
 
 
-def _pretrain(network: Network, recipe: Pretraining, data: TaskData, seed: int) -> None:
+def _pretrain(network: Network, recipe: Pretraining, data: TaskData, seed: int, equal_steps: bool) -> None:
     """Train the whole backbone, through a head that is then thrown away if it has no output of its own."""
     rows = data.train.encode(network)
-    plan = StepPlan(rows, recipe.batch_size, derive(seed, "pretraining"))
+    plan = StepPlan(rows, recipe.batch_size, derive(seed, "pretraining"), equal_steps=equal_steps)
     head = torch.nn.Identity() if network.has_output else torch.nn.Linear(network.width, len(data.labels))
     optimizer = torch.optim.Adam([*network.parameters(), *head.parameters()], recipe.lr, fused=True)
     with torch.enable_grad():

@@ -18,7 +18,7 @@ from perdure.objectives.likelihood import MultipleChoice
 from perdure.objectives.prompts import choose_template
 from perdure.probes.reading import ProbeData
 from perdure.probes.suite import ProbeSuite
-from perdure.runs import advice, base_model, compact_base, dry_run, user_callbacks
+from perdure.runs import advice, base_model, compact_base, dry_run, head_choice, user_callbacks
 from perdure.runs.config import RunConfig
 from perdure.seeding import borrowed_generators
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
@@ -77,10 +77,14 @@ def look_up(config: RunConfig, name: str) -> TaskData | None:
 
 
 def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
-    """Try the model's structure against the tasks and the other components, without loading its weights."""
+    """Try the model's structure against the tasks and the other components, without loading its weights.
+
+    This also chooses the head, if `config` leaves that open.
+    """
     config.tracker.check()
     user_callbacks.check(config.callbacks)
     network = config.model.build(shape_of(config, tasks), weights=False)
+    head_choice.choose(config, network, tasks)
     base_model.follow_dtype(config, network)
     compact = compact_base.parameters_of(config, network)
     network.heads.kind = config.head

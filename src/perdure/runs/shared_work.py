@@ -46,13 +46,14 @@ def _start_key(settings: Mapping[str, Any], config: RunConfig) -> str | None:
     """A new LoRA adapter changes no output, and before the first task nor does any method of ours."""
     if config.init_from:
         return None
-    adapter, method, train = settings["adapter"], settings["method"], settings["train"]
+    adapter, method, train = settings["adapter"], settings["method"], config.train
     foreign = [
         section
         for section in (adapter, *member_sections(method).values())
         if not section["_target_"].startswith("perdure.")
     ]
-    exact = [adapter["_target_"], adapter.get("init") and adapter, train["eval_batch_size"], train["pack"]]
+    exact = [adapter["_target_"], adapter.get("init") and adapter, train.eval_batch_size, train.pack]
+    exact.append(train.equal_steps)  # pretraining takes its batches by it
     # Prompts change the output from the start. In bf16, rounding depends on which layers are wrapped and frozen.
     if isinstance(config.adapter, PromptAdapter) or config.trainer.precision != "32-true":
         exact.append(adapter)

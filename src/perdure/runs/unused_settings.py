@@ -154,7 +154,7 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
             yield "optimizer schedule guard replay growth", "nothing trains"
             yield "benchmark.augment benchmark.train_logits", "nothing trains"
             yield "train.epochs train.steps_per_task train.batch_size train.accumulate", "nothing trains"
-            yield "train.patience callbacks", "nothing trains"
+            yield "train.equal_steps train.patience callbacks", "nothing trains"
     if config.method.without_dropout and lora_layers(network):
         yield "adapter.dropout", "the method trains without dropout"
 

@@ -52,6 +52,8 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
         for section in (*benchmarks, *(settings.get(group) for group in ("model", "method", "growth"))):
             if isinstance(section, dict):
                 _fill(section, _ADDED_IN_FORMAT_2.get(str(section.get("_target_")), {}))
+    if stored["format"] <= 2:
+        _fill(settings.get("train"), {"equal_steps": False})
     return settings
 
 
