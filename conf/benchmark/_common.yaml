@@ -1,5 +1,5 @@
 scenario: task             # task: the task is known; domain: one shared head; class: choose among all classes so far
-train_logits: seen         # with scenario=class, the classes in the training softmax: all that are seen, or the current task's
+train_logits: auto         # with scenario=class, the classes in the training softmax: seen for all so far, or current for the task's own; auto is current for a trained head without rehearsal
 repeated_labels: null      # with scenario=class, whether a label name in several tasks is one shared class, or kept apart
 n_tasks: null              # how many tasks to take, or to build from one data set
 order: null                # the order of the tasks: a list of their names, or shuffled
@@ -12,4 +12,4 @@ prompt: null               # a template for the prompt of a model that answers i
 system_prompt: null        # a system prompt for the rows that have none
 metric: null               # how responses and multiple choice are scored: a name from metrics.md, or the dotted path of a function
 augment: none              # augmentation of training images: none, crop_flip, or a list of crop, resized_crop, flip, rotate and jitter
-rules_version: 3           # with 1, data is read and split as in runs of format 1, which get this value by themselves
+rules_version: 3           # set by perdure: a stored run keeps the rules that it began with, and a new run cannot choose older ones

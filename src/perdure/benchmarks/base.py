@@ -26,7 +26,7 @@ class Benchmark(ABC):
     orders: ClassVar[dict[str, list[str]]] = {}
 
     scenario: str = "task"
-    train_logits: str = "seen"
+    train_logits: str = "auto"
     repeated_labels: str | None = None
     n_tasks: int | None = None
     order: Any = None  # a list of tasks, "shuffled", or the name of an order
@@ -43,7 +43,7 @@ class Benchmark(ABC):
 
     def __post_init__(self) -> None:
         check_choice("benchmark.scenario", self.scenario, ("task", "domain", "class"))
-        check_choice("benchmark.train_logits", self.train_logits, ("seen", "current"))
+        check_choice("benchmark.train_logits", self.train_logits, ("auto", "seen", "current"))
         check_range("benchmark.n_tasks", self.n_tasks, at_least=1)
         check_range("benchmark.max_train_rows", self.max_train_rows, at_least=1)
         check_range("benchmark.max_test_rows", self.max_test_rows, at_least=1)
