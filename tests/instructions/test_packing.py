@@ -40,7 +40,8 @@ def measured(model, batch):
 
 
 def trained(on_chats, folder, *more):
-    perdure.run([*on_chats, f"model.name={folder}", "benchmark.n_tasks=1", "train.steps_per_task=2", "out=run", *more])
+    settings = [f"model.name={folder}", "benchmark.n_tasks=1", "train.steps_per_task=2", "train.pack=false"]
+    perdure.run([*on_chats, *settings, "out=run", *more])
     return perdure.load("run")
 
 
@@ -102,7 +103,7 @@ def test_a_packed_run_takes_the_steps_of_one_with_random_padded_batches(on_chats
     settings = [*on_chats, "method=ewc_pp", "method.every=1", "method.labels=observed", "replay.size=4"]
     settings += ["optimizer=sgd", "optimizer.lr=1e-2", "model.gradient_checkpointing=true"]
     assert not perdure.run([*settings, "train.pack=true", "out=packed"])["warnings"]
-    perdure.run([*settings, "train.group_by_length=false", "out=padded"])
+    perdure.run([*settings, "train.pack=false", "out=padded"])
     assert_close(checkpoint("packed")["weights"], checkpoint("padded")["weights"], 1e-5)
 
 

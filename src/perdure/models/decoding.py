@@ -8,12 +8,28 @@ import torch
 from torch import Tensor
 
 from perdure.errors import NotFinite
+from perdure.models import architectures
 
 
 def continuations(
     model: Any, tokens: Tensor, mask: Tensor, settings: Mapping[str, Any], share_beginning: bool
 ) -> list[list[int]]:
     """The new tokens after prompts that are padded on the right. `settings` are those of a `GenerationConfig`."""
+    if writes_in_batches(model):
+        return _continue_together(model, tokens, mask, settings, share_beginning)
+    # Not even equally long prompts share a batch: RWKV's cached steps mix the rows.
+    alone = (row[None, :length] for row, length in zip(tokens, mask.sum(1).tolist(), strict=True))
+    return [_continue_together(model, row, torch.ones_like(row), settings, share_beginning=False)[0] for row in alone]
+
+
+def writes_in_batches(model: Any) -> bool:
+    """Whether prompts are known to be continued together as they are alone."""
+    return model.config.is_encoder_decoder or architectures.is_among(architectures.PADDED_ON_THE_LEFT, model)
+
+
+def _continue_together(
+    model: Any, tokens: Tensor, mask: Tensor, settings: Mapping[str, Any], share_beginning: bool
+) -> list[list[int]]:
     from transformers import GenerationConfig
 
     shared, cache = _shared_beginning(model, tokens, mask) if share_beginning else (0, {})

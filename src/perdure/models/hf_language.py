@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from perdure.errors import InputError
 from perdure.fisher.signals import evaluation_mode
-from perdure.models import chat_template, decoding, packing, special_tokens
+from perdure.models import architectures, attention, chat_template, decoding, packing, special_tokens
 from perdure.models.chunked_loss import token_losses
 from perdure.models.hf_network import HubNetwork
 from perdure.models.network import TextFormat
@@ -23,7 +23,10 @@ from perdure.warning_log import warn
 
 # The layers of an encoder-decoder that see the prompt's tokens: the encoder, and cross-attention's keys and values.
 _SEES_PROMPT = re.compile(r"(^|\.)encoder\.|(EncDecAttention|encoder_attn|cross_attn)\.(k|v|k_proj|v_proj)$")
+# Blank lines, or the one space that sets an answer off from its prompt. An indent is part of the answer.
+_BEFORE_AN_ANSWER = re.compile(r"\A(\s*\n| (?![ \t]))")
 MANY_LOGITS = 2**25  # in a batch, from which on they are computed in chunks
+_CHANGES_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling", "lm_head_multiplier")  # in configs
 _ROUNDING = 1e-4  # of the change that a token makes to the logits after it
 
 
@@ -46,12 +49,16 @@ class LanguageNetwork(HubNetwork):
         causal = {module.is_causal for module in backbone.modules() if hasattr(module, "is_causal")}
         self._only_looks_back = causal == {True}
         self._shares_beginnings = True
+        if getattr(backbone.config, "rescale_every", 0):
+            # For float16, RWKV halves some weights in evaluation mode. It would not halve their adapters.
+            backbone.config.rescale_every = 0
 
     def choose_end_tokens(self, chat: bool, rules_version: int = RULES_VERSION) -> None:
         """Settle the tokens with which a response begins and ends. Call it after `read_text`."""
         tokenizer, own = self.tokenizer, self.backbone.generation_config
+        self.text.rules_version = rules_version
         has_turns = chat and not self.text.encoder_decoder
-        turn_end = special_tokens.end_of_turn(tokenizer, self.text.template_args) if has_turns else None
+        turn_end = special_tokens.end_of_turn(tokenizer, self.text.template_args, rules_version) if has_turns else None
         self.text.marks_turns = not chat or turn_end is not None
         ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None][:1]
         stated_start = getattr(self.backbone.config, "decoder_start_token_id", None)
@@ -84,9 +91,9 @@ class LanguageNetwork(HubNetwork):
         if self.text.chat or not self.text.may_chat:
             return self.text
         text = replace(self.text, chat=True)
-        turn_end = special_tokens.end_of_turn(self.tokenizer, text.template_args)
+        turn_end = special_tokens.end_of_turn(self.tokenizer, text.template_args, text.rules_version)
         text.marks_turns, text.end_id = turn_end is not None, text.end_id if turn_end is None else turn_end
-        chat_template.note_start_of_answer(text, self.source, RULES_VERSION)
+        chat_template.note_start_of_answer(text, self.source, max(2, text.rules_version))
         return text
 
     @torch.no_grad()
@@ -104,19 +111,29 @@ class LanguageNetwork(HubNetwork):
         return bool(change[:3].max() > max(_ROUNDING, 4 * torch.finfo(self.base_dtype).eps) * change[3:].max())
 
     @cached_property
-    def can_pack(self) -> bool:
-        """Whether packed rows come out as padded ones do. Not where layers other than attention mix tokens."""
+    def why_not_packed(self) -> str | None:
         if self.text.encoder_decoder or not self._only_looks_back:
-            return False
-        weight = self.backbone.get_submodule(self._output_layer).weight
+            return "only a causal transformer whose attention can be replaced can pack its rows"
+        if not architectures.is_among(architectures.PACKED, self.backbone):
+            return f"packed rows are not known to equal padded ones in a {self.backbone.config.model_type} model"
+        if not attention.replace_attention(self.backbone):
+            return "the attention of this model cannot be replaced"
+        if self.device.type == "meta":
+            return None
         known = torch.tensor([i for i in range(min(self._embeddings, 100)) if i != self.text.pad_id][-4:])
-        tokens = known[torch.tensor([[0, 1, 2, 3, 1], [3, 2, 2, 0, 1], [3, 2, 1, 1, 0]])].to(weight.device)
-        with evaluation_mode(self):
-            return packing.equals_padding(self.backbone, tokens, weight.dtype)
+        tokens = known[torch.tensor([[0, 1, 2, 3, 1], [3, 2, 2, 0, 1], [3, 2, 1, 1, 0]])].to(self.device)
+        with self._trial_pass() as rounding:
+            equal = packing.equals_padding(self.backbone, tokens, rounding)
+        return None if equal else "a trial of this model gave other outputs for packed rows than for padded ones"
+
+    @property
+    def can_pack(self) -> bool:
+        """Whether packed rows come out as padded ones do. A user may have given it another attention since the trial."""
+        return self.why_not_packed is None and attention.replace_attention(self.backbone)
 
     def start_packing(self) -> None:
         """From now on, if it `can_pack`."""
-        self.packs = self.can_pack and packing.use_packed_attention(self.backbone)
+        self.packs = self.can_pack
 
     @contextmanager
     def rows_apart(self) -> Iterator[None]:
@@ -131,8 +148,7 @@ class LanguageNetwork(HubNetwork):
     def response_logits(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """[real tokens of all responses, vocabulary]. A prompt that rows share is computed once, if it can be."""
         real = inputs["response_mask"].bool()
-        with packing.packed_attention(self.backbone) if self.can_pack else nullcontext():
-            logits = self._logits(inputs, lambda states: states[real][None], share_prompts=True)
+        logits = self._logits(inputs, lambda states: states[real][None], share_prompts=True)
         return logits[real] if logits.shape[:2] == real.shape else logits[0]
 
     def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
@@ -146,12 +162,19 @@ class LanguageNetwork(HubNetwork):
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         return self._logits(inputs, lambda states: states)
 
+    def chunks_logits(self, positions: int) -> bool:
+        """Whether the loss of so many positions is computed in chunks, without holding all of their logits."""
+        layer = self.backbone.get_submodule(self._output_layer)
+        return positions * self.width > MANY_LOGITS and type(layer) is nn.Linear and self._ends_in_its_output_layer
+
+    @property
+    def output_layer_trains(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.backbone.get_submodule(self._output_layer).parameters())
+
     def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
         """[examples]: the cross-entropy of the responses, or of sampled ones, where logits can be avoided."""
         layer, real = self.backbone.get_submodule(self._output_layer), inputs["response_mask"].bool()
-        if real.numel() * self.width <= MANY_LOGITS or type(layer) is not nn.Linear:
-            return None
-        if any(parameter.requires_grad for parameter in layer.parameters()) or not self._ends_in_its_output_layer:
+        if not self.chunks_logits(real.numel()):
             return None
         caught: list[Tensor] = []
 
@@ -166,6 +189,8 @@ class LanguageNetwork(HubNetwork):
     @cached_property
     def _ends_in_its_output_layer(self) -> bool:
         """Not if the model scales or caps its logits afterwards, as Gemma 2 does."""
+        if self.device.type == "meta":  # for a plan, which cannot try it
+            return all(getattr(self._text_config(), key, None) in (None, 1) for key in _CHANGES_LOGITS)
         layer, outputs = self.backbone.get_submodule(self._output_layer), []
         ones = torch.ones(1, 2, dtype=torch.long, device=layer.weight.device)
         inputs = dict.fromkeys(("input_ids", "attention_mask", "response_ids", "response_mask"), ones)
@@ -191,7 +216,7 @@ class LanguageNetwork(HubNetwork):
         tokens = torch.cat([prompt, response], dim=1).scatter(1, places, response)[:, : mask.shape[1]]
         rows, before = torch.arange(len(tokens)).unsqueeze(1), (places - 1).clamp(max=mask.shape[1] - 1)
         layout = None
-        if self.packs or (share_prompts and self.can_pack):
+        if (self.packs or share_prompts) and self.can_pack:
             layout = packing.Packing.of(tokens, mask, self._shares_beginnings)
             rows, before = torch.zeros_like(rows), layout.places.gather(1, before)
         elif self._only_looks_back:
@@ -240,7 +265,8 @@ class LanguageNetwork(HubNetwork):
         tokens, mask, texts = inputs["input_ids"], inputs["attention_mask"], []
         for row in decoding.continuations(self.backbone, tokens, mask, settings, share_beginning=self.packs):
             end = next((position for position, token in enumerate(row) if token in self._stops), len(row))
-            texts.append(self.tokenizer.decode(row[:end], skip_special_tokens=True).strip())
+            text = self.tokenizer.decode(row[:end], skip_special_tokens=True)
+            texts.append(_BEFORE_AN_ANSWER.sub("", text).rstrip())
         return texts
 
     def _joined_mask(self, inputs: Mapping[str, Tensor]) -> Tensor:

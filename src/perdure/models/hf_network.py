@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import math
 import re
 from abc import ABC
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import copy_context
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from perdure.errors import InputError
+from perdure.fisher.signals import evaluation_mode
 from perdure.lora.layer import is_linear
+from perdure.models import architectures, attention
 from perdure.models.network import Network
+from perdure.seeding import borrowed_generators
 
 # What the architectures call their query, key and value projections.
 _ATTENTION_INPUTS = frozenset(
@@ -26,6 +31,7 @@ _ATTENTION_INPUTS = frozenset(
 # Not out_proj, which PEFT refuses to load on these models.
 _MIXER_INPUTS = frozenset({"in_proj", "x_proj"})
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 8 * torch.finfo(torch.bfloat16).eps}  # relative, of the outputs
 
 
 class HubNetwork(Network, ABC):
@@ -37,6 +43,8 @@ class HubNetwork(Network, ABC):
         self.made = []
         self.base_dtype = backbone.config.dtype or torch.float32  # a model that was never loaded names none
         self.processor: Any = None  # for images
+        if attention.kernel_of(backbone.config) == "sdpa" and attention.groups_queries(backbone):
+            attention.replace_attention(backbone)
 
     def read_text(self, tokenizer: Any, max_length: int) -> None:
         self.text.tokenizer = tokenizer
@@ -62,6 +70,34 @@ class HubNetwork(Network, ABC):
                 f"{self.source}, and the model has no embedding for it. Call resize_token_embeddings and save the "
                 "model again, or keep that token out of the rows and the template."
             )
+
+    @cached_property
+    def longest_batched_row(self) -> float:
+        if self.tokenizer is None:
+            return math.inf
+        if self.device.type == "meta" or architectures.is_among(architectures.PADDED_ON_THE_LEFT, self.backbone):
+            return _length_of_fixed_rotations(self._text_config())
+        return _length_of_fixed_rotations(self._text_config()) if self._ignores_padding() else 0
+
+    def _ignores_padding(self) -> bool:
+        """Whether a row comes out the same with padding on its right. In FNet and ConvBERT, for example, it does not."""
+        tokens = self.tokenizer("the sun is very hot", truncation=True, max_length=self.text.max_length - 1).input_ids
+        padding = min(7, self.text.max_length - len(tokens))
+        row = torch.tensor([tokens + [self.text.pad_id] * padding], device=self.device).clamp(max=self._embeddings - 1)
+        mask = torch.tensor([[1] * len(tokens) + [0] * padding], device=self.device)
+        response = {"response_ids": row[:, :1], "response_mask": mask[:, :1]} if self.generative else {}
+        with self._trial_pass() as rounding:
+            padded = self.features({"input_ids": row, "attention_mask": mask, **response})
+            alone = self.features({"input_ids": row[:, :-padding], "attention_mask": mask[:, :-padding], **response})
+        return not (padded - alone).abs().max() > rounding * alone.abs().max()
+
+    @contextmanager
+    def _trial_pass(self) -> Iterator[float]:
+        """For passes that test the model and leave no trace. It gives the relative error that rounding may cause."""
+        halved = any(parameter.dtype == torch.bfloat16 for parameter in self.parameters())
+        precision = torch.autocast(self.device.type, torch.bfloat16, enabled=halved, cache_enabled=False)
+        with torch.no_grad(), evaluation_mode(self), borrowed_generators(), precision:
+            yield _ROUNDING[torch.bfloat16 if halved else torch.float32]
 
     def other_towers(self) -> list[str]:
         configs = [getattr(self.backbone.config, name, None) for name in ("vision_config", "audio_config")]
@@ -145,6 +181,18 @@ class HubNetwork(Network, ABC):
             raise InputError(f"{self.source} marks no blocks for model.gradient_checkpointing. Turn it off.")
         for block in blocks:
             block.forward = partial(_recomputed, block)
+
+
+def _length_of_fixed_rotations(config: Any) -> float:
+    """Beyond this, dynamic and LongRoPE positions rotate every row of a batch as its longest row needs."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    lengths = [math.inf]
+    for own in (rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))):
+        if own.get("rope_type") == "dynamic":
+            lengths.append(config.max_position_embeddings)
+        elif own.get("rope_type") == "longrope":
+            lengths.append(own.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+    return min(lengths)
 
 
 def recomputable_blocks(model: nn.Module) -> list[nn.Module]:

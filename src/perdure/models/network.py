@@ -1,5 +1,6 @@
 """A backbone with named heads, and the interface of the `model` config group."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from perdure.errors import InputError
 from perdure.heads.named import NamedHeads
 from perdure.lora.layer import LoRALayer, is_linear
+from perdure.rules import RULES_VERSION
 
 
 @dataclass
@@ -34,6 +36,10 @@ class TextFormat:
     before_answer: tuple[str, str] = ("", "")  # the end of the template's prompt, and the white space that follows it
     marks_turns: bool = True  # whether a token of its own follows each of the assistant's turns
     opens_thought: bool = False  # whether the template's prompt ends in <think>
+    opening: str = ""  # what a prompt ends in that the model would otherwise write itself, such as a channel's name
+    after_answer: str = ""  # the white space between an answer and the end of its turn
+    around_thought: tuple[str, str] | None = None  # what the template writes before a thought, and after it
+    rules_version: int = RULES_VERSION  # the run's `model.rules_version`
     end_id: int = 0
 
 
@@ -86,6 +92,16 @@ class Network(nn.Module, ABC):
     @property
     def tokenizer(self) -> Any:
         return self.text.tokenizer
+
+    @property
+    def why_not_packed(self) -> str | None:
+        """What keeps it from running a batch's rows end to end. None if that gives what padding does."""
+        return "only a causal language model can pack its rows"
+
+    @property
+    def longest_batched_row(self) -> float:
+        """The most tokens in a row whose outputs do not depend on the rest of its batch. A longer is scored alone."""
+        return math.inf
 
     @abstractmethod
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -5,30 +5,23 @@ row sees another. Rows that begin with the same tokens, such as a system prompt,
 choices, can share them: those tokens have the same states in every such row.
 """
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_PREFIX = "perdure_packed_"
-_WRAPPED = ("sdpa", "eager")
+from perdure.models.attention import masks_for_rows_of
+
 _ROUNDING = 1e-4  # relative, in float32
-# During a packed pass. transformers hands a model's extra arguments to its attention, but not to what makes the mask.
-_longest_row: ContextVar[int | None] = ContextVar("longest_row", default=None)
 
 
 @dataclass(frozen=True)
 class Packing:
     #: [packed tokens]: where each comes from in the padded batch, flattened.
     sources: Tensor
-    #: [rows, longest]: where each token of the padded batch is among the packed ones. 0 at padding.
+    #: [rows, longest]: where each token of the padded batch is among the packed ones. Any of them at padding.
     places: Tensor
 
     @classmethod
@@ -44,15 +37,21 @@ class Packing:
             places[row, :shared] = places[before, :shared]
             places[row, own] = len(sources) + np.arange(len(own))
             sources += (row * tokens.shape[1] + own).tolist()
+        # No real token attends to padding, so any token can stand there. Each stands equally often, because CUDA's
+        # deterministic backward pass adds up the gradients of one index one after another.
+        padding = mask.cpu().numpy() == 0
+        places[padding] = np.arange(padding.sum()) % len(sources)
         return cls(torch.tensor(sources, device=tokens.device), torch.from_numpy(places).to(tokens.device))
 
     def run(self, model: Any, tokens: Tensor) -> Tensor:
-        """The model's logits."""
-        earlier = _longest_row.set(tokens.shape[1])
-        try:
+        """The logits of a model that has perdure's attention function."""
+        with masks_for_rows_of(tokens.shape[1]):
             return model(**self.inputs(tokens), use_cache=False).logits
-        finally:
-            _longest_row.reset(earlier)
+
+    def as_rows(self, states: Tensor) -> Tensor:
+        """From [1, heads, packed tokens, width] to [rows, heads, longest, width]."""
+        gathered = states[0].transpose(0, 1).index_select(0, self.places.flatten())
+        return gathered.unflatten(0, self.places.shape).transpose(1, 2)
 
     def inputs(self, tokens: Tensor) -> dict[str, Any]:
         """The arguments of the model. With a mask of ones, transformers does not look for rows in the positions."""
@@ -70,81 +69,16 @@ def _common_length(one: list[int], other: list[int]) -> int:
     return next(differing, min(len(one), len(other)))
 
 
-def use_packed_attention(model: Any) -> bool:
-    """Let the model take a `Packing`. Without one, it computes as before. False if its attention is fixed."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    own = model.config._attn_implementation
-    if own in _WRAPPED and model.is_backend_compatible():
-        AttentionInterface.register(_PREFIX + own, partial(_attention, own))
-        AttentionMaskInterface.register(_PREFIX + own, partial(_mask, AttentionMaskInterface()[own]))
-        set_attention(model, own, _PREFIX + own)
-    return str(model.config._attn_implementation).startswith(_PREFIX)
-
-
-@contextmanager
-def packed_attention(model: Any) -> Iterator[bool]:
-    """`use_packed_attention`, for a while. Not for a pass that gradient checkpointing will repeat afterwards."""
-    own = model.config._attn_implementation
-    try:
-        yield use_packed_attention(model)
-    finally:
-        set_attention(model, f"{_PREFIX}{own}", own)
-
-
-@torch.no_grad()
-def equals_padding(model: Any, tokens: Tensor, dtype: torch.dtype) -> bool:
+def equals_padding(model: Any, tokens: Tensor, rounding: float) -> bool:
     """Whether these rows come out packed as they do padded, with none of the others moved by a change in the first."""
     layout = Packing.of(tokens, torch.ones_like(tokens), share_beginnings=True)
     other_first_row = torch.cat([tokens[:1].flip(1), tokens[1:]])
-    with torch.autocast(tokens.device.type, enabled=False), packed_attention(model) as replaced:
-        if not replaced:
-            return False
-        padded = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
-        try:
-            packed, changed = (layout.run(model, rows)[0, layout.places].float() for rows in (tokens, other_first_row))
-        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
-            return False
+    padded = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+    try:
+        packed, changed = (layout.run(model, rows)[0, layout.places].float() for rows in (tokens, other_first_row))
+    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
+        return False
     # Less precision hides a small difference from the padded rows, but not that one row moves another.
-    rounding = max(_ROUNDING, 8 * torch.finfo(dtype).eps)
     change = (packed - changed).abs()
     apart = change[1:].max() <= _ROUNDING * change[0].max()
     return bool(apart and (packed - padded).abs().max() <= rounding * padded.abs().max())
-
-
-def set_attention(model: Any, old: str, new: str) -> None:
-    """Not by `set_attn_implementation`, which takes a name with "sdpa" in it for that of its own function."""
-    for module in model.modules():
-        if getattr(getattr(module, "config", None), "_attn_implementation", None) == old:
-            module.config._attn_implementation_internal = new
-
-
-def _mask(wrapped: Callable[..., Tensor | None], **arguments: Any) -> Tensor | None:
-    """A causal mask, with or without a sliding window, depends on positions alone. So the longest row's serves all."""
-    if (longest := _longest_row.get()) is not None:
-        arguments |= {"q_length": longest, "kv_length": longest, "attention_mask": None}
-    return wrapped(**arguments)
-
-
-def _attention(
-    wrapped: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **more: Any
-) -> tuple[Tensor, Tensor | None]:
-    """From [1, heads, packed tokens, width] for `query`, `key` and `value` to [1, packed tokens, heads, width]."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    attend = (
-        sdpa_attention_forward if wrapped == "sdpa" else sys.modules[type(module).__module__].eager_attention_forward
-    )
-    if (packing := more.pop("packing", None)) is None:
-        return attend(module, query, key, value, attention_mask, **more)
-    rows, longest = packing.places.shape
-    query, key, value = (
-        states[0]
-        .transpose(0, 1)
-        .index_select(0, packing.places.flatten())
-        .unflatten(0, (rows, longest))
-        .transpose(1, 2)
-        for states in (query, key, value)
-    )
-    output, _ = attend(module, query, key, value, attention_mask, **more)
-    return output.flatten(0, 1).index_select(0, packing.sources)[None], None

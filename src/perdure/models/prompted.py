@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from perdure.errors import InputError
+from perdure.models.attention import kernel_of, sdpa, set_attention
 from perdure.models.hf_network import recomputable_blocks
-from perdure.models.packing import set_attention
 
 _ATTENTION = "perdure_prefixed"
 # By layer. Not an argument of the model, as not every architecture hands extra arguments on to its attention.
@@ -23,7 +23,7 @@ def prepare(body: Any, layers: Sequence[int], source: str) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     attention = [module for module in body.modules() if hasattr(module, "is_causal")]
-    replaceable = len(attention) == body.config.num_hidden_layers and body.config._attn_implementation == "sdpa"
+    replaceable = len(attention) == body.config.num_hidden_layers and kernel_of(body.config) == "sdpa"
     fits = replaceable if layers else isinstance(getattr(body, "embeddings", None), nn.Module)
     if not fits or any(module.is_causal for module in attention):
         raise InputError(
@@ -37,7 +37,7 @@ def prepare(body: Any, layers: Sequence[int], source: str) -> None:
             vars(block)["takes_prefixes"] = True
         AttentionInterface.register(_ATTENTION, _attention)
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
-        set_attention(body, "sdpa", _ATTENTION)
+        set_attention(body, body.config._attn_implementation, _ATTENTION)
 
 
 def features_of_tokens(
@@ -63,12 +63,10 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **more: Any
 ) -> tuple[Tensor, Tensor | None]:
     """`key` and `value` are [examples, heads, tokens, width of a head]."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
     if (prefix := (_prefixes.get() or {}).get(module.prefix_layer)) is not None:
         keys, values = prefix.to(key.dtype).unflatten(-1, (key.shape[1], -1)).transpose(2, 3).unbind(1)
         key, value = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
         if attention_mask is not None:
             visible = attention_mask.dtype == torch.bool  # a mask of numbers is added, so there 0 is visible
             attention_mask = F.pad(attention_mask, (keys.shape[2], 0), value=visible)
-    return sdpa_attention_forward(module, query, key, value, attention_mask, **more)
+    return sdpa(module, query, key, value, attention_mask, **more)

@@ -16,6 +16,7 @@ from perdure.training import ranks
 from perdure.warning_log import warn
 
 _MOST_WORKERS = 8
+_SCORING_BYTES = {"cpu": 2**30, "gpu": 2**32}
 
 
 @dataclass
@@ -62,6 +63,23 @@ class Hardware:
                 f"{visible} GPUs. Ask for fewer, or set trainer.accelerator=cpu."
             )
         return torch.device("cuda", local_rank())
+
+    @property
+    def number_bytes(self) -> int:
+        """The size of one number of the activations."""
+        return 4 if self.precision == "32-true" else 2
+
+    def scoring_bytes(self) -> int:
+        """The memory that one batch may take when it is scored: an eighth of a GPU's, where that is known.
+
+        All ranks must agree on it, as they share out the same batches, and a rank cannot see another node's GPUs.
+        """
+        if not self.wants_gpu():
+            return _SCORING_BYTES["cpu"]
+        if self.num_nodes > 1 or not torch.cuda.is_available():
+            return _SCORING_BYTES["gpu"]
+        visible = range(min(self.devices, torch.cuda.device_count()))
+        return min(torch.cuda.get_device_properties(number).total_memory for number in visible) // 8
 
     def worker_count(self, device: torch.device) -> int:
         """The processes that decode images for this rank. A CPU that trains has no core to spare for any."""

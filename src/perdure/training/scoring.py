@@ -20,8 +20,8 @@ from perdure.fisher.statistics import rows_are_examples
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.network import Network
 from perdure.objectives.base import Answer, Objective, ScoredBatch
-from perdure.tasks.batches import scoring_batches, scoring_order
 from perdure.tasks.pool import Pool
+from perdure.tasks.scoring_batches import ScoringBatches, tokens_written
 from perdure.tasks.sequence import TaskView
 from perdure.training import ranks
 from perdure.training.hardware import Hardware
@@ -33,12 +33,20 @@ class Scorer:
 
     network: Network
     hardware: Hardware
-    batch_size: int
+    batch_size: int  # the most rows in a batch
     _measures_whole_batches: bool | None = field(default=None, init=False)
 
     @property
     def device(self) -> torch.device:
         return self.network.device
+
+    @property
+    def sizing(self) -> ScoringBatches:
+        return ScoringBatches(self.network, self.batch_size, self.hardware.scoring_bytes(), self.hardware.number_bytes)
+
+    def batches(self, rows: Encoded | Pool, order: np.ndarray | None = None, new_tokens: int = 0) -> list[np.ndarray]:
+        """The numbers of the rows in each batch that is scored. See `ScoringBatches.cut`."""
+        return self.sizing.cut(rows, order, new_tokens)
 
     def outputs(self, view: TaskView, batch: Batch) -> Tensor:
         return self.read(view, self.features(batch.inputs))
@@ -72,7 +80,9 @@ class Scorer:
             return PackedLikelihoods(self._log_likelihoods(view, batch, sampled), masks)
 
     def _log_likelihoods(self, view: TaskView, batch: Batch, sampled: bool) -> Tensor:
-        if (losses := self._quick_losses(batch, sampled)) is not None:
+        # The Fisher of an output layer that trains is measured on that layer's outputs, so it must make them all.
+        needs_logits = isinstance(self.network, LanguageNetwork) and self.network.output_layer_trains
+        if not needs_logits and (losses := self._quick_losses(batch, sampled)) is not None:
             return -losses
         objective, outputs = view.task.objective, self.outputs(view, batch)
         targets = objective.sample(outputs.detach(), batch.targets) if sampled else batch.targets
@@ -191,7 +201,7 @@ class Scorer:
     @torch.no_grad()
     def probe(self, view: TaskView) -> Tensor:
         """The outputs on one fixed validation batch."""
-        batch = next(scoring_batches(view, "validation", self.batch_size, 0, 1))
+        batch = view.batch("validation", self.batches(view.task.splits["validation"])[0])
         with evaluation_mode(self.network):
             return self.outputs(view, batch.to(self.device))
 
@@ -204,7 +214,8 @@ class Scorer:
         as_trained: bool = False,
     ) -> float:
         sums, rows = [0.0, 0.0], view.task.splits[split]
-        own = scoring_order(rows, self.batch_size)[ranks.rank() :: ranks.count()]
+        new_tokens = 0 if as_trained else tokens_written(view.task.objective)
+        own = self.batches(rows, new_tokens=new_tokens)[ranks.rank() :: ranks.count()]
         batches = prefetched(lambda number: view.batch_of(rows, own[number]), len(own), self.workers(rows))
         with self.inference():
             for indices, batch in zip(own, batches, strict=True):

@@ -1,0 +1,91 @@
+"""Cutting rows into the batches in which they are validated, scored or predicted, so that each fits in memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from perdure.data.rows import Encoded
+from perdure.data.sequences import ChoiceRows, SequenceRows
+from perdure.models.footprint import Footprint
+from perdure.models.network import Network
+from perdure.objectives.base import Objective
+from perdure.objectives.generative import Generation
+from perdure.tasks.pool import Pool
+
+_SCORED_TOKENS = 2048  # in an average batch. Each has a vocabulary of logits, and more of those are no faster.
+
+
+class _Lengths(NamedTuple):
+    """One entry for each row."""
+
+    sequences: np.ndarray  # one, or one for each choice
+    prompt: np.ndarray  # tokens
+    response: np.ndarray  # tokens that have logits; of several choices, the most
+
+
+@dataclass(frozen=True)
+class ScoringBatches:
+    """A run and its plan both size their batches here. Which batch a row is in changes its score only by rounding."""
+
+    network: Network
+    most_rows: int
+    most_bytes: int
+    number_bytes: int  # of an activation
+
+    def cut(self, rows: Encoded | Pool, order: np.ndarray | None = None, new_tokens: int = 0) -> list[np.ndarray]:
+        """The numbers of the rows in each batch. A row that does not fit with another is a batch of its own.
+
+        Args:
+            rows: Those of a split, or the training rows of several tasks.
+            order: The rows to take, in their order. By default all, with the longest first so that little is padded.
+            new_tokens: How many tokens the model may write for each row, if it is to write.
+        """
+        size, tokens = self.most_rows, rows.lengths()
+        if isinstance(rows, SequenceRows | ChoiceRows):
+            size = max(1, min(size, _SCORED_TOKENS * len(rows) // rows.scored_terms()))
+        if order is None:
+            order = np.arange(len(rows)) if tokens is None else np.argsort(-tokens, kind="stable")
+        if tokens is None:
+            return [order[start : start + size] for start in range(0, len(order), size)]
+        lengths, batches, start = _lengths_of(rows), [], 0
+        while start < len(order):
+            needed, longest = self._running_needs(lengths, order[start : start + size], new_tokens)
+            fitting = max(1, int(((needed <= self.most_bytes) & (longest <= self.network.longest_batched_row)).sum()))
+            batches.append(order[start : start + fitting])
+            start += fitting
+        return batches
+
+    def peak_bytes(self, rows: Encoded, new_tokens: int = 0) -> int:
+        """What the largest batch of these texts needs."""
+        lengths = _lengths_of(rows)
+        return max(int(self._running_needs(lengths, batch, new_tokens)[0][-1]) for batch in self.cut(rows, None, new_tokens))
+
+    def _running_needs(self, lengths: _Lengths, indices: np.ndarray, new_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+        """For a batch of the first of these rows, of the first two, and so on: its bytes, and its padded length."""
+        footprint = Footprint(self.network, self.number_bytes)
+        prompt, response = (np.maximum.accumulate(own[indices]) for own in (lengths.prompt, lengths.response))
+        if new_tokens:
+            fed, longest = prompt, prompt + new_tokens
+            kept = footprint.of_the_cache(longest) + footprint.of_logits(1)
+        else:
+            fed = longest = np.maximum.accumulate(lengths.prompt[indices] + lengths.response[indices])
+            kept = footprint.of_logits(response)
+        padded = bool(new_tokens) or not self.network.generative
+        each = footprint.of_a_block(fed) + footprint.of_attention(fed, fed, padded=padded) + kept
+        return np.cumsum(lengths.sequences[indices]) * each, longest
+
+
+def tokens_written(objective: Objective) -> int:
+    """The most that a model writes for a row that is scored by this objective."""
+    return objective.max_new_tokens if isinstance(objective, Generation) else 0
+
+
+def _lengths_of(rows: Encoded | Pool) -> _Lengths:
+    if isinstance(rows, ChoiceRows):
+        _, prompt, response = _lengths_of(rows.every_choice)
+        return _Lengths(np.diff(rows.starts), *(np.maximum.reduceat(own, rows.starts[:-1]) for own in (prompt, response)))
+    ones = np.ones(len(rows), np.int64)
+    if isinstance(rows, SequenceRows):
+        return _Lengths(ones, rows.prompts.lengths().astype(np.int64), rows.responses.lengths().astype(np.int64))
+    return _Lengths(ones, np.asarray(rows.lengths(), np.int64), 0 * ones)
