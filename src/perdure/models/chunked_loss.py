@@ -55,7 +55,7 @@ class _OfFrozenLayer(torch.autograd.Function):
 
 
 class _OfTrainedLayer(torch.autograd.Function):
-    """The layer's gradient sums over tokens, whose weights only the backward pass knows. So it makes the logits again."""
+    """The layer's gradient is a sum over tokens, weighted in the backward pass. So that makes the logits again."""
 
     @staticmethod
     def forward(context: Any, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor | None) -> Tensor:

@@ -128,7 +128,7 @@ class LanguageNetwork(HubNetwork):
 
     @property
     def can_pack(self) -> bool:
-        """Whether packed rows come out as padded ones do. A user may have given it another attention since the trial."""
+        """Whether packed rows come out as padded ones do. A user may have changed its attention since the trial."""
         return self.why_not_packed is None and attention.replace_attention(self.backbone)
 
     def start_packing(self) -> None:
@@ -169,7 +169,8 @@ class LanguageNetwork(HubNetwork):
 
     @property
     def output_layer_trains(self) -> bool:
-        return any(parameter.requires_grad for parameter in self.backbone.get_submodule(self._output_layer).parameters())
+        layer = self.backbone.get_submodule(self._output_layer)
+        return any(parameter.requires_grad for parameter in layer.parameters())
 
     def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
         """[examples]: the cross-entropy of the responses, or of sampled ones, where logits can be avoided."""

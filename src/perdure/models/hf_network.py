@@ -80,7 +80,7 @@ class HubNetwork(Network, ABC):
         return _length_of_fixed_rotations(self._text_config()) if self._ignores_padding() else 0
 
     def _ignores_padding(self) -> bool:
-        """Whether a row comes out the same with padding on its right. In FNet and ConvBERT, for example, it does not."""
+        """Whether a row comes out the same with padding on its right. In FNet and ConvBERT it does not."""
         tokens = self.tokenizer("the sun is very hot", truncation=True, max_length=self.text.max_length - 1).input_ids
         padding = min(7, self.text.max_length - len(tokens))
         row = torch.tensor([tokens + [self.text.pad_id] * padding], device=self.device).clamp(max=self._embeddings - 1)

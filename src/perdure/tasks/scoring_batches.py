@@ -58,8 +58,8 @@ class ScoringBatches:
 
     def peak_bytes(self, rows: Encoded, new_tokens: int = 0) -> int:
         """What the largest batch of these texts needs."""
-        lengths = _lengths_of(rows)
-        return max(int(self._running_needs(lengths, batch, new_tokens)[0][-1]) for batch in self.cut(rows, None, new_tokens))
+        lengths, batches = _lengths_of(rows), self.cut(rows, new_tokens=new_tokens)
+        return max(int(self._running_needs(lengths, batch, new_tokens)[0][-1]) for batch in batches)
 
     def _running_needs(self, lengths: _Lengths, indices: np.ndarray, new_tokens: int) -> tuple[np.ndarray, np.ndarray]:
         """For a batch of the first of these rows, of the first two, and so on: its bytes, and its padded length."""
@@ -83,8 +83,9 @@ def tokens_written(objective: Objective) -> int:
 
 def _lengths_of(rows: Encoded | Pool) -> _Lengths:
     if isinstance(rows, ChoiceRows):
-        _, prompt, response = _lengths_of(rows.every_choice)
-        return _Lengths(np.diff(rows.starts), *(np.maximum.reduceat(own, rows.starts[:-1]) for own in (prompt, response)))
+        of_choices, firsts = _lengths_of(rows.every_choice), rows.starts[:-1]
+        longest = (np.maximum.reduceat(own, firsts) for own in (of_choices.prompt, of_choices.response))
+        return _Lengths(np.diff(rows.starts), *longest)
     ones = np.ones(len(rows), np.int64)
     if isinstance(rows, SequenceRows):
         return _Lengths(ones, rows.prompts.lengths().astype(np.int64), rows.responses.lengths().astype(np.int64))
