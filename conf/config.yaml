@@ -4,7 +4,7 @@ defaults:
   - benchmark: digits
   - model: hf
   - adapter: lora
-  - head: linear
+  - head: auto
   - method: ewc_pp
   - growth: none
   - guard: standard
