@@ -62,6 +62,7 @@ def test_a_sweep_runs_its_jobs():
 
 
 MOVED = ["model.name=inputs/bert", "benchmark.path=inputs/tasks"]
+OLD_BATCHES = ["train.equal_steps=false", "train.group_by_length=true", "train.pack=false"]
 TEXTS = ["wet umbrella", "hot bright shade today", "the drizzle"]
 
 
@@ -98,7 +99,7 @@ def test_a_newer_seed_is_pooled_with_those_of_the_release(capsys):
     config = yaml.safe_load(Path("encoder_olora/config.yaml").read_text())
     settings = ["benchmark=files", *MOVED, "adapter.rank=2", "train.steps_per_task=16", "train.batch_size=8"]
     Path("inputs/tasks/weather/eval.csv").unlink()
-    perdure.run([*settings, "optimizer.lr=2e-2", "method=olora", "seed=1", "out=newer"])
+    perdure.run([*settings, "optimizer.lr=2e-2", "method=olora", "seed=1", "out=newer", *OLD_BATCHES])
     config["model"]["name"] = str(Path("inputs/bert").absolute())
     Path("encoder_olora/config.yaml").write_text(yaml.safe_dump(config))
     printed = perdure_says(capsys, "compare", "encoder_olora", "newer", "--columns", "n")
@@ -112,9 +113,9 @@ def test_no_newer_key_sets_a_released_run_apart_from_a_newer_one(name):
     assert Run(Path(), stored, {}).setting == Run(Path(), completed, {}).setting
 
 
-def test_the_rules_of_the_release_give_its_numbers_again():
-    settings = ["benchmark=files", *MOVED, "adapter.rank=2", "train.steps_per_task=16", "train.batch_size=8"]
-    again = perdure.run([*settings, "optimizer.lr=2e-2", "method=olora", "benchmark.rules_version=1"])
+def test_a_rerun_keeps_the_rules_of_the_release_and_gives_its_numbers_again(capsys):
+    perdure_says(capsys, "rerun", "encoder_olora", "--out", "again", *MOVED)
+    again = result("again")
     assert [again[key] for key in ("rows", "matrix")] == [result("encoder_olora")[key] for key in ("rows", "matrix")]
     assert "tuning on them reads the test data" in "".join(again["warnings"])
 

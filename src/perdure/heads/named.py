@@ -1,6 +1,7 @@
 """The heads of one model, by name."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -40,9 +41,14 @@ class NamedHeads(nn.ModuleList):
         return self[list(self.sizes).index(name)]
 
     def forward(self, features: Tensor, names: Sequence[str]) -> Tensor:
-        """The outputs of the named heads, side by side, as they are trained."""
+        """The outputs of the named heads, side by side, as they are trained.
+
+        Never in bf16, whose eight bits cannot tell iCaRL's nearest class mean from the next.
+        """
         by_name = dict(zip(self.sizes, self, strict=True))
-        return torch.cat([by_name[name](features) for name in names], dim=-1)
+        with nullcontext() if features.is_meta else torch.autocast(features.device.type, enabled=False):
+            inputs = features.to(torch.promote_types(features.dtype, torch.float32))
+            return torch.cat([by_name[name](inputs) for name in names], dim=-1)
 
     def scores(self, features: Tensor, names: Sequence[str]) -> Tensor:
         """Their outputs as they are scored. Fitted weights are large and nearly cancel, so never in bf16."""
