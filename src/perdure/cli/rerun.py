@@ -7,6 +7,7 @@ from perdure.analysis.runs import sweep_jobs
 from perdure.cli._stored import path
 from perdure.cli.run import train
 from perdure.configuration import changing
+from perdure.configuration.automatic import with_auto_restored
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.settings import CHANGEABLE, from_the_start, stored
@@ -55,6 +56,7 @@ def _changed(folder: RunFolder, before: dict[str, Any], flags: argparse.Namespac
     if lacks_files and all(override.key_or_group in CHANGEABLE for override in overrides):
         settings = stored(folder, flags.changes, flags.trust)
     else:
+        before = with_auto_restored(before)
         settings = changing.changed(before, changes, loader, sweep)
     old = changing.leaves(before)
     new = {k: v for k, v in changing.leaves(settings).items() if old.get(k) != v and not k.endswith("_target_")}

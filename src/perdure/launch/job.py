@@ -17,7 +17,7 @@ from perdure.errors import InputError, WriteFailed
 from perdure.models import sharding
 from perdure.probes.reading import read_probes
 from perdure.processes import cores, outliving_readers
-from perdure.runs import base_model, building, continuing
+from perdure.runs import base_model, building, continuing, head_choice
 from perdure.runs.config import RunConfig, parse, with_defaults
 from perdure.runs.loop import TaskLoop
 from perdure.runs.memory_advice import explained_failures
@@ -94,6 +94,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         tasks = building.load_tasks(config)
         probes = read_probes(config.probes, tasks)
         warn_if_too_large(config, building.check(config, tasks), tasks)
+        settings = head_choice.with_choices(settings, config)
         shared_work, copied = held.enter_context(closing(SharedWork())), None
         if job.shared is not None and job.folder is not None and stored is None:
             context = [_hardware(config, device), [task.fingerprint for task in tasks]]

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from perdure.configuration.automatic import with_auto_restored
 from perdure.errors import InputError
 from perdure.storage.folder import SWEEP_FILE, locked
 from perdure.sweeps import supervisor
@@ -42,7 +43,7 @@ def extend(path: Path, changes: list[str], trust: bool, config_dir: str | None =
 
         supervisor.warm_up(manifest.jobs)
         replanner = Replanner(manifest, trust)
-        there = {job.identity for job in manifest.jobs}
+        there = {Planned(job.swept, with_auto_restored(job.settings)).identity for job in manifest.jobs}
         new = [plan for plan in supervisor.distinct(replanner.plan(recipe)) if plan.identity not in there]
         witnesses = _finished_on_the_same_data(manifest.jobs, new)
         unfinished = [job for job in manifest.jobs if job.folder.finished_result() is None]

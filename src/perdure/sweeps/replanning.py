@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Override
 
+from perdure.configuration.automatic import with_auto_restored
 from perdure.configuration.changing import leaves, with_difference
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.old_rules import refuse_old_rules
@@ -90,7 +91,7 @@ class Replanner:
             job = same.get(plan.identity) or alike.get(plan.setting)
             if job is None:
                 job = alike[plan.setting] = min(self._manifest.jobs, key=lambda job: job.distance(plan))
-            settings = with_difference(job.settings, self._today[job.name].settings, plan.settings)
+            settings = with_difference(with_auto_restored(job.settings), self._today[job.name].settings, plan.settings)
             refuse_old_rules(settings, [job.settings])
             derived.append(Planned(plan.swept, settings | {"out": None}))
         return derived
@@ -113,7 +114,7 @@ class Replanner:
         return planned
 
     def _refuse_a_difference(self, job: SweepJob) -> None:
-        both = job.settings, self._today[job.name].settings
+        both = with_auto_restored(job.settings), self._today[job.name].settings
         own = {key for settings in both for key in settings.get("user_settings", {}).get("given", ())} - {*CHANGEABLE}
         stored, today = map(leaves, both)
         for key, value in today.items():

@@ -9,6 +9,7 @@ from typing import Any
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from perdure.class_metrics import CLASS_METRICS
+from perdure.configuration.automatic import with_auto_restored
 from perdure.configuration.changing import with_difference
 from perdure.errors import InputError, RunError, check_range, import_extra, suggest
 from perdure.metrics import METRICS, is_better_high
@@ -140,7 +141,8 @@ class TPE(Sweeper):
         job = min(self._stored_jobs, key=plan.distance)
         point = {key: job.swept[key.lstrip("+")] for key in self._planner.axes if key.lstrip("+") in job.swept}
         (today,) = self._planner.plan([point], strict=False)
-        return Planned(plan.swept, with_difference(job.settings, today.settings, plan.settings) | {"out": None})
+        settings = with_difference(with_auto_restored(job.settings), today.settings, plan.settings)
+        return Planned(plan.swept, settings | {"out": None})
 
     def _trials(self, *states: str) -> list[Any]:
         return self._study.get_trials(deepcopy=False, states=[self._optuna.trial.TrialState[s] for s in states])
