@@ -9,12 +9,16 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from perdure import heartbeat, hub_access
 from perdure.data.reading.tables import quiet_datasets
 from perdure.errors import InputError, NotFinite, import_extra, one_line, suggest
+from perdure.models import decoding
 from perdure.probes.settings import ProbeSettings
 from perdure.seeding import borrowed_generators
 from perdure.training import ranks
@@ -139,13 +143,27 @@ def _wrapped(scorer: Scorer) -> Any:
     tokenizer.chat_template = scorer.network.text.chat_template
     vars(model)["tie_weights"] = lambda *_, **__: None
     try:
-        # It computes a vocabulary of logits at every position, where perdure's own scoring does so at few.
-        batch_size = max(1, scorer.batch_size // 8)
-        wrapped = HFLM(model, tokenizer=tokenizer, batch_size=batch_size)
+        # The harness would turn the run's autocast off, and a bfloat16 base may have blocks in float32.
+        precision = None if scorer.hardware.precision == "32-true" else torch.bfloat16
+        wrapped = HFLM(model, tokenizer=tokenizer, mixed_precision_dtype=precision, softmax_dtype=torch.float32)
         wrapped.get_model_info = dict  # which would ask the hub for the model's revision
+        for name in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
+            setattr(wrapped, name, partial(_in_batches_that_fit, scorer, wrapped, getattr(wrapped, name)))
         return wrapped
     finally:
         del vars(model)["tie_weights"]
+
+
+def _in_batches_that_fit(scorer: Scorer, wrapped: Any, answer: Callable[..., Any], requests: list[Any]) -> Any:
+    """The harness has one batch size for all requests, and computes a vocabulary of logits at every position."""
+    arguments = [argument for request in requests for argument in request.args]
+    limits = [one.get("max_gen_toks", wrapped.max_gen_toks) for one in arguments if isinstance(one, dict)]
+    texts = ["".join(one for one in request.args if isinstance(one, str)) for request in requests]
+    tokens = min(wrapped.max_length, len(wrapped.tok_encode(max(texts, key=lambda text: len(text.encode())))))
+    alone = limits and not decoding.writes_in_batches(scorer.network.backbone)
+    fitting = 1 if alone else scorer.sizing.rows_that_fit(tokens, new_tokens=max(limits, default=0))
+    wrapped.batch_size_per_gpu = min(fitting, max(1, scorer.batch_size // 8))
+    return answer(requests)
 
 
 @contextmanager

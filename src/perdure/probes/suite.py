@@ -19,7 +19,7 @@ Keep = Callable[[Task, dict[int, Answer]], None]  # is given a probe and its ans
 
 class ProbeSuite:
     def __init__(self, settings: ProbeSettings, data: Sequence[ProbeData], network: Network) -> None:
-        self._data, self._tasks = data, [_encoded(probe, network) for probe in data]
+        self._data, self._tasks = data, [encoded_probe(probe, network) for probe in data]
         self._harness = Harness(settings) if settings.lm_eval else None
         if twice := {probe.name for probe in data} & set(self._harness.description["names"] if self._harness else ()):
             raise InputError(f"probes.path and probes.lm_eval both have a probe '{min(twice)}'. Rename the folder.")
@@ -49,7 +49,7 @@ class ProbeSuite:
         return found + (self._harness.scores(scorer, announce) if self._harness else [])
 
 
-def _encoded(probe: ProbeData, network: Network) -> Task:
+def encoded_probe(probe: ProbeData, network: Network) -> Task:
     if network.text.encoder_decoder and type(probe.objective) is LanguageModelling:
         raise InputError(f"Probe '{probe.name}' is plain text, which only a causal model can score. Leave it out.")
     encoded = probe.objective.encode(probe.rows, network)

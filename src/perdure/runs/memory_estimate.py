@@ -21,15 +21,17 @@ from perdure.lora import LoRALayer, lora_layers
 from perdure.methods.ewc_lora import EWCLoRA
 from perdure.methods.stacked import StackedAdapters
 from perdure.models import chunked_loss
-from perdure.models.hf_language import MANY_LOGITS, LanguageNetwork
+from perdure.models.footprint import Footprint
+from perdure.models.hf_language import LanguageNetwork
 from perdure.models.quantized import BYTES_A_WEIGHT
 from perdure.plugins.combined import members_of
 from perdure.plugins.inputs import measured_directions
 from perdure.runs.building import Outline
 from perdure.runs.config import RunConfig
-from perdure.tasks.batches import scoring_order
+from perdure.tasks.scoring_batches import tokens_written
 from perdure.tasks.sequence import Task
 from perdure.training import memory
+from perdure.training.scoring import Scorer
 
 _LOADED_LATER = 60e6  # the libraries' code that only training reads
 _CUDA_ON_THE_HOST, _CUDA_ON_THE_DEVICE = 2e9, 1e9
@@ -49,10 +51,12 @@ class MemoryEstimate:
     parts: dict[str, int]
 
 
-def estimate(config: RunConfig, outline: Outline, tasks: Sequence[Task]) -> MemoryEstimate:
+def estimate(config: RunConfig, outline: Outline, tasks: Sequence[Task], probes: Sequence[Task] = ()) -> MemoryEstimate:
     on_gpu, sizes = config.trainer.wants_gpu(), _Sizes(config, outline)
     training = max(sizes.training(task.splits["train"]) for task in tasks) if sizes.trained else 0
-    scoring = max(sizes.scoring(task, split) for task in tasks for split in ("validation", "test"))
+    scoring = max(sizes.scoring(task, split) for task in (*tasks, *probes) for split in task.splits if split != "train")
+    if config.probes.lm_eval:  # whose rows are not read for a plan
+        scoring = max(scoring, config.trainer.scoring_bytes())
     libraries, saved = memory.resident_bytes() + _LOADED_LATER, sizes.saved_state(len(tasks))
     passing = {"training batch": _SLACK * training, "scoring batch": _SLACK * scoring}  # one at a time
     if not on_gpu:
@@ -79,7 +83,7 @@ class _Sizes:
     def __init__(self, config: RunConfig, outline: Outline) -> None:
         self._config, self._compact = config, outline.compact
         self._network = network = outline.network
-        self._number = 4 if config.trainer.precision == "32-true" else 2  # bytes in an activation
+        self._number, self._footprint = config.trainer.number_bytes, Footprint(network, config.trainer.number_bytes)
         self._blocks, self._lora = network.blocks(), list(lora_layers(network).values())
         self._methods: list[Any] = list(members_of(config.method).values())
         self._text: Any = getattr(network.backbone, "config", None)
@@ -131,8 +135,9 @@ class _Sizes:
     def training(self, rows: Encoded) -> float:
         config = self._config
         count = min(len(rows), math.ceil(config.train.batch_size / config.trainer.world_size))
-        batch = _LongestBatch(rows, np.arange(count) if rows.lengths() is None else scoring_order(rows, count)[0])
-        per_block = [count * size for size in self._kept_by_blocks(batch)] if self._network.backbone_trains() else [0]
+        batch = _LongestBatch(rows, count)
+        by_row = self._kept_by_blocks(batch, training=True) if self._network.backbone_trains() else [0]
+        per_block = [count * size for size in by_row]
         if getattr(config.model, "gradient_checkpointing", False):
             kept = len(per_block) * count * batch.tokens * self._hidden * self._number + 2 * max(per_block)
         else:
@@ -141,38 +146,48 @@ class _Sizes:
                 kept += 2 * sum(p.numel() for block in self._blocks for p in block.parameters())  # autocast's copies
         if not config.trainer.wants_gpu():
             kept += _BLOCKS_ON_THE_HEAP * max(per_block)
-        logits = count * batch.response * self._network.width
-        distils = any(hasattr(method, "temperature") or hasattr(method, "top_logits") for method in self._methods)
-        if isinstance(self._network, LanguageNetwork) and logits > MANY_LOGITS and not distils:
-            logits = chunked_loss.CHUNK_LOGITS["cuda" if config.trainer.wants_gpu() else "cpu"]
         passes = 2 if config.method.rehearsal(config.replay).settings.size else 1
-        return passes * (kept + 3 * 4 * logits * (2 if distils else 1))
+        return passes * (kept + self._logits(count * batch.response))
+
+    def _logits(self, positions: int) -> float:
+        """Those that a training step holds at once, with their logarithms and gradients."""
+        network, whole = self._network, 3 * 4 * positions * self._network.width
+        if any(hasattr(method, "temperature") or hasattr(method, "top_logits") for method in self._methods):
+            return 2 * whole  # with a teacher's
+        if not (isinstance(network, LanguageNetwork) and network.chunks_logits(positions)):
+            return whole
+        chunk = 3 * 4 * chunked_loss.CHUNK_LOGITS["cuda" if self._config.trainer.wants_gpu() else "cpu"]
+        if not network.output_layer_trains:
+            return chunk
+        has_fisher = any(getattr(method, "space", None) for method in self._methods)
+        return max(whole * has_fisher, chunk + 4 * network.width * self._hidden)  # with the sum of its gradient
 
     def scoring(self, task: Task, split: str) -> float:
-        rows = task.splits[split]
-        order = scoring_order(rows, self._config.train.eval_batch_size)[0]
-        batch = _LongestBatch(rows, order)
-        one_block = max(self._kept_by_blocks(batch)) / _KEPT_AN_OUTPUT
-        cache = 0.0
-        if new_tokens := getattr(task.objective, "max_new_tokens", 0):
-            heads = getattr(self._text, "num_attention_heads", 1)
-            width = self._hidden * (getattr(self._text, "num_key_value_heads", None) or heads) / heads
-            cache = 2 * len(self._blocks) * (batch.tokens - batch.response + new_tokens) * width * self._number
-        return len(order) * (one_block + max(cache, 2 * 4 * batch.response * self._network.width))
+        rows, config = task.splits[split], self._config
+        sizing = Scorer(self._network, config.trainer, config.train.eval_batch_size).sizing
+        if rows.lengths() is not None:
+            # Validation rows have their loss taken, and are answered too.
+            passes = {tokens_written(task.objective), *([0] if split == "validation" else [])}
+            return max(sizing.peak_bytes(rows, new_tokens) for new_tokens in passes)
+        one_block = max(self._kept_by_blocks(_LongestBatch(rows, 1), training=False)) / _KEPT_AN_OUTPUT
+        return len(sizing.cut(rows)[0]) * (one_block + 2 * 4 * self._network.width)
 
     @property
     def _hidden(self) -> int:
         return getattr(self._text, "hidden_size", self._network.width)
 
-    def _kept_by_blocks(self, batch: "_LongestBatch") -> list[float]:
+    def _kept_by_blocks(self, batch: "_LongestBatch", training: bool) -> list[float]:
         """For one row, what each block keeps for the backward pass."""
         extents, usual, kept = self._extents(batch), _Extent(batch.tokens, batch.tokens), []
+        on_a_cpu = not self._config.trainer.wants_gpu()
+        padded = "attention_mask" in batch.inputs and not self._network.generative
         for block in self._blocks:
             outputs = sum(extents.get(layer, usual).positions * _outputs(layer) for layer in block.modules())
             linear = (layer for layer in block.modules() if isinstance(layer, nn.Linear) and layer in extents)
             first = extents.get(next(linear, block), usual)  # the queries, if it has attention
             norms = 2 * first.positions * self._hidden * (4 - self._number)  # they compute in float32
-            kept.append(_KEPT_AN_OUTPUT * outputs * self._number + norms + self._attention(first))
+            attention = self._footprint.of_attention(first.positions, first.window, on_a_cpu and training, padded)
+            kept.append(_KEPT_AN_OUTPUT * outputs * self._number + norms + attention)
         return kept
 
     def _extents(self, batch: "_LongestBatch") -> dict[nn.Module, "_Extent"]:
@@ -183,20 +198,13 @@ class _Sizes:
             self._extents_by_shape[pixels.shape] = _extents_by_layer(self._network, pixels)
         return self._extents_by_shape[pixels.shape]
 
-    def _attention(self, extent: "_Extent") -> int:
-        """Its weights are kept only by the plain kernel, which a CPU also takes if there is dropout."""
-        keys = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate")
-        has_dropout = any(getattr(self._text, key, 0) for key in keys) and not self._config.trainer.wants_gpu()
-        plain = has_dropout or getattr(self._text, "_attn_implementation", None) == "eager"
-        heads = getattr(self._text, "num_attention_heads", 0)
-        return 3 * 4 * heads * extent.positions * extent.window if plain and isinstance(heads, int) else 0
-
 
 class _LongestBatch:
     """The padded size of each row in a batch, in tokens."""
 
-    def __init__(self, rows: Encoded, indices: np.ndarray) -> None:
-        self.inputs, lengths = rows.inputs(indices if rows.lengths() is not None else indices[:1]), rows.lengths()
+    def __init__(self, rows: Encoded, count: int) -> None:
+        lengths = rows.lengths()
+        self.inputs = rows.inputs(np.arange(1) if lengths is None else np.argsort(-lengths, kind="stable")[:count])
         widths = {name: self.inputs[name].shape[1] for name in ("input_ids", "response_ids") if name in self.inputs}
         self.response = widths.get("response_ids", 1)
         self.tokens = max(1, sum(widths.values())) if lengths is None else int(lengths.max())

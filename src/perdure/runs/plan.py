@@ -11,6 +11,8 @@ from perdure.lora import lora_layers
 from perdure.methods.first_task import FirstTask
 from perdure.models.network import Network
 from perdure.plugins.combined import members_of
+from perdure.probes.reading import read_probes
+from perdure.probes.suite import encoded_probe
 from perdure.runs import base_model, building, memory_advice
 from perdure.runs.config import RunConfig
 from perdure.runs.memory_estimate import estimate
@@ -32,7 +34,8 @@ def plan(config: RunConfig, data: list[TaskData]) -> dict[str, Any]:
         base_model.give_tokenizer(network, None, data)
         tasks = building.encode_tasks(config, data, network)
         _complete(config, network, data)
-        needed = estimate(config, outline, tasks)
+        probes = [encoded_probe(probe, network) for probe in read_probes(config.probes, data)]
+        needed = estimate(config, outline, tasks, probes)
         for text in memory_advice.shortfalls(config, needed):
             warn(text)
     return {

@@ -50,16 +50,25 @@ class ScoringBatches:
             return [order[start : start + size] for start in range(0, len(order), size)]
         lengths, batches, start = _lengths_of(rows), [], 0
         while start < len(order):
-            needed, longest = self._running_needs(lengths, order[start : start + size], new_tokens)
-            fitting = max(1, int(((needed <= self.most_bytes) & (longest <= self.network.longest_batched_row)).sum()))
-            batches.append(order[start : start + fitting])
-            start += fitting
+            batches.append(order[start : start + self._fitting(lengths, order[start : start + size], new_tokens)])
+            start += len(batches[-1])
         return batches
+
+    def rows_that_fit(self, tokens: int, new_tokens: int = 0) -> int:
+        """Of rows with so many tokens, which all have logits or else are continued by `new_tokens`."""
+        ones = np.ones(self.most_rows, np.int64)
+        prompt, response = (tokens, 0) if new_tokens else (0, tokens)
+        return self._fitting(_Lengths(ones, prompt * ones, response * ones), np.arange(self.most_rows), new_tokens)
 
     def peak_bytes(self, rows: Encoded, new_tokens: int = 0) -> int:
         """What the largest batch of these texts needs."""
         lengths, batches = _lengths_of(rows), self.cut(rows, new_tokens=new_tokens)
         return max(int(self._running_needs(lengths, batch, new_tokens)[0][-1]) for batch in batches)
+
+    def _fitting(self, lengths: _Lengths, indices: np.ndarray, new_tokens: int) -> int:
+        """How many of these rows, from the first on, make one batch."""
+        needed, longest = self._running_needs(lengths, indices, new_tokens)
+        return max(1, int(((needed <= self.most_bytes) & (longest <= self.network.longest_batched_row)).sum()))
 
     def _running_needs(self, lengths: _Lengths, indices: np.ndarray, new_tokens: int) -> tuple[np.ndarray, np.ndarray]:
         """For a batch of the first of these rows, of the first two, and so on: its bytes, and its padded length."""
