@@ -260,6 +260,8 @@ class DataShape:
     shared_outputs: int | None = None  # the size of the one head that all tasks share, if they do
     #: For a model that `takes_tensors`: a row's "shape" and "dtype", and how many "classes" a task has, or all have.
     tensors: dict[str, Any] | None = None
+    #: For columns of numbers: the "mean" to subtract from each and the "factor" to multiply it by. None: neither.
+    standardisation: dict[str, list[float]] | None = None
 
 
 @dataclass(frozen=True)
