@@ -92,7 +92,7 @@ def test_choices_as_numpy_prints_them_are_not_joined():
         ({"messages": conversation([{"type": "image"}], "b")}, ", turn 1 holds something other than text"),
         ({"messages": [*conversation("a"), {"role": "assistant", "tool_calls": [{}]}]}, ", turn 2 has 'tool_calls'"),
         (
-            {"messages": [*conversation("a"), {"role": "assistant", "content": "b", "weight": 0}]},
+            {"messages": [*conversation("a"), {"role": "assistant", "content": "b", "weight": 0.5}]},
             ", turn 2 has 'weight'",
         ),
     ],
@@ -110,7 +110,7 @@ def test_bad_conversations_can_be_left_out_and_are_counted(on_chats):
     assert found["left_out"] == {"one": {"train": {"out_of_order": 1, "unlabelled": 1}}}
 
 
-@pytest.mark.parametrize(("label", "position"), [(1, 1), ("1", 1), (1.0, 1), ("C", 2), ("wet", 0)])
+@pytest.mark.parametrize(("label", "position"), [(1, 1), ("0", 0), (1.0, 1), ("C", 2), ("wet", 0)])
 def test_the_right_choice_is_a_position_a_letter_or_its_text(label, position):
     rows, _ = read_alone(write_rows("rows.jsonl", [{"prompt": "a", "choices": ["wet", "hot", "dry"], "label": label}]))
     assert rows.targets.tolist() == [position]
@@ -131,10 +131,8 @@ def test_choices_that_are_numbers():
 
 
 def test_a_column_that_only_a_later_row_has_and_no_one_reads_is_named(warnings):
-    records(
-        write_rows("rows.jsonl", [{"prompt": "a", "response": "b"}, {"system": "s", "prompt": "c", "response": "d"}])
-    )
-    assert "never sees its 'system'" in warnings()
+    records(write_rows("rows.jsonl", [{"prompt": "a", "response": "b"}, {"hint": "s", "prompt": "c", "response": "d"}]))
+    assert "never sees its 'hint'" in warnings()
 
 
 def test_a_superni_file_trains_on_the_first_answer_and_scores_against_the_best(on_chats, capsys):

@@ -327,8 +327,9 @@ def test_labelled_lines_in_a_text_file(line):
 
 def test_a_text_file_that_may_be_a_table():
     files = {f"{s}.txt": as_csv(found, None, delimiter="\t") for s, found in SPLITS.items() if s != "Dev"}
-    task, said = read(files, passage_length=40)
-    assert not task.labels and "looks like labelled rows" in said
+    with pytest.raises(InputError, match=r"looks like labelled rows.*benchmark.columns"):
+        read(files, passage_length=40)
+    assert not read(passage_length=40, rules_version=2)[0].labels
     assert has_the_usual_rows(read(columns=["text", "label"])[0])
     assert not read(passage_length=40, label_column=None)[1]
     with pytest.raises(InputError, match="line 1: 2 labels"):
@@ -348,11 +349,11 @@ def test_json_as_pandas_and_others_write_it(content):
     assert has_the_usual_rows(read({"train.json": json.dumps(content), "test.csv": as_csv(TEST)})[0])
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252"])
 def test_only_a_file_that_is_not_unicode_gets_a_warning_and_gets_it_every_time(encoding):
-    found = [("café €5", "late"), *TRAIN]
+    found, mark = [("café €5", "late"), *TRAIN], "" if encoding == "cp1252" else "\ufeff"
     for _ in ("read", "from the cache"):
-        task, said = read(USUAL | {"train.csv": as_csv(found).encode(encoding)})
+        task, said = read(USUAL | {"train.csv": (mark + as_csv(found)).encode(encoding)})
         assert rows(task, "train", "validation") == sorted(found)
         assert ("train.csv is not UTF-8, and is read as Windows-1252" in said) == (encoding == "cp1252")
 
@@ -381,9 +382,10 @@ def test_what_is_transparent_is_white(mode):
     assert pixels_of([image.convert(mode) if mode == "LA" else image], ".png")[0] == [(0, 255, 255)]
 
 
-def test_white_shapes_on_a_transparent_ground_are_warned_of():
-    image = Image.fromarray(np.array([[[255, 255], [255, 0], [255, 0]]], np.uint8))
-    assert "white on a transparent ground" in pixels_of([image], ".png")[1]
+@pytest.mark.parametrize("shade", [255, 240])
+def test_a_white_drawing_on_a_transparent_ground_is_shown_on_black(shade):
+    image = Image.fromarray(np.array([[[shade, 255], [255, 0], [0, 0]]], np.uint8))
+    assert pixels_of([image], ".png")[0] == [(shade, 0, 0)]
 
 
 @pytest.mark.parametrize(("white", "dtype"), [(1, "f4"), (255, "f4"), (65535, "i4"), (65535, "u2")])

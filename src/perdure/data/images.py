@@ -16,16 +16,19 @@ from perdure.data.rotation import rotate
 from perdure.data.rows import Encoded, Rows
 from perdure.errors import InputError
 from perdure.models.network import Network
+from perdure.rules import RULES_VERSION
 
-WIDE_MODES = ("F", "I")
-_WHITES = (1, 255, 65535)
+_WHITES = (1, 255, 1023, 4095, 16383, 65535)  # floats from 0 to 1, and 8, 10, 12, 14 and 16 bits
 _OVERSHOOT = 0.25  # of the range, by which resampling may leave it
+_NEARLY_WHITE = 224
 
 
-def on_white(image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
-        return image
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+def _ground(image: Image.Image) -> str:
+    """The colour to show behind an image with transparency: white, unless that would hide the drawing."""
+    pixels = np.asarray(image.convert("RGBA"))
+    opacity = pixels[..., 3]
+    is_white = np.ptp(opacity) and np.average(pixels[..., :3].min(-1) >= _NEARLY_WHITE, weights=opacity) > 0.9
+    return "black" if is_white else "white"
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Transform:
     pad: int = 0  # black pixels on every side
     degrees: float = 0.0  # anticlockwise
     order: list[int] | None = None  # of the pixels, or of a row's numbers
+    white: int | None = None  # the task's `Pictures.white`, by which new images are scaled too
 
     def apply(self, images: np.ndarray) -> np.ndarray:
         """To bytes [images, height, width] or [images, height, width, 3]."""
@@ -53,8 +57,7 @@ class Transform:
 class Pictures:
     """The images of one split, opened on demand and shared by the tasks that are built from it.
 
-    `hashes` identify their content. Without `as_viewed`, transparency is ignored and wide values are cut at 255,
-    as under `benchmark.rules_version=1`.
+    `hashes` identify their content. `white` is given for images that must be scaled like those of an earlier split.
     """
 
     def __init__(
@@ -62,11 +65,15 @@ class Pictures:
         open_row: Callable[[int], Any],
         hashes: Sequence[bytes],
         name: Callable[[int], str],
+        rules_version: int = RULES_VERSION,
+        white: int | None = None,
         as_viewed: bool = True,
     ) -> None:
         self._open = open_row
         self._name = name
-        self.as_viewed = as_viewed
+        self.rules_version = rules_version if as_viewed else 1
+        #: The value that is white in images of more than 8 bits, whose files do not say. None until one is met.
+        self.white = white
         self.hashes = hashes
         #: For each image, something that is equal only for equal ones.
         self.keys = hashes
@@ -78,35 +85,54 @@ class Pictures:
         pictures.array = pixels
         return pictures
 
+    def select(self, rows: np.ndarray) -> "Pictures":
+        chosen = Pictures(
+            lambda row: self._open(int(rows[row])),
+            [self.hashes[row] for row in rows],
+            lambda row: self._name(int(rows[row])),
+            self.rules_version,
+            self.white,
+        )
+        chosen.keys = [self.keys[row] for row in rows]
+        return chosen
+
     def pixels(self, row: int) -> np.ndarray:
-        """Bytes, grey or RGB, as a viewer shows the image: what is transparent is white."""
+        """Bytes, grey or RGB, as a viewer shows the image."""
         image = self._open(int(row))
-        if image.mode.startswith("I;16"):  # converting would clip it at 255
+        if self.is_scaled(image) and self.white is None:
+            self.white = self._least_white()
+        if image.mode.startswith("I;16") and (self.rules_version < 3 or self.white == _WHITES[-1]):
             return (np.asarray(image) >> 8).astype(np.uint8)
-        if self.as_viewed and image.mode in WIDE_MODES:
-            return np.asarray(
-                Image.fromarray(np.asarray(image, np.float32) * np.float32(255 / self.white)).convert("L")
-            )
+        if self.white and self.is_scaled(image):
+            scaled = np.asarray(image, np.float32) * np.float32(255 / self.white)
+            return np.asarray(Image.fromarray(scaled).convert("L"))
         mode = "L" if image.mode in ("L", "1", "LA") else "RGB"
-        return np.asarray((on_white(image) if self.as_viewed else image).convert(mode))
+        if image.has_transparency_data and self.rules_version > 1:
+            ground = Image.new("RGBA", image.size, _ground(image) if self.rules_version >= 3 else "white")
+            image = Image.alpha_composite(ground, image.convert("RGBA"))
+        return np.asarray(image.convert(mode))
 
-    @cached_property
-    def white(self) -> int:
-        """The value that is white in images of floats or of 32-bit integers: 1, 255 or 65,535.
+    def is_scaled(self, image: Image.Image) -> bool:
+        """Whether its values are divided by `white`."""
+        if image.mode.startswith("I;16"):
+            return self.rules_version >= 3
+        return image.mode in ("F", "I") and self.rules_version > 1
 
-        Their files do not say. It is the least that holds all of the split's values, and so the same for all images.
-        """
+    def _least_white(self) -> int:
+        """The least of the usual ranges that holds the values of all these images."""
         highest = 0.0
         for row in range(len(self.hashes)):
-            if (image := self._open(row)).mode in WIDE_MODES:
+            if self.is_scaled(image := self._open(row)):
                 low, high = float(np.min(image)), float(np.max(image))
-                highest = max(highest, high if image.mode == "F" else max(high, 255))
                 if not -_OVERSHOOT * max(1, high) <= low <= high <= _WHITES[-1]:
                     raise InputError(
                         f"{self._name(row)} has values from {low:g} to {high:g}, so black and white are unknown. "
                         "Save it with values from 0 to 1, 255 or 65,535."
                     )
-        return next(white for white in _WHITES if highest <= white * (1 + _OVERSHOOT))
+                needed = high if image.mode.startswith("I;16") else high / (1 + _OVERSHOOT)
+                highest = max(highest, needed, 0 if image.mode == "F" else 255)
+        whites = _WHITES if self.rules_version >= 3 else (1, 255, 65535)
+        return next(white for white in whites if highest <= white)
 
     @cached_property
     def array(self) -> np.ndarray:
@@ -120,6 +146,15 @@ class Pictures:
                     "all images must have one shape."
                 )
         return np.stack(images)
+
+
+def share_one_white(splits: Iterable[Rows]) -> int | None:
+    """Scale the images of all of a task's splits alike, and return the value that is then white, if any is scaled."""
+    sources = [rows.pictures for rows in splits if isinstance(rows, ImageRows) and rows.pictures.rules_version >= 3]
+    white = max((pictures.white or 0 for pictures in sources), default=0) or None
+    for pictures in sources:
+        pictures.white = white
+    return white
 
 
 @dataclass
@@ -167,7 +202,7 @@ class _ImageInputs(Encoded):
 
     def keys(self) -> Iterable[bytes]:
         pictures = self.rows.pictures
-        manner = hashlib.sha256(repr((self.rows.transform, pictures.as_viewed)).encode()).digest()
+        manner = hashlib.sha256(repr((self.rows.transform, pictures.rules_version, pictures.white)).encode()).digest()
         return (hashlib.sha256(manner + key).digest() for key in self.rows.keys())  # noqa: SIM118 (not a dict)
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:

@@ -16,14 +16,17 @@ FIELD = re.compile(r"\{([^{}]+)\}")
 #: The benchmark's key that names the column of each role.
 COLUMN_KEYS = {role: f"{role}_column" for role in ("text", "label", "prompt", "response", "image")}
 COLUMN_KEYS["text_pair"] = "pair_column"
-#: The role by which each form of row for a language model is known, and the columns that it may have besides.
-FORMS = {
-    "choices": (),
-    "messages": ("system",),
-    "completion": ("system", "history"),
-    "instruction": ("input", "system", "history"),
-    "plain": (),
-}
+#: The role by which each form of row for a language model is known.
+FORMS = ("choices", "messages", "completion", "instruction", "plain")
+#: The columns that are part of the question wherever a row for a language model has them.
+BESIDE_A_PROMPT = ("system", "history", "context", "input")
+#: The columns that may name an image's file, in a table that has no text.
+_FILE_COLUMNS = (
+    *("image", "img", "image_path", "img_path", "image_name", "image_file"),
+    *("file", "filename", "file_name", "filepath", "file_path", "path"),
+)
+# A tab or several spaces, after any blank lines. One space only sets an answer off from its prompt.
+_INDENT = re.compile(r"\n*(\t|  )")
 CONVERSATIONS = ({"messages": "messages"}, {"messages": "conversations"})
 
 
@@ -85,21 +88,30 @@ class Columns:
             {"image": self.image, "label": self.label},
         ]
         named = [layout for layout in layouts if any(role != name for role, name in layout.items())]
-        return [layout | group for layout in [*(named or layouts), *self._forms(only_named=bool(named))]]
+        layouts = [*(named or layouts), *self._forms(only_named=bool(named)), *self._image_files()]
+        return [layout | group for layout in layouts]
+
+    def _image_files(self) -> list[dict[str, str]]:
+        if self.rules_version < 3 or (self.text, self.prompt, self.response) != ("text", "prompt", "response"):
+            return []
+        names = _FILE_COLUMNS if self.image == "image" else (self.image,)
+        return [{"file": name, "label": self.label or ""} for name in names]
 
     def _forms(self, only_named: bool) -> list[dict[str, str]]:
         """In the order in which they are tried, on a table that has none of the other layouts."""
+        right_choice = (self.label or "label", *(("answer", "answerKey") if self.rules_version >= 3 else ()))
+        outputs = ("output", "response", "completion", "answer") if self.response == "response" else (self.response,)
         forms = [
-            {"prompt": self.prompt, "choices": "choices", "choice": self.label or "label"},
+            *({"prompt": self.prompt, "choices": "choices", "choice": name} for name in right_choice),
             *CONVERSATIONS,
             *({"prompt": self.prompt, "completion": name} for name in ("completion", "answer")),
-            {"instruction": "instruction", "response": "output" if self.response == "response" else self.response},
+            *({"instruction": "instruction", "response": name} for name in outputs),
         ]
         named = {getattr(self, role) for role in COLUMN_KEYS if getattr(self, role) != role}
         return [form for form in forms if not only_named or named <= set(form.values())]
 
     def text_layouts(self) -> list[dict[str, str]]:
-        """Those for a file that cannot hold images, in which a column `image` is just another column."""
+        """Those for a file that cannot hold images, though it may name their files."""
         return [layout for layout in self.layouts() if "image" not in layout]
 
 
@@ -119,12 +131,13 @@ class Header:
     def distance(self, layout: Mapping[str, str]) -> float:
         """How many of its columns are missing. A form of which there is no sign is not what was meant."""
         missing = len(self.missing(layout))
-        return math.inf if form_of(layout) and missing == len(column_names(layout)) else missing
+        no_sign = missing == len(column_names(layout)) if form_of(layout) else "file" in layout and missing
+        return math.inf if no_sign else missing
 
     def choose(self, layouts: list[dict[str, str]], where: str, pair: str | None = None) -> dict[str, str]:
         """The one layout that this header has all the columns of."""
         complete = [layout for layout in layouts if not self.missing(layout)]
-        complete = [layout for layout in complete if not form_of(layout)] or complete[:1]
+        complete = [layout for layout in complete if not form_of(layout) and "file" not in layout] or complete[:1]
         if not complete:
             nearest = min(layouts, key=self.distance)
             name = self.missing(nearest)[0]
@@ -142,9 +155,10 @@ class Header:
         return layout | {"text_pair": pair} if pair and "text" in layout and not self.missing({"": pair}) else layout
 
     def resolve(self, layout: Mapping[str, str], where: str) -> dict[str, str]:
-        """The key of each column that `layout` names, and of those that its form may have besides."""
+        """The key of each column that `layout` names, and of those that may stand beside a prompt."""
         keys = {}
-        for name in [*column_names(layout), *filter(self.find, FORMS.get(form_of(layout) or "", ()))]:
+        besides = BESIDE_A_PROMPT if layout.keys() & {"prompt", "instruction", "messages"} else ()
+        for name in [*column_names(layout), *filter(self.find, besides)]:
             keys[name], *others = self.find(name)
             if others:
                 raise InputError(f"{where}: there are two columns named '{name}'. Rename one.")
@@ -176,11 +190,13 @@ def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[st
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_long(where)
         # An accent may be stored composed or apart, and a space in a name may be a non-breaking one.
-        row[role] = unicodedata.normalize("NFC", " ".join(text.split()) if role in ("label", "group") else text)
+        text = " ".join(text.split()) if role in ("label", "group") else text
+        row[role] = text if role == "file" else unicodedata.normalize("NFC", text)
     return row
 
 
-def cell_text(value: Any, column: str, where: str) -> str:
+def cell_text(value: Any, column: str, where: str, keep_indent: bool = False) -> str:
+    """Without the white space round it. With `keep_indent`, an indented text, such as code, stays as it is."""
     if not isinstance(value, str):
         if isinstance(value, Collection):
             raise InputError(f"{where}: '{column}' holds a list or an object. It must be a single text or number.")
@@ -192,4 +208,6 @@ def cell_text(value: Any, column: str, where: str) -> str:
             value.encode()
         except UnicodeEncodeError:
             raise InputError(f"{where}: '{column}' holds half of a \\u surrogate pair. Remove it.") from None
-    return value.replace("\r\n", "\n").strip()
+    text = value.replace("\r\n", "\n")
+    is_padded = "\n" not in text and text[-1:].isspace()
+    return text if keep_indent and _INDENT.match(text) and text.strip() and not is_padded else text.strip()

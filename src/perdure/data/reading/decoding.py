@@ -2,7 +2,6 @@
 
 import gzip
 import hashlib
-import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -38,21 +37,22 @@ def digest(path: Path) -> str:
 
 
 def decoded(path: Path) -> str:
-    """The file's text, with \\n for every line end: as Unicode if it is valid as that, or else as Windows-1252."""
+    """The file's text, with \\n for every line end: by its byte-order mark, or else as UTF-8 or Windows-1252.
+
+    These are named, since the detectors that guess from a text's letters sometimes misread even valid UTF-8.
+    """
     from bs4.dammit import UnicodeDammit
 
     with open_bytes(path) as file:
-        content = file.read()
-    if not content:  # which bs4 4.13 would turn into "b''"
-        return ""
-    encodings = [json.detect_encoding(content), "windows-1252"]
-    found = UnicodeDammit(content, encodings)
-    text = found.unicode_markup or ""
-    if found.original_encoding not in encodings or found.contains_replacement_characters:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    if found.original_encoding == "windows-1252":
-        start = next((letter.start() for letter in re.finditer(r"[^\0-\x7f]", text)), 0)
-        sample = text[max(0, start - 15) : start + 15]
+        found = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"])
+    text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
+    is_known = encoding.startswith(("utf", "windows-1252")) and not found.contains_replacement_characters
+    if text and (not is_known or "\0" in text[:80]):
+        raise InputError(
+            f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark. Save it as UTF-8."
+        )
+    if encoding == "windows-1252":
+        sample = next((word[:60] for word in text.split(" ") if not word.isascii()), "")
         warn(f"{path} is not UTF-8, and is read as Windows-1252. If {sample!r} looks wrong, save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

@@ -2,20 +2,26 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from perdure.data.images import WIDE_MODES, Pictures, on_white
+from perdure.data.images import Pictures
 from perdure.data.reading.decoding import open_bytes
 from perdure.errors import InputError
+from perdure.rules import RULES_VERSION
 from perdure.warning_log import warn
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_OTHER_IMAGES = (".avif", ".heic", ".heif", ".jfif", ".jp2", ".jxl", ".svg", ".dcm", ".exr", ".pbm", ".npy")
+_FIRST_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")  # before rules 3
+SUFFIXES = (*_FIRST_SUFFIXES, ".avif", ".jfif", ".jpe", ".jp2", ".pbm", ".pnm", ".tga", ".ico")
+_OTHER_IMAGES = (".heic", ".heif", ".jxl", ".svg", ".dcm", ".exr", ".npy")
+IMAGE_NAME = re.compile(rf".+?(?:{'|'.join(map(re.escape, (*SUFFIXES, *_OTHER_IMAGES)))})", re.IGNORECASE)
+_NEARLY_BLACK = 16
 
 
 def visible(folder: Path) -> list[Path]:
@@ -41,48 +47,86 @@ def open_image(path: Path) -> Image.Image:
         raise InputError(f"{path} is not a readable image ({error}). Remove or replace it.") from None
 
 
-def from_files(paths: Sequence[Path], as_viewed: bool = True) -> Pictures:
+def from_files(paths: Sequence[Path], rules_version: int = RULES_VERSION) -> Pictures:
     """Each is decoded once now, so that a damaged one does not end the run hours in."""
-    hashes, keys, wide, blank = [], [], [], []
+    hashes: list[bytes] = []
+    pictures = Pictures(lambda row: open_image(paths[row]), hashes, lambda row: str(paths[row]), rules_version)
+    keys, scaled = [], []
     for row, image in enumerate(map(open_image, paths)):
         hashes.append(hashlib.sha256(image.tobytes()).digest()[:16])
         keys.append(hashes[-1] + bytes(image.getpalette() or ()) if image.mode == "P" else hashes[-1])
-        if image.mode in WIDE_MODES:
-            wide.append(row)
-        elif as_viewed and _vanishes_on_white(image):
-            blank.append(paths[row])
-    if blank:
-        warn(
-            f"{len(blank):,} images, such as {blank[0]}, are white on a transparent ground, which is read as white "
-            "too. Save them on a ground of their own."
-        )
-    pictures = Pictures(lambda row: open_image(paths[row]), hashes, lambda row: str(paths[row]), as_viewed)
+        if pictures.is_scaled(image):
+            scaled.append(row)
     pictures.keys = keys
-    if wide:
-        pictures.pixels(wide[0])  # which checks the range of them all
+    if scaled:
+        pictures.pixels(scaled[0])  # which checks the range of them all
+    elif rules_version >= 3 and all(map(_is_dark_16_bit_colour, paths)):
+        raise InputError(
+            f"{paths[0]} and the images beside it have small values in 16-bit colour, of which only the upper 8 bits "
+            "can be read, so they would be black. Save them in 8-bit colour, or in grey."
+        )
     return pictures
 
 
-def _vanishes_on_white(image: Image.Image) -> bool:
-    if not image.has_transparency_data or image.mode.startswith("I"):
-        return False
-    has_a_shape = np.ptp(np.asarray(image.convert("RGBA"))[..., 3]) > 0
-    return bool(has_a_shape and np.asarray(on_white(image)).min() == 255)
+def _is_dark_16_bit_colour(path: Path) -> bool:
+    with Image.open(path) as image:
+        return ";16" in str(image.tile) and np.max(image.convert("RGB")) < _NEARLY_BLACK
 
 
-def read_image_folder(folder: Path, as_viewed: bool = True) -> tuple[Pictures, list[str]]:
-    files = [(path, child.name) for child in visible(folder) if child.is_dir() for path in image_files(child)]
-    loose = [child for child in visible(folder) if child.suffix.lower() in SUFFIXES]
+def from_names(names: Sequence[str], table: Path, where: Callable[[int], str]) -> Pictures:
+    """The images that the rows of a table name. `where` gives a row's file and line."""
+    if not IMAGE_NAME.fullmatch(names[0]):
+        raise InputError(
+            f"{where(0)}: there is no column 'text', and '{names[0]:.60}' is not the name of an image's file, such as "
+            "a.png. For texts, name their column with benchmark.text_column."
+        )
+    relative = [Path(name.replace("\\", "/")) for name in names]
+    folder = _folder_that_holds(relative[0], table)
+    for row, name in enumerate(relative):
+        if not _is_file(folder / name):
+            raise InputError(
+                f"{where(row)} names the image '{names[row]:.200}', which is not in {folder.resolve()}. "
+                "Put it there, or give its path from that folder."
+            )
+    return from_files([folder / name for name in relative])
+
+
+def _is_file(path: Path) -> bool:
+    with suppress(OSError):  # for a name that is too long
+        return path.is_file()
+    return False
+
+
+def _folder_that_holds(name: Path, table: Path) -> Path:
+    """The table's own folder, or else a folder in it, such as images/, or else the one above it."""
+    own = table.parent
+    if _is_file(own / name):
+        return own
+    inside = [child for child in visible(own) if _is_file(child / name)]
+    inside = [child for child in inside if child.name.startswith(table.name.partition(".")[0])] or inside
+    if len(inside) > 1:
+        raise InputError(f"{table} names '{name}', which is in both {inside[0]} and {inside[1]}. Give its path.")
+    return next((folder for folder in (*inside, own.resolve().parent) if _is_file(folder / name)), own)
+
+
+def read_image_folder(folder: Path, rules_version: int = RULES_VERSION) -> tuple[Pictures, list[str]]:
+    rules_version = {"True": RULES_VERSION, "False": 1}.get(str(rules_version), rules_version)
+    read = SUFFIXES if rules_version >= 3 else _FIRST_SUFFIXES
+    files = [(path, child.name) for child in visible(folder) if child.is_dir() for path in image_files(child, read)]
+    loose = [child for child in visible(folder) if child.suffix.lower() in read]
     if loose or not files:
         raise InputError(f"{folder} must hold a folder of images for each class, and no image outside them.")
-    if unread := image_files(folder, _OTHER_IMAGES):
-        warn(
-            f"{len(unread):,} images, such as {unread[0]}, are in a format that is not read. Save them as PNG or JPEG."
-        )
-    return from_files([path for path, _ in files], as_viewed), [label for _, label in files]
+    kept = {path.with_suffix("") for path, _ in files}  # a converted image may lie beside its original
+    every = image_files(folder, (*SUFFIXES, *_OTHER_IMAGES))
+    if unread := [path for path in every if path.with_suffix("") not in kept]:
+        message = f"{len(unread):,} images, such as {unread[0]}, are in a format that is not read."
+        if rules_version >= 3:
+            raise InputError(f"{message} Save them as PNG or JPEG, or remove them.")
+        warn(message)
+    return from_files([path for path, _ in files], rules_version), [label for _, label in files]
 
 
-def from_column(column: Any, source: str, as_viewed: bool = True) -> Pictures:
+def from_column(column: Any, source: str, rules_version: int = RULES_VERSION, as_viewed: bool = True) -> Pictures:
     """From a datasets.Dataset whose one column holds images."""
     import datasets
 
@@ -93,7 +137,9 @@ def from_column(column: Any, source: str, as_viewed: bool = True) -> Pictures:
         raise InputError(f"{source}: the column '{name}' does not hold images.")
     stored = (cell for chunk in column.with_format("arrow").iter(500) for cell in chunk[name].to_pylist())
     hashes = [hashlib.sha256(cell["bytes"] or Path(cell["path"]).read_bytes()).digest()[:16] for cell in stored]
-    pictures = Pictures(lambda row: column[row][name], hashes, lambda row: f"{source}, row {row + 1}", as_viewed)
+    pictures = Pictures(
+        lambda row: column[row][name], hashes, lambda row: f"{source}, row {row + 1}", rules_version if as_viewed else 1
+    )
     pictures.pixels(0)  # which checks the range of them all, if they are wide
     return pictures
 

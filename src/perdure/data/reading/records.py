@@ -9,7 +9,7 @@ from perdure.data.reading.columns import Columns
 from perdure.data.reading.delimited import delimited
 from perdure.data.reading.grid import Layouts, Record
 from perdure.data.reading.json_records import json_records, lists_of_rows
-from perdure.data.reading.text_tables import fasttext_records
+from perdure.data.reading.text_tables import fasttext_records, image_list_records
 from perdure.errors import InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *workbook.SUFFIXES)
@@ -34,6 +34,8 @@ def records(
     text = decoding.decoded(path)
     if kind == "fasttext":
         return fasttext_records(text, path)
+    if kind == "images":
+        return image_list_records(text, path)
     if kind in (".csv", ".tsv"):
         return delimited(text, path, layouts, columns)
     return json_records(text, path, f"{source_of(path, part)}, {unit_of(path)}", layouts, columns.names, part)

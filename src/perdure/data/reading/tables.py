@@ -4,29 +4,31 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from perdure.data.reading import decoding, forms, records
+import numpy as np
+
+from perdure.data.reading import conventions, decoding, forms, pictures, records, workbook
 from perdure.data.reading.columns import Columns, EmptyCell, Header, MissingColumn, form_of, same_label
+from perdure.data.reading.conventions import Entry
 from perdure.data.reading.grid import Layouts, Record
-from perdure.errors import InputError
+from perdure.data.reading.unread import Unread
+from perdure.errors import InputError, RunError
 from perdure.warning_log import collected, warn
 
 MAX_CLASSES = 100_000
 _ROLES = (
-    *("text", "text_pair", "label", "prompt", "instruction", "input", "choices", "choice", "response"),
+    *("text", "text_pair", "file", "label", "prompt", "instruction", "input", "choices", "choice", "response"),
     *(*forms.OPTIONAL_ROLES, "group", "split"),
 )
 # Part of the cache key. Raise it whenever the same bytes would be read as other rows.
-_READER_VERSION = 3
+_READER_VERSION = 4
 _SOURCE = "\0"  # stands for the file's name in a cached warning, as another file may have the same content
 _REASONS = {"label": "unlabelled", "response": "unlabelled", "order": "out_of_order"}  # by an `EmptyCell`'s role
-# Columns that look as if they were part of the question, in a layout that does not read them.
-_OF_OTHER_FORMS = ("system", "history", "input", "choices", "tools")
 _SKIP_EMPTY = "benchmark.skip_empty=true leaves such rows out."
 _NON_BREAKING = re.compile(r"[^ \xa0]+(\xa0[^ \xa0]+){2,}")  # a whole text without an ordinary space
 
@@ -43,11 +45,13 @@ class Table:
     source: str  # for errors
     unit: str  # what `place` counts: "line" or "row"
     arrow: Any  # a pyarrow.Table: the roles that the source has, and `place`
-    images: Any = None  # for a source with an image column, that column as a datasets.Dataset
+    images: Any = None  # for a source with an image column, that column as a datasets.Dataset, or `Pictures`
     left_out: dict[str, int] = field(default_factory=dict)  # how many rows of the source are not used, by reason
     named_by_user: bool = False  # whether its columns have the names in `Columns.names`
     form: str | None = None  # one of `columns.FORMS`
     tensors: Any = None  # for a source whose inputs are tensors, those, stacked
+    first_choice: int | None = None  # the number by which its labels name the first of several choices, if they show it
+    doubtful_choices: list[int] = field(default_factory=list)  # if not, the places whose labels are read from 0 for now
 
     def where(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.arrow['place'][row].as_py()}"
@@ -57,27 +61,35 @@ def read_table(path: Path, columns: Columns, kind: str | None = None, part: str 
     """`kind` and `part` are as for `records.records`."""
     kind = kind or decoding.suffix(path)
     if kind == ".parquet":
-        return from_dataset(records.parquet(path), columns, str(path))
+        return _with_named_images(_from_dataset(records.parquet(path), columns, str(path), None), path, columns)
     layouts = columns.text_layouts()
     if not layouts:
         raise InputError(f"benchmark.image_column needs Parquet or the hub, and {path} cannot hold images.")
     source, unit = records.source_of(path, part), records.unit_of(path)
 
     def generate(notes: Notes) -> Rows:
-        return _rows(records.records(path, layouts, columns, kind, part), layouts, columns, source, unit, notes)
+        found = records.records(path, layouts, columns, kind, part)
+        return _rows(found, layouts, columns, source, unit, notes, kind in (".csv", ".tsv", *workbook.SUFFIXES))
 
     arrow, notes = _cached((decoding.digest(path), kind, part, columns), generate, str(path))
-    return Table(source, unit, arrow, **notes)
+    return _with_named_images(Table(source, unit, arrow, **notes), path, columns)
 
 
 def from_dataset(dataset: Any, columns: Columns, source: str, label_names: Sequence[str] | None = None) -> Table:
-    """From a datasets.Dataset. Integer class labels become their names."""
+    """From a datasets.Dataset. Integer class labels become their names. Paths start at the current folder."""
+    return _with_named_images(_from_dataset(dataset, columns, source, label_names), Path("rows"), columns)
+
+
+def _from_dataset(dataset: Any, columns: Columns, source: str, label_names: Sequence[str] | None) -> Table:
     header = Header(dataset.column_names)
     layout = header.choose(columns.layouts(), source, columns.text_pair)
     keys = header.resolve(layout, source)
+    for role in layout.keys() & {"image", "file"}:
+        holds_names = getattr(dataset.features.get(keys.get(layout[role])), "dtype", "").endswith("string")
+        layout["file" if holds_names else "image"] = layout.pop(role)
     images = dataset.select_columns(keys.pop(layout.pop("image"))) if "image" in layout else None
-    _warn_of_unread_columns(dataset.column_names, layout, keys, source)
-    needed = dataset.select_columns(sorted(set(keys.values())))
+    is_text = layout.keys() & {"text", "plain", "prompt", "instruction", "messages"}  # its other columns may matter
+    needed = dataset if is_text else dataset.select_columns(sorted(set(keys.values())))
     named = {keys[layout["label"]]: label_names} if label_names else None
 
     def generate(notes: Notes) -> Rows:
@@ -90,6 +102,35 @@ def from_dataset(dataset: Any, columns: Columns, source: str, label_names: Seque
     if images is not None and notes["left_out"]:
         images = images.select(arrow["place"].to_numpy() - 1)
     return Table(source, "row", arrow, images, **notes)
+
+
+def _with_named_images(table: Table, path: Path, columns: Columns) -> Table:
+    """A table of images' files and labels becomes one of those images, also if the files are its column of text."""
+    roles = table.arrow.column_names
+    role = "file" if "file" in roles else "text"
+    if role == "text":
+        may_name_files = columns.rules_version >= 3 and {"text", "label"} <= set(roles) and "text_pair" not in roles
+        if not may_name_files or not all(pictures.IMAGE_NAME.fullmatch(cell.as_py()) for cell in table.arrow["text"]):
+            return table
+    images = pictures.from_names(table.arrow[role].to_pylist(), path, table.where)
+    return replace(table, arrow=table.arrow.drop_columns(role), images=images)
+
+
+def with_choices_counted_alike(tables: Mapping[str, Table]) -> dict[str, Table]:
+    """A task's splits. One whose labels do not show whether they count the choices from 0 or 1 follows the others."""
+    import pyarrow
+
+    shown = {table.first_choice for table in tables.values()}
+    settled = dict(tables)
+    for split, table in tables.items():
+        if table.doubtful_choices and 0 not in shown:
+            if 1 not in shown:
+                warn(f"{table.source}: no label is 0, so the labels are taken to count the choices from 1.")
+            lowered = np.isin(table.arrow["place"].to_numpy(), table.doubtful_choices)
+            choices = pyarrow.array(table.arrow["choice"].cast("int64").to_numpy() - lowered).cast("string")
+            arrow = table.arrow.set_column(table.arrow.column_names.index("choice"), "choice", choices)
+            settled[split] = replace(table, arrow=arrow, doubtful_choices=[])
+    return settled
 
 
 def _with_an_image(
@@ -105,23 +146,36 @@ def _with_an_image(
             raise InputError(f"{source}, row {place}: '{columns.image}' is empty. {_SKIP_EMPTY}")
 
 
-def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: str, unit: str, notes: Notes) -> Rows:
+def _rows(
+    found: Iterable[Record],
+    layouts: Layouts,
+    columns: Columns,
+    source: str,
+    unit: str,
+    notes: Notes,
+    lists_are_text: bool = False,
+) -> Rows:
     """Each record's cells by role, with its `place`. `notes` is filled on the way."""
     left_out = notes["left_out"] = Counter[str]()
     labels: set[str | None] = set()
     refusal: InputError | None = None
-    warned, seen = False, set[frozenset[str]]()
-    for place, record, layout, keys in _with_layouts(found, layouts, columns, f"{source}, {unit}"):
+    warned, unread = False, Unread()
+    entries = _with_layouts(found, layouts, columns, f"{source}, {unit}")
+    if columns.rules_version >= 3:
+        entries = conventions.settled(entries, f"{source}, {unit}", lists_are_text, notes)
+    for entry in entries:
+        place, record, layout, keys = entry.place, entry.record, entry.layout, entry.keys
         if "form" not in notes:
             notes |= {"form": form_of(layout), "named_by_user": tuple(record) == columns.names}
-        if (names := frozenset(record)) not in seen:
-            seen.add(names)
-            _warn_of_unread_columns(record, layout, keys, source)
-        if isinstance(record.get(keys.get(layout.get("label", ""), "")), records.NoClass):
+        unread.look_at(record, layout, keys)
+        if isinstance(entry.cell("label"), records.NoClass):
             left_out["unlabelled"] += 1
             continue
         try:
-            row = forms.row_of(record, layout, keys, f"{source}, {unit} {place}", columns.verbatim)
+            row = forms.row_of(record, layout, keys, f"{source}, {unit} {place}", columns, unread.turn_keys)
+        except forms.NotToBeTrained:
+            left_out["marked_bad"] += 1
+            continue
         except EmptyCell as error:
             no_answer = _REASONS.get(error.role) == "unlabelled"
             left_out[_REASONS.get(error.role, "empty")] += 1
@@ -148,18 +202,12 @@ def _rows(found: Iterable[Record], layouts: Layouts, columns: Columns, source: s
     if not labels and left_out["unlabelled"]:
         raise NoAnswers(f"{source} has no row with an answer.") if refusal is None else NoAnswers(str(refusal))
     if not labels:
-        raise InputError(f"{source} has no rows.")
+        others = " but those whose answer is marked as bad" if left_out["marked_bad"] else ""
+        raise InputError(f"{source} has no rows{others}.")
+    unread.report(source)
 
 
-def _warn_of_unread_columns(names: Iterable[str], layout: dict[str, str], keys: dict[str, str], source: str) -> None:
-    unread = [key for name in _OF_OTHER_FORMS for key in Header(names).find(name) if key not in keys.values()]
-    if unread and layout.keys() & {"prompt", "instruction", "messages"}:
-        warn(f"{source} is read by its {' and '.join(keys.values())}, so the model never sees its '{unread[0]}'.")
-
-
-def _with_layouts(
-    found: Iterable[Record], layouts: Layouts, columns: Columns, where: str
-) -> Iterator[tuple[int, dict[str, Any], dict[str, str], dict[str, str]]]:
+def _with_layouts(found: Iterable[Record], layouts: Layouts, columns: Columns, where: str) -> Iterator[Entry]:
     """Each record with the layout, and its own keys of the layout's columns. The first record decides the layout."""
     names: Any = None
     first: dict[str, str] = {}
@@ -174,12 +222,12 @@ def _with_layouts(
                     raise
                 record, names = dict.fromkeys(header.missing(first)) | record, None  # no key is an empty cell
                 header, layout = Header(record), first
-            keys, first = header.resolve(layout, here), first or layout
+            keys, first = forms.keys_read(layout, header.resolve(layout, here), columns.rules_version), first or layout
             if layout != first:
                 raise InputError(
                     f"{here}: some rows have '{columns.text_pair}' and some do not. Give it to all or none."
                 )
-        yield place, record, first, keys
+        yield Entry(place, record, first, keys)
 
 
 def _cached(key: tuple[Any, ...], generate: Callable[[Notes], Rows], name: str) -> tuple[Any, Notes]:
@@ -204,10 +252,16 @@ def _cached(key: tuple[Any, ...], generate: Callable[[Notes], Rows], name: str) 
     try:
         with quiet_datasets(), collected() as given:
             made = datasets.Dataset.from_generator(rows_and_notes, datasets.Features(features), fingerprint=fingerprint)
-    except datasets.exceptions.DatasetGenerationError as error:
-        if isinstance(error.__cause__, InputError):
-            raise error.__cause__ from None
-        raise
+    except (datasets.exceptions.DatasetGenerationError, OSError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if isinstance(cause, InputError):
+            raise cause from None
+        if not isinstance(cause, OSError):
+            raise
+        raise RunError(
+            f"{name} could not be cached in {datasets.config.HF_DATASETS_CACHE}: {cause.strerror or cause}. Make room "
+            "there, or set the variable HF_DATASETS_CACHE to another folder."
+        ) from None
     stored = made.data.table
     arrow, notes = stored.slice(0, len(stored) - 1), json.loads(stored["text"][-1].as_py())
     for message in notes.pop("warnings"):

@@ -1,4 +1,4 @@
-"""Files named .txt that hold rows, and not a text to model: fastText's labelled lines, or a table."""
+"""Files named .txt that hold rows, and not a text to model: fastText's labelled lines, a list of images, or a table."""
 
 import re
 from collections.abc import Iterator
@@ -10,16 +10,18 @@ from perdure.data.reading.columns import Columns
 from perdure.data.reading.decoding import lines
 from perdure.data.reading.delimited import first_rows_by_delimiter
 from perdure.data.reading.grid import Record
+from perdure.data.reading.pictures import IMAGE_NAME
 from perdure.errors import InputError
 from perdure.warning_log import warn
 
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)")
+_LISTED_IMAGE = re.compile(rf"({IMAGE_NAME.pattern})(?:[\s,;]+(.*))?", re.IGNORECASE)
 _LOOKED_AT = 1 << 16  # characters at the file's start
 _FEWEST_LINES = 5  # in which a pattern is no accident
 
 
 def format_of(text: str, path: Path, columns: Columns) -> str | None:
-    """For rows, "fasttext", ".jsonl" or ".csv". For plain text None, with a warning if that is in doubt."""
+    """For rows, "fasttext", "images", ".jsonl" or ".csv". For plain text None."""
     if columns.label is None:
         return None
     start = text[:_LOOKED_AT]
@@ -33,13 +35,17 @@ def format_of(text: str, path: Path, columns: Columns) -> str | None:
         found = ".jsonl"
     elif columns.names is not None or any(not grid.columns_missing(cells, layouts) for cells in headers):
         found = ".csv"
+    elif columns.rules_version >= 3 and 2 * sum(map(_lists_an_image, first)) > len(first):
+        found = "images"
     if found and columns.rules_version > 1:
         return found
     if found or _has_a_column_of_labels(first):
-        warn(
-            f"{path} looks like labelled rows, and is modelled as plain text. For a table without a header, name "
-            "its columns, as in benchmark.columns=[text,label]; if it is plain text, set benchmark.label_column=null."
-        )
+        if columns.rules_version >= 3:
+            raise InputError(
+                f"{path} looks like labelled rows, but has no header. Name its columns, as in "
+                "benchmark.columns=[text,label]. If it is plain text to model, set benchmark.label_column=null."
+            )
+        warn(f"{path} looks like labelled rows, and is modelled as plain text.")
     return None
 
 
@@ -51,6 +57,20 @@ def fasttext_records(text: str, path: Path) -> Iterator[Record]:
             if len(labels) > 1:
                 raise InputError(f"{path}, line {number}: {len(labels)} labels. A row can have only one.")
             yield number, {"text": without_fasttext_label(line), "label": "".join(labels).rstrip(",")}
+
+
+def image_list_records(text: str, path: Path) -> Iterator[Record]:
+    """Each line is the path of an image and then its label, as Caffe has them."""
+    for number, line in enumerate(lines(text, path), start=1):
+        if listed := _LISTED_IMAGE.fullmatch(line.strip()):
+            yield number, {"image": listed[1], "label": listed[2]}
+        elif line.strip():
+            raise InputError(f"{path}, line {number}: like the other lines, it must give an image's file and a label.")
+
+
+def _lists_an_image(line: str) -> bool:
+    listed = _LISTED_IMAGE.fullmatch(line.strip())
+    return listed is not None and len(line.split()) <= 5
 
 
 def without_fasttext_label(line: str) -> str:

@@ -1,0 +1,162 @@
+"""What only a whole column can tell: how its choices are counted, and whether it holds lists or marks bad answers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import Any
+
+from perdure.data.reading.columns import Header, JsonInteger, form_of
+from perdure.data.reading.lists import as_list
+from perdure.errors import InputError
+from perdure.warning_log import warn
+
+#: The columns that may say whether an answer is good, as in the data for KTO.
+VERDICT_COLUMNS = ("label", "kto_tag", "desirable", "thumbs", "thumbs_up", "feedback", "rating", "weight")
+_BAD_WORDS = ("false", "no", "bad", "down", "thumbs_down", "dislike", "undesirable", "rejected")
+_BAD_NUMBERS, _GOOD_NUMBERS = {"0", "-1"}, {"1"}
+_ENOUGH_NUMBERS = 8  # to conclude that JSON numbers count from 1, and not that one of them is a slip
+
+
+@dataclass
+class Entry:
+    """A record with its line or row number, its layout, and its own keys of that layout's columns."""
+
+    place: int
+    record: dict[str, Any]
+    layout: dict[str, str]
+    keys: dict[str, str]
+
+    def cell(self, role: str) -> Any:
+        return self.record.get(self.key(role))
+
+    def key(self, role: str) -> str:
+        return self.keys.get(self.layout.get(role, ""), "")
+
+    def answer_role(self) -> str | None:
+        return next((role for role in ("response", "completion", "messages") if role in self.layout), None)
+
+
+def settled(entries: Iterable[Entry], where: str, lists_are_text: bool, notes: dict[str, Any]) -> Iterator[Entry]:
+    """The entries, spelled so that each can be read alone, and less those whose answer is marked as bad.
+
+    They are held in memory only from the first one that is in doubt. `where` is as in "train.csv, line".
+    """
+    held: list[Entry] = []
+    total = 0
+    for entry in entries:
+        total += 1
+        if held or "choice" in entry.layout or _verdicts(entry) or (lists_are_text and _listed_answers(entry)):
+            held.append(entry)
+        else:
+            yield entry
+    if held and "choice" in held[0].layout:
+        notes |= _count_choices_from_zero(held, where)
+    if lists_are_text:
+        _read_listed_answers(held, total, where)
+    bad = _marked_as_bad(held, where)
+    notes["left_out"].update("marked_bad" for _ in bad)
+    yield from (entry for entry in held if entry.place not in bad)
+
+
+def _spelling(cell: Any) -> str:
+    return re.sub(r"\.0*$", "", str(cell).strip().casefold()).replace(" ", "_").replace("s-", "s_")
+
+
+def _count_choices_from_zero(entries: list[Entry], where: str) -> dict[str, Any]:
+    """Rewrite labels that count from 1, as ARC's do. Returns the `Table`'s `first_choice` or `doubtful_choices`."""
+    positions: list[tuple[Entry, int, int]] = []  # each with its label, and its number of choices
+    has_letters, typed, names_no_choice = False, False, False
+    for entry in entries:
+        label, choices = entry.cell("choice"), as_list(entry.cell("choices")) or []
+        is_typed = isinstance(label, int | float | JsonInteger) or str(label).endswith(".0")
+        is_a_choice = not is_typed and _spelling(label) in map(_spelling, choices)
+        if choices and re.fullmatch("[0-9]{1,3}", _spelling(label)):
+            positions.append((entry, int(_spelling(label)), len(choices)))
+            typed |= is_typed
+            names_no_choice |= not is_a_choice
+        has_letters |= not is_a_choice and str(label).strip() in list(ascii_uppercase[: len(choices)])
+    if not names_no_choice:
+        return {}
+    shows_one = (has_letters and not typed) or any(label == count for _, label, count in positions)
+    zero = next((entry for entry, label, _ in positions if label == 0), None)
+    if zero and has_letters and not typed:
+        raise InputError(
+            f"{where} {zero.place}: the label is '0', but others are letters, beside which numbers count from 1. "
+            "Give every label as a letter."
+        )
+    if zero or (typed and not (shows_one and len(positions) >= _ENOUGH_NUMBERS)):
+        return {"first_choice": 0}
+    if not shows_one:
+        return {"doubtful_choices": [entry.place for entry, _, _ in positions]}
+    for entry, label, count in positions:
+        if label <= count:
+            entry.record[entry.key("choice")] = label - 1
+    return {"first_choice": 1}
+
+
+def _listed_answers(entry: Entry) -> list[str] | None:
+    listed = as_list(entry.cell("response") or entry.cell("completion"))
+    return listed if listed and all(isinstance(answer, str) for answer in listed) else None
+
+
+def _read_listed_answers(entries: list[Entry], total: int, where: str) -> None:
+    """An answer may be a list by chance, as when it is code. So most answers must be lists for any to be one."""
+    listed = [(entry, answers) for entry in entries if (answers := _listed_answers(entry))]
+    if not listed:
+        return
+    are_lists = 2 * len(listed) >= total
+    for entry, answers in listed if are_lists else ():
+        entry.record[entry.key("response") or entry.key("completion")] = answers
+    meaning = "as several right answers, of which the first is trained" if are_lists else "as one text"
+    warn(
+        f"{where} {listed[0][0].place}: {len(listed):,} of the {total:,} answers look like lists, and each is read "
+        f"{meaning}. JSON Lines can tell a list from a text."
+    )
+
+
+def verdicts(record: Mapping[str, Any], read: Iterable[str]) -> dict[str, str]:
+    """By column, what may be a row's verdict on its answer. The columns that are `read` mean something else."""
+    keys = (key for key in record if str(key).strip().casefold() in VERDICT_COLUMNS and key not in read)
+    return {key: _spelling(record[key]) for key in keys if record[key] not in (None, "")}
+
+
+def is_thumbs_down(verdict: str, answer: Any) -> bool:
+    """A label that only repeats the answer, as `false` does "No", is no verdict on it."""
+    return verdict in _BAD_WORDS and _spelling(answer) not in (*_BAD_WORDS, *_BAD_NUMBERS, "negative")
+
+
+def _verdicts(entry: Entry) -> dict[str, str]:
+    return verdicts(entry.record, entry.keys.values()) if entry.answer_role() else {}
+
+
+def _last_answer(entry: Entry) -> str:
+    cell = entry.cell(entry.answer_role() or "")
+    last = (as_list(cell) or [cell])[-1]
+    return str(last.get("content", last.get("value")) if isinstance(last, Mapping) else last)
+
+
+def _marked_as_bad(entries: list[Entry], where: str) -> set[int]:
+    """Their places. A column that has numbers other than 0, 1 and -1 is taken to say something else."""
+    columns: dict[str, list[tuple[Entry, str]]] = {}
+    for entry in entries:
+        for key, verdict in _verdicts(entry).items():
+            columns.setdefault(key, []).append((entry, verdict))
+    bad = set()
+    for key, marks in columns.items():
+        values = {verdict for _, verdict in marks}
+        # Classes that are spelled out as the answer: each value goes with one answer, which comes again and again.
+        pairs = Counter((verdict, _last_answer(entry)) for entry, verdict in marks)
+        are_classes = len(pairs) == len(values) == len({answer for _, answer in pairs}) < len(marks)
+        if values <= _BAD_NUMBERS | _GOOD_NUMBERS and not are_classes:
+            low = [entry for entry, verdict in marks if verdict in _BAD_NUMBERS]
+            if low and Header([key]).find("label") and form_of(low[0].layout) not in ("completion", "messages"):
+                raise InputError(
+                    f"{where} {low[0].place}: the column '{key}' may mark this answer as bad, or may be its class. "
+                    "Write true and false there to leave out the bad answers, or rename it to train on all."
+                )
+            bad |= {entry.place for entry in low}
+        elif any(is_thumbs_down(verdict, answer) for verdict, answer in pairs):
+            bad |= {entry.place for entry, verdict in marks if verdict in _BAD_WORDS}
+    return bad
