@@ -8,8 +8,6 @@ defaults:
   - override /growth: depth
   - override /schedule: cyclic_cosine
 
-# L1 at 1e-5 drives late blocks to zero: behind their silent outputs, it is the only gradient that they get.
-model: {l1: 0.0}
 optimizer: {lr: 2.0e-3}
 schedule: {cycle: 500, floor: 1.0e-5}
 # Validation falls at the end of each cycle, so that a restart of the rate is not taken for a plateau.

@@ -10,4 +10,4 @@ expert_size: 64  # feed-forward units in each expert
 context: 64      # tokens in a training window
 ternary: false   # round the weights of attention and experts to −s, 0 or +s
 balance: 0.01    # the weight of the load-balancing loss
-l1: 1.0e-5       # the weight of an L1 penalty on the weights of attention and experts
+l1: 0.0          # the weight of an L1 penalty on the weights of attention and experts

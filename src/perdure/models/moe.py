@@ -30,7 +30,7 @@ class MixtureOfExperts(Model):
     context: int = 64
     ternary: bool = False
     balance: float = 0.01
-    l1: float = 1e-5
+    l1: float = 0.0
 
     def __post_init__(self) -> None:
         check_range("model.vocabulary", self.vocabulary, at_least=257)  # every byte, and the end token
@@ -54,7 +54,7 @@ class MoENetwork(LanguageNetwork):
 
     reports = True
     has_one_width = True  # as a Mixtral's experts have
-    can_pack = False  # its rows are windows of one length, and its routing is measured on the padded batch
+    why_not_packed = "its rows are windows of one length, and its routing is measured on the padded batch"
 
     def __init__(self, settings: MixtureOfExperts) -> None:
         from transformers import LlamaConfig, LlamaForCausalLM
