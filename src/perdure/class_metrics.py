@@ -1,6 +1,6 @@
 """The figures of class-incremental learning. They are over rows, so a large task counts for more than a small one."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -10,8 +10,21 @@ from perdure.metrics import Score, mean_of_all
 
 CLASS_METRICS = ("last_accuracy", "average_incremental_accuracy", "macro_f1")
 
-#: How many rows of one task had each pair of a true and a predicted class. A language model may name none.
-Confusions = Counter[tuple[str, str | None]]
+
+class Confusions(Counter[tuple[str, str | None]]):
+    """How many rows of one task had each pair of a true and a predicted class. A language model may name none."""
+
+    unsampled_rows: int | None = None  # of the whole split, if those that were scored are a sample of it
+
+    @property
+    def rows(self) -> int:
+        """What the task weighs in a figure over all rows. A cap on its rows does not change that."""
+        return self.unsampled_rows or self.total()
+
+    def scaled(self) -> dict[tuple[str, str | None], float]:
+        """The counts that the whole split is estimated to have."""
+        factor = self.rows / self.total()
+        return {pair: count * factor for pair, count in self.items()}
 
 
 def has_base_task(settings: Mapping[str, Any]) -> bool:
@@ -44,8 +57,8 @@ def add_to_older_result(result: dict[str, Any]) -> None:
 
 def macro_f1(confusions: Sequence[Confusions]) -> float:
     """The mean of 2·right / (true + predicted) over the classes that are true or predicted, as in scikit-learn."""
-    right, either = Counter[str](), Counter[str | None]()
-    for (true, predicted), count in (item for own in confusions for item in own.items()):
+    right, either = defaultdict[str, float](float), defaultdict[str | None, float](float)
+    for (true, predicted), count in (item for own in confusions for item in own.scaled().items()):
         right[true] += count * (true == predicted)
         either[true] += count
         either[predicted] += count
@@ -67,12 +80,13 @@ class Errors:
         """Both have an entry for each task so far."""
         owner: Mapping[str | None, int] = {name: t for t in reversed(range(len(labels))) for name in labels[t]}
         by_task, newest = [[0] * len(labels) for _ in labels], len(labels) - 1
-        predicted_newest = truly_newest = 0
+        predicted_newest = truly_newest = 0.0
         for task, own in enumerate(confusions):
             for (true, predicted), count in own.items():
                 if predicted != true and predicted in owner:
                     by_task[task][owner[predicted]] += count
-                predicted_newest += count * (owner.get(predicted) == newest)
-                truly_newest += count * (owner[true] == newest)
-        rows = sum(own.total() for own in confusions)
+            for (true, predicted), scaled in own.scaled().items():
+                predicted_newest += scaled * (owner.get(predicted) == newest)
+                truly_newest += scaled * (owner[true] == newest)
+        rows = sum(own.rows for own in confusions)
         return cls(by_task, predicted_newest / rows, truly_newest / rows)

@@ -67,6 +67,7 @@ def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_valid
         instruction=instructions[0].as_py() if len(instructions) == 1 else None,
         groups=groups,
         left_out=_left_out(name, tables),
+        rules_version=columns.rules_version,
         settings_used=frozenset(key for table in tables.values() for key in _settings_used(table)),
     )
 

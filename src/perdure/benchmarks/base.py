@@ -1,7 +1,7 @@
 """The `benchmark` config group: a source of tasks, and the ordering and sampling that all sources share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,6 +17,7 @@ from perdure.objectives.text_metrics import text_metric
 from perdure.rules import RULES_VERSION
 from perdure.seeding import numpy_stream
 from perdure.tasks import sampling
+from perdure.tasks.carving import KnownInputs
 from perdure.tasks.task_data import TaskData
 
 
@@ -42,6 +43,7 @@ class Benchmark(ABC):
     augment: Any = field(default="none", kw_only=True)  # a name, or a list of transforms
 
     def __post_init__(self) -> None:
+        self.known_inputs: KnownInputs = {}
         check_choice("benchmark.scenario", self.scenario, ("task", "domain", "class"))
         check_choice("benchmark.train_logits", self.train_logits, ("auto", "seen", "current"))
         check_range("benchmark.n_tasks", self.n_tasks, at_least=1)
@@ -89,23 +91,46 @@ class Benchmark(ABC):
             unused["seed"] = "nothing is sampled, carved or shuffled"
         return unused
 
-    def tasks(self, data_dir: Path | None) -> list[TaskData]:
-        """The chosen tasks in order, each with validation rows and cut to the row limits."""
-        return [self.split(self.read(name, data_dir)) for name in self.chosen(self.task_names(data_dir))]
+    def tasks(
+        self,
+        data_dir: Path | None,
+        known_inputs: KnownInputs | None = None,
+        for_task: "Callable[[str], Benchmark] | None" = None,
+    ) -> list[TaskData]:
+        """The chosen tasks in order, each with validation rows and cut to the row limits.
+
+        An input that several tasks have is carved into the same split in all. `known_inputs` are those of a run's
+        earlier benchmarks, and gain these tasks'. `for_task` gives the benchmark with a task's own settings.
+        """
+        self.known_inputs = {} if known_inputs is None else known_inputs
+        try:
+            names = self.task_names(data_dir)
+            tasks = {}
+            # In the default order, so that shuffling the tasks does not change their test rows.
+            for name in sorted(chosen := self.chosen(names), key=names.index):
+                own = for_task(name) if for_task else self
+                if own is not self:
+                    own.known_inputs = self.known_inputs
+                    own.task_names(data_dir)
+                tasks[name] = own.split(own.read(name, data_dir))
+            return [tasks[name] for name in chosen]
+        finally:
+            self.known_inputs = {}
 
     def split(self, task: TaskData) -> TaskData:
         """Carve validation rows if there are none, and sample."""
         if len(task.train) < 2:
             raise InputError(f"Task '{task.name}' has {len(task.train)} training rows. It needs at least 2.")
-        stream = task.stream or task.name
-        random = numpy_stream(self.seed, "split", stream)
-        carved = sampling.with_validation(task, self.validation_fraction, random, self.rules_version > 1)
+        task, stream = replace(task, rules_version=self.rules_version), task.stream or task.name
+        known = {} if task.stream else self.known_inputs  # views of the same rows are carved alike as it is
+        carved = sampling.with_validation(task, self.validation_fraction, numpy_stream(self.seed, "split", stream), known)
         limits = {"train": self.max_train_rows, "test": self.max_test_rows}
         limits["validation"] = self.max_validation_rows or self.max_test_rows
         splits: dict[str, Any] = {
-            split: sampling.sampled(rows, limits[split], numpy_stream(self.seed, split, stream))
-            for split, rows in carved.splits().items()
+            split: sampling.sampled(carved, split, limits[split], numpy_stream(self.seed, split, stream))
+            for split in carved.splits()
         }
+        unsampled = {s: len(rows) for s, rows in carved.splits().items() if s != "train" and len(rows) > len(splits[s])}
         if steps := augmentation.parse(self.augment):
             if not isinstance(splits["train"], ImageRows):
                 raise InputError(
@@ -118,7 +143,7 @@ class Benchmark(ABC):
             system_prompt=self.system_prompt and self.system_prompt.replace("\\n", "\n"),
             prompt=self.prompt,
             fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
-            unsampled_test_rows=len(carved.test),
+            unsampled_rows=unsampled if self.rules_version >= 3 else {},
             **splits,
         )
 

@@ -9,6 +9,8 @@ import numpy as np
 from perdure.data.rows import fingerprint
 from perdure.errors import InputError, suggest
 from perdure.seeding import numpy_stream
+from perdure.tasks.carving import KnownInputs, input_ids
+from perdure.tasks.sampling import set_aside
 from perdure.tasks.task_data import TaskData
 from perdure.warning_log import warn
 
@@ -66,15 +68,21 @@ def grouped(order: np.ndarray, first: int | None, each: int | str | None, n_task
     return [*base, *(np.array_split(rest, increments) if increments else ())]
 
 
-def with_validation_by_class(task: TaskData, fraction: float, seed: int) -> TaskData:
+def with_validation_by_class(task: TaskData, fraction: float, seed: int, known: KnownInputs) -> TaskData:
     """`fraction` of each class's rows, and at least one, chosen so that it is no matter which task the class is in."""
-    targets, numbers, held = task.train.targets.numpy(), task.train.numbers(), np.zeros(len(task.train), bool)
+    targets, numbers = task.train.targets.numpy(), task.train.numbers()
+    first_choices, others = [], []
     for target in np.unique(targets):
         rows = np.flatnonzero(targets == target)
         count = min(max(1, round(len(rows) * fraction)), len(rows) - 1)
-        held[numpy_stream(seed, "validation", int(numbers[rows[0]])).permutation(rows)[:count]] = True
-    if not held.any():
-        raise InputError(f"Task '{task.name}' has only one training row of each class, and no validation rows.")
+        shuffled = numpy_stream(seed, "validation", int(numbers[rows[0]])).permutation(rows).tolist()
+        first_choices += shuffled[:count]
+        others += shuffled[count:]
+    if not first_choices:
+        return task
+    order = np.array(first_choices + others)[::-1]
+    if not (held := set_aside(task, "validation", order, len(first_choices), input_ids(task.train), known)).any():
+        return task
     return replace(
         task,
         train=task.train.select(np.flatnonzero(~held)),

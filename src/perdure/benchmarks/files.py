@@ -25,7 +25,10 @@ class TaskFiles(Tabular):
         check_range("benchmark.test_fraction", self.test_fraction, above=0, below=1)
         self._place = Path(self.path)
         self._places: dict[str, Path] = {}
-        self._reader = FileReader(self.roles(), self.passage_length, self.test_split, self.test_fraction)
+
+    @property
+    def _reader(self) -> FileReader:
+        return FileReader(self.roles(), self.passage_length, self.test_split, self.test_fraction, self.known_inputs)
 
     def whole(self, data_dir: Path | None) -> TaskData:
         # Not the folder's name, which may change between a run and its resumption.

@@ -16,8 +16,8 @@ from perdure.data.reading.tables import Table, read_table
 from perdure.data.reading.text_tables import format_of
 from perdure.data.texts import TextRows
 from perdure.errors import InputError
-from perdure.seeding import numpy_stream
-from perdure.tasks.sampling import balanced_order
+from perdure.tasks.carving import KnownInputs, input_ids
+from perdure.tasks.sampling import with_test_rows
 from perdure.tasks.task_data import TaskData
 from perdure.warning_log import warn
 
@@ -32,6 +32,7 @@ class FileReader:
     passage_length: int = 800
     test_split: str = "test"  # or "validation", whose rows are then the test set
     test_fraction: float = 0.2  # of a single file that has no test rows
+    known_inputs: KnownInputs = field(default_factory=dict)
 
     def read(self, name: str, place: Path, may_be_one_file: bool = False) -> TaskData:
         """With `may_be_one_file`, a folder that has only a train.* counts as that file. Otherwise it is an error."""
@@ -69,7 +70,9 @@ class FileReader:
     def from_tables(self, name: str, tables: dict[str, Table]) -> TaskData:
         """By split. If there is no "test", its rows are carved out of "train"."""
         task = assemble(name, {"test": tables["train"]} | tables, self.columns, "validation" in tables)
-        return task if "test" in tables else self._with_test_rows_carved(task, tables["train"].source)
+        if "test" in tables:
+            return task
+        return with_test_rows(task, self.test_fraction, tables["train"].source, self.known_inputs)
 
     def _table(self, path: Path, part: str | None = None) -> Table:
         if path.is_dir():
@@ -132,28 +135,6 @@ class FileReader:
             )
         return tables
 
-    def _with_test_rows_carved(self, whole: TaskData, source: str) -> TaskData:
-        """The test rows are the same for every seed, so tuning on some seeds never sees them."""
-        rows = whole.train
-        if len(rows) < 3:
-            raise InputError(f"{source} has {len(rows)} rows, which are too few to be split.")
-        strata = rows.targets.numpy()
-        if whole.groups:
-            strata = strata + (strata.max() + 1) * np.unique(whole.groups["train"], return_inverse=True)[1]
-        order = balanced_order(strata, numpy_stream(0, "test rows"))
-        count = min(max(1, round(len(rows) * self.test_fraction)), len(rows) - 2)
-        train, test = np.sort(order[:-count]), np.sort(order[-count:])
-        warn(
-            f"{source} has no test rows, so {count:,} of its {len(rows):,} are carved out as those "
-            "(benchmark.test_fraction)."
-        )
-        groups = whole.groups and whole.groups | {
-            "train": whole.groups["train"][train],
-            "test": whole.groups["train"][test],
-        }
-        used = whole.settings_used | {"test_fraction"}
-        return replace(whole, train=rows.select(train), test=rows.select(test), groups=groups, settings_used=used)
-
     def _unsplit_text(self, name: str, table: Table) -> TaskData:
         """Test passages are spread through the file, since its end may be an index or a licence."""
         whole = assemble(name, {"train": table, "test": table}, self.columns)
@@ -163,6 +144,12 @@ class FileReader:
                 "Use a longer text, or lower benchmark.passage_length."
             )
         held_out = np.arange(len(whole.train)) % _TEST_SHARE == _TEST_SHARE // 2
+        if self.columns.rules_version >= 3:
+            ids = input_ids(whole.train)
+            trained = {*ids[~held_out].tolist(), *(key for key in ids.tolist() if key in self.known_inputs)}
+            held_out = np.array([self.known_inputs.get(key) == "test" or key not in trained for key in ids.tolist()])
+            if not held_out.any() or held_out.all():
+                raise InputError(f"{table.source} cannot be split, as its passages repeat. Remove the repetitions.")
         return replace(
             whole, train=whole.train.select(np.flatnonzero(~held_out)), test=whole.test.select(np.flatnonzero(held_out))
         )

@@ -77,7 +77,8 @@ class Built(Benchmark, ABC):
             and task.labels
             and not (task.validation or self.max_train_rows)
         ):
-            task = class_splits.with_validation_by_class(task, self.validation_fraction, self.seed)
+            task = replace(task, rules_version=self.rules_version)
+            task = class_splits.with_validation_by_class(task, self.validation_fraction, self.seed, self.known_inputs)
         return super().split(task)
 
     def tasks_left_out(self) -> int:

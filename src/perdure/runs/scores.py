@@ -1,7 +1,6 @@
 """The `evaluation` config section, and scoring the tasks: after each one, and at intervals within it."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,14 +62,18 @@ def score(
         if not classes:
             return TaskScores(test, scorer.score(view, "validation"))
         validation, answers["validation"] = scorer.score_with_answers(view, "validation")
-    return TaskScores(test, validation, {split: confusions_of(own.values(), classes) for split, own in answers.items()})
+    unsampled = view.task.unsampled_rows
+    confusions = {split: confusions_of(own.values(), classes, unsampled.get(split)) for split, own in answers.items()}
+    return TaskScores(test, validation, confusions)
 
 
-def confusions_of(answers: Iterable[Answer], classes: Sequence[str]) -> Confusions:
+def confusions_of(answers: Iterable[Answer], classes: Sequence[str], unsampled_rows: int | None = None) -> Confusions:
     """A language model may write the right class with other white space, or something that is no class."""
     known = set(classes)
     pairs = ((str(one.target), str(one.target if one.score == 1 else one.prediction)) for one in answers)
-    return Counter((true, predicted if predicted in known else None) for true, predicted in pairs)
+    confusions = Confusions((true, predicted if predicted in known else None) for true, predicted in pairs)
+    confusions.unsampled_rows = unsampled_rows
+    return confusions
 
 
 def save_predictions(path: Path, task: Task, answers: Mapping[int, Answer]) -> None:

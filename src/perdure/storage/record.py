@@ -30,6 +30,8 @@ class Record:
     rows: dict[str, dict[str, int]]
     environment: dict[str, Any]
     truncated: dict[str, int] = field(default_factory=dict)
+    #: By task, how many rows its test and validation sets had before they were sampled, for those that were.
+    unsampled_rows: dict[str, dict[str, int]] = field(default_factory=dict)
     test: Scores = field(default_factory=Scores)
     validation: Scores = field(default_factory=Scores)
     parameters: dict[str, float] = field(default_factory=dict)
@@ -96,6 +98,7 @@ class Record:
             **({"predictions_format": self.predictions_format} if self.predictions_format else {}),
             **(self._strengths() if self.finds_strength or self.strength_searches else {}),
             "rows": self.rows,
+            **({"unsampled_rows": self.unsampled_rows} if self.unsampled_rows else {}),
             "truncated": self.truncated,
             "left_out": self.left_out,
             "warnings": self.warnings,
@@ -126,7 +129,8 @@ class Record:
         if scores.worst:
             metrics["worst_case"] = worst_case(scores.matrix, scores.worst, len(self.tasks))
         if self.class_incremental:
-            seen = class_metrics.seen_accuracies(scores.matrix, [self.rows[task][split] for task in self.tasks])
+            rows = [(self.rows[task] | self.unsampled_rows.get(task, {}))[split] for task in self.tasks]
+            seen = class_metrics.seen_accuracies(scores.matrix, rows)
             summary |= {
                 "seen": seen,
                 "metrics": class_metrics.summary(seen, len(self.tasks), scores.macro_f1) | metrics,

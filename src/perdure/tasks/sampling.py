@@ -1,20 +1,21 @@
-"""Choosing rows: validation rows that are no test rows, and samples that keep the classes' proportions."""
+"""Choosing rows: test and validation rows that share no input, and samples that keep the classes' proportions."""
 
-from collections import Counter
-from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
 from perdure.data.rows import Rows
+from perdure.errors import InputError
+from perdure.seeding import numpy_stream
+from perdure.tasks.carving import KnownInputs, carve, input_ids, with_groups
 from perdure.tasks.task_data import TaskData
 from perdure.warning_log import warn
 
 
-def balanced_order(classes: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def balanced_order(classes: np.ndarray, random: np.random.Generator, each_class_first: bool = True) -> np.ndarray:
     """A shuffle of the rows in which any first or last part holds the `classes` in about their true proportions.
 
-    One row of every class comes first, so that no class is carved or sampled out of the training rows.
+    With `each_class_first`, it begins with one row of every class, however rare that is.
     Targets that are not whole numbers are no classes, and are only shuffled.
     """
     order = random.permutation(len(classes))
@@ -25,55 +26,101 @@ def balanced_order(classes: np.ndarray, random: np.random.Generator) -> np.ndarr
     place_in_class = np.empty(len(order))
     place_in_class[np.argsort(classes, kind="stable")] = np.concatenate([np.arange(n) for n in counts])
     share = (place_in_class + random.random(len(counts))[classes]) / counts[classes]
-    return order[np.argsort(np.where(place_in_class == 0, -1, share), kind="stable")]
+    return order[np.argsort(np.where((place_in_class == 0) & each_class_first, -1, share), kind="stable")]
 
 
-def sampled(rows: Rows, limit: int | None, random: np.random.Generator) -> Rows:
+def sampled(task: TaskData, split: str, limit: int | None, random: np.random.Generator) -> Rows:
+    """A sample to train on has every class. One to score on gives a rare class no more than its share."""
+    rows = task.splits()[split]
     if limit is None or limit >= len(rows):
         return rows
-    return rows.select(np.sort(balanced_order(rows.targets.numpy(), random)[:limit]))
+    targets, is_old = rows.targets.numpy(), task.rules_version < 3
+    has_classes = bool(task.labels) and targets.dtype.kind != "f"
+    if split == "train" and has_classes and not is_old and limit < (classes := len(np.unique(targets))):
+        warn(f"Task '{task.name}' keeps a row of each of its {classes} classes, beyond benchmark.max_train_rows.")
+        limit = classes
+    return rows.select(np.sort(balanced_order(targets, random, split == "train" or is_old)[:limit]))
 
 
-def with_validation(task: TaskData, fraction: float, random: np.random.Generator, drop_test_rows: bool) -> TaskData:
-    """The task with validation rows: its own, or else `fraction` of its training rows.
-
-    With `drop_test_rows` none of them is a test row, so that tuning on them never reads the test data. Texts count
-    as the same row if they differ only in case and white space. Any overlap between the splits gets a warning.
-    """
-    test = Counter(map(_plain, task.test.keys()))
-    own = Counter(map(_plain, task.validation.keys())) if task.validation is not None else Counter()
-    train_in_test = _warn_of_training_rows(task, test, own)
-    wanted = min(max(1, round(len(task.train) * fraction)), len(task.train) - 1)
-    if task.validation is None:
-        return _carved(task, wanted, random, train_in_test, drop_test_rows)
-    in_test = np.array([_plain(key) in test for key in task.validation.keys()])  # noqa: SIM118 (not a dict)
-    usable = int((~in_test).sum())
-    if drop_test_rows and usable < min(wanted, len(in_test) / 2) and not train_in_test.all():
-        warn(
-            f"Task '{task.name}': {in_test.sum():,} of its {len(in_test):,} validation rows are also test rows, so "
-            f"that set is not used. {wanted:,} validation rows are carved from the training rows instead."
+def with_test_rows(whole: TaskData, fraction: float, source: str, known: KnownInputs) -> TaskData:
+    """Carve them out of the training rows. They are the same for every seed, so tuning on some never sees them."""
+    rows = whole.train
+    if len(rows) < 3:
+        raise InputError(f"{source} has {len(rows)} rows, which are too few to be split.")
+    order = balanced_order(with_groups(rows.targets.numpy(), whole), numpy_stream(0, "test rows"))
+    count = min(max(1, round(len(rows) * fraction)), len(rows) - 2)
+    held = set_aside(whole, "test", order, count, input_ids(rows), known)
+    if not held.any():
+        raise InputError(
+            f"{source} has too few different inputs to be split: any test row would be a class's last, or the same as "
+            "a row that is trained on. Add rows, or give it test rows of its own."
         )
-        return _carved(_counted(task, len(in_test)), wanted, random, train_in_test, drop_test_rows)
-    return _without_test_rows(task, task.validation, in_test, drop_test_rows)
+    warn(
+        f"{source} has no test rows, so {held.sum():,} of its {len(rows):,} are carved out as those "
+        "(benchmark.test_fraction)."
+    )
+    groups = whole.groups and whole.groups | {"train": whole.groups["train"][~held], "test": whole.groups["train"][held]}
+    train, test = rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))
+    return replace(whole, train=train, test=test, groups=groups, settings_used=whole.settings_used | {"test_fraction"})
 
 
-def _carved(task: TaskData, count: int, random: np.random.Generator, in_test: np.ndarray, drop: bool) -> TaskData:
-    order = balanced_order(task.train.targets.numpy(), random)
-    if drop and in_test[order[-count:]].all():  # take the few rows that are not test rows, if there are any
-        order = order[np.argsort(~in_test[order], kind="stable")]
-    train, validation = np.sort(order[:-count]), np.sort(order[-count:])
-    carved = replace(task, train=task.train.select(train), settings_used=task.settings_used | {"validation_fraction"})
-    return _without_test_rows(carved, task.train.select(validation), in_test[validation], drop)
+def set_aside(
+    task: TaskData, split: str, order: np.ndarray, count: int, ids: np.ndarray, known: KnownInputs
+) -> np.ndarray:
+    """`carve`, by the task's version of the rules. The older ones take the last rows of `order`, whatever they hold."""
+    if task.rules_version < 3:
+        return np.isin(np.arange(len(order)), order[-count:])
+    return carve(task, split, order, count, ids, known)
 
 
-def _without_test_rows(task: TaskData, validation: Rows, in_test: np.ndarray, drop: bool) -> TaskData:
+def with_validation(task: TaskData, fraction: float, random: np.random.Generator, known: KnownInputs) -> TaskData:
+    """The task with validation rows: its own, or else `fraction` of its training rows. `known` gains its inputs.
+
+    None of them is a test row, so that tuning on them never reads the test data. Any overlap between the splits that
+    the task came with gets a warning.
+    """
+    ids = {split: input_ids(rows) for split, rows in task.splits().items()}
+    _warn_of_training_rows(task, ids)
+    train_in_test = np.isin(ids["train"], ids["test"])
+    wanted = min(max(1, round(len(task.train) * fraction)), len(task.train) - 1)
+    validation, drops_test_rows = task.validation, task.rules_version > 1
+    if validation is not None and drops_test_rows and not train_in_test.all():
+        in_test = np.isin(ids["validation"], ids["test"])
+        if (~in_test).sum() < min(wanted, len(in_test) / 2):
+            warn(
+                f"Task '{task.name}': {in_test.sum():,} of its {len(in_test):,} validation rows are also test rows, so "
+                f"that set is not used. {wanted:,} validation rows are carved from the training rows instead."
+            )
+            task, validation = _counted(task, len(in_test)), None
+    if validation is None:
+        order = balanced_order(task.train.targets.numpy(), random)
+        if drops_test_rows and train_in_test[order[-wanted:]].all():  # take the few others, if there are any
+            order = order[np.argsort(~train_in_test[order], kind="stable")]
+        held = set_aside(task, "validation", order, wanted, ids["train"], known)
+        kept = ~held
+        if not held.any():
+            warn(
+                f"Task '{task.name}' has too few different rows to spare any for validation, so it is validated on "
+                "rows that it trains on. Do not tune on its validation score."
+            )
+            held[order[-wanted:]] = True
+        validation = task.train.select(np.flatnonzero(held))
+        ids |= {"train": ids["train"][kept], "validation": ids["train"][held]}
+        used = task.settings_used | {"validation_fraction"}
+        task = replace(task, train=task.train.select(np.flatnonzero(kept)), settings_used=used)
+    for split in ("train", "test", "validation"):
+        known |= {key: split for key in ids[split].tolist() if key not in known}
+    return _without_test_rows(task, validation, np.isin(ids["validation"], ids["test"]))
+
+
+def _without_test_rows(task: TaskData, validation: Rows, in_test: np.ndarray) -> TaskData:
     if not in_test.any():
         return replace(task, validation=validation)
     found = f"Task '{task.name}': {in_test.sum():,} of its {len(in_test):,} validation rows are also test rows"
-    if drop and not in_test.all():
+    if task.rules_version > 1 and not in_test.all():
         warn(f"{found}, and are left out of the validation set.")
         return replace(_counted(task, int(in_test.sum())), validation=validation.select(np.flatnonzero(~in_test)))
-    cause = "It has no other rows to use" if drop else "benchmark.rules_version=1 keeps them"
+    cause = "It has no other rows to use" if task.rules_version > 1 else "benchmark.rules_version=1 keeps them"
     warn(f"{found}, so tuning on them reads the test data. {cause}.")
     return replace(task, validation=validation)
 
@@ -84,21 +131,10 @@ def _counted(task: TaskData, rows: int) -> TaskData:
     return replace(task, left_out=task.left_out | {task.name: own | {"validation": validation}})
 
 
-def _warn_of_training_rows(task: TaskData, test: Counter[Hashable], validation: Counter[Hashable]) -> np.ndarray:
-    """Warn of test and validation rows that are training rows. Returns which training rows are test rows."""
-    in_test, shared = np.zeros(len(task.train), bool), set()
-    for row, key in enumerate(map(_plain, task.train.keys())):
-        in_test[row] = key in test
-        if key in test or key in validation:
-            shared.add(key)
-    for split, keys in (("test", test), ("validation", validation)):
-        if count := sum(keys[key] for key in shared):
+def _warn_of_training_rows(task: TaskData, ids: dict[str, np.ndarray]) -> None:
+    for split in ("test", "validation"):
+        if split in ids and (count := np.isin(ids[split], ids["train"]).sum()):
             warn(
-                f"Task '{task.name}': {count:,} of its {keys.total():,} {split} rows are also training rows, which "
+                f"Task '{task.name}': {count:,} of its {len(ids[split]):,} {split} rows are also training rows, which "
                 f"inflates its {split} score."
             )
-    return in_test
-
-
-def _plain(key: Hashable) -> Hashable:
-    return tuple(" ".join(text.casefold().split()) for text in key) if isinstance(key, tuple) else key

@@ -31,6 +31,7 @@ class Task:
     columns: dict[str, str] = field(default_factory=dict)
     transform: Transform = field(default_factory=Transform)
     test_rows: Rows | None = None  # as they were read, for the saved predictions
+    unsampled_rows: dict[str, int] = field(default_factory=dict)  # as in `TaskData`
 
     def description(self) -> dict[str, Any]:
         """All but the rows, as JSON: what it takes to use a trained model on this task."""
@@ -47,7 +48,7 @@ class Task:
     def with_rows(self, data: TaskData, network: Network, splits: Sequence[str]) -> "Task":
         encoders = {s: self.objective.encode_training if s == "train" else self.objective.encode for s in splits}
         encoded = {split: encode(data.splits()[split], network) for split, encode in encoders.items()}
-        return replace(self, splits=encoded, test_rows=data.test)
+        return replace(self, splits=encoded, test_rows=data.test, unsampled_rows=data.unsampled_rows)
 
 
 @dataclass

@@ -7,6 +7,7 @@ import numpy as np
 from perdure.data.images import Transform
 from perdure.data.rows import Rows
 from perdure.objectives.base import Classification, Objective
+from perdure.rules import RULES_VERSION
 
 
 @dataclass
@@ -35,8 +36,10 @@ class TaskData:
     settings_used: frozenset[str] = frozenset()
     #: How many rows of the source are not used: by data set or task, then by split, then by reason.
     left_out: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
-    #: How many test rows it had before `max_test_rows` sampled them.
     unsampled_test_rows: int | None = None
+    #: How many rows its test and validation sets had before they were sampled, for those that were.
+    unsampled_rows: dict[str, int] = field(default_factory=dict)
+    rules_version: int = RULES_VERSION  # of its benchmark
 
     def splits(self) -> dict[str, Rows]:
         rows = {"train": self.train, "validation": self.validation, "test": self.test}
