@@ -1,8 +1,8 @@
 # A multilayer perceptron on rows of numbers or pixels.
 _target_: perdure.models.mlp.MLP
 hidden: [256, 256]       # units in each hidden layer
-input_mean: 0.0          # subtracted from each input; pixels are from 0 to 1 before that
-input_std: 1.0           # what each input is then divided by
+input_mean: null         # subtracted from each input, and pixels are from 0 to 1 before that; if this and input_std are unset, columns of numbers are standardised
+input_std: null          # what each input is then divided by
 pretrain_steps: 0        # steps on the benchmark's pretraining data, before the first task
 pretrain_lr: 1.0e-3      # Adam's learning rate in pretraining
 pretrain_batch_size: 64  # rows in a step of pretraining

@@ -16,6 +16,7 @@ from sklearn.metrics import accuracy_score, f1_score
 import perdure
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.public import Cifar100
+from perdure.class_metrics import Confusions, macro_f1
 from perdure.configuration.loader import Loader
 from perdure.reporting import of_classes
 from support import IN_THIS_PROCESS, perdure_says, result, stand_in
@@ -119,14 +120,26 @@ def test_with_a_base_task_halving_ranks_over_rows_as_the_comparison_does(on_pict
     assert f"accuracy on all classes so far:\n  {over_rows:.4f}" in out
 
 
-def test_a_cap_on_test_rows_is_named_if_it_reweights_the_tasks(on_pictures, no_report):
-    def warned(order):
-        settings = [f"benchmark.class_order={order}", "benchmark.max_test_rows=4", "method=frozen", "head=ncm"]
-        return [text for text in perdure.run([*on_pictures, *settings])["warnings"] if "max_test_rows" in text]
+def test_a_cap_on_test_rows_leaves_each_task_its_weight(on_pictures, no_report, capsys):
+    settings = ["benchmark.class_order=[0,1,8,9]", "benchmark.max_test_rows=4", "benchmark.train_logits=seen"]
+    found = perdure.run([*on_pictures, *settings, "method=finetune", "head=linear", "train.epochs=8", "out=run"])
+    rows, last = [3 + 4, 11 + 12], found["matrix"][-1]
+    assert abs(fmean(last, rows) - fmean(last)) > 0.05
+    assert found["seen"] == pytest.approx([found["matrix"][0][0], fmean(last, rows)])
+    assert found["metrics"]["average_incremental_accuracy"] == pytest.approx(fmean(found["seen"]))
+    again = json.loads(perdure_says(capsys, "evaluate", "run", "--json"))
+    assert [again[name] for name in ("last_accuracy", "macro_f1")] == pytest.approx(
+        [fmean(last, rows), found["metrics"]["macro_f1"]]
+    )
 
-    (warning,) = warned("[0,1,8,9]")  # of 3 + 4 and 11 + 12 rows
-    assert "leaves 'c8-c9' with 50% of the test rows, in place of 77%" in warning
-    assert not warned("[0,9,1,8]")
+
+def test_macro_f1_weighs_a_sampled_task_by_all_its_rows():
+    pairs = [[("a", "a"), ("b", "c"), ("b", "b")], [("c", "c"), ("c", "a")]]
+    confusions = [Confusions(own) for own in pairs]
+    confusions[0].unsampled_rows = 30
+    true, predicted = zip(*pairs[0], *pairs[1], strict=True)
+    expected = f1_score(true, predicted, average="macro", sample_weight=[10, 10, 10, 1, 1])
+    assert macro_f1(confusions) == pytest.approx(expected)
 
 
 def test_a_language_model_has_the_figures_too(on_text, tiny, no_report):

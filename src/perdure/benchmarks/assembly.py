@@ -47,9 +47,9 @@ def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_valid
         if _required_roles(table) != roles:
             has, wanted = (", ".join(_required_roles(t)) for t in (table, train))
             raise InputError(f"{table.source} has {has}, but {train.source} has {wanted}. They must agree.")
-    labels = labelling.classes(train) if "label" in roles else []
+    labels = labelling.classes(train, columns.rules_version) if "label" in roles else []
     if labels:
-        labelling.check_test_labels(tables["test"], labels, has_validation)
+        labelling.check_test_labels(tables["test"], train, has_validation, columns.rules_version)
     rows = {split: _rows(table, labels, columns) for split, table in tables.items()}
     groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}
     inputs = ["image"] if train.images is not None else [role for role in roles if role in _INPUTS]
@@ -109,15 +109,10 @@ def _left_out(name: str, tables: Mapping[str, Table]) -> dict[str, dict[str, dic
 
 
 def _rows(table: Table, labels: list[str], columns: Columns) -> Rows:
-    import pyarrow.compute
-
     arrow, everything = table.arrow, np.arange(len(table.arrow))
     targets = torch.zeros(len(arrow), dtype=torch.long)
     if labels:
-        found = pyarrow.compute.index_in(arrow["label"], pyarrow.array(labels)).fill_null(-1).to_numpy()
-        if (found < 0).any():
-            raise labelling.unknown_label(table, int(found.argmin()), labels)
-        targets = torch.from_numpy(found.astype(np.int64))
+        targets = torch.from_numpy(labelling.class_numbers(table, labels))
     if "choice" in arrow.column_names:
         targets = torch.tensor(arrow["choice"].cast("int64").to_numpy())
     if table.tensors is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from perdure.benchmarks.task_order import in_time_order
 from perdure.data import augmentation
 from perdure.data.images import ImageRows
 from perdure.data.rows import fingerprint
@@ -123,7 +124,9 @@ class Benchmark(ABC):
             raise InputError(f"Task '{task.name}' has {len(task.train)} training rows. It needs at least 2.")
         task, stream = replace(task, rules_version=self.rules_version), task.stream or task.name
         known = {} if task.stream else self.known_inputs  # views of the same rows are carved alike as it is
-        carved = sampling.with_validation(task, self.validation_fraction, numpy_stream(self.seed, "split", stream), known)
+        carved = sampling.with_validation(
+            task, self.validation_fraction, numpy_stream(self.seed, "split", stream), known
+        )
         limits = {"train": self.max_train_rows, "test": self.max_test_rows}
         limits["validation"] = self.max_validation_rows or self.max_test_rows
         splits: dict[str, Any] = {
@@ -146,6 +149,10 @@ class Benchmark(ABC):
             unsampled_rows=unsampled if self.rules_version >= 3 else {},
             **splits,
         )
+
+    def default_order(self, names: list[str]) -> list[str]:
+        """Of tasks that are named by the user's files or cells, and come in natural order."""
+        return in_time_order(names, refuse_ambiguous=self.order is None) if self.rules_version >= 3 else names
 
     def chosen(self, names: list[str]) -> list[str]:
         """Those of its `task_names` that the run learns, in order."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from perdure.data.images import ImageRows, Transform
-from perdure.data.reading.labels import natural
+from perdure.data.reading.labels import natural, two_spellings
 from perdure.data.rows import Rows, fingerprint
 from perdure.errors import InputError
 from perdure.seeding import numpy_stream
@@ -54,8 +54,13 @@ def by_column(whole: TaskData, scenario: str) -> list[TaskData]:
     """A task for each value of the column. Outside the domain scenario it has the classes of its own rows."""
     if not whole.groups:
         raise InputError("benchmark.task_column needs a table, and this data set has no columns.")
-    tasks = []
-    for value in sorted({value for values in whole.groups.values() for value in values}, key=natural):
+    names, tasks = sorted({value for values in whole.groups.values() for value in values}, key=natural), []
+    if whole.rules_version >= 3 and (spellings := two_spellings(names)):
+        raise InputError(
+            f"benchmark.task_column has both '{spellings[0]}' and '{spellings[1]}', which may be one task or two. "
+            "Spell them alike, or give them different names."
+        )
+    for value in names:
         chosen = {split: values == value for split, values in whole.groups.items()}
         own = np.unique(whole.train.targets.numpy()[chosen["train"]])
         tasks.append(_part(whole, value, chosen, own if whole.labels and scenario != "domain" else None))

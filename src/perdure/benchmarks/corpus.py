@@ -31,7 +31,7 @@ class Corpus(Benchmark):
         check_range("benchmark.passage_length", self.passage_length, at_least=16)
 
     def task_names(self, data_dir: Path | None) -> list[str]:
-        return list(self._files(data_dir)) if self.per_file else [_WHOLE]
+        return self.default_order(list(self._files(data_dir))) if self.per_file else [_WHOLE]
 
     def read(self, name: str, data_dir: Path | None) -> TaskData:
         files = self._files(data_dir)

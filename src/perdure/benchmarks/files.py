@@ -38,8 +38,8 @@ class TaskFiles(Tabular):
         if layout.is_data_set(self._place, self.rules_version):
             return super().task_names(data_dir)
         self.refuse_builders()
-        self._places = layout.task_places(self._place)
-        return list(self._places)
+        self._places = layout.task_places(self._place, join_shards=self.rules_version >= 3)
+        return self.default_order(list(self._places))
 
     def read(self, name: str, data_dir: Path | None) -> TaskData:
         if name not in self._places:

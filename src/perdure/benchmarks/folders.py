@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from perdure.benchmarks.assembly import assemble, labelled_pictures
-from perdure.data.reading import layout, records
+from perdure.data.reading import layout, records, shards
 from perdure.data.reading.columns import Columns, Header
 from perdure.data.reading.decoding import decoded, suffix
 from perdure.data.reading.labels import reading_test_rows
 from perdure.data.reading.passages import read_passages
 from perdure.data.reading.pictures import read_idx, read_image_folder, visible
-from perdure.data.reading.tables import Table, read_table
+from perdure.data.reading.tables import Table, from_dataset, read_table
 from perdure.data.reading.text_tables import format_of
 from perdure.data.texts import TextRows
 from perdure.errors import InputError
@@ -23,7 +23,7 @@ from perdure.warning_log import warn
 
 _TEST_SHARE = 10  # every tenth passage of an unsplit text is for testing
 
-Source = tuple[Path, str | None]  # a file, and one of its `records.parts` if it has several
+Source = tuple[list[Path], str | None]  # a file or its shards, and one of its `records.parts` if it has several
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,27 @@ class FileReader:
 
     def read(self, name: str, place: Path, may_be_one_file: bool = False) -> TaskData:
         """With `may_be_one_file`, a folder that has only a train.* counts as that file. Otherwise it is an error."""
+        joins_shards = self.columns.rules_version >= 3
         if place.is_file():
-            return self._one_file(name, place)
+            return self._one_file(name, shards.series_of(place) if joins_shards and not may_be_one_file else [place])
+        if joins_shards and (found := layout.sharded_splits(place)):
+            read = {path for parts in found.values() for path in parts}
+            folders = {path.parent for path in read}
+            for folder in () if place in read else sorted({place, *folders}):
+                layout.warn_of_unread(folder, read | folders)
+            return self._one_file(name, found["train"]) if len(found) == 1 else self._from_splits(name, place, found)
         files, paths = layout.data_files(place), layout.split_files(place, self.columns.rules_version)
         if may_be_one_file and not paths and layout.is_image_folder(place):
             layout.warn_of_unread(place, [child for child in visible(place) if child.is_dir()])
             self._check_has_splits(place, {"train": ""})
-            return self.from_tables(name, {"train": self._table(place)})
+            return self.from_tables(name, {"train": self._table([place])})
         if len(files) == 1 and (not paths or (may_be_one_file and paths == {"train": files[0]})):
             layout.warn_of_unread(place, files)
-            return self._one_file(name, files[0])
+            return self._one_file(name, files)
+        layout.warn_of_unread(place, paths.values())
+        return self._from_splits(name, place, {split: [path] for split, path in paths.items()})
+
+    def _from_splits(self, name: str, place: Path, paths: dict[str, list[Path]]) -> TaskData:
         for split in ("train", self.test_split):
             if split not in paths:
                 stand_in = split == "test" and "validation" in paths
@@ -54,8 +65,7 @@ class FileReader:
                     f"{place} has no {split}.* ({', '.join(layout.READABLE)}) and no {split}/ folder of images."
                     f"{advice or layout.unreadable_formats(place)}"
                 )
-        layout.warn_of_unread(place, paths.values())
-        return self._from_sources(name, {split: (path, None) for split, path in paths.items()})
+        return self._from_sources(name, {split: (files, None) for split, files in paths.items()})
 
     def _from_sources(self, name: str, sources: dict[str, Source]) -> TaskData:
         if self.test_split == "validation":
@@ -63,7 +73,8 @@ class FileReader:
         tables = {split: self._table(*source) for split, source in sources.items() if split != "test"}
         if "test" in sources:
             answers = {"label": self.columns.label, "response": self.columns.response}
-            with reading_test_rows(records.source_of(*sources["test"]), answers, "validation" in sources):
+            (file, *_), part = sources["test"]
+            with reading_test_rows(records.source_of(file, part), answers, "validation" in sources):
                 tables["test"] = self._table(*sources["test"])
         return self.from_tables(name, tables)
 
@@ -74,7 +85,12 @@ class FileReader:
             return task
         return with_test_rows(task, self.test_fraction, tables["train"].source, self.known_inputs)
 
-    def _table(self, path: Path, part: str | None = None) -> Table:
+    def _table(self, files: list[Path], part: str | None = None) -> Table:
+        return shards.joined([self._shard(file, part) for file in files])
+
+    def _shard(self, path: Path, part: str | None) -> Table:
+        if shards.is_saved_dataset(path):
+            return from_dataset(shards.saved_dataset(path), self.columns, str(path))
         if path.is_dir():
             return labelled_pictures(str(path), *read_image_folder(path, self.columns.rules_version > 1))
         if idx := layout.IDX.fullmatch(path.name.lower()):
@@ -85,19 +101,20 @@ class FileReader:
         kind = format_of(decoded(path), path, self.columns) if suffix(path) == ".txt" else suffix(path)
         return read_passages(path, self.passage_length) if kind is None else read_table(path, self.columns, kind, part)
 
-    def _one_file(self, name: str, path: Path) -> TaskData:
+    def _one_file(self, name: str, files: list[Path]) -> TaskData:
         """Its splits may be its sheets, the keys of its JSON object, or the values of a column `split`."""
-        if suffix(path) not in layout.READABLE:
+        path = files[0]
+        if path.is_file() and suffix(path) not in layout.READABLE:
             raise InputError(f"{path} is not one of the kinds of file that can be read: {', '.join(layout.READABLE)}.")
-        if parts := _parts_by_split(path):
+        if path.is_file() and (parts := _parts_by_split(path)):
             self._check_has_splits(path, parts)
-            return self._from_sources(name, {split: (path, part) for split, part in parts.items()})
-        if tables := self._divided_by_column(path):
+            return self._from_sources(name, {split: (files, part) for split, part in parts.items()})
+        if tables := self._divided_by_column(files):
             self._check_has_splits(path, tables)
             if self.test_split == "validation":
                 tables = {"train": tables["train"], "test": tables["validation"]}
             return self.from_tables(name, tables)
-        table = self._table(path)
+        table = self._table(files)
         self._check_has_splits(path, {"train": table})
         return self._unsplit_text(name, table) if table.unit == "passage" else self.from_tables(name, {"train": table})
 
@@ -107,15 +124,20 @@ class FileReader:
         if self.test_split == "validation" and "validation" not in found:
             raise InputError(f"benchmark.test_split=validation, but {path} has no validation rows.")
 
-    def _divided_by_column(self, path: Path) -> dict[str, Table]:
+    def _divided_by_column(self, files: list[Path]) -> dict[str, Table]:
         """By a column `split` whose values all name splits. Empty if the file has none."""
+        path = files[0]
         if suffix(path) == ".txt" or (self.columns.group or "").casefold() == "split":
             return {}
         layouts = self.columns.text_layouts() or self.columns.layouts()
-        _, first = next(records.records(path, layouts, self.columns), (0, {}))
+        if path.is_dir():
+            found = records.dataset_records(shards.saved_dataset(path), None)
+        else:
+            found = records.records(path, layouts, self.columns)
+        _, first = next(found, (0, {}))
         if not any(layout.split_named(str(first[key])) for key in Header(first).find("split")):
             return {}
-        table = read_table(path, replace(self.columns, split="split"))
+        table = replace(self, columns=replace(self.columns, split="split"))._table(files)
         values = table.arrow["split"].to_pylist()
         splits = np.array([layout.split_named(value) or "" for value in values])
         if (splits == "").any():

@@ -178,7 +178,10 @@ class Tabular(Built, ABC):
         return self.unlabelled is not None
 
     def divide(self, whole: TaskData) -> list[TaskData]:
-        return super().divide(whole) if self.task_column is None else builders.by_column(whole, self.scenario)
+        if self.task_column is None:
+            return super().divide(whole)
+        tasks = {task.name: task for task in builders.by_column(whole, self.scenario)}
+        return [tasks[name] for name in self.default_order(list(tasks))]
 
     def refuse_builders(self) -> None:
         if self.builder != "class" or self.task_column is not None or self.shuffle_classes or self._splits_classes():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from perdure.errors import InputError, check_choice, check_range
@@ -63,10 +64,28 @@ class MLPNetwork(LayeredNetwork):
         super().__init__(Perceptron(sizes, has_output, bias), sizes[-1])
         self.has_output = has_output
         self.mean, self.std = mean, std
+        self.column_means: Tensor | None
+        self.column_factors: Tensor | None
+        for name in ("column_means", "column_factors"):
+            self.register_buffer(name, None, persistent=False)  # the run stores them in its `DataShape`
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         x = inputs["x"]
+        if self.column_means is not None and self.column_factors is not None:
+            x = (x - self.column_means) * self.column_factors
         return self.backbone(x if (self.mean, self.std) == (0, 1) else (x - self.mean).div_(self.std))
+
+    @torch.no_grad()
+    def fold_standardisation(self) -> None:
+        """Make it part of the first layer, which must have no adapter, so that the layers alone take the raw rows."""
+        if self.column_means is None or self.column_factors is None:
+            return
+        before = self.backbone.inserted_before
+        layer: Any = self.backbone.inserted[before.index(0)] if 0 in before else self.backbone.layers[0]
+        weight = layer.weight.double() * self.column_factors.double()
+        bias = (0 if layer.bias is None else layer.bias.double()) - weight @ self.column_means.double()
+        layer.weight, layer.bias = nn.Parameter(weight.float()), nn.Parameter(bias.float())
+        self.column_means = self.column_factors = None
 
     def output_layer(self) -> nn.Module | None:
         return self.backbone.layers[-1] if self.has_output else None
@@ -103,8 +122,8 @@ class MLPNetwork(LayeredNetwork):
 class MLP(Model):
     reads_flat_rows: ClassVar[bool] = True
     hidden: list[int] = field(default_factory=lambda: [256, 256])
-    input_mean: float = 0.0
-    input_std: float = 1.0
+    input_mean: float | None = None
+    input_std: float | None = None
     pretrain_steps: int = 0
     pretrain_lr: float = 1e-3
     pretrain_batch_size: int = 64
@@ -128,11 +147,17 @@ class MLP(Model):
         if not self.hidden and not output:
             raise InputError("model.hidden=[] leaves no layer under the heads. Give at least one width.")
         sizes = [shape.features, *self.hidden, *output]
-        network = MLPNetwork(sizes, bool(output), self.input_mean, self.input_std, self.bias)
+        network = MLPNetwork(sizes, bool(output), self.input_mean or 0.0, self.input_std or 1.0, self.bias)
+        if shape.standardisation is not None:
+            network.column_means = torch.tensor(shape.standardisation["mean"])
+            network.column_factors = torch.tensor(shape.standardisation["factor"])
         if self.init == "xavier":
             for name, parameter in network.backbone.named_parameters():
                 (nn.init.zeros_ if name.endswith("bias") else nn.init.xavier_uniform_)(parameter)
         return network
+
+    def standardises(self) -> bool:
+        return self.input_mean is None and self.input_std is None
 
     def pretraining(self) -> Pretraining | None:
         if not self.pretrain_steps:

@@ -75,7 +75,8 @@ class _Carving:
         for rows in sorted(free, key=len):
             strata = self._counts(rows)
             is_untested = split == "test" and any(self._quota[one] and not self._taken[one] for one in strata)
-            if (is_untested or not self._taken) and len(rows) <= largest_share * sum(map(self._total.__getitem__, strata)):
+            is_bearable = len(rows) <= largest_share * sum(self._total[one] for one in strata)
+            if is_bearable and (is_untested or not self._taken):
                 self._take(rows)
         return self._held
 

@@ -53,13 +53,16 @@ def with_test_rows(whole: TaskData, fraction: float, source: str, known: KnownIn
     if not held.any():
         raise InputError(
             f"{source} has too few different inputs to be split: any test row would be a class's last, or the same as "
-            "a row that is trained on. Add rows, or give it test rows of its own."
+            "a row that this task or an earlier one trains on. Add rows, or give it test rows of its own."
         )
     warn(
         f"{source} has no test rows, so {held.sum():,} of its {len(rows):,} are carved out as those "
         "(benchmark.test_fraction)."
     )
-    groups = whole.groups and whole.groups | {"train": whole.groups["train"][~held], "test": whole.groups["train"][held]}
+    groups = whole.groups and whole.groups | {
+        "train": whole.groups["train"][~held],
+        "test": whole.groups["train"][held],
+    }
     train, test = rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))
     return replace(whole, train=train, test=test, groups=groups, settings_used=whole.settings_used | {"test_fraction"})
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from perdure.data.images import Transform
+from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch, Encoded, Rows
 from perdure.errors import InputError
 from perdure.models.network import Network
@@ -123,10 +124,13 @@ def heads_of(views: Sequence[TaskView]) -> list[str]:
 
 def separate_labels(tasks: Sequence[TaskData], scenario: str, repeated: str | None) -> list[TaskData]:
     """Settle what a label name means when several tasks use it: "True" may be one class or two."""
-    if scenario != "class":
+    if scenario == "task":
         return list(tasks)
     if repeated == "apart":
         return [replace(task, labels=[f"{task.name}/{label}" for label in task.labels]) for task in tasks]
+    tasks = _spelled_alike(tasks)
+    if scenario == "domain":
+        return list(tasks)
     owners: dict[str, str] = {}
     for task in tasks:
         if not isinstance(task.objective, Classification):
@@ -138,6 +142,19 @@ def separate_labels(tasks: Sequence[TaskData], scenario: str, repeated: str | No
                     "whether that is one class or two: benchmark.repeated_labels=shared or apart."
                 )
     return list(tasks)
+
+
+def _spelled_alike(tasks: Sequence[TaskData]) -> list[TaskData]:
+    """With "Good" or "1.0" renamed to an earlier task's "good" or "1". Classes of one data set stay different."""
+    found: list[TaskData] = []
+    known: dict[str, str] = {}  # each label's `source`
+    for task in tasks:
+        if task.rules_version >= 3 and not known.keys() >= set(task.labels):
+            others = [label for label, source in known.items() if not source or source != task.source]
+            task = replace(task, labels=respelled(task.labels, others))
+        known = dict.fromkeys(task.labels, task.source) | known
+        found.append(task)
+    return found
 
 
 def plan_heads(tasks: Sequence[TaskData], scenario: str) -> dict[str, list[str]]:

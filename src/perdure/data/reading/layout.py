@@ -1,13 +1,14 @@
 """What a folder holds: the splits of one data set, or several tasks; and which of its files would go unread."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from perdure.data.reading import pictures, records
 from perdure.data.reading.decoding import suffix
 from perdure.data.reading.labels import natural
 from perdure.data.reading.pictures import visible
+from perdure.data.reading.shards import SHARD, is_saved_dataset, series_of
 from perdure.errors import InputError
 from perdure.rules import RULES_VERSION
 from perdure.warning_log import warn
@@ -36,7 +37,8 @@ _OTHER_DATA = (
     ".xz",
     ".zst",
 )
-_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|copying|citation|notice|changelog|dataset_info", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|copying|citation|notice|changelog|dataset_(info|dict)", re.IGNORECASE)
+_NUMBERED_PART = re.compile(r"^(part|shard|chunk)[-_.]?\d|(?<!\d)0\d\d")  # part-1.csv or 0001.parquet
 
 
 def split_named(word: str) -> str | None:
@@ -50,6 +52,8 @@ def is_data_set(place: Path, rules_version: int) -> bool:
     if not place.exists():
         raise InputError(f"{place} is not a folder or a file. It should be a table, or hold {LAYOUT}.")
     if place.is_file() or any(map(_exact_split, visible(place))):
+        return True
+    if rules_version >= 3 and sharded_splits(place):
         return True
     if rules_version == 1 or any(map(_has_splits, visible(place))):
         return False
@@ -70,8 +74,8 @@ def is_image_folder(place: Path) -> bool:
     return any(suffix(file) in pictures.SUFFIXES for folder in folders for file in visible(folder))
 
 
-def task_places(folder: Path) -> dict[str, Path]:
-    """The folder or the file of each task, in natural order."""
+def task_places(folder: Path, join_shards: bool = False) -> dict[str, Path]:
+    """The folder or the file of each task, in natural order. With `join_shards`, a first shard stands for all."""
     places = {child.name: child for child in visible(folder) if child.is_dir()}
     if not places:
         texts = [file for file in data_files(folder) if suffix(file) == ".txt"]
@@ -79,6 +83,9 @@ def task_places(folder: Path) -> dict[str, Path]:
     if not places:
         raise InputError(f"{folder} holds no tasks. It should hold {LAYOUT}.{unreadable_formats(folder)}")
     warn_of_unread(folder, places.values())
+    if join_shards and not any(place.is_dir() for place in places.values()):
+        firsts = dict.fromkeys(series_of(file)[0] for file in places.values())
+        return _by_stem(folder, firsts, _stem_without_shard)
     return {name: places[name] for name in sorted(places, key=natural)}
 
 
@@ -111,6 +118,41 @@ def split_files(folder: Path, rules_version: int = RULES_VERSION) -> dict[str, P
     return found
 
 
+def sharded_splits(folder: Path) -> dict[str, list[Path]]:
+    """The parts of each split, if any is in shards, in a folder of tables, or saved by `datasets`. Otherwise empty.
+
+    A data set that has no splits is all "train".
+    """
+    if is_saved_dataset(folder):
+        return {"train": [folder]}
+    children = [*filter(Path.is_dir, visible(folder)), *data_files(folder)]
+    if children == [folder / "data"] and any(map(_is_shard, visible(children[0]))):
+        return sharded_splits(children[0])  # as a repository of the hub is laid out
+    if not any(_is_shard(child) or _tables_of_a_split(child) for child in children):
+        return {}
+    sources: dict[str | None, list[list[Path]]] = {}
+    series = {_stem_without_shard(child) + suffix(child): child for child in children if _is_shard(child)}
+    for child in (child for child in children if not _is_shard(child) or child in series.values()):
+        if child.is_dir():
+            parts = _tables_of_a_split(child)
+            sources.setdefault(split_named(child.name) if parts else None, []).append(parts)
+        else:
+            sources.setdefault(_split_in_name(child), []).append(series_of(child))
+    if list(sources) == [None] and len(sources[None]) == 1:
+        return {"train": sources[None][0]}
+    if "train" not in sources or sources.keys() == {"train", None}:  # "train" may be a task, beside "bus" and "taxi"
+        return {}
+    found = {}
+    for split in filter(sources.__contains__, _STEMS):
+        exact = [parts for parts in sources[split] if split_named(_stem_without_shard(parts[0]))]
+        first, *others = exact or sources[split]
+        if others and split != "validation":
+            raise InputError(f"{folder} has both {first[0].name} and {others[0][0].name}. Keep one of them.")
+        if not others:
+            found[split] = first
+    return found
+
+
 def warn_of_unread(folder: Path, read: Collection[Path]) -> None:
     """Name the data files and the folders in `folder` that are not among those that are `read`."""
     unread = [child for child in visible(folder) if child not in read and _may_hold_rows(child)]
@@ -132,16 +174,38 @@ def _may_hold_rows(path: Path) -> bool:
     return path.is_dir() or suffix(path) in (*READABLE, *_OTHER_DATA, *pictures.SUFFIXES)
 
 
-def _by_stem(folder: Path, files: Iterable[Path]) -> dict[str, Path]:
+def _by_stem(folder: Path, files: Iterable[Path], stem: Callable[[Path], str] | None = None) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for file in files:
-        if (first := found.setdefault(_stem(file), file)) is not file:
+        if (first := found.setdefault((stem or _stem)(file), file)) is not file:
             raise InputError(f"{folder} has both {first.name} and {file.name}. Keep one of them.")
     return {name: found[name] for name in sorted(found, key=natural)}
 
 
 def _stem(file: Path) -> str:
     return re.sub(r"\.[^.]*?(\.gz)?$", "", file.name, count=1, flags=re.IGNORECASE)
+
+
+def _stem_without_shard(file: Path) -> str:
+    return _stem(Path(SHARD.sub("", file.name)))
+
+
+def _is_shard(path: Path) -> bool:
+    return bool(SHARD.search(path.name)) and suffix(path) in records.SUFFIXES
+
+
+def _tables_of_a_split(path: Path) -> list[Path]:
+    """What a folder such as train/ holds, if that is rows of that split and not images or a task."""
+    if not path.is_dir() or not (split := split_named(path.name)) or _holds_class_folders(path):
+        return []
+    if is_saved_dataset(path):
+        return [path]
+    tables = [file for file in data_files(path) if suffix(file) in records.SUFFIXES]
+    if any(_split_in_name(file) not in (split, None) for file in tables):
+        return []
+    if len(tables) > 1 and not all(_is_shard(file) or _NUMBERED_PART.search(file.name) for file in tables):
+        return []  # 2023.csv and 2024.csv may be meant as tasks
+    return sorted({*tables, *(series_of(tables[0]) if tables else ())}, key=lambda file: natural(file.name))
 
 
 def _has_splits(path: Path) -> bool:

@@ -1,0 +1,82 @@
+"""A split that is stored in several files, as the hub, Spark and `save_to_disk` store it."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from perdure.data.reading.pictures import visible
+from perdure.data.reading.tables import Table, quiet_datasets
+from perdure.errors import InputError, one_line
+
+#: As in train-00001-of-00004.parquet, which older uploads follow with a hash.
+SHARD = re.compile(r"[-_.](\d+)-of-(\d+)(-[0-9a-f]+)?(?=\.)")
+
+
+def series_of(file: Path) -> list[Path]:
+    """The files that differ from this one only in their shard's number, in order. That is itself if it has none."""
+    if not (own := SHARD.search(file.name)):
+        return [file]
+    stem = SHARD.sub("", file.name)
+    numbered = ((SHARD.search(other.name), other) for other in visible(file.parent))
+    found = sorted((int(at[1]), at[2], other) for at, other in numbered if at and SHARD.sub("", other.name) == stem)
+    if not len(found) == len({number for number, count, _ in found if count == own[2]}) == int(own[2]):
+        raise InputError(
+            f"{file} is one of {int(own[2])} shards, and its folder has {len(found)} with such a name. "
+            "Put back those that are missing, and remove any of another version."
+        )
+    return [other for *_, other in found]
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def saved_dataset(folder: Path) -> Any:
+    """The datasets.Dataset that `save_to_disk` wrote there."""
+    import datasets
+
+    try:
+        with quiet_datasets():
+            return datasets.load_from_disk(str(folder)).with_format(None)
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise InputError(
+            f"{folder} is not a whole saved data set ({one_line(error)}). Save or copy it again."
+        ) from None
+
+
+@dataclass
+class _Joined(Table):
+    shards: tuple[Table, ...] = ()
+
+    def where(self, row: int) -> str:
+        shard = self.shards[self.arrow["place"][row].as_py() // _PLACES]
+        return f"{shard.source}, {shard.unit} {self.arrow['place'][row].as_py() % _PLACES}"
+
+
+_PLACES = 10**12  # a joined row's `place` is this times its shard's position, plus its place in that shard
+
+
+def joined(shards: list[Table]) -> Table:
+    import datasets
+    import pyarrow
+    import pyarrow.compute
+
+    first, *others = shards
+    if not others:
+        return first
+    arrows = []
+    for number, shard in enumerate(shards):
+        if shard.form != first.form or ("label" in shard.arrow.column_names) != ("label" in first.arrow.column_names):
+            raise InputError(f"{shard.source} has other columns than {first.source}. The shards of a split must agree.")
+        place = pyarrow.compute.add(shard.arrow["place"], number * _PLACES)
+        arrows.append(shard.arrow.drop_columns("place").append_column("place", place))
+    whole = replace(
+        first,
+        source=f"{first.source} with its other shards",
+        arrow=pyarrow.concat_tables(arrows, promote_options="default"),
+        images=first.images and datasets.concatenate_datasets([shard.images for shard in shards]),
+        left_out=dict(sum((Counter(shard.left_out) for shard in shards), Counter())),
+    )
+    return _Joined(**vars(whole), shards=tuple(shards))
