@@ -170,6 +170,7 @@ def test_a_repeated_label_is_one_class_or_two_on_purpose():
 
 def test_class_incremental_heads_grow_and_the_method_covers_the_old_ones():
     settings = ["benchmark=files", f"benchmark.path={write('idx')}", "benchmark.n_tasks=2", "benchmark.scenario=class"]
+    settings += ["head=linear", "benchmark.train_logits=seen"]
     moved = {}
     for strength in (0, 1e6):
         run = perdure.run([*settings, "model=mlp", "adapter=none", f"method.strength={strength}", "train.epochs=6"])[

@@ -11,6 +11,8 @@ from perdure import InputError
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.task_order import in_time_order
 from perdure.data.reading.labels import natural
+from perdure.tasks.new_rows import read_new_rows
+from perdure.tasks.sequence import Task
 from perdure.warning_log import collected
 
 
@@ -80,6 +82,19 @@ def test_shards_of_images_keep_their_labels():
     assert [(rows.pictures.pixels(row)[0, 0], rows.targets[row]) for row in rows.indices] == [
         (n, n % 2) for n in range(8)
     ]
+
+
+@pytest.mark.parametrize(("table", "place"), [("labels.csv", "images"), ("all.csv", "a/b"), ("train.csv", "train/b")])
+def test_a_table_beside_the_images_that_it_names(table, place):
+    Path("set", place).mkdir(parents=True)
+    for shade in range(10):
+        Image.new("L", (2, 2), shade).save(f"set/{place}/{shade}.png")
+    Path("set", table).write_text("filename,label\n" + "".join(f"{place}/{n}.png,{n % 2}\n" for n in range(10)))
+    with collected() as said:
+        (task,) = TaskFiles(path="set").tasks(None)
+    assert (task.train.kind, task.labels, len(task.test), len(said)) == ("images", ["0", "1"], 2, 1)
+    new = read_new_rows(Path("set", table), Task("all", task.labels, task.objective, columns=task.columns))
+    assert list(new) == [Path(f"set/{place}/{n}.png") for n in range(10)]
 
 
 def test_what_save_to_disk_wrote():

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from perdure.data.images import ImageRows, Pictures
+from perdure.data.images import ImageRows, Pictures, Transform, share_one_white
 from perdure.data.reading import labels as labelling
 from perdure.data.reading.columns import COLUMN_KEYS, Columns
 from perdure.data.reading.forms import OPTIONAL_ROLES
 from perdure.data.reading.pictures import from_column
-from perdure.data.reading.tables import Table
+from perdure.data.reading.tables import Table, with_choices_counted_alike
 from perdure.data.rows import Rows
 from perdure.data.tensors import TensorRows
 from perdure.data.texts import TextRows
@@ -27,6 +27,7 @@ _REASONS = {
     "unlabelled": "that have no answer",
     "empty": "with an empty cell",
     "out_of_order": "with roles out of order",
+    "marked_bad": "whose answer is marked as bad, or as not to be trained",
 }
 
 
@@ -50,7 +51,7 @@ def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_valid
     labels = labelling.classes(train, columns.rules_version) if "label" in roles else []
     if labels:
         labelling.check_test_labels(tables["test"], train, has_validation, columns.rules_version)
-    rows = {split: _rows(table, labels, columns) for split, table in tables.items()}
+    rows = {split: _rows(table, labels, columns) for split, table in with_choices_counted_alike(tables).items()}
     groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}
     inputs = ["image"] if train.images is not None else [role for role in roles if role in _INPUTS]
     inputs = inputs if train.tensors is None else ["x"]
@@ -63,6 +64,7 @@ def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_valid
         rows.get("validation"),
         _objective(roles),
         columns={role: getattr(columns, role, role) for role in inputs},
+        transform=Transform(white=share_one_white(rows.values())),
         form=train.form,
         instruction=instructions[0].as_py() if len(instructions) == 1 else None,
         groups=groups,
@@ -122,5 +124,5 @@ def _rows(table: Table, labels: list[str], columns: Columns) -> Rows:
         return TextRows(targets, content, everything, describe_place=table.where)
     pictures = table.images
     if not isinstance(pictures, Pictures):
-        pictures = from_column(pictures, table.source, as_viewed=columns.rules_version > 1)
+        pictures = from_column(pictures, table.source, columns.rules_version)
     return ImageRows(targets, pictures, everything)

@@ -16,6 +16,7 @@ from perdure.data.reading.tables import Table, from_dataset, read_table
 from perdure.data.reading.text_tables import format_of
 from perdure.data.texts import TextRows
 from perdure.errors import InputError
+from perdure.rules import RULES_VERSION
 from perdure.tasks.carving import KnownInputs, input_ids
 from perdure.tasks.sampling import with_test_rows
 from perdure.tasks.task_data import TaskData
@@ -39,22 +40,25 @@ class FileReader:
         joins_shards = self.columns.rules_version >= 3
         if place.is_file():
             return self._one_file(name, shards.series_of(place) if joins_shards and not may_be_one_file else [place])
-        if joins_shards and (found := layout.sharded_splits(place)):
-            read = {path for parts in found.values() for path in parts}
-            folders = {path.parent for path in read}
-            for folder in () if place in read else sorted({place, *folders}):
-                layout.warn_of_unread(folder, read | folders)
-            return self._one_file(name, found["train"]) if len(found) == 1 else self._from_splits(name, place, found)
+        task, read = self._from_folder(name, place, may_be_one_file)
+        names_images = task.train.kind == "images" and any(suffix(path) in layout.READABLE for path in read)
+        folders = {path.parent for path in read}
+        for folder in () if place in read else sorted({place, *folders}):
+            layout.warn_of_unread(folder, {*read, *folders}, names_images)
+        return task
+
+    def _from_folder(self, name: str, place: Path, may_be_one_file: bool) -> tuple[TaskData, list[Path]]:
+        """The task, and the files and folders that it was read from."""
+        if self.columns.rules_version >= 3 and (found := layout.sharded_splits(place)):
+            task = self._one_file(name, found["train"]) if len(found) == 1 else self._from_splits(name, place, found)
+            return task, [path for parts in found.values() for path in parts]
         files, paths = layout.data_files(place), layout.split_files(place, self.columns.rules_version)
-        if may_be_one_file and not paths and layout.is_image_folder(place):
-            layout.warn_of_unread(place, [child for child in visible(place) if child.is_dir()])
+        if may_be_one_file and not paths and layout.is_image_folder(place) and not layout.is_table_of_images(place):
             self._check_has_splits(place, {"train": ""})
-            return self.from_tables(name, {"train": self._table([place])})
+            return self.from_tables(name, {"train": self._table([place])}), list(filter(Path.is_dir, visible(place)))
         if len(files) == 1 and (not paths or (may_be_one_file and paths == {"train": files[0]})):
-            layout.warn_of_unread(place, files)
-            return self._one_file(name, files)
-        layout.warn_of_unread(place, paths.values())
-        return self._from_splits(name, place, {split: [path] for split, path in paths.items()})
+            return self._one_file(name, files), files
+        return self._from_splits(name, place, {split: [path] for split, path in paths.items()}), list(paths.values())
 
     def _from_splits(self, name: str, place: Path, paths: dict[str, list[Path]]) -> TaskData:
         for split in ("train", self.test_split):
@@ -92,7 +96,7 @@ class FileReader:
         if shards.is_saved_dataset(path):
             return from_dataset(shards.saved_dataset(path), self.columns, str(path))
         if path.is_dir():
-            return labelled_pictures(str(path), *read_image_folder(path, self.columns.rules_version > 1))
+            return labelled_pictures(str(path), *read_image_folder(path, self.columns.rules_version))
         if idx := layout.IDX.fullmatch(path.name.lower()):
             labels = [child for child in visible(path.parent) if child.name.lower().startswith(f"{idx[1]}-labels")]
             if not labels:
@@ -177,14 +181,14 @@ class FileReader:
         )
 
 
-def read_alone(path: Path) -> tuple[TextRows, str | None]:
+def read_alone(path: Path, rules_version: int = RULES_VERSION) -> tuple[TextRows, str | None]:
     """A file's rows, which are no task's: plain text, or rows for a language model. With the form of those."""
     if not path.is_file() or suffix(path) not in layout.READABLE:
         raise InputError(f"{path} is not a file of one of the kinds that can be read: {', '.join(layout.READABLE)}.")
     if suffix(path) == ".txt":
         table = read_passages(path, FileReader.passage_length)
     else:
-        table = read_table(path, Columns(verbatim=True, or_plain_text=True))
+        table = read_table(path, Columns(verbatim=True, or_plain_text=True, rules_version=rules_version))
     rows = assemble(path.name, {"train": table, "test": table}, Columns()).test
     assert isinstance(rows, TextRows)
     return rows, table.form

@@ -10,7 +10,6 @@ import numpy as np
 
 from perdure.benchmarks import builders, class_splits
 from perdure.benchmarks.base import Benchmark
-from perdure.data.images import Transform
 from perdure.data.reading.columns import COLUMN_KEYS, FIELD, Columns
 from perdure.errors import InputError, check_choice, check_range
 from perdure.seeding import numpy_stream
@@ -91,7 +90,7 @@ class Built(Benchmark, ABC):
         return super().chosen(names)
 
     def padded(self, task: TaskData) -> TaskData:
-        return builders.transformed(task, Transform(self.pad)) if self.pad else task
+        return builders.transformed(task, replace(task.transform, pad=self.pad)) if self.pad else task
 
     def divide(self, whole: TaskData) -> list[TaskData]:
         count = self.n_tasks or 1

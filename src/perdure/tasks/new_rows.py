@@ -20,10 +20,13 @@ from perdure.data.tensors import TensorRows
 from perdure.data.texts import TextRows
 from perdure.errors import InputError
 from perdure.models.network import DataShape
+from perdure.rules import RULES_VERSION
 from perdure.tasks.sequence import Task
 
 
-def read_new_rows(path: Path, task: Task, names: Sequence[str] | None = None) -> Iterator[Any]:
+def read_new_rows(
+    path: Path, task: Task, names: Sequence[str] | None = None, rules_version: int = RULES_VERSION
+) -> Iterator[Any]:
     """A table with the task's input columns, a .txt file with a row on each line, an image, or a folder of images.
 
     `names` are the columns of a table that has no header.
@@ -37,7 +40,7 @@ def read_new_rows(path: Path, task: Task, names: Sequence[str] | None = None) ->
         yield from filter(str.strip, map(without_fasttext_label, lines(decoded(path), path)))
     elif kind in records.SUFFIXES:
         for place, record in records.records(path, _layouts(task), Columns(names=tuple(names) if names else None)):
-            row = by_role(record, task, f"{path}, {records.unit_of(path)} {place}")
+            row = by_role(record, task, f"{path}, {records.unit_of(path)} {place}", rules_version)
             yield path.parent / row["image"] if "image" in row else Checked(row)
     else:
         raise InputError(
@@ -53,7 +56,7 @@ def new_rows(task: Task, rows: Sequence[Any], shape: DataShape, rules_version: i
     if shape.tensors is not None and shape.inputs == "numbers":
         x = torch.stack([_tensor(row, shape.tensors, f"Row {number}") for number, row in enumerate(rows, start=1)])
         return TensorRows(torch.zeros(len(rows), dtype=torch.long), x)
-    given = [by_role(row, task, f"Row {number}") for number, row in enumerate(rows, start=1)]
+    given = [by_role(row, task, f"Row {number}", rules_version) for number, row in enumerate(rows, start=1)]
     if shape.inputs == "text":
         return TextRows.of_records(given)
     targets = torch.zeros(len(rows), dtype=torch.long)
@@ -66,7 +69,8 @@ def new_rows(task: Task, rows: Sequence[Any], shape: DataShape, rules_version: i
             lambda row: _image(images[row]),
             [b""] * len(rows),
             lambda row: f"Image {row + 1}",
-            as_viewed=rules_version > 1,
+            rules_version,
+            task.transform.white,
         )
         found = ImageRows(targets, source, np.arange(len(rows)), task.transform)
     if shape.features is not None and found.width() != shape.features:
@@ -90,18 +94,20 @@ def _tensor(row: Any, form: Mapping[str, Any], where: str) -> torch.Tensor:
     return x.reshape(form["shape"])
 
 
-def by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
+def by_role(row: Any, task: Task, where: str, rules_version: int = RULES_VERSION) -> dict[str, Any]:
     if isinstance(row, Checked):
         return row
     layout = task.columns
     if layout.keys() & {"prompt", "instruction"}:
-        return _question(row, task, where)
+        return _question(row, task, where, rules_version)
     if not isinstance(row, Mapping):
         if len(layout) > 1:
             raise InputError(f"{where}: task '{task.name}' needs the columns {', '.join(layout.values())}.")
         layout = {role: role for role in layout}
         row = dict.fromkeys(layout, row)
     header = Header(row)
+    if "image" in layout:
+        layout = next((one for one in (layout, *_layouts(task)) if not header.missing(one)), layout)
     keys = header.resolve(header.choose([layout], where), where)
     if "image" in layout:
         return {"image": row[keys[layout["image"]]]}
@@ -118,6 +124,8 @@ def by_role(row: Any, task: Task, where: str) -> dict[str, Any]:
 
 def _layouts(task: Task) -> list[dict[str, str]]:
     """In the order in which they are tried. A task with prompts also takes conversations."""
+    if "image" in task.columns:
+        return [task.columns, *({"image": layout["file"]} for layout in Columns().layouts() if "file" in layout)]
     if "instruction" in task.columns:
         return [{"instruction": "instruction"}, *([{"input": "input"}] if _instruction_of(task) else [])]
     return [task.columns, *(CONVERSATIONS if task.columns.keys() == {"prompt"} else ())]
@@ -127,7 +135,7 @@ def _instruction_of(task: Task) -> str | None:
     return getattr(task.objective, "constants", {}).get("instruction")
 
 
-def _question(row: Any, task: Task, where: str) -> dict[str, Any]:
+def _question(row: Any, task: Task, where: str, rules_version: int) -> dict[str, Any]:
     """A text is the prompt, or the input if all of the task's rows had one instruction. A list is a conversation."""
     layouts, shared = _layouts(task), _instruction_of(task)
     if not isinstance(row, Mapping):
@@ -139,7 +147,7 @@ def _question(row: Any, task: Task, where: str) -> dict[str, Any]:
         row = {"instruction": shared, **row}
     header = Header(row)
     layout = next((one for one in layouts if not header.missing(one)), None) or header.choose(layouts[:1], where)
-    return forms.question_of(row, layout, header.resolve(layout, where), where)
+    return forms.question_of(row, layout, header.resolve(layout, where), where, rules_version)
 
 
 def _image(value: Any) -> Image.Image:

@@ -57,7 +57,7 @@ def is_data_set(place: Path, rules_version: int) -> bool:
         return True
     if rules_version == 1 or any(map(_has_splits, visible(place))):
         return False
-    if is_image_folder(place):
+    if is_image_folder(place) or is_table_of_images(place):
         return True
     if {"train", "test"} <= set(map(_split_in_name, visible(place))):
         return True
@@ -72,6 +72,14 @@ def is_image_folder(place: Path) -> bool:
     if not folders or any(split_named(folder.name) or _has_splits(folder) or data_files(folder) for folder in folders):
         return False
     return any(suffix(file) in pictures.SUFFIXES for folder in folders for file in visible(folder))
+
+
+def is_table_of_images(place: Path) -> bool:
+    """Whether it has one table beside folders of images that are not classes, such as labels.csv and images/."""
+    folders = [child for child in visible(place) if child.is_dir()]
+    if len(data_files(place)) != 1 or not folders or not all(map(_holds_only_images, folders)):
+        return False
+    return len(folders) == 1 or not is_image_folder(place)
 
 
 def task_places(folder: Path, join_shards: bool = False) -> dict[str, Path]:
@@ -111,6 +119,7 @@ def split_files(folder: Path, rules_version: int = RULES_VERSION) -> dict[str, P
             if split == "validation" and "train" in found and _exact_split(found["train"]):
                 # Beside a train.csv, an eval_results.json is more likely about the data than part of it.
                 paths = [path for path in paths if split_named(_stem(path))]
+        paths = [path for path in paths if path.is_file()] or paths  # train.csv may name the images in train/
         if len(paths) > 1 and (split != "validation" or _exact_split(paths[0])):
             raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Keep one of them, or join them.")
         if len(paths) == 1:
@@ -153,9 +162,13 @@ def sharded_splits(folder: Path) -> dict[str, list[Path]]:
     return found
 
 
-def warn_of_unread(folder: Path, read: Collection[Path]) -> None:
-    """Name the data files and the folders in `folder` that are not among those that are `read`."""
+def warn_of_unread(folder: Path, read: Collection[Path], names_images: bool = False) -> None:
+    """Name the data files and the folders in `folder` that are not among those that are `read`.
+
+    With `names_images`, those are tables that name the images to read, which may be anywhere.
+    """
     unread = [child for child in visible(folder) if child not in read and _may_hold_rows(child)]
+    unread = [child for child in unread if not (names_images and _holds_only_images(child))]
     if unread:
         names = ", ".join(f"{child.name}/" if child.is_dir() else child.name for child in unread[:8])
         more = f" and {len(unread) - 8:,} more" if len(unread) > 8 else ""
@@ -210,6 +223,12 @@ def _tables_of_a_split(path: Path) -> list[Path]:
 
 def _has_splits(path: Path) -> bool:
     return path.is_dir() and any(map(_exact_split, visible(path)))
+
+
+def _holds_only_images(path: Path) -> bool:
+    if path.is_file():
+        return suffix(path) in pictures.SUFFIXES
+    return not data_files(path) and any(map(_holds_only_images, visible(path)))
 
 
 def _holds_class_folders(folder: Path) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from perdure.data.images import Pictures
 from perdure.data.reading.pictures import visible
 from perdure.data.reading.tables import Table, quiet_datasets
 from perdure.errors import InputError, one_line
@@ -66,6 +67,8 @@ def joined(shards: list[Table]) -> Table:
     first, *others = shards
     if not others:
         return first
+    if isinstance(first.images, Pictures):
+        raise InputError(f"{first.source} names image files, and such a table cannot be in shards. Join them.")
     arrows = []
     for number, shard in enumerate(shards):
         if shard.form != first.form or ("label" in shard.arrow.column_names) != ("label" in first.arrow.column_names):
@@ -77,6 +80,8 @@ def joined(shards: list[Table]) -> Table:
         source=f"{first.source} with its other shards",
         arrow=pyarrow.concat_tables(arrows, promote_options="default"),
         images=first.images and datasets.concatenate_datasets([shard.images for shard in shards]),
+        first_choice=min((shard.first_choice for shard in shards if shard.first_choice is not None), default=None),
+        doubtful_choices=[n * _PLACES + place for n, shard in enumerate(shards) for place in shard.doubtful_choices],
         left_out=dict(sum((Counter(shard.left_out) for shard in shards), Counter())),
     )
     return _Joined(**vars(whole), shards=tuple(shards))
