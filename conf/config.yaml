@@ -42,7 +42,7 @@ train:
 replay:
   size: 0           # rows of earlier tasks in the replay buffer, which works with any method
   balanced: false   # give each class an equal share of the buffer
-  batch_size: null  # buffer rows that are rehearsed at each step; unset, as many as the step has new rows
+  batch_size: null  # buffer rows that are rehearsed at each step; unset, train.batch_size times train.accumulate
 
 evaluation:
   every_n_steps: null   # also score the earlier tasks at this interval during a task, for the metric worst_case

@@ -5,6 +5,8 @@ import torch
 
 import perdure
 from perdure.training.network_context import NetworkContext
+from perdure.training.scoring import Scorer
+from support import assert_close, checkpoint
 
 NUMBERS = ["benchmark.n_tasks=1", "model.pretrain_steps=0", "model.hidden=[8]", "growth=none", "method=finetune"]
 
@@ -33,3 +35,33 @@ def test_batches_are_random_and_packed_where_they_can_be(model, more, packs, gro
     lengths = [batch.inputs["attention_mask"].sum(1) for _, batch in trained]
     spread = torch.stack([own.max() - own.min() for own in lengths]).float().mean()
     assert (trained[0][0].network.packs, bool(spread < 3)) == (packs, grouped)
+
+
+@pytest.mark.parametrize(
+    ("more", "sizes"),
+    [
+        (["benchmark.max_train_rows=10", "train.batch_size=16"], [10]),
+        (["benchmark.max_train_rows=10", "train.batch_size=4"], [4, 3, 3]),
+        (["benchmark.max_train_rows=33", "train.batch_size=1"], [1] * 33),
+        (["benchmark.max_train_rows=33", "train.batch_size=1", "train.equal_steps=false"], [1] * 33),
+    ],
+)
+def test_accumulation_computes_no_filler(more, sizes, monkeypatch):
+    computed, original = [], Scorer.features
+
+    def noting(scorer, inputs):
+        computed.extend([len(inputs["x"])] * torch.is_grad_enabled())
+        return original(scorer, inputs)
+
+    monkeypatch.setattr(Scorer, "features", noting)
+    perdure.run([*NUMBERS, "train.accumulate=32", "train.epochs=1", *more])
+    assert computed == sizes
+
+
+@pytest.mark.parametrize("method", ["der_pp", "lwf replay.size=9", "ewc_pp method.every=1 method.labels=observed"])
+def test_batches_without_rows_change_nothing(method):
+    settings = [*NUMBERS[1:-1], "benchmark.n_tasks=2", "benchmark.max_train_rows=11", *f"method={method}".split()]
+    settings += ["train.epochs=2", "optimizer=sgd", "optimizer.lr=0.1"]
+    perdure.run([*settings, "train.batch_size=1", "train.accumulate=8", "out=parts"])
+    perdure.run([*settings, "train.batch_size=8", "out=whole"])
+    assert_close(checkpoint("parts")["weights"], checkpoint("whole")["weights"], 1e-5)

@@ -22,15 +22,19 @@ class AveragedGEM(Method):
         self._reference: dict[str, Tensor] = {}  # r, summed over the step's batches on this rank
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
-        return Rehearsal(settings, weight=0)
+        return Rehearsal(settings, weight=0, draws=("reference",))
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
-        if len(context.buffer):
-            drawn = context.buffer.draw(batch, "reference")
-            trained = {name: p for name, p in context.network.named_parameters() if p.requires_grad}
+        if not len(context.buffer):
+            return {}
+        drawn = context.buffer.draw(batch, "reference")
+        trained = {name: p for name, p in context.network.named_parameters() if p.requires_grad}
+        if drawn.weight:
             loss = drawn.weight * context.loss(context.buffer.batch(drawn.rows))
             gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
-            self._reference = add_statistics(self._reference, dict(zip(trained, gradients, strict=True)))
+        else:  # none of the drawn rows goes with this batch
+            gradients = tuple(map(torch.zeros_like, trained.values()))
+        self._reference = add_statistics(self._reference, dict(zip(trained, gradients, strict=True)))
         return {}
 
     @torch.no_grad()

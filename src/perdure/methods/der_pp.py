@@ -1,6 +1,8 @@
 """`method=der_pp`: Dark Experience Replay++ (Buzzega et al. 2020), which rehearses logits as well as labels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import ClassVar
 
@@ -50,14 +52,18 @@ class DarkReplay(Method):
         self._admitted: tuple[np.ndarray, dict[int, Memory]] | None = None  # the rows after this step, and new logits
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
-        return Rehearsal(settings, self.beta, fills_itself=False)
+        return Rehearsal(settings, self.beta, fills_itself=False, fills_at_each_step=True, draws=("logits", "replay"))
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         self._admitted = self._admitted or self._admit(context, batch)
         if not (self.memories and self.strength):
             return {}
-        drawn, pairs, errors = context.buffer.draw(batch, "logits"), [], []
-        for row, logits in context.buffer.logits(drawn.rows).items():
+        return {"logits": context.buffer.rehearse(batch, "logits", self.strength, partial(self._error, context))}
+
+    def _error(self, context: Context, stored: object, rows: Sequence[int]) -> Tensor:
+        """The mean squared difference between these rows' logits and those that were stored with them."""
+        pairs, errors = [], []
+        for row, logits in zip(rows, context.logits(stored), strict=True):
             memory = self.memories.get(row) or {"logits": logits.detach()}  # a row that was taken over has none yet
             pairs.append(
                 (logits.gather(1, memory["columns"].long()) if "columns" in memory else logits, memory["logits"])
@@ -66,7 +72,7 @@ class DarkReplay(Method):
         for (_, width), alike in groupby(pairs, key=lambda pair: (pair[0].shape[1], pair[1].shape[1])):
             now, stored = map(torch.cat, zip(*alike, strict=True))
             errors.append((now[:, :width] - stored).square().mean(1))
-        return {"logits": self.strength * drawn.weight * torch.cat(errors).mean()}
+        return torch.cat(errors).mean()
 
     def after_step(self, context: Context) -> None:
         admitted, self._admitted = self._admitted, None

@@ -31,7 +31,7 @@ class AsymmetricReplay(Method):
         self._admitted: np.ndarray | None = None  # the buffer's rows after this step
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
-        return Rehearsal(settings, weight=0, fills_itself=False)
+        return Rehearsal(settings, weight=0, fills_itself=False, fills_at_each_step=True)
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         buffer = context.buffer
@@ -44,8 +44,7 @@ class AsymmetricReplay(Method):
             return F.cross_entropy(logits[:, present], torch.searchsorted(present, labels))
 
         context.replace_task_loss(among_present_classes)
-        drawn = buffer.draw(batch, "replay")
-        return {"replay": self.strength * drawn.weight * context.loss(buffer.batch(drawn.rows))}
+        return {"replay": buffer.rehearse(batch, "replay", self.strength)}
 
     def after_step(self, context: Context) -> None:
         admitted, self._admitted = self._admitted, None

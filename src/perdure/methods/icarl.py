@@ -1,6 +1,6 @@
 """`method=icarl`: iCaRL (Rebuffi et al. 2017), which distils, keeps exemplars, and classifies by their means."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -54,20 +54,21 @@ class ICaRL(Method):
             self.old_classes = int(context.buffer.labels(np.arange(rows[0])).max()) + 1
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
-        taught = self._taught(context, batch)
+        taught = self._taught(context, batch) if context.counts(batch) else None
 
         def of_new_rows(logits: Tensor, labels: Tensor) -> Tensor:
             return F.binary_cross_entropy_with_logits(logits, _targets(logits, taught).scatter(1, labels[:, None], 1))
 
+        def of_stored_rows(stored: object, rows: Sequence[int]) -> Tensor:
+            of_teacher = self._taught(context, stored)
+            logits = torch.cat(context.logits(stored))
+            return F.binary_cross_entropy_with_logits(logits, _targets(logits, of_teacher))
+
         context.replace_task_loss(of_new_rows)
         if not len(context.buffer):
             return {}
-        drawn = context.buffer.draw(batch, "replay")
-        stored = context.buffer.batch(drawn.rows)
-        of_stored = self._taught(context, stored)
-        logits = torch.cat(context.logits(stored))
-        loss = F.binary_cross_entropy_with_logits(logits, _targets(logits, of_stored))
-        return {"replay": len(context.buffer) / self.task_size * drawn.weight * loss}
+        weight = len(context.buffer) / self.task_size
+        return {"replay": context.buffer.rehearse(batch, "replay", weight, of_stored_rows)}
 
     def _taught(self, context: Context, batch: object) -> Tensor | None:
         """[examples, old classes]: the teacher's sigmoids."""

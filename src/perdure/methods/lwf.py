@@ -54,6 +54,8 @@ class LearningWithoutForgetting(Method):
             self._take_teacher(context, context.earlier_tasks, unlearned=context.current_tasks)
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        if not context.counts(batch):
+            return {"penalty": torch.zeros(())}
         training_features = context.training_features(batch)
         if not (self.teacher and self.strength):
             return {"penalty": torch.zeros(())}

@@ -49,7 +49,8 @@ class SelfDistillation(Method):
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         text = self._current_text()
-        rows = context.unlabelled_batch(batch, text, self.max_tokens) if self.strength else None
+        is_wanted = self.strength and context.counts(batch)
+        rows = context.unlabelled_batch(batch, text, self.max_tokens) if is_wanted else None
         if rows is None:
             return {"divergence": torch.zeros(())}
         switched_off = {name: torch.zeros_like(factor) for name, factor in _output_factors(context.network).items()}

@@ -39,6 +39,8 @@ def measure_fisher(
     """
     sums: statistics.Statistics = {}
     for batch in (part for whole in batches for part in context.fisher_batches(whole)):
+        if sums and not context.counts(batch):  # a first filler is measured, to give this rank sums to add
+            continue
         if curvature == "features":
             likelihoods = partial(context.feature_likelihoods, batch)
         else:

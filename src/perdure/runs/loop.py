@@ -183,7 +183,7 @@ class TaskLoop(RunState, StepParticipant):
                 continue
             try:
                 of_this_fit = [*self.learning_callbacks(), *callbacks]
-                new_trainer(config.trainer, context.device, of_this_fit, config.train.accumulate).fit(self.module)
+                new_trainer(config.trainer, context.device, of_this_fit).fit(self.module)
             except TooManySkips as error:
                 self._checkpoint()
                 place = self._folder.adapters / "last-good"
@@ -247,6 +247,8 @@ class TaskLoop(RunState, StepParticipant):
                 self.head_fitter.end_tasks(tasks)
         self.context.buffer.end_task()
         self.phase = "scoring"
+        if self.components.probes is not None or self.network.generative:  # whose scoring is long, and may fail
+            self._checkpoint()
 
     def _serving_the_newest(self, begun: int) -> AbstractContextManager[object]:
         """The weights that score the last of the `begun` tasks."""

@@ -38,6 +38,8 @@ class StepPlan:
         self._seed = seed
         self._epoch: tuple[int, list[np.ndarray]] = (-1, [])
         self.steps_per_epoch = math.ceil(self._epoch_size / step_size)
+        equal_size = math.ceil(self._epoch_size / self.steps_per_epoch)
+        self.largest_step = equal_size if equal_steps else min(step_size, self._epoch_size)
 
     def indices(self, step: int) -> np.ndarray:
         epoch, position = divmod(step, self.steps_per_epoch)

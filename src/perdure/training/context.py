@@ -13,7 +13,7 @@ from perdure.fisher.signals import Likelihoods
 from perdure.objectives.base import Classification
 from perdure.seeding import derive
 from perdure.training import ranks, weights
-from perdure.training.step import StepEngine, StepReport
+from perdure.training.step import StepEngine, StepReport, Term
 from perdure.training.unlabelled import UnlabelledText
 
 if TYPE_CHECKING:
@@ -133,6 +133,17 @@ class Context(ABC):
             batch: The batch that `loss_terms` was given.
         """
         return lambda: self.features(batch)
+
+    def rehearsed(self, stored: object, term: Callable[[], Tensor]) -> Term:
+        """From `loss_terms`: a term whose rows share the statistics of BatchNorm with the coming training batch.
+
+        Apart, each batch would be normalised by its own classes, and unlike the rows that are scored.
+
+        Args:
+            stored: A batch from the replay buffer.
+            term: Computes the term, by one call of `loss`, `logits` or `features` on `stored`.
+        """
+        return term()
 
     def unlabelled_batch(
         self, batch: object, text: UnlabelledText | None = None, max_tokens: int | None = None

@@ -56,8 +56,9 @@ class _Joined(Encoded):
     def keys(self) -> list[bytes]:
         return [key for part in self._parts for key in part.keys()]  # noqa: SIM118 (not a dict)
 
-    def lengths(self) -> np.ndarray:
-        return np.concatenate([np.ones(len(p)) if (known := p.lengths()) is None else known for p in self._parts])
+    def lengths(self) -> np.ndarray | None:
+        lengths = [known for part in self._parts if (known := part.lengths()) is not None]
+        return np.concatenate(lengths) if lengths else None
 
     def decodes_images(self) -> bool:
         return self._parts[0].decodes_images()
@@ -75,10 +76,11 @@ class _FeatureTable:
 
     def features(self) -> Tensor:
         """[rows, width]. Every rank must ask."""
-        keys, lengths, size = self.rows.keys(), self.rows.lengths(), self._scorer.batch_size
+        keys, known = self.rows.keys(), self.rows.lengths()
+        lengths = np.ones(len(keys)) if known is None else known
         row_with = {key: row for row, key in enumerate(keys)}
         order = np.array([row_with[key] for key in sorted(row_with, key=lambda k: (-lengths[row_with[k]], k))])
-        batches = np.split(order, range(size, len(order), size))
+        batches = self._scorer.batches(self.rows, order)
         chunks = [batches[at : at + _BATCHES_A_FILE] for at in range(0, len(batches), _BATCHES_A_FILE)]
         if self._on_disk:
             identity = self._identity(order[-1:])

@@ -12,7 +12,6 @@ from torch.nn.utils.rnn import pad_sequence
 from perdure.data.rows import Encoded
 from perdure.fisher.signals import evaluation_mode
 from perdure.seeding import borrowed_generators, generator_states
-from perdure.tasks.batches import scoring_order
 from perdure.tasks.sequence import TaskSequence
 from perdure.training.scoring import Scorer
 
@@ -43,7 +42,7 @@ def remember_prefix(sequence: TaskSequence, scorer: Scorer, trains_in_evaluation
                 size = int(lengths.sum()) * states[0, 0].nbytes
             if size <= left:
                 left -= size
-                task.splits[split] = _WithStates(rows.targets, rows, scorer.batch_size, lambda x: _states(scorer, x))
+                task.splits[split] = _WithStates(rows.targets, rows, scorer.batches(rows), lambda x: _states(scorer, x))
 
 
 def forget_prefix(sequence: TaskSequence) -> None:
@@ -108,14 +107,14 @@ class Precomputed(Encoded):
 
 @dataclass
 class _WithStates(Precomputed):
-    batch_size: int
+    batches: list[np.ndarray]
     compute: Callable[[Mapping[str, Tensor]], Tensor | None] = field(repr=False)
 
     @cached_property
     def _by_row(self) -> dict[int, Tensor]:
         """All at once and in scoring's own batches, so that their last bits depend on no step, rank or resumption."""
         found, lengths = {}, self.rows.lengths()
-        for indices in scoring_order(self.rows, self.batch_size):
+        for indices in self.batches:
             states = self.compute(self.rows.inputs(indices))
             assert states is not None
             for row, own in zip(indices.tolist(), states, strict=True):

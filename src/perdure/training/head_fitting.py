@@ -13,7 +13,6 @@ from perdure.errors import NotFinite
 from perdure.heads import fitted
 from perdure.heads.sums import ClassSums, estimate_drift
 from perdure.seeding import numpy_stream
-from perdure.tasks.batches import scoring_order
 from perdure.tasks.sequence import Task, TaskSequence
 from perdure.training import ranks
 from perdure.training.scoring import Scorer
@@ -163,7 +162,7 @@ class HeadFitter:
         # By their content, so that the same rows are held out however they are divided into tasks.
         keys = rows.keys() if len(sums.by_class) > 1 else [b""] * len(rows)
         parts = self._parts(torch.tensor([int.from_bytes(key[:4]) for key in keys]))
-        for indices, features in self._features(rows, scoring_order(rows, self._scorer.batch_size)):
+        for indices, features in self._features(rows, self._scorer.batches(rows)):
             sums.add(self._heads.expanded(features.double()), classes[indices], parts[indices])
             sample.take(indices, features)
         totals = ranks.total_tensors({name: t for name, t in vars(sums).items() if isinstance(t, Tensor)})
@@ -190,9 +189,8 @@ class _Sample:
     def __init__(self, rows: Encoded, scorer: Scorer) -> None:
         self.rows = np.sort(numpy_stream(0, "drift").permutation(len(rows))[:_DRIFT_ROWS])
         self._features = torch.zeros(len(self.rows), scorer.network.width, device=scorer.device)
-        order = np.concatenate(scoring_order(rows, scorer.batch_size))
-        order = order[np.isin(order, self.rows)]
-        self.batches = np.split(order, range(scorer.batch_size, len(order), scorer.batch_size))
+        order = np.concatenate(scorer.batches(rows))
+        self.batches = scorer.batches(rows, order[np.isin(order, self.rows)])
 
     def take(self, indices: np.ndarray, features: Tensor) -> None:
         wanted = np.flatnonzero(np.isin(indices, self.rows))

@@ -123,7 +123,10 @@ class Learner(LightningModule, ABC):
             weight: What `task_loss` is multiplied by, where the batches of a step are unequal.
         """
         self._begin_report()
-        return self._perdure_context.engine.total_loss(task_loss, examples, weight)
+        total = self._perdure_context.engine.total_loss(task_loss, examples, weight)
+        if isinstance(self._perdure_context, LearnerContext):
+            self._perdure_context.end_training_pass()
+        return total
 
     def _begin_report(self) -> None:
         if self.step.number != self.global_step:

@@ -1,6 +1,8 @@
 """The context for someone's own Lightning module, whose batches perdure cannot look into."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,11 +12,14 @@ from torch import Tensor, nn
 
 from perdure.errors import InputError
 from perdure.fisher.signals import Likelihoods, along_random_direction
-from perdure.training import weights
+from perdure.seeding import borrowed_generators, reseed
+from perdure.training import ranks, weights
 from perdure.training.context import Context, TaskInfo
+from perdure.training.joint_pass import JointPass, batch_norms
 from perdure.training.kept_rows import LoaderRows, Pieces, batch_size
 from perdure.training.replay import Rehearsal, ReplayBuffer
 from perdure.training.settings import ReplaySettings
+from perdure.training.step import Term
 
 if TYPE_CHECKING:
     from perdure.training.learner import Learner
@@ -35,6 +40,8 @@ class LearnerContext(Context):
         self.coming: Iterable[object] | LightningDataModule | None = None
         self._at_task_start: tuple[Trainer | None, int] = (None, 0)  # the module's trainer, and its steps
         self.buffer = ReplayBuffer(Rehearsal(ReplaySettings()), LoaderRows(learner), self)
+        self._joint_pass: JointPass | None = None  # of the training batch under way
+        self._joinable: dict[str, bool] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of a Lightning module has no Trainer, so its context has nothing of one either."""
@@ -42,10 +49,11 @@ class LearnerContext(Context):
         return own | {"coming": None, "_at_task_start": (None, 0)}
 
     def note_task_end(self) -> None:
-        self._ended, self.coming = self.current_tasks[0], None
+        self._ended, self.coming, self._joinable = self.current_tasks[0], None, {}
 
     def begin_fit(self) -> None:
         """A task that has ended becomes an earlier one only now, so that every method's `end_task` sees the same."""
+        self.end_training_pass()  # which an error may have left open
         if self._ended is not None:
             self._earlier, self._ended, self.steps_before_fit = [*self._earlier, self._ended], None, 0
             self._at_task_start = self._learner._trainer, self._learner.global_step
@@ -103,6 +111,21 @@ class LearnerContext(Context):
         sizes = [batch_size(piece) for _, piece in batch]
         return torch.stack([mean * size for mean, size in zip(means, sizes, strict=True)]).sum() / sum(sizes)
 
+    def rehearsed(self, stored: object, term: Callable[[], Tensor]) -> Term:
+        if not (isinstance(stored, Pieces) and batch_norms(self.network)):
+            # DDP overwrites the buffers before `training_step`, which in torch 2.11 breaks a graph that exists by then.
+            return term if ranks.count() > 1 else term()
+        self._joint_pass = self._joint_pass or JointPass(self.network, self._joinable)
+        with self._learner.trainer.precision_plugin.forward_context():
+            for piece in self._pieces(stored):
+                self._joint_pass.note(self._learner.task_name, partial(self._learner.mean_loss_of, piece))
+        return term
+
+    def end_training_pass(self) -> None:
+        if self._joint_pass is not None:
+            self._joint_pass.close()
+        self._joint_pass = None
+
     def log_likelihoods(self, batch: object, sampled: bool = False) -> Likelihoods:
         found = [self._learner.log_likelihoods(piece, sampled) for piece in self._pieces(batch)]
         return found[0] if len(found) == 1 else Likelihoods(torch.cat([piece.values for piece in found]))
@@ -144,8 +167,12 @@ class LearnerContext(Context):
             return
         current = self._learner.task_name
         try:
-            for task, piece in batch:
+            for index, (task, piece) in enumerate(batch):
                 self._learner.task_name = task
-                yield move_data_to_device(piece, self.device)
+                # A joint pass computes a piece up to the trunk twice, which must draw the same dropout both times.
+                with borrowed_generators() if self._joint_pass else nullcontext():
+                    if self._joint_pass:
+                        reseed(self.seed, "stored rows", self.task_index, self.task_step, index)
+                    yield move_data_to_device(piece, self.device)
         finally:
             self._learner.task_name = current

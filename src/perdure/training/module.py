@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from perdure.data.rows import Batch
 from perdure.fisher.signals import Likelihoods
-from perdure.models.network import replaced_forwards, running_statistics
+from perdure.models.network import Network, replaced_forwards, running_statistics
 from perdure.seeding import reseed
 from perdure.training import ranks
 from perdure.training.learner import Learner
 from perdure.training.network_context import NetworkContext
 from perdure.training.optimizers import note_rates_used
 from perdure.training.run_context import RunContext
+from perdure.training.weights import OF_KEPT_UPDATES
 
 
 class NetworkLearner(Learner):
@@ -60,7 +61,8 @@ class TaskModule(NetworkLearner):
 
     def on_fit_start(self) -> None:
         self.train()  # Lightning leaves modes as they are, and pretrained models arrive in evaluation mode
-        self._norms = running_statistics(self.network) if ranks.count() > 1 else []
+        self.trainer.accumulate_grad_batches = self.context.accumulate
+        self._changing_buffers = _changing_buffers(self.network) if ranks.count() > 1 else []
         # For the training pass alone: compiled code would not notice the hooks by which the Fisher is measured.
         blocks = self.context.network.blocks() if self.context.scorer.hardware.compile else []
         self._compiled: dict[nn.Module, Callable[..., Any]] = {
@@ -82,8 +84,11 @@ class TaskModule(NetworkLearner):
         self._begin_report()
         with replaced_forwards(self._compiled):
             total = self.context.training_loss(batch)
-        if self.context.may_miss_heads:  # DDP would wait for their gradients
-            total = total + sum(0 * p.sum() for p in self.context.network.heads.parameters() if p.requires_grad)
+        unused = self.network.heads.parameters() if self.context.may_miss_heads else ()
+        if not batch.examples and ranks.count() > 1:
+            unused = self.network.parameters()
+        if zeros := [0 * parameter.sum() for parameter in unused if parameter.requires_grad]:
+            total = total + sum(zeros)  # DDP would wait for their gradients
         return total
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
@@ -91,14 +96,25 @@ class TaskModule(NetworkLearner):
         self.context.cursor.step += 1
         note_rates_used(self.context.optimizer)
         # Each rank has moved these by its own rows. The first rank's are saved, so all must score with them.
-        ranks.copy_from_first(buffer for layer in self._norms if layer.training for buffer in layer.buffers())
+        ranks.copy_from_first(map(self.network.get_buffer, self._changing_buffers))
+
+
+def _changing_buffers(network: Network) -> list[str]:
+    """The names of the backbone's buffers that a training pass may change, such as the statistics of BatchNorm."""
+    frozen = {buffer for layer in running_statistics(network) if not layer.training for buffer in layer.buffers()}
+    stored = network.backbone.state_dict(prefix="backbone.").keys()
+    return [
+        name
+        for name, buffer in network.named_buffers()
+        if name in stored and buffer not in frozen and not name.endswith(OF_KEPT_UPDATES)
+    ]
 
 
 class _RemainingBatches:
     """This rank's batches from the present step to the end of the task's budget, as one Lightning epoch."""
 
     def __init__(self, context: RunContext) -> None:
-        self._context, self._accumulate = context, context.settings.accumulate
+        self._context, self._accumulate = context, context.accumulate
         self._steps = range(context.cursor.step, context.budget)
 
     def __len__(self) -> int:

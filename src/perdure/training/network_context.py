@@ -19,9 +19,11 @@ from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import SHARED_HEAD, TaskView
 from perdure.training import unlabelled, weights
 from perdure.training.context import Context
+from perdure.training.joint_pass import batch_norms
 from perdure.training.optimizers import Optimizer, apply_rate
 from perdure.training.schedules import Schedule
 from perdure.training.scoring import Scorer
+from perdure.training.step import Term
 
 
 class NetworkContext(Context, ABC):
@@ -38,6 +40,10 @@ class NetworkContext(Context, ABC):
         self._optimizer_settings, self._schedule = optimizer, schedule
         #: Where the coming training pass is to leave its features, if a method has asked for them.
         self._wanted_features: list[Tensor] | None = None
+        #: The stored batches that the coming training pass is to take along.
+        self._rehearsed: list[object] = []
+        #: What that pass has made of each batch's pieces, by the batch's `id`, until a loss has asked for it.
+        self._joint_features: dict[int, list[Tensor]] = {}
 
     @abstractmethod
     def training_view(self, task: str | None) -> TaskView:
@@ -66,11 +72,38 @@ class NetworkContext(Context, ABC):
     def training_loss(self, batch: Batch | Mixture) -> Tensor:
         """The training pass: the batch's loss, with the model's own terms and those that have been added."""
         wanted, self._wanted_features = self._wanted_features, None
+        rehearsed, self._rehearsed = self._rehearsed, []
+        if not batch.examples and wanted is None and self._may_skip_fillers():
+            return self.engine.total_loss(torch.zeros((), device=self.device, requires_grad=True), 0, 0.0)
         with self.network.one_batch():
+            self._joint_features = self._in_one_pass([batch, *rehearsed]) if rehearsed else {}
             loss, unweighted = self._task_loss(batch, wanted)
         of_batch, of_weights = self.network.own_losses()
         self.engine.add_terms({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights)
-        return self.engine.total_loss(loss, batch.examples, batch.weight, unweighted)
+        total = self.engine.total_loss(loss, batch.examples, batch.weight, unweighted)
+        self._joint_features = {}
+        return total
+
+    def _may_skip_fillers(self) -> bool:
+        """Not if the ranks wait for each other within a forward pass, or if that gives terms which all must have."""
+        is_synchronised = any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in self.network.modules())
+        return not is_synchronised and type(self.network).own_losses is Network.own_losses
+
+    def rehearsed(self, stored: object, term: Callable[[], Tensor]) -> Term:
+        if not batch_norms(self.network):
+            return term()
+        self._rehearsed.append(stored)
+        return term
+
+    def _in_one_pass(self, batches: Sequence[object]) -> dict[int, list[Tensor]]:
+        pieces = [self._pieces(batch) for batch in batches]
+        features = iter(self.scorer.mixed_features([piece for own in pieces for piece in own]))
+        return {id(batch): [next(features) for _ in own] for batch, own in zip(batches, pieces, strict=True)}
+
+    def _features_of(self, batch: object, pieces: Sequence[tuple[TaskView, Batch]]) -> list[Tensor]:
+        """For each of the batch's pieces. A teacher, which computes without gradients, always gets a new pass."""
+        joint = self._joint_features.pop(id(batch), None) if torch.is_grad_enabled() else None
+        return joint or self.scorer.mixed_features(pieces)
 
     def _task_loss(self, batch: Batch | Mixture, keep_in: list[Tensor] | None) -> tuple[Tensor, Tensor]:
         return self._mean_loss(batch, keep_in)
@@ -81,10 +114,10 @@ class NetworkContext(Context, ABC):
     def _mean_loss(self, batch: object, keep_in: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """The mean over all terms of all pieces: with each row weighted by its quality, if it has one, and without."""
         pieces, qualities = self._pieces(batch), getattr(batch, "qualities", None)
-        if keep_in is None and (isinstance(batch, Batch) or qualities is not None):
-            losses = [self.scorer.losses(view, piece) for view, piece in pieces]
+        if keep_in is None and self.network.generative and id(batch) not in self._joint_features:
+            losses = [self.scorer.losses(view, piece) for view, piece in pieces]  # which never holds all logits at once
         else:
-            features, losses = self.scorer.mixed_features(pieces), []
+            features, losses = self._features_of(batch, pieces), []
             for (view, piece), own in zip(pieces, features, strict=True):
                 losses.append(view.task.objective.losses(self.scorer.read(view, own), piece.targets))
             if keep_in is not None:
@@ -98,7 +131,7 @@ class NetworkContext(Context, ABC):
 
     def features(self, batch: object) -> Tensor:
         pieces = self._pieces(batch)
-        return _real_rows(pieces, self.scorer.mixed_features(pieces))
+        return _real_rows(pieces, self._features_of(batch, pieces))
 
     def training_features(self, batch: object) -> Callable[[], Tensor]:
         kept = self._wanted_features = [] if self._wanted_features is None else self._wanted_features
@@ -122,7 +155,7 @@ class NetworkContext(Context, ABC):
 
     def logits(self, batch: object) -> list[Tensor]:
         pieces, found = self._pieces(batch), list[Tensor]()
-        for (view, piece), features in zip(pieces, self.scorer.mixed_features(pieces), strict=True):
+        for (view, piece), features in zip(pieces, self._features_of(batch, pieces), strict=True):
             outputs = (
                 self.through_heads(features, view.heads) if view.kept is None else self.scorer.read(view, features)
             )

@@ -1,6 +1,7 @@
 """The rows of a run's replay buffer. A run holds all of its data, so the buffer needs only their numbers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -48,11 +49,11 @@ class PooledRows(RowSource):
     def features(self, rows: np.ndarray) -> Tensor:
         scorer = self._context.scorer
         found = torch.zeros(len(rows), scorer.network.width, device=scorer.device)
-        for start in range(0, len(rows), scorer.batch_size)[ranks.rank() :: ranks.count()]:
+        for own in scorer.batches(self._pool, rows)[ranks.rank() :: ranks.count()]:
             heartbeat.beat()
-            own = slice(start, start + scorer.batch_size)
             with scorer.inference():
-                found[own] = self._context.features(self._pool.mixture(rows[own]))
+                features = self._context.features(self._pool.mixture(own))
+            found[np.searchsorted(rows, own)] = features.float()
         return ranks.total_tensors({"features": found})["features"]
 
     def priorities(self, rows: np.ndarray) -> np.ndarray:
@@ -68,7 +69,10 @@ class PooledRows(RowSource):
         yield np.arange(self._first_row, len(self._pool))
 
     def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
-        return self._pool.mixture(rows, self._context.augmentation_draw(self._context.cursor.step)), rows.tolist()
+        context = self._context
+        if prepared := context.prepared_draws.get(rows.tobytes()):
+            return replace(prepared), rows.tolist()  # two draws of the same rows are still two batches
+        return self._pool.mixture(rows, context.augmentation_draw(context.cursor.step)), rows.tolist()
 
     def batch_size(self, batch: object) -> int:
         return self._context.settings.batch_size
@@ -77,7 +81,7 @@ class PooledRows(RowSource):
         return self._context.step_size
 
     def part(self, rows: np.ndarray, batch: Any) -> Draw:
-        part = StepPart.of(self._pool, rows, batch.part, self._context.settings.accumulate * ranks.count())
+        part = StepPart.of(self._pool, rows, batch.part, self._context.accumulate * ranks.count())
         return Draw(part.rows, part.weight)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The replay buffer: a sample of earlier rows, which is rehearsed at every step beside any method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -26,11 +26,15 @@ class Rehearsal:
         settings: The user's `replay` section.
         weight: Of the mean loss on drawn rows, which each step adds as "replay". With 0 nothing is added.
         fills_itself: Whether a task's rows are offered to the buffer when it ends. If not, the method calls `keep`.
+        fills_at_each_step: Whether the method keeps `with_step_rows` after every step.
+        draws: The purposes that every step draws rows for. Worker processes decode the images of these ahead.
     """
 
     settings: ReplaySettings
     weight: float = 1.0
     fills_itself: bool = True
+    fills_at_each_step: bool = False
+    draws: tuple[str, ...] = ("replay",)
 
     def without_buffer(self, reason: str) -> "Rehearsal":
         """For a method that has no use for one. It warns a user who has asked for one.
@@ -129,10 +133,45 @@ class ReplayBuffer(StepParticipant):
             batch: The training batch, which says which part of the drawn rows is wanted.
             purpose: Any name. Draws with different names are independent.
         """
-        context = self._context
-        random = numpy_stream(context.seed, purpose, context.task_name, context.task_step)
-        count = self.rehearsal.settings.batch_size or self.source.step_size(batch)
-        return self.source.part(self._reservoir.draw(count, random), batch)
+        rows = self.drawn_at(self._context.task_step, purpose, self._reservoir, self.source.step_size(batch))
+        return self.source.part(rows, batch)
+
+    def drawn_at(self, step: int, purpose: str, held: Reservoir, step_size: int) -> np.ndarray:
+        """All rows that a step of the task draws. A method need not call it.
+
+        Args:
+            step: Its number.
+            purpose: As for `draw`.
+            held: What the buffer holds at that step.
+            step_size: How many rows are drawn, unless `replay.batch_size` says so.
+        """
+        random = numpy_stream(self._context.seed, purpose, self._context.task_name, step)
+        return held.draw(self.rehearsal.settings.batch_size or step_size, random)
+
+    def rehearse(
+        self,
+        batch: object,
+        purpose: str,
+        weight: float,
+        loss: Callable[[object, Sequence[int]], Tensor] | None = None,
+    ) -> Term:
+        """Draw rows, and give the term that trains on them. They go through BatchNorm with the new rows.
+
+        Args:
+            batch: The training batch.
+            purpose: As for `draw`.
+            weight: What their mean loss is multiplied by.
+            loss: From their batch and the numbers of its rows to that mean. By default, `context.loss` of the batch.
+        """
+        context, drawn = self._context, self.draw(batch, purpose)
+        if not drawn.weight:  # the step has drawn fewer rows than it has batches
+            return torch.zeros(())
+        stored, order = self.source.batch(drawn.rows)
+
+        def term() -> Tensor:
+            return weight * drawn.weight * (loss(stored, order) if loss else context.loss(stored))
+
+        return context.rehearsed(stored, term)
 
     def batch(self, rows: np.ndarray) -> object:
         """A batch for the context to compute with.
@@ -195,7 +234,7 @@ class ReplayBuffer(StepParticipant):
         Args:
             batch: A training batch of that step.
         """
-        return self._offered(self.step_rows(batch))
+        return self.after_offer(self._reservoir, self.step_rows(batch)).rows
 
     def keep(self, rows: np.ndarray) -> None:
         """Hold these rows from now on.
@@ -209,8 +248,7 @@ class ReplayBuffer(StepParticipant):
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         if not (len(self) and self.rehearsal.weight):
             return {}
-        drawn = self.draw(batch, "replay")
-        return {"replay": self.rehearsal.weight * drawn.weight * context.loss(self.batch(drawn.rows))}
+        return {"replay": self.rehearse(batch, "replay", self.rehearsal.weight)}
 
     def end_task(self) -> None:
         """Offer it the rows of the task that has ended, unless the method fills it."""
@@ -224,11 +262,17 @@ class ReplayBuffer(StepParticipant):
         Args:
             rows: Their numbers.
         """
-        self.keep(self._offered(rows))
+        self.keep(self.after_offer(self._reservoir, rows).rows)
 
-    def _offered(self, rows: np.ndarray) -> np.ndarray:
+    def after_offer(self, held: Reservoir, rows: np.ndarray) -> Reservoir:
+        """What it would hold after an offer. A method need not call it.
+
+        Args:
+            held: What it holds before.
+            rows: The numbers of the offered rows.
+        """
         classes = self.source.classes if self.rehearsal.settings.balanced else None
-        return self._reservoir.offered(rows, self.source.priorities, classes).rows
+        return held.offered(rows, self.source.priorities, classes)
 
     def state_dict(self) -> dict[str, object]:
         """For a checkpoint. A method need not call it."""

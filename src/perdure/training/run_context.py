@@ -17,6 +17,7 @@ from perdure.tasks.batches import StepPart, StepPlan, step_batches
 from perdure.tasks.pool import Mixture, Pool
 from perdure.tasks.sequence import Stage, Task, TaskView, heads_of
 from perdure.training import ranks
+from perdure.training.coming_draws import ComingDraws
 from perdure.training.context import TaskInfo
 from perdure.training.network_context import NetworkContext
 from perdure.training.optimizers import Optimizer
@@ -60,6 +61,8 @@ class RunContext(NetworkContext):
         self.settings, self.step_size = settings, settings.batch_size * settings.accumulate
         self.task_name, self.cursor, self.n_tasks = "", Cursor(), len(by_task)
         self._replaced_loss: Callable[[Tensor, Tensor], Tensor] | None = None  # for the coming batch
+        #: The stored rows that a worker has made into batches for the coming batch, by the bytes of their numbers.
+        self.prepared_draws: dict[bytes, Mixture] = {}
         #: Told of each name and number that a method logs.
         self.on_logged: Callable[[str, float], None] = lambda name, number: None
 
@@ -99,6 +102,14 @@ class RunContext(NetworkContext):
         """In steps."""
         return self.settings.validate_every or self.plan.steps_per_epoch
 
+    @property
+    def accumulate(self) -> int:
+        """The batches in each step: fewer than `train.accumulate`, if neither its own nor its stored rows need them."""
+        buffer, rehearsal = self.buffer, self.buffer.rehearsal
+        held = len(buffer) if rehearsal.fills_itself or not buffer.size else len(Pool(self.stage.seen))
+        drawn = min(held, buffer.size, rehearsal.settings.batch_size or self.step_size)
+        return min(self.settings.accumulate, math.ceil(max(self.plan.largest_step, drawn) / self.settings.batch_size))
+
     def budget_for(self, tasks: Sequence[Task]) -> int:
         """The steps that these tasks get, trained at once."""
         if (self.network.generative or self.network.heads.are_closed_form) and not self.network.backbone_trains():
@@ -118,30 +129,35 @@ class RunContext(NetworkContext):
 
     def training_batches(self, steps: range) -> Iterator[Batch | Mixture]:
         """This rank's, for these steps."""
-        accumulate, views = self.settings.accumulate, {view.task.name: view for view in self.pool.views}
+        accumulate, views = self.accumulate, {view.task.name: view for view in self.stage.seen}
+        own_views = {view.task.name: view for view in self.pool.views}
+        parts, draws = accumulate * ranks.count(), ComingDraws(self) if self.buffer.size else None
+        workers = max(self.scorer.workers(self.pool), self.scorer.workers(draws.pool) if draws else 0)
 
-        def make(number: int) -> Any:
+        def make(number: int) -> tuple[Any, dict[bytes, Any]]:
             step, part = steps[number // accumulate], number % accumulate * ranks.count() + ranks.rank()
-            rows = StepPart.of(self.pool, self.plan.indices(step), part, accumulate * ranks.count())
+            rows = StepPart.of(self.pool, self.plan.indices(step), part, parts)
+            stored = draws.batches(step, part, parts) if draws and workers else {}
             batch = rows.batch(self.pool, self.augmentation_draw(step))
-            if isinstance(batch, Mixture):  # a view holds its whole task, which a worker must not send back
-                batch.pieces = [(view.task.name, piece) for view, piece in batch.pieces]  # type: ignore[misc]
-            return batch
+            return _without_views(batch), {key: _without_views(one) for key, one in stored.items()}
 
-        for batch in prefetched(make, len(steps) * accumulate, self.scorer.workers(self.pool)):
-            if isinstance(batch, Mixture):
-                batch.pieces = [(views[str(name)], piece) for name, piece in batch.pieces]
-            yield batch
+        for batch, stored in prefetched(make, len(steps) * accumulate, workers):
+            self.prepared_draws = {key: _with_views(one, views) for key, one in stored.items()}
+            yield _with_views(batch, own_views)
 
     def replace_task_loss(self, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
         self._replaced_loss = loss
 
+    def training_loss(self, batch: Batch | Mixture) -> Tensor:
+        total = super().training_loss(batch)
+        self._replaced_loss, self.prepared_draws = None, {}
+        return total
+
     def _task_loss(self, batch: Batch | Mixture, keep_in: list[Tensor] | None) -> tuple[Tensor, Tensor]:
-        replaced, self._replaced_loss = self._replaced_loss, None
-        if replaced is None:
+        if (replaced := self._replaced_loss) is None:
             return super()._task_loss(batch, keep_in)
         assert isinstance(batch, Batch), "one task is trained at a time"
-        features = self.scorer.features(batch.inputs)
+        (features,) = self._features_of(batch, [(self.view, batch)])
         if keep_in is not None:
             keep_in.append(features)
         mean = replaced(self.scorer.read(self.view, features), batch.targets)
@@ -167,3 +183,16 @@ class RunContext(NetworkContext):
 
     def log(self, name: str, value: float) -> None:
         self.on_logged(self.engine.prefix + name, float(value))
+
+
+def _without_views(batch: Any) -> Any:
+    """A view holds its whole task, which a worker must not send back. So the task's name stands in for it."""
+    if isinstance(batch, Mixture):
+        batch.pieces = [(view.task.name, piece) for view, piece in batch.pieces]  # type: ignore[misc]
+    return batch
+
+
+def _with_views(batch: Any, views: Mapping[str, TaskView]) -> Any:
+    if isinstance(batch, Mixture):
+        batch.pieces = [(views[str(name)], piece) for name, piece in batch.pieces]
+    return batch

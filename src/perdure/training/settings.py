@@ -48,7 +48,7 @@ class ReplaySettings:
     Args:
         size: The most rows that it holds. With 0 there is none.
         balanced: Whether each class gets an equal share of them.
-        batch_size: The rows that are rehearsed at each step. By default, as many as the step has of its own.
+        batch_size: The rows that are rehearsed at each step. By default, as many as a full step has of its own.
     """
 
     size: int = 0

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from perdure.models import sharding
 from perdure.training import ranks
 from perdure.training.hardware import Hardware, local_rank
-from perdure.training.weights import OF_KEPT_UPDATES, frozen_names
+from perdure.training.weights import frozen_names
 
 #: The hooks of a callback that a run has no occasion for, as it validates, scores and saves without Lightning.
 NEVER_CALLED = [
@@ -26,7 +26,9 @@ NEVER_CALLED = [
 ]
 
 
-def new_trainer(hardware: Hardware, device: torch.device, callbacks: Sequence[Callback], accumulate: int) -> Trainer:
+def new_trainer(
+    hardware: Hardware, device: torch.device, callbacks: Sequence[Callback], accumulate: int = 1
+) -> Trainer:
     """A trainer that runs one pass over the batches that it is given, and writes and prints nothing.
 
     The module applies autocast itself, since scoring and Fisher passes run outside `training_step`.
@@ -63,13 +65,16 @@ class _OneDevice(SingleDeviceStrategy):
 
 class _StartedRanks(DDPStrategy):
     def configure_ddp(self) -> None:
-        """DDP would broadcast a base that every rank has read itself, and O-LoRA's frozen ranks at every pass."""
+        """DDP is to broadcast neither a base that every rank has read itself, nor any buffer.
+
+        It would overwrite the buffers before every forward pass. In torch 2.11 that breaks the graph of a term that has
+        been computed by then, such as the loss of stored rows. The module copies those that change after each step.
+        """
         module: Any = self.lightning_module
         network = module.network
-        unchanging = {name for name, _ in network.named_buffers() if name.endswith(OF_KEPT_UPDATES)}
-        if network.source is not None:
-            unchanging |= network.lineage.frozen & frozen_names(network)
-        names = [f"network.{name}" for name in unchanging]
+        buffers = [name for name, _ in network.named_buffers(remove_duplicate=False)]
+        base = network.lineage.frozen & frozen_names(network) if network.source is not None else ()
+        names = [f"network.{name}" for name in (*buffers, *base)]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
         super().configure_ddp()
 
