@@ -20,7 +20,12 @@ PLAIN = [
 SCENARIOS = {
     "domain": [],
     "task": ["benchmark.scenario=task"],
-    "class": ["benchmark.scenario=class", "benchmark.repeated_labels=apart"],
+    "class": [
+        "benchmark.scenario=class",
+        "benchmark.repeated_labels=apart",
+        "head=linear",
+        "benchmark.train_logits=seen",
+    ],
 }
 
 

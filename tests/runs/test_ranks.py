@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import perdure
 from perdure.training import tensor_tree
@@ -63,6 +64,16 @@ def test_a_transformer_signalled_on_one_rank_saves_and_resumes_exactly(on_text):
     Command("resume", "two", "--trust").expect(0)
     two_ranks(*overrides, "out=reference").expect(0)
     assert_same_run("two", "reference")
+
+
+def test_ranks_rehearse_without_ddp_writing_to_buffers_and_end_with_the_same_statistics(image_tasks, tiny):
+    settings = ["benchmark=files", f"benchmark.path={image_tasks}", f"model.name={tiny('resnet')}", "adapter=none"]
+    settings += ["method=replay", "replay.size=3", "train.steps_per_task=2"]
+    settings += ["train.batch_size=4", "train.accumulate=4"]  # so some batches have no stored row
+    two_ranks(*settings, "callbacks=[{_target_:broadcasts.NoBroadcasts,folder:.}]").expect(0)
+    first, second = (torch.load(f"buffers-{rank}.pt") for rank in range(2))
+    assert all(buffer.any() for buffer in first.values()) and first
+    assert_close(second, first)
 
 
 def test_a_run_resumes_on_another_number_of_ranks():

@@ -3,11 +3,9 @@
 import copy
 import os
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
-from broadcasts import NoBroadcasts
 from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn import functional as F
@@ -166,12 +164,3 @@ def test_workers_decode_the_stored_images_too(method, image_tasks, monkeypatch):
     perdure.run([*settings, "trainer.workers=0", "out=alone"], model=model)
     assert here
     assert_close(checkpoint("workers")["weights"], checkpoint("alone")["weights"])
-
-
-def test_ranks_rehearse_as_on_torch_2_11_and_end_with_the_same_statistics():
-    settings = [*FULL, "trainer.accelerator=cpu", "trainer.devices=2", "method=replay", "replay.size=3"]
-    settings += ["train.batch_size=2", "train.accumulate=4"]  # so some batches have no stored row
-    perdure.run(settings, model=normalised(), tasks=two_tasks(), callbacks=[NoBroadcasts(str(Path.cwd()))])
-    first, second = (torch.load(f"buffers-{rank}.pt") for rank in range(2))
-    assert first["network.backbone.1.running_mean"].any()
-    assert_close(second, first)
