@@ -28,7 +28,7 @@ QUICK = ["benchmark.n_tasks=2", "train.steps_per_task=20", "model.pretrain_steps
 # No improvement is ever large enough, so this grows at steps 10 and 20 of each task.
 GROWING = [
     *("train.steps_per_task=40", "train.validate_every=5", "growth.min_delta=1e9", "growth.patience=1"),
-    *("growth.cooldown=1", "growth.max_events_per_task=2"),
+    *("growth.cooldown=1", "growth.max_events_per_task=2", "growth.trial=false"),
 ]
 
 

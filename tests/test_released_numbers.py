@@ -16,6 +16,7 @@ from support import losses
 
 STORED = Path(__file__).parent / "stored"
 GROWING = "train.validate_every=2 growth.min_delta=1e9 growth.patience=1 growth.min_steps_left=1 growth.max_events=2"
+GROWING += " growth.trial=false"
 DIGITS = "benchmark.n_tasks=2 train.steps_per_task=8 model.pretrain_steps=10 model.hidden=[16,16]"
 CORPUS = "experiment=moe_growth benchmark.path=corpus benchmark.held_out=2 train.steps_per_task=8 model.vocabulary=300"
 CORPUS += " model.size=16 model.heads=2 model.expert_size=8 model.context=16 optimizer.lr=0.02"

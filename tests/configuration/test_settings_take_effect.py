@@ -58,6 +58,7 @@ ONLY_HOW = {
 }
 #: Another value, where halving a number or turning a switch would not give a valid one, or one that bites.
 OTHER = {
+    "growth.trial": True,
     "model.dtype": "bfloat16",
     "model.quantize": "int8",
     "benchmark": {
@@ -166,7 +167,7 @@ NEEDS_DATA = {"self_distill": "words", "l2p": "images", "coda_prompt": "images"}
 TINY = ["benchmark.n_tasks=2", "benchmark.max_train_rows=24", "benchmark.max_test_rows=10", "train.steps_per_task=4"]
 TINY += ["model.pretrain_steps=0", "model.hidden=[6,6]", "train.batch_size=8", "growth=none"]
 GROWING = ["train.steps_per_task=6", "train.validate_every=1", "growth.min_delta=1e9", "growth.min_steps_left=1"]
-GROWING += ["growth.patience=1", "growth.cooldown=0", "growth.max_events_per_task=2"]
+GROWING += ["growth.patience=1", "growth.cooldown=0", "growth.max_events_per_task=2", "growth.trial=false"]
 
 
 @cache

@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from perdure.adapters.prompts import CodaPrompt, PromptAdapter
 from perdure.benchmarks.tabular import Built
 from perdure.combinations import member_key
 from perdure.errors import InputError
-from perdure.growth.callback import PlateauGrowth
 from perdure.models.network import Network
 from perdure.plugins.method import Need
 from perdure.plugins.needs import warn_of_idle_hooks
@@ -24,8 +21,6 @@ from perdure.warning_log import warn
 
 # A penalty is zero at its anchor, and a warm-up may not leave that in its first step.
 _FEWEST_STEPS, _ENOUGH_STEPS = 3, 20
-# Half the summed change in the tasks' shares of the rows is the most by which it can move an accuracy over all rows.
-_LARGEST_UNREMARKED_BIAS = 0.02
 
 
 def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None:
@@ -52,12 +47,6 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
                 "train.open_ended=true has no length for a schedule to run over. Use schedule=cyclic_cosine, "
                 "constant or exponential, with any warm-up in steps."
             )
-    growth, patience = config.growth, config.train.patience
-    if patience and isinstance(growth, PlateauGrowth) and growth.every is None and patience < growth.patience:
-        warn(
-            f"train.patience={patience} may end a task before growth.patience={growth.patience} has found its plateau, "
-            "and the model then does not grow. Make train.patience the larger."
-        )
     if isinstance(config.benchmark, Built) and (left := config.benchmark.tasks_left_out()):
         warn(f"benchmark.n_tasks leaves out the classes of the last {left} tasks. For all, set it to null.")
     if isinstance(config.adapter, CodaPrompt):
@@ -66,7 +55,6 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
         _check_class_incremental(config, network, name)
     if config.benchmark.scenario == "class" and tasks > 1:
         _check_class_scenario(config, network, name)
-        _warn_of_reweighted_tasks(data)
 
 
 def _check_class_incremental(config: RunConfig, network: Network, name: str) -> None:
@@ -106,20 +94,6 @@ def _check_class_scenario(config: RunConfig, network: Network, name: str) -> Non
             f"{name} holds the new classes down on what it keeps of earlier tasks, and with "
             "benchmark.train_logits=current nothing trains them against the old ones. The newest task will score "
             "near zero. Set benchmark.train_logits=seen."
-        )
-
-
-def _warn_of_reweighted_tasks(data: Sequence[TaskData]) -> None:
-    """The field's accuracy is over rows, so a cap on each task's rows takes weight from a large first task."""
-    kept = np.array([len(task.test) for task in data])
-    whole = np.array([task.unsampled_test_rows or len(task.test) for task in data])
-    now, before = kept / kept.sum(), whole / whole.sum()
-    if np.abs(now - before).sum() / 2 > _LARGEST_UNREMARKED_BIAS:
-        most = int(np.argmax(before - now))
-        warn(
-            f"benchmark.max_test_rows leaves '{data[most].name}' with {now[most]:.0%} of the test rows, in place of "
-            f"{before[most]:.0%}. The last and the average incremental accuracy then weigh the classes differently "
-            "from the whole test set. Unset it for figures that you report."
         )
 
 

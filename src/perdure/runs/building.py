@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 
 from perdure.adapters.base import Adapter
+from perdure.data.standardisation import standardisation_for
 from perdure.errors import InputError
 from perdure.heads.base import CosineHead, is_plain_linear
 from perdure.models.network import DataShape, Network, Placement
@@ -21,6 +22,7 @@ from perdure.probes.suite import ProbeSuite
 from perdure.runs import advice, base_model, compact_base, dry_run, head_choice, user_callbacks
 from perdure.runs.config import RunConfig
 from perdure.seeding import borrowed_generators
+from perdure.tasks.carving import KnownInputs
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
 from perdure.tasks.task_data import TaskData
 from perdure.training.weights import settle_base
@@ -52,9 +54,10 @@ class Outline:
 def load_tasks(config: RunConfig) -> list[TaskData]:
     """The tasks of the runs that this one continues, then those of its own benchmark that are new."""
     tasks: dict[str, TaskData] = {}
+    known_inputs: KnownInputs = {}
     for benchmark in [*config.earlier, config.benchmark]:
         learned = len(tasks)
-        for task in config.per_task.tasks_of(benchmark, config.data_path):
+        for task in config.per_task.tasks_of(benchmark, config.data_path, known_inputs):
             if tasks.setdefault(task.name, task).fingerprint != task.fingerprint:
                 raise InputError(f"init_from has learned another task named '{task.name}'. Rename the new one.")
         if len(tasks) == learned:
@@ -178,7 +181,8 @@ def shape_of(config: RunConfig, tasks: list[TaskData]) -> DataShape:
     in_backbone = config.benchmark.scenario == "domain" and is_plain_linear(config.head)
     shared = plan_heads(tasks, "domain")[SHARED_HEAD] if in_backbone else None
     tensors = _tensors_of(tasks) if config.model.takes_tensors and tasks[0].train.kind != "text" else None
-    return DataShape(*kinds.pop(), outputs, len(shared) if shared else None, tensors)
+    standardisation = standardisation_for(config.model, [task.train for task in tasks])
+    return DataShape(*kinds.pop(), outputs, len(shared) if shared else None, tensors, standardisation)
 
 
 def _tensors_of(tasks: list[TaskData]) -> dict[str, Any]:

@@ -124,7 +124,7 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
         scores.worst = scores.worst if watched else []
         scores.matrix = [[*row, *added] for row in scores.matrix]
     of_the_data = ("tasks", "task_metrics", "rows", "truncated", "left_out", "class_incremental", "classes_seen")
-    for field in (*of_the_data, "seed", "finds_strength", "environment"):
+    for field in (*of_the_data, "unsampled_rows", "seed", "finds_strength", "environment"):
         setattr(record, field, getattr(fresh, field))
     stored["record"] = record.state_dict()
 

@@ -10,6 +10,7 @@ from perdure.data.reading.columns import COLUMN_KEYS
 from perdure.errors import InputError, suggest
 from perdure.schema import typed
 from perdure.task_keys import key_of
+from perdure.tasks.carving import KnownInputs
 from perdure.tasks.task_data import TaskData
 
 Section = TypeVar("Section")
@@ -52,16 +53,11 @@ class PerTask:
         except InputError as error:
             raise InputError(f"In per_task.{key_of(task)}: {error}") from None
 
-    def tasks_of(self, benchmark: Benchmark, data_dir: Path | None) -> list[TaskData]:
+    def tasks_of(
+        self, benchmark: Benchmark, data_dir: Path | None, known_inputs: KnownInputs | None = None
+    ) -> list[TaskData]:
         """The benchmark's tasks, each read with its own columns, prompt and metric."""
-        if not any(key.startswith("benchmark.") for _, key in self.given()):
-            return benchmark.tasks(data_dir)
-        tasks = []
-        for name in benchmark.chosen(benchmark.task_names(data_dir)):
-            if (own := self.applied(name, "benchmark", benchmark)) is not benchmark:
-                own.task_names(data_dir)
-            tasks.append(own.split(own.read(name, data_dir)))
-        return tasks
+        return benchmark.tasks(data_dir, known_inputs, lambda name: self.applied(name, "benchmark", benchmark))
 
     def names_others_than(self, tasks: Collection[str]) -> list[str]:
         return sorted(self._settings.keys() - set(map(key_of, tasks)))
