@@ -45,7 +45,12 @@ def test_a_growth_goes_first_and_starts_the_count_again(best_at_step_4):
         ]
     )
     assert len(undone["undone_growth"]) == 1 and ends("undone") == [8] and undone["steps"]["taken"] == 8
-    assert "does not grow" in perdure.run([*PATIENT, *growing, "train.patience=1"])["warnings"][0]
+
+
+def test_a_task_grows_before_a_shorter_patience_ends_it(best_at_step_4):
+    growing = ["growth.patience=5", "growth.max_events=1", "growth.min_steps_left=1", "benchmark.n_tasks=1"]
+    run = perdure.run([*PATIENT, *growing, "train.patience=1"])
+    assert [growth["step"] for growth in run["growth"]] == [6] and not run["warnings"]
 
 
 def test_two_ranks_end_at_the_step_that_one_does():

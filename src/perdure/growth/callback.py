@@ -14,6 +14,18 @@ from perdure.training.context import Context
 from perdure.training.validation import ValidationListener
 
 
+@dataclass(frozen=True)
+class RunFacts:
+    """What the defaults of growth depend on, of the rest of a run."""
+
+    #: Whether a task is trained after another, so that something can be forgotten.
+    is_sequential: bool
+    #: Whether the method has importances for new weights to inherit, so that its penalty holds them.
+    anchors_new_weights: bool
+    #: `train.patience`
+    early_stop: int | None
+
+
 class Growth(ValidationListener):
     """Parameters added inside a fit are silently left out of DDP. So the callback only ends the fit and sets
     `pending`; its owner then goes back to the best weights, calls `grow` and starts a new `Trainer`.
@@ -32,6 +44,14 @@ class Growth(ValidationListener):
 
         Args:
             network: The model with its adapter.
+        """
+
+    def enter_run(self, network: nn.Module, run: RunFacts) -> None:
+        """Take the defaults of `perdure.run`, which unlike a Trainer of one's own can survey places and undo a fit.
+
+        Args:
+            network: The model with its adapter.
+            run: What the defaults depend on.
         """
 
     def start_task(self, tasks: int = 1) -> None:
@@ -59,7 +79,10 @@ class NoGrowth(Growth):
 class PlateauGrowth(Growth, ABC):
     #: Whether a growth takes only the best of its `places`, and not as many as are worth it.
     takes_one_place: ClassVar[bool] = False
-    frozen_by_default: ClassVar[bool] = False  # with a trial
+    #: Whether it is surveyed and tried in a sequence of tasks, if `trial` is unset.
+    careful_by_default: ClassVar[bool] = False
+    #: Whether what grew is frozen after its task, if `freeze` is unset and the growth is careful.
+    frozen_by_default: ClassVar[bool] = False
     patience: int = 2
     min_delta: float = 0.01
     cooldown: int = 1
@@ -68,7 +91,7 @@ class PlateauGrowth(Growth, ABC):
     max_parameters: int | None = None
     min_steps_left: int = 10
     every: int | None = field(default=None, kw_only=True)
-    trial: bool = field(default=False, kw_only=True)
+    trial: bool | None = field(default=None, kw_only=True)
     trial_steps: int | None = field(default=None, kw_only=True)
     min_gain: float | None = field(default=None, kw_only=True)
     place: str | None = field(default=None, kw_only=True)
@@ -88,11 +111,24 @@ class PlateauGrowth(Growth, ABC):
         check_range("growth.min_gain", self.min_gain, at_least=0)
         check_choice("growth.place", self.place or "fixed", ("evidence", "fixed"))
         check_choice("growth.start", self.start or "random", ("gradient", "random"))
-        self.by_evidence = self.trial if self.place is None else self.place == "evidence"
-        self.along_gradient = self.trial if self.start is None else self.start == "gradient"
-        self.freezes = (self.trial and self.frozen_by_default) if self.freeze is None else self.freeze
-        self._events = 0
+        self._choose_defaults(careful=bool(self.trial))
+        self._plateau_patience, self._events = self.patience, 0
         self.start_task()
+
+    def enter_run(self, network: nn.Module, run: RunFacts) -> None:
+        self._choose_defaults(careful=self._is_careful_in(run))
+        # With more patience than the run has, each task would end before it could grow.
+        self._plateau_patience = min(self.patience, run.early_stop or self.patience)
+
+    def _is_careful_in(self, run: RunFacts) -> bool:
+        return (self.careful_by_default and run.is_sequential) if self.trial is None else self.trial
+
+    def _choose_defaults(self, careful: bool) -> None:
+        """A careful growth is placed by a survey and has a trial. A timetable asks for growth, so it needs no trial."""
+        self.has_trial = (careful and self.every is None) if self.trial is None else self.trial
+        self.by_evidence = careful if self.place is None else self.place == "evidence"
+        self.along_gradient = careful if self.start is None else self.start == "gradient"
+        self.freezes = (careful and self.frozen_by_default) if self.freeze is None else self.freeze
 
     @abstractmethod
     def enlarge(self, network: nn.Module) -> Change | None:
@@ -128,7 +164,7 @@ class PlateauGrowth(Growth, ABC):
         """
 
     def start_task(self, tasks: int = 1) -> None:
-        self._plateau = Plateau(self.patience, self.min_delta, self.cooldown)
+        self._plateau = Plateau(self._plateau_patience, self.min_delta, self.cooldown)
         self._left_in_task = (self.max_events if self.max_events_per_task is None else self.max_events_per_task) * tasks
         self._not_before = self.every or 0  # a step of the task
         self.pending = False
@@ -166,7 +202,7 @@ class PlateauGrowth(Growth, ABC):
         Args:
             network: The model as it is now.
         """
-        self.pending = self.trial and self.every is None and self._may_grow(network)
+        self.pending = self.has_trial and self.every is None and self._may_grow(network)
 
     def rest(self, until: int) -> None:
         """Give up the pending growth. It does not count towards the limits.
@@ -197,7 +233,7 @@ class PlateauGrowth(Growth, ABC):
 
 
 def _refuse_outside_a_run(growth: PlateauGrowth) -> None:
-    if growth.trial or growth.by_evidence or growth.along_gradient or growth.freezes:
+    if growth.has_trial or growth.by_evidence or growth.along_gradient or growth.freezes:
         raise InputError(
             f"{type(growth).__name__}'s trial, place, start and freeze work only in perdure.run, which can undo a fit. "
             "With your own Trainer, leave them unset."

@@ -7,7 +7,7 @@ from torch import nn
 
 from perdure.errors import InputError, check_choice, check_range
 from perdure.growth import deeper, structure
-from perdure.growth.callback import PlateauGrowth
+from perdure.growth.callback import PlateauGrowth, RunFacts
 from perdure.growth.change import Change
 from perdure.growth.own_modules import as_network
 from perdure.lora import lora_layers
@@ -26,37 +26,50 @@ class DepthGrowth(PlateauGrowth):
         max_parameters: No growth takes the whole model past this.
         min_steps_left: No growth comes later than this in a task.
         init: "identity", which leaves the outputs as they are; or "clone", a plain copy of the last block.
-        train: "whole"; or "lora", for a frozen block under a LoRA of its own.
+        train: "whole"; or "lora", for a frozen block under a LoRA of its own. By default "whole", but "lora" in
+            a run with LoRA whose method has no penalty for new weights.
         inherit: Multiplies the Fisher that the new weights inherit. With 0 they are free.
         every: Grow each time a task has had this many more steps, in place of on a plateau.
-        trial: Undo a growth that does not pay on validation data. It and the next five work only in a run.
+        trial: Undo a growth that does not pay on validation data. It and the next five work only in a run, where it
+            is on by default at a plateau, if there are several tasks.
         trial_steps: In each of a trial's two fits. By default `patience` validations' worth, and at least 100.
         min_gain: What a trial must gain. By default 0.01, or `min_delta` if that is less.
-        place: "evidence", or "fixed". By default "evidence" with a trial.
-        start: New directions start along the "gradient", or at "random". By default the first with a trial.
-        freeze: Whether what grew is frozen after its task. By default only depth is, with a trial.
+        place: "evidence", or "fixed". By default "evidence" with a trial, and on a timetable that replaces one.
+        start: Along the "gradient", or "random", for new directions. By default the first, where `place` is "evidence".
+        freeze: Whether what grew is frozen after its task. By default it is, where `place` is "evidence".
     """
 
     kind: ClassVar[str] = "depth"
     reshapes: ClassVar[bool] = True
     takes_one_place: ClassVar[bool] = True
+    careful_by_default: ClassVar[bool] = True
     frozen_by_default: ClassVar[bool] = True
     init: str = "identity"
-    train: str = "whole"
+    train: str | None = None
     inherit: float = 1.0
 
     def __post_init__(self) -> None:
+        self.under_lora = self.train == "lora"
         super().__post_init__()
         check_choice("growth.init", self.init, ("identity", "clone"))
-        check_choice("growth.train", self.train, ("whole", "lora"))
+        check_choice("growth.train", self.train or "whole", ("whole", "lora"))
         check_range("growth.inherit", self.inherit, at_least=0)
         if self.init == "clone" and (self.place == "evidence" or self.start == "gradient"):
             raise InputError(
                 "growth.init=clone changes the outputs, so no survey can compare places or find directions for it. "
                 "Use growth.init=identity, or leave growth.place and growth.start unset."
             )
+
+    def enter_run(self, network: nn.Module, run: RunFacts) -> None:
+        # A whole layer that no penalty holds fits the new task at the cost of the earlier ones, which no trial sees.
+        if self.train is None and self._is_careful_in(run):
+            self.under_lora = bool(lora_layers(network)) and not run.anchors_new_weights
+        super().enter_run(network, run)
+
+    def _choose_defaults(self, careful: bool) -> None:
+        super()._choose_defaults(careful)
         self.by_evidence &= self.init != "clone"
-        self.along_gradient &= self.init != "clone" and self.train == "lora"  # a whole layer has every direction
+        self.along_gradient &= self.init != "clone" and self.under_lora  # a whole layer has every direction
 
     def check(self, network: nn.Module) -> None:
         deeper.check(as_network(network), self.init == "clone")
@@ -67,7 +80,7 @@ class DepthGrowth(PlateauGrowth):
 
     def parameters_added(self, network: nn.Module) -> int:
         places = self.places(network) if self.by_evidence else [None]
-        return max(deeper.parameters_added(as_network(network), self.train == "lora", place) for place in places)
+        return max(deeper.parameters_added(as_network(network), self.under_lora, place) for place in places)
 
     def enlarge(self, network: nn.Module) -> Change:
         return self._deepen(network)
@@ -79,7 +92,7 @@ class DepthGrowth(PlateauGrowth):
         return self._deepen(network, place=place)
 
     def _deepen(self, network: nn.Module, **where: str) -> Change:
-        step = {"kind": "depth", "clone": self.init == "clone", "lora": self.train == "lora", **where}
+        step = {"kind": "depth", "clone": self.init == "clone", "lora": self.under_lora, **where}
         change = structure.apply(network, step)
         change.inherit = self.inherit
         return change

@@ -55,7 +55,7 @@ class PendingGrowth:
             return
         try:
             plan = self._plan()
-            pays = not self._growth.trial or self._pays(plan)
+            pays = not self._growth.has_trial or self._pays(plan)
         except _Stopped:
             return
         if pays:

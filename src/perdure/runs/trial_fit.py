@@ -35,7 +35,7 @@ class TrialFit(StepParticipant):
         context.cursor = replace(context.cursor, schedule_start=start, end=start + steps)
         callbacks = [*run.learning_callbacks(), InOrder(context.buffer), *before_guard, config.guard, InOrder(self)]
         try:
-            new_trainer(config.trainer, context.device, callbacks, config.train.accumulate).fit(run.module)
+            new_trainer(config.trainer, context.device, callbacks).fit(run.module)
         except TooManySkips:
             self.diverged = True
         self.stopped = bool(ranks.largest([self._stop.signum])[0])
