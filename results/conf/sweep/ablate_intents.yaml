@@ -1,5 +1,6 @@
 # @package _global_
 # What might hold Kronecker EWC++ back on the text benchmark, one thing at a time. The rows are those of tune_intents.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: intents, benchmark.max_test_rows: 15, seed: 100}

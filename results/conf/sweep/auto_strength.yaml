@@ -1,5 +1,6 @@
 # @package _global_
 # method.strength=auto, and the fixed strengths round the best one.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {method: ewc_pp, seed: "0,1,2"}

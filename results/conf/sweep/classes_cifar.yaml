@@ -1,5 +1,6 @@
 # @package _global_
 # As tuned by tune_classes_cifar.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: cifar_small, seed: "0,1,2"}

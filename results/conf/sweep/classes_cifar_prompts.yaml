@@ -1,5 +1,6 @@
 # @package _global_
 # As tuned by tune_cifar_prompts.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: cifar_small, method: finetune, head: linear, benchmark.train_logits: current}

@@ -1,5 +1,6 @@
 # @package _global_
 # As tuned by tune_classes_clinc.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: clinc_classes, seed: "0,1,2"}

@@ -1,5 +1,6 @@
 # @package _global_
 # Every method, as tuned by tune_digits.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: digits, evaluation.every_n_steps: 10, seed: "0,1,2"}

@@ -1,5 +1,6 @@
 # @package _global_
 # As tuned by tune_intents.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: intents, benchmark.max_test_rows: 300, benchmark.max_validation_rows: 150, seed: "0,1,2"}

@@ -1,5 +1,6 @@
 # @package _global_
 # ewc_pp as tuned by tune_superni, and self_distill at its default strength.
+train: {equal_steps: false}
 hydra:
   sweeper:
     params: {experiment: superni_small, seed: "0,1,2"}

@@ -1,5 +1,6 @@
 # @package _global_
 # As tuned by tune_text.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: text_small, seed: "0,1,2"}

@@ -1,5 +1,6 @@
 # @package _global_
 # As tuned by tune_rivals_digits, and EWC++ to compare with.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: digits, seed: "0,1,2"}

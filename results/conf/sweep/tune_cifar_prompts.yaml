@@ -1,4 +1,5 @@
 # @package _global_
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params:

@@ -1,5 +1,6 @@
 # @package _global_
 # As tune_clinc, for the newer LoRA methods.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params:

@@ -1,5 +1,6 @@
 # @package _global_
 # As tune_digits, for the newer LoRA methods, GPM and A-GEM.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: digits, benchmark.n_tasks: 3, seed: 100}

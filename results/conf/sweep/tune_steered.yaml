@@ -1,5 +1,6 @@
 # @package _global_
 # One budget for all three benchmarks is sought, on the validation rows that the trials' tolerance was chosen on.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {method: steered, method.budget: "0.001,0.01,0.1", seed: 100}
