@@ -1,6 +1,5 @@
 """Reading the probes in a folder. The columns of each say how it is scored."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,15 +29,15 @@ class ProbeData:
     fingerprint: str
 
 
-def read_probes(settings: ProbeSettings, tasks: Sequence[TaskData]) -> list[ProbeData]:
+def read_probes(settings: ProbeSettings, tasks: Sequence[TaskData], rules_version: int = 2) -> list[ProbeData]:
     probes = []
     for name, file in _files(Path(settings.path)).items() if settings.path else ():
-        rows, form = read_alone(file)
+        rows, form = read_alone(file, rules_version)
         rows = rows.select(np.arange(len(rows))[: settings.max_rows])
+        rows = _without_training_rows(name, rows, tasks, rules_version)
         objective = _objective(rows, form, settings)
         posed = ["chat"] if getattr(objective, "chat", False) else []
         probes.append(ProbeData(name, rows, objective, fingerprint(posed, rows)))
-    _warn_of_training_rows(probes, tasks)
     return probes
 
 
@@ -70,10 +69,15 @@ def _objective(rows: TextRows, form: str | None, settings: ProbeSettings) -> Obj
     return GreedyContinuation(chat=settings.chat_template, whole_prompts=True)
 
 
-def _warn_of_training_rows(probes: Sequence[ProbeData], tasks: Sequence[TaskData]) -> None:
-    counts = {probe.name: Counter(probe.rows.keys()) for probe in probes}
-    for task in tasks if probes else ():
+def _without_training_rows(name: str, rows: TextRows, tasks: Sequence[TaskData], rules_version: int) -> TextRows:
+    """A probe that has nothing but training rows is kept whole: it can only be meant to measure what is memorised."""
+    keys, is_trained, found = list(rows.keys()), np.zeros(len(rows), bool), []
+    for task in tasks:
         trained = set(task.train.keys())
-        for name, keys in counts.items():
-            if shared := sum(count for key, count in keys.items() if key in trained):
-                warn(f"Probe '{name}': {shared:,} of its {keys.total():,} rows are training rows of '{task.name}'.")
+        if (own := np.array([key in trained for key in keys])).any():
+            is_trained |= own
+            found.append(f"Probe '{name}': {own.sum():,} of its {len(rows):,} rows are training rows of '{task.name}'.")
+    leaves_out = rules_version >= 3 and 0 < is_trained.sum() < len(rows)
+    for text in found:
+        warn(f"{text} They are left out of the probe." if leaves_out else text)
+    return rows.select(np.flatnonzero(~is_trained)) if leaves_out else rows
