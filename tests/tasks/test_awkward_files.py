@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import re
 from pathlib import Path
 
 import datasets
@@ -173,10 +174,10 @@ def test_a_class_with_a_single_row_is_named_with_its_line():
 
 
 @pytest.mark.parametrize("mark", ["-1", "-1.0", "?", "-100"])
-def test_a_mark_for_no_label_is_warned_of_and_can_be_left_out(mark):
+def test_a_mark_for_no_label_is_refused_and_can_be_left_out(mark):
     files = {"train.csv": as_csv([("a", mark), ("b", mark), *TRAIN]), "test.csv": as_csv([*TEST, ("c", mark)])}
-    task, said = read(files)
-    assert len(task.labels) == 3 and f"benchmark.unlabelled={mark}" in said
+    with pytest.raises(InputError, match=re.escape(f"benchmark.unlabelled={mark}")):
+        read(files)
     task, said = read(unlabelled=mark.removesuffix(".0"))
     assert has_the_usual_rows(task) and "train.csv: 2 rows that have no answer are left out" in said
     assert task.left_out == {"shop": {"train": {"unlabelled": 2}, "test": {"unlabelled": 1}}}
@@ -234,7 +235,8 @@ def test_hidden_test_labels_on_the_hub_or_behind_a_real_class(monkeypatch):
     on_the_hub(monkeypatch, train=TRAIN, test=[(text, None) for text, _ in TEST])
     with pytest.raises(InputError, match=r"are hidden.*test_split=validation"):
         Hub(path="someone/parcels").tasks(None)
-    assert "stands in for hidden labels" in read(USUAL | {"test.csv": as_csv((t, "late") for t, _ in TEST)})[1]
+    with pytest.raises(InputError, match="are hidden: every row has 'late'"):
+        read(USUAL | {"test.csv": as_csv((t, "late") for t, _ in TEST)})
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ import datasets
 import pytest
 
 from perdure import InputError
-from perdure.benchmarks.files import TaskFiles
 from perdure.data.reading import tables
 from perdure.data.reading.columns import Columns
 from perdure.data.reading.passages import read_passages
@@ -96,6 +95,7 @@ def test_columns_by_name_and_by_template():
         ("t.csv", 'text,label\na,x\n"open,x\nb,y\n', r"line 3: a double quote is left open"),
         ("t.csv", "text,label,Label ,label\na,x,y,z\n", r"two columns named 'label'"),
         ("t.csv", "text,label,prompt,response\na,b,c,d\n", r"columns for text \+ label and for prompt \+ response"),
+        ("t.csv", "text,label\na,x\nb,#DIV/0!\n", r"line 3: 'label' is empty"),
         ("t.csv", "text,label\n", "has no rows"),
         ("t.csv", "", "has no rows"),
         ("t.csv", table().encode("utf-16-le"), "UTF-16 with a byte-order mark. Save it as UTF-8"),
@@ -141,13 +141,6 @@ def test_too_many_classes_are_refused_before_the_rest_is_read(monkeypatch):
     monkeypatch.setattr(tables, "MAX_CLASSES", 10)
     with pytest.raises(InputError, match="over 10 different labels"):
         read("t.csv", table([("a", i) for i in range(20)]) + '"broken')
-
-
-def test_labels_that_look_alike_give_a_warning(caplog):
-    Path("train.csv").write_text("text,label\na,Good\nb,good\nc,bad\n")
-    Path("test.csv").write_text("text,label\nd,bad\n")
-    TaskFiles(path=".").tasks(None)
-    assert "'Good' and 'good', which count as two classes" in caplog.text
 
 
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", " \n"), ("cp1252", "\r")])

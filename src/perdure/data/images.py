@@ -67,11 +67,10 @@ class Pictures:
         name: Callable[[int], str],
         rules_version: int = RULES_VERSION,
         white: int | None = None,
-        as_viewed: bool = True,
     ) -> None:
         self._open = open_row
         self._name = name
-        self.rules_version = rules_version if as_viewed else 1
+        self.rules_version = rules_version
         #: The value that is white in images of more than 8 bits, whose files do not say. None until one is met.
         self.white = white
         self.hashes = hashes

@@ -16,6 +16,7 @@ from perdure.warning_log import warn
 VERDICT_COLUMNS = ("label", "kto_tag", "desirable", "thumbs", "thumbs_up", "feedback", "rating", "weight")
 _BAD_WORDS = ("false", "no", "bad", "down", "thumbs_down", "dislike", "undesirable", "rejected")
 _BAD_NUMBERS, _GOOD_NUMBERS = {"0", "-1"}, {"1"}
+_SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")  # which are no classes
 _ENOUGH_NUMBERS = 8  # to conclude that JSON numbers count from 1, and not that one of them is a slip
 
 
@@ -47,6 +48,8 @@ def settled(entries: Iterable[Entry], where: str, lists_are_text: bool, notes: d
     total = 0
     for entry in entries:
         total += 1
+        if lists_are_text and entry.cell("label") in _SPREADSHEET_ERRORS:
+            entry.record[entry.key("label")] = ""
         if held or "choice" in entry.layout or _verdicts(entry) or (lists_are_text and _listed_answers(entry)):
             held.append(entry)
         else:
@@ -86,10 +89,10 @@ def _count_choices_from_zero(entries: list[Entry], where: str) -> dict[str, Any]
             f"{where} {zero.place}: the label is '0', but others are letters, beside which numbers count from 1. "
             "Give every label as a letter."
         )
-    if zero or (typed and not (shows_one and len(positions) >= _ENOUGH_NUMBERS)):
+    if zero:
         return {"first_choice": 0}
-    if not shows_one:
-        return {"doubtful_choices": [entry.place for entry, _, _ in positions]}
+    if not shows_one or (typed and len(positions) < _ENOUGH_NUMBERS):
+        return {"doubtful_choices": [entry.place for entry, _, _ in positions], "typed_choices": typed}
     for entry, label, count in positions:
         if label <= count:
             entry.record[entry.key("choice")] = label - 1

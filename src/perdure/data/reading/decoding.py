@@ -47,7 +47,7 @@ def decoded(path: Path) -> str:
         found = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"])
     text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
     is_known = encoding.startswith(("utf", "windows-1252")) and not found.contains_replacement_characters
-    if text and (not is_known or "\0" in text[:80]):
+    if text and (not is_known or "\0" in text[:4]):
         raise InputError(
             f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark. Save it as UTF-8."
         )

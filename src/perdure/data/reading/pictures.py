@@ -110,7 +110,6 @@ def _folder_that_holds(name: Path, table: Path) -> Path:
 
 
 def read_image_folder(folder: Path, rules_version: int = RULES_VERSION) -> tuple[Pictures, list[str]]:
-    rules_version = {"True": RULES_VERSION, "False": 1}.get(str(rules_version), rules_version)
     read = SUFFIXES if rules_version >= 3 else _FIRST_SUFFIXES
     files = [(path, child.name) for child in visible(folder) if child.is_dir() for path in image_files(child, read)]
     loose = [child for child in visible(folder) if child.suffix.lower() in read]
@@ -126,7 +125,7 @@ def read_image_folder(folder: Path, rules_version: int = RULES_VERSION) -> tuple
     return from_files([path for path, _ in files], rules_version), [label for _, label in files]
 
 
-def from_column(column: Any, source: str, rules_version: int = RULES_VERSION, as_viewed: bool = True) -> Pictures:
+def from_column(column: Any, source: str, rules_version: int = RULES_VERSION) -> Pictures:
     """From a datasets.Dataset whose one column holds images."""
     import datasets
 
@@ -137,9 +136,7 @@ def from_column(column: Any, source: str, rules_version: int = RULES_VERSION, as
         raise InputError(f"{source}: the column '{name}' does not hold images.")
     stored = (cell for chunk in column.with_format("arrow").iter(500) for cell in chunk[name].to_pylist())
     hashes = [hashlib.sha256(cell["bytes"] or Path(cell["path"]).read_bytes()).digest()[:16] for cell in stored]
-    pictures = Pictures(
-        lambda row: column[row][name], hashes, lambda row: f"{source}, row {row + 1}", rules_version if as_viewed else 1
-    )
+    pictures = Pictures(lambda row: column[row][name], hashes, lambda row: f"{source}, row {row + 1}", rules_version)
     pictures.pixels(0)  # which checks the range of them all, if they are wide
     return pictures
 

@@ -52,6 +52,7 @@ class Table:
     tensors: Any = None  # for a source whose inputs are tensors, those, stacked
     first_choice: int | None = None  # the number by which its labels name the first of several choices, if they show it
     doubtful_choices: list[int] = field(default_factory=list)  # if not, the places whose labels are read from 0 for now
+    typed_choices: bool = False  # whether those are numbers in their file, and not texts such as ARC's keys
 
     def where(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.arrow['place'][row].as_py()}"
@@ -123,7 +124,7 @@ def with_choices_counted_alike(tables: Mapping[str, Table]) -> dict[str, Table]:
     shown = {table.first_choice for table in tables.values()}
     settled = dict(tables)
     for split, table in tables.items():
-        if table.doubtful_choices and 0 not in shown:
+        if table.doubtful_choices and 0 not in shown and (1 in shown or not table.typed_choices):
             if 1 not in shown:
                 warn(f"{table.source}: no label is 0, so the labels are taken to count the choices from 1.")
             lowered = np.isin(table.arrow["place"].to_numpy(), table.doubtful_choices)
@@ -258,9 +259,10 @@ def _cached(key: tuple[Any, ...], generate: Callable[[Notes], Rows], name: str) 
             raise cause from None
         if not isinstance(cause, OSError):
             raise
+        reason = cause.strerror or str(cause).partition(".")[0]
         raise RunError(
-            f"{name} could not be cached in {datasets.config.HF_DATASETS_CACHE}: {cause.strerror or cause}. Make room "
-            "there, or set the variable HF_DATASETS_CACHE to another folder."
+            f"{name} could not be cached in {datasets.config.HF_DATASETS_CACHE}: {reason}. Make room there, or set "
+            "the variable HF_DATASETS_CACHE to another folder."
         ) from None
     stored = made.data.table
     arrow, notes = stored.slice(0, len(stored) - 1), json.loads(stored["text"][-1].as_py())

@@ -11,6 +11,7 @@ from perdure.warning_log import warn
 UNSUPPORTED_COLUMNS = ("image", "images", "video", "videos", "audio", "audios", "tools", "functions", "tool_calls")
 REASONING = ("reasoning", "reasoning_content", "thinking", "thought")
 _IDENTIFIER = re.compile(r"(.*[_ .-])?(u?u?id|idx|index|split)|unnamed.*|")
+_VERDICTS = ("true", "false", "up", "down", "thumbs_up", "thumbs_down", "desirable", "undesirable")
 _LETTER = re.compile(r"[^\W\d]")
 _SEVERAL_WORDS = re.compile(r"[^\W\d]{2}\W*\s\W*[^\W\d]|[\u3040-\u9fff]{6}")
 
@@ -47,7 +48,7 @@ class Unread:
         for key, cell in record.items():
             if key in self._read or key in self._columns or _IDENTIFIER.fullmatch(key.strip().casefold()):
                 continue
-            is_text = isinstance(cell, str | list | dict) and str(cell).casefold() not in ("true", "false")
+            is_text = isinstance(cell, str | list | dict) and str(cell).casefold() not in _VERDICTS
             if is_text and pattern.search(str(cell)):
                 self._columns.append(key)
 
