@@ -170,7 +170,7 @@ def test_multiple_choice_is_a_task_to_train_on(on_chats, capsys):
     choices = ["purr", "whisker", "meow"]
     rows = [{"prompt": q, "choices": choices[n % 3 :] + choices[: n % 3]} for n, (q, _) in enumerate(questions(30))]
     write_task("choose/one", [row | {"label": row["choices"].index("meow")} for row in rows])
-    found = perdure.run([*on_chats, "benchmark.path=choose", "train.steps_per_task=24", "out=run"])
+    found = perdure.run([*on_chats, "benchmark.path=choose", "adapter=none", "train.steps_per_task=12", "out=run"])
     assert (found["metric"], found["matrix"]) == ("accuracy", [[1.0]]) and found["untrained"][0] < 0.6
     printed = perdure_says(capsys, "predict", "run", write_rows("new.jsonl", rows[:2]))
     assert printed.splitlines() == ['{"prediction": "meow"}'] * 2
