@@ -13,11 +13,15 @@ from tiny_models import WORDS
 
 _CHATML = ["<|im_start|>", "<|im_end|>"]
 _LLAMA = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+_R1 = [f"<\uff5c{name}\uff5c>" for name in ("end▁of▁sentence", "User", "Assistant")]
 #: As each template's model has them: the end of a turn, the tokenizer's end and start tokens, and the markers.
 TEMPLATES = {
     "smollm2": ("<|im_end|>", "<|im_end|>", "<|im_start|>", _CHATML),  # has a default system prompt
     "qwen2_5": ("<|im_end|>", "<|im_end|>", None, _CHATML),  # likewise
     "qwen3": ("<|im_end|>", "<|im_end|>", None, _CHATML),  # thinks
+    "qwen3_thinking_2507": ("<|im_end|>", "<|im_end|>", None, _CHATML),  # its prompt opens a thought
+    "deepseek_r1_distill": (_R1[0], _R1[0], "<s>", _R1),  # likewise, but a finished answer has none
+    "gptoss": ("<|return|>", "<|return|>", None, ["<|start|>", "<|end|>", "<|channel|>", "<|message|>"]),
     "llama3_2": ("<|eot_id|>", "<|eot_id|>", "<|begin_of_text|>", _LLAMA),  # writes today's date
     "gemma": ("<end_of_turn>", "<eos>", "<bos>", ["<start_of_turn>", "<end_of_turn>"]),  # rejects a system turn
     "gemma3": ("<end_of_turn>", "<eos>", "<bos>", ["<start_of_turn>", "<end_of_turn>"]),
@@ -34,8 +38,12 @@ def template(name):
     return Path(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")).read_text()
 
 
-def save(name, folder):
-    _, end, start, markers = TEMPLATES[name]
+def every_template():
+    """The names of all that TRL ships."""
+    return sorted(file.stem for file in Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja"))
+
+
+def byte_level_tokenizer(end, start, markers):
     pieces = tokenizers.Tokenizer(tokenizers.models.BPE())
     pieces.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     pieces.decoder = tokenizers.decoders.ByteLevel()
@@ -43,9 +51,14 @@ def save(name, folder):
         vocab_size=420, initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
     pieces.train_from_iterator([f"{word} {word}" for word in _TEXT], trainer)
-    tokenizer = hf.PreTrainedTokenizerFast(
+    return hf.PreTrainedTokenizerFast(
         tokenizer_object=pieces, eos_token=end, bos_token=start, pad_token="<pad>", extra_special_tokens=markers
     )
+
+
+def save(name, folder):
+    _, end, start, markers = TEMPLATES[name]
+    tokenizer = byte_level_tokenizer(end, start, markers)
     if name in ("llama3_2", "gemma", "gemma3", "mistral"):
         tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             f"{start} $A", special_tokens=[(start, tokenizer.bos_token_id)]

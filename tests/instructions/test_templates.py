@@ -1,16 +1,31 @@
 """What is trained of a conversation, under the chat templates of real models."""
 
+import copy
+import re
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 import perdure
-from chat_models import TEMPLATES, conversation, questions, write_rows, write_task
+from chat_models import (
+    TEMPLATES,
+    byte_level_tokenizer,
+    conversation,
+    every_template,
+    questions,
+    template,
+    write_rows,
+    write_task,
+)
 from perdure import InputError
 from perdure.benchmarks.folders import read_alone
+from perdure.data.texts import TextRows
+from perdure.models import chat_template
 from perdure.models.hf import HuggingFace
-from perdure.models.network import DataShape
+from perdure.models.network import DataShape, TextFormat
 from perdure.objectives.generative import Generation
 from support import perdure_says
 
@@ -28,7 +43,15 @@ def prompt_of(network, rows):
     return network.tokenizer.decode(rows.prompts.row(0))
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+OPENINGS = {  # what each template writes between the assistant's name and the words of a last answer
+    "qwen3": "<think>\n\n</think>\n\n",
+    "qwen3_thinking_2507": "\n</think>\n\n",  # after its own <think>
+    "deepseek_r1_distill": "",
+    "gptoss": "<|channel|>final<|message|>",
+}
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name == "qwen3" or name not in OPENINGS])
 def test_the_trained_tokens_are_the_assistants_turns_and_their_ends(name, chat_model):
     with_system = [{"role": "system", "content": "some shade"}] * (name != "gemma") + LONG
     conversations = [with_system, LONG[:2], LONG[:4]]
@@ -52,18 +75,88 @@ def test_the_trained_tokens_are_the_assistants_turns_and_their_ends(name, chat_m
         torch.testing.assert_close(logits[row, real], theirs, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["smollm2", "qwen3", "llama3_2", "gemma3", "phi3"])
-def test_an_exported_model_stops_by_itself(name, chat_model, capsys):
-    write_task("tasks/one", [{"messages": conversation(question, "wet umbrella")} for question, _ in questions(14)], 2)
-    settings = ["benchmark=files", "benchmark.path=tasks", f"model.name={chat_model(name)}", "adapter=none"]
-    settings += ["method=finetune", "train.steps_per_task=25", "train.batch_size=4", "optimizer.lr=1e-2", "out=run"]
-    settings += ["+model.template_args.enable_thinking=false"] * (name == "qwen3")
-    assert perdure.run(settings)["matrix"] == [[1.0]]
+@pytest.mark.parametrize("name", OPENINGS)
+def test_a_turns_opening_is_trained_as_the_template_writes_it(name, chat_model):
+    network, rows = encoded(chat_model(name), LONG[:4], max_length=900)
+    earlier = f"{OPENINGS[name]}wet umbrella<|end|>" if name == "gptoss" else f"wet umbrella{TEMPLATES[name][0]}"
+    assert (
+        network.tokenizer.decode(rows.responses.row(0)) == f"{earlier}{OPENINGS[name]}hot, bright{TEMPLATES[name][0]}"
+    )
+    network, rows = encoded(chat_model(name), LONG[:2], max_length=900, rules_version=2)
+    assert network.tokenizer.decode(rows.responses.row(0)) == f"wet umbrella{TEMPLATES[name][0]}"
+
+
+def test_under_every_template_a_row_has_the_tokens_of_its_finished_conversation(chat_model):
+    network = HuggingFace(str(chat_model("smollm2"))).build(DataShape("text", outputs="responses"))
+    network.check_tokens, rows = lambda ids: None, TextRows.of({"prompt": ["purr"], "response": ["wet umbrella"]})
+    plain, refused = byte_level_tokenizer("</s>", "<s>", []), set()
+    plain.add_tokens("\n\n")  # as in Qwen's, where it joins the end of a prompt to the start of an empty thought
+    # The rest are other versions of these. Compiling each takes a moment.
+    for name in (name for name in every_template() if not re.search(r"_training|_v\d+$|flash", name)):
+        tokenizer = copy.deepcopy(plain)
+        tokenizer.chat_template = template(name)
+        tokenizer.add_tokens(sorted(set(re.findall(r"<[^\s<>'\"{}]+>", template(name)))))
+        network.text = text = TextFormat(tokenizer, name, max_length=10_000)
+        chat_template.give_arguments(text, {}, "2024-07-26")
+        own_arguments = text.template_args
+        network.choose_end_tokens(chat=True)
+        try:
+            chat_template.note_start_of_answer(text, name, 3)
+        except InputError:
+            refused.add(name)
+            continue
+        ours = Generation(constants={"task": "t"}).sized([rows], network).encode(rows, network)
+        tokens = [*ours.prompts.row(0), *ours.responses.row(0)[len(ours.trained.row(0)) :]]
+        whole = tokenizer.apply_chat_template(conversation("purr", "wet umbrella"), **own_arguments)["input_ids"]
+        if name.startswith("glm"):  # whose turn ends where the user's begins
+            whole.append(tokenizer.convert_tokens_to_ids("<|user|>"))
+        assert tokens == whole[: len(tokens)] and "umbrella" not in tokenizer.decode(whole[len(tokens) :]), name
+    assert refused == {"idefics2", "idefics3", "llava_next", "smolvlm"}  # which take a turn only as a list of parts
+
+
+def trained_and_exported(folder, response, capsys):
+    """The score after training on one response, and what plain transformers then writes."""
+    write_task("tasks/one", [{"messages": conversation(question, response)} for question, _ in questions(14)], 2)
+    settings = ["benchmark=files", "benchmark.path=tasks", f"model.name={folder}", "adapter=none", "out=run"]
+    settings += ["method=finetune", "train.steps_per_task=35", "train.batch_size=4", "optimizer.lr=1e-2"]
+    ((score,),) = perdure.run([*settings, "model.max_length=900"])["matrix"]
     perdure_says(capsys, "export", "run", "--merged", "--out", "merged")
     tokenizer, model = hf.AutoTokenizer.from_pretrained("merged"), hf.AutoModelForCausalLM.from_pretrained("merged")
     inputs = tokenizer.apply_chat_template(conversation("a purr"), add_generation_prompt=True, return_tensors="pt")
-    written = model.generate(**inputs, max_new_tokens=30)[0, inputs["input_ids"].shape[1] :]
-    assert tokenizer.decode(written) == f"wet umbrella{TEMPLATES[name][0]}"
+    return score, tokenizer.decode(model.generate(**inputs)[0, inputs["input_ids"].shape[1] :])
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_thinking_2507", "deepseek_r1_distill", "llama3_2", "gemma3", "phi3"])
+@pytest.mark.sampled(3)
+def test_an_exported_model_answers_at_once_and_stops_by_itself(name, chat_model, capsys):
+    assert trained_and_exported(chat_model(name), "wet umbrella", capsys) == (1, f"wet umbrella{TEMPLATES[name][0]}")
+
+
+def test_a_model_that_is_trained_to_think_is_exported_with_room_for_it(chat_model, capsys):
+    found = trained_and_exported(chat_model("qwen3_thinking_2507"), "<think>hot</think>wet", capsys)
+    assert found == (1, "hot\n</think>\n\nwet<|im_end|>")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507"])
+def test_a_rows_thought_is_trained_as_the_template_writes_it_and_is_not_scored(name, chat_model):
+    turns = conversation("purr", "<think>a nest</think> wet")
+    network, rows = encoded(chat_model(name), turns)
+    whole = network.tokenizer.apply_chat_template(conversation("purr", "<think>a nest</think> wet"), tokenize=False)
+    assert prompt_of(network, rows) + network.tokenizer.decode(rows.responses.row(0)) == whole.strip()
+    network.generate = lambda *_: ["some other thought</think>\n\nwet"]
+    scored = SimpleNamespace(rows=rows, network=network, batch=rows.batch(np.arange(1)), indices=np.arange(1))
+    assert Generation(thinks=True).answer(scored)[0].score == 1
+
+
+def test_thoughts_are_refused_where_thinking_is_turned_off(chat_model):
+    with pytest.raises(InputError, match="has thinking turned off"):
+        encoded(chat_model("qwen3"), conversation("a", "<think>b</think>c"), template_args={"enable_thinking": False})
+
+
+def test_labels_that_the_tokenizer_cannot_spell_are_refused(tiny):
+    network = HuggingFace(str(tiny("llama"))).build(DataShape("text"))
+    with pytest.raises(InputError, match=r"cannot spell 1 of the labels, such as 'zebra'.*model\.head=linear"):
+        Generation(answers=["cat", "zebra"], constants={"task": "t"}).sized([TextRows.of({"text": ["a"]})], network)
 
 
 def test_a_system_turn_is_the_rows_or_else_the_settings_or_else_the_templates(chat_model):
@@ -82,10 +175,10 @@ def test_a_template_gets_its_arguments_and_a_fixed_date(chat_model, warnings):
         *encoded(chat_model("llama3_2"), LONG[:2], template_date="2025-02-03")
     )
     assert not warnings()
-    assert prompt_of(*encoded(chat_model("qwen3"), LONG[:2], template_args={"thinks": 0})).endswith("assistant\n")
-    assert "+model.template_args.enable_thinking=false" in warnings() and "thinks has no effect" in warnings()
-    without = encoded(chat_model("qwen3"), LONG[:2], template_args={"enable_thinking": False})
-    assert prompt_of(*without).endswith("<think>\n\n</think>\n\n")
+    encoded(chat_model("qwen3"), LONG[:2], template_args={"thinks": 0})
+    assert "thinks has no effect" in warnings()
+    network, rows = encoded(chat_model("qwen3"), LONG[:2], template_args={"enable_thinking": False})
+    assert prompt_of(network, rows).endswith("assistant\n<think>\n\n</think>\n\n") and not len(rows.trained.row(0))
 
 
 def test_a_long_conversation_loses_its_oldest_turns(chat_model):

@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 import torch
 
-_ANSWER = "PerdureAnswer"
-_EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
+QUESTION, ANSWER = "Hello", "PerdureAnswer"  # stand-ins, which are looked for in what a template writes
+EXCHANGE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 
 
 def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int = 2) -> int | None:
@@ -22,10 +22,10 @@ def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any], rules_version:
 
 def after_an_answer(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int) -> str:
     """What the template writes after the assistant's words. GLM's ends a turn only by beginning the next one."""
-    conversations = [_EXCHANGE, [*_EXCHANGE, _EXCHANGE[0]]] if rules_version >= 3 else [_EXCHANGE]
+    conversations = [EXCHANGE, [*EXCHANGE, EXCHANGE[0]]] if rules_version >= 3 else [EXCHANGE]
     for turns in conversations:
         with suppress(jinja2.TemplateError):  # it takes prompts only
-            after = tokenizer.apply_chat_template(turns, tokenize=False, **template_args).partition(_ANSWER)[2]
+            after = tokenizer.apply_chat_template(turns, tokenize=False, **template_args).partition(ANSWER)[2]
             if after.strip():
                 return after
     return ""
@@ -36,21 +36,6 @@ def is_marker(tokenizer: Any, token: int) -> bool:
     if token == tokenizer.unk_token_id and token != tokenizer.eos_token_id:
         return False
     return token in tokenizer.added_tokens_decoder or bool(re.fullmatch(r"\s*[<\[].+[>\]]", tokenizer.decode([token])))
-
-
-def around_an_answer(tokenizer: Any, template_args: Mapping[str, Any]) -> tuple[str, str]:
-    """The template's prompt for an answer, and what it writes between that and the words of a finished answer."""
-    try:
-        prompt = tokenizer.apply_chat_template(
-            _EXCHANGE[:1], tokenize=False, add_generation_prompt=True, **template_args
-        )
-    except jinja2.TemplateError:  # it wants a system turn; the rows will say
-        return "", ""
-    with suppress(jinja2.TemplateError):
-        before, answer, _ = tokenizer.apply_chat_template(_EXCHANGE, tokenize=False, **template_args).partition(_ANSWER)
-        if answer and before.startswith(prompt):
-            return prompt, before.removeprefix(prompt)
-    return prompt, ""
 
 
 def decoder_start(model: Any, end_id: int) -> int | None:

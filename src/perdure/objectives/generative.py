@@ -16,15 +16,14 @@ from perdure.data.sequences import IGNORED, SequenceRows, TokenSequence
 from perdure.data.texts import RaggedBuilder, TextRows, records_of
 from perdure.data.windows import Windows
 from perdure.errors import InputError
+from perdure.models.chat_template import END_THINK, THINK
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.network import Network
-from perdure.objectives import prompts
+from perdure.objectives import prompts, thoughts
 from perdure.objectives.base import Answer, CrossEntropy, Prediction, ScoredBatch
 from perdure.objectives.prompter import BadRow, Prompt, Prompter
 from perdure.objectives.text_metrics import exact_match, rouge_l, text_metric
 from perdure.warning_log import warn
-
-_THINK = "<think>"
 
 
 @dataclass
@@ -44,10 +43,10 @@ class Prompted(CrossEntropy, ABC):
         return sum(answer.score for answer in scored.answers), len(scored.answers)
 
     def prompts(
-        self, rows: TextRows, network: Network, limit: float, chat: bool
+        self, rows: TextRows, network: Network, limit: float, chat: bool, thinks: bool = False
     ) -> Iterator[list[tuple[int, dict[str, str], Prompt]]]:
         """Each row's position, its texts and its prompt, a chunk at a time."""
-        prompter, done = Prompter(network, self.template, self.constants, self.system_prompt, chat), 0
+        prompter, done = Prompter(network, self.template, self.constants, self.system_prompt, chat, thinks), 0
         for records in map(records_of, rows.chunks()):
             try:
                 made = prompter.prompts(records, limit)
@@ -66,6 +65,7 @@ class Generation(Prompted):
     max_new_tokens: int = 0  # 0 until it has been `sized`, unless the user has set it
     longer_response: int = 0  # the tokens of the longest response, if that is over `max_new_tokens`
     temperature: float = 0.0  # for `predict` alone
+    thinks: bool = False  # whether responses bring a thought in <think>, which is trained and not scored
 
     @property
     def metric(self) -> str:
@@ -75,9 +75,20 @@ class Generation(Prompted):
         """With room to generate the task's longest response. No prompt then depends on its own response."""
         name, text, positions = self.constants["task"], network.text, network.text.positions
         settings = [asdict(self), text.tokenizer_id, text.chat, text.encoder_decoder, text.before_answer]
-        key = chain([json.dumps(settings).encode()], *(rows.content() for rows in splits))
+        key = chain([json.dumps([*settings, text.rules_version]).encode()], *(rows.content() for rows in splits))
         found = cached(key, lambda: self._survey(splits, network), texts_of(splits[0]).lasting)
-        longest, unwritable, earlier_answers = found["found"].tolist()
+        longest, unwritable, earlier_answers, thinks = found["found"].tolist()
+        if thinks and text.around_thought is None and END_THINK in text.before_answer[0]:
+            raise InputError(
+                f"Task '{name}' has responses with a thought in {THINK}, and the chat template of {network.source} has "
+                "thinking turned off. Turn it on with model.template_args, or remove the thoughts."
+            )
+        if unwritable and self.answers and text.rules_version >= 3:
+            raise InputError(
+                f"Task '{name}': the tokenizer of {network.source} cannot spell {unwritable} of the labels, such as "
+                f"{self._unwritable(self.answers, network)[0]!r}, so the model could never write them. Rename them, "
+                "or set model.head=linear."
+            )
         if unwritable:
             warn(
                 "Task '%s': this model's tokenizer cannot spell %d of the %s, so those can never score in full.",
@@ -93,20 +104,40 @@ class Generation(Prompted):
         if positions is not None and self.max_new_tokens >= positions:
             raise InputError(f"Task '{name}': evaluation.max_new_tokens must be under the model's {positions} tokens.")
         room = self.max_new_tokens or longest
-        return replace(self, max_new_tokens=room, longer_response=longest if longest > room else 0)
+        longer = longest if longest > room else 0
+        return replace(self, max_new_tokens=room, longer_response=longer, thinks=self.thinks or bool(thinks))
 
     def _survey(self, splits: Sequence[Rows], network: Network) -> Arrays:
+        def chunks() -> Iterator[list[dict[str, str]]]:
+            if self.answers:
+                return iter([records_of({"response": self.answers})])
+            return (records_of(chunk) for rows in splits for chunk in texts_of(rows).chunks())
+
         longest, unwritable, earlier_answers = 0, 0, False
-        is_same = rouge_l if self.scored_by == "rouge_l" else exact_match
-        chunks = [{"response": self.answers}] if self.answers else (c for r in splits for c in texts_of(r).chunks())
-        for records in map(records_of, chunks):
+        may_think = network.text.chat and not network.text.encoder_decoder and network.text.rules_version >= 3
+        thinks = may_think and any(END_THINK in row.get("response", "") for records in chunks() for row in records)
+        objective = replace(self, thinks=thinks)
+        for records in chunks():
             texts = [text for record in records for text in _accepted(record, network)]
-            tokens = prompts.response_tokens(network, texts, self.template)
-            written = network.tokenizer.batch_decode([row[:-1] for row in tokens], skip_special_tokens=True)
-            longest = max(longest, *map(len, tokens))
-            unwritable += sum(is_same(*pair) < 1 for pair in zip(written, texts, strict=True))
+            longest = max(longest, *map(len, objective._response_tokens(texts, network)))
+            unwritable += len(objective._unwritable(texts, network))
             earlier_answers |= any('["assistant", ' in record.get("turns", "") for record in records)
-        return {"found": np.array([longest, unwritable, earlier_answers])}
+        return {"found": np.array([longest, unwritable, earlier_answers, thinks])}
+
+    def _unwritable(self, texts: list[str], network: Network) -> list[str]:
+        """Those that the tokenizer does not give back as they were."""
+        is_same = rouge_l if self.scored_by == "rouge_l" else exact_match
+        tokens = [row[:-1] for row in self._response_tokens(texts, network)]
+        written = network.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        pairs = zip(self._scored_parts(written, network), self._scored_parts(texts, network), strict=True)
+        return [text for spelled, text in pairs if is_same(spelled, text) < 1]
+
+    def _response_tokens(self, texts: list[str], network: Network) -> list[list[int]]:
+        trained = [thoughts.as_trained(text, network.text) for text in texts] if self.thinks else texts
+        return prompts.response_tokens(network, trained, self.template)
+
+    def _scored_parts(self, texts: list[str], network: Network) -> list[str]:
+        return [thoughts.as_scored(text, network.text) for text in texts] if self.thinks else texts
 
     def encode(self, rows: Rows, network: Network) -> Encoded:
         texts = texts_of(rows)
@@ -118,13 +149,12 @@ class Generation(Prompted):
         limit = network.text.max_length
         if network.text.positions is not None and not network.text.encoder_decoder:
             limit = min(limit, network.text.positions - max(self.max_new_tokens, self.longer_response))
-        for chunk in self.prompts(rows, network, limit, network.text.chat):
+        thinks = self.thinks and network.text.around_thought is not None
+        for chunk in self.prompts(rows, network, limit, network.text.chat, thinks):
             texts = [labels[row] if labels else _accepted(record, network)[0] for row, record, _ in chunk]
             yield [
                 TokenSequence(row, prompt.tokens, response, prompt.trained, prompt.truncated)
-                for (row, _, prompt), response in zip(
-                    chunk, prompts.response_tokens(network, texts, self.template), strict=True
-                )
+                for (row, _, prompt), response in zip(chunk, self._response_tokens(texts, network), strict=True)
             ]
 
     def answer(self, scored: ScoredBatch) -> list[Answer]:
@@ -132,7 +162,7 @@ class Generation(Prompted):
         written = writer(scored.network).generate(scored.batch.inputs, self.max_new_tokens)
         for index, text in zip(scored.indices.tolist(), written, strict=True):
             record = {"response": rows.references[index]} if rows.references else rows.records[index]
-            accepted = _accepted(record, scored.network)
+            text, *accepted = self._scored_parts([text, *_accepted(record, scored.network)], scored.network)
             source = record.get("prompt") or record.get("input") or record.get("instruction", "")
             found.append(Answer(accepted[0], text, of_row(text, accepted, source)))
         return found
@@ -231,7 +261,7 @@ class AnswerLoss(LanguageModelling):
 def _accepted(record: Mapping[str, str], network: Network) -> list[str]:
     """A row's right answers. The first is trained."""
     texts = [record.get("response", ""), *json.loads(record.get("accepted", "[]"))]
-    return [text.removeprefix(_THINK).lstrip() for text in texts] if network.text.opens_thought else texts
+    return [text.removeprefix(THINK).lstrip() for text in texts] if network.text.opens_thought else texts
 
 
 def texts_of(rows: Rows) -> TextRows:

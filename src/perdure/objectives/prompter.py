@@ -4,11 +4,13 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import jinja2
 
 from perdure.data.texts import ANSWER_ROLES
 from perdure.errors import InputError
+from perdure.models.chat_template import OWN_PROMPT
 from perdure.models.network import Network
 from perdure.models.special_tokens import is_marker
 from perdure.objectives import prompts
@@ -29,7 +31,7 @@ class BadRow(InputError):
 @dataclass(frozen=True)
 class _Row:
     texts: dict[str, str]  # for the template of the user's last turn
-    turns: list[tuple[str, str | None]]  # None stands for that turn
+    turns: list[tuple[str, str | None, bool]]  # role, text (None stands for that turn), and whether it may be trained
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Prompt:
     text: str
     tokens: list[int]
     truncated: bool = False
-    #: The positions in `tokens` of the assistant's earlier turns and their ends.
+    #: The positions in `tokens` of the assistant's earlier turns with their ends, and of the last turn's opening.
     trained: list[int] = field(default_factory=list)
 
 
@@ -48,6 +50,7 @@ class Prompter:
     constants: Mapping[str, str]
     system_prompt: str | None
     chat: bool
+    thinks: bool = False  # whether the response begins with a thought, for which the prompt must leave room
     _shown_roles: set[str] = field(default_factory=lambda: {"user", "assistant"})
 
     def prompts(self, records: Sequence[Mapping[str, str]], limit: float) -> list[Prompt]:
@@ -61,18 +64,30 @@ class Prompter:
                 prompt = Prompt(text, tokens)
                 if len(tokens) > limit:
                     row, prompt = self._fitted(row, limit)
-                if not self.network.text.encoder_decoder and any(role == "assistant" for role, _ in row.turns):
-                    prompt.trained = self._earlier_answers(self._turns(row), prompt.text)
+                answers = [at for at, (role, _, trained) in enumerate(row.turns) if role == "assistant" and trained]
+                if answers and not self.network.text.encoder_decoder:
+                    prompt.trained = self._earlier_answers(self._turns(row), answers, prompt.text)
+                prompt.trained += range(len(prompt.tokens) - self._opening_length, len(prompt.tokens))
                 found.append(prompt)
         except BadRow as error:
             error.row = number
             raise
         return found
 
+    @cached_property
+    def _opening_length(self) -> int:
+        """How many of a prompt's last tokens are trained, so that the model can also open its turn by itself."""
+        text = self.network.text
+        if not (self.chat and text.opening) or self.thinks:
+            return 0
+        whole = self._text([{"role": "user", "content": _STAND_IN}])
+        opened, own = self._tokens([whole, whole.removesuffix(text.opening)])
+        return len(opened) - next((at for at, token in enumerate(own) if token != opened[at]), len(own))
+
     def _row(self, record: Mapping[str, str]) -> _Row:
-        turns = [(role, text) for role, text in json.loads(record.get("turns", '[["user", null]]'))]
+        turns = [(role, text, all(flag)) for role, text, *flag in json.loads(record.get("turns", '[["user", null]]'))]
         if self.system_prompt and turns[0][0] == "user":
-            turns.insert(0, ("system", self.system_prompt))
+            turns.insert(0, ("system", self.system_prompt, False))
         return _Row({role: text for role, text in record.items() if role not in _NOT_IN_A_PROMPT}, turns)
 
     def _turns(self, row: _Row) -> list[Turn]:
@@ -80,14 +95,15 @@ class Prompter:
             texts = row.texts if earlier is None else {"prompt": earlier, "instruction": earlier, "input": ""}
             return prompts.fill(self.template, {**self.constants, **texts})
 
-        return [{"role": role, "content": asked(text) if role == "user" else text or ""} for role, text in row.turns]
+        return [{"role": role, "content": asked(text) if role == "user" else text or ""} for role, text, _ in row.turns]
 
     def _text(self, turns: Sequence[Turn]) -> str:
         if not self.chat:
             return self._plain_text(turns)
+        arguments = self.network.text.template_args | ({OWN_PROMPT: True} if self.thinks else {})
         try:
             return self.network.tokenizer.apply_chat_template(
-                list(turns), tokenize=False, add_generation_prompt=True, **self.network.text.template_args
+                list(turns), tokenize=False, add_generation_prompt=True, **arguments
             )
         except (jinja2.TemplateError, TypeError) as error:
             roles = ", ".join(dict.fromkeys(turn["role"] for turn in turns))
@@ -101,7 +117,7 @@ class Prompter:
         for turn in turns:
             if turn["role"] == "assistant":
                 end = "" if reads.encoder_decoder else self.network.tokenizer.convert_ids_to_tokens(reads.end_id)
-                text += f"{'' if text[-1].isspace() else ' '}{turn['content']}{end}\n"
+                text += f"{prompts.set_off(text, turn['content'])}{end}\n"
             elif turn["role"] in ("system", "developer", "user"):
                 text += turn["content"] if turn["role"] == "user" else f"{turn['content']}\n\n"
             else:
@@ -119,7 +135,7 @@ class Prompter:
 
     def _check_roles(self, row: _Row) -> None:
         """Some templates pass over a role that they do not know without a word."""
-        for position, (role, _) in enumerate(row.turns):
+        for position, (role, _, _) in enumerate(row.turns):
             if role not in self._shown_roles:
                 self._around(self._turns(row), position)
                 self._shown_roles.add(role)
@@ -136,7 +152,7 @@ class Prompter:
         return before, after
 
     def _fitted(self, row: _Row, limit: float) -> tuple[_Row, Prompt]:
-        questions = [position for position, (role, _) in enumerate(row.turns) if role == "user"]
+        questions = [position for position, (role, _, _) in enumerate(row.turns) if role == "user"]
         shorter = [replace(row, turns=[*row.turns[: questions[0]], *row.turns[start:]]) for start in questions]
         row = shorter[bisect_left(shorter[:-1], True, key=lambda one: len(self._prompt(one).tokens) <= limit)]
         texts = dict(row.texts)
@@ -160,28 +176,28 @@ class Prompter:
             return ""
         return text[max(1, spans[drop][0]) :] if keep_end else text[: min(len(text) - 1, spans[-drop - 1][1])]
 
-    def _earlier_answers(self, turns: Sequence[Turn], text: str) -> list[int]:
+    def _earlier_answers(self, turns: Sequence[Turn], answers: list[int], text: str) -> list[int]:
         """Found in the tokens of the whole prompt, so that they are the tokens that the model meets in use."""
         tokenizer = self.network.tokenizer
         if not tokenizer.is_fast:
             raise BadRow("several turns need a tokenizer with a tokenizer.json, which says where each token stands.")
         encoding = tokenizer(text, add_special_tokens=not self.chat, verbose=False).encodings[0]
         trained: list[int] = []
-        for start, stop in self._answer_spans(turns, text):
+        for start, stop in self._answer_spans(turns, answers, text):
             inside = [at for at, (first, last) in enumerate(encoding.offsets) if first < stop and last > start]
             trained += range(inside[0], self._end_of_turn(encoding.ids, inside[-1]) + 1) if inside else ()
         return trained
 
-    def _answer_spans(self, turns: Sequence[Turn], text: str) -> Iterator[tuple[int, int]]:
+    def _answer_spans(self, turns: Sequence[Turn], answers: list[int], text: str) -> Iterator[tuple[int, int]]:
         """A template may rewrite an answer, as when it drops the thinking, so the answer itself is not looked for."""
-        for position in (at for at, turn in enumerate(turns) if turn["role"] == "assistant"):
+        for position in answers:
             before, after = self._around(turns, position)
             if not (text.startswith(before) and text.endswith(after)):
                 raise BadRow(
                     f"the chat template of {self.network.source} rearranges an earlier answer, so its tokens cannot be "
                     "found. Remove any markup from it, such as <think>."
                 )
-            yield len(before), len(text) - len(after)
+            yield len(before.removesuffix(self.network.text.opening)), len(text) - len(after)
 
     def _end_of_turn(self, tokens: list[int], last_of_answer: int) -> int:
         """The position of the marker that follows an answer, or of the answer's last token if there is none."""

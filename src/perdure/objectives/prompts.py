@@ -50,14 +50,24 @@ def response_tokens(network: Network, responses: Sequence[str], template: str) -
     elif network.text.chat:
         rows = _after_the_template(network, responses)
     else:
-        space = "" if template[-1].isspace() else " "
-        rows = plain_tokens(network, [space + response for response in responses])
+        rows = plain_tokens(network, [set_off(template, response) for response in responses])
     return [row if row[-1:] == [network.text.end_id] else [*row, network.text.end_id] for row in rows]
+
+
+def set_off(before: str, answer: str) -> str:
+    """The answer with the white space that sets it off from the text before it. Indented code starts a new line."""
+    if before[-1].isspace() or answer.startswith("\n"):
+        return answer
+    return f"\n{answer}" if answer[:1].isspace() else f" {answer}"
 
 
 def _after_the_template(network: Network, responses: Sequence[str]) -> list[list[int]]:
     """The tokens that each has in a whole conversation. Alone, its first might gain or lose a space."""
-    prompt, space = network.text.before_answer
+    text = network.text
+    prompt, space = text.before_answer
+    if text.after_answer:
+        end = network.tokenizer.convert_ids_to_tokens(text.end_id)  # which may swallow the white space before it
+        responses = [response + text.after_answer + end for response in responses]
     before, *wholes = plain_tokens(network, [prompt, *(prompt + space + response for response in responses)])
     return [
         whole[len(before) :] if whole[: len(before)] == before else plain_tokens(network, [space + response])[0]

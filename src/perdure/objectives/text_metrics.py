@@ -112,7 +112,7 @@ def edit_similarity(prediction: str, reference: str) -> float:
     """1 - (the fewest characters to insert or delete to turn one text into the other) / (the sum of their lengths)."""
     from rapidfuzz.distance import Indel
 
-    return Indel.normalized_similarity(prediction, reference)
+    return Indel.normalized_similarity(prediction.strip(), reference.strip())
 
 
 def sentence_bleu(prediction: str, references: Sequence[str], source: str) -> float:
