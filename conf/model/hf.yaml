@@ -12,4 +12,4 @@ dtype: float32                 # the dtype of the frozen base: float32, bfloat16
 quantize: none                 # nf4 or int8: store the frozen base's linear layers in four or eight bits
 gradient_checkpointing: false  # recompute each block in the backward pass, to save memory
 trust_remote_code: false       # allow code that comes with the model to run
-rules_version: 3               # with 1, responses are tokenised as in runs of format 1, which get this value by themselves
+rules_version: 3               # set by perdure: a stored run keeps the rules that it began with, and a new run cannot choose older ones

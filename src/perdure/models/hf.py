@@ -9,7 +9,7 @@ import torch
 
 from perdure import hub_access
 from perdure.errors import InputError, check_choice, check_range, is_out_of_memory, one_line
-from perdure.models import chat_template, hf_loading, quantized, weight_files
+from perdure.models import chat_template, hf_loading, missing_weights, quantized, weight_files
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.hf_network import HubNetwork
 from perdure.models.hf_pooled import PooledNetwork, final_layer
@@ -116,11 +116,7 @@ class HuggingFace(Model):
         built = self._language_network(config, shape, placement) if self._answers_in_words(config, shape) else None
         network, missing = built or self._pooled_network(config, shape, placement)
         network.made = sorted(missing & network.backbone.state_dict().keys())
-        if network.made:
-            warn(
-                "%s lacks %d of its architecture's tensors, such as %s. They are drawn at random.",
-                *(self.name, len(network.made), network.made[0]),
-            )
+        missing_weights.check(network, self.rules_version)
         return network
 
     def _answers_in_words(self, config: Any, shape: DataShape) -> bool:
