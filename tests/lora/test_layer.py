@@ -60,6 +60,18 @@ def test_a_bf16_base_gets_float32_factors_and_does_not_drift():
     assert layer(torch.randn(2, 5).bfloat16()).dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_merging_keeps_an_update_that_the_bases_precision_would_round_away(dtype):
+    layer, x = LoRALayer(nn.Linear(5, 7).to(dtype), rank=3), torch.randn(2, 5).to(dtype)
+    layer.set_B(1e-4 * torch.randn(7, 3))
+    base, expected = layer.base.weight.float(), layer(x)
+    layer.merge()
+    torch.testing.assert_close(layer.base.weight - base, layer.delta_weight(), atol=1e-7, rtol=0)
+    torch.testing.assert_close(layer(x), expected, atol=0.02, rtol=0)
+    layer.unmerge()
+    assert layer.base.weight.dtype == layer.base.bias.dtype == dtype
+
+
 def test_setters_check_shapes_and_reach_a_merged_layer():
     layer, x = trained(), torch.randn(4, 5)
     with pytest.raises(InputError, match=r"A has shape \[3, 5\], not \[1, 5\]"):

@@ -174,7 +174,10 @@ def test_a_native_classifier_loads_in_transformers_with_its_labels(name, scenari
     at_once = classifier.from_pretrained("adapter", config=config).eval()
     assert torch.allclose(at_once(**inputs).logits, expected, rtol=0, atol=1e-4) != warned
     assert list(at_once.config.id2label.values()) == ours.labels("animals")
-    for model in (classifier.from_pretrained("merged"), peft.PeftModel.from_pretrained(base, "adapter")):
+    auto = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+        "adapter", id2label=config.id2label, pad_token_id=config.pad_token_id
+    )
+    for model in (classifier.from_pretrained("merged"), auto, peft.PeftModel.from_pretrained(base, "adapter")):
         assert_close(model.eval()(**inputs).logits.detach(), expected, 1e-4)
         assert list(model.config.id2label.values()) == ours.labels("animals")
     assert ours.labels("animals") == ["bird", "cat", "dog"] + ["rain", "sun"] * (scenario == "class")

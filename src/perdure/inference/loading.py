@@ -10,7 +10,7 @@ from perdure.errors import InputError, suggest
 from perdure.inference.model import TrainedModel
 from perdure.lora.inject import remove
 from perdure.lora.layer import is_adaptable
-from perdure.lora.peft_reader import fitted_layers, read_adapter, read_tensors, unplaced_tensors
+from perdure.lora.peft_reader import check_base, fitted_layers, read_adapter, read_tensors, unplaced_tensors
 from perdure.models.network import Network, Placement, running_statistics
 from perdure.objectives.likelihood import CHOICE_METRICS
 from perdure.objectives.text_metrics import METRICS
@@ -18,7 +18,7 @@ from perdure.runs import base_model
 from perdure.runs.adapter_folder import AdapterFolder
 from perdure.runs.config import RunConfig
 from perdure.seeding import borrowed_generators
-from perdure.storage.folder import BACKBONE_FILE, RunFolder, resume_command
+from perdure.storage.folder import BACKBONE_FILE, RunFolder
 from perdure.storage.manifest import MANIFEST_FILE
 from perdure.training import tensor_tree
 from perdure.training.checkpoints import Checkpoints
@@ -39,8 +39,8 @@ def adapter_after(folder: RunFolder, task: str | None) -> Path:
         if folder.latest_adapter.exists():
             warn("%s has not finished. This is its model as it was when the run was last stopped.", folder.path)
             return folder.latest_adapter
-        earlier = f", or name a task that it has learned with --after: {', '.join(done)}" if done else ""
-        raise InputError(f"{folder.path} has not finished. Finish it with `{resume_command(folder.path)}`{earlier}.")
+        earlier = f" Or name a task that it has learned with --after: {', '.join(done)}." if done else ""
+        raise InputError(f"{folder.path} has not finished. {folder.how_to_finish()}{earlier}")
     if task is not None and task not in done:
         raise InputError(f"{folder.path} has no adapter from after a task '{task}'. {suggest(task, done)}")
     name = list(done)[-1] if task is None else task
@@ -88,7 +88,9 @@ def _put_in_place(network: Network, described: AdapterFolder, place: Path, confi
     if (place / BACKBONE_FILE).exists():
         state = described.state(read_tensors(place / BACKBONE_FILE), described.manifest.scales, grown=True)
     else:
-        adapter = read_adapter(place, getattr(config.adapter, "alpha", None))
+        adapter = read_adapter(place)
+        if described.path != place:  # otherwise the fingerprint has shown that it fits
+            check_base(adapter, network.source)
         remove(backbone)
         linear = {path: module for path, module in backbone.named_modules() if is_adaptable(module)}
         layers, unplaced = fitted_layers(backbone, linear, adapter), unplaced_tensors(backbone, adapter)

@@ -15,6 +15,7 @@ from perdure.objectives.generative import Generation, LanguageModelling, Prompte
 from perdure.runs.adapter_folder import AdapterFolder
 from perdure.runs.config import RunConfig
 from perdure.tasks.new_rows import new_rows
+from perdure.tasks.scoring_batches import tokens_written
 from perdure.tasks.sequence import Task, TaskView
 from perdure.training.scoring import Scorer
 from perdure.warning_log import warn
@@ -132,8 +133,7 @@ class TrainedModel(nn.Module):
             given = new_rows(view.task, chunk, self.saved.shape, self._config.benchmark.rules_version)
             encoded = view.task.objective.encode(given, self.network)
             truncated += encoded.truncated_rows()
-            size = self.scorer.batch_size
-            for indices in np.split(np.arange(len(encoded)), range(size, len(encoded), size)):
+            for indices in self.scorer.batches(encoded, np.arange(len(encoded)), tokens_written(view.task.objective)):
                 with self.scorer.inference():
                     answers = view.task.objective.predict(self.scorer.batch_to_score(view, encoded, indices))
                 yield from answers

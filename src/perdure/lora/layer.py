@@ -131,6 +131,9 @@ class LoRALayer(nn.Module):
         Args:
             x: […, in], or for a convolution [examples, channels, height, width].
         """
+        if self._unmerged is not None and self._unmerged.dtype != self._base_weight.dtype:
+            with torch.autocast(x.device.type, enabled=False):  # which would round the merged weight again
+                return self.base(x.to(self._base_weight.dtype)).to(self._unmerged.dtype)
         y = self.base(x)
         if self.merged:
             return y
@@ -154,8 +157,8 @@ class LoRALayer(nn.Module):
 
     def effective_weight(self) -> Tensor:
         """The base weight plus the update, in the base's own layout and dtype."""
-        if self.merged:
-            return self._base_weight
+        if self._unmerged is not None:
+            return self._base_weight.to(self._unmerged.dtype)
         return (self._base_weight + self._stored(self.delta_weight())).to(self._base_weight.dtype)
 
     @property
@@ -166,7 +169,8 @@ class LoRALayer(nn.Module):
     @property
     def bias(self) -> Tensor | None:
         """The base's."""
-        return getattr(self.base, "bias", None)
+        bias = getattr(self.base, "bias", None)
+        return bias if bias is None or self._unmerged is None else bias.to(self._unmerged.dtype)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         """MobileNet reads a convolution's geometry, to pad its input."""
@@ -174,18 +178,24 @@ class LoRALayer(nn.Module):
 
     @torch.no_grad()
     def merge(self) -> None:
-        """Fold the update into the base weight, for inference at the base's cost."""
-        if not isinstance(self._base_weight, nn.Parameter):
+        """Fold the update into the base weight, for inference.
+
+        A base in bfloat16 or float16 becomes float32 until `unmerge`, as rounding would lose much of the update.
+        """
+        weight = self._base_weight
+        if not isinstance(weight, nn.Parameter) or weight.element_size() < 2:
             raise InputError("An update cannot be folded into a quantised weight. `perdure export --merged` can.")
         if not self.merged:
-            weight = self.effective_weight()
-            self._unmerged = self._base_weight.clone()
-            self._base_weight.copy_(weight)
+            self._unmerged = weight.detach().clone()
+            self.base.to(torch.promote_types(weight.dtype, torch.float32))
+            with torch.autocast(weight.device.type, enabled=False):
+                self._base_weight.add_(self._stored(self.delta_weight()))
 
     @torch.no_grad()
     def unmerge(self) -> None:
         """Put the base weight back from a copy: subtracting the update would drift in low precision."""
         if self._unmerged is not None:
+            self.base.to(self._unmerged.dtype)
             self._base_weight.copy_(self._unmerged)
             self._unmerged = None
 

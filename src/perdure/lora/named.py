@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from perdure.errors import InputError, one_line, suggest
 from perdure.lora.inject import check_mergeable, chosen, lora_layers
 from perdure.lora.layer import LoRALayer, is_adaptable
-from perdure.lora.peft_reader import fitted_layers, read_adapter, spelled
+from perdure.lora.peft_reader import check_base, fitted_layers, read_adapter, spelled
 from perdure.lora.swap_lock import SwapLock
 from perdure.storage.folder import HEADS_FILE
 from perdure.warning_log import warn
@@ -191,9 +191,7 @@ class Adapters:
 
     def _read(self, place: Path) -> _Adapter:
         stored = read_adapter(place)
-        made_on, ours = stored.config.get("base_model_name_or_path"), getattr(self.model, "name_or_path", None)
-        if made_on and ours and Path(made_on).name != Path(ours).name:
-            warn("%s was trained on %s, and this model is %s.", place, made_on, ours)
+        check_base(stored, getattr(self.model, "name_or_path", None))
         if (place / HEADS_FILE).exists():
             warn("%s also holds heads, which are not part of this model and are not swapped.", place)
         layers = fitted_layers(self.model, self._linear, stored)

@@ -18,6 +18,7 @@ from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE, Update
 from perdure.warning_log import warn
 
 _FACTOR = re.compile(r"(.+)\.(?:lora_([AB])(?:\.[^.]+)??(?:\.weight)?|([AB]))")
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 # The fields that are used, or that say nothing about how a trained adapter computes. Any other must be unset.
 _UNDERSTOOD = frozenset(
     {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "peft_type", "bias", "init_lora_weights"}
@@ -67,6 +68,18 @@ def read_adapter(place: Path, fallback_alpha: float | None = None) -> StoredAdap
     return StoredAdapter(place, updates, others, config, kernels)
 
 
+def check_base(adapter: StoredAdapter, ours: str | None) -> None:
+    """Refuse an adapter that names another model on the hub than `ours`. A folder's name may not say what it holds."""
+    theirs = adapter.config.get("base_model_name_or_path")
+    if not (theirs and ours) or Path(theirs).name.casefold() == Path(ours).name.casefold():
+        return
+    problem = f"{adapter.source} was trained on {theirs}, and this model is {ours}."
+    if not all(_HUB_ID.fullmatch(name) and not Path(name).exists() for name in (theirs, ours)):
+        warn(problem)
+        return
+    raise InputError(f"{problem} If those are the same weights, change base_model_name_or_path in its {CONFIG_FILE}.")
+
+
 def read_tensors(file: Path) -> dict[str, Tensor]:
     try:
         tensors = safetensors.torch.load_file(file)
@@ -81,7 +94,10 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
 def _config(file: Path, fallback_alpha: float | None) -> dict[str, Any]:
     if not file.exists():
         if fallback_alpha is None:
-            raise InputError(f"{file} is missing, and without it the adapter's scale is unknown.")
+            raise InputError(
+                f"{file} is missing, and without it the adapter's scale is unknown. Restore it, or write one with the "
+                'alpha that the adapter was trained with, such as {"lora_alpha": 16}.'
+            )
         warn("%s is missing, so the adapter's scale is taken from adapter.alpha=%g.", file, fallback_alpha)
         return {"lora_alpha": fallback_alpha}
     try:

@@ -7,16 +7,19 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from perdure.errors import InputError, RunError
+from perdure.errors import InputError, WriteFailed
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE, peft_files
 from perdure.merging.heads import merged_manifest
 from perdure.merging.inputs import MergeInput, read_inputs
 from perdure.merging.low_rank import Truncation, relative_error
 from perdure.merging.result import MergeResult
 from perdure.merging.rules import MergeRule, mean
-from perdure.storage.files import to_json, write_folder
+from perdure.storage.files import filling, to_json
 from perdure.storage.folder import HEADS_FILE, RunFolder, check_unused
 from perdure.storage.manifest import MANIFEST_FILE
+
+# What an exported adapter has beside its weights, so that it reads and writes as it did in its run.
+_SETTINGS_FILES = ("generation_config.json", "tokenizer*", "chat_template.jinja", "preprocessor_config.json")
 
 
 def merge_folders(places: Sequence[Path], rule: MergeRule, out: Path) -> MergeResult:
@@ -42,10 +45,15 @@ def merge_folders(places: Sequence[Path], rule: MergeRule, out: Path) -> MergeRe
     for base in (RunFolder(one.folder).base for one in inputs):
         if base.exists():  # the weights that an exported adapter cannot do without
             files[base.name] = base.read_bytes()
+    for file in (file for one in inputs for pattern in _SETTINGS_FILES for file in one.folder.glob(pattern)):
+        if file.is_file():
+            files.setdefault(file.name, file.read_bytes())
     try:
-        write_folder(out, files)
-    except RunError as error:
-        raise InputError(f"{str(error).partition(' What was saved')[0]} Choose another --out.") from None
+        with filling(out) as place:
+            for name, content in files.items():
+                (place / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    except WriteFailed as error:
+        raise InputError(str(error)) from None
     errors = {path: relative_error([cut]) for path, cut in cuts.items() if cut.lost is not None}
     return {
         "folder": str(out),
@@ -82,10 +90,12 @@ def _adapter_files(
         kind
         for one in inputs
         if (kind := one.adapter.config.get("task_type")) and (one.others or not any(o.others for o in inputs))
+        if not one.prefix
     }
     saved = sorted({name for names in given("modules_to_save") for name in names})
     config |= {"task_type": kinds.pop() if len(kinds) == 1 else None, "modules_to_save": saved or None}
     config["revision"] = next(iter(given("revision")), None)
+    config["auto_mapping"] = None if any(one.prefix for one in inputs) else next(iter(given("auto_mapping")), None)
     others = [one.others for one in inputs]
     for name in dict.fromkeys(name for own in others for name in own):
         found = [(own[name], weight) for own, weight in zip(others, weights, strict=True) if name in own]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -12,7 +12,9 @@ from perdure.adapters.lora import LoRA
 from perdure.errors import InputError
 from perdure.lora import peft_format
 from perdure.lora.peft_reader import read_tensors
-from perdure.models.network import DataShape
+from perdure.models.hf_language import LanguageNetwork
+from perdure.models.hf_pooled import PooledNetwork
+from perdure.models.network import DataShape, Network
 from perdure.plugins.method import Method
 from perdure.runs.building import RunComponents
 from perdure.runs.model_state import ModelState
@@ -34,7 +36,7 @@ def save(
     as_peft = is_lora and not (state.growth or network.lineage.changed)
     if as_peft:
         config, tensors[peft_format.WEIGHTS_FILE] = peft_format.peft_adapter(network.backbone, network.source)
-        files[peft_format.CONFIG_FILE] = to_json(config)
+        files[peft_format.CONFIG_FILE] = to_json(config | peft_task(network))
     else:
         whole = type(components.adapter) is NoAdapter
         tensors[BACKBONE_FILE] = {
@@ -51,7 +53,7 @@ def save(
         scenario=sequence.scenario,
         heads=[HeadEntry(name, positions.get(name), sequence.head_labels[name]) for name in sequence.heads(begun)],
         tasks=[task.description() for task in sequence.tasks[:begun]],
-        shape={key: value for key, value in asdict(components.shape).items() if key != "tensors" or value},
+        shape={k: v for k, v in asdict(components.shape).items() if v or k not in ("tensors", "standardisation")},
         growth=state.growth,
         scales=state.lora_scales if is_lora and not as_peft else {},
         base=components.base_fingerprint,
@@ -59,6 +61,21 @@ def save(
         changed_base=sorted(network.lineage.changed) if is_lora else [],
     )
     write_folder(path, {**files, **(more or {}), MANIFEST_FILE: manifest.to_json()})
+
+
+def peft_task(network: Network, with_classifier: bool = False) -> dict[str, Any]:
+    """The fields of adapter_config.json by which PEFT's `AutoPeftModel` classes choose the class of the base.
+
+    A native classifier's adapter has none without its final layer, which those classes would draw at random.
+    """
+    if isinstance(network, LanguageNetwork):
+        return {"task_type": "SEQ_2_SEQ_LM" if network.text.encoder_decoder else "CAUSAL_LM"}
+    if not isinstance(network, PooledNetwork) or (network.classifier and not with_classifier):
+        return {}
+    if network.tokenizer is not None:
+        return {"task_type": "SEQ_CLS" if network.classifier else "FEATURE_EXTRACTION"}
+    loader = "AutoModelForImageClassification" if network.classifier else "AutoModel"  # PEFT has no task for images
+    return {"auto_mapping": {"base_model_class": loader, "parent_library": "transformers"}}
 
 
 @dataclass

@@ -4,14 +4,15 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from perdure.errors import InputError, RunError
+from perdure.errors import InputError, WriteFailed
 
 _one_line = json.JSONEncoder(allow_nan=False).encode
 
@@ -54,6 +55,29 @@ def write_folder(path: Path, files: Mapping[str, bytes | str]) -> None:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
+@contextmanager
+def filling(out: Path) -> Iterator[Path]:
+    """Gives a scratch folder, whose files go to the unused folder `out` only once all of them have been written.
+
+    An `out` that exists is filled and not replaced, as it may be a link, a mount point or a shell's working folder.
+    """
+    try:
+        target = Path(os.path.realpath(out))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target if target.exists() else target.parent, prefix=".partial-") as place:
+            partial = Path(place, "out")
+            partial.mkdir()
+            yield partial
+            give_usual_permissions(partial)
+            if target.exists():
+                for child in list(partial.iterdir()):
+                    child.replace(target / child.name)
+            else:
+                partial.replace(target)
+    except WRITE_ERRORS as error:
+        raise cannot_write(out, error) from None
+
+
 def give_usual_permissions(folder: Path) -> None:
     """Those that the umask gave the new folder. Only its owner may read a file that safetensors has written itself."""
     for path in filter(Path.is_file, folder.rglob("*")):
@@ -61,11 +85,10 @@ def give_usual_permissions(folder: Path) -> None:
             path.chmod(folder.stat().st_mode & 0o666)
 
 
-def cannot_write(path: Path, error: Exception) -> RunError:
+def cannot_write(path: Path, error: Exception) -> WriteFailed:
     cause = getattr(error, "strerror", None) or error
-    return RunError(
-        f"{path} could not be written: {cause}. What was saved before is whole: "
-        "mend the cause, then continue with `perdure resume`."
+    return WriteFailed(
+        f"{path} could not be written: {cause}. Make room there, or choose a place that can be written to."
     )
 
 
