@@ -217,3 +217,17 @@ def test_without_a_template_every_answer_is_trained_too(tiny):
     network, rows = encoded(tiny("llama"), conversation("purr", "wet", "nest", "hot bright"))
     assert prompt_of(network, rows) == "purr wet </s> nest"
     assert network.tokenizer.decode(rows.responses.row(0)) == "wet </s> hot bright </s>"
+
+
+def test_an_encoder_decoder_trains_on_every_answer_and_is_scored_on_the_last(tiny):
+    network, scored = encoded(tiny("t5"), conversation("purr", "wet", "nest", "hot", "bark", "shade"))
+    trained = Generation().encode_training(scored.texts, network)
+    pairs = [
+        [network.tokenizer.decode(part.row(at)) for part in (trained.prompts, trained.responses)] for at in range(3)
+    ]
+    assert pairs == [
+        ["purr wet nest hot bark </s>", "shade </s>"],
+        ["purr </s>", "wet </s>"],
+        ["purr wet nest </s>", "hot </s>"],
+    ]
+    assert (len(trained), len(scored)) == (3, 1)

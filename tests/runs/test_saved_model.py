@@ -16,6 +16,7 @@ from support import CONF, QUICK, Command, assert_same_run, checkpoint, interrupt
 HABITS = ["unfreezes at once", "unfreezes later", "rewrites", "freezes A", "serves half"]
 SHIPPED = ["finetune", "ewc_pp", "ewc", "si", "lwf", "replay", "der_pp", "frozen", "joint", "separate"]
 GROWS_ONCE = ["growth.min_delta=1e9", "growth.patience=1", "growth.max_events=1", "growth.min_steps_left=1"]
+GROWS_ONCE += ["growth.trial=false"]
 
 
 def meddler(habit):
@@ -65,7 +66,8 @@ def test_evaluate_gives_the_last_row_of_the_matrix(seed, on_text, on_images, tin
     growth = draw.choice(growths)
     settings += [f"growth={growth}", *GROWS_ONCE * (growth != "none")]
     scenario = draw.choice(["task", "domain", *["class"] * (method != "separate")])
-    settings += [f"benchmark.scenario={scenario}", *["benchmark.repeated_labels=apart"] * (scenario == "class")]
+    apart = scenario == "class" and model != "llama"  # whose tokenizer has no slash, for labels such as animals/cat
+    settings += [f"benchmark.scenario={scenario}", *["benchmark.repeated_labels=apart"] * apart]
     settings += [f"trainer.precision={draw.choice(['32-true', '32-true', 'bf16-mixed', 'bf16-true'])}"]
     if model in ("bert", "resnet", "mobilevit"):
         settings += [f"model.pooling={draw.choice(['mean', 'native'])}"]

@@ -16,6 +16,7 @@ from perdure.runs.config import RunConfig
 from perdure.runs.scores import confusions_of
 from perdure.storage.folder import RunFolder
 from perdure.tasks.sequence import Task
+from perdure.tasks.task_data import TaskData
 
 _SPLITS = ("test", "validation")
 
@@ -45,13 +46,13 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
                 continue
             score, answers = model.scorer.score_with_answers(view, split)
             row.append(score)
-            confusions[split].append(confusions_of(answers.values(), classes))
+            confusions[split].append(confusions_of(answers.values(), classes, found.unsampled_rows.get(split)))
 
     def summary(split: str) -> dict[str, Any]:
         row, counted = scores[split], confusions[split]
         found: dict[str, Any] = {"scores": row, "average": mean_of_all(row)}
         if len(counted) == len(tasks):
-            found["last_accuracy"] = seen_accuracies([row] * len(row), [own.total() for own in counted])[-1]
+            found["last_accuracy"] = seen_accuracies([row] * len(row), [own.rows for own in counted])[-1]
             found["macro_f1"] = macro_f1(counted)
         return found
 
@@ -63,15 +64,17 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
         "higher_is_better": result["higher_is_better"],
         **summary("test"),
         "validation": summary("validation"),
-    } | _probes(model, config, result.get("probes", {}).get("fingerprints"))
+    } | _probes(model, config, list(data.values()), result.get("probes", {}).get("fingerprints"))
 
 
-def _probes(model: TrainedModel, config: RunConfig, fingerprints: list[str] | None) -> dict[str, Any]:
+def _probes(
+    model: TrainedModel, config: RunConfig, tasks: list[TaskData], fingerprints: list[str] | None
+) -> dict[str, Any]:
     """With the weights that serve the last task. `fingerprints` are those that the run has recorded."""
     if not config.probes.wanted:
         return {}
     config.probes.check(model.network)
-    suite = ProbeSuite(config.probes, read_probes(config.probes, []), model.network)
+    suite = ProbeSuite(config.probes, read_probes(config.probes, tasks, config.benchmark.rules_version), model.network)
     if fingerprints not in (None, suite.description()["fingerprints"]):
         raise InputError("The probes have changed since the run, so scores would not compare. Put them back.")
     model.serve(model.tasks[-1])

@@ -24,6 +24,7 @@ from perdure.models.hf import HuggingFace, quiet_transformers
 from perdure.models.hf_language import LanguageNetwork
 from perdure.models.hf_network import HubNetwork
 from perdure.models.hf_pooled import PooledNetwork
+from perdure.models.mlp import MLPNetwork
 from perdure.models.network import Network
 from perdure.models.quantized import unquantize
 from perdure.runs.adapter_folder import AdapterFolder, peft_task
@@ -75,6 +76,8 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
         warn(f"This adapter was trained on a base in {config.quantize}, and needs one. A --merged model does not.")
 
     tasks = [known for known in saved.sequence.tasks if known.name == task] or saved.sequence.tasks
+    if merged and isinstance(network, MLPNetwork):  # its first layer will standardise, so its user must not
+        saved.manifest.shape.pop("standardisation", None)
     with filling(out) as place:
         _write_heads(place, saved, task, config.head)
         if network is not None and merged:
@@ -231,6 +234,8 @@ def _write_merged(
         adapter.merge(network.backbone)
     if left := [added[tensor] for tensor in network.state_dict(keep_vars=True).values() if tensor in added]:
         raise InputError(f"{left[0]} has no place in the base model. Give {type(adapter).__name__} a merge method.")
+    if isinstance(network, MLPNetwork):
+        network.fold_standardisation()
     if not isinstance(network, HubNetwork):
         (place / "model.safetensors").write_bytes(flat_bytes(network.backbone.state_dict()))
         return

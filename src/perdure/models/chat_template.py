@@ -8,12 +8,10 @@ exported tokenizer all use that template.
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any
-
-import jinja2
 
 from perdure.errors import InputError
 from perdure.models import special_tokens
@@ -92,7 +90,8 @@ def note_start_of_answer(text: TextFormat, source: str | None, rules_version: in
     prompt, finished = _written(text, EXCHANGE[:1], prompts=True), _written(text, EXCHANGE)
     start = finished.partition(ANSWER)[0] if ANSWER in finished else prompt
     if rules_version >= 3 and not text.encoder_decoder:
-        _follow_finished_answers(text, source, prompt, start)
+        has_answers = special_tokens.writes_answers(text.tokenizer, text.template_args)
+        _follow_finished_answers(text, source, prompt, start if has_answers else prompt)
         return
     opening = start.removeprefix(prompt) if prompt and start.startswith(prompt) else ""
     if rules_version > 1 and not text.encoder_decoder:
@@ -102,14 +101,8 @@ def note_start_of_answer(text: TextFormat, source: str | None, rules_version: in
         warn(f"This run trains answers without the opening that the chat template of {source} gives them.")
 
 
-def _written(text: TextFormat, turns: Sequence[Mapping[str, str]], prompts: bool = False) -> str:
-    """Empty if the template rejects the turns, as one does that wants a system turn. The rows will then say so."""
-    try:
-        return text.tokenizer.apply_chat_template(
-            list(turns), tokenize=False, add_generation_prompt=prompts, **text.template_args
-        )
-    except jinja2.TemplateError:
-        return ""
+def _written(text: TextFormat, turns: list[dict[str, str]], prompts: bool = False) -> str:
+    return special_tokens.written(text.tokenizer, text.template_args, turns, prompts)
 
 
 def _follow_finished_answers(text: TextFormat, source: str | None, prompt: str, start: str) -> None:

@@ -12,7 +12,7 @@ QUESTION, ANSWER = "Hello", "PerdureAnswer"  # stand-ins, which are looked for i
 EXCHANGE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 
 
-def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int = 2) -> int | None:
+def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int) -> int | None:
     """The token that the chat template writes after the assistant's words. None if it writes no marker there."""
     after = after_an_answer(tokenizer, template_args, rules_version)
     ids = tokenizer(after.strip(), add_special_tokens=False)["input_ids"]
@@ -22,13 +22,27 @@ def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any], rules_version:
 
 def after_an_answer(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int) -> str:
     """What the template writes after the assistant's words. GLM's ends a turn only by beginning the next one."""
-    conversations = [EXCHANGE, [*EXCHANGE, EXCHANGE[0]]] if rules_version >= 3 else [EXCHANGE]
-    for turns in conversations:
-        with suppress(jinja2.TemplateError):  # it takes prompts only
-            after = tokenizer.apply_chat_template(turns, tokenize=False, **template_args).partition(ANSWER)[2]
-            if after.strip():
-                return after
-    return ""
+    after = written(tokenizer, template_args, EXCHANGE).partition(ANSWER)[2]
+    if rules_version >= 3 and not after.strip() and writes_answers(tokenizer, template_args):
+        return written(tokenizer, template_args, [*EXCHANGE, EXCHANGE[0]]).partition(ANSWER)[2]
+    return after
+
+
+def writes_answers(tokenizer: Any, template_args: Mapping[str, Any]) -> bool:
+    """Not if the template is for prompts only, and so rejects or drops an answer, or writes it as the user's."""
+    finished = written(tokenizer, template_args, EXCHANGE)
+    as_users = written(tokenizer, template_args, [turn | {"role": "user"} for turn in EXCHANGE])
+    return ANSWER in finished and finished != as_users
+
+
+def written(
+    tokenizer: Any, template_args: Mapping[str, Any], turns: list[dict[str, str]], prompts: bool = False
+) -> str:
+    """Empty if the template rejects the turns, as one does that wants a system turn. The rows will then say so."""
+    try:
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompts, **template_args)
+    except jinja2.TemplateError:
+        return ""
 
 
 def is_marker(tokenizer: Any, token: int) -> bool:

@@ -21,7 +21,7 @@ from perdure.models.hf_language import LanguageNetwork
 from perdure.models.network import Network
 from perdure.objectives import prompts, thoughts
 from perdure.objectives.base import Answer, CrossEntropy, Prediction, ScoredBatch
-from perdure.objectives.prompter import BadRow, Prompt, Prompter
+from perdure.objectives.prompter import BadRow, Prompt, Prompter, earlier_exchanges
 from perdure.objectives.text_metrics import exact_match, rouge_l, text_metric
 from perdure.warning_log import warn
 
@@ -94,7 +94,7 @@ class Generation(Prompted):
                 "Task '%s': this model's tokenizer cannot spell %d of the %s, so those can never score in full.",
                 *(name, unwritable, "labels" if self.answers else "responses"),
             )
-        if earlier_answers and network.text.encoder_decoder:
+        if earlier_answers and text.encoder_decoder and text.rules_version < 3:
             warn(f"Task '{name}': an encoder-decoder trains only on the last answer of a conversation.")
         if positions is not None and longest >= positions:
             raise InputError(
@@ -144,6 +144,15 @@ class Generation(Prompted):
         references = [self.answers[label] for label in texts.targets.tolist()] if self.answers else None
         encoded = SequenceRows.build(asdict(self), texts, network, self._sequences(texts, references, network))
         return replace(encoded, references=references)
+
+    def encode_training(self, rows: Rows, network: Network) -> Encoded:
+        """An encoder-decoder writes one answer at a time, so each earlier answer becomes a row of its own."""
+        if network.text.encoder_decoder and network.text.rules_version >= 3:
+            earlier = [one for record in texts_of(rows).records() for one in earlier_exchanges(record)]
+            if earlier:
+                self.encode(rows, network)  # so that a bad row is named by its file and line
+                rows = TextRows.of_records([*texts_of(rows).records(), *earlier])
+        return self.encode(rows, network)
 
     def _sequences(self, rows: TextRows, labels: list[str] | None, network: Network) -> Iterator[list[TokenSequence]]:
         limit = network.text.max_length

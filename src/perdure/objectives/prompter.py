@@ -206,3 +206,15 @@ class Prompter:
         at = next(following, None)
         is_end = at is not None and self.network.text.marks_turns and is_marker(tokenizer, tokens[at])
         return at if at is not None and is_end else last_of_answer
+
+
+def earlier_exchanges(record: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """For each earlier answer that is trained, the record of the conversation that ends with it."""
+    turns = json.loads(record.get("turns", "[]"))
+    for at, (role, answer, *trained) in enumerate(turns):
+        if role == "assistant" and all(trained):
+            asked = max(before for before in range(at) if turns[before][0] == "user")
+            question, history = turns[asked][1], [*turns[:asked], ["user", None], *turns[asked + 1 : at]]
+            texts = {} if question is None else {"prompt": question, "instruction": question, "input": ""}
+            changed = texts | {"response": answer, "accepted": "[]", "turns": json.dumps(history)}
+            yield {role: changed.get(role, text) for role, text in record.items()}
