@@ -115,6 +115,7 @@ def test_a_vision_model_learns_in_bfloat16(name, tiny, image_tasks):
 
 def test_a_block_that_grows_on_a_bfloat16_base_trains_in_float32(stored_in, briefly, capsys):
     grows = ["growth=depth", "train.validate_every=1", "growth.min_delta=1e9", "growth.min_steps_left=1"]
+    grows.append("growth.trial=false")
     run = perdure.run([*briefly(stored_in("llama")), "model.dtype=auto", *grows, "growth.max_events=1", "out=run"])
     assert run["growth"][0]["output_change"] == 0
     assert checkpoint("run")["weights"]["backbone.model.layers.2.mlp.down_proj.weight"].dtype == torch.float32

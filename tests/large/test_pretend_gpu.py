@@ -18,6 +18,7 @@ from support import assert_close, checkpoint, interrupt, perdure_says
 SHORT = ["train.steps_per_task=3", "train.batch_size=4", "benchmark.max_train_rows=12", "benchmark.max_test_rows=4"]
 DIGITS = [*SHORT, "benchmark.n_tasks=2", "model.pretrain_steps=2", "model.hidden=[8,8]", "growth=none"]
 GROWS = ["train.validate_every=1", "growth.min_delta=1e9", "growth.patience=1", "growth.min_steps_left=1"]
+GROWS.append("growth.trial=false")
 TRIES = [*GROWS, "growth.trial=true", "growth.max_events_per_task=1"]
 
 

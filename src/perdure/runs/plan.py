@@ -34,8 +34,8 @@ def plan(config: RunConfig, data: list[TaskData]) -> dict[str, Any]:
         base_model.give_tokenizer(network, None, data)
         tasks = building.encode_tasks(config, data, network)
         _complete(config, network, data)
-        probes = [encoded_probe(probe, network) for probe in read_probes(config.probes, data)]
-        needed = estimate(config, outline, tasks, probes)
+        probes = read_probes(config.probes, data, config.benchmark.rules_version)
+        needed = estimate(config, outline, tasks, [encoded_probe(probe, network) for probe in probes])
         for text in memory_advice.shortfalls(config, needed):
             warn(text)
     return {

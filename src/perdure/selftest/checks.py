@@ -24,6 +24,7 @@ _PLATEAU = (
     "growth.patience=1",
     "growth.max_events=1",
     "growth.min_steps_left=1",
+    "growth.trial=false",
 )
 
 
