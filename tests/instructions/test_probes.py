@@ -254,4 +254,23 @@ def test_a_model_with_heads_cannot_be_probed(on_text, probes):
 def test_a_probe_that_is_trained_on_is_warned_of(on_chats):
     write_rows("probes/leak/test.jsonl", read_rows("tasks/one/train.jsonl"))
     warnings = perdure.run([*on_chats, "probes.path=probes", "benchmark.n_tasks=1"])["warnings"]
-    assert warnings == ["Probe 'leak': 18 of its 20 rows are training rows of 'one'."]
+    assert warnings == ["Probe 'leak': 18 of its 20 rows are training rows of 'one'. They are left out of the probe."]
+
+
+def test_training_rows_are_left_out_of_a_probe_that_has_others(on_chats, capsys):
+    fresh = [{"messages": conversation("the very hot wing", answer)} for answer in ("wet", "nest")]
+    write_rows("probes/clean/test.jsonl", fresh)
+    write_rows("probes/leak/test.jsonl", [*read_rows("tasks/two/train.jsonl"), *fresh])
+    write_rows("tasks/two/validation.jsonl", read_rows("tasks/two/test.jsonl"))  # so that all of those are trained
+    found = perdure.run([*on_chats, "probes.path=probes", "out=run"])
+    clean, leak = found["probes"]["matrix"][-1]
+    assert found["probes"]["rows"] == [2, 2] and leak == clean
+    assert any("They are left out of the probe" in text for text in found["warnings"])
+    assert json.loads(perdure_says(capsys, "evaluate", "run", "--json"))["probes"]["scores"] == [clean, leak]
+
+
+def test_the_harness_computes_in_the_runs_precision_on_a_model_that_has_grown(on_chats, harness_files):
+    grows = ["growth=depth", "growth.trial=false", "growth.every=1", "growth.max_events=1", "growth.min_steps_left=1"]
+    run = perdure.run([*on_chats, *harness_files, *grows, "model.dtype=bfloat16", "benchmark.n_tasks=1"])
+    choose, _, theirs, _ = run["probes"]["matrix"][0]
+    assert run["growth"] and theirs == pytest.approx(choose, abs=1.1 / 17)  # rounding may turn one row

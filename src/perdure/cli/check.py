@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> None:
 
     def show(row: dict[str, Any]) -> None:
         if not flags.json:
-            print(f"{row['name']:14}{row['status']:9}{row['seconds']:6.1f} s  {row['detail']}", flush=True)
+            print(f"{row['name']:18}{row['status']:9}{row['seconds']:6.1f} s  {row['detail']}", flush=True)
 
     report = run_checks(flags.only or NAMES, show)
     if flags.json:

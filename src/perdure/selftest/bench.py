@@ -16,7 +16,7 @@ from torch import Tensor
 from perdure import _api
 from perdure.configuration.quoting import literal
 from perdure.errors import RunError
-from perdure.extending import Context
+from perdure.extending import Context, Term
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.selftest import inputs
 from perdure.storage.folder import RunFolder
@@ -24,11 +24,12 @@ from perdure.training import tensor_tree
 from perdure.training.checkpoints import Checkpoints
 
 _SECONDS_A_COMMAND = 600
+_STORAGE_ROUNDING = 3e-7  # how far a few steps in float32 may move a tensor, relative to its norm, by rounding it
 # Plain SGD, observed labels and no dropout, so that two devices differ by rounding alone.
 _SETTINGS = (
     *("benchmark=files", "model=hf", "growth=none", "method=ewc_pp", "method.strength=1", "method.labels=observed"),
-    *("method.every=2", "optimizer=sgd", "optimizer.lr=0.1", "train.steps_per_task=12", "train.batch_size=8"),
-    *("train.eval_batch_size=4", "evaluation.predictions=true"),
+    *("method.every=2", "optimizer=sgd", "optimizer.lr=0.1", "train.steps_per_task=8", "train.batch_size=8"),
+    *("train.eval_batch_size=4", "evaluation.predictions=true", "evaluation.future_tasks=false"),
 )
 
 
@@ -43,8 +44,7 @@ class Run:
         return tensor_tree.read(Checkpoints(RunFolder(self.path).checkpoints).latest)
 
     def weights(self) -> dict[str, Tensor]:
-        """Those that have trained, less LoRA's A, whose random start would hide a difference."""
-        return {name: tensor for name, tensor in self.checkpoint()["weights"].items() if not name.endswith("lora_A")}
+        return self.checkpoint()["weights"]
 
     def answers(self) -> list[str]:
         files = sorted(RunFolder(self.path).task_predictions.glob("*/*.jsonl"))
@@ -56,7 +56,8 @@ class Bench:
 
     def __init__(self, folder: Path, accelerator: str) -> None:
         self.folder, self.accelerator = folder, accelerator
-        self._usual = given(inputs.save_llama(folder / "llama"), inputs.write_text_tasks(folder / "texts"))
+        self.device, self.llama = "cuda" if accelerator == "gpu" else "cpu", inputs.save_llama(folder / "llama")
+        self._usual = given(self.llama, inputs.write_text_tasks(folder / "texts"))
         self._runs: dict[tuple[str, ...], Run] = {}
         self._numbers = count()
 
@@ -64,7 +65,8 @@ class Bench:
         return self._run("device", f"trainer.accelerator={self.accelerator}", *overrides)
 
     def on_cpu(self, *overrides: str) -> Run:
-        return self._run("reference", "trainer.accelerator=cpu", *overrides)
+        """The reference. Its rows are padded, and it notes the weights that it starts from."""
+        return self._run("reference", "trainer.accelerator=cpu", "train.pack=false", method(ObservedEWC), *overrides)
 
     def _run(self, role: str, *overrides: str) -> Run:
         """Each is made once."""
@@ -101,10 +103,49 @@ def given(model: Path, tasks: Path) -> list[str]:
     return [f"model.name={literal(str(model))}", f"benchmark.path={literal(str(tasks))}"]
 
 
+def method(kind: type) -> str:
+    return f"method._target_={kind.__module__}.{kind.__name__}"
+
+
+def error_of_changes(run: Run, reference: Run) -> tuple[float, str]:
+    """The largest ‖change − reference's change‖ / ‖reference's change‖ of any trained tensor, and that tensor's name.
+
+    Training changes most tensors by a tiny part of their norm, so the weights themselves would be close even if a
+    tensor had not trained at all. Here that gives an error of 1, also if the reference has not trained it either.
+    """
+    found, stored, errors = run.weights(), reference.checkpoint(), []
+    for name, start in stored["method"]["start"].items():
+        expected = stored["weights"][name].double()
+        change, rounding = (expected - start).norm(), _STORAGE_ROUNDING * expected.norm()
+        if name not in found or not min(change, (found[name] - start).norm()) > 10 * rounding:
+            return 1.0, name
+        beyond_rounding = ((found[name] - expected).norm() - rounding).clamp(min=0).nan_to_num(torch.inf)
+        errors.append((float(beyond_rounding / change), name))
+    return max(errors)
+
+
 def relative_error(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
     """‖found − expected‖ / ‖expected‖, over all tensors together."""
     ours, theirs = (torch.cat([own[name].double().flatten() for name in expected]) for own in (found, expected))
     return float((ours - theirs).norm() / theirs.norm())
+
+
+@dataclass(eq=False)
+class ObservedEWC(EWCPlusPlus):
+    """Keeps each parameter that trains as it was before its first step, or its first since it grew."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._start: dict[str, Tensor] = {}
+
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        for name, parameter in context.network.named_parameters():
+            if parameter.requires_grad and (name not in self._start or self._start[name].shape != parameter.shape):
+                self._start[name] = parameter.detach().clone()
+        return super().loss_terms(context, batch)
+
+    def state_dict(self) -> dict[str, object]:
+        return super().state_dict() | {"start": self._start}
 
 
 @dataclass(eq=False)

@@ -4,19 +4,26 @@ import importlib.util
 import json
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from perdure import _api
 from perdure.errors import Interrupted, RunError
 from perdure.fisher.covariance import Covariance
+from perdure.heads.fitted import is_temporary
+from perdure.models.hf import HuggingFace, quiet_transformers
+from perdure.models.network import DataShape
 from perdure.selftest import inputs
-from perdure.selftest.bench import Bench, Run, SignalledEWC, given, relative_error
+from perdure.selftest.bench import Bench, Run, SignalledEWC, error_of_changes, given, method, relative_error
 from perdure.storage.folder import RunFolder
 
 # Relative. Rounding in float32 and in bfloat16 stays far below these, and a wrong kernel does not.
-_FLOAT32, _BFLOAT16 = 1e-3, 0.15
+_FLOAT32, _BFLOAT16 = 1e-3, 0.3
+_IN_BFLOAT16, _REHEARSAL, _PADDED = "model.dtype=bfloat16", "replay.size=16", "train.pack=false"
 # No improvement is ever large enough, so it grows at the second validation.
 _PLATEAU = (
     "train.validate_every=3",
@@ -39,17 +46,55 @@ def _within(what: str, error: float, limit: float, reference: str = "the CPU's")
     return found
 
 
-def _same_weights(bench: Bench, *overrides: str) -> str:
-    ours, theirs = bench.on_device(*overrides), bench.on_cpu(*overrides)
-    return _within("weights", relative_error(ours.weights(), theirs.weights()), _FLOAT32)
+def _same_changes(run: Run, reference: Run, limit: float = _FLOAT32) -> str:
+    error, name = error_of_changes(run, reference)
+    if error == 1:
+        raise RunError(f"{name} has not trained")
+    if error > limit:
+        raise RunError(f"the change of {name} differs from the CPU's by {error:.1e}, and may by {limit:g}")
+    return _within("each tensor's change", error, limit)
+
+
+def _same_training(bench: Bench, *overrides: str) -> str:
+    return _same_changes(bench.on_device(*overrides), bench.on_cpu(*overrides))
 
 
 def training(bench: Bench) -> str:
-    events = map(json.loads, RunFolder(bench.on_device().path).events.read_text().splitlines())
+    events = map(json.loads, RunFolder(bench.on_device(_PADDED).path).events.read_text().splitlines())
     losses = [event["loss"] for event in events if event["event"] == "step" and event["task"] == "first"]
     if not losses[-1] < 0.9 * losses[0]:
         raise RunError(f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
-    return _same_weights(bench)
+    return _same_changes(bench.on_device(_PADDED), bench.on_cpu())
+
+
+def packing(bench: Bench) -> str:
+    network = HuggingFace(str(bench.llama)).build(DataShape("text", outputs="responses")).to(bench.device)
+    if network.why_not_packed:
+        raise RunError(network.why_not_packed)
+    return _same_changes(bench.on_device(), bench.on_cpu())
+
+
+def checkpointing(bench: Bench) -> str:
+    return _same_changes(bench.on_device("model.gradient_checkpointing=true"), bench.on_cpu())
+
+
+def grouped_queries(bench: Bench) -> str:
+    """In float32 and with the plain kernel forbidden, against transformers' own attention on the CPU."""
+    tokens, gradients = torch.arange(3, 27).view(2, 12), []
+    ours = HuggingFace(str(bench.llama)).build(DataShape("text", outputs="responses")).backbone
+    with quiet_transformers():
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(bench.llama, attn_implementation="eager")
+    models: list[Any] = [ours.to(bench.device), theirs]
+    for model in models:
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            model.requires_grad_()(tokens.to(model.device), labels=tokens.to(model.device)).loss.backward()
+        gradients.append({name: parameter.grad.cpu() for name, parameter in model.named_parameters()})
+    error = max(relative_error(gradients[0], {name: expected}) for name, expected in gradients[1].items())
+    return _within("a fused kernel's gradients", error, _FLOAT32)
+
+
+def rehearsal(bench: Bench) -> str:
+    return _same_training(bench, _REHEARSAL)
 
 
 def fisher(bench: Bench) -> str:
@@ -70,15 +115,15 @@ def growth(kind: str, bench: Bench) -> str:
     changes = [event["output_change"] for event in bench.on_device(*overrides).result()["growth"]]
     if not changes or max(changes) > _FLOAT32:
         raise RunError(f"growing changed the outputs by {max(changes):.1e}" if changes else "it did not grow")
-    return _same_weights(bench, *overrides)
+    return _same_training(bench, *overrides)
 
 
 def resuming(bench: Bench) -> str:
     """With dropout and sampled labels, which draw on the device's generator."""
     random = ("adapter.dropout=0.1", "method.labels=sampled", f"trainer.accelerator={bench.accelerator}")
-    out, target = bench.new_folder(), f"{SignalledEWC.__module__}.{SignalledEWC.__name__}"
+    out = bench.new_folder()
     try:
-        _api.run(bench.overrides(out, *random, f"method._target_={target}"))
+        _api.run(bench.overrides(out, *random, method(SignalledEWC)))
     except Interrupted:
         _api.resume(out)
     else:
@@ -96,49 +141,77 @@ def generation(bench: Bench) -> str:
     return found
 
 
+def _on_images(bench: Bench, *more: str) -> tuple[Run, Run]:
+    model, tasks = bench.folder / "dinov2", bench.folder / "images"
+    if not tasks.exists():
+        inputs.save_dinov2(model)
+        inputs.write_image_tasks(tasks)
+    overrides = (*given(model, tasks), "adapter=none", "method.space=factors", "optimizer.lr=0.01", *more)
+    return bench.on_device(*overrides), bench.on_cpu(*overrides)
+
+
 def images(bench: Bench) -> str:
     """All of DINOv2 trains, under deterministic kernels."""
-    model, tasks = inputs.save_dinov2(bench.folder / "dinov2"), inputs.write_image_tasks(bench.folder / "images")
-    return _same_weights(bench, *given(model, tasks), "adapter=none", "method.space=factors", "optimizer.lr=0.002")
+    ours, theirs = _on_images(bench)
+    if not any("position_embeddings" in name for name in theirs.checkpoint()["method"]["start"]):
+        raise RunError("the table of positions has not trained")
+    return _same_changes(ours, theirs)
+
+
+def closed_form_head(bench: Bench) -> str:
+    ours, theirs = (run.weights() for run in _on_images(bench, "head=lda", "train.steps_per_task=1"))
+    fitted = {name: tensor for name, tensor in theirs.items() if name.startswith("heads.") and not is_temporary(name)}
+    error = max(relative_error(ours, {name: tensor}) for name, tensor in fitted.items())
+    return _within("LDA's weights", error, 10 * _FLOAT32)
 
 
 def bfloat16(bench: Bench) -> str:
-    error = relative_error(bench.on_device("model.dtype=bfloat16").weights(), bench.on_cpu().weights())
-    return _within("weights", error, _BFLOAT16, "the CPU's in float32")
+    return _same_changes(bench.on_device(_IN_BFLOAT16), bench.on_cpu(), _BFLOAT16)
 
 
-def quantising(kind: str, bench: Bench) -> str:
+def quantising(kind: str, bench: Bench, halved: bool = False) -> str:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise Skipped("needs bitsandbytes: pip install 'perdure[quantize]'")
-    return _same_weights(bench, f"model.quantize={kind}")
+    setting = f"model.quantize={kind}"
+    if halved:
+        return _same_changes(bench.on_device(setting, _IN_BFLOAT16), bench.on_cpu(setting), _BFLOAT16)
+    return _same_training(bench, setting)
 
 
 def two_jobs(bench: Bench) -> str:
     launcher = ("hydra.launcher.devices=1", "hydra.launcher.jobs_per_device=2", "hydra.sweeper.share=false")
     sweep = bench.by_command("--multirun", "method.strength=1,2", *launcher)
-    first = Run(min(sweep.glob("000*")))
-    return _within("weights", relative_error(first.weights(), bench.on_cpu().weights()), _FLOAT32)
+    return _same_changes(Run(min(sweep.glob("000*"))), bench.on_cpu())
 
 
-def two_ranks(strategy: str, bench: Bench) -> str:
+def two_ranks(strategy: str, bench: Bench, halved: bool = False) -> str:
+    """With rehearsal, which makes a second forward pass in each step."""
     if bench.accelerator == "gpu" and torch.cuda.device_count() < 2:
         raise Skipped("needs two GPUs")
-    run = Run(bench.by_command("trainer.devices=2", f"trainer.strategy={strategy}"))
-    return _within("weights", relative_error(run.weights(), bench.on_cpu().weights()), _FLOAT32, "one CPU process's")
+    settings = ["trainer.devices=2", f"trainer.strategy={strategy}", _REHEARSAL, *[_IN_BFLOAT16] * halved]
+    return _same_changes(Run(bench.by_command(*settings)), bench.on_cpu(_REHEARSAL), _BFLOAT16 if halved else _FLOAT32)
 
 
 CHECKS: dict[str, Callable[[Bench], str]] = {
     "training": training,
+    "packing": packing,
+    "checkpointing": checkpointing,
+    "grouped queries": grouped_queries,
+    "rehearsal": rehearsal,
     "fisher": fisher,
     "rank growth": partial(growth, "rank"),
     "depth growth": partial(growth, "depth"),
     "resuming": resuming,
     "generation": generation,
     "images": images,
+    "closed-form head": closed_form_head,
     "bf16": bfloat16,
     "nf4": partial(quantising, "nf4"),
+    "nf4 bf16": partial(quantising, "nf4", halved=True),
     "int8": partial(quantising, "int8"),
     "two jobs": two_jobs,
     "ddp": partial(two_ranks, "ddp"),
+    "ddp bf16": partial(two_ranks, "ddp", halved=True),
     "fsdp": partial(two_ranks, "fsdp"),
+    "fsdp bf16": partial(two_ranks, "fsdp", halved=True),
 }

@@ -18,11 +18,11 @@ _VOCABULARY = ["<pad>", "</s>", "<unk>", *_WORDS]
 
 
 def save_llama(folder: Path, width: int = 32, layers: int = 2, vocabulary: int = len(_VOCABULARY)) -> Path:
-    heads = max(2, width // 128)
+    """Two heads of queries share each head of keys and values, as in most recent models."""
+    heads = max(4, width // 128)
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
-    config = transformers.LlamaConfig(
-        vocab_size=vocabulary, num_attention_heads=heads, initializer_range=width**-0.5, eos_token_id=1, **sizes
-    )
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 2}
+    config = transformers.LlamaConfig(vocab_size=vocabulary, initializer_range=width**-0.5, eos_token_id=1, **sizes)
     _save(transformers.LlamaForCausalLM, config, folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(_VOCABULARY)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -34,7 +34,9 @@ def save_llama(folder: Path, width: int = 32, layers: int = 2, vocabulary: int =
 def save_dinov2(folder: Path) -> Path:
     """Its images are larger than its table of positions, which it therefore resamples."""
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
-    _save(transformers.Dinov2Model, transformers.Dinov2Config(**sizes), folder)
+    # Without the tensors that never get a gradient, a mask token and the keys' bias, and with large enough others.
+    config = transformers.Dinov2Config(use_mask_token=False, qkv_bias=False, initializer_range=0.2, **sizes)
+    _save(transformers.Dinov2Model, config, folder)
     transformers.ViTImageProcessorPil(size={"height": 12, "width": 12}).save_pretrained(folder)
     return folder
 
