@@ -102,14 +102,13 @@ def test_the_plan_counts_attention_weights_where_a_kernel_keeps_them(kind, more,
 
 
 def test_the_plan_counts_whole_logits_where_they_are_not_chunked(large, parts):
-    def training(kind, *more):
-        model = large(kind, num_hidden_layers=1, vocab_size=256000)
-        return parts(model, 4, 4000, "adapter=none", *more)["training batch"]
+    def batch(kind, *more):
+        found = parts(large(kind, num_hidden_layers=1, vocab_size=256000), 4, 4000, "adapter=none", *more)
+        return found.get("training batch") or found["scoring batch"]
 
     whole = 3 * 4 * 4000 * 256000
-    assert (
-        training("llama") < whole < min(training("cohere"), training("llama", "method=ewc_pp", "method.space=factors"))
-    )
+    assert batch("llama") < whole < batch("cohere")  # which scales its logits
+    assert whole < batch("llama", "method=ewc_pp", "method.space=factors")  # for the output layer's Fisher
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])

@@ -56,7 +56,8 @@ class Bench:
 
     def __init__(self, folder: Path, accelerator: str) -> None:
         self.folder, self.accelerator = folder, accelerator
-        self.device, self.llama = "cuda" if accelerator == "gpu" else "cpu", inputs.save_llama(folder / "llama")
+        self.device = "cuda" if accelerator == "gpu" else "cpu"
+        self.llama = inputs.save_llama(folder / "llama", query_groups=2)
         self._usual = given(self.llama, inputs.write_text_tasks(folder / "texts"))
         self._runs: dict[tuple[str, ...], Run] = {}
         self._numbers = count()

@@ -153,9 +153,10 @@ def _on_images(bench: Bench, *more: str) -> tuple[Run, Run]:
 def images(bench: Bench) -> str:
     """All of DINOv2 trains, under deterministic kernels."""
     ours, theirs = _on_images(bench)
-    if not any("position_embeddings" in name for name in theirs.checkpoint()["method"]["start"]):
-        raise RunError("the table of positions has not trained")
-    return _same_changes(ours, theirs)
+    network = HuggingFace(str(bench.folder / "dinov2")).build(DataShape("images"), weights=False)
+    if frozen := dict(network.named_parameters()).keys() - theirs.checkpoint()["method"]["start"].keys():
+        raise RunError(f"{min(frozen)} has not trained")
+    return _same_changes(ours, theirs, 10 * _FLOAT32)  # cuDNN rounds a convolution's inputs to TF32
 
 
 def closed_form_head(bench: Bench) -> str:

@@ -17,11 +17,13 @@ _WORDS = [f"w{number}" for number in range(24)]
 _VOCABULARY = ["<pad>", "</s>", "<unk>", *_WORDS]
 
 
-def save_llama(folder: Path, width: int = 32, layers: int = 2, vocabulary: int = len(_VOCABULARY)) -> Path:
-    """Two heads of queries share each head of keys and values, as in most recent models."""
-    heads = max(4, width // 128)
+def save_llama(
+    folder: Path, width: int = 32, layers: int = 2, vocabulary: int = len(_VOCABULARY), query_groups: int = 1
+) -> Path:
+    """With `query_groups`, so many heads of queries share each head of keys and values."""
+    heads = max(2, width // 128)
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 2}
+    sizes |= {"num_attention_heads": heads * query_groups, "num_key_value_heads": heads}
     config = transformers.LlamaConfig(vocab_size=vocabulary, initializer_range=width**-0.5, eos_token_id=1, **sizes)
     _save(transformers.LlamaForCausalLM, config, folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(_VOCABULARY)}, "<unk>"))
