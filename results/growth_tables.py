@@ -1,5 +1,6 @@
 """The tables and the figure of growth.md that `perdure compare` does not give. update.py calls these."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -46,6 +47,19 @@ def gains(groups: list[Group]) -> list[list[str]]:
             ]
         )
     return rows
+
+
+def at_defaults(groups: list[Group]) -> list[list[str]]:
+    """A row for each setting and a column for each kind of growth: the mean, each seed, and the growths kept."""
+    kinds, cells = ["none", "rank", "width", "depth"], defaultdict[str, dict[str, str]](dict)
+    for group in groups:
+        choices, average = RunFolder(group.runs[0].folder).read_config()["choices"], group.metrics["average"]
+        setting = " ".join(f"`{key}={choices[key]}`" for key in ("benchmark", "adapter", "method"))
+        seeds = " ".join(f"{100 * value:.1f}" for value in average.values)
+        kept = f", {fmean(len(run.result['growth']) for run in group.runs):.1f} kept" * (choices["growth"] != "none")
+        cells[setting][choices["growth"]] = f"**{100 * average.mean:.1f}** ({seeds}){kept}"
+    rows = [[setting, *(cells[setting].get(kind, "-") for kind in kinds)] for setting in sorted(cells)]
+    return [["", *(f"`growth={kind}`" for kind in kinds)], *rows]
 
 
 def by_task(groups: list[Group]) -> list[list[str]]:

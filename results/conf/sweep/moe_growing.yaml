@@ -1,5 +1,6 @@
 # @package _global_
 # Each has about the compute of four blocks for 3,000 steps, or a little more.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: moe_growth}

@@ -1,5 +1,6 @@
 # @package _global_
 # An easy task, a hard one and the hard one again, from rank 2. Needs results/ on the PYTHONPATH.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params:

@@ -1,5 +1,6 @@
 # @package _global_
 # Digits from rank 4: at fixed ranks, at every plateau, by trial, and on a timetable.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: digits, seed: "0,1,2,3,4"}

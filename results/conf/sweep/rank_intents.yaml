@@ -1,5 +1,6 @@
 # @package _global_
 # LoRA on a transformer: at rank 1, at rank 16, and grown from rank 1 by trial and on a timetable.
+defaults: [_measured, _self_]
 hydra:
   sweeper:
     params: {experiment: intents_rank_one, seed: "0,1"}

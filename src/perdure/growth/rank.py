@@ -30,7 +30,7 @@ class RankGrowth(PlateauGrowth):
         min_gain: What a trial must gain. By default 0.01, or `min_delta` if that is less.
         place: "evidence", or "fixed". By default "evidence" with a trial.
         start: New directions start along the "gradient", or at "random". By default the first with a trial.
-        freeze: Whether what grew is frozen after its task. By default only depth is, with a trial.
+        freeze: Whether what grew is frozen after its task. By default it is not.
     """
 
     kind: ClassVar[str] = "rank"

@@ -29,16 +29,18 @@ class WidthGrowth(PlateauGrowth):
         amount: The units that are added each time. It must be even.
         inherit: Multiplies the Fisher that the new weights inherit. With 0 they are free.
         every: Grow each time a task has had this many more steps, in place of on a plateau.
-        trial: Undo a growth that does not pay on validation data. It and the next five work only in a run.
+        trial: Undo a growth that does not pay on validation data. It and the next five work only in a run, where it
+            is on by default at a plateau, if there are several tasks.
         trial_steps: In each of a trial's two fits. By default `patience` validations' worth, and at least 100.
         min_gain: What a trial must gain. By default 0.01, or `min_delta` if that is less.
-        place: "evidence", or "fixed". By default "evidence" with a trial.
-        start: New directions start along the "gradient", or at "random". By default the first with a trial.
-        freeze: Whether what grew is frozen after its task. By default only depth is, with a trial.
+        place: "evidence", or "fixed". By default "evidence" with a trial, and on a timetable that replaces one.
+        start: Along the "gradient", or "random", for new units. By default the first, where `place` is "evidence".
+        freeze: Whether what grew is frozen after its task. By default it is not.
     """
 
     kind: ClassVar[str] = "width"
     reshapes: ClassVar[bool] = True
+    careful_by_default: ClassVar[bool] = True
     amount: int = 32
     inherit: float = 1.0
 

@@ -1,0 +1,9 @@
+# @package _global_
+# Each kind of growth with none of its keys given, beside no growth.
+hydra:
+  sweeper:
+    params: {seed: "0,1,2"}
+    cases:
+      - {experiment: digits, growth: "none,rank,width,depth"}
+      - {experiment: mnist_plateaus, adapter: none, growth: "none,width,depth"}
+      - {experiment: mnist_plateaus, method: replay, growth: "none,rank,width,depth"}
