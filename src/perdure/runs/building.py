@@ -11,12 +11,14 @@ from torch import nn
 from perdure.adapters.base import Adapter
 from perdure.data.standardisation import standardisation_for
 from perdure.errors import InputError
+from perdure.growth.callback import RunFacts
 from perdure.heads.base import CosineHead, is_plain_linear
 from perdure.models.network import DataShape, Network, Placement
 from perdure.objectives.base import Classification, Objective
 from perdure.objectives.generative import Generation, LanguageModelling, Prompted
 from perdure.objectives.likelihood import MultipleChoice
 from perdure.objectives.prompts import choose_template
+from perdure.plugins.combined import members_of
 from perdure.probes.reading import ProbeData
 from perdure.probes.suite import ProbeSuite
 from perdure.runs import advice, base_model, compact_base, dry_run, head_choice, user_callbacks
@@ -111,6 +113,7 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     config.check_method(network)
     config.method.rehearsal(config.replay)
     config.growth.check(network)
+    config.growth.enter_run(network, _facts_for_growth(config, len(tasks)))
     advice.check(config, network, tasks)
     _check_per_task(config, tasks)
     _posed(config, tasks, network)
@@ -118,6 +121,14 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
     return Outline(network, compact)
+
+
+def _facts_for_growth(config: RunConfig, tasks: int) -> RunFacts:
+    return RunFacts(
+        is_sequential=len(config.method.stage(0, tasks)) < tasks,
+        anchors_new_weights=any(hasattr(method, "elastic") for method in members_of(config.method).values()),
+        early_stop=config.train.patience,
+    )
 
 
 def _check_per_task(config: RunConfig, tasks: list[TaskData]) -> None:

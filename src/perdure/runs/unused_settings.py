@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.growth.callback import PlateauGrowth
+from perdure.growth.depth import DepthGrowth
 from perdure.lora import lora_layers
 from perdure.lora.peft_format import CONFIG_FILE
 from perdure.methods.first_task import FirstTask
@@ -196,7 +197,7 @@ def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Networ
 def _of_growth(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:
     if not isinstance(growth := config.growth, PlateauGrowth):
         return
-    if not growth.trial:
+    if not growth.has_trial:
         yield "growth.trial_steps growth.min_gain", "it is for growth.trial=true"
     if growth.every is not None:
         for_the_trial = {
@@ -204,9 +205,9 @@ def _of_growth(config: RunConfig, tasks: Sequence[TaskData], network: Network) -
             "min_delta": growth.min_gain is None,
             "cooldown": False,
         }
-        keys = [f"growth.{key}" for key, serves in for_the_trial.items() if not (growth.trial and serves)]
+        keys = [f"growth.{key}" for key, serves in for_the_trial.items() if not (growth.has_trial and serves)]
         yield " ".join(keys), "growth.every replaces the plateau"
-    if getattr(growth, "train", None) == "whole":
+    if isinstance(growth, DepthGrowth) and not growth.under_lora:
         yield "growth.start", "a part that trains whole has every direction from its start"
 
 
