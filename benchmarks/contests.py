@@ -18,6 +18,8 @@ SIDES = Path(__file__).parent / "sides"
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 Side = Callable[[], dict]
 Row = tuple[str, str, str, str, bool, str]  # work, against, target, measured, met, the evidence
+#: The batches with which the figures in docs/speed.md were measured. The peers leave a smaller last batch too.
+_BATCHES = ("train.equal_steps=false", "train.group_by_length=true")
 
 
 @dataclass
@@ -58,7 +60,7 @@ class Bench:
         return [f"trainer.{key}={value}" for key, value in trainer.items()]
 
     def run(self, clock: str, *overrides: str, mixed: bool = False) -> dict:
-        out, settings = self.folder(), [*overrides, f"data_dir={self.data}", *self.hardware(mixed)]
+        out, settings = self.folder(), [*_BATCHES, *overrides, f"data_dir={self.data}", *self.hardware(mixed)]
         return self.side("perdure_run.py", out, clock, *settings) | {"out": out}
 
     def alternate(self, *sides: Side) -> list[list[dict]]:
@@ -122,7 +124,7 @@ def lora(bench: Bench) -> Iterator[Row]:
         settings = ["benchmark=files", f"benchmark.path={task.parent}", "benchmark.prompt={text}\\nAnswer:"]
         settings += [f"model.name={SMOL}", "model.max_length=1024", "method=finetune", "schedule=linear"]
         settings += ["train.epochs=1", "train.batch_size=8", "optimizer.lr=3e-3", "benchmark.max_test_rows=1"]
-        settings += ["evaluation.future_tasks=false", f"train.pack={side == 'packed'}"]
+        settings += ["evaluation.future_tasks=false", f"train.group_by_length={side != 'packed'}"]
         seed = next(seeds[side])
         settings += [f"seed={seed}", f"adapter.init={starts[seed]}"]
         found = bench.run("train", *settings, mixed=True)
@@ -201,10 +203,10 @@ def sweep(bench: Bench) -> Iterator[Row]:
     def timed(basic: bool) -> dict:
         out, began = bench.folder(), time.perf_counter()
         if basic:
-            settings = (f"+{line}" for line in (strengths, f"out={out}", *bench.hardware()))
+            settings = (f"+{line}" for line in (strengths, f"out={out}", *_BATCHES, *bench.hardware()))
             bench.call(sys.executable, SIDES / "hydra_basic.py", "-m", *settings, f"hydra.sweep.dir={bench.folder()}")
         else:
-            settings = (f"method.{strengths}", f"out={out}", *bench.hardware())
+            settings = (f"method.{strengths}", f"out={out}", *_BATCHES, *bench.hardware())
             bench.call(sys.executable, "-m", "perdure", "run", "-m", two, *settings)
         seconds = time.perf_counter() - began
         scores = [json.loads(file.read_text())["metrics"]["average"] for file in out.glob("*/result.json")]
@@ -263,6 +265,7 @@ def scaling(bench: Bench) -> Iterator[Row]:
 
 def tasks(bench: Bench) -> Iterator[Row]:
     classes = ["method=ewc", "benchmark.scenario=class", "benchmark.repeated_labels=apart"]
+    classes += ["head=linear", "benchmark.train_logits=seen"]
     for work, more in (
         ("EWC++, one head", []),
         ("EWC++, a head for each", ["benchmark.scenario=task"]),

@@ -33,7 +33,7 @@ TASKS, STEPS, BATCH, TOKENS = 2, 10, 4, 1024
 RECIPE = [
     *("benchmark=files", "method=ewc_pp", "model.dtype=auto", "model.gradient_checkpointing=true"),
     *(f"model.max_length={TOKENS}", f"train.batch_size={BATCH}", f"train.steps_per_task={STEPS}"),
-    *("train.eval_batch_size=16", "evaluation.max_new_tokens=4", "evaluation.future_tasks=false"),
+    *("evaluation.max_new_tokens=4", "evaluation.future_tasks=false"),
     "trainer.accelerator=gpu",
 ]
 CASES = {

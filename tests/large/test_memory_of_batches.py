@@ -117,13 +117,10 @@ def test_the_chunked_loss_of_a_layer_that_trains_has_the_gradients_of_the_whole_
     torch.manual_seed(0)
     layer, states, targets = torch.nn.Linear(6, 11), torch.randn(8, 6, requires_grad=True), torch.randint(11, (8,))
     with torch.autocast("cpu", torch.bfloat16, enabled=precision == torch.bfloat16):
-        both = (
-            chunked_loss.token_losses(layer, states, targets),
-            F.cross_entropy(layer(states), targets, reduction="none"),
-        )
-    ours, theirs = (
-        [x, *torch.autograd.grad(x @ torch.linspace(-1, 2, 8), [states, *layer.parameters()])] for x in both
-    )
+        chunked = chunked_loss.token_losses(layer, states, targets)
+        whole = F.cross_entropy(layer(states), targets, reduction="none")
+    weights, trained = torch.linspace(-1, 2, 8), [states, *layer.parameters()]
+    ours, theirs = ([losses, *torch.autograd.grad(losses @ weights, trained)] for losses in (chunked, whole))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=8 * torch.finfo(precision).eps)
 
 
