@@ -38,7 +38,6 @@ def test_malformed_lines_are_named_and_change_nothing(run, rows, capsys):
     bad = {
         "not valid JSON": b"{oops",
         "one JSON object": b"[1]",
-        "not UTF-8": b'{"label": "\xff"}',
         "over 1,000,000": b"x" * 2_500_000,
         "nested too deeply": b"[" * 100_000,
         "no 'quality'": {"quality": None},
@@ -57,10 +56,12 @@ def test_malformed_lines_are_named_and_change_nothing(run, rows, capsys):
     Path("mixed.jsonl").write_bytes(b"\r\n".join([b"", *lines, *(json.dumps(row).encode() for row in good)]))
     write("clean.jsonl", good)
     perdure_says(capsys, "adapt", run, "clean.jsonl", "--out", "clean")
-    reported = Command("adapt", run, "mixed.jsonl", "--out", "mixed").expect(0).err.splitlines()
+    *reported, last = perdure_says(capsys, "adapt", run, "mixed.jsonl", "--out", "mixed", status=2).splitlines()
+    assert f"lines that are not learned: {len(bad)}." in last
+    assert len(Path("mixed/rejected.jsonl").read_text().splitlines()) == len(bad)
     assert len(reported) == len(bad) == result("mixed")["online"]["malformed"]
     for number, (line, cause) in enumerate(zip(reported, bad, strict=True), start=2):
-        assert f"line {number} is skipped" in line and cause in line
+        assert f"line {number} is not learned" in line and cause in line
     assert Path("mixed", ADAPTER).read_bytes() == Path("clean", ADAPTER).read_bytes()
     assert result("mixed")["tasks"] == ["perm1"]
 
@@ -83,7 +84,7 @@ def test_standard_input_is_saved_as_it_comes_and_on_a_signal(run, rows, capsys):
     ("arguments", "message"),
     [
         ("nowhere.jsonl", "is not a file"),
-        ("empty.jsonl", "no line with the task's columns"),
+        ("empty.jsonl", "no line that can be learned"),
         ("good.jsonl preset=fast", "Choices: batch, online, realtime, stable"),
         ("good.jsonl adapter.rank=2", "does not apply to online learning"),
         ("good.jsonl method=ewc", "needs a pass over each task"),

@@ -222,8 +222,8 @@ def test_a_new_task_is_learned_with_the_benchmarks_labels_or_with_those_that_com
 def test_a_row_without_a_task_goes_to_the_one_that_has_its_label(on_text, text_tasks):
     run = perdure.run([*on_text, "train.steps_per_task=2"])
     learner = fed(OnlineLearner(run["folder"], ["schedule.warmup=0"]), text_rows(text_tasks, "animals")[:3])
-    with pytest.raises(InputError, match="'weather' has no label 'cat'"):
-        learner.learn(text_rows(text_tasks, "animals", task="weather")[0])
+    with pytest.raises(InputError, match="Give the row a 'task'"):
+        learner.learn(text_rows(text_tasks, "animals", label="fish")[0])
     learner.save("out")
     before, after = load_file(Path(run["folder"], "adapters/02-weather/heads.safetensors")), stored("out", "heads")
     assert [torch.equal(before[key], after[key]) for key in ("0.weight", "1.weight")] == [False, True]
@@ -243,7 +243,7 @@ def test_a_row_without_a_task_goes_to_the_one_that_has_its_label(on_text, text_t
 def test_any_kind_of_run_goes_on(setting, rows, warnings):
     folder, probe = perdure.run([*QUICK, *setting.split()])["folder"], [row["x"] for row in rows(4)]
     for number, changes in enumerate([[], ["preset=stable"]]):
-        learner = OnlineLearner(folder, changes)
+        learner = OnlineLearner(folder, ["method=ewc_pp", *changes])
         before = learner.predictions(probe, "perm1")
         assert before == list(perdure.load(folder).predictions(probe, "perm1"))
         fed(learner, rows(3, task="perm1") + rows(3)).save(str(number))
@@ -268,7 +268,7 @@ def test_responses_plain_text_images_and_numbers_are_learned_too(tiny, on_corpus
         (["experiment=lora_demo"], {"x": [1, 0, 0, 1], "label": [1] * 8}),
     ):
         folder = perdure.run([*settings, "train.steps_per_task=1"])["folder"]
-        learner = OnlineLearner(folder, ["schedule.warmup=0", "method.strength=0", "train.batch_size=2"])
+        learner = OnlineLearner(folder, ["schedule.warmup=0", "method=finetune", "train.batch_size=2"])
         first = fed(learner, [row | {"quality": 1}] * 2).statistics()["mean_loss"]
         assert fed(learner, [row | {"quality": 1}] * 10).statistics()["mean_loss"] < first
 

@@ -77,7 +77,7 @@ def test_a_saved_learner_goes_on_to_the_bit(method, run, rows):
 
 def test_the_buffer_starts_as_the_runs_own():
     own = perdure.run([*QUICK, "method=der_pp", "replay.size=40"])["folder"]
-    OnlineLearner(own, ["method=der_pp"]).save("out")
+    OnlineLearner(own).save("out")
     assert_close(learner_state("out")["replay"]["rows"], checkpoint(own)["replay"]["rows"])
     assert_close(learner_state("out")["method"], checkpoint(own)["method"])
 
@@ -130,7 +130,7 @@ def test_a_new_strength_reaches_the_rehearsal(run, rows):
 def test_ewc_pp_takes_its_own_fisher_out_of_a_combination():
     settings = ["method=online_ewc+ewc_pp", "method.ewc_pp.space=factors", "method.ewc_pp.strength=300"]
     own = perdure.run([*QUICK, *settings])["folder"]
-    learner = OnlineLearner(own)
+    learner = OnlineLearner(own, ["method=ewc_pp"])
     learner.save("out")
     assert learner.strength == 300
     assert_close(learner_state("out")["method"], checkpoint(own)["method"]["ewc_pp"])

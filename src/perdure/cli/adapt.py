@@ -34,14 +34,16 @@ def main(arguments: list[str]) -> None:
     from perdure.online.feedback import FeedbackLearner
 
     learner = FeedbackLearner(flags.run, flags.changes, flags.trust, flags.config_dir)
-    learner.follow(feedback, flags.out)
+    rejected = learner.follow(feedback, flags.out)
     statistics = learner.statistics()
-    if flags.json:
-        print(to_json(statistics), end="")
-        return
-    del statistics["waiting"], statistics["dropped"]
+    print(to_json(statistics).rstrip() if flags.json else f"{_table(statistics)}\nResults: {flags.out}")
+    rejected.raise_if_any()
+
+
+def _table(statistics: dict[str, float | None]) -> str:
     rows = [
         [name.replace("_", " "), "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"]
         for name, value in statistics.items()
+        if name not in ("waiting", "dropped")
     ]
-    print(f"{table(rows)}\nResults: {flags.out}")
+    return table(rows)

@@ -24,11 +24,12 @@ from perdure.runs import building
 from perdure.runs.config import RunConfig
 from perdure.tasks.new_rows import Checked, by_role, new_rows
 from perdure.tasks.pool import Mixture
-from perdure.tasks.sequence import Task, TaskSequence, TaskView
+from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, TaskView
 from perdure.tasks.task_data import TaskData
 from perdure.warning_log import warn
 
 _TOKENS = ("input_ids", "response_ids")
+_FIXED_OUTPUTS = "its output layer cannot gain any. Train a run whose data has them."
 _MOST_WINDOWS = 32  # of one text, which all go into one batch
 
 
@@ -85,6 +86,7 @@ class StreamTasks:
         self.open: list[str] = []
         self.fingerprints: dict[str, str] = {}  # of the new tasks that a data set does describe
         self.changes = 0
+        self.notes: list[str] = []  # of the tasks and labels that it has added, for result.json
 
     def read(self, row: Mapping[str, Any], quality: float) -> Example:
         """Raises InputError, and then has changed nothing."""
@@ -98,20 +100,24 @@ class StreamTasks:
         is_open = name in self.open or is_new
         answer = self._answer(task, row)
         if self._is_labelled(task) and answer not in task.labels:
-            if (self.sequence.scenario, self._config.benchmark.repeated_labels) == ("class", "apart"):
-                answer = f"{name}/{answer}"
-            if answer not in task.labels:
-                task = self._with_label(task, answer) if is_open else self._owner(task, answer, not named)
-        task, batch = self._encoded(task, by_role(row, task, "The example"), answer, task.name not in known or is_open)
+            task, answer = self._task_and_label(task, answer, may_be_another=not (named or is_open))
+        may_grow = is_open or known.get(task.name) is not task
+        task, batch = self._encoded(task, by_role(row, task, "The example"), answer, may_grow)
+        if task.name in known and not is_open and task.labels != known[task.name].labels:
+            self._note(f"Task '{task.name}' gains the label '{answer}'. {suggest(answer, known[task.name].labels)}")
         if task.name not in known:
             where = "its labels as they come" if data is None else "the benchmark's labels"
-            warn("The run has not learned a task '%s'. It begins as a new one, with %s.", name, where)
+            self._note(f"The run has not learned a task '{name}'. It begins as a new one, with {where}.")
             if is_open:
                 self.open.append(name)
             self.fingerprints |= {} if data is None else {name: data.fingerprint}
         if known.get(task.name) is not task:
             self._put(task)
         return Example(task.name, batch, quality)
+
+    def _note(self, message: str) -> None:
+        self.notes.append(message.strip())
+        warn(self.notes[-1])
 
     def view(self, task: str, as_scored: bool) -> TaskView:
         names = [known.name for known in self.sequence.tasks]
@@ -172,10 +178,10 @@ class StreamTasks:
         labels, objective = list(model.labels), model.objective
         if self._is_labelled(model) and self.sequence.scenario != "domain":
             labels = [] if data is None else list(data.labels)
-        elif self._is_labelled(model):  # all tasks share their outputs, to which none can be added
+        elif self._is_labelled(model):  # all tasks share their outputs
             labels = list(dict.fromkeys(label for task in self.sequence.tasks for label in task.labels))
-        if data is not None and not set(data.labels) <= set(labels):
-            raise InputError(f"Task '{name}' has labels that the shared head lacks, and that head cannot gain any.")
+        if data is not None and self._network.has_output and not set(data.labels) <= set(labels):
+            raise InputError(f"Task '{name}' has labels that the model lacks, and {_FIXED_OUTPUTS}")
         if isinstance(objective, Prompted):
             scored_by = getattr(data and data.objective, "scored_by", objective.scored_by)
             objective = replace(objective, constants=objective.constants | {"task": name}, scored_by=scored_by)
@@ -190,24 +196,30 @@ class StreamTasks:
             objective = replace(objective, answers=labels, constants=objective.constants | options)
         return replace(task, labels=labels, objective=objective)
 
-    def _with_label(self, task: Task, label: str) -> Task:
-        if self.sequence.scenario == "domain":
-            raise InputError(
-                f"The shared head has no label '{label}', and cannot gain any. {suggest(label, task.labels)}"
-            )
-        return self._labelled(task, [*task.labels, label])
-
-    def _owner(self, task: Task, label: str, may_be_another: bool) -> Task:
+    def _task_and_label(self, task: Task, given: str, may_be_another: bool) -> tuple[Task, str]:
+        """For a label that `task` lacks as it is spelled: the task that has it, or else `task` with one more label."""
+        apart = (self.sequence.scenario, self._config.benchmark.repeated_labels) == ("class", "apart")
+        everyones = [label for other in self.sequence.tasks for label in other.labels]
+        label = f"{task.name}/{given}" if apart and given not in everyones else given
+        label = _as_spelled_in([*task.labels, *everyones], label)
+        if label in task.labels:
+            return task, label
         owners = [other for other in self.sequence.tasks if label in other.labels]
-        if may_be_another and (len(owners) == 1 or (owners and self.sequence.scenario != "task")):
-            return owners[-1]
-        raise InputError(
-            f"Task '{task.name}' has no label '{label}'. {suggest(label, task.labels)} "
-            "To teach new labels, name a new task."
-        )
+        has_own_head = self.sequence.scenario == "task"
+        if may_be_another and (len(owners) == 1 or (owners and not has_own_head)):
+            return owners[-1], label
+        lacks = f"Task '{task.name}' has no label '{given}'"
+        if may_be_another and has_own_head and len(self.sequence.tasks) > 1:
+            raise InputError(f"{lacks}. Give the row a 'task', to say which one it is for.")
+        if not owners and self._network.has_output:
+            raise InputError(f"{lacks}, and {_FIXED_OUTPUTS} {suggest(label, task.labels)}".strip())
+        is_learned = bool(task.labels) and task.name not in self.open
+        if is_learned and given.isdecimal() and not any(known.rpartition("/")[2].isdecimal() for known in task.labels):
+            raise InputError(f"{lacks}, which may be a class's number. Give its name. {suggest(label, task.labels)}")
+        return self._labelled(task, [*task.labels, label]), label
 
-    def _encoded(self, task: Task, inputs: dict[str, Any], answer: Any, is_new: bool) -> tuple[Task, Batch]:
-        """Also the task, if it is a new one that needs more room for its answers."""
+    def _encoded(self, task: Task, inputs: dict[str, Any], answer: Any, may_grow: bool) -> tuple[Task, Batch]:
+        """Also the task, which if it `may_grow` gets more room for its answers."""
         objective, labelled = task.objective, self._is_labelled(task)
         if isinstance(objective, Generation) and not labelled:
             rows: Any = TextRows.of_records([inputs | {"response": answer}])
@@ -217,11 +229,11 @@ class StreamTasks:
             rows.targets = torch.tensor([int(answer)])
         if answer is not None and (labelled or isinstance(objective, Regression)):
             rows.targets = torch.tensor([task.labels.index(answer)]) if labelled else answer[None]
-        if isinstance(objective, Generation) and (is_new or not labelled):
+        if isinstance(objective, Generation) and (may_grow or not labelled):
             room = replace(objective, max_new_tokens=0).sized([rows], self._network).max_new_tokens
             if room > objective.max_new_tokens:
                 objective = replace(objective, max_new_tokens=room)
-                task = replace(task, objective=objective) if is_new else task
+                task = replace(task, objective=objective) if may_grow else task
         encoded = objective.encode(rows, self._network)
         if len(encoded) > _MOST_WINDOWS:
             raise InputError(
@@ -232,12 +244,23 @@ class StreamTasks:
     def _put(self, task: Task) -> None:
         sequence, self.changes = self.sequence, self.changes + 1
         sequence.tasks = list(({other.name: other for other in sequence.tasks} | {task.name: task}).values())
-        if self._network.generative or sequence.scenario == "domain":
+        if self._network.generative:
+            return
+        if sequence.scenario == "domain":
+            sequence.head_labels = {
+                SHARED_HEAD: list(dict.fromkeys([*sequence.head_labels[SHARED_HEAD], *task.labels]))
+            }
             return
         others = {name: labels for name, labels in sequence.head_labels.items() if name != task.name}
         taken = {label for labels in others.values() for label in labels} if sequence.scenario == "class" else set()
         if own := [label for label in task.labels if label not in taken]:
             sequence.head_labels = sequence.head_labels | {task.name: own}
+
+
+def _as_spelled_in(labels: Sequence[str], label: str) -> str:
+    """A label that differs from a known one only in case is that one."""
+    alike = (known for known in labels if known.casefold() == label.casefold())
+    return label if label in labels else next(alike, label)
 
 
 def _letters(name: str) -> str:

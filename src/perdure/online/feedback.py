@@ -11,50 +11,97 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, open_bytes
+from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, decoded
 from perdure.data.reading.json_records import DECODER
-from perdure.errors import InputError, Interrupted, RunError, UnmetNeed
+from perdure.errors import InputError, Interrupted, NotFinite, RunError, UnmetNeed, WriteFailed
 from perdure.online.learner import OnlineLearner
 from perdure.processes import StopRequest
 from perdure.reporting.text import printable
+from perdure.storage.files import cannot_write
 from perdure.training.guard import TooManySkips
 from perdure.warning_log import warn
 
 _SECONDS_BETWEEN_LINES = 5.0
+_MOST_CAUSES = 5  # that the last message repeats
+
+
+class RejectedLines:
+    """The lines that could not be learned. They are kept in the output folder, to be mended and given again."""
+
+    def __init__(self, source: str, out: Path) -> None:
+        self.source, self.count, self._out, self._file = source, 0, out, out / "rejected.jsonl"
+        self._causes: dict[str, int] = {}  # each with the first line that had it
+
+    def add(self, line: str, number: int, cause: str) -> None:
+        print(f"Warning: {self.source}, line {number} is not learned. {cause}", file=sys.stderr)
+        self.count += 1
+        if len(self._causes) < _MOST_CAUSES:
+            self._causes.setdefault(cause, number)
+        try:
+            with self._file.open("a", encoding="utf-8", errors="surrogateescape") as file:
+                file.write(line.rstrip("\n") + "\n")
+        except OSError as error:
+            raise cannot_write(self._file, error) from None
+
+    def causes(self) -> str:
+        return " ".join(f"Line {number}: {cause}" for cause, number in self._causes.items())
+
+    def raise_if_any(self) -> None:
+        if self.count:
+            raise InputError(
+                f"{self.source} has lines that are not learned: {self.count:,}. {self.causes()} All others are "
+                f"learned, and saved in {self._out}. Mend the lines in {self._file}, and give that file to "
+                "`perdure adapt` on that folder."
+            )
 
 
 class FeedbackLearner(OnlineLearner):
     """It waits for each line to be learned, so none is dropped."""
 
-    def follow(self, feedback: Path | None, out: Path) -> None:
+    def follow(self, feedback: Path | None, out: Path) -> RejectedLines:
         """`out` is saved first, as often as `checkpoint.*` says, and at the end, however that comes."""
         if any(line.startswith("online.queue=") for line in self._overrides):
             warn("online.queue has no effect: `perdure adapt` waits for each line to be learned.")
+        text = decoded(feedback) if feedback and feedback.is_file() else None
+        rejected = RejectedLines(str(feedback or "Standard input"), out)
         before, existed = self.statistics(), out.exists()
         self.save(out)
         try:
             with StopRequest().listening() as stop:
-                self._consume(feedback, out, stop)
+                beside = feedback.parent if feedback else Path.cwd()
+                self._consume(_arriving(feedback, text, stop), beside, out, rejected)
                 self.save(out)
         except (TooManySkips, UnmetNeed) as error:
             self.save(out)
             raise RunError(f"{error} The last good weights are in {out}.") from None
+        except (NotFinite, WriteFailed) as error:
+            raise RunError(f"{error} {out} is as it was last saved, and `perdure adapt` goes on from it.") from None
         except InputError as error:
             self.save(out)
-            if self._has_read_none(before):
-                _remove(out, existed)
-                raise
             raise InputError(f"{error} What came before is learned, and saved in {out}.") from None
         if stop.signum:
             raise Interrupted(stop.signum, f"What was learned is in {out}. `perdure adapt` goes on from that folder.")
+        gained = {name: self.statistics()[name] != before[name] for name in ("examples", "skipped", "skipped_steps")}
+        if not any(gained.values()) and (text is not None or not rejected.count):  # a pipe's lines are kept
+            _remove(out, existed)
+            raise InputError(
+                f"{rejected.source} has no line that can be learned, so nothing is written. {rejected.causes()}".strip()
+            )
+        if gained["skipped_steps"]:
+            warn("The guard skipped some steps, so their examples are not learned. See `skipped steps`.")
+        elif gained["skipped"] and not gained["examples"]:
+            warn("Nothing is learned, as no example's quality reaches online.threshold.")
+        return rejected
 
-    def _consume(self, feedback: Path | None, out: Path, stop: StopRequest) -> None:
-        name, before, tally = feedback or "Standard input", self.statistics(), self._session.stepper.tally
+    def _consume(
+        self, lines: Iterator[tuple[int, str | None]], beside: Path, out: Path, rejected: RejectedLines
+    ) -> None:
+        tally = self._session.stepper.tally
         saved_at = shown_at = time.monotonic()
         saved_step = tally.steps
-        for number, line in _arriving(feedback, stop):
+        for number, line in lines:
             if line is not None and line.strip():
-                self._learn_line(line, number, name, feedback.parent if feedback else Path())
+                self._learn_line(line, number, beside, rejected)
             now = time.monotonic()
             due = self._session.config.checkpoint.due(tally.steps, now - saved_at)
             if due and tally.steps != saved_step and not self._pending:  # saving would cut a batch short
@@ -63,22 +110,17 @@ class FeedbackLearner(OnlineLearner):
             if line is not None and now - shown_at > _SECONDS_BETWEEN_LINES and tally.examples:
                 shown_at, loss = now, tally.loss_sum / tally.examples
                 print(f"line {number}  step {tally.steps}  mean loss {loss:.4f}", file=sys.stderr, flush=True)
-        if not stop.signum and self._has_read_none(before):
-            raise InputError(f"{name} has no line with the task's columns and a quality, so nothing is written.")
 
-    def _learn_line(self, line: str, number: int, name: object, beside: Path) -> None:
+    def _learn_line(self, line: str, number: int, beside: Path, rejected: RejectedLines) -> None:
         try:
             with self._counting_malformed():
                 row = _decoded(line)
             for column in row.keys() & {task.columns.get("image", "") for task in self._session.tasks.sequence.tasks}:
-                row[column] = beside / str(row[column])
+                row[column] = str(beside / str(row[column]))
+                line = json.dumps(row)  # so that it finds its image from any folder
             self.learn(row)
         except InputError as error:
-            print(f"Warning: {name}, line {number} is skipped. {printable(str(error))}", file=sys.stderr)
-
-    def _has_read_none(self, before: dict[str, Any]) -> bool:
-        now = self.statistics()
-        return all(now[name] == before[name] for name in ("examples", "skipped", "skipped_steps", "waiting"))
+            rejected.add(line, number, printable(str(error)))
 
 
 def _decoded(line: str) -> dict[str, Any]:
@@ -96,21 +138,27 @@ def _decoded(line: str) -> dict[str, Any]:
     return row
 
 
-def _arriving(feedback: Path | None, stop: StopRequest) -> Iterator[tuple[int, str | None]]:
-    """Numbered lines, and None while it waits for one. A thread reads, as a signal does not end a blocked read."""
+def _arriving(feedback: Path | None, whole: str | None, stop: StopRequest) -> Iterator[tuple[int, str | None]]:
+    """Numbered lines, and None while it waits for one. A thread reads, as a signal does not end a blocked read.
+
+    `whole` is the text of a file. A pipe, or standard input, is read as it comes.
+    """
     lines: queue.Queue[str | Exception | None] = queue.Queue(maxsize=64)
 
     def read() -> None:
         try:
-            with open_bytes(feedback) if feedback else open(0, "rb", closefd=False) as file:
-                text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+            with (
+                open(feedback or 0, encoding="utf-8", errors="surrogateescape", closefd=bool(feedback))
+                if whole is None
+                else io.StringIO(whole)
+            ) as text:
                 while line := text.readline(MAX_ROW_CHARACTERS + 2):
                     lines.put(line)
                     while len(line) > MAX_ROW_CHARACTERS + 1 and not line.endswith("\n"):
                         line = text.readline(MAX_ROW_CHARACTERS + 2)
             lines.put(None)
         except Exception as error:
-            lines.put(InputError(f"The feedback is not text ({error}).") if isinstance(error, UnicodeError) else error)
+            lines.put(InputError(f"The feedback cannot be read: {error}.") if isinstance(error, OSError) else error)
 
     threading.Thread(target=read, daemon=True).start()
     number = 0

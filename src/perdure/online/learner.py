@@ -83,6 +83,8 @@ class OnlineLearner:
             while len(self._queue) > self._session.stream.queue:
                 self._queue.popleft()
                 self._session.unused["dropped"] += 1
+                if self._session.unused["dropped"] == 1:
+                    log.warning("The queue is full, and drops its oldest examples. Raise online.queue, or use `learn`.")
             self._waiting.notify()
         return True
 

@@ -1,7 +1,7 @@
 """A run opened for online learning, and the run folder that it is saved as. For one thread at a time."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 from perdure.errors import InputError
 from perdure.inference import loading
 from perdure.lora import lora_layers
+from perdure.methods.fisher_method import FisherMethod
 from perdure.online.examples import StreamTasks
 from perdure.online.settings import Stream, stream_settings
 from perdure.online.stepping import Stepper
 from perdure.online.takeover import LEARNER_FORMAT, Takeover, fisher_so_far, read_state
 from perdure.plugins.combined import has_own, members_of
-from perdure.plugins.method import Need
+from perdure.plugins.method import Method, Need
 from perdure.runs import adapter_folder, base_model
 from perdure.runs.building import RunComponents
 from perdure.runs.config import RunConfig, parse
@@ -42,10 +43,13 @@ class Session:
     def _open(self, folder: RunFolder) -> None:
         self.config = config = parse(self._settings)
         self.stream = component("online", Stream, self._settings["online"])
-        _check_needs(config)
         place = loading.adapter_after(folder, None)
         if AdapterManifest.read(place).adapter_per_task:
-            raise InputError(f"{folder.path} has an adapter for each task, and online learning updates one for all.")
+            raise InputError(
+                f"{folder.path} has an adapter for each task, and online learning updates one for all. "
+                "Give it further tasks with init_from."
+            )
+        _check_needs(config)
         model = loading.load(folder, config, device=config.trainer.device())
         self.network = model.network
         settle_base(self.network, config.method.prepare, watch_parameters=not config.method.is_shipped())
@@ -53,10 +57,7 @@ class Session:
         if not any(parameter.requires_grad for parameter in self.network.parameters()):
             raise InputError(f"{config.method_name} trains nothing in this model. Choose another method.")
         if self.network.heads.are_fitted and self.network.backbone_trains():
-            warn(
-                f"{config.method_name} trains the backbone, and a stream cannot correct the sums of {config.head_name} "
-                "for that. With method=frozen they stay exact."
-            )
+            _refuse_to_outdate_the_sums(config, folder.read_config())
         if config.trainer.compile:
             warn("trainer.compile has no effect in online learning.")
         for layer in lora_layers(self.network).values():
@@ -113,7 +114,7 @@ class Session:
             rows={},
             environment=environment | {"data": environment["data"] | tasks.fingerprints},
             steps={"taken": tally.steps, "skipped": tally.skipped_steps, "clipped": tally.clipped_steps},
-            warnings=list(dict.fromkeys([*self._result.get("warnings", ()), *self._warnings])),
+            warnings=list(dict.fromkeys([*self._result.get("warnings", ()), *self._warnings, *tasks.notes])),
         )
         folder.write_result(record.result("finished") | {"online": statistics})
 
@@ -127,5 +128,25 @@ def _check_needs(config: RunConfig) -> None:
             if need in needs:
                 raise InputError(
                     f"{config.method_name if key == 'method' else key} needs {lack}, which a stream does not have. "
-                    "Use ewc_pp, si, lwf, replay or der_pp."
+                    + _remedy(method)
                 )
+
+
+def _remedy(method: Method) -> str:
+    if isinstance(method, FisherMethod):
+        return "Add method=ewc_pp, which goes on from the run's Fisher."
+    return (
+        "Name one that learns from a stream: method=replay or der_pp, which rehearse the run's training rows, or lwf. "
+        "To keep this method, give the rows to a run with init_from, as a further task."
+    )
+
+
+def _refuse_to_outdate_the_sums(config: RunConfig, stored: Mapping[str, Any]) -> None:
+    """A stored stream that has trained the backbone from its start keeps its method."""
+    problem = f"{config.method_name} trains the backbone, and a stream cannot correct the sums of {config.head_name}"
+    if "online" not in stored or stored["choices"]["method"] == "frozen":
+        raise InputError(
+            f"{problem} for that, so the earlier classes would be misread. Leave method out, and the head alone "
+            "learns. To train the backbone too, give the rows to a run with init_from, as a further task."
+        )
+    warn(f"{problem} for that.")

@@ -19,6 +19,7 @@ from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.settings import RELOCATABLE, resolve, stored
 from perdure.errors import InputError, check_range, suggest
 from perdure.storage.folder import RunFolder
+from perdure.warning_log import warn
 
 _GROUPS = ("optimizer", "schedule", "guard")
 _SECTIONS = (*_GROUPS, "method", "replay", "online")
@@ -59,20 +60,17 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
             raise InputError(f"{given[key]} does not apply to online learning. {suggest(key, known)}")
     moved = [given.pop(key) for key in _OF_THE_RUN if key in given]
     run = stored(folder, ["trainer.accelerator=auto", *moved, "trainer.devices=1"], trust)
-    if keys := auto_strength_keys(run["method"]):
-        run["method"] = with_auto_strength_as(run["method"], _last_strength(folder, f"{keys[0]}.strength", given))
     used = run["choices"]["method"]
     named = given.pop("method", "").partition("=")[2].strip("'\"")
-    # A frozen backbone keeps a closed-form head exact, and any step on it would spoil that.
-    stays_frozen = str(run["head"]["_target_"]).startswith("perdure.heads.closed_form.")
-    chosen = named or (used if "online" in run else "frozen" if stays_frozen else "ewc_pp")
+    chosen = named or _default_method(run)
+    if (keys := auto_strength_keys(run["method"])) and chosen != "frozen":
+        run["method"] = with_auto_strength_as(run["method"], _last_strength(folder, f"{keys[0]}.strength", given))
     loader = Loader(config_dir)
     # The user's own method needs no --config-dir if the run has all of its settings.
     as_stored = chosen == used and not loader.has_option("method", chosen)
     changes = [given.pop(key).lstrip("+") for key in list(given) if as_stored and key.startswith("method.")]
     implied = _continued(run, given) if "online" in run and "preset" not in given else []
-    if named or "online" in run:
-        implied += [f"{key}={literal(value)}" for key, value in kept_replay(run, chosen).items()]
+    implied += [f"{key}={literal(value)}" for key, value in kept_replay(run, chosen).items()]
     implied = [
         f"seed={run.get('online', run)['seed']}",
         *(["method=finetune"] if as_stored else _of_the_method(run, chosen, named_preset="preset" in given)),
@@ -81,6 +79,8 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
     default_preset = [] if "preset" in given else ["preset=online"]
     config = loader.compose(["experiment=none", *default_preset, *implied, *given.values()])
     own = resolve(config, for_a_run=False)
+    if "online" not in run and not given.keys() & {"preset", "optimizer", "optimizer.lr"}:
+        own["optimizer"]["lr"] = _default_rate(run["optimizer"], own["optimizer"])
     if as_stored:
         own["method"] = OmegaConf.to_container(
             OmegaConf.merge({"method": run["method"]}, OmegaConf.from_dotlist(changes)).method
@@ -97,6 +97,26 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
         | {group: own["choices"][group] for group in (*_GROUPS, "preset")}
         | {"method": chosen},
     }
+
+
+def _default_method(run: Mapping[str, Any]) -> str:
+    """The run's own, unless the backbone has to stay as it is."""
+    used, head = run["choices"]["method"], run["head"]
+    if "online" in run:
+        return used
+    is_fitted = str(head["_target_"]).startswith("perdure.heads.closed_form.") or head.get("align")
+    if is_fitted and used not in ("frozen", "first_task"):
+        warn(
+            f"The backbone stays as method={used} left it, and the examples join the sums of "
+            f"head={run['choices']['head']}, which forget nothing as long as the features do not move."
+        )
+    return "frozen" if is_fitted or used == "first_task" else used
+
+
+def _default_rate(of_the_run: Mapping[str, Any], of_the_preset: Mapping[str, Any]) -> float:
+    """A model that was trained at a lower rate than the preset's, as when all its weights train, keeps that rate."""
+    is_the_same_optimizer = of_the_run["_target_"] == of_the_preset["_target_"]
+    return min(of_the_run["lr"], of_the_preset["lr"]) if is_the_same_optimizer else of_the_preset["lr"]
 
 
 def _last_strength(folder: RunFolder, key: str, given: Mapping[str, str]) -> float:
