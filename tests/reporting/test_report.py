@@ -81,7 +81,7 @@ def test_each_way_of_ending_has_its_own_words_and_colour(tab):
     write_run("failed", 2, 0.5, status="failed")
     write_run("finished", 3, 0.5)
     expected = {
-        "interrupted": f"Interrupted by SIGTERM at step 7.*perdure resume {Path('interrupted').absolute()}",
+        "interrupted": "Interrupted by SIGTERM at step 7.*perdure resume DIR",
         "killed": "Killed at step 142.*perdure resume.*Tasks done: 2 of 2.*142 taken",
         "failed": "Failed.*it broke",
         "finished": "Finished",

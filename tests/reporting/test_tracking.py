@@ -15,6 +15,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 import perdure
 from made_up import HOSTILE, step_lines, write_run
 from perdure import cli
+from perdure.tracking.config import WeightsAndBiases
 from perdure.tracking.receipt import Receipt
 from support import GROWING, QUICK, Command, events, interrupt, result
 from wandb_stand_in import StandIn
@@ -215,3 +216,22 @@ def test_a_receipt_of_format_1_is_not_believed_about_the_server():
     stored = {"format": 1, "id": "a", "project": "p", "entity": "e", "events": 30, "offline": None, "sent": "finished"}
     Path("wandb.json").write_text(json.dumps(stored))
     assert Receipt.read(Path()) == Receipt("a", "p", "e")
+
+
+def test_nothing_that_is_sent_names_the_author(tmp_path):
+    place = tmp_path / "telltale"
+    folder = write_run(place / "run", 0, 0.5, f"adapter.init={place}/start", tasks=(f"{place}/a", "b"))
+    folder.write_result(folder.read_result() | {"warnings": [f"{place}/a/train.csv has a flaw."]})
+    folder.events.write_text("".join(step_lines([1], f"{place}/a")))
+    folder.adapter(1, "b").mkdir(parents=True)
+    (folder.adapter(1, "b") / "adapter_config.json").write_text(json.dumps({"base": f"{place}/bert"}))
+    assert WeightsAndBiases(artifact=True).send([folder.path])
+    stored = Stored(folder.path)
+    assert (stored.config["adapter_init"], stored.summary["warnings"]) == ("start", "a/train.csv has a flaw.")
+    assert stored.run.host == "anonymous" and "environment" not in stored.of
+    sent = [file.read_bytes() for file in stored.file.parent.glob("files/**/*") if file.is_file()]
+    for artifact in stored.of.pop("artifact"):  # `local_path` is where the upload finds each file
+        sent += [Path(entry.local_path).read_bytes() for entry in artifact.manifest.contents if entry.local_path]
+    sent.append(str(stored.of).encode())
+    assert any(b'"base": "bert"' in content for content in sent)
+    assert not any(b"telltale" in content or sys.prefix.encode() in content for content in sent)

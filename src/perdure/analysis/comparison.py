@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,6 +12,7 @@ import yaml
 
 from perdure.analysis import probes
 from perdure.analysis import runs as stored
+from perdure.analysis.anonymity import Anonymiser, folder_names
 from perdure.analysis.groups import Difference, Group, Section, is_per_task
 from perdure.analysis.runs import Run, Skipped
 from perdure.analysis.statistics import Estimate
@@ -18,6 +20,7 @@ from perdure.analysis.verdicts import add_verdicts
 from perdure.class_metrics import CLASS_METRICS, has_base_task
 from perdure.errors import InputError, check_choice, suggest
 from perdure.metrics import METRICS, Score, is_better_high
+from perdure.storage.folder import RunFolder
 
 FORMAT = 1
 _VALIDATED = (*METRICS, "worst_case", *CLASS_METRICS)  # probes have only test rows
@@ -30,11 +33,19 @@ COSTS = (
 
 @dataclass
 class Comparison:
+    """Its settings, results and reasons are fit to publish (see `anonymity`). A run's `folder` is not: use `names`."""
+
     metric: str  # that differences are tested in
     sections: list[Section]
     skipped: list[Skipped]
     #: Whether tables follow a score with its standard deviation, in place of half its interval.
     shows_sd: bool = False
+    #: The public name of each run's folder.
+    names: dict[Path, str] = field(default_factory=dict)
+    #: The folders under which the runs were asked for.
+    roots: Sequence[Path] = ()
+    #: For the user alone: the path or name that each public name among the settings stands for.
+    private: dict[str, str] = field(default_factory=dict)
 
     @property
     def ranked_by(self) -> str:
@@ -56,15 +67,18 @@ class Comparison:
                 | {"fingerprints": section.result["environment"]["data"], "first_place": _described_lead(section)}
                 for section in self.sections
             ],
-            "groups": [{"data": number, **_described(group, keys)} for number, group in groups],
-            "skipped": [asdict(run) | {"folder": str(run.folder)} for run in self.skipped],
+            "groups": [{"data": number, **_described(group, keys, self.names)} for number, group in groups],
+            "skipped": [asdict(run) | {"folder": self.names[run.folder]} for run in self.skipped],
         }
 
 
-def compare(found: Iterable[Run | Skipped], metric: str | None = None, baseline: Sequence[str] = ()) -> Comparison:
+def compare(
+    found: Iterable[Run | Skipped], metric: str | None = None, baseline: Sequence[str] = (), roots: Sequence[Path] = ()
+) -> Comparison:
     """`baseline` holds KEY=VALUE conditions. Without any it is fine-tuning if that is there, or else the winner."""
     sources: dict[Any, dict[str, dict[Any, Run]]] = {}
     skipped, found = [], list(found)
+    names = folder_names((run.folder for run in found), roots)
     finished = [run for run in found if isinstance(run, Run)]
     metric = _usual_metric(finished) if metric is None else metric
     check_choice("--metric", metric, SCORES)
@@ -80,27 +94,51 @@ def compare(found: Iterable[Run | Skipped], metric: str | None = None, baseline:
         if run.result.get("probes") and not kept.result.get("probes"):  # it was run again, to measure more
             kept, repeat = run, kept
             seeds[run.repetition] = kept
-        reason = f"the same settings and seed as {kept.folder}"
+        reason = f"the same settings and seed as {names[kept.folder]}"
         if set(probes.probes_of(repeat.result)) != set(probes.probes_of(kept.result)):
             reason += ", but for its probes"
         skipped.append(Skipped(repeat.folder, "repeated", reason))
-    sections = [
-        _section([_group([seeds[seed] for seed in sorted(seeds)]) for seeds in settings.values()], metric)
-        for settings in sources.values()
-    ]
+    tasks = {task for run in finished for task in run.result["tasks"]}
+    anonymiser = Anonymiser([*(run.config for run in finished), *map(_config_if_any, skipped)], tasks, names)
+    skipped = [replace(run, reason=anonymiser.text(run.reason)) for run in skipped]
+    sections = []
+    for settings in sources.values():
+        repetitions = ([_public(seeds[seed], anonymiser) for seed in sorted(seeds)] for seeds in settings.values())
+        sections.append(_section(list(map(_group, repetitions)), metric))
     if metric == "probe_change" and sections and not any(section.has_probes for section in sections):
         raise InputError("--metric probe_change needs runs with probes, and these have none. Choose another metric.")
     if metric in CLASS_METRICS and sections and not any(g.is_class_incremental for s in sections for g in s.groups):
         raise InputError(f"--metric {metric} needs runs with benchmark.scenario=class. Choose another metric.")
-    wanted = _conditions(baseline, sections)
+    wanted = _conditions([_public_condition(line, anonymiser) for line in baseline], sections)
     for section in sections:
         _add_intransigence(section)
         add_verdicts(section, metric, _baselines(section, wanted))
-    return Comparison(metric, sections, skipped)
+    shown = {str(value) for own in sections for group in own.groups for value in group.shown(own.keys).values()}
+    private = {name: text for text, name in anonymiser.renamed.items() if name in shown}
+    return Comparison(metric, sections, skipped, names=names, roots=roots, private=private)
 
 
 def compare_folders(places: Iterable[Path], metric: str | None = None, baseline: Sequence[str] = ()) -> Comparison:
-    return compare(map(stored.read, stored.find(places)), metric, baseline)
+    roots = list(places)
+    return compare(map(stored.read, stored.find(roots)), metric, baseline, roots)
+
+
+def _public(run: Run, anonymiser: Anonymiser) -> Run:
+    public = replace(run, result=anonymiser.value(run.result))
+    public.setting = anonymiser.value(run.setting)
+    return public
+
+
+def _public_condition(line: str, anonymiser: Anonymiser) -> str:
+    key, equals, value = line.partition("=")
+    return f"{key}{equals}{anonymiser.renamed.get(value, value)}"
+
+
+def _config_if_any(run: Skipped) -> dict[str, Any]:
+    """The paths in it may be in the run's error."""
+    with suppress(InputError, OSError):
+        return RunFolder(run.folder).read_config() if run.status == "failed" else {}
+    return {}
 
 
 def _usual_metric(runs: Sequence[Run]) -> str:
@@ -212,14 +250,14 @@ def _add_intransigence(section: Section) -> None:
         group.metrics["intransigence"] = Estimate.of(values)
 
 
-def _described(group: Group, keys: Sequence[str]) -> dict[str, Any]:
+def _described(group: Group, keys: Sequence[str], names: Mapping[Path, str]) -> dict[str, Any]:
     described = {
         "rank": group.rank,
         "config": group.shown(keys),
         "n": len(group.runs),
         "seeds": [run.seed for run in group.runs],
         "class_orders": [run.class_order for run in group.runs],
-        "runs": [str(run.folder) for run in group.runs],
+        "runs": [names[run.folder] for run in group.runs],
         "warnings": group.warnings,
         "metrics": {name: vars(estimate) for name, estimate in group.metrics.items()},
         "validation": {name: vars(estimate) for name, estimate in group.validation.items()},

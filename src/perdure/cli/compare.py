@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from perdure.analysis import runs
+from perdure.analysis.anonymity import public_name
 from perdure.analysis.comparison import SCORES, compare
 from perdure.cli._stored import path
 from perdure.errors import InputError, RunError
@@ -27,7 +28,11 @@ def main(arguments: list[str]) -> None:
         "perdure compare", description="Which setting won, and is that real? Compares all runs under the folders."
     )
     parser.add_argument(
-        "folders", metavar="DIR", type=path, nargs="+", help="a run, a sweep, or any folder above those"
+        "folders",
+        metavar="DIR",
+        type=lambda text: Path(text).expanduser(),
+        nargs="+",
+        help="a run, a sweep, or any folder above those",
     )
     parser.add_argument("--metric", help=f"to rank and to test by: {METRIC_CHOICES}")
     parser.add_argument(
@@ -57,7 +62,7 @@ def main(arguments: list[str]) -> None:
     found = runs.find(flags.folders)
     if not found:
         raise InputError(f"There are no runs under {', '.join(map(str, flags.folders))}.")
-    comparison = compare(map(runs.read, found), flags.metric, flags.baseline)
+    comparison = compare(map(runs.read, found), flags.metric, flags.baseline, flags.folders)
     comparison.shows_sd = flags.sd
     columns = flags.columns.split(",") if flags.columns else []
     if "probes" in columns and comparison.sections and not comparison.has_probes:
@@ -65,8 +70,9 @@ def main(arguments: list[str]) -> None:
 
     def html() -> str:
         if found == flags.folders[:1]:
-            return run_report(RunFolder(found[0]), RunFolder(found[0]).read_result(), stands_alone=True)
-        title = ", ".join(folder.name for folder in flags.folders[:4]) + ("…" if len(flags.folders) > 4 else "")
+            run = RunFolder(found[0].absolute())
+            return run_report(run, run.read_result(), stands_alone=True)
+        title = ", ".join(public_name(folder) for folder in flags.folders[:4]) + ("…" if len(flags.folders) > 4 else "")
         return comparison_report(comparison, title, path(files["html"]).parent)
 
     writers = {

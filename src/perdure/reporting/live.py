@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 from perdure.analysis import runs
+from perdure.analysis.anonymity import public_name
 from perdure.analysis.comparison import Comparison, compare
 from perdure.analysis.history import History
 from perdure.errors import InputError
@@ -34,8 +35,8 @@ class Watcher(ThreadingHTTPServer):
         paths = runs.find([self.root]) if self.root.is_dir() else []
         found = {str(path.relative_to(self.root)): path for path in paths}
         if run is None and "." not in found:
-            comparison = compare(map(self._run, paths))
-            return of_sweep.page(comparison, self.root.name, self._link, self._under_way(comparison, paths))
+            comparison = compare(map(self._run, paths), roots=[self.root])
+            return of_sweep.page(comparison, public_name(self.root), self._link, self._under_way(comparison, paths))
         if (path := found.get(run or ".")) is None:
             return None
         folder = RunFolder(path)

@@ -7,7 +7,6 @@ from perdure.analysis import forgotten_rows
 from perdure.analysis.forgotten_rows import Prediction
 from perdure.reporting import markup, text
 from perdure.reporting.cells import Table
-from perdure.storage.folder import RunFolder
 
 _LONGEST_TEXT = 300
 _KINDS = {
@@ -16,9 +15,8 @@ _KINDS = {
 }
 
 
-def parts(folder: RunFolder, result: Mapping[str, Any]) -> Iterator[str]:
+def parts(found: forgotten_rows.ForgottenRows, result: Mapping[str, Any]) -> Iterator[str]:
     """Nothing for a run that saved no predictions."""
-    found = forgotten_rows.find(folder, result)
     if not found.tasks:
         return
     last = len(result["matrix"]) - 1

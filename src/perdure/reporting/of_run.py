@@ -1,9 +1,11 @@
 """The page of one run."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from perdure.analysis import probes
+from perdure.analysis import forgotten_rows, probes
+from perdure.analysis.anonymity import Anonymiser
 from perdure.analysis.curves import forgetting_by_task
 from perdure.analysis.history import Curve, History
 from perdure.analysis.runs import flatten, sweep_jobs
@@ -23,7 +25,7 @@ from perdure.reporting.figures import (
     series,
 )
 from perdure.reporting.page import Page
-from perdure.storage.folder import RunFolder, resume_command
+from perdure.storage.folder import RunFolder, advice_on_finishing
 
 _MOST_LINES = 8  # tasks that each get a line and a boundary
 _MOST_GROWTHS = 30  # that each get a rule
@@ -32,7 +34,10 @@ _BAND = "The band holds the extremes of the steps that each point stands for."
 
 def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, sweep_at: str | None = None) -> Page:
     """`sweep_at` is the address of the page that lists it among other runs."""
-    config = flatten(folder.read_config())
+    anonymiser, stored_result = Anonymiser.of_run(folder, result), result or {}
+    config, result = anonymiser.value(flatten(folder.read_config())), anonymiser.value(result)
+    history = copy.copy(history)
+    history.starts = anonymiser.value(history.starts)
     title, back = _title(folder, config), markup.link("← All runs", sweep_at) if sweep_at else ""
     rows = [[key, value_text(value)] for key, value in config.items() if not key.endswith("_target_")]
     settings = markup.folded("Settings", markup.table(Table("", [["key", "value"], *rows], 2)))
@@ -54,7 +59,7 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
             *_scores(result, history),
             of_forgetting.table(result["matrix"], result["tasks"], result["higher_is_better"]),
             *_probes(result),
-            *of_predictions.parts(folder, result),
+            *of_predictions.parts(forgotten_rows.find(folder, stored_result), result),
             *_growth(result),
             *_training(history),
             *_experts(history),
@@ -67,7 +72,8 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
 def _title(folder: RunFolder, config: Mapping[str, Any]) -> str:
     """With what tells it from the other jobs, if it is one of a sweep."""
     swept = sweep_jobs(folder.path.parent).get(folder.path.name, {})
-    own = [f"{key}={value}" for key, value in swept.items() if key not in ("method", "benchmark", "seed", "experiment")]
+    keys = (key for key in swept if key in config and key not in ("method", "benchmark", "seed", "experiment"))
+    own = [f"{key}={value_text(config[key])}" for key in keys]
     what = f"{config.get('method', 'perdure')} on {config.get('benchmark', 'tasks')}"
     return ", ".join([what, *own, f"seed {config.get('seed')}"])
 
@@ -79,7 +85,7 @@ def _state(folder: RunFolder, result: Mapping[str, Any], history: History) -> st
         "killed": f"Killed {at}: its process ended without a word, as after SIGKILL or when memory runs out.",
         "paused": f"Stopped early by its sweep, {at}.",
     }.get(status, f"{status.capitalize()} {at}.")
-    advice = "" if status in ("running", "finished") else f"Continue it with: {resume_command(folder.path)}"
+    advice = "" if status in ("running", "finished") else f"{advice_on_finishing('DIR', result)} DIR is its folder."
     facts = []
     if status != "finished" and "tasks" in result:
         facts.append(f"Tasks done: {len(result['matrix'])} of {len(result['tasks'])}.")

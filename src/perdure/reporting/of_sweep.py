@@ -1,7 +1,5 @@
 """The page of a comparison."""
 
-import os
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.analysis import curves
+from perdure.analysis.anonymity import public_name
 from perdure.analysis.comparison import Comparison
 from perdure.analysis.groups import Group, Section
 from perdure.analysis.history import History
@@ -19,7 +18,6 @@ from perdure.reporting.figures import Figure, axes, legend_below, series
 from perdure.reporting.names import short_name
 from perdure.reporting.page import Page
 from perdure.reporting.text import printable
-from perdure.storage.folder import resume_command
 
 _TROUBLE = ("failed", "killed", "interrupted", "unreadable", "missing")
 _MOST_IN_VIEW = 6  # of the runs in trouble
@@ -30,7 +28,7 @@ Link = Callable[[Path], str | None]
 
 
 def page(comparison: Comparison, title: str, link: Link, under_way: Mapping[Path, History] | None = None) -> Page:
-    names = _run_names(comparison)
+    names = {folder: printable(name) for folder, name in comparison.names.items()}
     in_trouble = [run for run in comparison.skipped if run.status in _TROUBLE]
     others = [run for run in comparison.skipped if run.status not in _TROUBLE]
     parts: list[Any] = [_summary(comparison), *_left_out(in_trouble, "that did not finish", names, link)]
@@ -53,8 +51,8 @@ def page(comparison: Comparison, title: str, link: Link, under_way: Mapping[Path
 
 
 def page_until_it_ends(sweep: Path) -> Page:
-    advice = f"To follow it: perdure watch {shlex.quote(str(sweep))}", f"If it was killed: {resume_command(sweep)}"
-    return Page(sweep.name, [markup.banner("waiting", "This page is written when the sweep ends.", *advice)])
+    advice = "To follow it, run `perdure watch .` in this folder.", "If it was killed, run `perdure resume .` there."
+    return Page(public_name(sweep), [markup.banner("waiting", "This page is written when the sweep ends.", *advice)])
 
 
 def _summary(comparison: Comparison) -> str:
@@ -67,14 +65,6 @@ def _summary(comparison: Comparison) -> str:
     return markup.banner(
         "failed" if counts.keys() & set(_TROUBLE) else status, headline, *tables.first_places(comparison)
     )
-
-
-def _run_names(comparison: Comparison) -> dict[Path, str]:
-    """Each run's path from the folder that holds them all, as jobs of two sweeps may have one name."""
-    folders = [run.folder for section in comparison.sections for group in section.groups for run in group.runs]
-    folders += [run.folder for run in comparison.skipped]
-    above = os.path.commonpath([folder.absolute().parent for folder in folders]) if folders else ""
-    return {folder: printable(str(folder.absolute().relative_to(above))) for folder in folders}
 
 
 def _left_out(runs: Sequence[Skipped], which: str, names: Mapping[Path, str], link: Link) -> Iterator[str]:

@@ -249,7 +249,8 @@ def warnings(comparison: Comparison) -> list[str]:
 
 
 def left_out(comparison: Comparison) -> list[Table]:
-    rows = [[text.printable(str(cell)) for cell in vars(run).values()] for run in comparison.skipped]
+    cells = ((comparison.names[run.folder], run.status, run.reason) for run in comparison.skipped)
+    rows = [list(map(text.printable, row)) for row in cells]
     header = ["folder", "status", "reason"]
     return [Table(f"Runs that are not in the tables: {len(rows)}.", [header, *rows], 3)] if rows else []
 
@@ -265,7 +266,10 @@ def _document(
 
 
 def plain(comparison: Comparison, columns: Sequence[str] = ()) -> str:
-    return _document(comparison, columns, lambda table: f"{table.caption}\n\n{text.table(table.rows, table.left)}", str)
+    """For the user's own terminal, so it alone says which path a name stands for."""
+    meanings = "".join(f"{text.printable(f'{name} is {path}')}\n" for name, path in comparison.private.items())
+    body = _document(comparison, columns, lambda one: f"{one.caption}\n\n{text.table(one.rows, one.left)}", str)
+    return f"{meanings}\n{body}" if meanings else body
 
 
 def markdown(comparison: Comparison, columns: Sequence[str] = ()) -> str:

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import quote
 
+from perdure.analysis.anonymity import public_name
 from perdure.analysis.comparison import Comparison
 from perdure.analysis.history import History
 from perdure.errors import InputError, RunError
@@ -32,9 +33,14 @@ def comparison_report(comparison: Comparison, title: str, beside: Path) -> str:
         with suppress(InputError, RunError, KeyError, TypeError):  # then it is listed without a link
             write_atomically(folder.report, run_report(folder, folder.read_result()))
 
+    roots = [public_name(root) for root in comparison.roots]
+
     def link(folder: Path) -> str | None:
         report = RunFolder(folder).report
-        return quote(os.fsencode(os.path.relpath(report, beside))) if report.exists() else None
+        address = PurePath(os.path.relpath(report, beside))
+        # A link from afar would spell out the folders on its way, so it may name only those that the page names anyway.
+        named = {*PurePath(comparison.names[folder]).parts, *roots, ".."}
+        return quote(os.fsencode(address)) if report.exists() and named.issuperset(address.parts[:-1]) else None
 
     return of_sweep.page(comparison, title, link).html()
 
@@ -46,4 +52,4 @@ def prepare_sweep_reports(sweep: Path) -> None:
 
 
 def write_sweep_report(sweep: Path, comparison: Comparison) -> None:
-    write_atomically(RunFolder(sweep).report, comparison_report(comparison, sweep.name, sweep))
+    write_atomically(RunFolder(sweep).report, comparison_report(comparison, public_name(sweep), sweep))

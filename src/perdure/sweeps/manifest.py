@@ -87,7 +87,8 @@ class Manifest:
         texts: dict[str, str] = {}
         for plan in counted(planned, "Made the folders of"):
             if plan.identity not in known:
-                label = plan.label.replace(" ", ",")
+                # Of a path only the last name, as the folder's name goes into reports' links.
+                label = ",".join(f"{key}={_last_name(value)}" for key, value in plan.swept.items()).replace(" ", ",")
                 folder = RunFolder(self.path / safe_name(f"{len(self.jobs):03d}_{label}".rstrip("_")))
                 write_atomically(folder.config, _config_text(plan.settings | {"out": str(folder.path)}, texts))
                 known[plan.identity] = SweepJob(plan.swept, plan.settings, folder)
@@ -113,6 +114,11 @@ class Manifest:
             return cls(path, recipe, [_stored_job(path, entry) for entry in content["jobs"]])
         except (KeyError, TypeError) as error:
             raise InputError(f"{path / SWEEP_FILE} is damaged ({error}). Resume its jobs one by one.") from None
+
+
+def _last_name(value: str) -> str:
+    path = value.strip("'\"")
+    return Path(path).name if path.startswith(("/", "~", "..")) else value
 
 
 class _WithoutAnchors(yaml.SafeDumper):

@@ -111,7 +111,7 @@ def _outcome(job: SweepJob, how: str, stopping: bool) -> tuple[str, str]:
 
 
 def _conclude(manifest: Manifest, sweeper: Sweeper, whole: bool) -> None:
-    comparison = compare(runs.read(job.folder.path) for job in manifest.jobs)
+    comparison = compare((runs.read(job.folder.path) for job in manifest.jobs), roots=[manifest.path])
     write_sweep_report(manifest.path, comparison)
     if not comparison.sections:
         return

@@ -102,9 +102,7 @@ class WatchedJob:
 def _start_process(path: Path) -> subprocess.Popen[bytes]:
     """A child that saves and stops if this process disappears."""
     if not path.is_dir():
-        raise RunError(
-            f"{path} does not exist on {os.uname().nodename}. Put out= on a file system that all nodes share."
-        )
+        raise RunError(f"{path} does not exist on the job's node. Put out= on a file system that all nodes share.")
     # Slurm's warning signal may reach every process of a job; it is for the parent.
     command = ["sh", "-c", 'trap "" USR1 USR2; exec "$@"', "sh", sys.executable, "-m", __name__, str(path)]
     with RunFolder(path).log.open("ab") as log:

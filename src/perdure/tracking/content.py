@@ -1,5 +1,6 @@
 """What W&B is told of a run and of a sweep."""
 
+import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,28 +10,33 @@ import plotly.graph_objects
 import wandb
 
 from perdure.analysis import probes, runs
+from perdure.analysis.anonymity import Anonymiser, public_name
 from perdure.analysis.comparison import Comparison
 from perdure.metrics import probe_changes
 from perdure.reporting import tables, text
 from perdure.reporting.of_run import matrix_figure
+from perdure.storage.files import to_json
 from perdure.storage.folder import RunFolder
 
 _LONGEST_NAME = 64
+_QUOTES = "'\""
 
 
-def identity(folder: Path) -> dict[str, Any]:
+def identity(folder: Path, anonymiser: Anonymiser) -> dict[str, Any]:
     """Arguments of `wandb.init`: a sweep is a group, and a setting is a job type within it."""
-    config = runs.flatten(RunFolder(folder).read_config())
+    config = anonymiser.value(runs.flatten(RunFolder(folder).read_config()))
     swept = runs.sweep_jobs(folder.parent).get(folder.name)
     setting = " ".join(
-        f"{key}={value}" for key, value in (swept or {}).items() if key not in ("seed", "benchmark.class_order")
+        f"{key}={anonymiser.renamed.get(value.strip(_QUOTES)) or anonymiser.text(value)}"
+        for key, value in (swept or {}).items()
+        if key not in ("seed", "benchmark.class_order")
     )
     setting = setting or f"method={config.get('method')}"
     # W&B reads a dot as a path into a nested config.
     flat = {key.replace(".", "_"): value for key, value in config.items() if not key.endswith("_target_")}
     return {
-        "name": folder.name,
-        "group": None if swept is None else folder.parent.name,
+        "name": public_name(folder),
+        "group": None if swept is None else public_name(folder.parent),
         "job_type": setting if len(setting) <= _LONGEST_NAME else f"{setting[:54]}…{zlib.crc32(setting.encode()):08x}",
         "config": flat | {"setting": setting},
     }
@@ -76,9 +82,15 @@ def probe_table(result: Mapping[str, Any]) -> dict[str, Any]:
     return {"probe_table": wandb.Table(columns=columns, data=cells)} if cells else {}
 
 
-def adapter(folder: RunFolder, result: Mapping[str, Any], run_id: str) -> Any:
-    artifact = wandb.Artifact(f"adapter-{run_id}", type="model", metadata={"tasks": result["tasks"]})
-    artifact.add_dir(str(folder.adapter(len(result["tasks"]) - 1, result["tasks"][-1])))
+def adapter(folder: RunFolder, result: Mapping[str, Any], run_id: str, anonymiser: Anonymiser) -> Any:
+    """Its JSON files name a local base model by its last name alone."""
+    artifact = wandb.Artifact(f"adapter-{run_id}", type="model", metadata={"tasks": anonymiser.value(result["tasks"])})
+    for file in sorted(folder.adapter(len(result["tasks"]) - 1, result["tasks"][-1]).iterdir()):
+        if file.suffix == ".json":
+            with artifact.new_file(file.name, encoding="utf-8") as copy:
+                copy.write(to_json(anonymiser.value(json.loads(file.read_bytes()))))
+        else:
+            artifact.add_file(str(file))
     return artifact
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from perdure.analysis.anonymity import Anonymiser, public_name
 from perdure.analysis.comparison import compare_folders
 from perdure.errors import RunError, one_line
 from perdure.processes import outliving_readers
@@ -25,6 +26,10 @@ from perdure.tracking.receipt import Receipt
 
 _POLL_SECONDS = 1.0
 _SECONDS_BEFORE_ASKING = (0, 2, 5)  # a server may take a moment to count what it has received
+# Left to itself, W&B records the host, the user, the command, the working folder, the Git remote and the packages.
+_ANONYMOUS = {"host": "anonymous", "username": "anonymous", "x_disable_meta": True, "x_disable_machine_info": True}
+_ANONYMOUS |= {"disable_git": True, "disable_code": True, "save_code": False, "x_save_requirements": False}
+_ANONYMOUS |= dict.fromkeys(("program", "program_relpath", "program_abspath"), "perdure")
 
 
 @dataclass
@@ -102,27 +107,29 @@ class Sender:
     def _send_run(self, path: Path, receipt: Receipt) -> None:
         from perdure.tracking import content
 
-        folder, reader, identity = RunFolder(path), EventReader(RunFolder(path).events), content.identity(path)
-        with self._opened(path, receipt, identity) as upload:
+        folder, reader = RunFolder(path), EventReader(RunFolder(path).events)
+        anonymiser = Anonymiser.of_run(folder, folder.read_result())
+        with self._opened(path, receipt, content.identity(path, anonymiser)) as upload:
             run = upload.run
             run.define_metric(curves.AXIS)
             run.define_metric("*", step_metric=curves.AXIS)
-            tasks = (folder.read_result() or {}).get("tasks", [])
+            tasks = anonymiser.value((folder.read_result() or {}).get("tasks", []))
             while True:
                 last = self._ended.is_set()
                 for event in reader.new_events():
-                    if row := curves.row(event, tasks):
+                    if row := curves.row(anonymiser.value(event), tasks):
                         upload.log(row)
                 if last:
                     break
                 self._ended.wait(_POLL_SECONDS)
-            result = folder.read_result() or {"status": "not started"}
+            stored = folder.read_result() or {"status": "not started"}
+            result = anonymiser.value(stored)
             if result["status"] == "finished":
                 upload.log(content.matrix(result) | content.probe_table(result))
             elif result.get("matrix"):  # not as a row, whose number the resumed run's next event will need
                 run.summary.update(content.matrix(result) | content.probe_table(result))
             if self._tracker.artifact and result["status"] == "finished":
-                run.log_artifact(content.adapter(folder, result, receipt.id))
+                run.log_artifact(content.adapter(folder, stored, receipt.id, anonymiser))
             run.summary.update(content.summary(result))
             upload.exit_code = int(result["status"] not in ("finished", "paused"))
 
@@ -130,10 +137,8 @@ class Sender:
         from perdure.reporting.names import label
         from perdure.tracking import content
 
-        comparison = compare_folders([path])
-        with self._opened(
-            path, receipt, {"name": f"{path.name} summary", "group": path.name, "job_type": "summary"}
-        ) as upload:
+        comparison, name = compare_folders([path]), public_name(path)
+        with self._opened(path, receipt, {"name": f"{name} summary", "group": name, "job_type": "summary"}) as upload:
             # A comparison of more runs is a later row.
             upload.rows = sum(len(group.runs) for section in comparison.sections for group in section.groups)
             upload.log(content.sweep_tables(comparison))
@@ -149,10 +154,10 @@ class Sender:
         import wandb
 
         tracker, run = self._tracker, None
-        quiet = {"silent": True, "console": "off", "disable_git": True, "x_disable_stats": self._ended.is_set()}
+        quiet = {"silent": True, "console": "off", "x_disable_stats": self._ended.is_set()}
         options = {"id": receipt.id, "dir": _home(folder), "tags": tracker.tags, "reinit": "create_new", **identity}
         options |= {"project": receipt.project or tracker.project, "entity": receipt.entity or tracker.entity}
-        options |= {"settings": wandb.Settings(**quiet, init_timeout=30)}
+        options |= {"settings": wandb.Settings(**quiet, **_ANONYMOUS, init_timeout=30)}
         if self._may_go_online():
             try:
                 run = wandb.init(mode="online", resume="allow", **options)

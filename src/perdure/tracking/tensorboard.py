@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
+from perdure.analysis.anonymity import Anonymiser
 from perdure.errors import one_line
 from perdure.storage.events import EventReader
 from perdure.storage.folder import RunFolder
@@ -40,27 +40,32 @@ def _follow(folder: RunFolder, ended: threading.Event) -> None:
 
 def _copy_events(folder: RunFolder, ended: threading.Event) -> None:
     """From the run's first step, as a resumed run repeats those since its checkpoint."""
-    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
     place, reader = folder.path / "tensorboard", EventReader(folder.events)
-    tasks, step = (folder.read_result() or {}).get("tasks", []), 0
+    anonymiser = Anonymiser.of_run(folder, folder.read_result())
+    tasks, step = anonymiser.value((folder.read_result() or {}).get("tasks", [])), 0
     shutil.rmtree(place, ignore_errors=True)
-    with closing(EventFileWriter(str(place), max_queue_size=1000)) as writer:
+    place.mkdir()
+    # TensorBoard's own writer would put the machine's name into the file's.
+    with closing(RecordWriter((place / f"events.out.tfevents.{int(time.time())}.perdure").open("wb"))) as writer:
+        writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         last = False
         while not last:
             last = ended.wait(_POLL_SECONDS)
             for event in reader.new_events():
-                if row := curves.row(event, tasks):
+                if row := curves.row(anonymiser.value(event), tasks):
                     step = row.pop(curves.AXIS)
-                    writer.add_event(_scalars(row, step))
+                    writer.write(_scalars(row, step))
             writer.flush()
         if result := folder.finished_result():
-            writer.add_event(_scalars({f"final/{name}": value for name, value in result["metrics"].items()}, step))
+            writer.write(_scalars({f"final/{name}": value for name, value in result["metrics"].items()}, step))
 
 
-def _scalars(values: Mapping[str, object], step: int) -> Any:
+def _scalars(values: Mapping[str, object], step: int) -> bytes:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
 
     numbers = [Summary.Value(tag=tag, simple_value=x) for tag, x in values.items() if isinstance(x, int | float)]
-    return Event(wall_time=time.time(), step=step, summary=Summary(value=numbers))
+    return Event(wall_time=time.time(), step=step, summary=Summary(value=numbers)).SerializeToString()
