@@ -200,6 +200,11 @@ def gains(comparison: Comparison) -> str:
     return grid(header, rows)
 
 
+def growth_defaults(comparison: Comparison) -> str:
+    header, *rows = growth_tables.at_defaults(groups(comparison))
+    return grid(header, rows)
+
+
 def growths_by_task(comparison: Comparison) -> str:
     header, *rows = growth_tables.by_task(groups(comparison))
     return grid(header, rows)
@@ -293,7 +298,7 @@ def rewritten(block: re.Match) -> str:
 
 KINDS = {kind.__name__: kind for kind in (compare, published, reproduced, strengths, trials, probes, growths)}
 KINDS |= {kind.__name__: kind for kind in (curves, figure, merges, streams, steering, logged)}
-KINDS |= {kind.__name__: kind for kind in (gains, growths_by_task, equal_compute)}
+KINDS |= {kind.__name__: kind for kind in (gains, growth_defaults, growths_by_task, equal_compute)}
 TABLE = re.compile(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", flags=re.S)
 PAGES = sorted(HERE.glob("*.md"))
 try:

@@ -46,26 +46,26 @@ def test_a_method_that_cannot_learn_from_a_stream_is_refused_with_a_remedy(metho
 @pytest.mark.parametrize("head", ["head=lda", "head=linear head.align=true"])
 def test_the_backbone_under_a_fitted_head_stays_as_it_is(head, rows):
     perdure.run([*TINY, "benchmark.scenario=class", "benchmark.repeated_labels=shared", *head.split(), "out=run"])
-    learner = OnlineLearner("run")
-    for row in rows(3):
-        learner.learn(row)
-    learner.save("out")
-    assert_close(*(perdure.load(name).network.backbone.state_dict() for name in ("out", "run")))
     assert checkpoint("run")["method"]["terms"]
-    for folder in ("run", "out"):
-        with pytest.raises(perdure.InputError, match=r"cannot correct the sums.*Leave method out"):
-            OnlineLearner(folder, ["method=ewc_pp"])
+    for out, changes in (("plain", []), ("named", ["method=si", "method.strength=2"])):
+        learner = OnlineLearner("run", changes)
+        for row in rows(3):
+            learner.learn(row)
+        learner.save(out)
+        assert_close(*(perdure.load(name).network.backbone.state_dict() for name in (out, "run")))
+    assert "method=si method.strength=2 has no effect" in result("named")["warnings"][-1]
 
 
 @pytest.mark.parametrize(
     "setting",
     [
         "benchmark.scenario=class head=lda",
-        "benchmark.scenario=task",
         "benchmark.scenario=domain method=der_pp",
+        "benchmark.scenario=task",
         "benchmark.scenario=class head=linear method=lwf+replay",
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_learned_task_gains_a_new_label(setting, on_text, text_tasks, capsys):
     perdure.run([*on_text, *setting.split(), "train.steps_per_task=12", "out=run"])
     old = [json.loads(line) for line in (text_tasks / "animals/train.jsonl").read_text().splitlines()[:12]]
@@ -92,3 +92,11 @@ def test_a_label_that_cannot_be_learned_is_named_and_its_rows_are_kept(run, rows
     assert "no label 'ten'" in perdure_says(capsys, "adapt", run, "mixed.jsonl", "--out", "out", status=2)
     assert result("out")["online"]["examples"] == 3
     assert Path("out/rejected.jsonl").read_text() == Path("new.jsonl").read_text()
+
+
+def test_another_spelling_of_a_label_is_that_label(run, rows):
+    for name, label in (("plain", 1), ("spelled", "1.0")):
+        learner = OnlineLearner(run)
+        assert learner.learn(rows(1, label=label)[0])
+        learner.save(name)
+    assert_close(*(perdure.load(name).state_dict() for name in ("plain", "spelled")))

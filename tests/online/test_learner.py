@@ -54,6 +54,12 @@ def test_steps_equal_gradient_descent_on_the_weighted_loss_and_the_runs_penalty(
     assert {name: learner.statistics()[name] for name in expected} == pytest.approx(expected, rel=1e-3)
 
 
+def test_an_unfinished_batch_counts_by_its_rows(run, rows):
+    fed(OnlineLearner(run, [*PLAIN, "train.batch_size=4"]), rows(1)).save("quarter")
+    fed(OnlineLearner(run, [*PLAIN, "optimizer.lr=0.0125"]), rows(1)).save("slower")
+    assert_close(stored("quarter"), stored("slower"), 1e-7)
+
+
 def test_on_a_noisy_stream_scores_help_learning_and_the_penalty_stops_forgetting(run, rows, capsys):
     stream, draw = rows(2400, task="perm2"), random.Random(0)
     for row in stream[::3]:
@@ -275,7 +281,7 @@ def test_responses_plain_text_images_and_numbers_are_learned_too(tiny, on_corpus
 
 @pytest.mark.parametrize("logits", ["seen", "current"])
 def test_new_classes_that_come_in_any_order_keep_their_heads_when_saved(logits, rows):
-    classes = ["benchmark.scenario=class", "benchmark.n_tasks=1", f"benchmark.train_logits={logits}"]
+    classes = ["benchmark.scenario=class", "head=linear", "benchmark.n_tasks=1", f"benchmark.train_logits={logits}"]
     learner = OnlineLearner(perdure.run([*QUICK, *classes])["folder"], ["schedule.warmup=0", "method.every=1"])
     order = [("a", 3), ("b", "x"), ("b", "y"), ("a", "z"), ("a", "x"), ("a", "w")]  # so b has a head before a
     stream = [row | {"task": task, "label": label} for row, (task, label) in zip(rows(6), order, strict=True)]

@@ -87,7 +87,7 @@ def test_the_buffer_starts_as_the_runs_own():
 @pytest.mark.sampled(2)
 def test_a_transformer_meets_a_new_task_with_new_labels(method, model, scenario, on_text, tiny):
     settings = [f"model.name='{tiny(model)}'", f"benchmark.scenario={scenario}", "benchmark.max_test_rows=4"]
-    own = perdure.run([*on_text, *settings, "train.steps_per_task=3", f"method={method}"])["folder"]
+    own = perdure.run([*on_text, *settings, "head=linear", "train.steps_per_task=3", f"method={method}"])["folder"]
     learner = OnlineLearner(own, [f"method={method}", "online.consolidate_every=3", "schedule.warmup=0"])
     for label, task in [("cat", "animals"), ("meow", "new"), ("bark", "new"), ("rain", "weather"), ("wet", "new")] * 2:
         learner.learn({"text": f"the {label}", "label": label, "task": task, "quality": 1})

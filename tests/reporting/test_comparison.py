@@ -136,7 +136,7 @@ def test_it_ranks_on_validation_reports_on_test_and_shows_only_what_varies(loss,
         "sd": None,
         "values": 0,
     }
-    assert best["runs"] == [str(Path("xy"[first - 1]).absolute())]
+    assert best["runs"] == ["xy"[first - 1]]
 
 
 def test_each_setting_meets_the_baseline_and_the_joint_run_of_its_own_kind(compare):

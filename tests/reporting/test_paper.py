@@ -68,7 +68,7 @@ def test_a_prompt_method_goes_by_its_own_name_and_only_the_keys_that_were_varied
         ["head=lda"],
     ]
     for number, overrides in enumerate(settings):
-        write_run(str(number), 0, 0.9 - number / 10, "method=finetune", *overrides)
+        write_run(str(number), 0, 0.9 - number / 10, "method=finetune", "head=linear", *overrides)
     table = perdure_says(capsys, "compare", ".", "--latex", "-")
     assert re.findall(r"^(.*?) & \S*\d", table, re.M) == [
         *("CODA-Prompt", "L2P (top=5)", "L2P (top=2)", "Fine-tuning (RanPAC)", "Fine-tuning (LDA)")
@@ -77,7 +77,7 @@ def test_a_prompt_method_goes_by_its_own_name_and_only_the_keys_that_were_varied
 
 @pytest.mark.parametrize("group", _IN_PAPERS)
 def test_every_shipped_option_has_its_name_for_a_paper(group):
-    assert _IN_PAPERS[group].keys() == set(shipped.options(group))
+    assert _IN_PAPERS[group].keys() == set(shipped.options(group)) - {"auto"}  # a run stores what it chose
 
 
 def test_the_figures_hold_the_runs_numbers(runs, drawn):

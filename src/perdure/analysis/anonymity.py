@@ -56,6 +56,10 @@ class Anonymiser:
         """The name of a file, a task or a model, without the user's and the machine's."""
         return _without(self._owners, name)
 
+    def swept_value(self, written: str) -> str:
+        """A value as an override has it, perhaps in quotes."""
+        return self.renamed.get(written.strip("'\"")) or self.text(written)
+
     def value(self, node: Any) -> Any:
         """A copy of nested tables and lists, with every text in them made public."""
         if isinstance(node, Mapping):

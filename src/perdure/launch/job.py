@@ -92,7 +92,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         held.callback(sharding.forget)
 
         tasks = building.load_tasks(config)
-        probes = read_probes(config.probes, tasks)
+        probes = read_probes(config.probes, tasks, config.benchmark.rules_version)
         warn_if_too_large(config, building.check(config, tasks), tasks)
         settings = head_choice.with_choices(settings, config)
         shared_work, copied = held.enter_context(closing(SharedWork())), None
@@ -150,6 +150,7 @@ def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComp
         task_metrics=[task.objective.metric for task in tasks],
         higher_is_better=tasks[0].objective.higher_is_better,
         rows={task.name: {split: len(rows) for split, rows in task.splits().items()} for task in data},
+        unsampled_rows={task.name: task.unsampled_rows for task in data if task.unsampled_rows},
         truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in tasks},
         left_out=_left_out(data),
         probes=probes | {"untrained": [None] * len(probes["names"]), "matrix": []} if probes else {},

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from perdure.data.images import Transform
 from perdure.data.reading import forms
 from perdure.data.reading.columns import CONVERSATIONS, Header, cells
+from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch
 from perdure.data.texts import TextRows
 from perdure.errors import InputError, UnmetNeed, suggest
@@ -93,6 +94,8 @@ class StreamTasks:
         known, named = {task.name: task for task in self.sequence.tasks}, _column(row, "task") not in (None, "")
         name = task_name(_column(row, "task")) if named else self.current
         data = None if name in known else building.look_up(self._config, name)
+        if data is not None and self.sequence.scenario != "task":
+            data = replace(data, labels=respelled(data.labels, self._all_labels()))
         is_new = name not in known and data is None
         if is_new and (alike := [other for other in known if _letters(other) == _letters(name)]):
             raise InputError(f"The task '{name}' looks like a slip for '{alike[0]}'. Spell it so, or rename it.")
@@ -102,7 +105,8 @@ class StreamTasks:
         if self._is_labelled(task) and answer not in task.labels:
             task, answer = self._task_and_label(task, answer, may_be_another=not (named or is_open))
         may_grow = is_open or known.get(task.name) is not task
-        task, batch = self._encoded(task, by_role(row, task, "The example"), answer, may_grow)
+        inputs = by_role(row, task, "The example", self._config.benchmark.rules_version)
+        task, batch = self._encoded(task, inputs, answer, may_grow)
         if task.name in known and not is_open and task.labels != known[task.name].labels:
             self._note(f"Task '{task.name}' gains the label '{answer}'. {suggest(answer, known[task.name].labels)}")
         if task.name not in known:
@@ -114,6 +118,9 @@ class StreamTasks:
         if known.get(task.name) is not task:
             self._put(task)
         return Example(task.name, batch, quality)
+
+    def _all_labels(self) -> list[str]:
+        return list(dict.fromkeys(label for task in self.sequence.tasks for label in task.labels))
 
     def _note(self, message: str) -> None:
         self.notes.append(message.strip())
@@ -179,13 +186,13 @@ class StreamTasks:
         if self._is_labelled(model) and self.sequence.scenario != "domain":
             labels = [] if data is None else list(data.labels)
         elif self._is_labelled(model):  # all tasks share their outputs
-            labels = list(dict.fromkeys(label for task in self.sequence.tasks for label in task.labels))
+            labels = self._all_labels()
         if data is not None and self._network.has_output and not set(data.labels) <= set(labels):
             raise InputError(f"Task '{name}' has labels that the model lacks, and {_FIXED_OUTPUTS}")
         if isinstance(objective, Prompted):
             scored_by = getattr(data and data.objective, "scored_by", objective.scored_by)
             objective = replace(objective, constants=objective.constants | {"task": name}, scored_by=scored_by)
-        transform = Transform(model.transform.pad) if data is None else data.transform
+        transform = Transform(model.transform.pad, white=model.transform.white) if data is None else data.transform
         return self._labelled(Task(name, [], objective, {}, model.columns, transform), data.labels if data else labels)
 
     def _labelled(self, task: Task, labels: list[str]) -> Task:
@@ -199,9 +206,9 @@ class StreamTasks:
     def _task_and_label(self, task: Task, given: str, may_be_another: bool) -> tuple[Task, str]:
         """For a label that `task` lacks as it is spelled: the task that has it, or else `task` with one more label."""
         apart = (self.sequence.scenario, self._config.benchmark.repeated_labels) == ("class", "apart")
-        everyones = [label for other in self.sequence.tasks for label in other.labels]
+        everyones = self._all_labels()
         label = f"{task.name}/{given}" if apart and given not in everyones else given
-        label = _as_spelled_in([*task.labels, *everyones], label)
+        (label,) = respelled(respelled([label], task.labels), everyones)
         if label in task.labels:
             return task, label
         owners = [other for other in self.sequence.tasks if label in other.labels]
@@ -255,12 +262,6 @@ class StreamTasks:
         taken = {label for labels in others.values() for label in labels} if sequence.scenario == "class" else set()
         if own := [label for label in task.labels if label not in taken]:
             sequence.head_labels = sequence.head_labels | {task.name: own}
-
-
-def _as_spelled_in(labels: Sequence[str], label: str) -> str:
-    """A label that differs from a known one only in case is that one."""
-    alike = (known for known in labels if known.casefold() == label.casefold())
-    return label if label in labels else next(alike, label)
 
 
 def _letters(name: str) -> str:

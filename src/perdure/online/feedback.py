@@ -65,7 +65,11 @@ class FeedbackLearner(OnlineLearner):
         text = decoded(feedback) if feedback and feedback.is_file() else None
         rejected = RejectedLines(str(feedback or "Standard input"), out)
         before, existed = self.statistics(), out.exists()
-        self.save(out)
+        try:
+            self.save(out)
+        except WriteFailed:
+            _remove(out, existed)
+            raise
         try:
             with StopRequest().listening() as stop:
                 beside = feedback.parent if feedback else Path.cwd()

@@ -1,7 +1,7 @@
 """A run opened for online learning, and the run folder that it is saved as. For one thread at a time."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,10 @@ class Session:
         if not any(parameter.requires_grad for parameter in self.network.parameters()):
             raise InputError(f"{config.method_name} trains nothing in this model. Choose another method.")
         if self.network.heads.are_fitted and self.network.backbone_trains():
-            _refuse_to_outdate_the_sums(config, folder.read_config())
+            warn(  # of a stream that an earlier release began so, or of a method from outside
+                f"{config.method_name} trains the backbone, and a stream cannot correct the sums of {config.head_name} "
+                "for that. With method=frozen they stay exact."
+            )
         if config.trainer.compile:
             warn("trainer.compile has no effect in online learning.")
         for layer in lora_layers(self.network).values():
@@ -139,14 +142,3 @@ def _remedy(method: Method) -> str:
         "Name one that learns from a stream: method=replay or der_pp, which rehearse the run's training rows, or lwf. "
         "To keep this method, give the rows to a run with init_from, as a further task."
     )
-
-
-def _refuse_to_outdate_the_sums(config: RunConfig, stored: Mapping[str, Any]) -> None:
-    """A stored stream that has trained the backbone from its start keeps its method."""
-    problem = f"{config.method_name} trains the backbone, and a stream cannot correct the sums of {config.head_name}"
-    if "online" not in stored or stored["choices"]["method"] == "frozen":
-        raise InputError(
-            f"{problem} for that, so the earlier classes would be misread. Leave method out, and the head alone "
-            "learns. To train the backbone too, give the rows to a run with init_from, as a further task."
-        )
-    warn(f"{problem} for that.")

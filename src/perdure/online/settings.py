@@ -14,6 +14,7 @@ from perdure.combinations import (
     member_sections,
     with_auto_strength_as,
 )
+from perdure.configuration import shipped
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.settings import RELOCATABLE, resolve, stored
@@ -61,8 +62,7 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
     moved = [given.pop(key) for key in _OF_THE_RUN if key in given]
     run = stored(folder, ["trainer.accelerator=auto", *moved, "trainer.devices=1"], trust)
     used = run["choices"]["method"]
-    named = given.pop("method", "").partition("=")[2].strip("'\"")
-    chosen = named or _default_method(run)
+    chosen = _chosen_method(run, given)
     if (keys := auto_strength_keys(run["method"])) and chosen != "frozen":
         run["method"] = with_auto_strength_as(run["method"], _last_strength(folder, f"{keys[0]}.strength", given))
     loader = Loader(config_dir)
@@ -99,18 +99,26 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
     }
 
 
-def _default_method(run: Mapping[str, Any]) -> str:
-    """The run's own, unless the backbone has to stay as it is."""
+def _chosen_method(run: Mapping[str, Any], given: dict[str, str]) -> str:
+    """The one that is `given`, or else the run's own. Keys that choose or would not apply are taken out of `given`.
+
+    A stream cannot correct the sums of a fitted head for features that move, so there the backbone is frozen.
+    """
     used, head = run["choices"]["method"], run["head"]
-    if "online" in run:
-        return used
+    named = given.pop("method", "").partition("=")[2].strip("'\"")
+    wanted = named or ("frozen" if used == "first_task" else used)
     is_fitted = str(head["_target_"]).startswith("perdure.heads.closed_form.") or head.get("align")
-    if is_fitted and used not in ("frozen", "first_task"):
-        warn(
-            f"The backbone stays as method={used} left it, and the examples join the sums of "
-            f"head={run['choices']['head']}, which forget nothing as long as the features do not move."
-        )
-    return "frozen" if is_fitted or used == "first_task" else used
+    began_otherwise = "online" in run and used != "frozen"
+    is_from_outside = named and not all(shipped.has("method", member) for member in named.split("+"))
+    if not is_fitted or wanted == "frozen" or began_otherwise or is_from_outside:
+        return wanted
+    unused = [given.pop(key) for key in list(given) if key.startswith(("method.", "replay."))]
+    warn(
+        f"The backbone stays as it is, and the examples join the sums of head={run['choices']['head']}, which forget "
+        f"nothing as long as the features do not move. So {' '.join([f'method={wanted}', *unused])} has no effect. "
+        "To train the backbone too, give the rows to a run with init_from."
+    )
+    return "frozen"
 
 
 def _default_rate(of_the_run: Mapping[str, Any], of_the_preset: Mapping[str, Any]) -> float:

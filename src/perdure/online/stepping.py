@@ -72,6 +72,7 @@ class Stepper(StepParticipant):
     def take(self, examples: Sequence[Example]) -> None:
         """The loss is Σ quality·loss over the rows' count. The guard judges it without the qualities."""
         context, tally, batch = self.context, self.tally, self._tasks.batch(examples)
+        batch.weight = len(examples) / self.config.train.batch_size  # an unfinished batch counts by its rows
         views = [view for view, _ in batch.pieces]
         self._calibrate(views)
         length = self.stream.schedule_steps

@@ -38,7 +38,7 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
     config, result = anonymiser.value(flatten(folder.read_config())), anonymiser.value(result)
     history = copy.copy(history)
     history.starts = anonymiser.value(history.starts)
-    title, back = _title(folder, config), markup.link("← All runs", sweep_at) if sweep_at else ""
+    title, back = _title(folder, config, anonymiser), markup.link("← All runs", sweep_at) if sweep_at else ""
     rows = [[key, value_text(value)] for key, value in config.items() if not key.endswith("_target_")]
     settings = markup.folded("Settings", markup.table(Table("", [["key", "value"], *rows], 2)))
     if result is None:
@@ -69,11 +69,11 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
     )
 
 
-def _title(folder: RunFolder, config: Mapping[str, Any]) -> str:
+def _title(folder: RunFolder, config: Mapping[str, Any], anonymiser: Anonymiser) -> str:
     """With what tells it from the other jobs, if it is one of a sweep."""
     swept = sweep_jobs(folder.path.parent).get(folder.path.name, {})
-    keys = (key for key in swept if key in config and key not in ("method", "benchmark", "seed", "experiment"))
-    own = [f"{key}={value_text(config[key])}" for key in keys]
+    keys = (key for key in swept if key not in ("method", "benchmark", "seed", "experiment"))
+    own = [f"{anonymiser.text(key)}={anonymiser.swept_value(swept[key])}" for key in keys]
     what = f"{config.get('method', 'perdure')} on {config.get('benchmark', 'tasks')}"
     return ", ".join([what, *own, f"seed {config.get('seed')}"])
 

@@ -67,7 +67,7 @@ def check(jobs: Sequence[Planned]) -> Findings:
                 building.check(config, tasks[data])
                 checked[whole] = settings, config
             if probes not in read:
-                read_probes(config.probes, tasks[data])
+                read_probes(config.probes, tasks[data], config.benchmark.rules_version)
                 if config.probes.lm_eval:
                     Harness(config.probes)
                 read.add(probes)

@@ -19,7 +19,6 @@ from perdure.storage.files import to_json
 from perdure.storage.folder import RunFolder
 
 _LONGEST_NAME = 64
-_QUOTES = "'\""
 
 
 def identity(folder: Path, anonymiser: Anonymiser) -> dict[str, Any]:
@@ -27,7 +26,7 @@ def identity(folder: Path, anonymiser: Anonymiser) -> dict[str, Any]:
     config = anonymiser.value(runs.flatten(RunFolder(folder).read_config()))
     swept = runs.sweep_jobs(folder.parent).get(folder.name)
     setting = " ".join(
-        f"{key}={anonymiser.renamed.get(value.strip(_QUOTES)) or anonymiser.text(value)}"
+        f"{key}={anonymiser.swept_value(value)}"
         for key, value in (swept or {}).items()
         if key not in ("seed", "benchmark.class_order")
     )
