@@ -72,6 +72,14 @@ def test_validation_rows_are_no_other_tasks_training_rows():
     assert not set(inputs(tasks, "validation")) & set(inputs(tasks, "train"))
 
 
+def test_given_splits_that_cross_between_tasks_are_named(warnings):
+    for name, (train, test) in {"a": ("pq", "rs"), "b": ("rt", "uv")}.items():
+        write(f"tasks/{name}/train.csv", list(zip(train, "xy", strict=True)))
+        write(f"tasks/{name}/test.csv", list(zip(test, "xy", strict=True)))
+    TaskFiles(path="tasks").tasks(None)
+    assert "Task 'b': 1 of its rows are training rows here and test rows of another task" in warnings()
+
+
 def test_copies_of_an_image_stay_together():
     for number in range(120):
         Path(f"images/{number % 2}").mkdir(parents=True, exist_ok=True)

@@ -111,6 +111,8 @@ def with_validation(task: TaskData, fraction: float, random: np.random.Generator
         ids |= {"train": ids["train"][kept], "validation": ids["train"][held]}
         used = task.settings_used | {"validation_fraction"}
         task = replace(task, train=task.train.select(np.flatnonzero(kept)), settings_used=used)
+    if task.rules_version >= 3:
+        _warn_of_earlier_tasks(task, ids, known)
     for split in ("train", "test", "validation"):
         known |= {key: split for key in ids[split].tolist() if key not in known}
     return _without_test_rows(task, validation, np.isin(ids["validation"], ids["test"]))
@@ -132,6 +134,16 @@ def _counted(task: TaskData, rows: int) -> TaskData:
     own = task.left_out.get(task.name, {})
     validation = own.get("validation", {}) | {"in_test": own.get("validation", {}).get("in_test", 0) + rows}
     return replace(task, left_out=task.left_out | {task.name: own | {"validation": validation}})
+
+
+def _warn_of_earlier_tasks(task: TaskData, ids: dict[str, np.ndarray], known: KnownInputs) -> None:
+    """Carving avoids such rows where it can, so they come from the splits that a task came with."""
+    crossed = (("train", "test"), ("test", "train"))
+    if count := sum(known.get(key) == other for split, other in crossed for key in ids[split].tolist()):
+        warn(
+            f"Task '{task.name}': {count:,} of its rows are training rows here and test rows of another task, or the "
+            "other way round. That inflates the test scores, and may hide forgetting."
+        )
 
 
 def _warn_of_training_rows(task: TaskData, ids: dict[str, np.ndarray]) -> None:
