@@ -36,7 +36,6 @@ class TaskData:
     settings_used: frozenset[str] = frozenset()
     #: How many rows of the source are not used: by data set or task, then by split, then by reason.
     left_out: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
-    unsampled_test_rows: int | None = None
     #: How many rows its test and validation sets had before they were sampled, for those that were.
     unsampled_rows: dict[str, int] = field(default_factory=dict)
     rules_version: int = RULES_VERSION  # of its benchmark
