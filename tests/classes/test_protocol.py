@@ -122,7 +122,7 @@ def test_with_a_base_task_halving_ranks_over_rows_as_the_comparison_does(on_pict
 
 def test_a_cap_on_test_rows_leaves_each_task_its_weight(on_pictures, no_report, capsys):
     settings = ["benchmark.class_order=[0,1,8,9]", "benchmark.max_test_rows=4", "benchmark.train_logits=seen"]
-    found = perdure.run([*on_pictures, *settings, "method=finetune", "head=linear", "train.epochs=8", "out=run"])
+    found = perdure.run([*on_pictures, *settings, "method=finetune", "head=linear", "out=run"])
     rows, last = [3 + 4, 11 + 12], found["matrix"][-1]
     assert abs(fmean(last, rows) - fmean(last)) > 0.05
     assert found["seen"] == pytest.approx([found["matrix"][0][0], fmean(last, rows)])
