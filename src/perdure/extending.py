@@ -1,7 +1,7 @@
 """The public names for writing a method, an adapter or a head. The shipped methods import only these, and LoRA."""
 
 from perdure.adapters.base import Adapter
-from perdure.errors import InputError, check_choice, check_range
+from perdure.errors import InputError, RunError, check_choice, check_range
 from perdure.fisher.signals import evaluation_mode
 from perdure.fisher.statistics import add_statistics, pad_to
 from perdure.growth.change import Change
@@ -34,6 +34,7 @@ __all__ = [
     "Rehearsal",
     "ReplayBuffer",
     "ReplaySettings",
+    "RunError",
     "Settled",
     "TaskInfo",
     "Term",

@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import perdure
 from perdure.fisher.signals import Likelihoods
+from perdure.methods.ewc import EWC
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.objectives.base import Classification, Regression
 from perdure.training.guard_callback import Guard
@@ -87,3 +88,38 @@ def test_it_forgets_less_than_fine_tuning_and_logs_its_penalty_apart(setting):
     assert all(step["penalty"] > 0 for step in steps[151:])
     # The first step of task 2 has no penalty gradient, so the second starts from the same weights.
     assert steps[151]["loss"] == pytest.approx(plain_steps[151]["loss"])
+
+
+def consolidated(method, x, forget=False):
+    """After one epoch in batches of four."""
+    torch.manual_seed(0)
+    module, y = Logistic(), torch.arange(len(x)) % 4
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    with quiet_lightning():
+        trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=[method, Guard()], **quiet)
+        trainer.fit(module, DataLoader(TensorDataset(x, y), 4))
+    if forget:  # as a growth does
+        method.running = {}
+    method.on_task_end(module)
+    errors = nn.functional.one_hot(y, 4) - module.network(x).softmax(-1).detach()
+    return method.elastic.fisher["weight/diagonal"], torch.einsum("no,ni->noi", errors, x).square()
+
+
+def test_a_task_that_ends_with_an_empty_average_gets_its_fisher_from_a_pass():
+    fisher, per_example = consolidated(EWCPlusPlus(space="factors", labels="observed"), torch.randn(12, 3), forget=True)
+    torch.testing.assert_close(fisher, per_example.mean(0))
+
+
+def test_one_row_that_is_not_finite_costs_the_fisher_only_its_batch():
+    x = torch.randn(12, 3)
+    x[0] = torch.nan
+    fisher, per_example = consolidated(EWC(space="factors", labels="observed"), x)
+    torch.testing.assert_close(fisher, per_example[4:].mean(0))
+    with pytest.raises(perdure.RunError, match="not finite on any batch"):
+        consolidated(EWC(space="factors", labels="observed"), x[:4])
+
+
+def test_fp16_is_refused():
+    with quiet_lightning(), pytest.raises(perdure.InputError, match="bf16-mixed"):
+        trainer = Trainer(accelerator="cpu", precision="16-true", logger=False, callbacks=[Guard()], max_epochs=1)
+        trainer.fit(Logistic(), DataLoader(TensorDataset(torch.zeros(4, 3), torch.arange(4))))

@@ -6,7 +6,7 @@ from perdure.benchmarks.digits import PermutedDigits
 from perdure.data.rows import NumberRows
 from perdure.data.texts import Ragged, TokenRows
 from perdure.objectives.base import Classification
-from perdure.tasks.batches import StepPlan, scoring_batches, step_batches
+from perdure.tasks.batches import StepPlan, step_batches
 from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
 
@@ -57,13 +57,6 @@ def test_the_parts_of_a_step_average_to_its_mean(count):
     assert sorted(batch.part for batch in parts) == list(range(6))
     assert sum(batch.examples for batch in parts) == count
     assert np.mean([b.weight * b.targets.double().mean() for b in parts]) == pytest.approx(indices.mean())
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 5])
-def test_no_test_row_is_scored_twice(ranks):
-    rows = view(token_rows([3, 1, 4, 1, 5, 9, 2]))
-    seen = [t for rank in range(ranks) for b in scoring_batches(rows, "test", 2, rank, ranks) for t in b.targets]
-    assert sorted(seen) == list(range(7))
 
 
 def test_the_heads_of_each_scenario():

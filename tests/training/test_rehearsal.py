@@ -164,3 +164,20 @@ def test_workers_decode_the_stored_images_too(method, image_tasks, monkeypatch):
     perdure.run([*settings, "trainer.workers=0", "out=alone"], model=model)
     assert here
     assert_close(checkpoint("workers")["weights"], checkpoint("alone")["weights"])
+
+
+def test_gpm_keeps_the_statistics_of_the_first_task():
+    perdure.run([*FULL, "method=gpm"], model=normalised(), tasks=two_tasks())
+    first, second = (perdure.load("run", after=task, trust=True).backbone[1] for task in ("t0", "t1"))
+    assert first.running_mean.any()
+    assert_close(second.state_dict(), first.state_dict())
+
+
+def test_icarl_compares_its_means_in_float32():
+    settings = [*FULL, *CLASSES, "method=icarl", "replay.size=4", "trainer.precision=bf16-mixed"]
+    perdure.run(settings, model=normalised(), tasks=two_tasks())
+    model = perdure.load("run", trust=True)
+    means = torch.cat([head.weight for head in model.network.heads]).double()
+    features = torch.randn(50, 4).bfloat16()
+    scores = model.scorer.read(model.view(model.tasks[0]), features)
+    torch.testing.assert_close(scores.double(), features.double() @ means.T, rtol=0, atol=1e-5)

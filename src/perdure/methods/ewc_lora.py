@@ -16,9 +16,9 @@ from perdure.extending import (
     check_range,
     measure_fisher,
     pad_to,
-    warn,
 )
 from perdure.lora import LoRALayer, lora_layers
+from perdure.methods.fisher_method import checked_fisher
 from perdure.methods.stacked import StackedAdapters, penalty_on_update, total
 
 
@@ -72,9 +72,7 @@ class EWCLoRA(StackedAdapters):
 
     def end_task(self, context: Context) -> None:
         batches, sampled = context.task_batches(self.max_rows), self.labels == "sampled"
-        sums = measure_fisher(context, batches, "product", sampled, compress=self._grouped)
-        if not sums:
-            warn("The Fisher of '%s' could not be measured, so nothing will protect it.", context.task_name)
+        sums = checked_fisher(measure_fisher(context, batches, "product", sampled, compress=self._grouped), context)
         means = {key: value / sums["examples"] for key, value in sums.items() if key.endswith(("/rows", "/columns"))}
         self.fisher = add_statistics(self.fisher, means, self.gamma)
 

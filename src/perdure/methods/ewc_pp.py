@@ -8,11 +8,15 @@ from torch import Tensor
 from perdure.extending import (
     Change,
     Context,
+    RunError,
     Term,
     add_statistics,
     check_range,
+    warn,
 )
 from perdure.methods.fisher_method import FisherMethod
+
+_ROWS_OF_A_PASS = 1000  # about as many as the moving average holds at its default decay
 
 
 @dataclass(eq=False)
@@ -65,8 +69,19 @@ class EWCPlusPlus(FisherMethod):
         self.running, self._steps = {}, 0
 
     def end_task(self, context: Context) -> None:
-        self._consolidate(context, self.running, self.gamma)
+        if self.running:
+            self._consolidate(context, self.running, self.gamma)
+        elif context.task_step:  # such as a task that ends on the weights which a growth began with
+            self._consolidate_by_a_pass(context)
         self.running, self._steps = {}, 0
+
+    def _consolidate_by_a_pass(self, context: Context) -> None:
+        try:
+            batches = context.task_batches(_ROWS_OF_A_PASS)
+        except RunError:  # a stream has no pass, and must go on serving
+            warn("No example of '%s' has given a Fisher, so the earlier penalty stays as it is.", context.task_name)
+        else:
+            self._consolidate(context, self._measure(context, batches), self.gamma)
 
     def state_dict(self) -> dict[str, object]:
         return super().state_dict() | {"steps": self._steps}

@@ -12,11 +12,11 @@ from perdure.extending import (
     InputError,
     Method,
     QuadraticPenalty,
+    RunError,
     Term,
     check_choice,
     check_range,
     measure_fisher,
-    warn,
 )
 from perdure.lora import lora_layers
 
@@ -58,9 +58,7 @@ class FisherMethod(Method):
         return measure_fisher(context, batches, self.space, self.labels == "sampled", self.curvature)
 
     def _consolidate(self, context: Context, sums: Mapping[str, Tensor], gamma: float) -> None:
-        if not sums:
-            warn("The Fisher of '%s' could not be measured, so nothing will protect it.", context.task_name)
-        self.elastic.consolidate(context.network, sums, gamma, self.directions)
+        self.elastic.consolidate(context.network, checked_fisher(sums, context), gamma, self.directions)
 
     def artifacts(self) -> dict[str, dict[str, Tensor]]:
         return {"fisher": self.elastic.fisher}
@@ -73,3 +71,13 @@ class FisherMethod(Method):
             raise InputError(f"The saved Fisher is for method.space={state_dict['space']}, not {self.space}.")
         super().load_state_dict(state_dict)
         self.elastic.load_terms(state_dict["terms"])
+
+
+def checked_fisher(sums: Mapping[str, Tensor], context: Context) -> Mapping[str, Tensor]:
+    """The sums of a pass over the task. Without any, training would go on with nothing to protect that task."""
+    if not sums:
+        raise RunError(
+            f"The Fisher of '{context.task_name}' is not finite on any batch, so nothing could protect that task. "
+            "Lower optimizer.lr, keep the guard on, and check the task's rows."
+        )
+    return sums

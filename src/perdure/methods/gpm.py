@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from perdure.extending import Context, InputError, Need, check_range, is_adaptable, is_transposed, measure_inputs
+from perdure.extending import Context, InputError, Need, Term, check_range, is_adaptable, is_transposed, measure_inputs
 from perdure.lora import LoRALayer
 from perdure.methods.stacked import StackedAdapters
 from perdure.methods.subspace import extended
@@ -51,6 +51,13 @@ class GradientProjectionMemory(StackedAdapters):
             raise InputError("method=gpm projects linear layers, and none trains here. Use adapter=lora or none.")
         if len(self._thresholds) > len(layers):
             raise InputError(f"method.threshold has {len(self._thresholds)} numbers for {len(layers)} layers.")
+
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        if self.memory:  # new statistics would move the earlier tasks' outputs, however the weights are projected
+            for layer in context.network.modules():
+                if getattr(layer, "track_running_stats", False):
+                    layer.eval()
+        return {}
 
     @torch.no_grad()
     def transform_gradients(self, context: Context) -> None:

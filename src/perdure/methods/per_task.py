@@ -14,8 +14,8 @@ from perdure.extending import (
     QuadraticPenalty,
     Settled,
     measure_fisher,
-    warn,
 )
+from perdure.methods.fisher_method import checked_fisher
 
 
 @dataclass(eq=False)
@@ -43,9 +43,7 @@ class PerTask(Method):
 def task_fisher(context: Context) -> dict[str, Tensor]:
     """The Kronecker Fisher of the task that has just been fitted, from a pass over it."""
     sums, penalty = measure_fisher(context, context.task_batches(), "kronecker", sampled=True), QuadraticPenalty()
-    if not sums:
-        warn("The Fisher of '%s' could not be measured.", context.task_name)
-    penalty.consolidate(context.network, sums, gamma=1.0)
+    penalty.consolidate(context.network, checked_fisher(sums, context), gamma=1.0)
     return dict(_settled(penalty.fisher))
 
 

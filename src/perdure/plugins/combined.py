@@ -100,6 +100,10 @@ def has_own(method: Method, *hooks: str) -> bool:
     return any(getattr(type(method), hook) is not getattr(Method, hook) for hook in hooks)
 
 
+def _has_state(method: Method) -> bool:
+    return bool(method.saved_attributes) or has_own(method, "state_dict")
+
+
 def _check_compatible(members: Mapping[str, Method]) -> None:
     for (name, one), (other_name, other) in permutations(members.items(), 2):
         reason, stale = None, f"replaces the weights between tasks, so what {other_name} keeps of them would be wrong"
@@ -109,7 +113,7 @@ def _check_compatible(members: Mapping[str, Method]) -> None:
             reason = f"and {other_name} each use the one replay buffer in their own way"
         elif one.replaces_weights and (other.regulariser or other.replaces_weights):
             reason = stale
-        elif one.replaces_weights and not other.is_shipped():
+        elif one.replaces_weights and not other.is_shipped() and _has_state(other):
             warn(f"{name} {stale}, if it keeps any.")
         if reason:
             raise InputError(f"{'+'.join(members)} cannot be combined: {name} {reason}. Use them in separate runs.")

@@ -35,7 +35,8 @@ def measure_fisher(
             are summed in its place, as "<layer>/<name>", so that only one layer's product is ever held.
 
     Returns:
-        The sums, with their count under "examples". Empty if any is not finite, as one NaN would stop all training.
+        The sums, with their count under "examples". A batch whose sums are not finite is left out, as the guard leaves
+        it out of training. Empty if no batch is left.
     """
     sums: statistics.Statistics = {}
     for batch in (part for whole in batches for part in context.fisher_batches(whole)):
@@ -46,13 +47,18 @@ def measure_fisher(
         else:
             likelihoods = partial(context.log_likelihoods, batch, sampled)
         measured = statistics.measure(context.network, likelihoods, space, compress)
-        measured = measured if context.counts(batch) else map_tensors(measured, torch.zeros_like)
+        if not (context.counts(batch) and _are_finite(measured)):
+            measured = map_tensors(measured, torch.zeros_like)
         if sums.keys() == measured.keys():  # in place, as a pass over a task has hundreds of batches
             torch._foreach_add_(list(sums.values()), [measured[key] for key in sums])
         else:
             sums = map_tensors(statistics.add_statistics(sums, measured), torch.clone)
     sums = context.all_reduce(sums)
-    return sums if sums and torch.stack([value.isfinite().all() for value in sums.values()]).all() else {}
+    return sums if sums and sums["examples"] and _are_finite(sums) else {}
+
+
+def _are_finite(sums: Mapping[str, Tensor]) -> bool:
+    return bool(torch.stack([value.sum() for value in sums.values()]).isfinite().all())
 
 
 class QuadraticPenalty:

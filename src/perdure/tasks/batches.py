@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from perdure.data.rows import Batch, Encoded
+from perdure.data.rows import Encoded
 from perdure.seeding import numpy_stream
 from perdure.tasks.pool import Pool
-from perdure.tasks.sequence import TaskView
 
 # Rows are sorted by length within pools of this many steps: larger pools pad less and shuffle less.
 _POOL_STEPS = 32
-_SCORED_TERMS = 2048  # tokens in a batch that is scored, each of which has a vocabulary of logits
 
 
 class StepPlan:
@@ -86,17 +84,6 @@ def step_batches(pool: Pool, indices: np.ndarray, accumulate: int, rank: int, ra
     """This rank's `accumulate` batches of a step."""
     parts = accumulate * ranks
     return (StepPart.of(pool, indices, part, parts).batch(pool) for part in range(rank, parts, ranks))
-
-
-def scoring_batches(view: TaskView, split: str, size: int, rank: int, ranks: int) -> Iterator[Batch]:
-    """This rank's share of a split. Over all ranks every row comes exactly once."""
-    return (view.batch(split, part) for part in scoring_order(view.task.splits[split], size)[rank::ranks])
-
-
-def scoring_order(rows: Encoded, size: int) -> list[np.ndarray]:
-    size = max(1, min(size, _SCORED_TERMS * len(rows) // rows.scored_terms()))
-    lengths = rows.lengths()
-    return _cut(np.arange(len(rows)) if lengths is None else np.argsort(-lengths, kind="stable"), size)
 
 
 def _cut(order: np.ndarray, size: int) -> list[np.ndarray]:

@@ -144,6 +144,11 @@ class StepCallback(StepParticipant, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         context = context_of(pl_module)
+        if isinstance(context, LearnerContext) and trainer.precision in ("16-mixed", "16-true"):
+            raise InputError(
+                "In fp16 the gradients are scaled or too small, so penalties, the Fisher and the guard would be wrong. "
+                'Give the Trainer precision="bf16-mixed" or "32-true".'
+            )
         context.engine.report = StepReport()  # every Trainer counts its steps from 0
         context.optimizer = trainer.optimizers[0]
 

@@ -26,12 +26,11 @@ NEVER_CALLED = [
 ]
 
 
-def new_trainer(
-    hardware: Hardware, device: torch.device, callbacks: Sequence[Callback], accumulate: int = 1
-) -> Trainer:
+def new_trainer(hardware: Hardware, device: torch.device, callbacks: Sequence[Callback]) -> Trainer:
     """A trainer that runs one pass over the batches that it is given, and writes and prints nothing.
 
-    The module applies autocast itself, since scoring and Fisher passes run outside `training_step`.
+    The module applies autocast itself, since scoring and Fisher passes run outside `training_step`. It also
+    says how many batches are accumulated.
     """
     placement: dict[str, Any] = {"strategy": _OneDevice(device), "devices": 1}
     if ranks.count() > 1:
@@ -43,7 +42,6 @@ def new_trainer(
         **placement,
         plugins=[_StartedOutside()],
         callbacks=list(callbacks),
-        accumulate_grad_batches=accumulate,
         max_epochs=1,
         logger=False,
         enable_checkpointing=False,
