@@ -207,6 +207,7 @@ CALL = [{"from": role, "value": "x"} for role in ("human", "function_call", "obs
     [
         (marked({"reasoning": "so"}), "reasoning"),
         (marked({"content": [{"type": "reasoning", "text": "so"}]}), "reasoning"),
+        (marked({"content": [{"type": "text", "text": "so", "train": False}]}), "train"),
         (marked({}) | {"reasoning": "so"}, "reasoning"),
         ({"conversations": CALL}, "function_call"),
         (marked({}) | {"tools": '[{"name": "w"}]'}, "tools"),

@@ -82,10 +82,12 @@ def _refuse_more_than_text(role: str, content: Any, fields: Mapping[str, Any], w
     for part in content if isinstance(content, list) else ():
         if isinstance(part, Mapping) and part.get("text") and (part.get("type") or "text") not in _TEXT_PARTS:
             found.append(part["type"])
+        if isinstance(part, Mapping):  # a part of a turn cannot be left untrained
+            found += [key for key, marks in _UNTRAINED.items() if str(part.get(key)).casefold() in marks]
     if found:
         raise InputError(
-            f"{where} has '{found[0]}', but only the text of the assistant's turns can be trained. "
-            "Write it into that text, or remove it."
+            f"{where} has '{found[0]}', but an assistant's turn is trained on its text alone, and on all of it. "
+            "Write it into the text, or remove it."
         )
 
 

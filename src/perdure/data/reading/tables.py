@@ -16,7 +16,7 @@ from perdure.data.reading import conventions, decoding, forms, pictures, records
 from perdure.data.reading.columns import Columns, EmptyCell, Header, MissingColumn, form_of, same_label
 from perdure.data.reading.conventions import Entry
 from perdure.data.reading.grid import Layouts, Record
-from perdure.data.reading.unread import Unread
+from perdure.data.reading.unread import UNSUPPORTED_COLUMNS, Unread
 from perdure.errors import InputError, RunError
 from perdure.warning_log import collected, warn
 
@@ -89,8 +89,8 @@ def _from_dataset(dataset: Any, columns: Columns, source: str, label_names: Sequ
         holds_names = getattr(dataset.features.get(keys.get(layout[role])), "dtype", "").endswith("string")
         layout["file" if holds_names else "image"] = layout.pop(role)
     images = dataset.select_columns(keys.pop(layout.pop("image"))) if "image" in layout else None
-    is_text = layout.keys() & {"text", "plain", "prompt", "instruction", "messages"}  # its other columns may matter
-    needed = dataset if is_text else dataset.select_columns(sorted(set(keys.values())))
+    others = _columns_that_may_matter(dataset) if images is None else []
+    needed = dataset.select_columns(sorted({*keys.values(), *others}))
     named = {keys[layout["label"]]: label_names} if label_names else None
 
     def generate(notes: Notes) -> Rows:
@@ -103,6 +103,17 @@ def _from_dataset(dataset: Any, columns: Columns, source: str, label_names: Sequ
     if images is not None and notes["left_out"]:
         images = images.select(arrow["place"].to_numpy() - 1)
     return Table(source, "row", arrow, images, **notes)
+
+
+def _columns_that_may_matter(dataset: Any) -> list[str]:
+    """Those that would be refused, named as unread, or taken for a verdict. Others stay on disk."""
+    known = (*UNSUPPORTED_COLUMNS, *conventions.VERDICT_COLUMNS)
+    types = {column.name: str(column.type) for column in dataset.features.arrow_schema}
+    return [
+        name
+        for name, kind in types.items()
+        if name.strip().casefold() in known or ("string" in kind and "binary" not in kind)
+    ]
 
 
 def _with_named_images(table: Table, path: Path, columns: Columns) -> Table:

@@ -1,7 +1,7 @@
 """What a table holds that the model would never see. It is refused if the answer depends on it, and else named."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 from perdure.errors import InputError
@@ -17,7 +17,9 @@ _SEVERAL_WORDS = re.compile(r"[^\W\d]{2}\W*\s\W*[^\W\d]|[\u3040-\u9fff]{6}")
 
 
 def has_content(cell: Any) -> bool:
-    return cell.strip() not in ("", "[]", "{}", "null") if isinstance(cell, str) else bool(cell)
+    if isinstance(cell, str):
+        return cell.strip() not in ("", "[]", "{}", "null")
+    return len(cell) > 0 if isinstance(cell, Sized) else bool(cell)
 
 
 def refuse_unsupported(record: Mapping[str, Any], read: Iterable[str], is_conversation: bool, where: str) -> None:
