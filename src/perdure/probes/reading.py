@@ -29,7 +29,7 @@ class ProbeData:
     fingerprint: str
 
 
-def read_probes(settings: ProbeSettings, tasks: Sequence[TaskData], rules_version: int = 2) -> list[ProbeData]:
+def read_probes(settings: ProbeSettings, tasks: Sequence[TaskData], rules_version: int) -> list[ProbeData]:
     probes = []
     for name, file in _files(Path(settings.path)).items() if settings.path else ():
         rows, form = read_alone(file, rules_version)
