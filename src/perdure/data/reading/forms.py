@@ -18,7 +18,16 @@ from collections.abc import Mapping
 from string import ascii_uppercase
 from typing import Any
 
-from perdure.data.reading.columns import Columns, EmptyCell, JsonInteger, cell_text, cells, column_names, form_of
+from perdure.data.reading.columns import (
+    BESIDE_A_PROMPT,
+    Columns,
+    EmptyCell,
+    JsonInteger,
+    cell_text,
+    cells,
+    column_names,
+    form_of,
+)
 from perdure.data.reading.conventions import is_thumbs_down, verdicts
 from perdure.data.reading.conversations import Turn, check_order, turns_of
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, too_long
@@ -58,11 +67,12 @@ def row_of(
 
 def keys_read(layout: Mapping[str, str], keys: Mapping[str, str], rules_version: int) -> dict[str, str]:
     """Those of `Header.resolve`'s keys that these rules read."""
-    if rules_version >= 3:
-        besides = ("system", "context") if "messages" in layout else ("system", "history", "context", "input")
-        besides = ("context",) if "choices" in layout else besides
-    else:
+    if rules_version < 3:
         besides = _BESIDES_BEFORE_RULES_3.get(form_of(layout), ())
+    elif "choices" in layout:
+        besides = ("context",)
+    else:
+        besides = ("system", "context") if "messages" in layout else BESIDE_A_PROMPT
     return {name: key for name, key in keys.items() if name in column_names(layout) or name in besides}
 
 

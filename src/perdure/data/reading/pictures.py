@@ -70,7 +70,7 @@ def from_files(paths: Sequence[Path], rules_version: int = RULES_VERSION) -> Pic
 
 def _is_dark_16_bit_colour(path: Path) -> bool:
     with Image.open(path) as image:
-        return ";16" in str(image.tile) and np.max(image.convert("RGB")) < _NEARLY_BLACK
+        return ";16" in str(image.tile) and int(np.asarray(image.convert("RGB")).max()) < _NEARLY_BLACK
 
 
 def from_names(names: Sequence[str], table: Path, where: Callable[[int], str]) -> Pictures:
