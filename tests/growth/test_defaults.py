@@ -15,7 +15,7 @@ def new_layer(run):
     return {name: value for name, value in checkpoint(run["folder"])["weights"].items() if "lora_" not in name}
 
 
-@pytest.mark.parametrize("settings", ["growth=depth method=ewc_pp", "growth=width method=replay adapter=none"])
+@pytest.mark.parametrize("settings", ["growth=depth", "growth=width method=replay adapter=none", "growth=rank method=si"])
 def test_a_growth_that_gains_too_little_leaves_the_run_as_it_is_without_growth(settings, monkeypatch):
     monkeypatch.setattr("perdure.runs.growing._SURVEY_LEARNS", 2)
     grown = perdure.run([*PLATEAUS, *settings.split(), "growth.min_gain=1e9"])
@@ -52,7 +52,7 @@ def test_a_timetable_needs_no_trial_but_its_layers_are_placed_by_a_survey_and_fr
     assert_close(new_layer(both), new_layer(first))
 
 
-@pytest.mark.parametrize("setting", ["benchmark.n_tasks=1", "method=joint", "growth.trial=false"])
-def test_with_nothing_to_forget_or_when_told_so_it_grows_on_top_at_once(setting):
+@pytest.mark.parametrize("setting", ["benchmark.n_tasks=1", "method=joint", "growth.trial=false", "growth=rank"])
+def test_where_growth_adds_no_way_to_forget_or_when_told_so_it_grows_at_once(setting):
     run = perdure.run([*ONCE, setting])
     assert run["growth"] and not any({"survey", "trial"} & event.keys() for event in run["growth"])

@@ -24,6 +24,8 @@ class RunFacts:
     anchors_new_weights: bool
     #: `train.patience`
     early_stop: int | None
+    #: Whether the method's penalty is a diagonal on LoRA's factors, which does not reach new ranks.
+    leaves_new_ranks_free: bool = False
 
 
 class Growth(ValidationListener):
@@ -79,8 +81,6 @@ class NoGrowth(Growth):
 class PlateauGrowth(Growth, ABC):
     #: Whether a growth takes only the best of its `places`, and not as many as are worth it.
     takes_one_place: ClassVar[bool] = False
-    #: Whether it is surveyed and tried in a sequence of tasks, if `trial` is unset.
-    careful_by_default: ClassVar[bool] = False
     #: Whether what grew is frozen after its task, if `freeze` is unset and the growth is careful.
     frozen_by_default: ClassVar[bool] = False
     patience: int = 2
@@ -121,7 +121,10 @@ class PlateauGrowth(Growth, ABC):
         self._plateau_patience = min(self.patience, run.early_stop or self.patience)
 
     def _is_careful_in(self, run: RunFacts) -> bool:
-        return (self.careful_by_default and run.is_sequential) if self.trial is None else self.trial
+        return (run.is_sequential and self._can_cause_forgetting(run)) if self.trial is None else self.trial
+
+    def _can_cause_forgetting(self, run: RunFacts) -> bool:
+        return True
 
     def _choose_defaults(self, careful: bool) -> None:
         """A careful growth is placed by a survey and has a trial. A timetable asks for growth, so it needs no trial."""

@@ -42,7 +42,6 @@ class DepthGrowth(PlateauGrowth):
     kind: ClassVar[str] = "depth"
     reshapes: ClassVar[bool] = True
     takes_one_place: ClassVar[bool] = True
-    careful_by_default: ClassVar[bool] = True
     frozen_by_default: ClassVar[bool] = True
     init: str = "identity"
     train: str | None = None

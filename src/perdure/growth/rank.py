@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import nn
 
 from perdure.errors import InputError, check_range
-from perdure.growth.callback import PlateauGrowth
+from perdure.growth.callback import PlateauGrowth, RunFacts
 from perdure.lora import LoRALayer, lora_layers
 from perdure.warning_log import warn
 
@@ -25,7 +25,8 @@ class RankGrowth(PlateauGrowth):
         min_steps_left: No growth comes later than this in a task.
         amount: The ranks that are added each time.
         every: Grow each time a task has had this many more steps, in place of on a plateau.
-        trial: Undo a growth that does not pay on validation data. It and the next five work only in a run.
+        trial: Undo a growth that does not pay on validation data. It and the next five work only in a run, where it
+            is on by default at a plateau under `si` or `method.space=factors`, if there are several tasks.
         trial_steps: In each of a trial's two fits. By default `patience` validations' worth, and at least 100.
         min_gain: What a trial must gain. By default 0.01, or `min_delta` if that is less.
         place: "evidence", or "fixed". By default "evidence" with a trial.
@@ -46,6 +47,9 @@ class RankGrowth(PlateauGrowth):
         if not _training(network):
             warn("growth=rank has no effect here, as no LoRA layer trains.")
             self.max_events = 0
+
+    def _can_cause_forgetting(self, run: RunFacts) -> bool:
+        return run.leaves_new_ranks_free
 
     def parameters_added(self, network: nn.Module) -> int:
         return self.amount * sum(layer.in_features + layer.out_features for layer in _training(network))

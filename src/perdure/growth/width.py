@@ -40,7 +40,6 @@ class WidthGrowth(PlateauGrowth):
 
     kind: ClassVar[str] = "width"
     reshapes: ClassVar[bool] = True
-    careful_by_default: ClassVar[bool] = True
     amount: int = 32
     inherit: float = 1.0
 
