@@ -3,7 +3,7 @@
 defaults: [_measured, _self_]
 hydra:
   sweeper:
-    params: {experiment: digits, evaluation.every_n_steps: 10, seed: "0,1,2"}
+    params: {experiment: digits, growth.trial: false, evaluation.every_n_steps: 10, seed: "0,1,2"}
     cases:
       - {method: "ewc_pp,online_ewc,ewc", method.space: "kronecker,product,factors"}
       - {method: "si,lwf,olora,replay,der_pp"}

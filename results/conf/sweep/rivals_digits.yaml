@@ -3,7 +3,7 @@
 defaults: [_measured, _self_]
 hydra:
   sweeper:
-    params: {experiment: digits, seed: "0,1,2"}
+    params: {experiment: digits, growth.trial: false, seed: "0,1,2"}
     cases:
       - {method: "ewc_pp,ewc_lora,n_lora,ella,inflora,gpm,agem"}
       - {method: sd_lora, optimizer.lr: 1.0e-2}

@@ -3,7 +3,7 @@
 defaults: [_measured, _self_]
 hydra:
   sweeper:
-    params: {experiment: digits, benchmark.n_tasks: 3, seed: 100}
+    params: {experiment: digits, growth.trial: false, benchmark.n_tasks: 3, seed: 100}
     cases:
       - {method: "ewc_pp,online_ewc,ewc", method.space: kronecker, method.strength: "1.25,5,20,80,320"}
       - {method: "ewc_pp,online_ewc,ewc", method.space: "product,factors", method.strength: "6.25,25,100,400,1600"}

@@ -3,7 +3,7 @@
 defaults: [_measured, _self_]
 hydra:
   sweeper:
-    params: {experiment: digits, benchmark.n_tasks: 3, seed: 100}
+    params: {experiment: digits, growth.trial: false, benchmark.n_tasks: 3, seed: 100}
     cases:
       - {method: ewc_lora, method.strength: "6.25,25,100,400,1600"}
       - {method: n_lora, method.strength: "3e-5,1e-4,3e-4,1e-3,3e-3"}
