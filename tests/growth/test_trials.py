@@ -117,7 +117,7 @@ def test_only_the_chosen_layers_gain_ranks_and_peft_loads_them(on_text, tiny_ber
     torch.testing.assert_close(theirs(input_ids=tokens)[0], perdure.load("run").backbone(input_ids=tokens)[0])
 
 
-@pytest.mark.parametrize("growth", ["rank", "width adapter=none", "depth"])
+@pytest.mark.parametrize("growth", ["rank", "width adapter=none", "depth growth.train=whole"])
 @pytest.mark.usefixtures("every_trial_pays")
 def test_what_grew_stays_as_its_task_left_it_and_all_else_trains(growth):
     moving = ["optimizer.weight_decay=0.5", "train.keep_optimizer=true", "method=finetune"]
