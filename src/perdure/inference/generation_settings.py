@@ -39,6 +39,6 @@ def read_own(network: LanguageNetwork) -> None:
     """Give a network that was built without its weights the end tokens that it would have been loaded with."""
     from transformers import GenerationConfig
 
-    with suppress(OSError), hub_access.reading_model(network.source, "weights"):  # it need not have the file
+    with suppress(OSError), hub_access.reading_model(str(network.source), "weights"):  # it may have no such file
         network.backbone.generation_config = GenerationConfig.from_pretrained(network.source)
     network.choose_end_tokens(network.text.chat, network.text.rules_version)
