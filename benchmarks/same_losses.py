@@ -1,7 +1,7 @@
 """Prove that a refactor changes no number: tiny runs of every kind must give the same losses and weights, to the bit.
 
 python benchmarks/same_losses.py before.json           # on the commit before: writes the file
-python benchmarks/same_losses.py before.json [WORD…]   # afterwards: compares, or only the runs with one of the words
+python benchmarks/same_losses.py before.json [WORD…]   # afterwards: compares, all runs or those with a word
 """
 
 import contextlib
