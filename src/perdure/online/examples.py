@@ -108,7 +108,8 @@ class StreamTasks:
         inputs = by_role(row, task, "The example", self._config.benchmark.rules_version)
         task, batch = self._encoded(task, inputs, answer, may_grow)
         if task.name in known and not is_open and task.labels != known[task.name].labels:
-            self._note(f"Task '{task.name}' gains the label '{answer}'. {suggest(answer, known[task.name].labels)}")
+            slip = suggest(answer, known[task.name].labels).partition("Choices:")[0]
+            self._note(f"Task '{task.name}' gains the label '{answer}'. {slip}")
         if task.name not in known:
             where = "its labels as they come" if data is None else "the benchmark's labels"
             self._note(f"The run has not learned a task '{name}'. It begins as a new one, with {where}.")
