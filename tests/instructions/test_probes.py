@@ -261,7 +261,7 @@ def test_training_rows_are_left_out_of_a_probe_that_has_others(on_chats, capsys)
     fresh = [{"messages": conversation("the very hot wing", answer)} for answer in ("wet", "nest")]
     write_rows("probes/clean/test.jsonl", fresh)
     write_rows("probes/leak/test.jsonl", [*read_rows("tasks/two/train.jsonl"), *fresh])
-    write_rows("tasks/two/validation.jsonl", read_rows("tasks/two/test.jsonl"))  # so that all of those are trained
+    write_rows("tasks/two/validation.jsonl", [{"messages": conversation("a leash", "bark")}])  # so none is carved
     found = perdure.run([*on_chats, "probes.path=probes", "out=run"])
     clean, leak = found["probes"]["matrix"][-1]
     assert found["probes"]["rows"] == [2, 2] and leak == clean
@@ -271,6 +271,7 @@ def test_training_rows_are_left_out_of_a_probe_that_has_others(on_chats, capsys)
 
 def test_the_harness_computes_in_the_runs_precision_on_a_model_that_has_grown(on_chats, harness_files):
     grows = ["growth=depth", "growth.trial=false", "growth.every=1", "growth.max_events=1", "growth.min_steps_left=1"]
+    grows.append("train.validate_every=1")
     run = perdure.run([*on_chats, *harness_files, *grows, "model.dtype=bfloat16", "benchmark.n_tasks=1"])
     choose, _, theirs, _ = run["probes"]["matrix"][0]
     assert run["growth"] and theirs == pytest.approx(choose, abs=1.1 / 17)  # rounding may turn one row

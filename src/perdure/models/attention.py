@@ -94,5 +94,6 @@ def _attention(
     attend = sdpa if kernel == "sdpa" else sys.modules[type(module).__module__].eager_attention_forward
     if (packing := more.pop("packing", None)) is None:
         return attend(module, query, key, value, attention_mask, **more)
-    output, _ = attend(module, *map(packing.as_rows, (query, key, value)), attention_mask, **more)
+    query, key, value = map(packing.as_rows, (query, key, value))
+    output, _ = attend(module, query, key, value, attention_mask, **more)
     return output.flatten(0, 1).index_select(0, packing.sources)[None], None
