@@ -66,9 +66,8 @@ def test_a_merged_model_keeps_a_small_update_to_a_coarse_base(base, on_text, tin
 
 def test_an_encoder_is_exported_as_a_feature_extractor_and_never_as_a_random_classifier(on_text, capsys):
     perdure.run([*on_text, *BRIEF, "out=run"])
-    for flags in ([], ["--merged"]):
-        said = perdure_says(capsys, "export", "run", "--task", "animals", "--out", "out", *flags, status=2)
-        assert "model.pooling=native" in said and not Path("out").exists()
+    assert "feature extractor" in perdure_says(capsys, "export", "run", "--task", "animals", "--out", "one")
+    assert [head["name"] for head in json.loads(Path("one/perdure.json").read_text())["heads"]] == ["animals"]
     assert "feature extractor" in perdure_says(capsys, "export", "run", "--out", "adapter")
     perdure_says(capsys, "export", "run", "--merged", "--out", "merged")
     inputs = hf.AutoTokenizer.from_pretrained("adapter")(["purr the whisker"], return_tensors="pt")

@@ -63,13 +63,6 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
         )
     config.trainer.precision = "32-true"
     network = loading.load(folder, config, after).network if merged or native else _without_weights(config, saved)
-    pools_its_own_way = isinstance(network, PooledNetwork) and not network.classifier
-    if pools_its_own_way and task is not None and not saved.manifest.adapter_per_task:
-        raise InputError(
-            f"No classifier of transformers reads what the head of '{task}' reads, so it would answer at random. "
-            + ("" if native else "To export a classifier, train with model.pooling=native. ")
-            + f"Without --task, the export is a feature extractor with the heads in {HEADS_FILE}."
-        )
     if network is not None:
         unquantize(network)
     if config.quantize != "none" and not merged:
