@@ -100,7 +100,7 @@ tuned:
   ewc_lora: 100.0
   n_lora: 1.0e-3
   ella: 100.0
-  inflora: 0.95
+  inflora: 0.9999
   gpm: 0.97
   replay: 1.0
   er_ace: 1.0

@@ -31,7 +31,7 @@ class InterferenceFreeLoRA(StackedAdapters):
     needs: ClassVar[Need] = StackedAdapters.needs | Need.TASK_PASS
     saved_attributes: ClassVar[tuple[str, ...]] = (*StackedAdapters.saved_attributes, "memory", "designed")
     keeps_architecture: ClassVar[bool] = True
-    threshold: float = 0.95
+    threshold: float = 0.9999
     power: float = 2.0
     max_rows: int | None = None
 
