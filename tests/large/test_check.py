@@ -15,7 +15,8 @@ from support import perdure_says
 def test_this_machine_passes(capsys, monkeypatch):
     monkeypatch.setattr(suite, "_STEPS", 2)  # of the model that is timed
     monkeypatch.setattr(suite, "_PROMPT_WORDS", 8)
-    names = [name for name in suite.NAMES if name not in ("two jobs", "ddp", "ddp bf16", "fsdp")]
+    # These four take new processes, for which "fsdp bf16" stands, and "nf4" stands for the other quantised base.
+    names = [name for name in suite.NAMES if name not in ("two jobs", "ddp", "ddp bf16", "fsdp", "int8")]
     report = json.loads(perdure_says(capsys, "check", "--json", "--only", *names))
     statuses = {row["name"]: row["status"] for row in report["checks"]}
     assert list(statuses) == names and set(statuses.values()) <= {"passed", "skipped"}
