@@ -57,13 +57,15 @@ def test_malformed_lines_are_named_and_change_nothing(run, rows, capsys):
     write("clean.jsonl", good)
     perdure_says(capsys, "adapt", run, "clean.jsonl", "--out", "clean")
     *reported, last = perdure_says(capsys, "adapt", run, "mixed.jsonl", "--out", "mixed", status=2).splitlines()
-    assert f"lines that are not learned: {len(bad)}." in last
+    assert f"The {len(bad)} lines that are not learned" in last
     assert len(Path("mixed/rejected.jsonl").read_text().splitlines()) == len(bad)
     assert len(reported) == len(bad) == result("mixed")["online"]["malformed"]
     for number, (line, cause) in enumerate(zip(reported, bad, strict=True), start=2):
         assert f"line {number} is not learned" in line and cause in line
     assert Path("mixed", ADAPTER).read_bytes() == Path("clean", ADAPTER).read_bytes()
     assert result("mixed")["tasks"] == ["perm1"]
+    Path("one.jsonl").write_text("{broken\n" + Path("clean.jsonl").read_text())
+    assert json.loads(perdure_says(capsys, "adapt", run, "one.jsonl", "--out", "one", "--json"))["malformed"] == 1
 
 
 def test_standard_input_is_saved_as_it_comes_and_on_a_signal(run, rows, capsys):

@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> None:
     rejected = learner.follow(feedback, flags.out)
     statistics = learner.statistics()
     print(to_json(statistics).rstrip() if flags.json else f"{_table(statistics)}\nResults: {flags.out}")
-    rejected.raise_if_any()
+    rejected.raise_if_a_label_is_lost()
 
 
 def _table(statistics: dict[str, float | None]) -> str:

@@ -34,6 +34,10 @@ _FIXED_OUTPUTS = "its output layer cannot gain any. Train a run whose data has t
 _MOST_WINDOWS = 32  # of one text, which all go into one batch
 
 
+class RefusedLabel(InputError):
+    """The example is well formed, but the model cannot gain its label."""
+
+
 @dataclass
 class Example:
     task: str
@@ -189,7 +193,7 @@ class StreamTasks:
         elif self._is_labelled(model):  # all tasks share their outputs
             labels = self._all_labels()
         if data is not None and self._network.has_output and not set(data.labels) <= set(labels):
-            raise InputError(f"Task '{name}' has labels that the model lacks, and {_FIXED_OUTPUTS}")
+            raise RefusedLabel(f"Task '{name}' has labels that the model lacks, and {_FIXED_OUTPUTS}")
         if isinstance(objective, Prompted):
             scored_by = getattr(data and data.objective, "scored_by", objective.scored_by)
             objective = replace(objective, constants=objective.constants | {"task": name}, scored_by=scored_by)
@@ -218,9 +222,9 @@ class StreamTasks:
             return owners[-1], label
         lacks = f"Task '{task.name}' has no label '{given}'"
         if may_be_another and has_own_head and len(self.sequence.tasks) > 1:
-            raise InputError(f"{lacks}. Give the row a 'task', to say which one it is for.")
+            raise RefusedLabel(f"{lacks}. Give the row a 'task', to say which one it is for.")
         if not owners and self._network.has_output:
-            raise InputError(f"{lacks}, and {_FIXED_OUTPUTS} {suggest(label, task.labels)}".strip())
+            raise RefusedLabel(f"{lacks}, and {_FIXED_OUTPUTS} {suggest(label, task.labels)}".strip())
         is_learned = bool(task.labels) and task.name not in self.open
         if is_learned and given.isdecimal() and not any(known.rpartition("/")[2].isdecimal() for known in task.labels):
             raise InputError(f"{lacks}, which may be a class's number. Give its name. {suggest(label, task.labels)}")

@@ -14,6 +14,7 @@ from typing import Any
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, decoded
 from perdure.data.reading.json_records import DECODER
 from perdure.errors import InputError, Interrupted, NotFinite, RunError, UnmetNeed, WriteFailed
+from perdure.online.examples import RefusedLabel
 from perdure.online.learner import OnlineLearner
 from perdure.processes import StopRequest
 from perdure.reporting.text import printable
@@ -31,8 +32,12 @@ class RejectedLines:
     def __init__(self, source: str, out: Path) -> None:
         self.source, self.count, self._out, self._file = source, 0, out, out / "rejected.jsonl"
         self._causes: dict[str, int] = {}  # each with the first line that had it
+        self._refused_label: str | None = None
 
-    def add(self, line: str, number: int, cause: str) -> None:
+    def add(self, line: str, number: int, error: InputError) -> None:
+        cause = printable(str(error))
+        if isinstance(error, RefusedLabel):
+            self._refused_label = self._refused_label or f"line {number}: {cause}"
         print(f"Warning: {self.source}, line {number} is not learned. {cause}", file=sys.stderr)
         self.count += 1
         if len(self._causes) < _MOST_CAUSES:
@@ -46,12 +51,12 @@ class RejectedLines:
     def causes(self) -> str:
         return " ".join(f"Line {number}: {cause}" for cause, number in self._causes.items())
 
-    def raise_if_any(self) -> None:
-        if self.count:
+    def raise_if_a_label_is_lost(self) -> None:
+        """A stream may have a malformed line now and then. A class that is not learned is no success."""
+        if self._refused_label:
             raise InputError(
-                f"{self.source} has lines that are not learned: {self.count:,}. {self.causes()} All others are "
-                f"learned, and saved in {self._out}. Mend the lines in {self._file}, and give that file to "
-                "`perdure adapt` on that folder."
+                f"{self.source}, {self._refused_label} The {self.count:,} lines that are not learned are in "
+                f"{self._file}. All others are learned, and saved in {self._out}."
             )
 
 
@@ -86,7 +91,9 @@ class FeedbackLearner(OnlineLearner):
         if stop.signum:
             raise Interrupted(stop.signum, f"What was learned is in {out}. `perdure adapt` goes on from that folder.")
         gained = {name: self.statistics()[name] != before[name] for name in ("examples", "skipped", "skipped_steps")}
-        if not any(gained.values()) and (text is not None or not rejected.count):  # a pipe's lines are kept
+        if not any(gained.values()):
+            if text is None and rejected.count:  # a pipe's lines are nowhere else
+                raise InputError(f"No line could be learned. {rejected.causes()} The lines are kept in {out}.")
             _remove(out, existed)
             raise InputError(
                 f"{rejected.source} has no line that can be learned, so nothing is written. {rejected.causes()}".strip()
@@ -124,7 +131,7 @@ class FeedbackLearner(OnlineLearner):
                 line = json.dumps(row)  # so that it finds its image from any folder
             self.learn(row)
         except InputError as error:
-            rejected.add(line, number, printable(str(error)))
+            rejected.add(line, number, error)
 
 
 def _decoded(line: str) -> dict[str, Any]:
