@@ -16,7 +16,7 @@ def new_layer(run):
 
 
 @pytest.mark.parametrize(
-    "settings", ["growth=depth", "growth=width method=replay adapter=none", "growth=rank method=si"]
+    "settings", ["growth=depth", "growth=width method=lwf adapter=none", "growth=rank method=si"]
 )
 def test_a_growth_that_gains_too_little_leaves_the_run_as_it_is_without_growth(settings, monkeypatch):
     monkeypatch.setattr("perdure.runs.growing._SURVEY_LEARNS", 2)
