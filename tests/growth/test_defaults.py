@@ -15,9 +15,7 @@ def new_layer(run):
     return {name: value for name, value in checkpoint(run["folder"])["weights"].items() if "lora_" not in name}
 
 
-@pytest.mark.parametrize(
-    "settings", ["growth=depth", "growth=width method=lwf adapter=none", "growth=rank method=si"]
-)
+@pytest.mark.parametrize("settings", ["growth=depth", "growth=width method=lwf adapter=none", "growth=rank method=si"])
 def test_a_growth_that_gains_too_little_leaves_the_run_as_it_is_without_growth(settings, monkeypatch):
     monkeypatch.setattr("perdure.runs.growing._SURVEY_LEARNS", 2)
     grown = perdure.run([*PLATEAUS, *settings.split(), "growth.min_gain=1e9"])
