@@ -159,7 +159,7 @@ def test_no_backward_pass_goes_below_the_first_adapted_layer(tiny):
 @pytest.mark.parametrize(
     ("model", "settings", "trains_from_the_cache"),
     [
-        ("bert", "method=frozen benchmark.scenario=class replay.size=8", True),
+        ("bert", "method=frozen benchmark.scenario=class head=linear replay.size=8", True),
         ("bert", "adapter.targets=layer.1.*.query", False),  # its dropout leaves only the scoring to the cache
         ("llama", "adapter.targets=layers.1.*.v_proj model.head=linear replay.size=8", True),
         ("vit", "adapter.targets='.*\\.1\\..*(v_proj|value)'", True),

@@ -242,7 +242,7 @@ def test_the_peak_of_memory_includes_the_writing_of_the_last_checkpoint(monkeypa
 @pytest.mark.parametrize(
     ("overrides", "warning"),
     [
-        (f"{CLASSES} method=si", "known to fail"),
+        (f"{CLASSES} method=si", None),
         (f"{CLASSES} method=si replay.size=10", None),
         (f"{CLASSES} method=si benchmark.train_logits=current", None),
         (f"{CLASSES} method=finetune", None),

@@ -65,3 +65,12 @@ def test_batches_without_rows_change_nothing(method):
     perdure.run([*settings, "train.batch_size=1", "train.accumulate=8", "out=parts"])
     perdure.run([*settings, "train.batch_size=8", "out=whole"])
     assert_close(checkpoint("parts")["weights"], checkpoint("whole")["weights"], 1e-5)
+
+
+def test_a_failure_in_scoring_costs_a_language_model_no_step(on_text, tiny, trained, monkeypatch):
+    settings = [*on_text, f"model.name={tiny('llama')}", "benchmark.n_tasks=1", "train.steps_per_task=2", "out=run"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("perdure.runs.loop.TaskLoop._record_task", lambda _: 1 / 0)
+        perdure.run(settings)
+    assert perdure.resume("run")["status"] == "finished"
+    assert len(trained) == 2
