@@ -62,7 +62,7 @@ class TaskModule(NetworkLearner):
     def on_fit_start(self) -> None:
         self.train()  # Lightning leaves modes as they are, and pretrained models arrive in evaluation mode
         self.trainer.accumulate_grad_batches = self.context.accumulate
-        self._changing_buffers = _changing_buffers(self.network) if ranks.count() > 1 else []
+        self._changing_buffers = _changing_buffers(self.context.network) if ranks.count() > 1 else []
         # For the training pass alone: compiled code would not notice the hooks by which the Fisher is measured.
         blocks = self.context.network.blocks() if self.context.scorer.hardware.compile else []
         self._compiled: dict[nn.Module, Callable[..., Any]] = {
@@ -84,7 +84,7 @@ class TaskModule(NetworkLearner):
         self._begin_report()
         with replaced_forwards(self._compiled):
             total = self.context.training_loss(batch)
-        unused = self.network.heads.parameters() if self.context.may_miss_heads else ()
+        unused = self.context.network.heads.parameters() if self.context.may_miss_heads else ()
         if not batch.examples and ranks.count() > 1:
             unused = self.network.parameters()
         if zeros := [0 * parameter.sum() for parameter in unused if parameter.requires_grad]:
