@@ -101,10 +101,10 @@ def test_a_bfloat16_base_trains_in_float32_resumes_and_exports(name, stored_in, 
     inputs = {"input_ids": torch.tensor([[5, 9, 14, 20]])}
     logits = perdure.load("run")(task="weather", **inputs)
     perdure_says(capsys, "export", "run", "--merged", "--out", "merged")
-    assert weight_files.stored_dtype("merged") == torch.bfloat16
+    assert weight_files.stored_dtype("merged") == torch.float32  # which keeps all of the update
     if name == "llama":
         merged = hf.AutoModelForCausalLM.from_pretrained("merged")(**inputs).logits
-        torch.testing.assert_close(merged, logits, atol=0.15, rtol=0)
+        torch.testing.assert_close(merged, logits.float(), atol=0.15, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["resnet", "vit"])
