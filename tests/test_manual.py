@@ -84,7 +84,7 @@ def test_the_list_of_keys_is_that_of_the_schemas():
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("results/*.md")], ids=lambda page: page.name
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("results/*.md")], ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
     for place, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
