@@ -95,7 +95,7 @@ def random_order(rows: int, seed: int, task: str) -> list[int]:
     import torch
 
     from perdure.data.rows import NumberRows
-    from perdure.seeding import derive
+    from perdure.system.seeding import derive
     from perdure.tasks.batches import StepPlan
 
     as_many = NumberRows(torch.zeros(rows), x=torch.zeros(rows, 1))

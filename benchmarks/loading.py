@@ -42,14 +42,14 @@ def load(folder: str) -> None:
     import datasets  # noqa: F401
     import transformers.models.bert.modeling_bert  # noqa: F401
 
+    from perdure.building import components
+    from perdure.building.config import parse
     from perdure.configuration.loader import Loader
     from perdure.configuration.settings import resolve
-    from perdure.runs import building
-    from perdure.runs.config import parse
 
     config = parse(resolve(Loader().compose(["benchmark=files", f"benchmark.path='{folder}'"])))
     began = time.perf_counter()
-    building.build(config, building.load_tasks(config))
+    components.build(config, components.load_tasks(config))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     print(f"{time.perf_counter() - began:6.1f} s  {peak:6.0f} MB")
 

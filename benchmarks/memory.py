@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from sklearn.datasets import load_digits
 
 import perdure
+from perdure.distributed import memory
 from perdure.online import OnlineLearner
-from perdure.training import memory
 
 SIDE, MODULES, ADAPTERS = 4096, 4, 8
 

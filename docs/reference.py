@@ -8,11 +8,11 @@ from pathlib import Path
 
 import yaml
 
+from perdure.building.config import RunConfig
 from perdure.configuration import shipped
 from perdure.configuration.loader import COMPONENT_GROUPS
 from perdure.online.settings import Stream
-from perdure.runs.config import RunConfig
-from perdure.schema import defaults as values_of
+from perdure.settings.schema import defaults as values_of
 
 PAGE = Path(__file__).with_suffix(".md")
 SECTIONS = ("train", "replay", "evaluation", "probes", "trainer", "checkpoint")

@@ -12,7 +12,7 @@ from plain_mnist import mlp, read
 from torch.nn import functional as F
 
 from perdure.benchmarks.builders import RANDOM_ANGLES
-from perdure.seeding import numpy_stream
+from perdure.system.seeding import numpy_stream
 
 TASKS, LR, BUFFER, BATCH = 20, 0.1, 200, 128
 

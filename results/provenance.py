@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from perdure.configuration.settings import CHANGEABLE
-from perdure.errors import InputError
 from perdure.storage.files import read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
+from perdure.system.errors import InputError
 
 Commands = dict[PurePosixPath, dict[str, str]]
 

@@ -17,12 +17,13 @@ import provenance
 
 from perdure.analysis.comparison import Comparison, compare_folders
 from perdure.analysis.statistics import Estimate
-from perdure.errors import InputError
-from perdure.reporting import figures, of_sweep, tables, text
+from perdure.reporting import figures, tables, text
 from perdure.reporting.names import label
-from perdure.reporting.page import Page
+from perdure.reporting.pages import of_sweep
+from perdure.reporting.pages.page import Page
 from perdure.storage.events import EventReader
 from perdure.storage.folder import RunFolder
+from perdure.system.errors import InputError
 
 HERE, RUNS = Path(__file__).parent, Path(sys.argv[1])
 SCENARIOS = ("task", "domain", "class")

@@ -49,8 +49,8 @@ def estimate_of_memory(monkeypatch):
 @pytest.fixture
 def checks_in_this_process(monkeypatch):
     """With hydra/launcher=basic, a sweep then starts no process, and so imports nothing again."""
-    monkeypatch.setattr("perdure.sweeps.forkserver.warm_up", lambda targets: None)
-    monkeypatch.setattr("perdure.sweeps.forkserver.call", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr("perdure.sweeps.launchers.forkserver.warm_up", lambda targets: None)
+    monkeypatch.setattr("perdure.sweeps.launchers.forkserver.call", lambda function, *arguments: function(*arguments))
 
 
 @pytest.fixture
@@ -63,9 +63,9 @@ def warnings(caplog, monkeypatch):
 @pytest.fixture
 def every_trial_pays(monkeypatch):
     """For tests of what growth does, on models too small to show whether it should. Surveys are cut short too."""
-    monkeypatch.setattr("perdure.growth.trial.Verdict.pays", True)
-    monkeypatch.setattr("perdure.runs.growing._SURVEY_LEARNS", 4)
-    monkeypatch.setattr("perdure.runs.growing._SURVEY_MEASURES", 2)
+    monkeypatch.setattr("perdure.growth.trial.TrialVerdict.pays", True)
+    monkeypatch.setattr("perdure.trials.growth_trials._SURVEY_LEARNS", 4)
+    monkeypatch.setattr("perdure.trials.growth_trials._SURVEY_MEASURES", 2)
 
 
 def chromium():

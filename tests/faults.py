@@ -18,15 +18,16 @@ import datasets
 import sklearn.datasets  # noqa: F401
 import transformers.models.bert.modeling_bert  # noqa: F401
 
+from perdure.checkpointing import tensor_tree
+from perdure.distributed import ranks
+from perdure.evaluation.scoring import Scorer
 from perdure.fisher.elastic import ElasticWeights
+from perdure.lightning.learner import context_of
 from perdure.lora import LoRALayer
 from perdure.methods.ewc_pp import EWCPlusPlus
-from perdure.models.sharding import is_sharded
-from perdure.runs.recorder import Recorder
+from perdure.models.loading.sharding import is_sharded
+from perdure.recording.recorder import Recorder
 from perdure.storage import files
-from perdure.training import ranks, tensor_tree
-from perdure.training.learner import context_of
-from perdure.training.scoring import Scorer
 
 
 @dataclass(eq=False)

@@ -4,11 +4,11 @@ import torch
 from torch.nn import functional as F
 
 import perdure
+from perdure.building import components
+from perdure.building.config import parse
 from perdure.configuration.loader import Loader
 from perdure.configuration.settings import resolve
-from perdure.runs import building
-from perdure.runs.config import parse
-from perdure.seeding import reseed
+from perdure.system.seeding import reseed
 from support import checkpoint
 
 ROWS, STEPS, LR, WIDTH = 20, 4, 0.2, 6
@@ -36,9 +36,9 @@ class Naive:
         self.scenario, overrides = scenario, [*PLAIN, *SCENARIOS[scenario], *overrides]
         self.run = perdure.run(overrides)
         config = parse(resolve(Loader().compose(overrides)))
-        tasks = building.load_tasks(config)
+        tasks = components.load_tasks(config)
         self.data = [(task.train.x, task.train.targets) for task in tasks]
-        network = building.build(config, tasks).network
+        network = components.build(config, tasks).network
         for task in tasks:
             reseed(config.seed, "head", task.name)
             network.add_head(task.name, 10)

@@ -13,7 +13,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from perdure.training import hardware
+from perdure.distributed import hardware
 
 # Its type is the CPU's, so that Lightning and autocast need no stand-ins. The number tells the two apart.
 DEVICE = torch.device("cpu", 1)

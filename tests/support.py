@@ -15,10 +15,10 @@ import torch
 
 import perdure
 from perdure import cli
+from perdure.checkpointing import tensor_tree
 from perdure.data.rows import Batch
 from perdure.runs.loop import TaskLoop
-from perdure.sweeps import forkserver
-from perdure.training import tensor_tree
+from perdure.sweeps.launchers import forkserver
 
 _PRELOADED = ["perdure.launch.start", "torch._dynamo", "faults", "support", "perdure.cli.run", "perdure.cli.resume"]
 _PRELOADED += [module for modules in forkserver._ON_DEMAND.values() for module in modules]

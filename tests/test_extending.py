@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 import perdure
 from perdure.callbacks import EWCPlusPlus
+from perdure.lightning.trainer import quiet_lightning
 from perdure.online import OnlineLearner
-from perdure.training.trainer import quiet_lightning
 from support import (
     GROWING,
     QUICK,

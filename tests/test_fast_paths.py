@@ -14,18 +14,19 @@ from torch import nn
 
 import perdure
 from perdure.data.texts import Ragged, TextRows
+from perdure.distributed.hardware import Hardware
+from perdure.evaluation.scoring import Scorer
 from perdure.fisher import fused, statistics
 from perdure.fisher.elastic import ElasticWeights
 from perdure.fisher.signals import Likelihoods, catch_signals
 from perdure.lora import inject
-from perdure.models import chunked_loss, hf_language
-from perdure.models.hf import HuggingFace
+from perdure.models import chunked_loss
+from perdure.models.hf import language as hf_language
+from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
 from perdure.objectives.generative import Generation
 from perdure.tasks.sequence import Task, TaskView
-from perdure.training.hardware import Hardware
 from perdure.training.optimizers import AdamW
-from perdure.training.scoring import Scorer
 from support import assert_close, assert_same_run, checkpoint, events, interrupt
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import perdure
-from perdure.models import hf_language
+from perdure.models.hf import language as hf_language
 from perdure.online import OnlineLearner
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, interrupt, perdure_says, result
 

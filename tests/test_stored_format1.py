@@ -9,8 +9,8 @@ import yaml
 
 import perdure
 from perdure.analysis.runs import Run
+from perdure.building.config import parse, with_defaults
 from perdure.online import OnlineLearner
-from perdure.runs.config import parse, with_defaults
 from perdure.storage.folder import RunFolder
 from support import Command, assert_close, checkpoint, perdure_says, result
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from perdure.callbacks import EWCPlusPlus, Learner, Likelihoods
+from perdure.distributed import memory
+from perdure.lightning.learner import context_of
 from perdure.lora import inject
-from perdure.training import memory
-from perdure.training.learner import context_of
 
 WIDTH, BLOCKS, TASKS, BATCH = 4096, 32, 15, (4, 256)
 device = torch.device(sys.argv[1])

@@ -1,2 +1,2 @@
 # Take every step as it comes.
-_target_: perdure.training.guard_callback.NoGuard
+_target_: perdure.lightning.guard_callback.NoGuard

@@ -1,5 +1,5 @@
 # A Hugging Face encoder, causal model, encoder-decoder, vision model or Mamba, by hub id or folder.
-_target_: perdure.models.hf.HuggingFace
+_target_: perdure.models.hf.model.HuggingFace
 name: sentence-transformers/all-MiniLM-L6-v2  # a hub id or a folder; auto chooses MiniLM for texts and DINOv2-small for images
 head: auto                     # how labels are predicted: linear by a head, or lm by writing them; auto is lm if the model can write and pooling is mean
 pooling: mean                  # the features that a head reads: the mean of the tokens, the cls token, or native, as in transformers' own classifier

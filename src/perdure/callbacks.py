@@ -4,6 +4,10 @@ from perdure.fisher.signals import Likelihoods
 from perdure.growth.depth import DepthGrowth
 from perdure.growth.rank import RankGrowth
 from perdure.growth.width import WidthGrowth
+from perdure.lightning.guard_callback import Guard
+from perdure.lightning.learner import Learner
+from perdure.method_api.combined import Combined
+from perdure.method_api.method import Method
 from perdure.methods.agem import AveragedGEM
 from perdure.methods.der_pp import DarkReplay
 from perdure.methods.ella import ELLA
@@ -23,11 +27,7 @@ from perdure.methods.replay import Replay
 from perdure.methods.sd_lora import MagnitudeDirectionLoRA
 from perdure.methods.separate import Separate
 from perdure.methods.si import SynapticIntelligence
-from perdure.plugins.combined import Combined
-from perdure.plugins.method import Method
 from perdure.runs.fit_task import fit_task
-from perdure.training.guard_callback import Guard
-from perdure.training.learner import Learner
 
 __all__ = [
     "ELLA",

@@ -1,7 +1,7 @@
 """The public names for writing a method, an adapter or a head. The shipped methods import only these, and LoRA."""
 
 from perdure.adapters.base import Adapter
-from perdure.errors import InputError, RunError, check_choice, check_range
+from perdure.checkpointing.tensor_tree import ImmutableState
 from perdure.fisher.signals import evaluation_mode
 from perdure.fisher.statistics import add_statistics, pad_to
 from perdure.growth.change import Change
@@ -9,23 +9,24 @@ from perdure.heads.base import Head
 from perdure.lora.layer import is_adaptable, is_transposed
 from perdure.merging.rules import MergeRule
 from perdure.merging.weights import merge_weights
+from perdure.method_api.inputs import measure_inputs
+from perdure.method_api.method import Method, Need
+from perdure.method_api.penalty import QuadraticPenalty, measure_fisher
 from perdure.models.network import head_parameters
-from perdure.plugins.inputs import measure_inputs
-from perdure.plugins.method import Method, Need
-from perdure.plugins.penalty import QuadraticPenalty, measure_fisher
+from perdure.replay.buffer import Rehearsal, ReplayBuffer
+from perdure.system.errors import InputError, RunError, check_choice, check_range
+from perdure.system.warning_log import warn
 from perdure.training.context import Context, TaskInfo
-from perdure.training.replay import Rehearsal, ReplayBuffer
 from perdure.training.settings import ReplaySettings
 from perdure.training.step import Term
-from perdure.training.tensor_tree import Settled
 from perdure.training.unlabelled import UnlabelledText
-from perdure.warning_log import warn
 
 __all__ = [
     "Adapter",
     "Change",
     "Context",
     "Head",
+    "ImmutableState",
     "InputError",
     "MergeRule",
     "Method",
@@ -35,7 +36,6 @@ __all__ = [
     "ReplayBuffer",
     "ReplaySettings",
     "RunError",
-    "Settled",
     "TaskInfo",
     "Term",
     "UnlabelledText",

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from perdure.runs.recorder import Recorder
+from perdure.recording.recorder import Recorder
 
 
 @pytest.fixture(scope="session")

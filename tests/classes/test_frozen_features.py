@@ -9,7 +9,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import perdure
 from perdure.data import array_cache
-from perdure.models.hf_pooled import PooledNetwork
+from perdure.models.hf.pooled import PooledNetwork
 from support import assert_close, assert_same_run, checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_report")

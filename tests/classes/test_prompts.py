@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import perdure
 from perdure.adapters.prompts import L2P, CodaPrompt
-from perdure.models.hf import HuggingFace
+from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
 from support import assert_close, checkpoint, events, perdure_says
 

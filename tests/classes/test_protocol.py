@@ -16,9 +16,9 @@ from sklearn.metrics import accuracy_score, f1_score
 import perdure
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.public import Cifar100
-from perdure.class_metrics import Confusions, macro_f1
 from perdure.configuration.loader import Loader
-from perdure.reporting import of_classes
+from perdure.metrics.classes import Confusions, macro_f1
+from perdure.reporting.pages import of_classes
 from support import IN_THIS_PROCESS, perdure_says, result, stand_in
 
 

@@ -17,7 +17,7 @@ from perdure.benchmarks.files import TaskFiles
 from perdure.data import augmentation
 from perdure.data.prefetching import prefetched
 from perdure.lora import lora_layers
-from perdure.models.hf import HuggingFace
+from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
 from support import assert_close, assert_same_run, events, perdure_says, wait_for
 

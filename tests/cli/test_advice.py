@@ -7,9 +7,9 @@ import pytest
 
 import perdure
 from made_up import write_run
-from perdure.errors import WriteFailed
-from perdure.reporting.writing import run_report
+from perdure.reporting.pages.writing import run_report
 from perdure.storage.files import cannot_write
+from perdure.system.errors import WriteFailed
 from support import IN_THIS_PROCESS, perdure_says
 
 TINY = ["benchmark.n_tasks=1", "train.steps_per_task=4", "model.pretrain_steps=0", "model.hidden=[8]", "growth=none"]
@@ -52,7 +52,7 @@ def test_after_a_full_disk_only_a_run_is_to_be_resumed(capsys, monkeypatch):
 
     perdure.run([*TINY, "out=run"])
     Path("rows.jsonl").write_text(json.dumps({"x": [0.5] * 64, "label": 1, "quality": 1}))
-    monkeypatch.setattr("perdure.runs.adapter_folder.write_folder", full)
+    monkeypatch.setattr("perdure.state.adapter_folder.write_folder", full)
     assert "resume" not in perdure_says(capsys, "adapt", "run", "rows.jsonl", "--out", "adapted", status=1)
     assert not Path("adapted").exists()  # so the same command can be given again
     with pytest.raises(WriteFailed, match=r"No space left on device.*`perdure resume \S+again` goes on"):

@@ -6,13 +6,13 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 import perdure
+from perdure.building.config import parse
+from perdure.checkpointing.checkpoints import Checkpointing
 from perdure.configuration import shipped
 from perdure.configuration.loader import COMPONENT_GROUPS, Loader
 from perdure.configuration.quoting import quoted
 from perdure.configuration.settings import resolve
-from perdure.runs.config import parse
-from perdure.training.checkpoints import Checkpointing
-from perdure.training.hardware import Hardware
+from perdure.distributed.hardware import Hardware
 from perdure.training.settings import Training
 from support import QUICK
 

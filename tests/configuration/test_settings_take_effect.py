@@ -16,19 +16,19 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 
 import perdure
+from perdure.building.config import RunConfig
 from perdure.configuration import shipped
 from perdure.configuration.loader import COMPONENT_GROUPS, Loader
 from perdure.configuration.quoting import PATH_KEYS, TEXT_KEYS, quoted
 from perdure.configuration.settings import resolve
-from perdure.errors import suggest
+from perdure.distributed.hardware import Hardware
 from perdure.launch.job import Job
 from perdure.launch.start import launch
 from perdure.online import OnlineLearner
-from perdure.runs.config import RunConfig
-from perdure.runs.recorder import Recorder
-from perdure.schema import defaults
+from perdure.recording.recorder import Recorder
+from perdure.settings.schema import defaults
 from perdure.storage.folder import RunFolder
-from perdure.training.hardware import Hardware
+from perdure.system.errors import suggest
 from support import QUICK, Command, perdure_says, result
 
 SECTIONS = ("train", "replay", "evaluation", "probes", "trainer", "checkpoint")

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, BertConfig, GPT2Con
 from perdure.fisher import statistics
 from perdure.fisher.signals import Likelihoods
 from perdure.lora import inject, lora_layers
-from perdure.models.hf_pooled import PooledNetwork, final_layer
+from perdure.models.hf.pooled import PooledNetwork, final_layer
 from support import assert_close
 
 LENGTHS = [7, 2, 5, 3, 7, 1, 4]

@@ -17,7 +17,7 @@ def new_layer(run):
 
 @pytest.mark.parametrize("settings", ["growth=depth", "growth=width method=lwf adapter=none", "growth=rank method=si"])
 def test_a_growth_that_gains_too_little_leaves_the_run_as_it_is_without_growth(settings, monkeypatch):
-    monkeypatch.setattr("perdure.runs.growing._SURVEY_LEARNS", 2)
+    monkeypatch.setattr("perdure.trials.growth_trials._SURVEY_LEARNS", 2)
     grown = perdure.run([*PLATEAUS, *settings.split(), "growth.min_gain=1e9"])
     plain = perdure.run([*QUICK, *settings.split()[1:], "train.validate_every=5", "growth=none"])
     assert (len(grown["growth"]), len(grown["undone_growth"])) == (0, 2) and not grown["warnings"]

@@ -1,10 +1,10 @@
 import pytest
 
 import perdure
+from perdure.checkpointing.tensor_tree import snapshot
 from perdure.growth.plateau import Plateau
 from perdure.growth.rank import RankGrowth
 from perdure.runs.loop import TaskLoop
-from perdure.training.tensor_tree import snapshot
 from support import GROWING, QUICK, assert_close, checkpoint, events
 
 

@@ -10,7 +10,7 @@ from perdure.fisher.signals import Likelihoods
 from perdure.growth import structure
 from perdure.growth.inheritance import inherited
 from perdure.lora import inject
-from perdure.models.hf import HuggingFace
+from perdure.models.hf.model import HuggingFace
 from perdure.models.mlp import MLP
 from perdure.models.network import DataShape
 from support import GROWING, QUICK, checkpoint

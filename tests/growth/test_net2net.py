@@ -10,16 +10,16 @@ import transformers as hf
 
 import perdure
 from perdure import cli
+from perdure.checkpointing import tensor_tree
+from perdure.checkpointing.tensor_tree import snapshot
+from perdure.checkpointing.weights import borrowed_weights, frozen_names, trained_weights
 from perdure.growth import deeper, structure, wider
 from perdure.growth.undoing import shape_restored
 from perdure.lora import inject
-from perdure.models.hf import HuggingFace
+from perdure.models.hf.model import HuggingFace
 from perdure.models.mlp import MLP
 from perdure.models.moe import MixtureOfExperts
 from perdure.models.network import DataShape
-from perdure.training import tensor_tree
-from perdure.training.tensor_tree import snapshot
-from perdure.training.weights import borrowed_weights, frozen_names, trained_weights
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, interrupt, result
 
 BACKBONES = ["llama", "gpt2", "bert", "t5", "vit"]
@@ -227,7 +227,7 @@ def test_a_grown_run_resumes_loads_and_exports(case, request, capsys, monkeypatc
     overrides = [*overrides_for(name, request), *(RUNS | TRIED)[case].split()]
     if case in TRIED:
         overrides += ["growth.trial=true", "growth.trial_steps=2"]
-        monkeypatch.setattr("perdure.runs.growing.best_places", lambda findings, _: list(findings)[:1])
+        monkeypatch.setattr("perdure.trials.growth_trials.best_places", lambda findings, _: list(findings)[:1])
     run = perdure.run([*overrides, "out=reference"])
     assert len(run["growth"]) == len(run["tasks"])
     for event in run["growth"]:

@@ -12,7 +12,7 @@ from perdure.growth.additions import Addition, added_since, shapes_of
 from perdure.growth.directions import shorten_new_ranks, start_along_gradient
 from perdure.growth.inheritance import inherited
 from perdure.growth.survey import Finding, Survey, best_places
-from perdure.growth.trial import Outcome, verdict
+from perdure.growth.trial import TrialOutcome, verdict
 from perdure.lora import LoRALayer
 from perdure.models.mlp import MLP
 from perdure.models.network import DataShape
@@ -165,17 +165,17 @@ def test_a_trial_pays_when_a_paired_t_statistic_is_over_two(seed):
     random = np.random.default_rng(seed)
     without = random.exponential(size=50)
     grown = without + random.normal(-0.08, 0.3, size=50)
-    found = verdict(Outcome(without / 50, 0), Outcome(grown / 50, 0), min_gain=0)
+    found = verdict(TrialOutcome(without / 50, 0), TrialOutcome(grown / 50, 0), min_gain=0)
     assert 2 * found.gain / found.needed == pytest.approx(stats.ttest_rel(without, grown).statistic)
     assert found.pays == (stats.ttest_rel(without, grown).statistic > 2)
 
 
 def test_a_trial_counts_the_penalty_and_needs_its_least_gain_and_two_finite_fits():
     high, low = np.full(4, 0.25), np.full(4, 0.2)
-    assert verdict(Outcome(high, 0), Outcome(low, 0.1), 0.01).pays
-    assert not verdict(Outcome(high, 0), Outcome(low, 0.3), 0.01).pays
-    assert not verdict(Outcome(high, 0), Outcome(low, 0), 0.21).pays
-    assert verdict(Outcome(high, 0.5), Outcome(high, 0.1), 0.01).pays
-    for broken in (None, Outcome(high * np.nan, 0), Outcome(high, np.inf)):
-        for pair in ((broken, Outcome(low, 0)), (Outcome(high, 0), broken)):
+    assert verdict(TrialOutcome(high, 0), TrialOutcome(low, 0.1), 0.01).pays
+    assert not verdict(TrialOutcome(high, 0), TrialOutcome(low, 0.3), 0.01).pays
+    assert not verdict(TrialOutcome(high, 0), TrialOutcome(low, 0), 0.21).pays
+    assert verdict(TrialOutcome(high, 0.5), TrialOutcome(high, 0.1), 0.01).pays
+    for broken in (None, TrialOutcome(high * np.nan, 0), TrialOutcome(high, np.inf)):
+        for pair in ((broken, TrialOutcome(low, 0)), (TrialOutcome(high, 0), broken)):
             assert not verdict(*pair, 0).pays and verdict(*pair, 0).record()["gain"] is None

@@ -10,9 +10,9 @@ from transformers import AutoModel
 
 import perdure
 from perdure.callbacks import RankGrowth
+from perdure.evaluation.scoring import Scorer
 from perdure.reporting.text import describe
-from perdure.runs.trial_fit import TrialFit
-from perdure.training.scoring import Scorer
+from perdure.trials.trial_fit import TrialFit
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, events, result
 
 TRYING = [*GROWING, "growth.trial=true", "growth.trial_steps=4"]
@@ -21,8 +21,8 @@ ONCE = [*TRYING, "train.steps_per_task=20", "growth.max_events_per_task=1"]
 
 @pytest.fixture
 def short_surveys(monkeypatch):
-    monkeypatch.setattr("perdure.runs.growing._SURVEY_LEARNS", 3)
-    monkeypatch.setattr("perdure.runs.growing._SURVEY_MEASURES", 1)
+    monkeypatch.setattr("perdure.trials.growth_trials._SURVEY_LEARNS", 3)
+    monkeypatch.setattr("perdure.trials.growth_trials._SURVEY_MEASURES", 1)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from chat_models import conversation, questions, write_task
-from perdure.runs.recorder import Recorder
+from perdure.recording.recorder import Recorder
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import transformers as hf
 import perdure
 from perdure.data.sequences import SequenceRows, TokenSequence
 from perdure.fisher import statistics
-from perdure.models.packing import Packing
+from perdure.models.hf.packing import Packing
 from support import assert_close, assert_same_run, checkpoint, events, interrupt, perdure_says
 
 PACKING = ("llama", "qwen3", "mixtral", "gemma2", "gemma3_text", "phi", "phi3", "gpt2", "gpt_neox", "opt")

@@ -9,12 +9,12 @@ import transformers as hf
 from torch.nn import functional as F
 
 from perdure.data.sequences import SequenceRows, TokenSequence
-from perdure.models import architectures
-from perdure.models.hf_language import LanguageNetwork
-from perdure.models.hf_pooled import PooledNetwork
-from perdure.models.packing import Packing
-from perdure.training.hardware import Hardware
-from perdure.training.scoring import Scorer
+from perdure.distributed.hardware import Hardware
+from perdure.evaluation.scoring import Scorer
+from perdure.models.hf import architectures
+from perdure.models.hf.language import LanguageNetwork
+from perdure.models.hf.packing import Packing
+from perdure.models.hf.pooled import PooledNetwork
 from tiny_models import VOCABULARY
 
 # Each architecture takes those of these settings that it has.

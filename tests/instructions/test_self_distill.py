@@ -12,7 +12,7 @@ import perdure
 from chat_models import conversation, questions, write_rows
 from perdure import InputError
 from perdure.extending import UnlabelledText
-from perdure.models.hf import HuggingFace
+from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
 from support import assert_close, assert_same_run, checkpoint, events, interrupt, perdure_says, result
 

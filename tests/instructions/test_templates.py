@@ -23,8 +23,8 @@ from chat_models import (
 from perdure import InputError
 from perdure.benchmarks.folders import read_alone
 from perdure.data.texts import TextRows
-from perdure.models import chat_template
-from perdure.models.hf import HuggingFace
+from perdure.models.hf import chat_template
+from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape, TextFormat
 from perdure.objectives.generative import Generation
 from support import perdure_says

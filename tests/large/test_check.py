@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers.models.dinov2.modeling_dinov2 import Dinov2Embeddings
 
-from perdure.models import attention
+from perdure.models.hf import attention
 from perdure.selftest import checks, suite
 from perdure.selftest.bench import Bench
 from perdure.training.network_context import NetworkContext

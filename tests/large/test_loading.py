@@ -11,11 +11,11 @@ import torch
 import transformers as hf
 
 import perdure
-from perdure.models import weight_files
-from perdure.models.fingerprint import fingerprint
-from perdure.models.hf import HuggingFace
+from perdure.distributed.hardware import Hardware
+from perdure.models.hf.model import HuggingFace
+from perdure.models.loading import weight_files
+from perdure.models.loading.fingerprint import fingerprint
 from perdure.models.network import DataShape, Placement
-from perdure.training.hardware import Hardware
 from support import assert_close, assert_same_run, checkpoint, interrupt, perdure_says
 from tiny_models import ENCODERS, VISION, WRITERS
 

@@ -11,11 +11,12 @@ from torch.nn import functional as F
 
 import perdure
 from perdure.data.sequences import ChoiceRows, SequenceRows, TokenSequence
-from perdure.models import chunked_loss, hf_language
-from perdure.models.hf import HuggingFace
+from perdure.distributed.hardware import Hardware
+from perdure.models import chunked_loss
+from perdure.models.hf import language as hf_language
+from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
 from perdure.tasks.scoring_batches import ScoringBatches
-from perdure.training.hardware import Hardware
 from support import assert_close, checkpoint, perdure_says
 
 LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}

@@ -10,9 +10,9 @@ import torch
 import transformers as hf
 
 import perdure
-from perdure.models.hf import HuggingFace
-from perdure.runs import memory_advice, memory_estimate
-from perdure.training import memory
+from perdure.distributed import memory
+from perdure.models.hf.model import HuggingFace
+from perdure.preflight import memory_advice, memory_estimate
 from perdure.training.network_context import NetworkContext
 from support import QUICK, perdure_says, result
 from tiny_models import ENCODERS, VISION, WRITERS

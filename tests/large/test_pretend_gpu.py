@@ -9,7 +9,8 @@ import torch
 
 import perdure
 from perdure.fisher import covariance
-from perdure.models import hf_language, hf_pooled
+from perdure.models.hf import language as hf_language
+from perdure.models.hf import pooled as hf_pooled
 from perdure.online import OnlineLearner
 from perdure.training.network_context import NetworkContext
 from pretend_gpu import DEVICE, DeviceError, is_on_it, pretend_gpu

@@ -12,10 +12,10 @@ from torch.nn import functional as F
 
 import perdure
 from perdure.lora import lora_layers
-from perdure.models import quantized
-from perdure.models.hf import HuggingFace
+from perdure.models.hf.model import HuggingFace
+from perdure.models.loading import quantized
+from perdure.models.loading.quantized import QuantizedLinear
 from perdure.models.network import DataShape
-from perdure.models.quantized import QuantizedLinear
 from support import assert_close, assert_same_run, checkpoint, interrupt, perdure_says
 
 # From the QLoRA paper's appendix, to four places.

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import perdure
+from perdure.checkpointing import tensor_tree
 from perdure.selftest import inputs
-from perdure.training import tensor_tree
 from support import CONF, QUICK, Command, assert_close, assert_same_run, checkpoint, perdure_says, result
 
 FSDP = ["trainer.accelerator=cpu", "trainer.devices=2", "trainer.strategy=fsdp"]

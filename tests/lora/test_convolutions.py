@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from perdure.errors import InputError
 from perdure.fisher import statistics
 from perdure.fisher.signals import Likelihoods
 from perdure.lora import Adapters, LoRALayer, inject
+from perdure.system.errors import InputError
 from support import assert_close
 
 SHAPES = [

@@ -9,10 +9,10 @@ import pytest
 import perdure
 from perdure.callbacks import EWCPlusPlus
 from perdure.online import OnlineLearner
-from perdure.runs.strength_search import NO_STRENGTH, StrengthSearch, Trial
-from perdure.runs.trial_fit import TrialFit
-from perdure.runs.trials import StrengthTrials
 from perdure.tasks.sequence import TaskView
+from perdure.trials.strength_search import NO_STRENGTH, StrengthSearch, Trial
+from perdure.trials.strength_trials import StrengthTrials
+from perdure.trials.trial_fit import TrialFit
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, interrupt, perdure_says, result
 
 AUTO = [*QUICK, "method.strength=auto"]

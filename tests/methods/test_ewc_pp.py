@@ -6,12 +6,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import perdure
 from perdure.fisher.signals import Likelihoods
+from perdure.lightning.guard_callback import Guard
+from perdure.lightning.learner import Learner
+from perdure.lightning.trainer import quiet_lightning
 from perdure.methods.ewc import EWC
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.objectives.base import Classification, Regression
-from perdure.training.guard_callback import Guard
-from perdure.training.learner import Learner
-from perdure.training.trainer import quiet_lightning
 from support import QUICK, assert_close, checkpoint, events
 
 

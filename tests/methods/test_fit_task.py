@@ -25,10 +25,10 @@ from perdure.callbacks import (
     WidthGrowth,
     fit_task,
 )
+from perdure.lightning.learner import context_of
+from perdure.lightning.trainer import quiet_lightning
 from perdure.lora import inject
 from perdure.methods.icarl import ICaRL
-from perdure.training.learner import context_of
-from perdure.training.trainer import quiet_lightning
 from support import assert_close
 
 METHODS = {

@@ -8,8 +8,8 @@ import pytest
 
 import perdure
 from perdure import cli
-from perdure.training import memory
-from perdure.training.checkpoints import Checkpoints
+from perdure.checkpointing.checkpoints import Checkpoints
+from perdure.distributed import memory
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, events, interrupt, result
 
 METHODS = ["ewc", "online_ewc", "si", "lwf", "replay", "der_pp", "olora", "frozen", "separate", "joint", "merge"]

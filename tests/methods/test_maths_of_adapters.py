@@ -13,7 +13,7 @@ from perdure.lora import LoRALayer
 from perdure.methods.ewc_lora import EWCLoRA
 from perdure.methods.n_lora import NonCollidingLoRA
 from perdure.methods.stacked import penalty_on_update
-from perdure.seeding import reseed
+from perdure.system.seeding import reseed
 from support import GROWING, QUICK, checkpoint, events
 
 # Loops call their closures at once.

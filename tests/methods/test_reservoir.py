@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from perdure.training.reservoir import Reservoir
+from perdure.replay.reservoir import Reservoir
 
 
 def stream(random, size, classes=None, rows=60):

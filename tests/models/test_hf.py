@@ -9,14 +9,14 @@ import torch
 import transformers
 
 from perdure import InputError
+from perdure.building import dry_run
 from perdure.data.texts import TextRows
 from perdure.fisher import statistics
 from perdure.fisher.signals import Likelihoods
 from perdure.lora import inject, lora_layers
-from perdure.models.hf import HuggingFace
+from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
 from perdure.objectives.generative import Generation
-from perdure.runs import dry_run
 from support import assert_close
 
 TEXT, RESPONSES = DataShape("text"), DataShape("text", outputs="responses")

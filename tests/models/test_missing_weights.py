@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import perdure
 from perdure import InputError
-from perdure.models.hf import HuggingFace
+from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
 
 

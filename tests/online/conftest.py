@@ -4,7 +4,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import perdure
-from perdure.seeding import numpy_stream
+from perdure.system.seeding import numpy_stream
 from support import QUICK
 
 

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional as F
 
 import perdure
+from perdure.checkpointing import tensor_tree
 from perdure.online import OnlineLearner
-from perdure.training import tensor_tree
 from support import CONF, QUICK, assert_close, checkpoint, perdure_says
 
 STREAM = ["train.batch_size=16", "optimizer.lr=1e-2", "schedule.warmup=5", "online.schedule_steps=75"]

@@ -1,6 +1,6 @@
 import pytest
 
-from perdure.runs.recorder import Recorder
+from perdure.recording.recorder import Recorder
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Stochast
 
 import perdure
 from own_objects import Counter, groups
+from perdure.building import callback_objects
 from perdure.callbacks import EWC
-from perdure.runs import callback_objects
 from support import QUICK, assert_close, assert_same_run, checkpoint, events, interrupt
 
 TINY = [*QUICK, "train.steps_per_task=6", "model.pretrain_steps=0", "growth=none"]

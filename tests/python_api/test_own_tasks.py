@@ -20,7 +20,7 @@ from perdure.benchmarks import stored_tasks
 from perdure.benchmarks.objects import TaskObjects
 from perdure.storage.folder import RunFolder
 from perdure.storage.objects import store
-from perdure.warning_log import collected
+from perdure.system.warning_log import collected
 from support import Command, result
 
 X, Y = torch.arange(36.0).reshape(12, 3) / 8, torch.arange(12) % 2

@@ -1,6 +1,6 @@
 import pytest
 
-from perdure.metrics import summarise
+from perdure.metrics.summary import summarise
 
 UNTRAINED = [0.1, 0.2, 0.3]
 MATRIX = [

@@ -14,9 +14,10 @@ from perdure import cli
 from perdure.analysis import forgotten_rows
 from perdure.analysis.comparison import compare_folders
 from perdure.analysis.history import History
-from perdure.reporting import of_run, of_sweep, text
+from perdure.reporting import text
 from perdure.reporting.figures import Figure
-from perdure.reporting.writing import run_report
+from perdure.reporting.pages import of_run, of_sweep
+from perdure.reporting.pages.writing import run_report
 from perdure.storage import predictions
 from support import perdure_says
 

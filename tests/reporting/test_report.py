@@ -14,10 +14,10 @@ from perdure import cli
 from perdure.analysis.comparison import compare_folders
 from perdure.analysis.curves import forgetting_by_task, pareto_front
 from perdure.analysis.history import History
-from perdure.metrics import summarise
-from perdure.reporting import of_run
-from perdure.reporting.page import Page
-from perdure.reporting.writing import prepare_sweep_reports, run_report, write_sweep_report
+from perdure.metrics.summary import summarise
+from perdure.reporting.pages import of_run
+from perdure.reporting.pages.page import Page
+from perdure.reporting.pages.writing import prepare_sweep_reports, run_report, write_sweep_report
 from perdure.storage.folder import RunFolder
 from support import GROWING, QUICK, interrupt
 

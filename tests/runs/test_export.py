@@ -12,9 +12,10 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import perdure
-from perdure import InputError, warning_log
+from perdure import InputError
 from perdure.lora import lora_layers
 from perdure.lora.peft_reader import attach, read_adapter
+from perdure.system import warning_log
 from support import QUICK, assert_close, perdure_says, result
 
 CLASSES = {"bert": hf.AutoModel, "t5": hf.AutoModelForSeq2SeqLM} | dict.fromkeys(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import perdure
-from perdure.training import tensor_tree
+from perdure.checkpointing import tensor_tree
 from support import CONF, GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, result
 
 TWO = ["trainer.accelerator=cpu", "trainer.devices=2"]

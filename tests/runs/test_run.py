@@ -13,12 +13,12 @@ from transformers import AutoModel, AutoTokenizer
 
 import perdure
 from perdure.benchmarks.linear_update import LinearUpdate
+from perdure.building import components
+from perdure.building.config import parse
 from perdure.configuration.loader import Loader
 from perdure.configuration.settings import resolve
-from perdure.runs import building
-from perdure.runs.config import parse
 from perdure.runs.loop import TaskLoop
-from perdure.seeding import derive
+from perdure.system.seeding import derive
 from perdure.tasks.batches import StepPlan
 from support import GROWING, QUICK, assert_close, assert_same_run, checkpoint, events, result
 
@@ -65,7 +65,7 @@ def test_the_callers_random_numbers_are_left_alone():
 def test_training_equals_a_plain_pytorch_loop():
     overrides = [*QUICK, "method=finetune", "growth=none", "guard.max_grad_norm=0.3", "optimizer.weight_decay=0.1"]
     config = parse(resolve(Loader().compose(overrides)))
-    built = building.build(config, building.load_tasks(config))
+    built = components.build(config, components.load_tasks(config))
     trained = {name: p for name, p in built.network.named_parameters() if p.requires_grad}
     matrix = []
     for task in built.sequence.tasks:

@@ -97,7 +97,7 @@ def test_statistics_that_a_method_lets_move_are_stored(on_images, capsys):
 def test_statistics_that_format_1_left_out_come_from_the_checkpoint(on_images, monkeypatch, warnings, capsys):
     with monkeypatch.context() as release:  # which let them move, and did not look for changes
         release.setattr("perdure.models.network.running_statistics", lambda _: [])
-        release.setattr("perdure.training.weights._checksum", lambda _: 0)
+        release.setattr("perdure.checkpointing.weights._checksum", lambda _: 0)
         perdure.run([*on_images("mobilevit"), "out=run"])
     for file in Path("run/adapters").glob("*/perdure.json"):
         file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "changed_base"}))

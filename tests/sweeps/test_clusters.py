@@ -12,8 +12,8 @@ import pytest
 
 import perdure
 from perdure.storage.folder import RunFolder
+from perdure.sweeps.launchers.on_slurm import SlurmLauncher
 from perdure.sweeps.manifest import SweepJob
-from perdure.sweeps.on_slurm import SlurmLauncher
 from support import CONF, QUICK, Command, assert_same_run, result, wait_for
 
 SWEEP = ["run", "-m", "--config-dir", CONF, *QUICK, "trainer.accelerator=cpu", "method=faulty", "method.notes=notes"]

@@ -7,9 +7,10 @@ import pytest
 from perdure import InputError
 from perdure.configuration.loader import Loader
 from perdure.storage.folder import RunFolder
-from perdure.sweeps import checking, progress, supervisor
-from perdure.sweeps.composing import Composer
+from perdure.sweeps import progress, supervisor
 from perdure.sweeps.manifest import Manifest, Recipe
+from perdure.sweeps.planning import checking
+from perdure.sweeps.planning.composing import Composer
 
 
 def plan(overrides):

@@ -109,7 +109,7 @@ def test_bad_input_leaves_a_sweep_as_it_was(capsys, no_training):
 def test_a_search_is_run_again_as_the_points_that_it_tried(capsys, no_training):
     perdure_says(capsys, "run", "-m", *TINY, "optimizer.lr=0.1,0.2", "out=search")
     stored = json.loads(Path("search/sweep.json").read_text())
-    stored["sweeper"] = {"_target_": "perdure.sweeps.tpe.TPE"}
+    stored["sweeper"] = {"_target_": "perdure.sweeps.search.tpe.TPE"}
     stored["overrides"] = [*TINY, "optimizer.lr=interval(0,1)"]
     Path("search/sweep.json").write_text(json.dumps(stored))
     assert "Only a grid" in perdure_says(capsys, "extend", "search", "seed=1", status=2)

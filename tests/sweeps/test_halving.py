@@ -6,10 +6,10 @@ import pytest
 
 import perdure
 from perdure.runs.loop import TaskLoop
-from perdure.sweeps.checking import Data, Findings
-from perdure.sweeps.halving import Halving
 from perdure.sweeps.manifest import Manifest, Planned, Recipe
 from perdure.sweeps.pausing import has_reached_its_pause, pause_after
+from perdure.sweeps.planning.checking import Data, Findings
+from perdure.sweeps.search.halving import Halving
 from support import IN_THIS_PROCESS, assert_same_run, perdure_says, result
 
 pytestmark = pytest.mark.usefixtures("checks_in_this_process")

@@ -11,7 +11,7 @@ import pytest
 
 import perdure
 from perdure.storage.folder import RunFolder
-from perdure.sweeps import local
+from perdure.sweeps.launchers import local
 from perdure.sweeps.manifest import SweepJob
 from support import CONF, GROWING, QUICK, Command, assert_same_run, result, wait_for
 

@@ -9,7 +9,7 @@ import pytest
 
 import perdure
 from perdure.storage.folder import RunFolder
-from perdure.sweeps import worker
+from perdure.sweeps.launchers import worker
 from support import CONF, QUICK, Command, assert_same_run, lose_the_reader, result, wait_for
 
 HANGS_IN_TASK_1 = ["--config-dir", CONF, "method=faulty", "method.task=perm1", "method.notes=notes"]

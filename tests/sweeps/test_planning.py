@@ -6,16 +6,16 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from perdure import InputError
+from perdure.building.config import parse
 from perdure.configuration import shipped
 from perdure.configuration.loader import ROOT_CONFIG, Loader
-from perdure.runs.config import parse
-from perdure.schema import component
-from perdure.sweeps.launcher import Launcher
-from perdure.sweeps.local import LocalLauncher
+from perdure.settings.schema import component
+from perdure.sweeps.launchers.base import Launcher
+from perdure.sweeps.launchers.local import LocalLauncher
+from perdure.sweeps.launchers.slots import Slots, gpu_ids
 from perdure.sweeps.manifest import Manifest, Recipe
-from perdure.sweeps.planning import Planner
-from perdure.sweeps.slots import Slots, gpu_ids
-from perdure.sweeps.sweeper import Sweeper
+from perdure.sweeps.planning.planner import Planner
+from perdure.sweeps.search.sweeper import Sweeper
 
 
 def plan(*overrides, config_dir=None):

@@ -7,9 +7,10 @@ import pytest
 
 import perdure
 from made_up import settings
+from perdure.building import base_model
+from perdure.building.config import parse
 from perdure.launch.job import Job, execute
-from perdure.runs import base_model, loop
-from perdure.runs.config import parse
+from perdure.runs import loop
 from perdure.runs.shared_work import SharedWork, first_task_key
 from perdure.storage.folder import RunFolder
 from support import GROWING, QUICK, assert_close, assert_same_run, checkpoint

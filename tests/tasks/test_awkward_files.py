@@ -17,7 +17,7 @@ import perdure
 from perdure import InputError
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.hub import Hub
-from perdure.warning_log import collected
+from perdure.system.warning_log import collected
 from support import perdure_says
 
 

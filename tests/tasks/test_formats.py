@@ -15,7 +15,7 @@ from perdure import InputError
 from perdure.data.reading import tables
 from perdure.data.reading.columns import Columns
 from perdure.data.reading.passages import read_passages
-from perdure.errors import RunError
+from perdure.system.errors import RunError
 
 ROWS = [("café, €5; cheap", "NA"), ('"So" she said\n\nand left', "01"), ("a|b\\n", "None"), ("007", "1.0"), ("e", "NA")]
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]

@@ -14,11 +14,11 @@ from chat_models import write_task
 from perdure import InputError
 from perdure.data import array_cache
 from perdure.data.texts import TextRows
-from perdure.models.hf import HuggingFace
+from perdure.metrics.text import exact_match, rouge_l
+from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
 from perdure.objectives import prompts
 from perdure.objectives.generative import Generation
-from perdure.objectives.text_metrics import exact_match, rouge_l
 from support import Command, assert_close, checkpoint, events
 from tiny_models import WORDS
 

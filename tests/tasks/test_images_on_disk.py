@@ -12,7 +12,7 @@ from PIL import Image
 import perdure
 from perdure import InputError
 from perdure.benchmarks.files import TaskFiles
-from perdure.warning_log import collected
+from perdure.system.warning_log import collected
 
 SPLITS = {"train": range(20), "test": range(20, 26)}
 

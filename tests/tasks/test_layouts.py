@@ -11,9 +11,9 @@ from perdure import InputError
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.task_order import in_time_order
 from perdure.data.reading.labels import natural
+from perdure.system.warning_log import collected
 from perdure.tasks.new_rows import read_new_rows
 from perdure.tasks.sequence import Task
-from perdure.warning_log import collected
 
 
 def frame(start, stop):

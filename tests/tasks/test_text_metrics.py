@@ -21,7 +21,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from torchmetrics.functional.text import squad
 
 from perdure import InputError
-from perdure.objectives.text_metrics import METRICS, edit_similarity, number, text_metric, token_f1
+from perdure.metrics.text import METRICS, edit_similarity, number, text_metric, token_f1
 
 ROWS = [json.loads(line) for line in Path(__file__).with_name("model_outputs.jsonl").read_text("utf-8").splitlines()]
 

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 import perdure
-from perdure.training import tensor_tree
+from perdure.checkpointing import tensor_tree
 from perdure.training.guard import StepGuard
 from support import CONF, QUICK, assert_close, checkpoint, events, result
 

@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import perdure
 from perdure.callbacks import DarkReplay, Learner, Likelihoods, Replay, fit_task
-from perdure.models.hf_language import LanguageNetwork
+from perdure.lightning.trainer import quiet_lightning
+from perdure.models.hf.language import LanguageNetwork
 from perdure.online import OnlineLearner
 from perdure.tasks.pool import Pool
-from perdure.training.trainer import quiet_lightning
 from support import assert_close, checkpoint
 
 FULL = ["adapter=none", "model.classifier=none", "train.batch_size=8", "train.steps_per_task=2", "out=run"]
@@ -146,7 +146,7 @@ def test_fit_task_never_sends_stored_rows_through_another_tasks_head(warnings):
 
 def test_stored_rows_of_a_language_model_get_the_chunked_loss(on_text, tiny, monkeypatch):
     whole, original = [], LanguageNetwork.features
-    monkeypatch.setattr("perdure.models.hf_language.MANY_LOGITS", 0)
+    monkeypatch.setattr("perdure.models.hf.language.MANY_LOGITS", 0)
     monkeypatch.setattr(LanguageNetwork, "features", lambda *call: whole.append(call[0].training) or original(*call))
     perdure.run([*on_text, f"model.name={tiny('llama')}", "method=replay", "train.steps_per_task=1"])
     assert not any(whole)

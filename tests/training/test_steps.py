@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import perdure
+from perdure.evaluation.scoring import Scorer
 from perdure.training.network_context import NetworkContext
-from perdure.training.scoring import Scorer
 from support import assert_close, checkpoint
 
 NUMBERS = ["benchmark.n_tasks=1", "model.pretrain_steps=0", "model.hidden=[8]", "growth=none", "method=finetune"]

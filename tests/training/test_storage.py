@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from perdure import InputError, RunError
+from perdure.checkpointing import tensor_tree, weights
+from perdure.checkpointing.checkpoints import Checkpoints
+from perdure.distributed import memory
 from perdure.lora import LoRALayer
-from perdure.training import memory, tensor_tree, weights
-from perdure.training.checkpoints import Checkpoints
 from support import assert_close
 
 

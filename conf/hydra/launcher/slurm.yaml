@@ -1,6 +1,6 @@
 # A Slurm job for each job, through Submitit. Needs the `slurm` extra.
 defaults: [_common, _self_]
-_target_: perdure.sweeps.on_slurm.SlurmLauncher
+_target_: perdure.sweeps.launchers.on_slurm.SlurmLauncher
 partition: null      # the Slurm partition; unset, the cluster's default
 timeout_min: 240     # the time limit in minutes; a job that needs longer saves, is requeued and goes on
 cpus_per_device: 4   # CPU cores for each of a job's devices

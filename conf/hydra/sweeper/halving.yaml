@@ -1,5 +1,5 @@
 # A grid whose worse settings, on validation data, are stopped after the first tasks.
-_target_: perdure.sweeps.halving.Halving
+_target_: perdure.sweeps.search.halving.Halving
 params: null      # the values to sweep, as KEY: VALUES in the command line's syntax; the command line overrides them
 cases: null       # a list of tables like params, each of which makes a grid of its own
 keep: [0.5, 0.1]  # for each cut, the share of all settings that goes on

@@ -1,5 +1,5 @@
 # A search with Optuna's TPE, steered by a validation metric. Needs the `tpe` extra.
-_target_: perdure.sweeps.tpe.TPE
+_target_: perdure.sweeps.search.tpe.TPE
 params: null       # the ranges to search, as KEY: interval(A,B), tag(log,interval(A,B)), int(interval(A,B)), range(A,B) or A,B,C
 trials: 20         # settings to try
 metric: average    # the metric to optimise: any of result.json, always on validation data

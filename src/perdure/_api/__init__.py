@@ -7,18 +7,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-from perdure.errors import InputError
 from perdure.merging.result import MergeResult
 from perdure.storage.record import RunResult
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
     from pandas import DataFrame
     from torch import nn
 
+    from perdure.building.config import RunConfig
     from perdure.inference.model import TrainedModel
-    from perdure.runs.config import RunConfig
     from perdure.storage.folder import RunFolder
 
 
@@ -199,7 +199,7 @@ def open_run(path: Path, overrides: Sequence[str], trust: bool) -> tuple["RunFol
             warn(f"{line} has no effect: a trained model is used in one process, and does not train.")
     settings = stored(folder, ["trainer.accelerator=auto", *overrides, "trainer.devices=1"], trust)
 
-    from perdure.runs.config import parse
+    from perdure.building.config import parse
 
     return folder, parse(settings)
 

@@ -10,14 +10,14 @@ from torch import nn
 
 from perdure.benchmarks import stored_tasks
 from perdure.benchmarks.objects import kind_of_input
+from perdure.building import callback_objects
 from perdure.configuration.loader import parse_overrides
 from perdure.configuration.quoting import literal
 from perdure.data.reading.columns import COLUMN_KEYS, Columns
-from perdure.errors import InputError
 from perdure.models import storing
-from perdure.runs import callback_objects
 from perdure.storage.folder import DEFAULT_PARENT, check_unused
 from perdure.storage.objects import OBJECTS, store
+from perdure.system.errors import InputError
 
 _REPLACED_KEYS = {
     "tasks": ("benchmark", "benchmark.path"),

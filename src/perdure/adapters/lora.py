@@ -7,11 +7,11 @@ from pathlib import Path
 from torch import nn
 
 from perdure.adapters.base import Adapter
-from perdure.errors import InputError
 from perdure.lora.inject import inject
 from perdure.lora.layer import check_settings
 from perdure.lora.peft_reader import attach, read_adapter
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 
 @dataclass

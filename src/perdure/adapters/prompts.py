@@ -1,6 +1,6 @@
 """`adapter=l2p` and `adapter=coda_prompt`: learned prompts for a frozen transformer, chosen for each row by a query.
 
-The query is the row's features from the backbone without prompts. `models.prompted` does both passes.
+The query is the row's features from the backbone without prompts. `models.hf.prompted` does both passes.
 """
 
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from perdure.adapters.base import Adapter
-from perdure.errors import InputError, check_range
+from perdure.system.errors import InputError, check_range
 
 
 @dataclass

@@ -14,8 +14,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from perdure.analysis.runs import sweep_jobs
+from perdure.settings.task_keys import key_of
 from perdure.storage.folder import RunFolder
-from perdure.task_keys import key_of
 
 _NOBODY_IN_PARTICULAR = {"", "root", "user", "home", "localhost"}
 _BEFORE_A_PATH = r"(?:file://|(?<![\w/.~*<\])}-]))"

@@ -17,10 +17,10 @@ from perdure.analysis.groups import Difference, Group, Section, is_per_task
 from perdure.analysis.runs import Run, Skipped
 from perdure.analysis.statistics import Estimate
 from perdure.analysis.verdicts import add_verdicts
-from perdure.class_metrics import CLASS_METRICS, has_base_task
-from perdure.errors import InputError, check_choice, suggest
-from perdure.metrics import METRICS, Score, is_better_high
+from perdure.metrics.classes import CLASS_METRICS, has_base_task
+from perdure.metrics.summary import METRICS, Score, is_better_high
 from perdure.storage.folder import RunFolder
+from perdure.system.errors import InputError, check_choice, suggest
 
 FORMAT = 1
 _VALIDATED = (*METRICS, "worst_case", *CLASS_METRICS)  # probes have only test rows

@@ -8,7 +8,7 @@ from typing import Any
 from perdure.analysis.groups import Group, Section, goes_with_its_option
 from perdure.analysis.runs import Run
 from perdure.analysis.statistics import Estimate
-from perdure.metrics import Score, mean_of_all
+from perdure.metrics.summary import Score, mean_of_all
 
 Matrix = Sequence[Sequence[Score]]
 Result = Mapping[str, Any]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.analysis.statistics import Estimate
-from perdure.metrics import Score, probe_changes
+from perdure.metrics.summary import Score, probe_changes
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from perdure.analysis import probes
-from perdure.class_metrics import add_to_older_result
-from perdure.errors import InputError
+from perdure.metrics.classes import add_to_older_result
 from perdure.storage.files import read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
 from perdure.storage.objects import object_name
+from perdure.system.errors import InputError
 
 # Where things are and who is told of them. The data itself is known by its fingerprint.
 _INCIDENTAL = (

@@ -9,8 +9,8 @@ from perdure.analysis import runs as stored
 from perdure.analysis.comparison import varying
 from perdure.analysis.groups import Group
 from perdure.analysis.runs import Run
-from perdure.errors import InputError
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 
 def score_rows(place: Path) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from perdure.metrics import Score
+from perdure.metrics.summary import Score
 
 LEVEL = 0.95
 FEWEST_SEEDS = 3  # with two, the spread is a single number, and a chance agreement passes for certainty

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from perdure.analysis.statistics import Estimate
-from perdure.metrics import Score
+from perdure.metrics.summary import Score
 
 
 class Task(NamedTuple):

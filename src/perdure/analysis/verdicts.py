@@ -8,7 +8,7 @@ import numpy as np
 
 from perdure.analysis.groups import Difference, Group, Section
 from perdure.analysis.statistics import FEWEST_SEEDS, LEVEL, Estimate, PairedTests, holm
-from perdure.metrics import is_better_high
+from perdure.metrics.summary import is_better_high
 
 Pair = tuple[Group, Group]
 

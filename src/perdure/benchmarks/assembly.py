@@ -14,12 +14,12 @@ from perdure.data.reading.tables import Table, with_choices_counted_alike
 from perdure.data.rows import Rows
 from perdure.data.tensors import TensorRows
 from perdure.data.texts import TextRows
-from perdure.errors import InputError
 from perdure.objectives.base import Classification, Objective
 from perdure.objectives.generative import Generation, LanguageModelling
 from perdure.objectives.likelihood import MultipleChoice
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 from perdure.tasks.task_data import TaskData
-from perdure.warning_log import warn
 
 _INPUTS = ("text", "text_pair", "prompt", "instruction", "input", "choices")
 _CONTENT = (*_INPUTS, "response", *OPTIONAL_ROLES)

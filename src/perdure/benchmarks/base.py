@@ -10,13 +10,13 @@ from perdure.benchmarks.task_order import in_time_order
 from perdure.data import augmentation
 from perdure.data.images import ImageRows
 from perdure.data.rows import fingerprint
-from perdure.errors import InputError, check_choice, check_range, suggest
+from perdure.metrics.text import text_metric
 from perdure.objectives.base import Objective
 from perdure.objectives.generative import Generation
 from perdure.objectives.likelihood import CHOICE_METRICS, MultipleChoice
-from perdure.objectives.text_metrics import text_metric
-from perdure.rules import RULES_VERSION
-from perdure.seeding import numpy_stream
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError, check_choice, check_range, suggest
+from perdure.system.seeding import numpy_stream
 from perdure.tasks import sampling
 from perdure.tasks.carving import KnownInputs
 from perdure.tasks.task_data import TaskData

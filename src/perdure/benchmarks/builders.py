@@ -9,8 +9,8 @@ import torch
 from perdure.data.images import ImageRows, Transform
 from perdure.data.reading.labels import natural, two_spellings
 from perdure.data.rows import Rows, fingerprint
-from perdure.errors import InputError
-from perdure.seeding import numpy_stream
+from perdure.system.errors import InputError
+from perdure.system.seeding import numpy_stream
 from perdure.tasks.task_data import TaskData
 
 RANDOM_ANGLES = 1800

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from perdure.data.rows import fingerprint
-from perdure.errors import InputError, suggest
-from perdure.seeding import numpy_stream
+from perdure.system.errors import InputError, suggest
+from perdure.system.seeding import numpy_stream
+from perdure.system.warning_log import warn
 from perdure.tasks.carving import KnownInputs, input_ids
 from perdure.tasks.sampling import set_aside
 from perdure.tasks.task_data import TaskData
-from perdure.warning_log import warn
 
 AUTO_INCREMENTS = 5
 

@@ -13,7 +13,7 @@ from perdure.benchmarks.folders import FileReader
 from perdure.benchmarks.hub import HubSource
 from perdure.benchmarks.public import local_copy
 from perdure.data.reading.columns import Columns
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 from perdure.tasks.task_data import TaskData
 
 _SOURCE = HubSource("clinc/clinc_oos", "plus", Columns(label="intent"), validation_split="validation")

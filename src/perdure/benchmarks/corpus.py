@@ -9,8 +9,8 @@ from perdure.benchmarks.public import local_copy
 from perdure.data.reading.layout import text_files
 from perdure.data.reading.passages import hold_out, read_text
 from perdure.data.texts import TextRows
-from perdure.errors import InputError, check_range
 from perdure.objectives.generative import LanguageModelling
+from perdure.system.errors import InputError, check_range
 from perdure.tasks.task_data import TaskData
 
 _WHOLE = "corpus"

@@ -12,7 +12,7 @@ import torch
 from perdure.benchmarks.base import Benchmark
 from perdure.data.images import Transform
 from perdure.data.rows import NumberRows, fingerprint
-from perdure.seeding import numpy_stream
+from perdure.system.seeding import numpy_stream
 from perdure.tasks.task_data import TaskData
 
 _TRAINING_IMAGES = 1300

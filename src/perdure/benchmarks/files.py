@@ -6,7 +6,7 @@ from pathlib import Path
 from perdure.benchmarks.folders import FileReader
 from perdure.benchmarks.tabular import Tabular
 from perdure.data.reading import layout
-from perdure.errors import InputError, check_choice, check_range
+from perdure.system.errors import InputError, check_choice, check_range
 from perdure.tasks.task_data import TaskData
 
 

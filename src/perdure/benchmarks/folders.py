@@ -15,12 +15,12 @@ from perdure.data.reading.pictures import read_idx, read_image_folder, visible
 from perdure.data.reading.tables import Table, from_dataset, read_table
 from perdure.data.reading.text_tables import format_of
 from perdure.data.texts import TextRows
-from perdure.errors import InputError
-from perdure.rules import RULES_VERSION
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 from perdure.tasks.carving import KnownInputs, input_ids
 from perdure.tasks.sampling import with_test_rows
 from perdure.tasks.task_data import TaskData
-from perdure.warning_log import warn
 
 _TEST_SHARE = 10  # every tenth passage of an unsplit text is for testing
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from perdure import hub_access
 from perdure.benchmarks.assembly import assemble
 from perdure.benchmarks.tabular import Tabular
 from perdure.data.reading.columns import Columns
 from perdure.data.reading.labels import reading_test_rows
 from perdure.data.reading.tables import Table, from_dataset, quiet_datasets
-from perdure.errors import InputError, suggest
-from perdure.rules import RULES_VERSION
+from perdure.settings.rules import RULES_VERSION
+from perdure.storage import hub_access
+from perdure.system.errors import InputError, suggest
 from perdure.tasks.task_data import TaskData
 
 _OF_A_SOURCE = ("path", "config", "unlabelled")

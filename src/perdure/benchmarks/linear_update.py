@@ -10,7 +10,7 @@ import torch
 from perdure.benchmarks.base import Benchmark
 from perdure.data.rows import NumberRows, fingerprint
 from perdure.objectives.base import Regression
-from perdure.seeding import numpy_stream
+from perdure.system.seeding import numpy_stream
 from perdure.tasks.task_data import TaskData
 
 _INPUTS, _OUTPUTS, _RANK = 4, 8, 2

@@ -13,9 +13,9 @@ from perdure.benchmarks.tabular import Tabular
 from perdure.data.reading.columns import Columns, Header
 from perdure.data.reading.python_rows import Split
 from perdure.data.reading.tables import Table, from_dataset
-from perdure.errors import InputError
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 from perdure.tasks.task_data import TaskData
-from perdure.warning_log import warn
 
 _OTHER_LABEL_COLUMNS = ("labels", "y", "target")
 _NUMBERS = ("int", "uint", "float", "double", "bool")

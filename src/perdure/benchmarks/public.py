@@ -10,10 +10,10 @@ from perdure.benchmarks.hub import HubSource
 from perdure.benchmarks.tabular import Built
 from perdure.data.reading.columns import Columns
 from perdure.data.reading.layout import task_places
-from perdure.errors import InputError, check_range
 from perdure.objectives.generative import Generation
+from perdure.system.errors import InputError, check_range
+from perdure.system.warning_log import warn
 from perdure.tasks.task_data import TaskData
-from perdure.warning_log import warn
 
 
 def local_copy(data_dir: Path, name: str) -> Path:

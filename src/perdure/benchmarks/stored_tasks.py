@@ -10,9 +10,9 @@ import safetensors.torch
 from perdure.data.reading import layout, records
 from perdure.data.reading.python_rows import Split, as_split
 from perdure.data.reading.tables import quiet_datasets
-from perdure.errors import InputError
-from perdure.seeding import borrowed_generators, reseed
 from perdure.storage.files import read_versioned, to_json
+from perdure.system.errors import InputError
+from perdure.system.seeding import borrowed_generators, reseed
 
 _FORMAT = 1
 _INDEX = "tasks.json"

@@ -11,8 +11,8 @@ import numpy as np
 from perdure.benchmarks import builders, class_splits
 from perdure.benchmarks.base import Benchmark
 from perdure.data.reading.columns import COLUMN_KEYS, FIELD, Columns
-from perdure.errors import InputError, check_choice, check_range
-from perdure.seeding import numpy_stream
+from perdure.system.errors import InputError, check_choice, check_range
+from perdure.system.seeding import numpy_stream
 from perdure.tasks.task_data import TaskData
 
 

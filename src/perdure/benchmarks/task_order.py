@@ -6,7 +6,7 @@ from datetime import datetime
 
 from dateutil import parser
 
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 
 # It supplies what a name leaves out. It is a Monday in a leap year, so that weekdays and 29 February are read rightly.
 _NO_DATE = datetime(1624, 1, 1)

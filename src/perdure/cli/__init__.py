@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
-from perdure.errors import InputError, RunError, exit_status, suggest
-from perdure.processes import outliving_readers
-from perdure.version import VERSION
-from perdure.warning_log import print_warnings
+from perdure.system.errors import InputError, RunError, exit_status, suggest
+from perdure.system.processes import outliving_readers
+from perdure.system.version import VERSION
+from perdure.system.warning_log import print_warnings
 
 _COMMANDS = {
     "run": "train through a sequence of tasks; with -m or sweep=NAME, many times",

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from perdure.runs.config import RunConfig
+    from perdure.building.config import RunConfig
     from perdure.storage.folder import RunFolder
 
 

@@ -3,10 +3,10 @@
 import argparse
 
 from perdure.cli._stored import path
-from perdure.errors import InputError
 from perdure.reporting.text import table
 from perdure.storage.files import to_json
 from perdure.storage.folder import check_unused
+from perdure.system.errors import InputError
 
 
 def main(arguments: list[str]) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from perdure.errors import RunError, check_choice
+from perdure.system.errors import RunError, check_choice
 
 
 def main(arguments: list[str]) -> None:

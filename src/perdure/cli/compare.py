@@ -8,11 +8,11 @@ from perdure.analysis import runs
 from perdure.analysis.anonymity import public_name
 from perdure.analysis.comparison import SCORES, compare
 from perdure.cli._stored import path
-from perdure.errors import InputError, RunError
 from perdure.reporting import latex, tables
-from perdure.reporting.writing import comparison_report, run_report
+from perdure.reporting.pages.writing import comparison_report, run_report
 from perdure.storage.files import to_json, write_atomically
 from perdure.storage.folder import RunFolder
+from perdure.system.errors import InputError, RunError
 
 METRIC_CHOICES = f"{', '.join(SCORES)}; unset, average, or last_accuracy with benchmark.first_task_classes"
 _FORMS = {

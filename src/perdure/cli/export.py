@@ -11,7 +11,7 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     folder, config = _stored.opened(flags)
 
-    from perdure.inference.export import export
+    from perdure.exporting.export import export
 
     note = export(folder, config, flags.out, flags.after, flags.task, flags.merged)
     print(f"Exported to {flags.out}\n{note}".strip())

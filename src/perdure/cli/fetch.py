@@ -9,7 +9,7 @@ def main(arguments: list[str]) -> None:
 
     from huggingface_hub import constants
 
-    from perdure.sweeps.preview import fetch
+    from perdure.sweeps.planning.preview import fetch
 
     if not (fetched := fetch(jobs)):
         print("Nothing to fetch: the model and the data are on this machine.")

@@ -4,7 +4,7 @@ import argparse
 
 from perdure._api import merge
 from perdure.cli._stored import path
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 
 
 def main(arguments: list[str]) -> None:

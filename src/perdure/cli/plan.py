@@ -16,7 +16,7 @@ def show(flags: argparse.Namespace) -> None:
 
     from perdure.reporting.of_plan import describe_plan
     from perdure.storage.files import to_json
-    from perdure.sweeps.preview import plan_jobs
+    from perdure.sweeps.planning.preview import plan_jobs
 
     plan = plan_jobs(jobs, count)
     print(to_json(plan).rstrip() if flags.json else describe_plan(plan))

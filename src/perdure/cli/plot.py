@@ -5,9 +5,9 @@ import argparse
 from perdure.analysis.comparison import compare_folders
 from perdure.cli._stored import path
 from perdure.cli.compare import METRIC_CHOICES, write_output
-from perdure.errors import InputError, check_range, import_extra
 from perdure.reporting import tables
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, check_range, import_extra
+from perdure.system.warning_log import warn
 
 _KINDS = {
     "curve": "the score on the tasks so far, after each task",

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from perdure.cli import _stored
-from perdure.errors import InputError
 from perdure.storage.files import readable_json
+from perdure.system.errors import InputError
 
 
 def main(arguments: list[str]) -> None:
@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
     folder, config = _stored.opened(flags)
 
     from perdure.inference import loading
-    from perdure.seeding import reseed
+    from perdure.system.seeding import reseed
     from perdure.tasks.new_rows import read_new_rows
 
     model = loading.load(folder, config, flags.after, device=config.trainer.device())

@@ -11,11 +11,11 @@ from perdure.configuration.automatic import with_auto_restored
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.settings import CHANGEABLE, from_the_start, stored
-from perdure.errors import InputError
 from perdure.storage.files import read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder, check_unused
 from perdure.sweeps.pausing import result_so_far
 from perdure.sweeps.progress import say
+from perdure.system.errors import InputError
 
 
 def main(arguments: list[str]) -> None:

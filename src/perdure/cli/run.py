@@ -13,9 +13,9 @@ from perdure.configuration.hydra_internals import Hydra, get_args_parser
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.quoting import quoted
 from perdure.configuration.settings import new_run
-from perdure.errors import InputError
 from perdure.reporting.text import describe
 from perdure.storage.folder import check_unused
+from perdure.system.errors import InputError
 
 
 def main(arguments: list[str]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from perdure.analysis import runs
 from perdure.cli._stored import path
-from perdure.errors import InputError, RunError
 from perdure.storage.folder import SWEEP_FILE
+from perdure.system.errors import InputError, RunError
 from perdure.tracking.config import WeightsAndBiases
 
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from perdure.analysis import runs
 from perdure.cli._stored import path
-from perdure.errors import InputError, Interrupted, check_range
-from perdure.processes import StopRequest
-from perdure.reporting.live import Watcher
+from perdure.reporting.pages.live import Watcher
+from perdure.system.errors import InputError, Interrupted, check_range
+from perdure.system.processes import StopRequest
 
 _USUAL_PORT = 8642
 

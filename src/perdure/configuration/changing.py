@@ -15,7 +15,7 @@ from perdure.configuration.loader import COMPONENT_GROUPS, Loader, parse_overrid
 from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import literal
 from perdure.configuration.settings import resolve
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 
 _NOTES = ("out", "choices", "user_settings", "earlier")  # which no override sets in a run's settings
 _OVERLAYS = ("experiment", "preset", "sweep")

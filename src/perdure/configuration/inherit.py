@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from perdure.combinations import kept_replay, kept_sections
 from perdure.configuration.quoting import literal
-from perdure.errors import InputError
+from perdure.settings.combinations import kept_replay, kept_sections
+from perdure.settings.task_keys import key_of
 from perdure.storage.folder import RunFolder
-from perdure.task_keys import key_of
+from perdure.system.errors import InputError
 
 _OF_THE_WEIGHTS = ("model", "adapter", "head", "method")
 OF_A_PRESET = ("optimizer", "schedule", "guard")

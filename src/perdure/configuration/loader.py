@@ -15,12 +15,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from perdure.combinations import member_sections
 from perdure.configuration import inherit, shipped
 from perdure.configuration.hydra_internals import ConfigLoaderImpl
 from perdure.configuration.source import search_path
 from perdure.configuration.user_settings import dotted_keys, keys_given
-from perdure.errors import InputError, suggest
+from perdure.settings.combinations import member_sections
+from perdure.system.errors import InputError, suggest
 
 ROOT_CONFIG = "config"
 COMPONENT_GROUPS = (

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from perdure.configuration.inherit import earlier_settings
-from perdure.errors import InputError
-from perdure.rules import RULES_VERSION
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError
 
 
 def refuse_old_rules(settings: Mapping[str, Any], stored: Sequence[Mapping[str, Any]] = ()) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from perdure import task_keys
+from perdure.settings import task_keys
 
 PATH_KEYS = (
     "out",

@@ -10,16 +10,16 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from perdure import task_keys
-from perdure.combinations import member_sections
 from perdure.configuration import inherit, user_settings
 from perdure.configuration.loader import COMPONENT_GROUPS, parse_overrides
 from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import PATH_KEYS, quoted
-from perdure.errors import InputError, suggest
-from perdure.moved import rename_targets
+from perdure.settings import task_keys
+from perdure.settings.combinations import member_sections
+from perdure.settings.moved import rename_targets
 from perdure.storage.folder import RunFolder
 from perdure.storage.objects import found_near
+from perdure.system.errors import InputError, suggest
 
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
 RELOCATABLE = (*(key for key in PATH_KEYS if key != "out"), "method.self_distill.path")

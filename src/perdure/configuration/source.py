@@ -12,10 +12,10 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from perdure.combinations import COMBINED, member_key
 from perdure.configuration import shipped
 from perdure.configuration.hydra_internals import ConfigLoaderImpl, ConfigSearchPathImpl, FileConfigSource
-from perdure.errors import InputError
+from perdure.settings.combinations import COMBINED, member_key
+from perdure.system.errors import InputError
 
 
 class ShippedSource(ConfigSource):

@@ -9,9 +9,9 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from perdure import heartbeat
-from perdure.errors import RunError
 from perdure.storage.files import write_atomically
+from perdure.system import heartbeat
+from perdure.system.errors import RunError
 
 # Part of the key. Raise it whenever the same rows and settings would give other arrays.
 _VERSION = b"2"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from perdure.errors import InputError, suggest
+from perdure.system.errors import InputError, suggest
 
 Random = np.random.Generator
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from perdure.data import augmentation
 from perdure.data.rotation import rotate
 from perdure.data.rows import Encoded, Rows
-from perdure.errors import InputError
 from perdure.models.network import Network
-from perdure.rules import RULES_VERSION
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError
 
 _WHITES = (1, 255, 1023, 4095, 16383, 65535)  # floats from 0 to 1, and 8, 10, 12, 14 and 16 bits
 _OVERSHOOT = 0.25  # of the range, by which resampling may leave it

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from perdure.errors import InputError
 from perdure.models.network import Network
+from perdure.system.errors import InputError
 
 
 @dataclass

@@ -8,7 +8,7 @@ from perdure.data.rows import Rows
 from perdure.data.tensors import TensorRows
 from perdure.models.mlp import MLP
 from perdure.models.network import Model
-from perdure.warning_log import warn
+from perdure.system.warning_log import warn
 
 _FEWEST_FLAT_PIXELS = 64
 _LARGEST_ORDINARY_VALUE = 30

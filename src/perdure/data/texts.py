@@ -13,8 +13,8 @@ from torch import Tensor
 
 from perdure.data.array_cache import Arrays, cached
 from perdure.data.rows import Encoded, Rows
-from perdure.errors import InputError
 from perdure.models.network import Network
+from perdure.system.errors import InputError
 
 _CHUNK = 2000  # rows taken from the table at a time
 ANSWER_ROLES = ("response", "accepted")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from perdure.data.rows import Batch, Encoded
 from perdure.data.texts import Ragged
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 
 
 @dataclass

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from perdure.errors import RunError
 from perdure.lora.layer import patches
+from perdure.system.errors import RunError
 
 
 @dataclass

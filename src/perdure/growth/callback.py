@@ -7,11 +7,11 @@ from typing import Any, ClassVar, cast
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from perdure.errors import InputError, check_choice, check_range
 from perdure.growth.change import Change
 from perdure.growth.plateau import Plateau
+from perdure.lightning.validation import ValidationListener
+from perdure.system.errors import InputError, check_choice, check_range
 from perdure.training.context import Context
-from perdure.training.validation import ValidationListener
 
 
 @dataclass(frozen=True)

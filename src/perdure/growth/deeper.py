@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from perdure.errors import InputError
 from perdure.fisher.statistics import measure_as_adapter
 from perdure.growth.change import Change
 from perdure.lora import LoRALayer, lora_layers
 from perdure.lora.inject import remove
 from perdure.lora.layer import is_linear
-from perdure.models.hf_network import HubNetwork
+from perdure.models.hf.network import HubNetwork
 from perdure.models.mlp import LayeredNetwork, MLPNetwork
 from perdure.models.network import Network
+from perdure.system.errors import InputError
 
 # By model type, the layers through which a block adds to the residual stream.
 _WRITERS = {

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 from torch import nn
 
-from perdure.errors import InputError, check_choice, check_range
 from perdure.growth import deeper, structure
 from perdure.growth.callback import PlateauGrowth, RunFacts
 from perdure.growth.change import Change
 from perdure.growth.own_modules import as_network
 from perdure.lora import lora_layers
+from perdure.system.errors import InputError, check_choice, check_range
 
 
 @dataclass(eq=False)

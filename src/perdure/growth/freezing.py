@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from perdure.growth.additions import Addition
+from perdure.lightning.learner import StepCallback
 from perdure.training.context import Context
-from perdure.training.learner import StepCallback
 
 
 class HeldEntries(StepCallback):

@@ -6,7 +6,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from perdure.lora.layer import LoRALayer, is_linear
-from perdure.models.hf_network import HubNetwork
+from perdure.models.hf.network import HubNetwork
 from perdure.models.mlp import LayeredNetwork
 from perdure.models.network import Network
 

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from torch import nn
 
-from perdure.errors import InputError, check_range
 from perdure.growth.callback import PlateauGrowth, RunFacts
 from perdure.lora import LoRALayer, lora_layers
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, check_range
+from perdure.system.warning_log import warn
 
 
 @dataclass(eq=False)

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from perdure.errors import InputError
 from perdure.growth.change import Change
 from perdure.growth.deeper import deepen
 from perdure.growth.own_modules import as_network
 from perdure.growth.wider import widen
-from perdure.models.sharding import is_sharded
+from perdure.models.loading.sharding import is_sharded
+from perdure.system.errors import InputError
 
 _OPERATIONS: dict[str, Any] = {"depth": deepen, "width": widen}
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from perdure.growth.additions import Addition
 from perdure.growth.freezing import HeldEntries
+from perdure.lightning.learner import StepCallback
 from perdure.training.context import Context
-from perdure.training.learner import StepCallback
 
 #: The places that are chosen have at least this share of the gain of all.
 COVERED_GAIN = 0.5

@@ -11,7 +11,7 @@ STANDARD_ERRORS = 2.0
 
 
 @dataclass
-class Outcome:
+class TrialOutcome:
     """Where one of the two fits ended."""
 
     #: Each validation row's share of the validation loss, which is their sum.
@@ -25,8 +25,8 @@ class Outcome:
 
 
 @dataclass
-class Verdict:
-    outcomes: tuple[Outcome | None, Outcome | None]
+class TrialVerdict:
+    outcomes: tuple[TrialOutcome | None, TrialOutcome | None]
     gain: float | None
     needed: float
 
@@ -43,11 +43,11 @@ class Verdict:
         }
 
 
-def verdict(without: Outcome | None, grown: Outcome | None, min_gain: float) -> Verdict:
+def verdict(without: TrialOutcome | None, grown: TrialOutcome | None, min_gain: float) -> TrialVerdict:
     """An outcome is None if its fit diverged. That shows no gain, whichever of the two it was."""
     without, grown = (one if one and math.isfinite(one.objective) else None for one in (without, grown))
     if without is None or grown is None:
-        return Verdict((without, grown), None, min_gain)
+        return TrialVerdict((without, grown), None, min_gain)
     differences = without.shares - grown.shares
     error = math.sqrt(len(differences) * differences.var(ddof=1)) if len(differences) > 1 else 0.0
-    return Verdict((without, grown), without.objective - grown.objective, max(min_gain, STANDARD_ERRORS * error))
+    return TrialVerdict((without, grown), without.objective - grown.objective, max(min_gain, STANDARD_ERRORS * error))

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 from torch import nn
 
-from perdure.errors import InputError, check_range
 from perdure.growth import structure, wider
 from perdure.growth.callback import PlateauGrowth
 from perdure.growth.change import Change
 from perdure.growth.own_modules import as_network
+from perdure.system.errors import InputError, check_range
 
 _ALL_LAYERS = "backbone"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from perdure.errors import check_range
+from perdure.system.errors import check_range
 
 
 class Head(ABC):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from perdure.errors import InputError, check_range
 from perdure.heads.base import Head
 from perdure.heads.sums import ClassSums
+from perdure.system.errors import InputError, check_range
 
 # Cosines and one-hot regressions lie within ±1, where a softmax is nearly flat. This changes no prediction.
 SHARPNESS = 16.0

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from perdure.class_metrics import Confusions, macro_f1, seen_accuracies
-from perdure.errors import InputError
+from perdure.building import components
+from perdure.building.config import RunConfig
+from perdure.evaluation.probes.reading import read_probes
+from perdure.evaluation.probes.suite import ProbeSuite
 from perdure.inference.loading import adapter_after
 from perdure.inference.model import TrainedModel
-from perdure.metrics import Score, mean_of_all, metric_name
-from perdure.probes.reading import read_probes
-from perdure.probes.suite import ProbeSuite
-from perdure.runs import building
-from perdure.runs.adapter_folder import AdapterFolder
-from perdure.runs.config import RunConfig
+from perdure.metrics.classes import Confusions, macro_f1, seen_accuracies
+from perdure.metrics.summary import Score, mean_of_all, metric_name
 from perdure.runs.scores import confusions_of
+from perdure.state.adapter_folder import AdapterFolder
 from perdure.storage.folder import RunFolder
+from perdure.system.errors import InputError
 from perdure.tasks.sequence import Task
 from perdure.tasks.task_data import TaskData
 
@@ -24,7 +24,7 @@ _SPLITS = ("test", "validation")
 def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: str | None) -> dict[str, Any]:
     """Every task that the run had learned by then. One for which there is no head, or no data, gets null."""
     result = folder.read_result() or {}
-    data = {task.name: task for task in building.load_tasks(config)}
+    data = {task.name: task for task in components.load_tasks(config)}
     # The run's own description of each task, so that another adapter meets the same prompts.
     tasks = AdapterFolder.read(adapter_after(folder, after)).sequence.tasks
     scores: dict[str, list[Score]] = {split: [] for split in _SPLITS}
@@ -35,7 +35,7 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
             for row in scores.values():
                 row.append(None)
             continue
-        found = data.get(task.name) or building.look_up(config, task.name)
+        found = data.get(task.name) or components.look_up(config, task.name)
         if found is None or found.fingerprint != result["environment"]["data"][task.name]:
             raise InputError(f"The data of task '{task.name}' has changed since the run, so scores would not compare.")
         model.serve(task.name)

@@ -6,24 +6,24 @@ from pathlib import Path
 
 import torch
 
-from perdure.errors import InputError, suggest
+from perdure.building import base_model
+from perdure.building.config import RunConfig
+from perdure.checkpointing import tensor_tree
+from perdure.checkpointing.checkpoints import Checkpoints
+from perdure.checkpointing.weights import load_weights
 from perdure.inference.model import TrainedModel
 from perdure.lora.inject import remove
 from perdure.lora.layer import is_adaptable
 from perdure.lora.peft_reader import check_base, fitted_layers, read_adapter, read_tensors, unplaced_tensors
+from perdure.metrics.text import METRICS
 from perdure.models.network import Network, Placement, running_statistics
 from perdure.objectives.likelihood import CHOICE_METRICS
-from perdure.objectives.text_metrics import METRICS
-from perdure.runs import base_model
-from perdure.runs.adapter_folder import AdapterFolder
-from perdure.runs.config import RunConfig
-from perdure.seeding import borrowed_generators
+from perdure.state.adapter_folder import AdapterFolder
 from perdure.storage.folder import BACKBONE_FILE, RunFolder
 from perdure.storage.manifest import MANIFEST_FILE
-from perdure.training import tensor_tree
-from perdure.training.checkpoints import Checkpoints
-from perdure.training.weights import load_weights
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, suggest
+from perdure.system.seeding import borrowed_generators
+from perdure.system.warning_log import warn
 
 
 def adapter_after(folder: RunFolder, task: str | None) -> Path:
@@ -61,7 +61,7 @@ def load(
         described = AdapterFolder.read(adapter)
     _check_metrics(own, config)
     with borrowed_generators():
-        network, _, found = base_model.build(config, own.shape, base_model.MadeWeights.read(folder), placement)
+        network, _, found = base_model.build(config, own.shape, base_model.GeneratedBaseWeights.read(folder), placement)
         base_model.check_unchanged(own.manifest.base, found)
         if described.manifest.base != found:
             raise InputError(f"{adapter} was trained on another base model than {folder.path}.")

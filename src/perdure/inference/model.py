@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor, nn
 
-from perdure.errors import InputError, check_range, suggest
+from perdure.building.config import RunConfig
+from perdure.evaluation.scoring import Scorer
 from perdure.models.network import Network
 from perdure.objectives.base import Prediction
 from perdure.objectives.generative import Generation, LanguageModelling, Prompted
-from perdure.runs.adapter_folder import AdapterFolder
-from perdure.runs.config import RunConfig
+from perdure.state.adapter_folder import AdapterFolder
+from perdure.system.errors import InputError, check_range, suggest
+from perdure.system.warning_log import warn
 from perdure.tasks.new_rows import new_rows
 from perdure.tasks.scoring_batches import tokens_written
 from perdure.tasks.sequence import Task, TaskView
-from perdure.training.scoring import Scorer
-from perdure.warning_log import warn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -12,28 +12,30 @@ from typing import Any
 
 import torch
 
-from perdure import heartbeat
-from perdure.errors import InputError, WriteFailed
-from perdure.models import sharding
-from perdure.probes.reading import read_probes
-from perdure.processes import cores, outliving_readers
-from perdure.runs import base_model, building, continuing, head_choice
-from perdure.runs.config import RunConfig, parse, with_defaults
+from perdure.building import base_model, components, head_choice
+from perdure.building.config import RunConfig, parse, with_defaults
+from perdure.distributed import memory, ranks
+from perdure.distributed.hardware import using_threads
+from perdure.evaluation.probes.reading import read_probes
+from perdure.lightning.trainer import quiet_lightning
+from perdure.models.loading import sharding
+from perdure.preflight import advice, checks
+from perdure.preflight.memory_advice import explained_failures
+from perdure.preflight.plan import warn_if_too_large
+from perdure.preflight.unused_settings import warn_of_unused_settings
+from perdure.runs import continuing
 from perdure.runs.loop import TaskLoop
-from perdure.runs.memory_advice import explained_failures
-from perdure.runs.plan import warn_if_too_large
 from perdure.runs.shared_work import SharedWork
-from perdure.runs.unused_settings import warn_of_unused_settings
-from perdure.seeding import borrowed_generators
 from perdure.storage import predictions
 from perdure.storage.folder import RunFolder, claim, locked, resume_command
 from perdure.storage.record import Record
+from perdure.system import heartbeat
+from perdure.system.errors import InputError, WriteFailed
+from perdure.system.processes import cores, outliving_readers
+from perdure.system.seeding import borrowed_generators
+from perdure.system.version import VERSION
+from perdure.system.warning_log import collected
 from perdure.tasks.task_data import TaskData
-from perdure.training import memory, ranks
-from perdure.training.hardware import using_threads
-from perdure.training.trainer import quiet_lightning
-from perdure.version import VERSION
-from perdure.warning_log import collected
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,9 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         held.enter_context(explained_failures(config))
         held.callback(sharding.forget)
 
-        tasks = building.load_tasks(config)
+        tasks = components.load_tasks(config)
         probes = read_probes(config.probes, tasks, config.benchmark.rules_version)
-        warn_if_too_large(config, building.check(config, tasks), tasks)
+        warn_if_too_large(config, checks.check(config, tasks), tasks)
         settings = head_choice.with_choices(settings, config)
         shared_work, copied = held.enter_context(closing(SharedWork())), None
         if job.shared is not None and job.folder is not None and stored is None:
@@ -105,8 +107,9 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             copied = ranks.on_first(join)
             started += time.monotonic() - before
             stored = ranks.on_first(lambda: continuing.own_state(folder))
-        made = ranks.on_first(lambda: base_model.MadeWeights.read(source)) if source else None
-        built = building.build(config, tasks, made, probes)
+        made = ranks.on_first(lambda: base_model.GeneratedBaseWeights.read(source)) if source else None
+        built = components.build(config, tasks, made, probes)
+        advice.check(config, built.network, tasks)  # again, as its weights may have shown a model to be an encoder
         warn_of_unused_settings(config, tasks, probes, built.network)
         record = _new_record(config, tasks, built, device)
         record.warnings = list(warnings)
@@ -138,11 +141,13 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         try:
             return Outcome(folder.path, loop.run(folder, shared_work, job.pause_after))
         except WriteFailed as error:
-            advice = f"What was saved before is whole, and `{resume_command(folder.path)}` goes on from there."
-            raise WriteFailed(f"{error} {advice}") from None
+            remedy = f"What was saved before is whole, and `{resume_command(folder.path)}` goes on from there."
+            raise WriteFailed(f"{error} {remedy}") from None
 
 
-def _new_record(config: RunConfig, data: list[TaskData], built: building.RunComponents, device: torch.device) -> Record:
+def _new_record(
+    config: RunConfig, data: list[TaskData], built: components.RunComponents, device: torch.device
+) -> Record:
     tasks, probes = built.sequence.tasks, built.probes.description() if built.probes else None
     return Record(
         seed=config.seed,

@@ -20,14 +20,14 @@ import torch.distributed as dist
 import torch.multiprocessing
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from perdure.errors import InputError, Interrupted, RunError, exit_status, one_line
+from perdure.building.config import parse
+from perdure.distributed.hardware import Hardware
 from perdure.launch.job import Job, Outcome, execute
-from perdure.processes import StopRequest, avoid_leaked_semaphores
-from perdure.runs.config import parse
-from perdure.schema import component
+from perdure.settings.schema import component
 from perdure.storage.folder import RunFolder
-from perdure.training.hardware import Hardware
-from perdure.warning_log import print_warnings
+from perdure.system.errors import InputError, Interrupted, RunError, exit_status, one_line
+from perdure.system.processes import StopRequest, avoid_leaked_semaphores
+from perdure.system.warning_log import print_warnings
 
 _GRACE_SECONDS = 5.0  # for the other ranks to note a failure, before they are ended
 _SECONDS_TO_SAVE = 600.0  # after a signal, before the ranks are taken to hang

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from perdure.errors import InputError, suggest
 from perdure.lora.layer import LoRALayer, check_settings, is_adaptable, is_linear
+from perdure.system.errors import InputError, suggest
 
 # What a glob over module paths never holds. "layer.1.*" stays a glob, so it cannot match layer.10.
 _REGEX = re.compile(r"^\.\*|[\\(|^$+]")

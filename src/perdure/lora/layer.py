@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from perdure.errors import InputError, check_range
+from perdure.system.errors import InputError, check_range
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "in_channels", "out_channels")
 

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from perdure.errors import InputError, one_line, suggest
 from perdure.lora.inject import check_mergeable, chosen, lora_layers
 from perdure.lora.layer import LoRALayer, is_adaptable
 from perdure.lora.peft_reader import check_base, fitted_layers, read_adapter, spelled
 from perdure.lora.swap_lock import SwapLock
 from perdure.storage.folder import HEADS_FILE
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, one_line, suggest
+from perdure.system.warning_log import warn
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from perdure.errors import InputError, suggest
 from perdure.lora.layer import LoRALayer, is_adaptable
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE, Update
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, suggest
+from perdure.system.warning_log import warn
 
 _FACTOR = re.compile(r"(.+)\.(?:lora_([AB])(?:\.[^.]+)??(?:\.weight)?|([AB]))")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")

@@ -7,7 +7,6 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from perdure.errors import InputError, WriteFailed
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE, peft_files
 from perdure.merging.heads import merged_manifest
 from perdure.merging.inputs import MergeInput, read_inputs
@@ -17,6 +16,7 @@ from perdure.merging.rules import MergeRule, mean
 from perdure.storage.files import filling, to_json
 from perdure.storage.folder import HEADS_FILE, RunFolder, check_unused
 from perdure.storage.manifest import MANIFEST_FILE
+from perdure.system.errors import InputError, WriteFailed
 
 # What an exported adapter has beside its weights, so that it reads and writes as it did in its run.
 _SETTINGS_FILES = ("generation_config.json", "tokenizer*", "chat_template.jinja", "preprocessor_config.json")

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from perdure.errors import InputError
 from perdure.merging.inputs import MergeInput
 from perdure.merging.rules import mean
 from perdure.storage.manifest import MANIFEST_FILE, AdapterManifest, HeadEntry
+from perdure.system.errors import InputError
 
 
 def merged_manifest(

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 
 from torch import Tensor
 
-from perdure.errors import InputError
 from perdure.fisher.covariance import Covariance
 from perdure.lora.peft_format import Update
 from perdure.merging.rules import Importance
+from perdure.system.errors import InputError
 
 
 def importance(

@@ -8,13 +8,13 @@ from pathlib import Path
 import safetensors
 from torch import Tensor
 
-from perdure.errors import InputError
 from perdure.lora.peft_format import Update
 from perdure.lora.peft_reader import StoredAdapter, read_adapter, read_tensors
 from perdure.merging.importance import importance
 from perdure.merging.rules import Importance
 from perdure.storage.folder import BACKBONE_FILE, FISHER_FILE, HEADS_FILE, RunFolder
 from perdure.storage.manifest import MANIFEST_FILE, AdapterManifest, HeadEntry
+from perdure.system.errors import InputError
 
 
 @dataclass

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from perdure.errors import InputError, check_choice, check_range
 from perdure.lora.peft_format import Update
 from perdure.merging.low_rank import Truncation, cut_dense, cut_factors, inner
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, check_choice, check_range
+from perdure.system.warning_log import warn
 
 RULES = ("average", "weighted", "task_arithmetic", "slerp", "ties", "dare", "magmax", "fisher")
 _SIGNED = ("task_arithmetic", "dare", "magmax")  # these take their weights as given; the others as shares

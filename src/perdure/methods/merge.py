@@ -8,10 +8,10 @@ from torch import Tensor
 
 from perdure.extending import (
     Context,
+    ImmutableState,
     InputError,
     MergeRule,
     Need,
-    Settled,
     check_range,
     merge_weights,
     warn,
@@ -63,7 +63,7 @@ class Merge(PerTask):
     def end_task(self, context: Context) -> None:
         super().end_task(context)
         if self.rule == "fisher":
-            self.fishers[context.task_name] = Settled(task_fisher(context))
+            self.fishers[context.task_name] = ImmutableState(task_fisher(context))
         rule, tasks = self._rule, context.task_index + 1
         if isinstance(self.weights, list):
             rule = replace(rule, weights=self.weights[tasks - len(self.learned) : tasks])

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from perdure.extending import (
     Context,
+    ImmutableState,
     Method,
     Need,
     QuadraticPenalty,
-    Settled,
     measure_fisher,
 )
 from perdure.methods.fisher_method import checked_fisher
@@ -47,5 +47,5 @@ def task_fisher(context: Context) -> dict[str, Tensor]:
     return dict(_settled(penalty.fisher))
 
 
-def _settled(tensors: Mapping[str, Tensor]) -> Settled:
-    return Settled({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()})
+def _settled(tensors: Mapping[str, Tensor]) -> ImmutableState:
+    return ImmutableState({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()})

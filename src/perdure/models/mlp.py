@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from perdure.errors import InputError, check_choice, check_range
 from perdure.models.network import DataShape, Model, Network, Pretraining
+from perdure.system.errors import InputError, check_choice, check_range
 
 _HEADS = "heads"
 

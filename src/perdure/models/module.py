@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perdure.errors import InputError, is_out_of_memory, one_line, suggest
 from perdure.lora.layer import is_adaptable
 from perdure.models import pickling
-from perdure.models.hf_pooled import also_for_a_single_value
+from perdure.models.hf.pooled import also_for_a_single_value
 from perdure.models.network import DataShape, Model, Network, running_statistics
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, is_out_of_memory, one_line, suggest
+from perdure.system.warning_log import warn
 
 _IMAGENET_CLASSES = 1000
 _TRIAL_ROWS = 2
@@ -63,7 +63,7 @@ class ModuleNetwork(Network):
     def frozen_by_user(self) -> list[nn.Parameter]:
         return self._frozen_by_user
 
-    def manner(self) -> str:
+    def feature_cache_key(self) -> str:
         return repr((self.source, self.width, self._stops_at))
 
     def blocks(self) -> list[nn.Module]:

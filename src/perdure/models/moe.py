@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from perdure.errors import InputError, check_range
 from perdure.models import experts
-from perdure.models.hf_language import LanguageNetwork
+from perdure.models.hf.language import LanguageNetwork
 from perdure.models.network import DataShape, Model, Network
+from perdure.system.errors import InputError, check_range
 
 _END = "<|end|>"
 _INITIAL_STD = 0.02

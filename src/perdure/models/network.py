@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perdure.errors import InputError
 from perdure.heads.named import NamedHeads
 from perdure.lora.layer import LoRALayer, is_linear
-from perdure.rules import RULES_VERSION
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError
 
 
 @dataclass
@@ -45,7 +45,7 @@ class TextFormat:
 
 @dataclass
 class Lineage:
-    """How a network stands to the base model that it was built from. `training.weights` and `growth` keep it."""
+    """How a network stands to the base model that it was built from. `checkpointing.weights` and `growth` keep it."""
 
     #: The tensors that never train and are still the base model's own, so that nothing need store them.
     frozen: set[str] = field(default_factory=set)
@@ -70,7 +70,7 @@ class Network(nn.Module, ABC):
     has_output = False
     #: Whether it answers in words, and so has no heads. It is then a `LanguageNetwork`.
     generative = False
-    #: Whether it runs the rows of a batch end to end, without padding. See `models.packing`.
+    #: Whether it runs the rows of a batch end to end, without padding. See `models.hf.packing`.
     packs = False
     reports = False
     #: Whether its `hidden_layers` must all be equally wide.
@@ -159,7 +159,7 @@ class Network(nn.Module, ABC):
         """A prompt adapter has been applied. Raise InputError if this network cannot use it."""
         raise InputError("Prompts need an encoder with heads, and not a model that writes. Use adapter=lora.")
 
-    def manner(self) -> str:
+    def feature_cache_key(self) -> str:
         """The settings by which it turns rows into features, as a text that differs if they do."""
         return ""
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from perdure.errors import InputError, imported, one_line
 from perdure.storage.files import read_versioned, safe_name, to_json
+from perdure.system.errors import InputError, imported, one_line
 
 _FORMAT = 1
 _PICKLE, _DESCRIPTION = "object.pkl", "object.json"

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from perdure import hub_access
-from perdure.errors import InputError, is_out_of_memory, one_line
 from perdure.lora import lora_layers
 from perdure.models import pickling
-from perdure.models.hf import quiet_transformers
-from perdure.seeding import borrowed_generators
+from perdure.models.hf.model import quiet_transformers
+from perdure.storage import hub_access
+from perdure.system.errors import InputError, is_out_of_memory, one_line
+from perdure.system.seeding import borrowed_generators
 
 
 def is_of_transformers(module: object) -> bool:

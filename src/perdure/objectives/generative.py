@@ -15,15 +15,15 @@ from perdure.data.rows import Encoded, Rows
 from perdure.data.sequences import IGNORED, SequenceRows, TokenSequence
 from perdure.data.texts import RaggedBuilder, TextRows, records_of
 from perdure.data.windows import Windows
-from perdure.errors import InputError
-from perdure.models.chat_template import END_THINK, THINK
-from perdure.models.hf_language import LanguageNetwork
+from perdure.metrics.text import exact_match, rouge_l, text_metric
+from perdure.models.hf.chat_template import END_THINK, THINK
+from perdure.models.hf.language import LanguageNetwork
 from perdure.models.network import Network
 from perdure.objectives import prompts, thoughts
 from perdure.objectives.base import Answer, CrossEntropy, Prediction, ScoredBatch
 from perdure.objectives.prompter import BadRow, Prompt, Prompter, earlier_exchanges
-from perdure.objectives.text_metrics import exact_match, rouge_l, text_metric
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 
 @dataclass
@@ -168,7 +168,7 @@ class Generation(Prompted):
 
     def answer(self, scored: ScoredBatch) -> list[Answer]:
         rows, of_row, found = sequences_of(scored.rows), text_metric(self.scored_by).of_row, []
-        written = writer(scored.network).generate(scored.batch.inputs, self.max_new_tokens)
+        written = as_language_network(scored.network).generate(scored.batch.inputs, self.max_new_tokens)
         for index, text in zip(scored.indices.tolist(), written, strict=True):
             record = {"response": rows.references[index]} if rows.references else rows.records[index]
             text, *accepted = self._scored_parts([text, *_accepted(record, scored.network)], scored.network)
@@ -188,7 +188,9 @@ class Generation(Prompted):
         return score
 
     def predict(self, scored: ScoredBatch) -> list[Prediction]:
-        written = writer(scored.network).generate(scored.batch.inputs, self.max_new_tokens, self.temperature)
+        written = as_language_network(scored.network).generate(
+            scored.batch.inputs, self.max_new_tokens, self.temperature
+        )
         return [{"prediction": text} for text in written]
 
 
@@ -263,7 +265,7 @@ class AnswerLoss(LanguageModelling):
 
     def encode(self, rows: Rows, network: Network) -> Encoded:
         as_if_trained = Generation(template=self.template, constants={"task": "a probe"})
-        with writer(network).reading_conversations():
+        with as_language_network(network).reading_conversations():
             return as_if_trained.sized([rows], network).encode(rows, network)
 
 
@@ -283,6 +285,6 @@ def sequences_of(rows: Encoded) -> SequenceRows:
     return rows
 
 
-def writer(network: Network) -> LanguageNetwork:
+def as_language_network(network: Network) -> LanguageNetwork:
     assert isinstance(network, LanguageNetwork), "only such a network is given this objective"
     return network

@@ -13,11 +13,11 @@ from torch import Tensor
 from perdure.data.rows import Encoded, Rows
 from perdure.data.sequences import ChoiceRows, SequenceRows, TokenSequence
 from perdure.data.texts import TextRows
-from perdure.errors import InputError, NotFinite
 from perdure.models.network import Network
 from perdure.objectives import prompts
 from perdure.objectives.base import Answer, Prediction, ScoredBatch
-from perdure.objectives.generative import Prompted, texts_of, writer
+from perdure.objectives.generative import Prompted, as_language_network, texts_of
+from perdure.system.errors import InputError, NotFinite
 
 CHOICE_METRICS = ("accuracy", "accuracy_norm")
 
@@ -115,7 +115,7 @@ def _token_scores(scored: ScoredBatch) -> list[tuple[Tensor, Tensor]]:
     rows = _choice_rows(scored)
     every = rows.every_choice.batch(np.concatenate(rows.choices_of(scored.indices)))
     inputs = every.to(scored.batch.targets.device).inputs
-    logits, real = writer(scored.network).response_logits(inputs).float(), inputs["response_mask"].bool()
+    logits, real = as_language_network(scored.network).response_logits(inputs).float(), inputs["response_mask"].bool()
     logs = logits.gather(1, inputs["response_ids"][real][:, None])[:, 0] - logits.logsumexp(1)
     if logs.isnan().any():
         raise NotFinite("The model's logits are not finite, so its choice means nothing.")

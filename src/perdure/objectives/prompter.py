@@ -9,11 +9,11 @@ from functools import cached_property
 import jinja2
 
 from perdure.data.texts import ANSWER_ROLES
-from perdure.errors import InputError
-from perdure.models.chat_template import OWN_PROMPT
+from perdure.models.hf.chat_template import OWN_PROMPT
+from perdure.models.hf.special_tokens import is_marker
 from perdure.models.network import Network
-from perdure.models.special_tokens import is_marker
 from perdure.objectives import prompts
+from perdure.system.errors import InputError
 
 _STAND_IN = "PerdureTurn"
 _NOT_IN_A_PROMPT = (*ANSWER_ROLES, "turns", "choices")

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from perdure.errors import InputError, suggest
 from perdure.models.network import Network
+from perdure.system.errors import InputError, suggest
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 

@@ -1,6 +1,6 @@
 """Responses that think aloud in `<think>…</think>` before they answer."""
 
-from perdure.models.chat_template import END_THINK, THINK
+from perdure.models.hf.chat_template import END_THINK, THINK
 from perdure.models.network import TextFormat
 
 

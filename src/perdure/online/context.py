@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perdure.building.config import RunConfig
 from perdure.data.rows import Batch
-from perdure.errors import UnmetNeed
+from perdure.evaluation.scoring import Scorer
 from perdure.online.examples import Example, StreamBatch, StreamTasks
-from perdure.runs.config import RunConfig
+from perdure.replay.buffer import ReplayBuffer
+from perdure.replay.kept_rows import KeptRows
+from perdure.system.errors import UnmetNeed
+from perdure.system.warning_log import warn
 from perdure.tasks.sequence import TaskView
 from perdure.training.context import Context, TaskInfo
-from perdure.training.kept_rows import KeptRows
 from perdure.training.network_context import NetworkContext
-from perdure.training.replay import ReplayBuffer
-from perdure.training.scoring import Scorer
-from perdure.warning_log import warn
 
 
 class StreamContext(NetworkContext):

@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from perdure.building import components
+from perdure.building.config import RunConfig
 from perdure.data.images import Transform
 from perdure.data.reading import forms
 from perdure.data.reading.columns import CONVERSATIONS, Header, cells
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch
 from perdure.data.texts import TextRows
-from perdure.errors import InputError, UnmetNeed, suggest
 from perdure.models.network import DataShape, Network
 from perdure.objectives.base import IGNORED, Regression
 from perdure.objectives.generative import Generation, LanguageModelling, Prompted
 from perdure.objectives.likelihood import MultipleChoice
-from perdure.runs import building
-from perdure.runs.config import RunConfig
+from perdure.system.errors import InputError, UnmetNeed, suggest
+from perdure.system.warning_log import warn
 from perdure.tasks.new_rows import Checked, by_role, new_rows
 from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, TaskView
 from perdure.tasks.task_data import TaskData
-from perdure.warning_log import warn
 
 _TOKENS = ("input_ids", "response_ids")
 _FIXED_OUTPUTS = "its output layer cannot gain any. Train a run whose data has them."
@@ -97,7 +97,7 @@ class StreamTasks:
         """Raises InputError, and then has changed nothing."""
         known, named = {task.name: task for task in self.sequence.tasks}, _column(row, "task") not in (None, "")
         name = task_name(_column(row, "task")) if named else self.current
-        data = None if name in known else building.look_up(self._config, name)
+        data = None if name in known else components.look_up(self._config, name)
         if data is not None and self.sequence.scenario != "task":
             data = replace(data, labels=respelled(data.labels, self._all_labels()))
         is_new = name not in known and data is None

@@ -13,14 +13,14 @@ from typing import Any
 
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, decoded
 from perdure.data.reading.json_records import DECODER
-from perdure.errors import InputError, Interrupted, NotFinite, RunError, UnmetNeed, WriteFailed
 from perdure.online.examples import RefusedLabel
 from perdure.online.learner import OnlineLearner
-from perdure.processes import StopRequest
 from perdure.reporting.text import printable
 from perdure.storage.files import cannot_write
+from perdure.system.errors import InputError, Interrupted, NotFinite, RunError, UnmetNeed, WriteFailed
+from perdure.system.processes import StopRequest
+from perdure.system.warning_log import warn
 from perdure.training.guard import TooManySkips
-from perdure.warning_log import warn
 
 _SECONDS_BETWEEN_LINES = 5.0
 _MOST_CAUSES = 5  # that the last message repeats

@@ -5,11 +5,11 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, Trainer
 
-from perdure.errors import UnmetNeed
-from perdure.plugins.method import Method
-from perdure.plugins.needs import warn_of_idle_hooks
+from perdure.lightning.learner import Learner
+from perdure.method_api.method import Method
+from perdure.method_api.needs import warn_of_idle_hooks
+from perdure.system.errors import UnmetNeed
 from perdure.training.context import Context
-from perdure.training.learner import Learner
 from perdure.training.step import StepParticipant, Term
 
 STEP_HOOKS = ("on_train_batch_start", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end")

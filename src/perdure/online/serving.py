@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from perdure.building.config import RunConfig
 from perdure.inference.model import TrainedModel
 from perdure.lora.named import Adapters, sharing_copy
 from perdure.models.network import Network
 from perdure.objectives.base import Prediction
-from perdure.runs.adapter_folder import AdapterFolder
-from perdure.runs.config import RunConfig
+from perdure.state.adapter_folder import AdapterFolder
 
 
 class Server:

@@ -6,26 +6,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import InputError
+from perdure.building import base_model
+from perdure.building.components import RunComponents
+from perdure.building.config import RunConfig, parse
+from perdure.checkpointing import tensor_tree
+from perdure.checkpointing.weights import settle_base
 from perdure.inference import loading
 from perdure.lora import lora_layers
+from perdure.method_api.combined import has_own, members_of
+from perdure.method_api.method import Method, Need
 from perdure.methods.fisher_method import FisherMethod
 from perdure.online.examples import StreamTasks
 from perdure.online.settings import Stream, stream_settings
 from perdure.online.stepping import Stepper
-from perdure.online.takeover import LEARNER_FORMAT, Takeover, fisher_so_far, read_state
-from perdure.plugins.combined import has_own, members_of
-from perdure.plugins.method import Method, Need
-from perdure.runs import adapter_folder, base_model
-from perdure.runs.building import RunComponents
-from perdure.runs.config import RunConfig, parse
-from perdure.schema import component
+from perdure.online.takeover import LEARNER_FORMAT, InheritedState, fisher_so_far, read_state
+from perdure.settings.schema import component
+from perdure.state import adapter_folder
 from perdure.storage.folder import FISHER_FILE, LEARNER_FILE, RunFolder
 from perdure.storage.manifest import AdapterManifest
 from perdure.storage.record import Record
-from perdure.training import tensor_tree
-from perdure.training.weights import settle_base
-from perdure.warning_log import collected, warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import collected, warn
 
 _LACKS = {
     Need.TASK_BOUNDARIES: "the true ends of tasks",
@@ -65,7 +66,7 @@ class Session:
             warn("trainer.compile has no effect in online learning.")
         for layer in lora_layers(self.network).values():
             layer.dropout = getattr(config.adapter, "dropout", 0.0)
-        self._made, self._result = base_model.MadeWeights.read(folder), folder.read_result() or {}
+        self._made, self._result = base_model.GeneratedBaseWeights.read(folder), folder.read_result() or {}
         self.tasks = StreamTasks(config, self.network, model.saved.sequence, model.saved.shape)
         self.saved = replace(model.saved, sequence=self.tasks.sequence)
         self.stepper = Stepper(self.network, config, self.stream, self.tasks)
@@ -79,7 +80,7 @@ class Session:
                 stored["current"],
             )
             self.stepper.load_learning_state(stored)
-        takeover = Takeover(self.stepper, folder, place, stored)
+        takeover = InheritedState(self.stepper, folder, place, stored)
         takeover.buffer(self.tasks, self._result["environment"]["data"])
         takeover.head_sums()
         takeover.method_state(self._settings["method"])
@@ -91,7 +92,7 @@ class Session:
         if "strength" in self._settings["method"]:
             self._settings["method"]["strength"] = vars(stepper.method)["strength"]
         folder.write_config(self._settings | {"out": str(folder.path)})
-        made = self._made or base_model.MadeWeights({})
+        made = self._made or base_model.GeneratedBaseWeights({})
         made.write(folder)
         state = {"format": LEARNER_FORMAT, "unused": dict(self.unused), "open": tasks.open, "current": tasks.current}
         files = {LEARNER_FILE: tensor_tree.to_bytes(state | stepper.learning_state())}

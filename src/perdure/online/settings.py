@@ -6,7 +6,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from perdure.combinations import (
+from perdure.configuration import shipped
+from perdure.configuration.loader import Loader, parse_overrides
+from perdure.configuration.quoting import literal, quoted
+from perdure.configuration.settings import RELOCATABLE, resolve, stored
+from perdure.settings.combinations import (
     auto_strength_keys,
     kept_replay,
     kept_sections,
@@ -14,13 +18,9 @@ from perdure.combinations import (
     member_sections,
     with_auto_strength_as,
 )
-from perdure.configuration import shipped
-from perdure.configuration.loader import Loader, parse_overrides
-from perdure.configuration.quoting import literal, quoted
-from perdure.configuration.settings import RELOCATABLE, resolve, stored
-from perdure.errors import InputError, check_range, suggest
 from perdure.storage.folder import RunFolder
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, check_range, suggest
+from perdure.system.warning_log import warn
 
 _GROUPS = ("optimizer", "schedule", "guard")
 _SECTIONS = (*_GROUPS, "method", "replay", "online")

@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perdure.errors import NotFinite, UnmetNeed
+from perdure.building.config import RunConfig
+from perdure.checkpointing.weights import Moments
+from perdure.evaluation.scoring import Scorer
+from perdure.features.head_fitting import HeadFitter
+from perdure.lightning.module import NetworkLearner
+from perdure.method_api.combined import has_own
 from perdure.models.network import Network
 from perdure.online.context import StreamContext
 from perdure.online.examples import Example, StreamBatch, StreamTasks
 from perdure.online.lightning_hooks import STEP_HOOKS, LightningHooks
 from perdure.online.settings import Stream
-from perdure.plugins.combined import has_own
-from perdure.runs.config import RunConfig
-from perdure.seeding import borrowed_generators, reseed
+from perdure.system.errors import NotFinite, UnmetNeed
+from perdure.system.seeding import borrowed_generators, reseed
 from perdure.tasks.sequence import TaskView, heads_of
 from perdure.training.context import Context
-from perdure.training.head_fitting import HeadFitter
-from perdure.training.module import NetworkLearner
-from perdure.training.scoring import Scorer
 from perdure.training.step import StepParticipant
-from perdure.training.weights import Moments
 
 
 @dataclass

@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from perdure.combinations import carried_state, member_sections
-from perdure.errors import InputError
+from perdure.building import components
+from perdure.checkpointing import tensor_tree
+from perdure.checkpointing.checkpoints import Checkpoints
 from perdure.fisher.conversion import as_factors
 from perdure.fisher.elastic import ElasticWeights, anchored_names
 from perdure.lora.peft_reader import read_tensors
+from perdure.method_api.combined import members_of
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.online.examples import Example, StreamTasks
 from perdure.online.stepping import Stepper
-from perdure.plugins.combined import members_of
-from perdure.runs import building
+from perdure.replay.pooled_rows import row_classes, row_priorities
+from perdure.replay.reservoir import Reservoir
 from perdure.runs.continuing import needed_state
+from perdure.settings.combinations import carried_state, member_sections
 from perdure.storage.folder import FISHER_FILE, RunFolder
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import TaskView
-from perdure.training import tensor_tree
-from perdure.training.checkpoints import Checkpoints
-from perdure.training.pooled_rows import row_classes, row_priorities
-from perdure.training.reservoir import Reservoir
-from perdure.warning_log import warn
 
 LEARNER_FORMAT = 2  # which adds any method's state, and a replay buffer, to format 1
 
@@ -47,7 +47,7 @@ def fisher_so_far(stepper: Stepper) -> dict[str, Tensor]:
     return {}
 
 
-class Takeover:
+class InheritedState:
     def __init__(self, stepper: Stepper, folder: RunFolder, adapter: Path, stream_state: dict[str, Any] | None) -> None:
         """`stream_state` is what an earlier stream saved in `adapter`. A run's own is in its checkpoint."""
         self._stepper, self._folder, self._adapter, self._stream_state = stepper, folder, adapter, stream_state
@@ -132,7 +132,7 @@ class Takeover:
             context.buffer.load_state_dict(stored)
             context.buffer.offer(context.buffer.rows)  # it may be smaller now
             return
-        data = {task.name: task for task in building.load_tasks(config)}
+        data = {task.name: task for task in components.load_tasks(config)}
         views = []
         for task in (task for task in tasks.sequence.tasks if task.name in data):
             if data[task.name].fingerprint != fingerprints[task.name]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure.analysis.groups import Group
 from perdure.analysis.statistics import Estimate
-from perdure.metrics import Score
+from perdure.metrics.summary import Score
 from perdure.reporting import text
 
 

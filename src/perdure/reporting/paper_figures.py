@@ -14,11 +14,11 @@ from matplotlib.ticker import MaxNLocator
 from perdure.analysis import curves
 from perdure.analysis.groups import Group, Section
 from perdure.analysis.statistics import Estimate
-from perdure.errors import InputError, suggest
 from perdure.reporting.figures import COLOURS, GREY, MOST_TICKS
 from perdure.reporting.names import in_words, paper_name
-from perdure.reporting.of_settings import MOST_SERIES
+from perdure.reporting.pages.of_settings import MOST_SERIES
 from perdure.reporting.text import metric_words, printable
+from perdure.system.errors import InputError, suggest
 
 _MOST_NAMED_TASKS, _MOST_NUMBERED_CELLS = 12, 8  # in a heat map
 _LETTERS_AN_INCH = 17  # in a legend or a title

@@ -11,12 +11,12 @@ from perdure.analysis import curves
 from perdure.analysis.comparison import Comparison
 from perdure.analysis.groups import Difference, Group, Section
 from perdure.analysis.statistics import FEWEST_SEEDS, LEVEL
-from perdure.class_metrics import CLASS_METRICS
-from perdure.errors import check_choice
-from perdure.metrics import is_better_high
+from perdure.metrics.classes import CLASS_METRICS
+from perdure.metrics.summary import is_better_high
 from perdure.reporting import breakdown, text
 from perdure.reporting.cells import Table, interval, ranks, setting_cells, spread_words, value_text
 from perdure.reporting.names import short_name
+from perdure.system.errors import check_choice
 
 
 def _score(name: str) -> Callable[[Group, Comparison], str]:

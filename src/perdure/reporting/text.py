@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perdure.metrics import Score, probe_changes
+from perdure.metrics.summary import Score, probe_changes
 from perdure.reporting import of_growth
 
 CHANGE_SIGN = "A negative change is worse, whatever the metric."

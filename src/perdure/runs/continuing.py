@@ -6,18 +6,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from perdure.combinations import carried_state, member_sections
-from perdure.errors import InputError
-from perdure.plugins.method import Method
-from perdure.runs.run_state import CHECKPOINT_FORMAT
-from perdure.schema import defaults
+from perdure.checkpointing import tensor_tree
+from perdure.checkpointing.checkpoints import Checkpoints
+from perdure.method_api.method import Method
+from perdure.settings.combinations import carried_state, member_sections
+from perdure.settings.schema import defaults
+from perdure.state.run_state import CHECKPOINT_FORMAT
 from perdure.storage.files import cannot_write, check_format
 from perdure.storage.folder import RunFolder
 from perdure.storage.record import Record
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 from perdure.tasks.sequence import TaskSequence
-from perdure.training import tensor_tree
-from perdure.training.checkpoints import Checkpoints
-from perdure.warning_log import warn
 
 _OF_INIT_FROM = "In the run that this continues: "
 

@@ -8,24 +8,24 @@ from weakref import WeakKeyDictionary
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from perdure.errors import InputError
+from perdure.checkpointing import weights
+from perdure.checkpointing.tensor_tree import snapshot
 from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import Growth
-from perdure.plugins.method import Method, Need
-from perdure.plugins.needs import check_method
-from perdure.runs.model_state import ModelState
-from perdure.seeding import borrowed_generators
-from perdure.training import weights
+from perdure.lightning.guard_callback import GuardCallback
+from perdure.lightning.learner import InOrder, Learner, context_of
+from perdure.lightning.learner_context import LearnerContext
+from perdure.lightning.validation import KeepBest
+from perdure.method_api.method import Method, Need
+from perdure.method_api.needs import check_method
+from perdure.replay.buffer import ReplayBuffer
+from perdure.state.model_state import ModelState
+from perdure.system.errors import InputError
+from perdure.system.seeding import borrowed_generators
+from perdure.system.warning_log import warn
 from perdure.training.context import Context
-from perdure.training.guard_callback import GuardCallback
-from perdure.training.learner import InOrder, Learner, context_of
-from perdure.training.learner_context import LearnerContext
-from perdure.training.replay import ReplayBuffer
 from perdure.training.settings import ReplaySettings
 from perdure.training.step import StepParticipant, Term
-from perdure.training.tensor_tree import snapshot
-from perdure.training.validation import KeepBest
-from perdure.warning_log import warn
 
 _REPLAY_SIZE = 500
 _prepared: WeakKeyDictionary[Learner, list[Method]] = WeakKeyDictionary()

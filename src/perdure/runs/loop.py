@@ -8,41 +8,42 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from perdure import heartbeat
-from perdure.errors import Interrupted, RunError, one_line
+from perdure.building.components import RunComponents
+from perdure.building.config import RunConfig
+from perdure.checkpointing.checkpoints import Checkpoints
+from perdure.checkpointing.tensor_tree import size_in_bytes
+from perdure.distributed import ranks
+from perdure.features.frozen_features import remember_features
+from perdure.features.frozen_prefix import remember_prefix
 from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import PlateauGrowth
-from perdure.metrics import Score
+from perdure.lightning.learner import InOrder
+from perdure.lightning.trainer import new_trainer
+from perdure.lightning.validation import Validator
+from perdure.metrics.summary import Score
 from perdure.objectives.base import Answer
-from perdure.processes import StopRequest
-from perdure.runs import adapter_folder, scores
-from perdure.runs.advice import PenaltyWatch
-from perdure.runs.building import RunComponents
-from perdure.runs.config import RunConfig
-from perdure.runs.growing import PendingGrowth
-from perdure.runs.memory_advice import explained_failures
-from perdure.runs.run_state import RunState
+from perdure.preflight.memory_advice import explained_failures
+from perdure.recording.telemetry import Telemetry
+from perdure.runs import scores
+from perdure.runs.penalty_watch import PenaltyWatch
 from perdure.runs.shared_work import SharedWork
-from perdure.runs.telemetry import Telemetry
-from perdure.runs.trials import StrengthTrials
-from perdure.schema import is_shipped
-from perdure.seeding import reseed
+from perdure.settings.schema import is_shipped
+from perdure.state import adapter_folder
+from perdure.state.run_state import RunState
 from perdure.storage.folder import RunFolder, resume_command
 from perdure.storage.record import Record
+from perdure.system import heartbeat
+from perdure.system.errors import Interrupted, RunError, one_line
+from perdure.system.processes import StopRequest
+from perdure.system.seeding import reseed
+from perdure.system.warning_log import warn
 from perdure.tasks.sequence import Stage, Task, TaskView
-from perdure.training import ranks
-from perdure.training.checkpoints import Checkpoints
 from perdure.training.context import Context
-from perdure.training.frozen_features import remember_features
-from perdure.training.frozen_prefix import remember_prefix
 from perdure.training.guard import TooManySkips
-from perdure.training.learner import InOrder
 from perdure.training.run_context import Cursor
 from perdure.training.step import StepParticipant
-from perdure.training.tensor_tree import size_in_bytes
-from perdure.training.trainer import new_trainer
-from perdure.training.validation import Validator
-from perdure.warning_log import warn
+from perdure.trials.growth_trials import PendingGrowth
+from perdure.trials.strength_trials import StrengthTrials
 
 
 class TaskLoop(RunState, StepParticipant):
@@ -273,7 +274,7 @@ class TaskLoop(RunState, StepParticipant):
         self._checkpoint()
         recorder.publish("running")
 
-    def _score_all(self, begun: int) -> list[scores.TaskScores]:
+    def _score_all(self, begun: int) -> list[scores.TaskResult]:
         tasks = len(self.sequence.tasks)
         wanted = tasks if self.config.evaluation.future_tasks else begun
         views = [self.sequence.scoring_view(index, begun) if index < wanted else None for index in range(tasks)]
@@ -306,7 +307,7 @@ class TaskLoop(RunState, StepParticipant):
         pause: Callable[[], None],
         place_of_predictions: Callable[[str], Path] | None = None,
         classes: Sequence[str] = (),
-    ) -> list[scores.TaskScores]:
+    ) -> list[scores.TaskResult]:
         found = []
         with self.recorder.timing("evaluate"), evaluation_mode(self.network):  # once, and not for every task
             for view in views:
@@ -347,5 +348,5 @@ class TaskLoop(RunState, StepParticipant):
         self._saved_at, self._saved_best = time.monotonic(), self.best.state
 
 
-def _by_split(found: Sequence[scores.TaskScores]) -> tuple[list[Score], list[Score]]:
+def _by_split(found: Sequence[scores.TaskResult]) -> tuple[list[Score], list[Score]]:
     return [own.test for own in found], [own.validation for own in found]

@@ -1,4 +1,4 @@
-"""The `evaluation` config section, and scoring the tasks: after each one, and at intervals within it."""
+"""Scoring the tasks: after each one, and at intervals within it."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -6,36 +6,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from perdure.class_metrics import Confusions
 from perdure.data.texts import TextRows
-from perdure.errors import check_range
-from perdure.metrics import Score
+from perdure.distributed import ranks
+from perdure.lightning.module import TaskModule
+from perdure.method_api.method import Method
+from perdure.metrics.classes import Confusions
+from perdure.metrics.summary import Score
 from perdure.objectives.base import Answer
-from perdure.plugins.method import Method
 from perdure.storage import predictions
 from perdure.tasks.sequence import Task, TaskView
-from perdure.training import ranks
 from perdure.training.context import Context
-from perdure.training.module import TaskModule
 from perdure.training.step import StepParticipant
 
 _SHOWN = ("text", "text_pair", "prompt", "input")  # of a row, beside its prediction
 
 
 @dataclass
-class Evaluation:
-    every_n_steps: int | None = None
-    future_tasks: bool = True
-    max_new_tokens: int | None = None
-    predictions: bool = False
-
-    def __post_init__(self) -> None:
-        check_range("evaluation.every_n_steps", self.every_n_steps, at_least=1)
-        check_range("evaluation.max_new_tokens", self.max_new_tokens, at_least=1)
-
-
-@dataclass
-class TaskScores:
+class TaskResult:
     """None for a task that the model has no way to answer yet."""
 
     test: Score = None
@@ -45,14 +32,14 @@ class TaskScores:
 
 def score(
     module: TaskModule, method: Method, view: TaskView | None, save_to: Path | None = None, classes: Sequence[str] = ()
-) -> TaskScores:
+) -> TaskResult:
     """With `classes`, all that the model has learned, the confusions among them are counted too."""
     if view is None:
-        return TaskScores()
+        return TaskResult()
     scorer, answers = module.context.scorer, {}
     with method.serving(module, view.task.name) as able:
         if not able:
-            return TaskScores()
+            return TaskResult()
         if classes or save_to:
             test, answers["test"] = scorer.score_with_answers(view, "test")
         else:
@@ -60,11 +47,11 @@ def score(
         if save_to:
             save_predictions(save_to, view.task, answers["test"])
         if not classes:
-            return TaskScores(test, scorer.score(view, "validation"))
+            return TaskResult(test, scorer.score(view, "validation"))
         validation, answers["validation"] = scorer.score_with_answers(view, "validation")
     unsampled = view.task.unsampled_rows
     confusions = {split: confusions_of(own.values(), classes, unsampled.get(split)) for split, own in answers.items()}
-    return TaskScores(test, validation, confusions)
+    return TaskResult(test, validation, confusions)
 
 
 def confusions_of(answers: Iterable[Answer], classes: Sequence[str], unsampled_rows: int | None = None) -> Confusions:

@@ -16,13 +16,13 @@ from typing import Any
 
 import filelock
 
-from perdure import heartbeat
 from perdure.adapters.prompts import PromptAdapter
-from perdure.combinations import member_sections
-from perdure.plugins.combined import members_of
-from perdure.runs.config import RunConfig
+from perdure.building.config import RunConfig
+from perdure.method_api.combined import members_of
+from perdure.settings.combinations import member_sections
 from perdure.storage.files import cannot_write
 from perdure.storage.folder import RunFolder
+from perdure.system import heartbeat
 
 _SCORES = "untrained.json"
 _POLL_SECONDS = 0.5

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from perdure import _api
+from perdure.checkpointing import tensor_tree
+from perdure.checkpointing.checkpoints import Checkpoints
 from perdure.configuration.quoting import literal
-from perdure.errors import RunError
 from perdure.extending import Context, Term
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.selftest import inputs
 from perdure.storage.folder import RunFolder
-from perdure.training import tensor_tree
-from perdure.training.checkpoints import Checkpoints
+from perdure.system.errors import RunError
 
 _SECONDS_A_COMMAND = 600
 _STORAGE_ROUNDING = 3e-7  # how far a few steps in float32 may move a tensor, relative to its norm, by rounding it

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from perdure import _api
-from perdure.errors import Interrupted, RunError
 from perdure.fisher.covariance import Covariance
 from perdure.heads.fitted import is_temporary
-from perdure.models.hf import HuggingFace, quiet_transformers
+from perdure.models.hf.model import HuggingFace, quiet_transformers
 from perdure.models.network import DataShape
 from perdure.selftest import inputs
 from perdure.selftest.bench import Bench, Run, SignalledEWC, error_of_changes, given, method, relative_error
 from perdure.storage.folder import RunFolder
+from perdure.system.errors import Interrupted, RunError
 
 # Relative. Rounding in float32 and in bfloat16 stays far below these, and a wrong kernel does not.
 _FLOAT32, _BFLOAT16 = 1e-3, 0.3

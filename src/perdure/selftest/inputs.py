@@ -10,8 +10,8 @@ import torch
 import transformers
 from PIL import Image
 
-from perdure.models.hf import quiet_transformers
-from perdure.seeding import borrowed_generators, reseed
+from perdure.models.hf.model import quiet_transformers
+from perdure.system.seeding import borrowed_generators, reseed
 
 _WORDS = [f"w{number}" for number in range(24)]
 _VOCABULARY = ["<pad>", "</s>", "<unk>", *_WORDS]

@@ -16,12 +16,12 @@ import datasets
 import torch
 import transformers
 
-from perdure.errors import one_line
+from perdure.distributed.hardware import Hardware
 from perdure.selftest import inputs
 from perdure.selftest.bench import Bench, given
 from perdure.selftest.checks import CHECKS, Skipped
-from perdure.training.hardware import Hardware
-from perdure.version import VERSION
+from perdure.system.errors import one_line
+from perdure.system.version import VERSION
 
 NAMES = (*CHECKS, "speed")
 _STEPS, _BATCH, _PROMPT_WORDS = 20, 16, 125

@@ -12,7 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from perdure.errors import InputError, WriteFailed
+from perdure.system.errors import InputError, WriteFailed
 
 _one_line = json.JSONEncoder(allow_nan=False).encode
 

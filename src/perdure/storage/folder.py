@@ -10,10 +10,10 @@ from typing import Any
 import filelock
 import yaml
 
-from perdure.errors import InputError, RunError
 from perdure.storage import record
 from perdure.storage.files import check_format, read_versioned, safe_name, to_json, write_atomically
 from perdure.storage.migrations import migrated_config
+from perdure.system.errors import InputError, RunError
 
 CONFIG_FORMAT = 3
 SWEEP_FORMAT = 1

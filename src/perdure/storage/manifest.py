@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from perdure.errors import InputError
 from perdure.storage.files import read_versioned, to_json
+from perdure.system.errors import InputError
 
 MANIFEST_FILE = "perdure.json"
 FORMAT = 2

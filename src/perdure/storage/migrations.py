@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure.moved import rename_targets
+from perdure.settings.moved import rename_targets
 
 _BUILDER_KEYS = {"first_task_classes": None, "classes_per_task": None, "class_order": None, "random_angles": False}
 _TABLE_KEYS = _BUILDER_KEYS | {"columns": None, "unlabelled": None, "skip_empty": None}
@@ -18,7 +18,7 @@ _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     **{f"perdure.methods.{name}": {"curvature": "labels"} for name in _FISHER_METHODS},
     **{f"perdure.growth.{name}": _GROWTH_KEYS for name in _GROWTHS},
     "perdure.models.mlp.MLP": {"bias": True, "init": "default"},
-    "perdure.models.hf.HuggingFace": {
+    "perdure.models.hf.model.HuggingFace": {
         "rules_version": 1,
         "template_args": None,
         "template_date": "2024-07-26",
@@ -36,8 +36,8 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
     with. The added keys are filled in, so that it is compared with newer runs as the same setting.
     """
     settings = {key: value for key, value in stored.items() if key != "format"}
+    rename_targets(settings)
     if stored["format"] == 1:
-        rename_targets(settings)
         _fill(settings, {"head": {"_target_": "perdure.heads.base.LinearHead", "align": False, "drift": True}})
         _fill(settings.get("trainer"), {"workers": None, "strategy": "ddp"})
         _fill(settings.get("choices"), {"head": "linear"})

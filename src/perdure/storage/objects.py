@@ -4,8 +4,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from perdure.errors import InputError
 from perdure.storage.files import WRITE_ERRORS, give_usual_permissions
+from perdure.system.errors import InputError
 
 OBJECTS = "perdure-objects"  # beside the folders of the runs that use them
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, TypedDict
 
-from perdure import class_metrics
-from perdure.metrics import Score, mean_of_all, metric_name, probe_changes, summarise, worst_case
+from perdure.metrics import classes as class_metrics
+from perdure.metrics.summary import Score, mean_of_all, metric_name, probe_changes, summarise, worst_case
 
 FORMAT = 1
 _MEASURED_COSTS = ("state_bytes", "stored_examples", "train_cpu_seconds", "peak_memory_bytes", "peak_gpu_memory_bytes")

@@ -13,10 +13,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from perdure import heartbeat
 from perdure.reporting.text import duration
 from perdure.sweeps.manifest import SweepJob
 from perdure.sweeps.progress import say
+from perdure.system import heartbeat
 
 # In the order in which a table that is too long for the screen shows them.
 _COLOURS = {

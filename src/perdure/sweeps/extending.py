@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from perdure.configuration.automatic import with_auto_restored
-from perdure.errors import InputError
 from perdure.storage.folder import SWEEP_FILE, locked
 from perdure.sweeps import supervisor
-from perdure.sweeps.checking import Findings, data_key
 from perdure.sweeps.manifest import Planned, SweepJob
+from perdure.sweeps.planning.checking import Findings, data_key
 from perdure.sweeps.progress import say
 from perdure.sweeps.replanning import Replanner, apply_placement, texts_of
-from perdure.sweeps.sweeper import Grid
+from perdure.sweeps.search.sweeper import Grid
 from perdure.sweeps.watching import watch
+from perdure.system.errors import InputError
 
 
 def extend(path: Path, changes: list[str], trust: bool, config_dir: str | None = None) -> None:

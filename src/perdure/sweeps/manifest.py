@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from perdure.errors import InputError
 from perdure.storage.files import read_versioned, safe_name, to_json, write_atomically
 from perdure.storage.folder import CONFIG_FORMAT, SWEEP_FILE, SWEEP_FORMAT, RunFolder
 from perdure.sweeps.progress import counted
+from perdure.system.errors import InputError
 
 #: Jobs that differ only in these are repetitions of one setting.
 REPETITION_KEYS = ("seed", "benchmark.seed", "benchmark.class_order")

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import InputError
 from perdure.storage.files import read_versioned, to_json, write_atomically
 from perdure.storage.folder import RunFolder
+from perdure.system.errors import InputError
 
 FORMAT = 1
 

@@ -11,12 +11,12 @@ from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import PATH_KEYS, literal, quoted
 from perdure.configuration.settings import CHANGEABLE, RELOCATABLE, check_shipped
-from perdure.errors import InputError
 from perdure.storage.folder import SWEEP_FILE
 from perdure.sweeps import supervisor
 from perdure.sweeps.manifest import Manifest, Planned, Recipe, SweepJob
-from perdure.sweeps.planning import Planner, values_of
-from perdure.warning_log import warn
+from perdure.sweeps.planning.planner import Planner, values_of
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 
 def apply_placement(manifest: Manifest, changes: list[str], config_dir: str | None) -> list[Override]:

@@ -10,7 +10,7 @@ from perdure.storage.folder import check_unused
 from perdure.sweeps import supervisor
 from perdure.sweeps.manifest import Manifest, Planned, Recipe
 from perdure.sweeps.replanning import Replanner, apply_placement
-from perdure.sweeps.sweeper import Grid
+from perdure.sweeps.search.sweeper import Grid
 
 
 def rerun(path: Path, out: Path, changes: list[str], trust: bool, config_dir: str | None = None) -> Path:

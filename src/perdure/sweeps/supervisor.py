@@ -13,18 +13,19 @@ from perdure.configuration import settings as stored_settings
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import quoted
-from perdure.errors import InputError
-from perdure.schema import component
+from perdure.settings.schema import component
 from perdure.storage.folder import SWEEP_FILE, check_unused, claim, locked
-from perdure.sweeps import checking, forkserver
-from perdure.sweeps.checking import Findings
-from perdure.sweeps.foreign import ForeignLauncher
-from perdure.sweeps.launcher import Launcher
+from perdure.sweeps.launchers import forkserver
+from perdure.sweeps.launchers.base import Launcher
+from perdure.sweeps.launchers.foreign import ForeignLauncher
 from perdure.sweeps.manifest import Manifest, Planned, Recipe
-from perdure.sweeps.planning import Planner
+from perdure.sweeps.planning import checking
+from perdure.sweeps.planning.checking import Findings
+from perdure.sweeps.planning.planner import Planner
 from perdure.sweeps.progress import say
-from perdure.sweeps.sweeper import Grid, Sweeper
+from perdure.sweeps.search.sweeper import Grid, Sweeper
 from perdure.sweeps.watching import watch
+from perdure.system.errors import InputError
 
 _MANY_JOBS = 50  # from here on, the wait for their check is announced
 _HYDRAS_GRID = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"

@@ -8,19 +8,19 @@ from contextlib import suppress
 
 from perdure.analysis import runs
 from perdure.analysis.comparison import compare
-from perdure.errors import Interrupted, RunError
-from perdure.processes import StopRequest
 from perdure.reporting import tables
+from perdure.reporting.pages.writing import prepare_sweep_reports, write_sweep_report
 from perdure.reporting.text import number
-from perdure.reporting.writing import prepare_sweep_reports, write_sweep_report
-from perdure.schema import component
+from perdure.settings.schema import component
 from perdure.storage.folder import SHARED_WORK, has_diverged, resume_command
 from perdure.sweeps.board import ENDED, Board, Entry
-from perdure.sweeps.launcher import Launcher
+from perdure.sweeps.launchers.base import Launcher
 from perdure.sweeps.manifest import Manifest, SweepJob
 from perdure.sweeps.pausing import has_reached_its_pause, pause_after, result_so_far
 from perdure.sweeps.progress import say
-from perdure.sweeps.sweeper import Sweeper
+from perdure.sweeps.search.sweeper import Sweeper
+from perdure.system.errors import Interrupted, RunError
+from perdure.system.processes import StopRequest
 from perdure.tracking.config import Tracker
 
 _POLL_SECONDS = 0.25

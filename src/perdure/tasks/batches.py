@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from perdure.data.rows import Encoded
-from perdure.seeding import numpy_stream
+from perdure.system.seeding import numpy_stream
 from perdure.tasks.pool import Pool
 
 # Rows are sorted by length within pools of this many steps: larger pools pad less and shuffle less.

@@ -18,9 +18,9 @@ from perdure.data.reading.text_tables import without_fasttext_label
 from perdure.data.rows import NumberRows, Rows
 from perdure.data.tensors import TensorRows
 from perdure.data.texts import TextRows
-from perdure.errors import InputError
 from perdure.models.network import DataShape
-from perdure.rules import RULES_VERSION
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError
 from perdure.tasks.sequence import Task
 
 

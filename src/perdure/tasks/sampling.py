@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from perdure.data.rows import Rows
-from perdure.errors import InputError
-from perdure.seeding import numpy_stream
+from perdure.system.errors import InputError
+from perdure.system.seeding import numpy_stream
+from perdure.system.warning_log import warn
 from perdure.tasks.carving import KnownInputs, carve, input_ids, with_groups
 from perdure.tasks.task_data import TaskData
-from perdure.warning_log import warn
 
 
 def balanced_order(classes: np.ndarray, random: np.random.Generator, each_class_first: bool = True) -> np.ndarray:

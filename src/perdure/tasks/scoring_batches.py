@@ -7,7 +7,7 @@ import numpy as np
 
 from perdure.data.rows import Encoded
 from perdure.data.sequences import ChoiceRows, SequenceRows
-from perdure.models.footprint import Footprint
+from perdure.models.hf.footprint import Footprint
 from perdure.models.network import Network
 from perdure.objectives.base import Objective
 from perdure.objectives.generative import Generation

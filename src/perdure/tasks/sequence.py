@@ -12,11 +12,11 @@ from torch import Tensor
 from perdure.data.images import Transform
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch, Encoded, Rows
-from perdure.errors import InputError
 from perdure.models.network import Network
 from perdure.objectives.base import Classification, Objective, Regression
 from perdure.objectives.generative import Generation, LanguageModelling
 from perdure.objectives.likelihood import MultipleChoice
+from perdure.system.errors import InputError
 from perdure.tasks.task_data import TaskData
 
 SHARED_HEAD = "shared"

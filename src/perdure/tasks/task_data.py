@@ -7,7 +7,7 @@ import numpy as np
 from perdure.data.images import Transform
 from perdure.data.rows import Rows
 from perdure.objectives.base import Classification, Objective
-from perdure.rules import RULES_VERSION
+from perdure.settings.rules import RULES_VERSION
 
 
 @dataclass

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import check_choice, check_range, import_extra
+from perdure.system.errors import check_choice, check_range, import_extra
 from perdure.tracking import tensorboard
 
 log = logging.getLogger(__name__)

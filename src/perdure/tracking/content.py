@@ -12,9 +12,9 @@ import wandb
 from perdure.analysis import probes, runs
 from perdure.analysis.anonymity import Anonymiser, public_name
 from perdure.analysis.comparison import Comparison
-from perdure.metrics import probe_changes
+from perdure.metrics.summary import probe_changes
 from perdure.reporting import tables, text
-from perdure.reporting.of_run import matrix_figure
+from perdure.reporting.pages.of_run import matrix_figure
 from perdure.storage.files import to_json
 from perdure.storage.folder import RunFolder
 

@@ -4,8 +4,8 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from perdure.errors import InputError
 from perdure.storage.files import read_versioned, to_json, write_atomically
+from perdure.system.errors import InputError
 
 FORMAT = 2
 FILE = "wandb.json"

@@ -16,10 +16,10 @@ from typing import Any
 
 from perdure.analysis.anonymity import Anonymiser, public_name
 from perdure.analysis.comparison import compare_folders
-from perdure.errors import RunError, one_line
-from perdure.processes import outliving_readers
 from perdure.storage.events import EventReader
 from perdure.storage.folder import SWEEP_FILE, RunFolder
+from perdure.system.errors import RunError, one_line
+from perdure.system.processes import outliving_readers
 from perdure.tracking import curves
 from perdure.tracking.config import WeightsAndBiases
 from perdure.tracking.receipt import Receipt

@@ -9,9 +9,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from perdure.analysis.anonymity import Anonymiser
-from perdure.errors import one_line
 from perdure.storage.events import EventReader
 from perdure.storage.folder import RunFolder
+from perdure.system.errors import one_line
 from perdure.tracking import curves
 
 log = logging.getLogger(__name__)

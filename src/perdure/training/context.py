@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from perdure.errors import InputError
+from perdure.checkpointing import weights
+from perdure.distributed import ranks
 from perdure.fisher.signals import Likelihoods
 from perdure.objectives.base import Classification
-from perdure.seeding import derive
-from perdure.training import ranks, weights
+from perdure.system.errors import InputError
+from perdure.system.seeding import derive
 from perdure.training.step import StepEngine, StepReport, Term
 from perdure.training.unlabelled import UnlabelledText
 
 if TYPE_CHECKING:
-    from perdure.training.replay import ReplayBuffer
+    from perdure.replay.buffer import ReplayBuffer
 
 
 class TaskInfo(NamedTuple):

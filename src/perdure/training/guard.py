@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from perdure.errors import RunError, check_range
+from perdure.system.errors import RunError, check_range
 
 _CALIBRATION_STEPS = 20
 _SPIKE_FACTOR = 3.0

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from perdure.fisher.signals import evaluation_mode
 from perdure.models.network import replaced_forwards
-from perdure.warning_log import warn
+from perdure.system.warning_log import warn
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional, and by keyword
 

@@ -8,21 +8,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from perdure.checkpointing import weights
 from perdure.data.rows import Batch
+from perdure.evaluation.scoring import Scorer
 from perdure.fisher.signals import Likelihoods, along_random_direction
 from perdure.heads.fitted import is_temporary
 from perdure.models.network import Network
 from perdure.objectives.base import IGNORED, real_rows
 from perdure.objectives.generative import LanguageModelling
-from perdure.seeding import numpy_stream
+from perdure.system.seeding import numpy_stream
 from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import SHARED_HEAD, TaskView
-from perdure.training import unlabelled, weights
+from perdure.training import unlabelled
 from perdure.training.context import Context
 from perdure.training.joint_pass import batch_norms
 from perdure.training.optimizers import Optimizer, apply_rate
 from perdure.training.schedules import Schedule
-from perdure.training.scoring import Scorer
 from perdure.training.step import Term
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from perdure.errors import InputError, check_range
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, check_range
+from perdure.system.warning_log import warn
 
 
 @dataclass

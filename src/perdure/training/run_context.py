@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from perdure import heartbeat
 from perdure.data.prefetching import prefetched
 from perdure.data.rows import Batch
-from perdure.seeding import derive, numpy_stream, reseed
+from perdure.distributed import ranks
+from perdure.evaluation.scoring import Scorer
+from perdure.replay.coming_draws import ComingDraws
+from perdure.system import heartbeat
+from perdure.system.seeding import derive, numpy_stream, reseed
 from perdure.tasks.batches import StepPart, StepPlan, step_batches
 from perdure.tasks.pool import Mixture, Pool
 from perdure.tasks.sequence import Stage, Task, TaskView, heads_of
-from perdure.training import ranks
-from perdure.training.coming_draws import ComingDraws
 from perdure.training.context import TaskInfo
 from perdure.training.network_context import NetworkContext
 from perdure.training.optimizers import Optimizer
 from perdure.training.schedules import Schedule
-from perdure.training.scoring import Scorer
 from perdure.training.settings import Training
 
 ENDLESS = 10**12  # the budget of an open-ended task

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from perdure.errors import InputError, check_range
+from perdure.system.errors import InputError, check_range
 
 
 @dataclass

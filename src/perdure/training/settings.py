@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from perdure.errors import InputError, check_range
+from perdure.system.errors import InputError, check_range
 
 
 @dataclass

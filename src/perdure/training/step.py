@@ -1,7 +1,7 @@
 """One optimiser step, in plain PyTorch: loss terms, forward, backward, gradient transforms, optimiser, `after_step`.
 
 `StepEngine.take` runs these phases itself, for online learning. In a run and in `fit_task`, Lightning does the
-backward pass and the optimiser's step, and `training.learner` calls the same phases from its hooks.
+backward pass and the optimiser's step, and `lightning.learner` calls the same phases from its hooks.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from perdure.training import ranks
+from perdure.distributed import ranks
 from perdure.training.guard import Verdict
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from perdure.data.sequences import SequenceRows, TokenSequence
 from perdure.data.texts import TextRows
 from perdure.models.network import Network
 from perdure.objectives import prompts
-from perdure.objectives.generative import Generation, writer
+from perdure.objectives.generative import Generation, as_language_network
 
 
 @dataclass
@@ -71,7 +71,7 @@ class UnlabelledText:
     def _conversations(self, rows: TextRows, network: Network) -> Iterator[list[int]]:
         """Each prompt, cut as a task's would be, with as much of its answer as a prompt may have."""
         size = min(network.text.max_length, (network.text.positions or sys.maxsize) // 2)
-        with writer(network).reading_conversations():
+        with as_language_network(network).reading_conversations():
             for chunk in Generation(template=self._template).prompts(rows, network, size, network.text.chat):
                 answers = prompts.response_tokens(network, [r.get("response", "") for _, r, _ in chunk], self._template)
                 for (_, record, prompt), answer in zip(chunk, answers, strict=True):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, too_long
-from perdure.errors import InputError, suggest
-from perdure.rules import RULES_VERSION
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError, suggest
 
 FIELD = re.compile(r"\{([^{}]+)\}")
 #: The benchmark's key that names the column of each role.

@@ -9,8 +9,8 @@ from typing import Any
 
 from perdure.data.reading.columns import Header, JsonInteger, form_of
 from perdure.data.reading.lists import as_list
-from perdure.errors import InputError
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 #: The columns that may say whether an answer is good, as in the data for KTO.
 VERDICT_COLUMNS = ("label", "kto_tag", "desirable", "thumbs", "thumbs_up", "feedback", "rating", "weight")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from perdure.data.reading.columns import EmptyCell, cell_text
 from perdure.data.reading.unread import REASONING, has_content
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import InputError
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 MAX_ROW_CHARACTERS = 1_000_000
 

@@ -13,8 +13,8 @@ from perdure.data.reading import grid
 from perdure.data.reading.columns import Columns, Header, column_names
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, lines, too_long
 from perdure.data.reading.grid import Layouts, Record, Row
-from perdure.errors import InputError
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 _DELIMITERS = ",;\t|"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')

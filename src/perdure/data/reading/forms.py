@@ -33,8 +33,8 @@ from perdure.data.reading.conversations import Turn, check_order, turns_of
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, too_long
 from perdure.data.reading.lists import as_list
 from perdure.data.reading.unread import refuse_unsupported
-from perdure.errors import InputError
-from perdure.rules import RULES_VERSION
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError
 
 OPTIONAL_ROLES = ("accepted", "turns")
 _BESIDES_BEFORE_RULES_3: dict[str | None, tuple[str, ...]] = {

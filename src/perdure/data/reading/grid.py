@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from perdure.data.reading.columns import Header, MissingColumn, column_names
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 
 TITLE_LINES = 50  # how far down the header may be
 

@@ -9,7 +9,7 @@ from typing import Any
 from perdure.data.reading.columns import JsonInteger
 from perdure.data.reading.decoding import lines
 from perdure.data.reading.grid import Layouts, Record, grid_records
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 
 # Numbers keep their spelling, so the labels 1 and "1" are one class, and 1.10 is not 1.1.
 DECODER = json.JSONDecoder(parse_int=JsonInteger, parse_float=str, parse_constant=lambda _: None)

@@ -11,8 +11,8 @@ import numpy as np
 
 from perdure.data.reading.columns import MissingColumn
 from perdure.data.reading.tables import NoAnswers, Table
-from perdure.errors import InputError, suggest
-from perdure.warning_log import warn
+from perdure.system.errors import InputError, suggest
+from perdure.system.warning_log import warn
 
 # What data sets put where a row has no label.
 _NO_LABEL = re.compile(r"-(1|9+|100)(\.0*)?|[-?]|nan|n/a|unlabell?ed|unknown", re.IGNORECASE)

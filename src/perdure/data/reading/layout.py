@@ -9,9 +9,9 @@ from perdure.data.reading.decoding import suffix
 from perdure.data.reading.labels import natural
 from perdure.data.reading.pictures import visible
 from perdure.data.reading.shards import SHARD, is_saved_dataset, series_of
-from perdure.errors import InputError
-from perdure.rules import RULES_VERSION
-from perdure.warning_log import warn
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 LAYOUT = "train.* and test.*, or a folder with those for each task, or one file for each task"
 IDX = re.compile(r"(\w+)-(images[-.]idx3|labels[-.]idx1)-ubyte(\.gz)?")

@@ -9,7 +9,7 @@ import numpy as np
 
 from perdure.data.reading.decoding import decoded
 from perdure.data.reading.tables import Table
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 
 
 def read_text(path: Path) -> str:

@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 
 from perdure.data.images import Pictures
 from perdure.data.reading.decoding import open_bytes
-from perdure.errors import InputError
-from perdure.rules import RULES_VERSION
-from perdure.warning_log import warn
+from perdure.settings.rules import RULES_VERSION
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 _FIRST_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")  # before rules 3
 SUFFIXES = (*_FIRST_SUFFIXES, ".avif", ".jfif", ".jpe", ".jp2", ".pbm", ".pnm", ".tga", ".ico")

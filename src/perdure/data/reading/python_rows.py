@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from perdure.errors import InputError, one_line
+from perdure.system.errors import InputError, one_line
 
 
 @dataclass

@@ -10,7 +10,7 @@ from perdure.data.reading.delimited import delimited
 from perdure.data.reading.grid import Layouts, Record
 from perdure.data.reading.json_records import json_records, lists_of_rows
 from perdure.data.reading.text_tables import fasttext_records, image_list_records
-from perdure.errors import InputError
+from perdure.system.errors import InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *workbook.SUFFIXES)
 

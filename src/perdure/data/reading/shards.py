@@ -9,7 +9,7 @@ from typing import Any
 from perdure.data.images import Pictures
 from perdure.data.reading.pictures import visible
 from perdure.data.reading.tables import Table, quiet_datasets
-from perdure.errors import InputError, one_line
+from perdure.system.errors import InputError, one_line
 
 #: As in train-00001-of-00004.parquet, which older uploads follow with a hash.
 SHARD = re.compile(r"[-_.](\d+)-of-(\d+)(-[0-9a-f]+)?(?=\.)")

@@ -17,8 +17,8 @@ from perdure.data.reading.columns import Columns, EmptyCell, Header, MissingColu
 from perdure.data.reading.conventions import Entry
 from perdure.data.reading.grid import Layouts, Record
 from perdure.data.reading.unread import UNSUPPORTED_COLUMNS, Unread
-from perdure.errors import InputError, RunError
-from perdure.warning_log import collected, warn
+from perdure.system.errors import InputError, RunError
+from perdure.system.warning_log import collected, warn
 
 MAX_CLASSES = 100_000
 _ROLES = (

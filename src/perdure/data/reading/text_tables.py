@@ -11,8 +11,8 @@ from perdure.data.reading.decoding import lines
 from perdure.data.reading.delimited import first_rows_by_delimiter
 from perdure.data.reading.grid import Record
 from perdure.data.reading.pictures import IMAGE_NAME
-from perdure.errors import InputError
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 _LISTED_IMAGE = re.compile(rf"({IMAGE_NAME.pattern})(?:[\s,;]+(.*))?", re.IGNORECASE)

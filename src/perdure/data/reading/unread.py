@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
-from perdure.errors import InputError
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 #: Columns without which a row for a language model makes no sense, and which cannot be given to one.
 UNSUPPORTED_COLUMNS = ("image", "images", "video", "videos", "audio", "audios", "tools", "functions", "tool_calls")

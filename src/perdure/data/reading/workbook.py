@@ -10,8 +10,8 @@ from typing import Any
 from perdure.data.reading import grid
 from perdure.data.reading.decoding import open_bytes
 from perdure.data.reading.grid import Layouts, Record, Row
-from perdure.errors import InputError
-from perdure.warning_log import warn
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 SUFFIXES = (".xlsx", ".xlsm")
 

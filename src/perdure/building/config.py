@@ -1,0 +1,189 @@
+"""The root of the config schema: resolved settings become typed, checked components."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from perdure.adapters.base import Adapter
+from perdure.benchmarks.base import Benchmark
+from perdure.building.per_task import PerTaskSettings
+from perdure.checkpointing.checkpoints import Checkpointing
+from perdure.distributed.hardware import Hardware
+from perdure.evaluation.probes.settings import ProbeSettings
+from perdure.evaluation.settings import Evaluation
+from perdure.growth.callback import Growth
+from perdure.heads.base import Head, is_plain_linear
+from perdure.lightning.guard_callback import GuardCallback
+from perdure.method_api.combined import Combined, members_of
+from perdure.method_api.method import Method, Need
+from perdure.method_api.needs import check_method
+from perdure.models.network import Model, Network
+from perdure.settings.combinations import (
+    COMBINED,
+    auto_strength_keys,
+    member_key,
+    member_sections,
+    with_auto_strength_as,
+)
+from perdure.settings.schema import component, defaults, typed
+from perdure.system.errors import InputError, suggest
+from perdure.tracking.config import Tracker
+from perdure.training.optimizers import Optimizer
+from perdure.training.run_context import TaskTraining
+from perdure.training.schedules import Schedule
+from perdure.training.settings import ReplaySettings, Training
+
+
+@dataclass
+class RunConfig:
+    """Callbacks carry state, so one `RunConfig` serves one run."""
+
+    benchmark: Benchmark
+    model: Model
+    adapter: Adapter
+    head: Head
+    method: Method
+    replay: ReplaySettings
+    growth: Growth
+    guard: GuardCallback
+    optimizer: Optimizer
+    schedule: Schedule
+    train: Training
+    evaluation: Evaluation
+    trainer: Hardware
+    checkpoint: Checkpointing
+    tracker: Tracker
+    seed: int = 0
+    out: str | None = None
+    data_dir: str | None = None
+    init_from: str | None = None
+    probes: ProbeSettings = field(default_factory=ProbeSettings)
+    per_task: PerTaskSettings = field(default_factory=PerTaskSettings)
+    #: The user's own Lightning callbacks, as `building.user_callbacks` builds them.
+    callbacks: list[dict[str, Any]] = field(default_factory=list)
+    #: The benchmarks of the runs that `init_from` continues, oldest first.
+    earlier: list[Benchmark] = field(default_factory=list)
+    #: Set if `perdure adapt` wrote this config: its `online` section.
+    online: dict[str, Any] | None = None
+    #: The key of the method whose strength is "auto": "method", or a member's. It is read off that section.
+    auto_strength: str | None = None
+    #: The option chosen in each config group.
+    choices: dict[str, str] = field(default_factory=dict)
+    #: Under "given", the keys that the user set or removed (~KEY). Under "ignored", why some never reached the run.
+    user_settings: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.schedule.check(self.optimizer.lr)
+        if not is_plain_linear(self.head) and getattr(self.model, "head", None) == "auto":
+            vars(self.model)["head"] = "linear"  # whoever chooses a head wants one, and not an answer in words
+
+    @property
+    def quantize(self) -> str:
+        return getattr(self.model, "quantize", "none")
+
+    @property
+    def method_name(self) -> str:
+        return f"method={self.choices.get('method', type(self.method).__name__)}"
+
+    @property
+    def head_name(self) -> str:
+        aligned = " with head.align=true" if getattr(self.head, "align", False) else ""
+        return f"head={self.choices.get('head', type(self.head).__name__)}{aligned}"
+
+    def training_of(self, task: str) -> TaskTraining:
+        optimizer = self.per_task.applied(task, "optimizer", self.optimizer)
+        self.schedule.check(optimizer.lr)
+        return TaskTraining(self.per_task.applied(task, "train", self.train), optimizer)
+
+    def check_method(self, network: Network) -> None:
+        check_method(self.method, self.method_name, network, self.replay, self.choices.get("adapter", "none"))
+
+    @property
+    def data_path(self) -> Path | None:
+        return None if self.data_dir is None else Path(self.data_dir)
+
+
+@dataclass
+class _Scalars:
+    seed: int = 0
+    out: str | None = None
+    data_dir: str | None = None
+    init_from: str | None = None
+
+
+def parse(settings: Mapping[str, Any]) -> RunConfig:
+    """Raises InputError, naming the key, for anything unknown, mistyped or impossible."""
+    kinds = get_type_hints(RunConfig)
+    del kinds["auto_strength"]
+    if unknown := settings.keys() - kinds.keys():
+        key = min(unknown, key=str)
+        raise InputError(f"There is no config key '{key}'. {suggest(key, kinds)}")
+    scalars = typed("", _Scalars, {key: settings[key] for key in settings.keys() & get_type_hints(_Scalars)})
+    automatic = auto_strength_keys(settings.get("method"))
+    if automatic:  # any number will do until the first search
+        settings = {**settings, "method": with_auto_strength_as(settings["method"], 1.0)}
+    sections = {
+        item.name: _section(item.name, kinds[item.name], settings.get(item.name))
+        for item in dataclasses.fields(RunConfig)
+        if item.default is dataclasses.MISSING and item.default_factory is dataclasses.MISSING
+    }
+    earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
+    notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
+    sections["probes"] = component("probes", ProbeSettings, settings.get("probes", {}))
+    sections["per_task"] = PerTaskSettings(settings.get("per_task"))
+    sections["callbacks"] = _listed_callbacks(settings.get("callbacks") or [])
+    notes["auto_strength"] = _checked_auto_strength(automatic, sections["method"], sections["train"])
+    return RunConfig(**sections, **vars(scalars), **notes, earlier=earlier, online=settings.get("online"))
+
+
+def _listed_callbacks(entries: Any) -> list[dict[str, Any]]:
+    if not (isinstance(entries, list) and all(isinstance(one, dict) and "_target_" in one for one in entries)):
+        raise InputError(
+            f"callbacks={entries} is not valid. Give a list such as callbacks=[{{_target_:mine.Watch,every:10}}]."
+        )
+    return entries
+
+
+def _checked_auto_strength(keys: list[str], method: Method, train: Training) -> str | None:
+    if not keys:
+        return None
+    member = members_of(method)[keys[0]]
+    if len(keys) > 1:
+        raise InputError(f"Only one strength can be auto. Give {keys[0]}.strength or {keys[1]}.strength a number.")
+    if Need.REPLAY_BUFFER in member.needs:
+        raise InputError(f"{keys[0]}.strength=auto is for a penalty, and this method rehearses. Give it a number.")
+    if train.open_ended:
+        raise InputError(
+            f"{keys[0]}.strength=auto needs a task's length, which train.open_ended=true lacks. Give a number."
+        )
+    return keys[0]
+
+
+def with_defaults(settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
+    """`settings` with the value of every key that it lacks, so that a stored config says all that its run used."""
+    complete = dict(settings) | {key: value for key, value in defaults(_Scalars).items() if key not in settings}
+    return complete | {
+        name: _completed(settings.get(name, {}), section)
+        for name, section in vars(config).items()
+        if dataclasses.is_dataclass(section) or isinstance(section, Combined)
+    }
+
+
+def _completed(values: dict[str, Any], section: Any) -> dict[str, Any]:
+    if isinstance(section, Combined):
+        return values | {name: _completed(values[name], member) for name, member in section.members.items()}
+    return values | {key: value for key, value in defaults(type(section)).items() if key not in values}
+
+
+def _section(key: str, kind: type, values: Any) -> Any:
+    if not (isinstance(values, Mapping) and values.get("_target_") == COMBINED):
+        return component(key, kind, values)
+    members = {}
+    for name, own in member_sections(values).items():
+        try:
+            members[name] = component(key, kind, own)
+        except InputError as error:  # a method words its errors as if it were alone
+            raise InputError(str(error).replace("method.", f"{member_key(name)}.")) from None
+    return Combined(**members)

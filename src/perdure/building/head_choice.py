@@ -1,0 +1,83 @@
+"""What `head=auto` and `benchmark.train_logits=auto` stand for in a run.
+
+In the class scenario, trained heads of different tasks have never been compared with each other, so the newest one
+wins every row. A head that is solved from the statistics of all classes has no such bias, and needs no stored rows.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from perdure.building.config import RunConfig
+from perdure.heads.base import is_plain_linear
+from perdure.heads.closed_form import LinearDiscriminant
+from perdure.heads.fitted import is_fitted
+from perdure.method_api.combined import members_of
+from perdure.method_api.method import Need
+from perdure.models.network import Network
+from perdure.objectives.base import Classification
+from perdure.tasks.task_data import TaskData
+
+AUTO = "auto"
+
+
+def choose(config: RunConfig, network: Network, tasks: Sequence[TaskData]) -> None:
+    """Replace each `auto` in `config` with its value."""
+    has_classes = not network.generative and all(isinstance(task.objective, Classification) for task in tasks)
+    class_incremental = config.benchmark.scenario == "class" and has_classes
+    if config.choices.get("head") == AUTO:
+        config.choices["head"] = "linear"
+        if class_incremental and is_plain_linear(config.head) and not _needs_a_trained_head(config):
+            config.choices["head"], config.head = "lda", LinearDiscriminant(drift=vars(config.head)["drift"])
+    if config.benchmark.train_logits == AUTO:
+        own_classes_only = class_incremental and _nothing_speaks_for_old_classes(config)
+        config.benchmark.train_logits = "current" if own_classes_only else "seen"
+
+
+def with_choices(settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
+    """`settings` with what `choose` put into `config`, so that a stored run says what it used and keeps that.
+
+    `user_settings.automatic` lists those keys, so that a run which is derived from this one can choose for itself.
+    """
+    chosen, automatic = dict(settings), []
+    if settings.get("choices", {}).get("head") == AUTO:
+        automatic.append("head")
+        chosen["choices"] = {**settings["choices"], "head": config.choices["head"]}
+        if config.choices["head"] == "lda":
+            target = f"{LinearDiscriminant.__module__}.{LinearDiscriminant.__name__}"
+            chosen["head"] = {"_target_": target, **asdict(config.head)}  # type: ignore[call-overload]
+    if settings["benchmark"].get("train_logits") == AUTO:
+        automatic.append("benchmark.train_logits")
+        chosen["benchmark"] = {**settings["benchmark"], "train_logits": config.benchmark.train_logits}
+    if automatic:
+        chosen["user_settings"] = {**settings.get("user_settings", {}), "automatic": automatic}
+    return chosen
+
+
+def suppresses_new_classes(config: RunConfig) -> bool:
+    """Whether a term of the loss has a softmax over all classes so far, in which only old ones are ever right."""
+    rehearsal = config.method.rehearsal(config.replay)
+    only_old_rows = rehearsal.settings.size and rehearsal.weight and rehearsal.fills_itself
+    return bool(only_old_rows) or any(
+        getattr(member, "softmax", None) == "seen" for member in members_of(config.method).values()
+    )
+
+
+def _needs_a_trained_head(config: RunConfig) -> bool:
+    return (
+        Need.CLASS_INCREMENTAL in config.method.needs
+        or config.growth.kind == "width"
+        or config.benchmark.train_logits == "current"  # a setting for a head that is scored as it trained
+    )
+
+
+def _nothing_speaks_for_old_classes(config: RunConfig) -> bool:
+    """Whether a softmax over all classes so far would only ever push the old ones down."""
+    trains_all_at_once = len(config.method.stage(0, 2)) > 1
+    return not (
+        is_fitted(config.head)
+        or Need.CLASS_INCREMENTAL in config.method.needs
+        or config.method.rehearsal(config.replay).settings.size
+        or suppresses_new_classes(config)
+        or trains_all_at_once
+    )

@@ -1,0 +1,68 @@
+"""The `per_task` config section: the settings that differ for one task."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from perdure.benchmarks.base import Benchmark
+from perdure.data.reading.columns import COLUMN_KEYS
+from perdure.settings.schema import typed
+from perdure.settings.task_keys import key_of
+from perdure.system.errors import InputError, suggest
+from perdure.tasks.carving import KnownInputs
+from perdure.tasks.task_data import TaskData
+
+Section = TypeVar("Section")
+KEYS = (
+    *("train.epochs", "train.steps_per_task", "optimizer.lr", "evaluation.max_new_tokens"),
+    *(f"benchmark.{key}" for key in ("metric", "prompt", "system_prompt", "columns", *COLUMN_KEYS.values())),
+)
+
+
+class PerTaskSettings:
+    def __init__(self, settings: Any = None) -> None:
+        """`settings` is by `key_of` a task, then by section, then by key."""
+        self._settings: Mapping[str, Any] = settings or {}
+        if not isinstance(self._settings, Mapping) or not all(isinstance(v, Mapping) for v in self._settings.values()):
+            raise InputError("per_task needs a task's name and a key, as in +per_task.NAME.train.epochs=5.")
+        for task, key in self.given():
+            if key not in KEYS:
+                raise InputError(f"per_task.{task}.{key} cannot be set for one task. {suggest(key, KEYS)}")
+
+    def given(self) -> Iterator[tuple[str, str]]:
+        """Each task's key with each of its settings, such as "train.epochs"."""
+        for task, sections in self._settings.items():
+            for section, values in sections.items():
+                keys = [f"{section}.{key}" for key in values] if isinstance(values, Mapping) else [section]
+                yield from ((task, key) for key in keys)
+
+    def values(self, task: str, section: str) -> dict[str, Any]:
+        return dict(self._settings.get(key_of(task), {}).get(section, {}))
+
+    def applied(self, task: str, name: str, section: Section) -> Section:
+        """A config section, called `name`, as it is for this task. It is the same object if nothing differs."""
+        if not (own := self.values(task, name)):
+            return section
+        if "epochs" in own:
+            own.setdefault("steps_per_task", None)  # which would replace them
+        assert dataclasses.is_dataclass(section)
+        values = {field.name: getattr(section, field.name) for field in dataclasses.fields(section)}
+        try:
+            return typed(f"{name}.", type(section), values | own)
+        except InputError as error:
+            raise InputError(f"In per_task.{key_of(task)}: {error}") from None
+
+    def tasks_of(
+        self, benchmark: Benchmark, data_dir: Path | None, known_inputs: KnownInputs | None = None
+    ) -> list[TaskData]:
+        """The benchmark's tasks, each read with its own columns, prompt and metric."""
+        return benchmark.tasks(data_dir, known_inputs, lambda name: self.applied(name, "benchmark", benchmark))
+
+    def names_others_than(self, tasks: Collection[str]) -> list[str]:
+        return sorted(self._settings.keys() - set(map(key_of, tasks)))
+
+    def check_names(self, offered: Collection[str]) -> None:
+        """A name that no benchmark offers is a slip. One that the run only leaves out is not."""
+        if unknown := self.names_others_than(offered):
+            raise InputError(f"per_task names '{unknown[0]}', which is not a task. {suggest(unknown[0], offered)}")

@@ -1,0 +1,116 @@
+"""The `callbacks` config key: the user's own Lightning callbacks, which join a run's fits but not its trials."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LambdaCallback, LearningRateMonitor
+
+from perdure.checkpointing import tensor_tree
+from perdure.lightning.learner import StepCallback
+from perdure.lightning.trainer import NEVER_CALLED
+from perdure.system.errors import InputError, imported, one_line
+from perdure.system.warning_log import warn
+
+Entry = Mapping[str, Any]  # a `_target_`, and the arguments that it is called with
+
+_REPLACEMENTS = {
+    EarlyStopping: "Use train.patience.",
+    Checkpoint: "A run writes its own checkpoints: see checkpoint.every_n_steps and train.restore_best.",
+    LearningRateMonitor: "Each step's rate is in events.jsonl, and in a tracker.",
+    StepCallback: "Choose it with method=, growth= or guard=.",
+}
+
+
+def check(entries: Sequence[Entry]) -> None:
+    """As far as can be told without making the callbacks, which may open files."""
+    for entry in entries:
+        target = imported("callbacks._target_", str(entry["_target_"]))
+        if isinstance(target, type):
+            check_class(target)
+        try:
+            inspect.signature(target).bind(**{key: value for key, value in entry.items() if key != "_target_"})
+        except TypeError as error:
+            raise InputError(
+                f"callbacks: {entry['_target_']} cannot be called with these arguments: {error}."
+            ) from None
+
+
+def check_class(kind: type) -> None:
+    if not issubclass(kind, Callback):
+        raise InputError(f"callbacks: {kind.__name__} is not a subclass of lightning.pytorch.Callback.")
+    lightnings = {base for base in kind.__mro__ if base.__module__.startswith("lightning.")}
+    if issubclass(kind, StepCallback) or lightnings - {Callback, LambdaCallback}:
+        remedy = next((text for known, text in _REPLACEMENTS.items() if issubclass(kind, known)), "Leave it out.")
+        raise InputError(
+            f"callbacks: {kind.__name__} cannot work in a run, which has many fits, and validates, logs and saves "
+            f"without Lightning. {remedy}"
+        )
+
+
+class UserCallbacks:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._callbacks: list[Callback] = [_built(entry) for entry in entries]
+        for callback in self._callbacks:
+            check_class(type(callback))
+            for hook in NEVER_CALLED:
+                if getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook):
+                    warn(f"{type(callback).__name__} has {hook}, which a run never calls. Use an on_train_* hook.")
+        keys = [callback.state_key for callback in self._callbacks if _has_state(callback)]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise InputError(
+                f"callbacks: two have the state_key '{repeated[0]}'. Give each its own, as Lightning asks."
+            )
+        tensor_tree.to_bytes({"callbacks": self.state_dict()})  # now, and not at the first checkpoint
+
+    def of_a_fit(self) -> list[Callback]:
+        return [*self._callbacks, _KeepGoing()] if self._callbacks else []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {callback.state_key: callback.state_dict() for callback in self._callbacks if _has_state(callback)}
+
+    def load_state_dict(self, stored: Mapping[str, Any]) -> None:
+        for callback in self._callbacks:
+            if stored.get(callback.state_key):
+                callback.load_state_dict(stored[callback.state_key])
+
+
+def _has_state(callback: Callback) -> bool:
+    return type(callback).state_dict is not Callback.state_dict
+
+
+def _built(node: Any) -> Any:
+    """As Hydra instantiates it: an argument may have a `_target_` too."""
+    if isinstance(node, list):
+        return list(map(_built, node))
+    if not isinstance(node, Mapping):
+        return node
+    arguments = {key: _built(value) for key, value in node.items() if key != "_target_"}
+    if "_target_" not in node:
+        return arguments
+    target = imported("callbacks._target_", str(node["_target_"]))
+    try:
+        return target(**arguments)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"callbacks: {node['_target_']} could not be made: {one_line(error)}") from None
+
+
+class _KeepGoing(Callback):
+    """A fit that a callback ended would only start again, and on one rank it would leave the others waiting."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._overrule(trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
+        self._overrule(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._overrule(trainer)
+
+    def _overrule(self, trainer: Trainer) -> None:
+        if trainer.should_stop:
+            trainer.should_stop = False
+            warn("A callback set trainer.should_stop, which has no effect. To end tasks early, use train.patience.")

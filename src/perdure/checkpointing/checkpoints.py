@@ -1,0 +1,94 @@
+"""The `checkpoint` config section, and the files in a run's `checkpoints/`."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perdure.checkpointing import tensor_tree
+from perdure.storage.files import Content, write_atomically
+from perdure.system.errors import check_range
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Checkpointing:
+    """A checkpoint is also written after every task and when the run is told to stop."""
+
+    every_n_steps: int | None = None
+    every_seconds: float = 300.0
+
+    def __post_init__(self) -> None:
+        check_range("checkpoint.every_n_steps", self.every_n_steps, at_least=1)
+        check_range("checkpoint.every_seconds", self.every_seconds, above=0)
+
+    def due(self, step: int, seconds_since_last: float) -> bool:
+        if self.every_n_steps is not None:
+            return step % self.every_n_steps == 0
+        return seconds_since_last >= self.every_seconds
+
+    def due_after_trial(self, seconds_since_last: float) -> bool:
+        """The steps of a trial of `method.strength=auto` are undone, so with `every_n_steps` each trial is saved."""
+        return self.every_n_steps is not None or seconds_since_last >= self.every_seconds
+
+
+class Checkpoints:
+    """What is settled, such as each earlier task's Fisher, is a file in `parts/` that all three refer to."""
+
+    def __init__(self, folder: Path) -> None:
+        self.latest = folder / "latest.safetensors"
+        self.previous = folder / "previous.safetensors"
+        self.best = folder / "best.safetensors"
+        self._parts = folder / tensor_tree.PARTS
+        self._whole: set[str] = set()  # the parts that this process has written
+        self._referred_to: dict[Path, set[str]] = {}  # by each file that this process has written
+
+    def save(self, state: dict[str, Any]) -> None:
+        content, parts = self._encoded(state)
+        write_atomically(self.latest, content, keep_old_as=self.previous)
+        if self.latest in self._referred_to:
+            self._referred_to[self.previous] = self._referred_to[self.latest]
+        self._referred_to[self.latest] = parts
+        self._remove_unused_parts()
+
+    def save_best(self, state: dict[str, Any]) -> None:
+        content, parts = self._encoded(state)
+        write_atomically(self.best, content)
+        self._referred_to[self.best] = parts
+
+    def _encoded(self, state: dict[str, Any]) -> tuple[Content, set[str]]:
+        parts: set[str] = set()
+
+        def store(settled: tensor_tree.ImmutableState) -> str:
+            # One that was read may be from another run's folder, and a file that is here may be damaged.
+            if settled.part is None or settled.part not in self._whole:
+                content = tensor_tree.to_bytes(dict(settled))
+                settled.part = f"{hashlib.sha256(content).hexdigest()[:24]}.safetensors"
+                write_atomically(self._parts / settled.part, content)
+                self._whole.add(settled.part)
+            parts.add(settled.part)
+            return settled.part
+
+        return tensor_tree.writer(state, store), parts
+
+    def _remove_unused_parts(self) -> None:
+        """Growth replaces them. Nothing goes while an earlier process's file might still refer to it."""
+        if self._whole and all(p in self._referred_to or not p.exists() for p in (self.previous, self.best)):
+            self._whole = set().union(*self._referred_to.values())
+            for part in self._parts.iterdir():
+                if part.name not in self._whole:
+                    part.unlink()
+
+    def load(self) -> dict[str, Any] | None:
+        """The newest whole checkpoint, or None. A damaged one is set aside, so that it displaces no good one."""
+        for path in (self.latest, self.previous):
+            if path.exists():
+                try:
+                    return tensor_tree.read(path)
+                except tensor_tree.DamagedFile as error:
+                    path.replace(path.with_suffix(".damaged"))
+                    remedy = "the previous checkpoint" if self.previous.exists() else "the start of the run"
+                    log.warning("%s is damaged (%s). Falling back to %s.", path, error, remedy)
+        return None

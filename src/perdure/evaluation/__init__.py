@@ -1,0 +1,1 @@
+"""Scoring a network on a task's rows, and on probes."""

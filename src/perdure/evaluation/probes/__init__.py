@@ -1,0 +1,1 @@
+"""Sets that a language model is scored on, and never trained on."""

@@ -1,0 +1,202 @@
+"""Fitting closed-form and aligned heads: taking the sums over a task's rows, and keeping them up to date."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perdure.checkpointing.tensor_tree import ImmutableState, map_tensors, size_in_bytes
+from perdure.data.rows import Encoded
+from perdure.distributed import ranks
+from perdure.evaluation.scoring import Scorer
+from perdure.heads import fitted
+from perdure.heads.sums import ClassSums, estimate_drift
+from perdure.system.errors import NotFinite
+from perdure.system.seeding import numpy_stream
+from perdure.tasks.sequence import Task, TaskSequence
+
+_DRIFT_ROWS = 4096  # of a task, at most, whose features from before its training are kept
+_ROWS_AT_A_TIME = 1024  # as each addition passes over the whole matrix of second moments
+_ALL_TASKS = ""
+
+
+class HeadFitter:
+    """Heads that are scored together share one `ClassSums`: all heads, or in the task scenario each one alone.
+
+    The sums are the learner's state, like a method's. Only the weights that they give are part of the model.
+    """
+
+    def __init__(self, scorer: Scorer, sequence: TaskSequence) -> None:
+        self._scorer, self._sequence, self._heads = scorer, sequence, scorer.network.heads
+        self._sums: dict[str, ClassSums] = {}
+        #: For the temporary heads: the class means of the features themselves, where `_sums` may be of a projection.
+        self._means: dict[str, ClassSums] = {}
+        self._stored: dict[str, ImmutableState] = {}  # the sums that have not changed since `state_dict` was called
+        self._unsolved: set[str] = set()
+        self._before: ImmutableState | None = None
+
+    def begin_tasks(self, tasks: Sequence[Task], start_heads: bool) -> None:
+        """Look at the tasks' rows while the backbone is still the one that the sums were taken with.
+
+        Their features are kept, to measure the drift by. With `start_heads`, they also start the temporary heads.
+        Every rank must call it.
+        """
+        follows_drift = bool(self._sums) and getattr(self._heads.kind, "drift", False)
+        start_heads = start_heads and self._heads.are_closed_form
+        means, spreads = dict(self._means), {}
+        for task in tasks if follows_drift or start_heads else ():
+            rows, group = task.splits["train"], self._group(task.name)
+            sample = _Sample(rows, self._scorer)
+            for indices, features in self._features(rows, sample.batches):
+                sample.take(indices, features)
+            features = sample.of_all_ranks()
+            if follows_drift and task is tasks[0]:
+                self._before = ImmutableState(features=features.cpu())
+            own = self._sums_for_means(task, sample.rows, features)
+            means[group] = means[group].plus(own) if group in means else own
+            spreads[group] = float((features - features.mean(0)).norm(dim=1).mean())
+        for group, spread in spreads.items() if start_heads else ():
+            names, labels = self._heads_of(group)
+            # A method may have anchored or distilled a head that has trained before and trains again.
+            known = self._means[group].labels if group in self._means else []
+            layers = self._heads.fitted_layers(names)
+            kept = [
+                self._sequence.head_labels[name][0] in known and layer.temporary.get_parameter("weight").requires_grad
+                for name, layer in zip(names, layers, strict=True)
+            ]
+            fitted.start_from_means(layers, kept, labels, means[group], spread)
+
+    def forget(self) -> None:
+        """Before a task with a backbone of its own, or a stage that has all earlier rows again."""
+        self._sums, self._means, self._stored = {}, {}, {}
+
+    def ignore_drift(self) -> None:
+        """The backbone will not change during this task after all."""
+        self._before = None
+
+    def end_tasks(self, tasks: Sequence[Task]) -> None:
+        """Move the earlier sums with the features, and add these tasks' rows. Every rank must call it."""
+        for task in tasks:
+            own, sample = self._sums_of(task)
+            after = sample.of_all_ranks()
+            if self._before is not None:
+                self._follow_drift(self._before["features"].to(after.device), after)
+            group, self._before = self._group(task.name), None
+            self._replace(group, self._sums[group].plus(own) if group in self._sums else own)
+            means = self._sums_for_means(task, sample.rows, after)
+            self._means[group] = self._means[group].plus(means) if group in self._means else means
+        self.solve()
+
+    def add_rows(self, task: str, features: Tensor, labels: Sequence[str], numbers: Tensor, weights: Tensor) -> None:
+        """For a stream. `numbers` count its rows, and say which are held out."""
+        group = self._group(task)
+        sums = self._sums.get(group) or self._empty()
+        sums.add(self._heads.expanded(features.double()), sums.rows_of(labels), self._parts(numbers), weights)
+        self._replace(group, sums)
+
+    def solve(self) -> None:
+        """Bring the heads' fitted weights up to date with the sums."""
+        for group in sorted(self._unsolved):
+            names, labels = self._heads_of(group)
+            fitted.fit(self._heads.kind, self._heads.fitted_layers(names), labels, self._sums[group])
+        self._unsolved = set()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._stored = {
+            group: self._stored.get(group) or ImmutableState(vars(sums)) for group, sums in self._sums.items()
+        }
+        means = {group: dict(vars(sums)) for group, sums in self._means.items()}
+        return {"sums": dict(self._stored), "means": means, "before": self._before}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        def loaded(groups: Mapping[str, Any]) -> dict[str, ClassSums]:
+            copy = partial(Tensor.to, device=self._scorer.device, copy=True)
+            return {group: ClassSums(**map_tensors(own, copy)) for group, own in groups.items()}
+
+        self._sums, self._means = loaded(state["sums"]), loaded(state["means"])
+        self._stored, self._before = {}, state["before"]
+
+    def size_in_bytes(self) -> int:
+        return size_in_bytes([vars(sums) for sums in (*self._sums.values(), *self._means.values())])
+
+    def _group(self, task: str) -> str:
+        return task if self._sequence.scenario == "task" else _ALL_TASKS
+
+    def _heads_of(self, group: str) -> tuple[list[str], list[str]]:
+        """Their names, and the classes of their outputs side by side."""
+        names = list(self._heads.sizes) if group == _ALL_TASKS else [group]
+        return names, [label for name in names for label in self._sequence.head_labels[name]]
+
+    def _sums_for_means(self, task: Task, rows: np.ndarray, features: Tensor) -> ClassSums:
+        sums = ClassSums.empty(features.shape[1], 1, False, features.device)
+        classes = sums.rows_of(task.labels)[task.splits["train"].targets[rows]]
+        sums.add(features, classes, torch.zeros_like(classes))
+        return sums
+
+    def _replace(self, group: str, sums: ClassSums) -> None:
+        self._sums[group] = sums
+        self._stored.pop(group, None)
+        self._unsolved.add(group)
+
+    def _empty(self) -> ClassSums:
+        kind, width = self._heads.kind, self._heads[0].get_buffer("weight").shape[1]
+        parts = 2 if getattr(kind, "holds_out", None) else 1
+        return ClassSums.empty(width, parts, getattr(kind, "needs_outer", True), self._scorer.device)
+
+    def _parts(self, numbers: Tensor) -> Tensor:
+        every = getattr(self._heads.kind, "holds_out", None)
+        return ((numbers % every == 0).long() if every else torch.zeros_like(numbers)).to(self._scorer.device)
+
+    def _follow_drift(self, before: Tensor, after: Tensor) -> None:
+        drift = estimate_drift(*(self._heads.expanded(features.double()) for features in (before, after)))
+        for group, sums in list(self._sums.items()):
+            self._replace(group, sums.moved(drift))
+        drift = estimate_drift(before, after)
+        self._means = {group: sums.moved(drift) for group, sums in self._means.items()}
+
+    def _sums_of(self, task: Task) -> tuple[ClassSums, "_Sample"]:
+        """From one pass over its training rows. Also the features of those that the drift is measured on."""
+        rows, sums = task.splits["train"], self._empty()
+        classes, sample = sums.rows_of(task.labels)[rows.targets], _Sample(rows, self._scorer)
+        # By their content, so that the same rows are held out however they are divided into tasks.
+        keys = rows.keys() if len(sums.by_class) > 1 else [b""] * len(rows)
+        parts = self._parts(torch.tensor([int.from_bytes(key[:4]) for key in keys]))
+        for indices, features in self._features(rows, self._scorer.batches(rows)):
+            sums.add(self._heads.expanded(features.double()), classes[indices], parts[indices])
+            sample.take(indices, features)
+        totals = ranks.total_tensors({name: t for name, t in vars(sums).items() if isinstance(t, Tensor)})
+        if not totals["by_class"].isfinite().all():
+            raise NotFinite(
+                f"The features of the training rows of '{task.name}' are not finite, so no head can be fitted. "
+                "Training has diverged: lower optimizer.lr, and keep the guard on."
+            )
+        return ClassSums(sums.labels, totals["by_class"], totals.get("outer")), sample
+
+    def _features(self, rows: Encoded, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Of this rank's share of the batches, several at a time, with the numbers of their rows."""
+        own, waiting = batches[ranks.rank() :: ranks.count()], []
+        for count, (indices, features) in enumerate(zip(own, self._scorer.features_of(rows, own), strict=True), 1):
+            waiting.append((indices, features))
+            if count == len(own) or len(waiting) * len(indices) >= _ROWS_AT_A_TIME:
+                yield np.concatenate([i for i, _ in waiting]), torch.cat([f for _, f in waiting])
+                waiting = []
+
+
+class _Sample:
+    """The features of at most `_DRIFT_ROWS` rows. Which ones depends on nothing but how many there are."""
+
+    def __init__(self, rows: Encoded, scorer: Scorer) -> None:
+        self.rows = np.sort(numpy_stream(0, "drift").permutation(len(rows))[:_DRIFT_ROWS])
+        self._features = torch.zeros(len(self.rows), scorer.network.width, device=scorer.device)
+        order = np.concatenate(scorer.batches(rows))
+        self.batches = scorer.batches(rows, order[np.isin(order, self.rows)])
+
+    def take(self, indices: np.ndarray, features: Tensor) -> None:
+        wanted = np.flatnonzero(np.isin(indices, self.rows))
+        self._features[np.searchsorted(self.rows, indices[wanted])] = features[wanted]
+
+    def of_all_ranks(self) -> Tensor:
+        return ranks.total_tensors({"features": self._features})["features"]

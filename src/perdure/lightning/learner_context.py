@@ -1,0 +1,179 @@
+"""The context for someone's own Lightning module, whose batches perdure cannot look into."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningDataModule, Trainer
+from torch import Tensor, nn
+
+from perdure.checkpointing import weights
+from perdure.distributed import ranks
+from perdure.fisher.signals import Likelihoods, along_random_direction
+from perdure.replay.buffer import Rehearsal, ReplayBuffer
+from perdure.replay.kept_rows import LoaderRows, Pieces, batch_size
+from perdure.system.errors import InputError
+from perdure.system.seeding import borrowed_generators, reseed
+from perdure.training.context import Context, TaskInfo
+from perdure.training.joint_pass import JointPass, batch_norms
+from perdure.training.settings import ReplaySettings
+from perdure.training.step import Term
+
+if TYPE_CHECKING:
+    from perdure.lightning.learner import Learner
+
+# The base class has these as plain attributes, which no method sets.
+# mypy: disable-error-code="override"
+
+
+class LearnerContext(Context):
+    def __init__(self, learner: "Learner") -> None:
+        super().__init__()
+        self._learner, self.seed = learner, torch.initial_seed()
+        self._earlier: list[TaskInfo] = []
+        self._ended: TaskInfo | None = None
+        #: The steps of this task's earlier fits.
+        self.steps_before_fit = 0
+        #: What `fit_task` has been given to train on, for a pass before the first fit.
+        self.coming: Iterable[object] | LightningDataModule | None = None
+        self._at_task_start: tuple[Trainer | None, int] = (None, 0)  # the module's trainer, and its steps
+        self.buffer = ReplayBuffer(Rehearsal(ReplaySettings()), LoaderRows(learner), self)
+        self._joint_pass: JointPass | None = None  # of the training batch under way
+        self._joinable: dict[str, bool] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of a Lightning module has no Trainer, so its context has nothing of one either."""
+        own = {name: value for name, value in vars(self).items() if name != "optimizer"}
+        return own | {"coming": None, "_at_task_start": (None, 0)}
+
+    def note_task_end(self) -> None:
+        self._ended, self.coming, self._joinable = self.current_tasks[0], None, {}
+
+    def begin_fit(self) -> None:
+        """A task that has ended becomes an earlier one only now, so that every method's `end_task` sees the same."""
+        self.end_training_pass()  # which an error may have left open
+        if self._ended is not None:
+            self._earlier, self._ended, self.steps_before_fit = [*self._earlier, self._ended], None, 0
+            self._at_task_start = self._learner._trainer, self._learner.global_step
+
+    def loader(self) -> Iterable[object]:
+        """The task's. Until its first fit starts, the module's trainer still has that of the task before."""
+        trainer = self._learner._trainer
+        if trainer is not None and (trainer.state.status == "running" or self.task_step):
+            return trainer.train_dataloader or ()
+        if self.coming is None:
+            raise InputError("The method makes a pass over the task before its first fit. Train with fit_task.")
+        if not isinstance(self.coming, LightningDataModule):
+            return self.coming
+        self.coming.prepare_data()
+        self.coming.setup("fit")
+        return self.coming.train_dataloader()
+
+    @property
+    def network(self) -> nn.Module:
+        return self._learner.network
+
+    @property
+    def device(self) -> torch.device:
+        return self._learner.device
+
+    @property
+    def task_name(self) -> str:
+        return self._learner.task_name or f"task {self.task_index + 1}"
+
+    @property
+    def task_index(self) -> int:
+        return len(self._earlier)
+
+    @property
+    def task_step(self) -> int:
+        trainer, earlier_steps = self._at_task_start
+        steps = self._learner.global_step - (earlier_steps if self._learner._trainer is trainer else 0)
+        return self.steps_before_fit + steps
+
+    @property
+    def earlier_tasks(self) -> list[TaskInfo]:
+        return self._earlier
+
+    @property
+    def current_tasks(self) -> list[TaskInfo]:
+        return [TaskInfo(self.task_name)]
+
+    def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
+        return self._learner.task_batches(max_rows)
+
+    def loss(self, batch: object) -> Tensor:
+        means = [self._learner.mean_loss_of(piece) for piece in self._pieces(batch)]
+        if not isinstance(batch, Pieces):
+            return means[0]
+        sizes = [batch_size(piece) for _, piece in batch]
+        return torch.stack([mean * size for mean, size in zip(means, sizes, strict=True)]).sum() / sum(sizes)
+
+    def rehearsed(self, stored: object, term: Callable[[], Tensor]) -> Term:
+        if not (isinstance(stored, Pieces) and batch_norms(self.network)):
+            # DDP overwrites the buffers before `training_step`, which in torch 2.11 breaks a graph that exists by then.
+            return term if ranks.count() > 1 else term()
+        self._joint_pass = self._joint_pass or JointPass(self.network, self._joinable)
+        with self._learner.trainer.precision_plugin.forward_context():
+            for piece in self._pieces(stored):
+                self._joint_pass.note(self._learner.task_name, partial(self._learner.mean_loss_of, piece))
+        return term
+
+    def end_training_pass(self) -> None:
+        if self._joint_pass is not None:
+            self._joint_pass.close()
+        self._joint_pass = None
+
+    def log_likelihoods(self, batch: object, sampled: bool = False) -> Likelihoods:
+        found = [self._learner.log_likelihoods(piece, sampled) for piece in self._pieces(batch)]
+        return found[0] if len(found) == 1 else Likelihoods(torch.cat([piece.values for piece in found]))
+
+    def feature_likelihoods(self, batch: object) -> Likelihoods:
+        values = torch.stack([along_random_direction(logits).sum() for logits in self.logits(batch)])
+        with torch.no_grad():
+            return Likelihoods(values, self.log_likelihoods(batch).mask)
+
+    def logits(self, batch: object) -> list[Tensor]:
+        found = []
+        for piece in self._pieces(batch):
+            outputs, real = self._learner.logits_of(piece), None
+            if outputs.dim() == 3:
+                with torch.no_grad():
+                    real = self._learner.log_likelihoods(piece, False).mask_of("")
+            if real is not None and real.shape == outputs.shape[:2]:
+                found += [row[mask.bool()] for row, mask in zip(outputs, real, strict=True)]
+            else:
+                found += [row.reshape(-1, outputs.shape[-1]) for row in outputs]
+        return found
+
+    def counts(self, batch: object) -> bool:
+        return self._learner.counts(batch)
+
+    def fisher_batches(self, batch: object) -> Sequence[object]:
+        return [part for piece in self._pieces(batch) for part in self._learner.fisher_batches(piece)]
+
+    def trained_weights(self, with_task_heads: bool = True) -> dict[str, Tensor]:
+        return weights.trained_weights(self.network)
+
+    def log(self, name: str, value: float) -> None:
+        self._learner.log(self.engine.prefix + name, value)
+
+    def _pieces(self, batch: object) -> Iterator[object]:
+        """While one of the buffer's is being used, the module has the name of the task that its rows are from."""
+        if not isinstance(batch, Pieces):
+            yield batch
+            return
+        current = self._learner.task_name
+        try:
+            for index, (task, piece) in enumerate(batch):
+                self._learner.task_name = task
+                # A joint pass computes a piece up to the trunk twice, which must draw the same dropout both times.
+                with borrowed_generators() if self._joint_pass else nullcontext():
+                    if self._joint_pass:
+                        reseed(self.seed, "stored rows", self.task_index, self.task_step, index)
+                    yield move_data_to_device(piece, self.device)
+        finally:
+            self._learner.task_name = current

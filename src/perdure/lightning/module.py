@@ -1,0 +1,124 @@
+"""The one Lightning module of a run, which serves every model and method. Its context does the computing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from perdure.checkpointing.weights import OF_KEPT_UPDATES
+from perdure.data.rows import Batch
+from perdure.distributed import ranks
+from perdure.fisher.signals import Likelihoods
+from perdure.lightning.learner import Learner
+from perdure.models.network import Network, replaced_forwards, running_statistics
+from perdure.system.seeding import reseed
+from perdure.training.network_context import NetworkContext
+from perdure.training.optimizers import note_rates_used
+from perdure.training.run_context import RunContext
+
+
+class NetworkLearner(Learner):
+    """What a method's Lightning hooks are given, where the model is perdure's own."""
+
+    def __init__(self, context: NetworkContext) -> None:
+        super().__init__()
+        self.network, self._perdure_context = context.network, context
+        self.to(context.device)
+
+    def log_likelihoods(self, batch: object, sampled: bool) -> Likelihoods:
+        return self._perdure_context.log_likelihoods(batch, sampled)
+
+    def fisher_batches(self, batch: object) -> Sequence[object]:
+        return self._perdure_context.fisher_batches(batch)
+
+    def counts(self, batch: object) -> bool:
+        return self._perdure_context.counts(batch)
+
+    def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
+        return self._perdure_context.task_batches(max_rows)
+
+    def log(self, name: str, value: Any, *args: Any, sync_dist: bool = False, **kwargs: Any) -> None:
+        """Lightning's loggers are off, so a logged number goes to the context."""
+        value = value.compute() if hasattr(value, "compute") else value  # a torchmetrics Metric
+        number = float(value.detach() if isinstance(value, Tensor) else value)
+        self._perdure_context.log(name, ranks.total([number])[0] / ranks.count() if sync_dist else number)
+
+
+class TaskModule(NetworkLearner):
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self.context = context
+
+    def train_dataloader(self) -> "_RemainingBatches":
+        return _RemainingBatches(self.context)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.context.optimizer  # it outlives each Trainer, so that growth can keep its moments
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return batch.to(device)
+
+    def on_fit_start(self) -> None:
+        self.train()  # Lightning leaves modes as they are, and pretrained models arrive in evaluation mode
+        self.trainer.accumulate_grad_batches = self.context.accumulate
+        self._changing_buffers = _changing_buffers(self.context.network) if ranks.count() > 1 else []
+        # For the training pass alone: compiled code would not notice the hooks by which the Fisher is measured.
+        blocks = self.context.network.blocks() if self.context.scorer.hardware.compile else []
+        self._compiled: dict[nn.Module, Callable[..., Any]] = {
+            b: torch.compile(b.forward, dynamic=True) for b in blocks
+        }
+
+    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        # The first hook of a batch, so that what a callback draws is addressed by the step too, and so that a
+        # callback has the last word on this batch's learning rate.
+        context, cursor = self.context, self.context.cursor
+        reseed(context.seed, "step", context.task_name, cursor.step, batch.part)
+        context.set_learning_rate(cursor.step - cursor.schedule_start, context.budget - cursor.schedule_start)
+        return batch
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        note_rates_used(self.context.optimizer)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        self._begin_report()
+        with replaced_forwards(self._compiled):
+            total = self.context.training_loss(batch)
+        unused = self.context.network.heads.parameters() if self.context.may_miss_heads else ()
+        if not batch.examples and ranks.count() > 1:
+            unused = self.network.parameters()
+        if zeros := [0 * parameter.sum() for parameter in unused if parameter.requires_grad]:
+            total = total + sum(zeros)  # DDP would wait for their gradients
+        return total
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        self.context.cursor.step += 1
+        note_rates_used(self.context.optimizer)
+        # Each rank has moved these by its own rows. The first rank's are saved, so all must score with them.
+        ranks.copy_from_first(map(self.network.get_buffer, self._changing_buffers))
+
+
+def _changing_buffers(network: Network) -> list[str]:
+    """The names of the backbone's buffers that a training pass may change, such as the statistics of BatchNorm."""
+    frozen = {buffer for layer in running_statistics(network) if not layer.training for buffer in layer.buffers()}
+    stored = network.backbone.state_dict(prefix="backbone.").keys()
+    return [
+        name
+        for name, buffer in network.named_buffers()
+        if name in stored and buffer not in frozen and not name.endswith(OF_KEPT_UPDATES)
+    ]
+
+
+class _RemainingBatches:
+    """This rank's batches from the present step to the end of the task's budget, as one Lightning epoch."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._accumulate = context, context.accumulate
+        self._steps = range(context.cursor.step, context.budget)
+
+    def __len__(self) -> int:
+        return len(self._steps) * self._accumulate
+
+    def __iter__(self) -> Iterator[object]:
+        return self._context.training_batches(self._steps)

@@ -1,0 +1,1 @@
+"""What a method extends and may use. `perdure.extending` has the public names."""

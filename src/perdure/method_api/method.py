@@ -1,0 +1,247 @@
+"""The base class of every method. It alone speaks Lightning."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from enum import Flag, auto
+from typing import ClassVar
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from perdure.checkpointing.tensor_tree import moved, size_in_bytes
+from perdure.growth.change import Change
+from perdure.lightning.learner import StepCallback, context_of
+from perdure.lightning.learner_context import LearnerContext
+from perdure.replay.buffer import Rehearsal
+from perdure.settings.schema import is_shipped
+from perdure.system.errors import InputError
+from perdure.training.context import Context
+from perdure.training.settings import ReplaySettings
+
+
+class Need(Flag):
+    """What a method cannot do without. Where one is not met, the method is refused by name before training."""
+
+    NOTHING = 0
+    #: True beginnings and ends of tasks. A stream has only regular consolidations, which stand in for them.
+    TASK_BOUNDARIES = auto()
+    #: `Context.task_batches`, which a stream does not have.
+    TASK_PASS = auto()
+    #: A `replay.size` above 0.
+    REPLAY_BUFFER = auto()
+    #: LoRA layers in the model.
+    LORA = auto()
+    #: A model of perdure's own that answers in words.
+    LANGUAGE_MODEL = auto()
+    #: A run of the class scenario, whose linear or cosine heads train on the logits of all classes so far.
+    CLASS_INCREMENTAL = auto()
+
+
+class Method(StepCallback):
+    """A continual-learning method. Subclass it as a `@dataclass(eq=False)` whose fields are its settings.
+
+    For each task it gets `begin_task`; at each step `loss_terms`, `transform_gradients` and `after_step`; and then
+    `end_task`. It owns its state, but never the optimiser's step. As it is a Lightning callback, it may override
+    Lightning's training hooks instead.
+
+    Attributes:
+        saved_attributes: The attributes that hold what it has learned. They are checkpointed, rolled back before
+            growth, moved to the device and counted as its cost.
+        needs: What it cannot do without.
+        after_first_task: The settings that change nothing until task 1 has been scored. A sweep over these trains that
+            task once. It is not inherited.
+        regulariser: Whether it protects earlier tasks by a term named "penalty", and by nothing else.
+        trains_all_heads: Whether the heads of earlier tasks go on training.
+        replaces_weights: Whether it sets weights aside between tasks, so that another method's copy of them is void.
+        adapter_per_task: Whether each task is served by the weights that were saved after it, and not by the latest.
+        keeps_architecture: Whether growth in depth or width would defeat its purpose.
+        without_dropout: Whether the backbone trains in evaluation mode.
+    """
+
+    saved_attributes: ClassVar[tuple[str, ...]] = ()
+    needs: ClassVar[Need] = Need.NOTHING
+    after_first_task: ClassVar[tuple[str, ...]] = ()
+    regulariser: ClassVar[bool] = False
+    trains_all_heads: ClassVar[bool] = False
+    replaces_weights: ClassVar[bool] = False
+    adapter_per_task: ClassVar[bool] = False
+    keeps_architecture: ClassVar[bool] = False
+    without_dropout: ClassVar[bool] = False
+
+    def begin_task(self, context: Context) -> None:
+        """Before a task's first step, once.
+
+        Args:
+            context: The model and the task.
+        """
+
+    def end_task(self, context: Context) -> None:
+        """After a task's last step, and before the tasks are scored: the time to consolidate.
+
+        Args:
+            context: The model and the task.
+        """
+
+    def after_growth(self, context: Context, change: Change) -> None:
+        """The network has grown in depth or width. Growth in rank only extends tensors, and is not announced.
+
+        Args:
+            context: The grown model and the task.
+            change: What is new, with helpers that carry state over to it.
+        """
+
+    # Before training.
+
+    def prepare(self, network: nn.Module) -> None:
+        """Freeze or unfreeze weights, once. A base weight that a method changes is stored with the run.
+
+        Args:
+            network: The model with its adapter.
+        """
+
+    def check(self, network: nn.Module) -> None:
+        """Raise InputError if the method cannot work with this model.
+
+        Args:
+            network: The model with its adapter. It may be on the meta device.
+        """
+
+    def check_tasks(self, tasks: int) -> None:
+        """Raise InputError if the method cannot learn a sequence of this length.
+
+        Args:
+            tasks: How many tasks the run has.
+        """
+
+    # For the few methods that change what is trained, or what is scored.
+
+    def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
+        """How the replay buffer is used beside this method.
+
+        Args:
+            settings: The user's `replay` section.
+        """
+        return Rehearsal(settings)
+
+    def stage(self, next_task: int, tasks: int) -> range:
+        """The positions of the tasks to train at once.
+
+        Args:
+            next_task: How many have been learned.
+            tasks: How many there are.
+        """
+        return range(next_task, next_task + 1)
+
+    def weights_for(self, task: str) -> Mapping[str, Tensor] | None:
+        """The weights that score a task in place of those that train, or None if it cannot be scored yet.
+
+        Args:
+            task: Its name.
+        """
+        return {}
+
+    # State.
+
+    def state_dict(self) -> dict[str, object]:
+        """All that it has learned, as tensors, batches, numbers, strings, lists and dicts."""
+        return {name: getattr(self, name) for name in self.saved_attributes}
+
+    def load_state_dict(self, state_dict: dict[str, object]) -> None:
+        """The reverse of `state_dict`.
+
+        Args:
+            state_dict: A copy of what that returned, perhaps on another device.
+        """
+        for name in self.saved_attributes:
+            setattr(self, name, state_dict[name])
+
+    def state_size(self, context: Context) -> int:
+        """The bytes that it carries from one task to the next.
+
+        Args:
+            context: The model and the task.
+        """
+        return size_in_bytes(self.state_dict())
+
+    def artifacts(self) -> dict[str, dict[str, Tensor]]:
+        """Tensors to store beside each task's adapter, by file name without `.safetensors`."""
+        return {}
+
+    def move_to(self, device: torch.device) -> None:
+        """Move its state.
+
+        Args:
+            device: The model's.
+        """
+        if state := self.state_dict():
+            self.load_state_dict(moved(state, device))
+
+    def is_shipped(self) -> bool:
+        """Whether it is one of perdure's own. Any other might unfreeze or rewrite any weight."""
+        return is_shipped(self)
+
+    # What the owner of a Trainer calls. Each hands on to the hook above that takes a context.
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        context = context_of(pl_module)
+        if isinstance(context, LearnerContext):
+            context.begin_fit()
+            context.engine.has_several_methods = sum(isinstance(c, Method) for c in vars(trainer)["callbacks"]) > 1
+            if Need.REPLAY_BUFFER in self.needs and not context.buffer.size:
+                raise InputError(f"{type(self).__name__} needs a replay buffer, which fit_task keeps. Train with that.")
+        if self.without_dropout:
+            getattr(context.network, "backbone", context.network).eval()
+        self.move_to(context.device)
+
+    def on_task_start(self, learner: LightningModule) -> None:
+        """Call it before a task's first fit, if you do without `fit_task`.
+
+        Args:
+            learner: Your module.
+        """
+        if isinstance(context := context_of(learner), LearnerContext):
+            context.begin_fit()
+        self.begin_task(context)
+
+    def on_task_end(self, learner: LightningModule) -> None:
+        """Call it after a task's last fit, if you do without `fit_task`.
+
+        Args:
+            learner: Your module.
+        """
+        context = context_of(learner)
+        self.move_to(context.device)  # Lightning moves a module to the CPU after a fit
+        self.end_task(context)
+        if isinstance(context, LearnerContext):
+            context.note_task_end()
+
+    def on_growth(self, learner: LightningModule, change: Change) -> None:
+        """Call it after growth in depth or width, if you do without `fit_task`.
+
+        Args:
+            learner: Your module.
+            change: What the growth's `grow` returned.
+        """
+        self.after_growth(context_of(learner), change)
+
+    @contextmanager
+    def serving(self, learner: LightningModule, task: str) -> Iterator[bool]:
+        """Within it the model has the weights that score a task. It gives False if there are none yet.
+
+        Args:
+            learner: Your module.
+            task: The task's name.
+        """
+        stored = self.weights_for(task)
+        with context_of(learner).borrowed_weights(stored) if stored else nullcontext():
+            yield stored is not None
+
+    def state_bytes(self, learner: LightningModule) -> int:
+        """The bytes that it carries from one task to the next.
+
+        Args:
+            learner: Your module.
+        """
+        return self.state_size(context_of(learner))

@@ -1,0 +1,136 @@
+"""Measuring a Fisher, and penalising the weights for leaving an anchor: the parts that the EWC family is made of."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from perdure.checkpointing.tensor_tree import ImmutableState, map_tensors
+from perdure.fisher import statistics
+from perdure.fisher.elastic import ElasticWeights
+from perdure.fisher.fused import FusedPenalty
+from perdure.growth.change import Change
+from perdure.growth.inheritance import inherited
+from perdure.training.context import Context
+
+
+def measure_fisher(
+    context: Context,
+    batches: Iterable[object],
+    space: str,
+    sampled: bool,
+    curvature: str = "labels",
+    compress: Callable[[Tensor], Mapping[str, Tensor]] | None = None,
+) -> dict[str, Tensor]:
+    """Sums of per-example Fisher statistics, over the batches of all ranks. Every rank must call it.
+
+    Args:
+        context: The model and the task.
+        batches: This rank's.
+        space: "kronecker", "product" or "factors", for LoRA layers. Other weights get a diagonal.
+        sampled: Whether labels are drawn from the model, in place of the true ones.
+        curvature: "labels" for the Fisher of `Context.log_likelihoods`, or "features" for `feature_likelihoods`.
+        compress: With "product", a linear function from a layer's sums [out, in] to smaller ones, by any names. They
+            are summed in its place, as "<layer>/<name>", so that only one layer's product is ever held.
+
+    Returns:
+        The sums, with their count under "examples". A batch whose sums are not finite is left out, as the guard leaves
+        it out of training. Empty if no batch is left.
+    """
+    sums: statistics.Statistics = {}
+    for batch in (part for whole in batches for part in context.fisher_batches(whole)):
+        if sums and not context.counts(batch):  # a first filler is measured, to give this rank sums to add
+            continue
+        if curvature == "features":
+            likelihoods = partial(context.feature_likelihoods, batch)
+        else:
+            likelihoods = partial(context.log_likelihoods, batch, sampled)
+        measured = statistics.measure(context.network, likelihoods, space, compress)
+        if not (context.counts(batch) and _are_finite(measured)):
+            measured = map_tensors(measured, torch.zeros_like)
+        if sums.keys() == measured.keys():  # in place, as a pass over a task has hundreds of batches
+            torch._foreach_add_(list(sums.values()), [measured[key] for key in sums])
+        else:
+            sums = map_tensors(statistics.add_statistics(sums, measured), torch.clone)
+    sums = context.all_reduce(sums)
+    return sums if sums and sums["examples"] and _are_finite(sums) else {}
+
+
+def _are_finite(sums: Mapping[str, Tensor]) -> bool:
+    return bool(torch.stack([value.sum() for value in sums.values()]).isfinite().all())
+
+
+class QuadraticPenalty:
+    """½·Σ (θ − θ*)ᵀ·F·(θ − θ*) over one or more terms, each with a Fisher F and an anchor θ*.
+
+    Args:
+        space: As for `measure_fisher`.
+        term_per_task: Whether each consolidation adds a term. If not, they all fold into one.
+    """
+
+    def __init__(self, space: str = "factors", term_per_task: bool = False) -> None:
+        self.space, self._term_per_task = space, term_per_task
+        self.terms = [ElasticWeights()]
+        self._fused = FusedPenalty()
+        self._settled: list[ImmutableState] = []
+
+    @property
+    def fisher(self) -> dict[str, Tensor]:
+        """Of the newest term. A parameter's diagonal is under "<name>/diagonal"."""
+        return self.terms[-1].fisher
+
+    @property
+    def anchor(self) -> dict[str, Tensor]:
+        """Of the newest term, by parameter name."""
+        return self.terms[-1].anchor
+
+    def value(self, network: nn.Module, strength: float) -> Tensor:
+        """The penalty, which is zero until the first consolidation.
+
+        Args:
+            network: The model.
+            strength: What it is multiplied by.
+        """
+        found = self._fused(self.terms, network) if strength else None
+        return torch.zeros(()) if found is None else strength * found
+
+    def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int = 16) -> None:
+        """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights.
+
+        Args:
+            network: The model.
+            sums: As `measure_fisher` gives them.
+            gamma: γ.
+            directions: How many eigenvectors of each Kronecker factor are kept.
+        """
+        if self._term_per_task and self.fisher:
+            self.terms.append(ElasticWeights())
+        self.terms[-1].consolidate(network, sums, gamma, directions)
+
+    def follow_growth(self, network: nn.Module, change: Change) -> None:
+        """Give new weights a Fisher from their neighbours, and anchor them where they start.
+
+        Args:
+            network: The grown model.
+            change: What `after_growth` was given.
+        """
+        self.terms = [inherited(term, network, change, self.space) for term in self.terms]
+
+    def stored_terms(self) -> list[dict[str, dict[str, Tensor]]]:
+        """For a method's `state_dict`. A task's own term stays as it is, so checkpoints write it only once."""
+        if not (self._term_per_task and self.terms[0].fisher):
+            return [vars(term).copy() for term in self.terms]
+        known = {id(part["fisher"]): part for part in self._settled}
+        self._settled = [known.get(id(term.fisher)) or ImmutableState(vars(term)) for term in self.terms]
+        return list(self._settled)
+
+    def load_terms(self, stored: object) -> None:
+        """The reverse of `stored_terms`.
+
+        Args:
+            stored: What that returned.
+        """
+        assert isinstance(stored, list)
+        self.terms = [ElasticWeights(**term) for term in stored]
+        self._settled = [term for term in stored if isinstance(term, ImmutableState)]

@@ -1,0 +1,66 @@
+"""Having a Hugging Face model continue a batch of prompts."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perdure.models.hf import architectures
+from perdure.system.errors import NotFinite
+
+
+def continuations(
+    model: Any, tokens: Tensor, mask: Tensor, settings: Mapping[str, Any], share_beginning: bool
+) -> list[list[int]]:
+    """The new tokens after prompts that are padded on the right. `settings` are those of a `GenerationConfig`."""
+    if writes_in_batches(model):
+        return _continue_together(model, tokens, mask, settings, share_beginning)
+    # Not even equally long prompts share a batch: RWKV's cached steps mix the rows.
+    alone = (row[None, :length] for row, length in zip(tokens, mask.sum(1).tolist(), strict=True))
+    return [_continue_together(model, row, torch.ones_like(row), settings, share_beginning=False)[0] for row in alone]
+
+
+def writes_in_batches(model: Any) -> bool:
+    """Whether prompts are known to be continued together as they are alone."""
+    return model.config.is_encoder_decoder or architectures.is_among(architectures.PADDED_ON_THE_LEFT, model)
+
+
+def _continue_together(
+    model: Any, tokens: Tensor, mask: Tensor, settings: Mapping[str, Any], share_beginning: bool
+) -> list[list[int]]:
+    from transformers import GenerationConfig
+
+    shared, cache = _shared_beginning(model, tokens, mask) if share_beginning else (0, {})
+    if not model.config.is_encoder_decoder:  # every prompt must end where generation begins
+        columns, rest = torch.arange(mask.shape[1], device=mask.device), mask.shape[1] - shared
+        shift = torch.where(
+            columns < shared, columns, shared + (columns + mask.sum(1, keepdim=True) - 2 * shared) % rest
+        )
+        tokens, mask = tokens.gather(1, shift), mask.gather(1, shift)
+    # In place of the model's own settings, which would fill in any that are unset here: no sampling, no
+    # beams and no penalties may come between the model and its score.
+    own, model.generation_config = model.generation_config, GenerationConfig(use_cache=True, **settings)
+    layer, peaks = model.get_output_embeddings(), list[Tensor]()
+    try:
+        with layer.register_forward_hook(lambda _, __, logits: peaks.append(logits[:, -1].amax())):
+            output = model.generate(input_ids=tokens, attention_mask=mask, **cache)
+    finally:
+        model.generation_config = own
+    if peaks and not torch.stack(peaks).isfinite().all():
+        raise NotFinite("The model's logits are not finite, so what it writes means nothing.")
+    return output[:, 1 if model.config.is_encoder_decoder else tokens.shape[1] :].tolist()
+
+
+def _shared_beginning(model: Any, tokens: Tensor, mask: Tensor) -> tuple[int, dict[str, Any]]:
+    """How many tokens all prompts begin with, and their keys and values, computed once, for `generate`."""
+    shared = min(int((tokens == tokens[:1]).all(0).cumprod(0).sum()), int(mask.sum(1).min()) - 1)
+    if shared < 1 or len(tokens) < 2:
+        return 0, {}
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache = model(input_ids=tokens[:1, :shared], use_cache=True, logits_to_keep=1)[name]
+    if any(cache.is_sliding):  # a window would count the padding that comes between the beginning and the rest
+        return 0, {}
+    cache.batch_repeat_interleave(len(tokens))
+    return shared, {name: cache}

@@ -1,0 +1,1 @@
+"""Taking a base model's weights to their devices: cast, quantised or sharded."""

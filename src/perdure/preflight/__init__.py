@@ -1,0 +1,1 @@
+"""What is found out before training: refusals, warnings, the plan and its estimate of memory."""

@@ -1,0 +1,88 @@
+"""Trying a run's parts against each other before its weights are loaded, so that a mistake costs no time."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from perdure.building import base_model, compact_base, head_choice, user_callbacks
+from perdure.building.components import attach_objectives, shape_of
+from perdure.building.config import RunConfig
+from perdure.growth.callback import RunFacts
+from perdure.heads.base import CosineHead
+from perdure.method_api.combined import members_of
+from perdure.models.network import Network
+from perdure.objectives.base import Classification
+from perdure.preflight import advice
+from perdure.system.errors import InputError
+from perdure.system.seeding import borrowed_generators
+from perdure.system.warning_log import warn
+from perdure.tasks.task_data import TaskData
+
+
+@dataclass
+class Outline:
+    """A run's model without its weights."""
+
+    network: Network
+    compact: set[nn.Parameter]  # those that will be quantised or sharded
+
+
+def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
+    """Try the model's structure against the tasks and the other components, without loading its weights.
+
+    This also chooses the head, if `config` leaves that open.
+    """
+    config.tracker.check()
+    user_callbacks.check(config.callbacks)
+    network = config.model.build(shape_of(config, tasks), weights=False)
+    head_choice.choose(config, network, tasks)
+    base_model.follow_dtype(config, network)
+    compact = compact_base.parameters_of(config, network)
+    network.heads.kind = config.head
+    if network.generative and not network.heads.are_linear:
+        raise InputError(f"{config.head_name} would be ignored: this model answers in words.")
+    if network.heads.are_fitted or isinstance(config.head, CosineHead):
+        for task in tasks:
+            if not isinstance(task.objective, Classification):
+                raise InputError(
+                    f"{config.head_name} needs classes, and '{task.name}' has none. Use a plain head=linear."
+                )
+    with borrowed_generators():
+        base_model.add_adapter(network, config)
+    if not network.backbone_trains():
+        problem = f"adapter={config.choices.get('adapter')} leaves no weight of the backbone to train"
+        if network.generative or network.has_output:
+            raise InputError(f"{problem}, and this model has no heads. Check which layers it chooses.")
+        warn(f"{problem}, so only the heads learn.")
+    config.method.prepare(network)
+    compact_base.check_frozen(config, network, compact)
+    config.check_method(network)
+    config.method.rehearsal(config.replay)
+    config.growth.check(network)
+    config.growth.enter_run(network, _facts_for_growth(config, len(tasks)))
+    advice.check(config, network, tasks)
+    _check_per_task(config, tasks)
+    attach_objectives(config, tasks, network)
+    config.probes.check(network)
+    if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
+        raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
+    return Outline(network, compact)
+
+
+def _facts_for_growth(config: RunConfig, tasks: int) -> RunFacts:
+    penalties = [vars(method)["elastic"] for method in members_of(config.method).values() if "elastic" in vars(method)]
+    return RunFacts(
+        is_sequential=len(config.method.stage(0, tasks)) < tasks,
+        anchors_new_weights=bool(penalties),
+        leaves_new_ranks_free=any(getattr(penalty, "space", None) == "factors" for penalty in penalties),
+        early_stop=config.train.patience,
+    )
+
+
+def _check_per_task(config: RunConfig, tasks: list[TaskData]) -> None:
+    learned = [task.name for task in tasks]
+    if config.per_task.names_others_than(learned):
+        offered = [name for one in (config.benchmark, *config.earlier) for name in one.task_names(config.data_path)]
+        config.per_task.check_names(offered)
+    for name in learned:
+        config.training_of(name)

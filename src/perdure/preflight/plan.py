@@ -1,0 +1,115 @@
+"""What a run would do and need, found without loading its weights: `perdure plan`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from perdure.building import base_model, components
+from perdure.building.config import RunConfig
+from perdure.evaluation.probes.reading import read_probes
+from perdure.evaluation.probes.suite import encoded_probe
+from perdure.evaluation.scoring import Scorer
+from perdure.lora import lora_layers
+from perdure.method_api.combined import members_of
+from perdure.methods.first_task import FirstTask
+from perdure.models.network import Network
+from perdure.preflight import checks, memory_advice
+from perdure.preflight.memory_estimate import estimate
+from perdure.recording.recorder import parameter_counts
+from perdure.system.warning_log import collected, warn
+from perdure.tasks.sequence import Task, plan_heads
+from perdure.tasks.task_data import TaskData
+from perdure.training.run_context import RunContext
+
+TRAINED_MARKS = "⟦⟧"
+
+
+def plan(config: RunConfig, data: list[TaskData]) -> dict[str, Any]:
+    """As `perdure plan --json` prints it."""
+    with collected() as warnings:
+        outline = checks.check(config, data)
+        network = outline.network
+        base_model.give_tokenizer(network, None, data)
+        tasks = components.encode_tasks(config, data, network)
+        _complete(config, network, data)
+        probes = read_probes(config.probes, data, config.benchmark.rules_version)
+        needed = estimate(config, outline, tasks, [encoded_probe(probe, network) for probe in probes])
+        for text in memory_advice.shortfalls(config, needed):
+            warn(text)
+    return {
+        "tasks": [
+            {"name": task.name, "rows": {split: len(rows) for split, rows in task.splits().items()}, "steps": steps}
+            for task, steps in zip(data, _steps(config, network, tasks), strict=True)
+        ],
+        "parameters": parameter_counts(network),
+        "device": "gpu" if config.trainer.wants_gpu() else "cpu",
+        "ranks": config.trainer.world_size,
+        "memory_bytes": {"host": needed.host, "device": needed.device},
+        "memory_parts": needed.parts,
+        "example": _example(tasks[0], network),
+        "warnings": warnings,
+    }
+
+
+def warn_if_too_large(config: RunConfig, outline: checks.Outline, data: list[TaskData]) -> None:
+    """Before a pretrained model is loaded. The tokens are cached, so the run does not compute them twice."""
+    if outline.network.device.type != "meta":
+        return
+    # An estimate must not stand between an unusual architecture and its run, which raises any real error itself.
+    with suppress(Exception):
+        needed = estimate(config, outline, components.encode_tasks(config, data, outline.network))
+        for text in memory_advice.shortfalls(config, needed):
+            warn(text)
+
+
+def _complete(config: RunConfig, network: Network, data: list[TaskData]) -> None:
+    """Give it its heads, and take LoRA off the towers that the run would find it never reaches."""
+    towers = tuple(f"{path}." for path in network.other_towers())
+    for path, layer in lora_layers(network.backbone).items():
+        if path.startswith(towers):
+            network.backbone.set_submodule(path, layer.base)
+    for name, labels in {} if network.generative else plan_heads(data, config.benchmark.scenario).items():
+        network.add_head(name, len(labels))
+
+
+def _steps(config: RunConfig, network: Network, tasks: Sequence[Task]) -> list[int | None]:
+    """None for a task that has no set length."""
+    by_task = {task.name: config.training_of(task.name) for task in tasks}
+    scorer = Scorer(network, config.trainer, config.train.eval_batch_size)
+    context = RunContext(scorer, config.optimizer, config.schedule, config.seed, config.train, by_task)
+    steps = [None if config.train.open_ended else context.budget_for([task]) for task in tasks]
+    freezes = any(isinstance(method, FirstTask) for method in members_of(config.method).values())
+    if freezes and (network.generative or network.heads.are_closed_form):
+        steps[1:] = [0] * (len(tasks) - 1)
+    return steps
+
+
+def _example(task: Task, network: Network) -> dict[str, Any]:
+    """The first training row, as the model gets it."""
+    batch = task.splits["train"].batch(np.arange(1))
+    inputs, example = {name: tensor[0] for name, tensor in batch.inputs.items()}, dict[str, Any](task=task.name)
+    if not network.generative:
+        target = batch.targets[0]
+        example["target"] = task.labels[int(target)] if target.dim() == 0 else target.tolist()
+    if "input_ids" not in inputs:
+        return example | {"shapes": {name: list(tensor.shape) for name, tensor in inputs.items()}}
+    ids = inputs["input_ids"].tolist()
+    trained = inputs["trained_mask"].bool().tolist() if "trained_mask" in inputs else [False] * len(ids)
+    if "response_ids" in inputs:
+        response = inputs["response_ids"].tolist()[sum(trained) :]
+        ids, trained = ids + response, trained + [True] * len(response)
+    return example | {"text": _marked(network.tokenizer, ids, trained), "input_ids": ids, "trained": trained}
+
+
+def _marked(tokenizer: Any, ids: list[int], trained: list[bool]) -> str:
+    """Each stretch is cut from the text so far, as a token that is decoded alone may lose the space before it."""
+    text, before, end = "", "", 0
+    for is_trained, stretch in groupby(trained):
+        end += len(list(stretch))
+        so_far = tokenizer.decode(ids[:end], skip_special_tokens=False)
+        new, before = so_far[len(before) :], so_far
+        text += f"{TRAINED_MARKS[0]}{new}{TRAINED_MARKS[1]}" if is_trained else new
+    return text

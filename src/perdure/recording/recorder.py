@@ -1,0 +1,199 @@
+"""Everything that a run tells the outside: its record, events, progress, adapters and report."""
+
+import logging
+import signal
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+from perdure.building.components import RunComponents
+from perdure.building.config import RunConfig
+from perdure.distributed import memory, ranks
+from perdure.lightning.validation import ValidationListener
+from perdure.metrics import classes as class_metrics
+from perdure.metrics.summary import Score, mean_of_all
+from perdure.models.loading.quantized import sizes_of_parameters
+from perdure.models.network import Network
+from perdure.recording.progress import Display
+from perdure.reporting.pages.writing import run_report
+from perdure.reporting.text import metric_words, number
+from perdure.storage.events import EventLog
+from perdure.storage.files import write_atomically
+from perdure.storage.folder import RunFolder
+from perdure.storage.record import Record
+from perdure.system import heartbeat
+from perdure.system.errors import one_line
+from perdure.training.context import Context
+from perdure.training.run_context import RunContext
+
+log = logging.getLogger(__name__)
+
+_STEP_FIELDS = ("event", "task", "step", "loss", "lr", "grad_norm", "clipped", "reason")
+
+
+class Recorder(ValidationListener):
+    """Every rank keeps the same record; only the first writes or prints."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        components: RunComponents,
+        run: RunContext,
+        record: Record,
+        started: float,
+        warnings: list[str],
+    ) -> None:
+        """`warnings` is the list that gains those of this process."""
+        self.record, self._warnings = record, warnings
+        self.writes = ranks.rank() == 0
+        self.display = Display(silent=not self.writes)
+        self._config, self._components, self._run = config, components, run
+        #: For each task, the steps of those before it. The last entry is all of them.
+        self._steps_before = [0, *accumulate(run.budget_for([task]) for task in components.sequence.tasks)]
+        self._clock, self._cpu_clock = started, time.process_time()
+        self._activity: str | None = None
+        self._backbone_trained = components.network.backbone_trains()
+        #: The names of frozen parameters that count as trained.
+        self.once_trained: Collection[str] = ()
+
+    def open(self, folder: RunFolder, event_bytes: int) -> None:
+        self.folder = folder
+        self.events = EventLog(folder.events if self.writes else None, event_bytes)
+        self._run.on_logged = lambda name, number: self.event("log", name=name, value=number)
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        self.tick()
+        outer, self._activity = self._activity, activity
+        try:
+            yield
+        finally:
+            self.tick()
+            self._activity = outer
+
+    def tick(self) -> None:
+        """Bring the record's seconds and warnings up to date."""
+        self.record.warnings = list(dict.fromkeys([*self.record.warnings, *self._warnings]))
+        elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
+        for name in filter(None, ("total", self._activity)):
+            self.record.seconds[name] += elapsed
+        used, self._cpu_clock = time.process_time() - self._cpu_clock, time.process_time()
+        if self._activity == "train":
+            self.record.cost["train_cpu_seconds"] += used
+
+    def event(self, kind: str, /, **fields: Any) -> None:
+        self.events.write(kind, **({"task": self._run.task_name, "step": self.record.step} | fields))
+
+    def after_step(self, context: Context) -> None:
+        run, verdict = self._run, context.step.verdict
+        assert verdict is not None, "every guard leaves one"
+        self.record.steps["skipped" if verdict.skipped else "taken"] += 1
+        self.record.steps["clipped"] += verdict.clipped
+        loss, _ = context.step.task_loss
+        terms = {f"{name}+" if name in _STEP_FIELDS else name: mean for name, mean in context.step.mean_terms.items()}
+        fields = {"loss": loss, **terms, "lr": run.lr, "grad_norm": verdict.grad_norm}
+        if verdict.skipped:
+            self.event("skip", **fields, reason=verdict.skipped)
+        else:
+            self.event("step", **fields, clipped=verdict.clipped)
+
+        before = self._steps_before[run.stage.tasks.start]
+        after = self._steps_before[-1] - self._steps_before[run.stage.tasks.stop]
+        where = f"{self.title()}  step {run.cursor.step}"
+        if run.settings.open_ended:
+            self.display.step(where, loss, run.lr, run.cursor.step, None)
+        else:
+            total = before + run.budget + after
+            self.display.step(f"{where}/{run.budget}", loss, run.lr, before + run.cursor.step, total)
+
+    def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None:
+        self.event("validation", loss=loss)
+
+    def title(self) -> str:
+        stage = self._run.stage
+        return stage.name if len(stage.tasks) > 1 else f"task {stage.tasks.stop}/{len(self.record.tasks)} {stage.name}"
+
+    def check_up(self, test: list[Score], validation: list[Score]) -> None:
+        """The scores of the earlier tasks, part of the way through this one."""
+        self.record.note_worst(test, validation)
+        self.event("checkup", test=test, validation=validation)
+
+    def finish_stage(self, test: list[Score], validation: list[Score]) -> None:
+        record, tasks = self.record, self._run.stage.tasks
+        for scores, row in ((record.test, test), (record.validation, validation)):
+            scores.matrix += [[None] * len(row) for _ in range(len(scores.matrix), tasks[-1])]
+            scores.matrix.append(row)
+        if self._config.evaluation.every_n_steps:
+            record.note_worst(test[: tasks.stop], validation[: tasks.stop])
+        self.event("scores", test=test, validation=validation)
+        own = mean_of_all([test[index] for index in tasks])
+        metric = metric_words([record.task_metrics[index] for index in tasks])
+        self.display.say(f"{self.title()}  done: test {metric} {number(own)}")
+
+    def note_confusions(self, by_task: Sequence[Mapping[str, class_metrics.Confusions]]) -> None:
+        """By split, for each task so far. They are empty outside the class scenario."""
+        record, tasks = self.record, self._components.sequence.tasks[: len(by_task)]
+        if all(by_task):
+            for split, scores in (("test", record.test), ("validation", record.validation)):
+                scores.macro_f1 = class_metrics.macro_f1([own[split] for own in by_task])
+            record.note_errors(class_metrics.Errors.of([own["test"] for own in by_task], [t.labels for t in tasks]))
+
+    def note_probes(self, scores: list[float], begun: int) -> None:
+        """Their scores once `begun` tasks have been learned."""
+        if not (probes := self.record.probes):
+            return
+        if begun:
+            probes["matrix"] += [[None] * len(scores) for _ in range(len(probes["matrix"]), begun - 1)] + [scores]
+        else:
+            probes["untrained"] = scores
+        self.event("probes", names=probes["names"], scores=scores)
+
+    def count_state(self, state_bytes: int, stored_examples: int) -> None:
+        self.record.cost |= {"state_bytes": state_bytes, "stored_examples": stored_examples}
+
+    def count_memory(self) -> None:
+        """The peak of the rank that needed most. Every rank must ask."""
+        peaks = ranks.largest([memory.peak_bytes(), memory.peak_gpu_bytes(self._run.device)])
+        for name, peak in zip(("peak_memory_bytes", "peak_gpu_memory_bytes"), peaks, strict=True):
+            self.record.cost[name] = max(self.record.cost[name], int(peak))
+
+    def count_parameters(self) -> None:
+        with_adapter = self._backbone_trained and self._config.method.is_shipped()
+        counts = parameter_counts(self._components.network, with_adapter, self.once_trained)
+        self.record.parameters = counts | {"ratio": counts["trainable"] / counts["total"]}
+
+    def publish(self, status: str, error: str | None = None, signum: int | None = None) -> dict[str, Any]:
+        self.tick()
+        result = self.record.result(status, error) | ({"signal": signal.Signals(signum).name} if signum else {})
+        if self.writes:
+            self.events.flush()
+            if status != "running":
+                self._write_report(result)
+            self.folder.write_result(result)  # last: a run that says "finished" has all of its files
+        return result
+
+    def _write_report(self, result: dict[str, Any]) -> None:
+        try:
+            with heartbeat.while_busy():
+                page = run_report(self.folder, result)
+        except Exception as error:  # a picture must not stand between a run and its result
+            log.warning("report.html could not be drawn: %s", one_line(error))
+        else:
+            write_atomically(self.folder.report, page)
+
+
+def parameter_counts(
+    network: Network, with_frozen_adapter: bool = False, once_trained: Collection[str] = ()
+) -> dict[str, int]:
+    """`with_frozen_adapter` counts an adapter that has trained and is now frozen, as `first_task`'s is."""
+    sizes, backbone = sizes_of_parameters(network), dict(network.backbone.named_parameters("backbone"))
+    if with_frozen_adapter and not network.backbone_trains():
+        frozen = [name for name in backbone if name in network.lineage.frozen]
+    else:
+        frozen = [name for name, parameter in backbone.items() if not (parameter.requires_grad or name in once_trained)]
+    trained = sum(sizes.values()) - sum(sizes[name] for name in frozen)
+    if network.heads.are_closed_form and len(frozen) == len(backbone):
+        trained = 0  # nor do the temporary heads
+    return {"trainable": trained, "total": sum(sizes.values())}

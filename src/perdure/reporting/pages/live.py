@@ -1,0 +1,112 @@
+"""The server behind `perdure watch`: the report's pages, made afresh from the folders, for this machine alone."""
+
+import json
+import threading
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, urlencode, urlsplit
+
+from perdure.analysis import runs
+from perdure.analysis.anonymity import public_name
+from perdure.analysis.comparison import Comparison, compare
+from perdure.analysis.history import History
+from perdure.reporting.pages import of_run, of_sweep
+from perdure.reporting.pages.page import Page
+from perdure.storage.folder import RunFolder
+from perdure.system.errors import InputError
+
+_LOCAL_NAMES = ("127.0.0.1", "localhost", "::1")
+_HISTORIES = 64  # kept in memory
+
+
+class Watcher(ThreadingHTTPServer):
+    def __init__(self, root: Path, port: int) -> None:
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.root = root
+        self.lock = threading.Lock()
+        self._histories: dict[Path, History] = {}
+        self._read: dict[Path, tuple[Any, runs.Run | runs.Skipped]] = {}
+
+    def page(self, run: str | None) -> Page | None:
+        """Of the run at that relative path, which must be one that the search finds; unnamed, of them all."""
+        paths = runs.find([self.root]) if self.root.is_dir() else []
+        found = {str(path.relative_to(self.root)): path for path in paths}
+        if run is None and "." not in found:
+            comparison = compare(map(self._run, paths), roots=[self.root])
+            return of_sweep.page(comparison, public_name(self.root), self._link, self._under_way(comparison, paths))
+        if (path := found.get(run or ".")) is None:
+            return None
+        folder = RunFolder(path)
+        return of_run.page(folder, folder.read_result(), self._history(path), None if path == self.root else "/")
+
+    def _under_way(self, comparison: Comparison, paths: list[Path]) -> dict[Path, History] | None:
+        """The running runs; or between two jobs the last that ran, so that the chart stays. None if all have ended."""
+        if not any(run.status in ("running", "not started") for run in comparison.skipped):
+            return None
+        running = {s.folder: self._history(s.folder) for s in comparison.skipped[:1000] if s.status == "running"}
+        if any(history.step for history in running.values()):
+            return running
+        logs = [log for path in paths if path not in running and (log := RunFolder(path).events).exists()]
+        latest = sorted(logs, key=lambda log: log.stat().st_mtime)[-1:]
+        return {log.parent: self._history(log.parent) for log in latest} or running
+
+    def _link(self, folder: Path) -> str:
+        return "/?" + urlencode({"run": str(folder.relative_to(self.root))})
+
+    def _history(self, path: Path) -> History:
+        known = self._histories.pop(path, None)  # and put back last, so that the first is the longest unused
+        history = self._histories[path] = known or History(RunFolder(path).events)
+        if len(self._histories) > _HISTORIES:
+            del self._histories[next(iter(self._histories))]
+        return history.update()
+
+    def _run(self, path: Path) -> runs.Run | runs.Skipped:
+        try:
+            stat = RunFolder(path).result.stat()
+        except OSError:
+            return runs.read(path)
+        stamp = stat.st_mtime_ns, stat.st_ino, stat.st_size
+        if path not in self._read or self._read[path][0] != stamp:
+            self._read[path] = stamp, runs.read(path)
+        found = self._read[path][1]
+        # Whether it is still alive is not in that file.
+        return runs.read(path) if getattr(found, "status", None) in ("running", "killed") else found
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Watcher
+
+    def do_GET(self) -> None:
+        address = urlsplit(self.path)
+        # Any web page can point a name of its own at 127.0.0.1, but it cannot choose this header.
+        if urlsplit(f"//{self.headers.get('Host', '')}").hostname not in _LOCAL_NAMES:
+            return self._answer(HTTPStatus.FORBIDDEN, "Open this page as localhost.")
+        if address.path not in ("/", "/content"):
+            return self._answer(HTTPStatus.NOT_FOUND, "There is no such page.")
+        try:
+            with self.server.lock:
+                page = self.server.page(parse_qs(address.query).get("run", [None])[0])
+        except (InputError, OSError, KeyError, TypeError) as error:
+            return self._answer(HTTPStatus.SERVICE_UNAVAILABLE, f"This cannot be read now: {error}")
+        if page is None:
+            return self._answer(HTTPStatus.NOT_FOUND, "There is no such run.")
+        if address.path == "/":
+            return self._answer(HTTPStatus.OK, page.html(f"/content?{address.query}"), "text/html")
+        return self._answer(HTTPStatus.OK, json.dumps(page.content()), "application/json")
+
+    def _answer(self, status: HTTPStatus, body: str, kind: str = "text/plain") -> None:
+        content = body.encode(errors="replace")
+        with suppress(ConnectionError):  # the reader has gone on to another page
+            self.send_response(status)
+            self.send_header("Content-Type", f"{kind}; charset=utf-8")
+            self.send_header("Content-Length", str(len(content)))
+            self.send_header("Cache-Control", "no-store")
+            self.send_header("X-Content-Type-Options", "nosniff")
+            self.end_headers()
+            self.wfile.write(content)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A line a second would bury the address."""

@@ -1,0 +1,256 @@
+"""The page of one run."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from perdure.analysis import forgotten_rows, probes
+from perdure.analysis.anonymity import Anonymiser
+from perdure.analysis.curves import forgetting_by_task
+from perdure.analysis.history import Curve, History
+from perdure.analysis.runs import flatten, sweep_jobs
+from perdure.metrics.summary import mean_of_all
+from perdure.reporting import of_growth, text
+from perdure.reporting.cells import Table, value_text
+from perdure.reporting.figures import (
+    GREY,
+    Figure,
+    Trace,
+    axes,
+    grid,
+    legend_below,
+    literal,
+    named_ticks,
+    score_scale,
+    series,
+)
+from perdure.reporting.pages import markup, of_classes, of_forgetting, of_predictions
+from perdure.reporting.pages.page import Page
+from perdure.storage.folder import RunFolder, advice_on_finishing
+
+_MOST_LINES = 8  # tasks that each get a line and a boundary
+_MOST_GROWTHS = 30  # that each get a rule
+_BAND = "The band holds the extremes of the steps that each point stands for."
+
+
+def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, sweep_at: str | None = None) -> Page:
+    """`sweep_at` is the address of the page that lists it among other runs."""
+    anonymiser, stored_result = Anonymiser.of_run(folder, result), result or {}
+    config, result = anonymiser.value(flatten(folder.read_config())), anonymiser.value(result)
+    history = copy.copy(history)
+    history.starts = anonymiser.value(history.starts)
+    title, back = _title(folder, config, anonymiser), markup.link("← All runs", sweep_at) if sweep_at else ""
+    rows = [[key, value_text(value)] for key, value in config.items() if not key.endswith("_target_")]
+    settings = markup.folded("Settings", markup.table(Table("", [["key", "value"], *rows], 2)))
+    if result is None:
+        return Page(title, [back, markup.banner("waiting", "It has not started."), settings])
+    if "tasks" not in result:
+        return Page(title, [back, _state(folder, result, history), settings])
+    metrics = [list(row) for row in zip(["", "test", "validation"], *text.metric_rows(result), strict=True)]
+    matrix = [[name, *map(text.number, row)] for name, row in text.score_rows(result)]
+    return Page(
+        title,
+        [
+            back,
+            _state(folder, result, history),
+            markup.warnings(text.warning_lines(result)),
+            markup.table(Table(text.probe_change_note(result), metrics, 1)),
+            *of_classes.figures(result),
+            *matrix_figure(result),
+            *_scores(result, history),
+            of_forgetting.table(result["matrix"], result["tasks"], result["higher_is_better"]),
+            *_probes(result),
+            *of_predictions.parts(forgotten_rows.find(folder, stored_result), result),
+            *_growth(result),
+            *_training(history),
+            *_experts(history),
+            markup.folded("The matrix as a table", markup.table(Table("", [["after", *result["tasks"]], *matrix], 1))),
+            settings,
+        ],
+    )
+
+
+def _title(folder: RunFolder, config: Mapping[str, Any], anonymiser: Anonymiser) -> str:
+    """With what tells it from the other jobs, if it is one of a sweep."""
+    swept = sweep_jobs(folder.path.parent).get(folder.path.name, {})
+    keys = (key for key in swept if key not in ("method", "benchmark", "seed", "experiment"))
+    own = [f"{anonymiser.text(key)}={anonymiser.swept_value(swept[key])}" for key in keys]
+    what = f"{config.get('method', 'perdure')} on {config.get('benchmark', 'tasks')}"
+    return ", ".join([what, *own, f"seed {config.get('seed')}"])
+
+
+def _state(folder: RunFolder, result: Mapping[str, Any], history: History) -> str:
+    status, at = folder.status_now(result), f"at step {history.step:,}"
+    headline = {
+        "interrupted": f"Interrupted by {result.get('signal', 'a signal')} {at}.",
+        "killed": f"Killed {at}: its process ended without a word, as after SIGKILL or when memory runs out.",
+        "paused": f"Stopped early by its sweep, {at}.",
+    }.get(status, f"{status.capitalize()} {at}.")
+    advice = "" if status in ("running", "finished") else f"{advice_on_finishing('DIR', result)} DIR is its folder."
+    facts = []
+    if status != "finished" and "tasks" in result:
+        facts.append(f"Tasks done: {len(result['matrix'])} of {len(result['tasks'])}.")
+    if status != "running" and "tasks" in result:
+        was_cut_off = status in ("killed", "failed") and history.step  # then its log has gone further than its result
+        facts += text.facts({**result, "steps": history.steps()} if was_cut_off else result)
+    return markup.banner(status, headline, result.get("error", ""), advice, " ".join(facts))
+
+
+def matrix_figure(result: Mapping[str, Any]) -> Iterator[Figure]:
+    if rows := text.score_rows(result):
+        names, values = zip(*rows, strict=True)
+        first_row = 0 if names[0] == "untrained" else int(names[0].partition(" ")[0])
+        if len(result["tasks"]) > _MOST_LINES and len(rows) == 2 and first_row == 0 and len(result["matrix"]) > 1:
+            names, values, first_row = names[1:], values[1:], len(result["matrix"])  # trained at once: no rows between
+        across, down = ("scored on", result["tasks"]), ("after training", names)
+        heat_map = grid(values, across, down, first_row, **score_scale(result["higher_is_better"]))
+        yield Figure("matrix", f"Test {text.metric_words(result['task_metrics'])} matrix", *heat_map)
+
+
+def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
+    tasks, traces = result["tasks"], list[Trace]()
+    if len(tasks) == 1 or not history.scores:
+        return
+    shown, title = list(range(len(tasks))), "Each task's score over time"
+    note = "Solid rules are task boundaries, and dotted ones growth."
+    if len(tasks) > _MOST_LINES:
+        worst = [one.task for one in forgetting_by_task(result["matrix"], result["higher_is_better"])[:3]]
+        shown, title = list(dict.fromkeys([0, *worst])), "Scores over time"
+        note = "The single tasks are the first and the most forgotten. A numbered rule is where that task begins."
+        traces = _summaries(result, history)
+    dense = any(len(curve.points()["step"]) > 30 for curve in history.scores.values())
+    for number, task in enumerate(task for task in shown if task in history.scores):
+        name = f"{task + 1} {tasks[task]}" if len(tasks) > _MOST_LINES else tasks[task]
+        *band, line = _curve(name, history.scores[task], number)
+        if (untrained := result["untrained"][task]) is not None:
+            line |= {"x": [0, *line["x"]], "y": [untrained, *line["y"]]}
+        traces += [*band, line | {"mode": "lines+markers", "marker": line["marker"] | {"size": 3 if dense else 7}}]
+    layout = _over_steps(f"test {text.metric_words(result['task_metrics'])}", history)
+    if len(tasks) > _MOST_LINES or max(map(len, tasks)) > 20:  # beside the plot, it would take half of its width
+        layout |= legend_below([trace for trace in traces if "fill" not in trace])
+    yield Figure("scores", title, traces, layout, note)
+
+
+def _summaries(result: Mapping[str, Any], history: History) -> list[Trace]:
+    """Two lines that stand for all of many tasks, with a point at the end of each."""
+    rows = [(task, row) for task, row in enumerate(result["matrix"]) if row[task] is not None]
+    ends = [*list(history.starts.values())[1:], history.step][: len(rows)]
+    rows, names = rows[: len(ends)], [literal(f"after {task + 1} {result['tasks'][task]}") for task, _ in rows]
+    lines = {
+        "mean of the tasks so far": ([mean_of_all(row[: task + 1]) for task, row in rows], "black", "solid"),
+        "the task just learned": ([row[task] for task, row in rows], GREY, "dash"),
+    }
+    return [
+        series(name, ends, y, 0, line={"color": colour, "dash": dash, "width": 2.4}, hovertext=names)
+        for name, (y, colour, dash) in lines.items()
+    ]
+
+
+def _probes(result: Mapping[str, Any]) -> Iterator[str | Figure]:
+    """Their table, and a figure for each metric: a perplexity on the same axis would flatten an accuracy."""
+    if not (curves := probes.curves(result)):
+        return
+    yield markup.table(Table(text.PROBES_CAPTION, text.probe_rows(result), 1))
+    points = ["untrained", *result["tasks"]]
+    ticks = named_ticks(points, 16) if len(points) <= 12 else {}
+    for metric in dict.fromkeys(probe.metric for probe in curves):
+        alike = [probe for probe in curves if probe.metric == metric]
+        traces = [
+            series(probe.name, range(len(curves[probe])), curves[probe], number, "lines+markers")
+            for number, probe in enumerate(alike)
+        ]
+        span = {"range": [-0.2, len(points) - 0.8]}
+        layout = axes("after training" if ticks else "tasks learned", metric, xaxis=ticks | span, showlegend=True)
+        note = f"{'Higher' if alike[0].higher_is_better else 'Lower'} is better."
+        yield Figure(f"probes-{metric}", f"Probes over the tasks: {metric}", traces, layout, note)
+
+
+def _growth(result: Mapping[str, Any]) -> Iterator[str]:
+    if rows := of_growth.rows(result):
+        table = markup.table(Table("Growth", rows, 3))
+        yield table if len(rows) <= 16 else markup.folded(f"The {len(rows) - 1} decisions on growth", table)
+
+
+def _training(history: History) -> Iterator[Figure]:
+    curves = dict(history.training)
+    if "loss" in curves:
+        traces = _curve("training", curves.pop("loss"), 0)
+        for number, curve in enumerate(history.validation.values()):
+            shared = {"legendgroup": "validation", "showlegend": not number}
+            traces.append(
+                _curve("validation", curve, 1)[-1] | shared | {"mode": "lines+markers", "marker": {"size": 4}}
+            )
+        yield Figure("loss", "Loss", traces, _over_steps("task loss", history), _BAND * history.training["loss"].pooled)
+    singles = {"lr": "Learning rate", "grad_norm": "Gradient norm"}
+    if terms := [
+        trace for n, name in enumerate(c for c in curves if c not in singles) for trace in _curve(name, curves[name], n)
+    ]:
+        yield Figure(
+            "penalty", "Penalty and other terms", terms, _over_steps("added to the loss", history, showlegend=True)
+        )
+    for name, title in singles.items():
+        if name in curves:
+            yield Figure(
+                name, title, _curve(title, curves[name], 0), _over_steps(title.lower(), history, showlegend=False)
+            )
+    for name, curve in history.logged.items():
+        yield Figure(f"logged-{name}", name, _curve(name, curve, 0), _over_steps("logged", history, showlegend=False))
+    if history.counts:
+        points = {name: curve.points() for name, curve in history.counts.items()}
+        traces = [
+            series(name, p["step"], p["high"], number) for number, (name, p) in enumerate(reversed(points.items()))
+        ]
+        yield Figure("skips", "Steps clipped and skipped", traces, _over_steps("steps so far", history))
+
+
+def _experts(history: History) -> Iterator[Figure]:
+    if not history.telemetry:
+        return
+    for name, title, axis in (
+        ("sparsity", "Sparsity of each block", "share of weights at zero"),
+        ("busiest", "Load of each block's busiest expert", "share of tokens"),
+    ):
+        traces = [
+            t for block, curve in history.blocks[name].items() for t in _curve(f"block {block + 1}", curve, block)
+        ]
+        marked = [trace if "fill" in trace else trace | {"mode": "lines+markers"} for trace in traces]
+        yield Figure(name, title, marked, _over_steps(axis, history, showlegend=True))
+    for name, title in (
+        ("expert_share", "Experts' share of tokens"),
+        ("expert_weight", "Experts' relative weight size"),
+    ):
+        values = history.telemetry[name]
+        experts, blocks = ([str(number + 1) for number in range(count)] for count in (len(values[0]), len(values)))
+        note = f"At step {history.telemetry['step']:,}."
+        yield Figure(name, title, *grid(values, ("expert", experts), ("block", blocks)), note)
+
+
+def _curve(name: str, curve: Curve, number: int) -> list[Trace]:
+    """The line comes last, after its band if it has one."""
+    points = curve.points()
+    line = series(name, points["step"], points["mean"], number, legendgroup=literal(name))
+    line["line"]["width"] = 1.2 if len(points["step"]) > 200 else 1.8
+    if not curve.pooled:
+        return [line]
+    outline = {"x": points["step"] + points["step"][::-1], "y": points["high"] + points["low"][::-1]}
+    shading = {"fill": "toself", "fillcolor": line["line"]["color"], "opacity": 0.22, "line": {"width": 0}}
+    return [line | outline | shading | {"showlegend": False, "hoverinfo": "skip"}, line]
+
+
+def _over_steps(y: str, history: History, **more: Any) -> dict[str, Any]:
+    def rule(step: int, dash: str) -> dict[str, Any]:
+        place = {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+        return place | {"line": {"color": GREY, "width": 1, "dash": dash}}
+
+    starts = list(history.starts.items())
+    every = 1 if len(starts) <= _MOST_LINES else next(n for n in (2, 5, 10, 20, 50, 100, 1000) if len(starts) <= 6 * n)
+    marked = [(number, task, step) for number, (task, step) in enumerate(starts) if not number % every]
+    growths = history.growth if len(history.growth) <= _MOST_GROWTHS else []
+    shapes = [*(rule(step, "solid") for *_, step in marked if step), *(rule(step, "dot") for step in growths)]
+    above = {"yref": "paper", "y": 1, "yanchor": "bottom", "xanchor": "left", "showarrow": False, "font": {"size": 11}}
+    names = [
+        {"x": step, "text": literal(task[:12]) if len(starts) <= 6 else f"#{number + 1}", "hovertext": literal(task)}
+        for number, task, step in marked
+    ]
+    span = {"range": [0, 1.02 * max(1, history.step)]}
+    return axes("step", y, xaxis=span, shapes=shapes, annotations=[name | above for name in names], **more)

@@ -1,0 +1,173 @@
+"""The figures of a comparison's page."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from perdure.analysis import curves
+from perdure.analysis.groups import Group, Section
+from perdure.analysis.statistics import Estimate
+from perdure.metrics.classes import CLASS_METRICS
+from perdure.reporting import tables
+from perdure.reporting.cells import ranks, repetitions
+from perdure.reporting.figures import (
+    GREY,
+    Figure,
+    axes,
+    grid,
+    legend_below,
+    literal,
+    named_ticks,
+    score_scale,
+    series,
+    ticks_at,
+)
+from perdure.reporting.names import short_name
+from perdure.reporting.text import metric_words
+
+MOST_SERIES = 14  # series in a figure; more could not be told apart
+_MOST_PROBES = 12  # that get a figure each
+
+
+def figures(section: Section, metric: str) -> list[Figure]:
+    found = [*_ranking(section, metric), *_trade_off(section), *_over_tasks(section), *_probes(section)]
+    return [*found, *_against_values(section, metric), *_matrix(section)]
+
+
+def _margins(estimates: Sequence[Estimate]) -> dict[str, Any]:
+    margins = [None if e.high is None or e.mean is None else e.high - e.mean for e in estimates]
+    return {"type": "data", "array": margins, "thickness": 1.2, "width": 3}
+
+
+def _cut_short(section: Section, limit: int) -> str:
+    return f" The best {limit} of {len(section.groups)} settings." if len(section.groups) > limit else ""
+
+
+def _meaning(section: Section, metric: str) -> str:
+    """What the metric is a mean of, where its name does not say."""
+    if metric == "probe_change":
+        return f" {tables.probe_change_note(section)}"
+    if section.result["metric"] == "mixed":
+        return f" Each is a mean over the tasks' {metric_words(section.result['task_metrics'])}."
+    return ""
+
+
+def _ranking(section: Section, metric: str) -> Iterator[Figure]:
+    groups = section.groups[:40]
+    estimates = [group.metrics[metric] for group in groups]
+    values, places = zip(*((v, row) for row, estimate in enumerate(estimates) for v in estimate.values), strict=True)
+    traces = [
+        series("one run", values, places, 0, "markers", marker={"color": GREY, "symbol": "line-ns-open", "size": 11}),
+        series("mean", [e.mean for e in estimates], range(len(groups)), 0, "markers", error_x=_margins(estimates)),
+    ]
+    rows = named_ticks([short_name(group, section) for group in groups], 64) | {"range": [len(groups) - 0.5, -0.5]}
+    layout = axes(_axis_title(section, metric), "", yaxis=rows, height=max(220, 90 + 22 * len(groups)))
+    layout["legend"] = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"}
+    order = "the order of their validation average" if metric == "probe_change" else "their order on validation data"
+    note = (
+        f"In {order}. Bars are 95% intervals of the mean over {repetitions(groups)}."
+        + _cut_short(section, 40)
+        + _meaning(section, metric)
+    )
+    yield Figure("ranking", "Settings and their runs", traces, layout, note, wide=True)
+
+
+def _trade_off(section: Section) -> Iterator[Figure]:
+    sign = -1 if section.result["higher_is_better"] else 1
+    means = ((g, g.metrics["forgetting"].mean, g.metrics["learning"].mean) for g in section.groups)
+    known = [(group, x, y) for group, x, y in means if x is not None and y is not None]
+    if not known:
+        return
+    front = [known[index] for index in curves.pareto_front([(x, sign * y) for _, x, y in known])]
+    line = {"color": GREY, "shape": "hv", "dash": "dash", "width": 1.5}
+    traces = [series("Pareto front", [x for _, x, _ in front], [y for _, _, y in front], 0, line=line)]
+    families: dict[str, list[tuple[Group, float, float]]] = {}
+    for point in known:
+        family = short_name(point[0], section) if len(known) <= 7 else str(point[0].setting.get("method"))
+        families.setdefault(family, []).append(point)
+    for number, (family, points) in enumerate(families.items()):
+        groups, xs, ys = zip(*points, strict=True)
+        trace = series(family, xs, ys, number, "markers", hovertext=[literal(short_name(g, section)) for g in groups])
+        traces.append(trace | {"hoverinfo": "text+x+y", "marker": trace["marker"] | {"size": 10}})
+    score = metric_words(section.result["task_metrics"])
+    note = f"Test {score}; means over {repetitions(section.groups)}. No setting beats one on the front in both."
+    yield Figure(
+        "trade-off", "Learning against forgetting", traces, axes("forgetting", "learning", **legend_below(traces)), note
+    )
+
+
+def _over_tasks(section: Section) -> Iterator[Figure]:
+    across, places = curves.progress(section.results)
+    traces, over_rows = [], curves.is_over_classes(section)
+    for number, group in enumerate(section.groups[:MOST_SERIES] if len(places) > 1 else []):
+        means = [estimate.mean for estimate in curves.scores_so_far(group, over_rows)]
+        line = series(short_name(group, section), places, means, number, "lines+markers")
+        traces.append(line | {"marker": line["marker"] | {"maxdisplayed": 16}} if None not in means else line)
+    if traces:
+        layout = axes(
+            across,
+            f"{'' if over_rows else 'mean '}test {metric_words(section.result['task_metrics'])}",
+            xaxis=ticks_at(places),
+            showlegend=True,
+            **legend_below(traces),
+        )
+        title = "Accuracy on all classes so far" if over_rows else "Mean score on the tasks so far"
+        note = f"Means over {repetitions(section.groups)}.{_cut_short(section, MOST_SERIES)}"
+        yield Figure("over-tasks", title, traces, layout, note)
+
+
+def _probes(section: Section) -> Iterator[Figure]:
+    """A figure for each probe, with a line for each setting that has it."""
+    tasks = len(section.result["tasks"])
+    for index, groups in enumerate(section.by_probes):
+        probes = list(groups[0].probes)
+        for probe in probes[:_MOST_PROBES]:
+            traces = []
+            for group in groups[:MOST_SERIES]:
+                estimates = [group.probes[probe].untrained, *group.probes[probe].after]
+                means, name = [estimate.mean for estimate in estimates], short_name(group, section)
+                traces.append(series(name, range(tasks + 1), means, group.rank - 1, "lines+markers"))
+            ticks = ticks_at(range(tasks + 1))
+            layout = axes("tasks learned", probe.metric, xaxis=ticks, showlegend=True, **legend_below(traces))
+            note = f"{'Higher' if probe.higher_is_better else 'Lower'} is better."
+            note += f" Means over {repetitions(groups)}; 0 is untrained."
+            if len(groups) > MOST_SERIES:
+                note += f" The best {MOST_SERIES} of {len(groups)} settings."
+            if len(probes) > _MOST_PROBES:
+                note += f" The first {_MOST_PROBES} of {len(probes)} probes have a figure."
+            title = f"Probe {probe.name}" + (f" of {ranks(groups)}" if len(section.by_probes) > 1 else "")
+            yield Figure(f"probe-{probe.name}" + (f"-set{index + 1}" if index else ""), title, traces, layout, note)
+
+
+def _against_values(section: Section, metric: str) -> Iterator[Figure]:
+    """For each number that was swept, a line through the settings that differ in nothing else."""
+    if metric == "probe_change" and len(section.by_probes) != 1:
+        return  # a line would join scores on different probes
+    for key in section.keys:
+        (lines, joined), traces = curves.lines_along(section, key), []
+        others = Section(section.groups, [other for other in section.keys if other != key])
+        for number, line in enumerate(lines[:MOST_SERIES]):
+            estimates, x = [group.metrics[metric] for group in line], [group.setting[key] for group in line]
+            name, mode = (short_name(line[0], others), "lines+markers") if joined else ("settings", "markers")
+            traces.append(series(name, x, [e.mean for e in estimates], number, mode, error_y=_margins(estimates)))
+        if not traces:
+            continue
+        scale = {"type": "log", "dtick": 1} if curves.needs_a_log_scale([x for one in traces for x in one["x"]]) else {}
+        layout = axes(key, _axis_title(section, metric), xaxis=scale, **legend_below(traces))
+        note = f"Means over {repetitions(section.groups)}. Bars are their 95% intervals."
+        note += f" The first {MOST_SERIES} of {len(lines)} lines." if len(lines) > MOST_SERIES else ""
+        note += _meaning(section, metric)
+        yield Figure(f"against-{key}", f"{metric.replace('_', ' ').capitalize()} against {key}", traces, layout, note)
+
+
+def _matrix(section: Section) -> Iterator[Figure]:
+    best, result = section.groups[0], section.result
+    cells, tasks = curves.mean_matrix(best)
+    heat_map = grid(cells, ("scored on", tasks), ("after training", tasks), **score_scale(result["higher_is_better"]))
+    title = f"Test {metric_words(result['task_metrics'])} matrix of the first setting"
+    yield Figure("matrix", title, *heat_map, f"{short_name(best, section)}; means over {repetitions([best])}.")
+
+
+def _axis_title(section: Section, metric: str) -> str:
+    name = f"test {metric.replace('_', ' ')}"
+    says_enough = metric in ("probe_change", *CLASS_METRICS) or section.result["metric"] == "mixed"
+    return name if says_enough else f"{name} ({section.result['metric']})"

@@ -1,0 +1,122 @@
+"""The page of a comparison."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from perdure.analysis import curves
+from perdure.analysis.anonymity import public_name
+from perdure.analysis.comparison import Comparison
+from perdure.analysis.groups import Group, Section
+from perdure.analysis.history import History
+from perdure.analysis.runs import Skipped
+from perdure.reporting import tables
+from perdure.reporting.cells import Table, setting_cells, value_text
+from perdure.reporting.figures import Figure, axes, legend_below, series
+from perdure.reporting.names import short_name
+from perdure.reporting.pages import markup, of_forgetting, of_settings
+from perdure.reporting.pages.page import Page
+from perdure.reporting.text import printable
+
+_TROUBLE = ("failed", "killed", "interrupted", "unreadable", "missing")
+_MOST_IN_VIEW = 6  # of the runs in trouble
+_MOST_KEYS = 2  # that each get a column
+
+#: The address of a run's page, if it has one.
+Link = Callable[[Path], str | None]
+
+
+def page(comparison: Comparison, title: str, link: Link, under_way: Mapping[Path, History] | None = None) -> Page:
+    names = {folder: printable(name) for folder, name in comparison.names.items()}
+    in_trouble = [run for run in comparison.skipped if run.status in _TROUBLE]
+    others = [run for run in comparison.skipped if run.status not in _TROUBLE]
+    parts: list[Any] = [_summary(comparison), *_left_out(in_trouble, "that did not finish", names, link)]
+    if under_way is not None:
+        parts += _under_way(under_way, names, link)
+    parts += [*map(markup.paragraph, tables.notes(comparison)), markup.warnings(tables.warnings(comparison))]
+    for number, section in enumerate(comparison.sections):
+        main, *breakdowns = tables.score_tables(comparison, section)
+        costs, *tests = tables.further_tables(comparison, section)
+        before = [_linked(_with_short_names(table, section), link) for table in (main, *tests, *breakdowns)]
+        after = [_linked(_with_short_names(costs, section), link), *_keys_in_full(section)]
+        figures = of_settings.figures(section, comparison.metric)
+        if number:
+            for figure in figures:
+                figure.name += f"-{number + 1}"
+        best, higher_is_better = section.groups[0], section.result["higher_is_better"]
+        whose = f" of {short_name(best, section)}, from its mean scores"
+        parts += [*before, *figures, of_forgetting.table(*curves.mean_matrix(best), higher_is_better, whose), *after]
+    return Page(title, [*parts, *_left_out(others, "that are not in the tables", names, link)])
+
+
+def page_until_it_ends(sweep: Path) -> Page:
+    advice = "To follow it, run `perdure watch .` in this folder.", "If it was killed, run `perdure resume .` there."
+    return Page(public_name(sweep), [markup.banner("waiting", "This page is written when the sweep ends.", *advice)])
+
+
+def _summary(comparison: Comparison) -> str:
+    finished = sum(len(group.runs) for section in comparison.sections for group in section.groups)
+    counts = Counter(run.status for run in comparison.skipped)
+    if not finished and not counts:
+        return markup.banner("waiting", "There are no runs here yet.")
+    status = "running" if counts.keys() & {"running", "not started"} else "finished"
+    headline = ", ".join(f"{count} {name}" for name, count in {"finished": finished, **counts}.items())
+    return markup.banner(
+        "failed" if counts.keys() & set(_TROUBLE) else status, headline, *tables.first_places(comparison)
+    )
+
+
+def _left_out(runs: Sequence[Skipped], which: str, names: Mapping[Path, str], link: Link) -> Iterator[str]:
+    def table(own: Sequence[Skipped], caption: str) -> str:
+        rows = [[run.status, names[run.folder], printable(run.reason)] for run in own]
+        links = [{"report": address} if (address := link(run.folder)) else {} for run in own]
+        return markup.table(Table(caption, [["status", "folder", "reason"], *rows], 3), links)
+
+    if runs:
+        rest = runs[_MOST_IN_VIEW:]
+        more = markup.folded("The others", table(rest, "")) if rest else ""
+        yield table(runs[:_MOST_IN_VIEW], f"Runs {which}: {len(runs)}.") + more
+
+
+def _with_short_names(table: Table, section: Section) -> Table:
+    """One column in place of many keys, which would push the scores off the page."""
+    if len(section.keys) <= _MOST_KEYS:
+        return table
+    names = [short_name(group, section) if group else "untrained" for group in table.groups]
+    rows = [[row[0], name, *row[table.left :]] for row, name in zip(table.rows, ["setting", *names], strict=True)]
+    return replace(table, rows=rows, left=2)
+
+
+def _keys_in_full(section: Section) -> Iterator[str]:
+    if len(section.keys) > _MOST_KEYS:
+        rows = [["#", *section.keys], *(setting_cells(group, section.keys) for group in section.groups)]
+        yield markup.folded("The keys in which the settings differ", markup.table(Table("", rows, len(rows[0]))))
+
+
+def _linked(table: Table, link: Link) -> str:
+    def links(group: Group) -> dict[str, str]:
+        if not group.has_class_orders:
+            kind, names = "seed", [str(run.seed) for run in group.runs]
+        elif len({run.seed for run in group.runs}) == 1:
+            kind, names = "order", [value_text(run.class_order) for run in group.runs]
+        else:
+            kind, names = "seed/order", [f"{run.seed}/{value_text(run.class_order)}" for run in group.runs]
+        there = [(name, link(run.folder)) for name, run in zip(names, group.runs, strict=True)]
+        found = {name: address for name, address in there if address}
+        # Only the first says what it is, or the links would push the scores off the page.
+        return {name if place else f"{kind} {name}": address for place, (name, address) in enumerate(found.items())}
+
+    return markup.table(table, [links(group) if group else {} for group in table.groups])
+
+
+def _under_way(histories: Mapping[Path, History], names: Mapping[Path, str], link: Link) -> Iterator[Any]:
+    losses = {names[path]: own.training["loss"].points() for path, own in histories.items() if "loss" in own.training}
+    traces = [series(name, p["step"], p["mean"], number) for number, (name, p) in enumerate(losses.items())][
+        : of_settings.MOST_SERIES
+    ]
+    layout = axes("step", "task loss", showlegend=True, **legend_below(traces))
+    layout["height"] = max(layout["height"], 400)  # so that the page does not jump as jobs come and go
+    yield Figure("running", "Loss of the latest runs", traces, layout, wide=True)
+    yield markup.links({names[path]: {f"step {own.step:,}": link(path) or ""} for path, own in histories.items()})

@@ -1,0 +1,55 @@
+"""Reports as files."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any
+from urllib.parse import quote
+
+from perdure.analysis.anonymity import public_name
+from perdure.analysis.comparison import Comparison
+from perdure.analysis.history import History
+from perdure.reporting.pages import of_run, of_sweep
+from perdure.reporting.pages.page import library_script
+from perdure.storage.files import write_atomically
+from perdure.storage.folder import CHART_LIBRARY, SWEEP_FILE, RunFolder
+from perdure.system.errors import InputError, RunError
+
+_ENDED_ABRUPTLY = ("killed", "failed")  # such a run may have no report, or only that of an earlier stop
+
+
+def run_report(folder: RunFolder, result: Mapping[str, Any] | None, stands_alone: bool = False) -> str:
+    """Unless it `stands_alone`, that of a sweep's job links to the sweep's, and uses the sweep's chart library."""
+    sweep = folder.path.parent
+    in_a_sweep = not stands_alone and (sweep / SWEEP_FILE).exists()
+    page = of_run.page(folder, result, History(folder.events).update(), "../report.html" if in_a_sweep else None)
+    return page.html(library_at=f"../{CHART_LIBRARY}" if in_a_sweep and (sweep / CHART_LIBRARY).exists() else None)
+
+
+def comparison_report(comparison: Comparison, title: str, beside: Path) -> str:
+    """Its links to the runs' own reports are relative to the folder `beside`. It writes those that runs could not."""
+    for folder in (RunFolder(run.folder) for run in comparison.skipped if run.status in _ENDED_ABRUPTLY):
+        with suppress(InputError, RunError, KeyError, TypeError):  # then it is listed without a link
+            write_atomically(folder.report, run_report(folder, folder.read_result()))
+
+    roots = [public_name(root) for root in comparison.roots]
+
+    def link(folder: Path) -> str | None:
+        report = RunFolder(folder).report
+        address = PurePath(os.path.relpath(report, beside))
+        # A link from afar would spell out the folders on its way, so it may name only those that the page names anyway.
+        named = {*PurePath(comparison.names[folder]).parts, *roots, ".."}
+        return quote(os.fsencode(address)) if report.exists() and named.issuperset(address.parts[:-1]) else None
+
+    return of_sweep.page(comparison, title, link).html()
+
+
+def prepare_sweep_reports(sweep: Path) -> None:
+    """Before its jobs start: the one copy of the chart library that their reports share, and a page to link back to."""
+    write_atomically(sweep / CHART_LIBRARY, library_script())
+    write_atomically(RunFolder(sweep).report, of_sweep.page_until_it_ends(sweep).html(library_at=CHART_LIBRARY))
+
+
+def write_sweep_report(sweep: Path, comparison: Comparison) -> None:
+    write_atomically(RunFolder(sweep).report, comparison_report(comparison, public_name(sweep), sweep))

@@ -1,0 +1,1 @@
+"""Working with stored or composed settings as plain data, without Hydra or torch."""

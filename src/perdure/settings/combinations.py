@@ -1,0 +1,68 @@
+"""The settings of `method=a+b`, in which each member has a section of its own: `method.a`, `method.b`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+COMBINED = "perdure.method_api.combined.Combined"
+
+
+def member_sections(method: Mapping[str, Any]) -> dict[str, Any]:
+    """Each member's section by its name. A method that is alone has the name ""."""
+    if method.get("_target_") != COMBINED:
+        return {"": method}
+    return {name: section for name, section in method.items() if name != "_target_"}
+
+
+def member_key(name: str) -> str:
+    return f"method.{name}" if name else "method"
+
+
+def auto_strength_keys(method: Any) -> list[str]:
+    """The keys of the members whose strength the run is to find itself."""
+    sections = member_sections(method) if isinstance(method, Mapping) else {}
+    return [member_key(name) for name, section in sections.items() if _is_auto(section)]
+
+
+def with_auto_strength_as(method: Mapping[str, Any], strength: float) -> dict[str, Any]:
+    """The section with this number wherever it has `strength: auto`."""
+    sections = member_sections(method)
+    found = {name: {**own, "strength": strength} for name, own in sections.items() if _is_auto(own)}
+    return found.get("", {**method, **found})
+
+
+def _is_auto(section: Any) -> bool:
+    return isinstance(section, Mapping) and section.get("strength") == "auto"
+
+
+def kept_sections(before: Mapping[str, Any], chosen: str) -> dict[str, Any]:
+    """The sections of the run `before` for those members of `method=chosen` that it had, by their new config keys."""
+    old = {name or before["choices"]["method"]: section for name, section in member_sections(before["method"]).items()}
+    return {member_key(name if "+" in chosen else ""): old[name] for name in chosen.split("+") if name in old}
+
+
+def kept_replay(before: Mapping[str, Any], chosen: str) -> dict[str, Any]:
+    """The settings by which `method=chosen` goes on with the buffer of the run `before`, if they share a member."""
+    old, new = set(before["choices"]["method"].split("+")), set(chosen.split("+"))
+    if old != new and not (old & new and before["replay"]["size"]):
+        return {}
+    kept = {f"replay.{key}": before["replay"][key] for key in ("size", "balanced", "batch_size")}
+    if not old <= new:  # the member that wanted a buffer may be the one that has gone
+        kept["tuned.replay_size"] = kept.pop("replay.size")
+    return kept
+
+
+def carried_state(before: Mapping[str, Any], state: Any, now: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """What the method section `now` can use of the `state` that the section `before` left.
+
+    A member takes the state of one of its class: of the one with its name, or else with its settings, or else the
+    first. Also returns the keys of the members that have settings, and so presumably state, but find none.
+    """
+    old, carried, new = member_sections(before), {}, []
+    for name, section in member_sections(now).items():
+        alike = [other for other in old if old[other]["_target_"] == section["_target_"]]
+        if alike:
+            source = max(alike, key=lambda other: (other == name, old[other] == section))
+            carried[name] = state.get(source, {}) if source else state
+        elif len(section) > 1:
+            new.append(member_key(name))
+    return carried.get("", carried), new

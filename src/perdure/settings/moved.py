@@ -1,0 +1,33 @@
+"""Where the classes that released configs name by `_target_` are today."""
+
+#: A class's or a module's path in a release, and its path now. A class's own entry comes before its module's.
+_MOVED = {
+    "perdure.lora.config.NoAdapter": "perdure.adapters.base.NoAdapter",
+    "perdure.lora.config": "perdure.adapters.lora",
+    "perdure.results.tracking.config": "perdure.tracking.config",
+    **{
+        f"perdure.tasks.{module}": f"perdure.benchmarks.{module}"
+        for module in ("clinc", "corpus", "digits", "files", "hub", "linear_update", "public")
+    },
+    "perdure.models.hf": "perdure.models.hf.model",
+    "perdure.training.guard_callback": "perdure.lightning.guard_callback",
+    **{f"perdure.sweeps.{module}": f"perdure.sweeps.launchers.{module}" for module in ("local", "on_ray", "on_slurm")},
+    **{f"perdure.sweeps.{module}": f"perdure.sweeps.search.{module}" for module in ("sweeper", "halving", "tpe")},
+}
+
+
+def current_path(target: str) -> str:
+    """The path of the class that `target` named in any release."""
+    module, dot, name = target.rpartition(".")
+    return _MOVED.get(target) or f"{_MOVED.get(module, module)}{dot}{name}"
+
+
+def rename_targets(settings: object) -> None:
+    """Bring every `_target_` in nested settings up to date, in place."""
+    if isinstance(settings, dict):
+        if isinstance(settings.get("_target_"), str):
+            settings["_target_"] = current_path(settings["_target_"])
+        settings = list(settings.values())
+    if isinstance(settings, list):
+        for child in settings:
+            rename_targets(child)

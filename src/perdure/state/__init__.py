@@ -1,0 +1,1 @@
+"""What a run has learned so far, as a checkpoint and as an adapter's folder."""

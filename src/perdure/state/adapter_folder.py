@@ -1,0 +1,110 @@
+"""An adapter's folder: a `ModelState` and its manifest, in PEFT's format wherever that can hold it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from perdure.adapters.base import NoAdapter
+from perdure.adapters.lora import LoRA
+from perdure.building.components import RunComponents
+from perdure.checkpointing.tensor_tree import flat_bytes
+from perdure.lora import peft_format
+from perdure.lora.peft_reader import read_tensors
+from perdure.method_api.method import Method
+from perdure.models.hf.language import LanguageNetwork
+from perdure.models.hf.pooled import PooledNetwork
+from perdure.models.network import DataShape, Network
+from perdure.state.model_state import ModelState
+from perdure.storage.files import to_json, write_folder
+from perdure.storage.folder import BACKBONE_FILE, HEADS_FILE
+from perdure.storage.manifest import MANIFEST_FILE, AdapterManifest, HeadEntry
+from perdure.system.errors import InputError
+from perdure.tasks.sequence import Task, TaskSequence
+
+
+def save(
+    path: Path, components: RunComponents, begun: int, method: Method, more: Mapping[str, bytes] | None = None
+) -> None:
+    """The model as it is now, with the first `begun` tasks. The files in `more` may replace the method's."""
+    network, sequence, state = components.network, components.sequence, ModelState.capture(components.network)
+    tensors = {f"{name}.safetensors": content for name, content in method.artifacts().items()}
+    files: dict[str, bytes | str] = {}
+    is_lora = type(components.adapter) is LoRA
+    as_peft = is_lora and not (state.growth or network.lineage.changed)
+    if as_peft:
+        config, tensors[peft_format.WEIGHTS_FILE] = peft_format.peft_adapter(network.backbone, network.source)
+        files[peft_format.CONFIG_FILE] = to_json(config | peft_task(network))
+    else:
+        whole = type(components.adapter) is NoAdapter
+        tensors[BACKBONE_FILE] = {
+            name: tensor
+            for name, tensor in network.backbone.state_dict().items()
+            if whole or f"backbone.{name}" in state.weights or name.endswith((".lora_A", ".lora_B"))
+        }
+    tensors[HEADS_FILE] = network.heads.state_dict()
+    files |= {name: flat_bytes(content) for name, content in tensors.items() if content}
+    positions = {name: str(position) for position, name in enumerate(state.heads)}
+    manifest = AdapterManifest(
+        after=sequence.tasks[begun - 1].name,
+        adapter_per_task=method.adapter_per_task,
+        scenario=sequence.scenario,
+        heads=[HeadEntry(name, positions.get(name), sequence.head_labels[name]) for name in sequence.heads(begun)],
+        tasks=[task.description() for task in sequence.tasks[:begun]],
+        shape={k: v for k, v in asdict(components.shape).items() if v or k not in ("tensors", "standardisation")},
+        growth=state.growth,
+        scales=state.lora_scales if is_lora and not as_peft else {},
+        base=components.base_fingerprint,
+        beyond_peft=components.beyond_peft,
+        changed_base=sorted(network.lineage.changed) if is_lora else [],
+    )
+    write_folder(path, {**files, **(more or {}), MANIFEST_FILE: manifest.to_json()})
+
+
+def peft_task(network: Network, with_classifier: bool = False) -> dict[str, Any]:
+    """The fields of adapter_config.json by which PEFT's `AutoPeftModel` classes choose the class of the base.
+
+    A native classifier's adapter has none without its final layer, which those classes would draw at random.
+    """
+    if isinstance(network, LanguageNetwork):
+        return {"task_type": "SEQ_2_SEQ_LM" if network.text.encoder_decoder else "CAUSAL_LM"}
+    if not isinstance(network, PooledNetwork) or (network.classifier and not with_classifier):
+        return {}
+    if network.tokenizer is not None:
+        return {"task_type": "SEQ_CLS" if network.classifier else "FEATURE_EXTRACTION"}
+    loader = "AutoModelForImageClassification" if network.classifier else "AutoModel"  # PEFT has no task for images
+    return {"auto_mapping": {"base_model_class": loader, "parent_library": "transformers"}}
+
+
+@dataclass
+class AdapterFolder:
+    path: Path
+    manifest: AdapterManifest
+    sequence: TaskSequence  # of the tasks learned so far, without rows
+    shape: DataShape
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        manifest = AdapterManifest.read(path)
+        try:
+            heads = {head.name: head.labels for head in manifest.heads}
+            sequence = TaskSequence(list(map(Task.described, manifest.tasks)), heads, manifest.scenario)
+            return cls(path, manifest, sequence, DataShape(**manifest.shape))
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path / MANIFEST_FILE} is damaged, or holds an unknown kind of task: {error}.") from None
+
+    def state(self, backbone: Mapping[str, Tensor], lora_scales: dict[str, float], grown: bool) -> ModelState:
+        """The model that has these tensors in its backbone, and this folder's heads."""
+        # In the order of their numbers, by which the Fisher and the moments know them.
+        heads = sorted((head for head in self.manifest.heads if head.tensors), key=lambda head: int(head.tensors or 0))
+        weights = {f"backbone.{name}": tensor for name, tensor in backbone.items()}
+        positions = {head.tensors: position for position, head in enumerate(heads)}
+        stored = read_tensors(self.path / HEADS_FILE) if heads else {}
+        for key, tensor in stored.items():
+            number, _, name = key.partition(".")
+            if number in positions:
+                weights[f"heads.{positions[number]}.{name}"] = tensor
+        sizes = {head.name: len(head.labels) for head in heads}
+        return ModelState(weights, self.manifest.growth if grown else [], sizes, lora_scales)

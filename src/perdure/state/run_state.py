@@ -1,0 +1,174 @@
+"""Where a run stands and what it has learned, and that as a checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, Literal
+
+from lightning.pytorch import Callback
+
+from perdure.building.components import RunComponents
+from perdure.building.config import RunConfig
+from perdure.building.user_callbacks import UserCallbacks
+from perdure.checkpointing.tensor_tree import snapshot
+from perdure.evaluation.scoring import Scorer
+from perdure.features.head_fitting import HeadFitter
+from perdure.growth.freezing import FrozenGrowth
+from perdure.lightning.module import TaskModule
+from perdure.lightning.validation import KeepBest
+from perdure.lora import lora_layers
+from perdure.recording.recorder import Recorder
+from perdure.replay.buffer import ReplayBuffer
+from perdure.replay.pooled_rows import PooledRows
+from perdure.state.model_state import ModelState
+from perdure.storage.record import Record
+from perdure.system.errors import InputError
+from perdure.system.seeding import reseed
+from perdure.tasks.sequence import Stage
+from perdure.training.run_context import Cursor, RunContext
+
+CHECKPOINT_FORMAT = 1
+
+Phase = Literal["waiting", "training", "scoring"]
+
+
+class RunState:
+    """Between any two steps or phases, `state_dict` holds all that the rest of the run depends on."""
+
+    def __init__(
+        self, config: RunConfig, components: RunComponents, record: Record, started: float, warnings: list[str]
+    ) -> None:
+        self.config, self.components, self.sequence = config, components, components.sequence
+        self.network = components.network.to(config.trainer.device())
+        scorer = Scorer(self.network, config.trainer, config.train.eval_batch_size)
+        by_task = {task.name: config.training_of(task.name) for task in self.sequence.tasks}
+        context = RunContext(scorer, config.optimizer, config.schedule, config.seed, config.train, by_task)
+        self.context = context
+        context.heads_go_with_weights = config.method.adapter_per_task
+        self._buffer_rows = PooledRows(context)
+        context.buffer = ReplayBuffer(config.method.rehearsal(config.replay), self._buffer_rows, context)
+        self.module = TaskModule(context)
+        self.recorder = Recorder(config, components, context, record, started, warnings)
+        self.frozen_growth = FrozenGrowth()
+        self.recorder.once_trained = self.frozen_growth.names
+        self.head_fitter = HeadFitter(scorer, self.sequence)
+        self.best = KeepBest(self._learning_state)
+        self.user_callbacks = UserCallbacks(config.callbacks)
+        self.index = 0  # of the task that is next, or of the first new one in the stage under way
+        self.phase: Phase = "waiting"
+        self._event_bytes = 0
+        self._first_ranks = [layer.rank for layer in lora_layers(self.network).values()]
+        self._objectives = {task.name: asdict(task.objective) for task in self.sequence.tasks}
+        self._add_heads(begun=0)
+        context.new_optimizer({})
+
+    def _next_stage(self) -> range:
+        return self.config.method.stage(self.index, len(self.sequence.tasks))
+
+    def _set_stage(self, cursor: Cursor) -> Stage:
+        stage, buffer = self.sequence.stage(self._next_stage()), self.context.buffer
+        self._add_heads(begun=stage.tasks.stop)
+        self.context.set_stage(stage, cursor, all_heads=self.config.method.trains_all_heads or buffer.size > 0)
+        self.module.task_name = stage.name
+        if buffer.size:
+            self._buffer_rows.set_stage()
+        return stage
+
+    def learning_callbacks(self) -> list[Callback]:
+        """The first callbacks of a fit. Ask anew for each, since growth replaces parameters."""
+        return [*self.frozen_growth.callbacks(self.network), self.config.method]
+
+    def roll_back(self) -> int:
+        """Restore the best weights with their moments and method state. Returns how many steps that undid."""
+        if self.best.state is None:
+            return 0
+        self._load_model(self.best.state, self.context.stage.tasks.stop)
+        self._load_learning(self.best.state)
+        return self.context.cursor.step - self.best.state["cursor"]["step"]
+
+    @contextmanager
+    def undone_afterwards(self) -> Iterator[None]:
+        """What is trained within it is neither logged nor kept."""
+        context, guard = self.context, self.config.guard
+        state, guarded, on_logged = snapshot(self._learning_state()), guard.state_dict(), context.on_logged
+        context.on_logged = lambda name, number: None
+        yield
+        self._load_model(state, context.stage.tasks.stop)
+        self._load_learning(state)
+        guard.load_state_dict(guarded)
+        context.cursor, context.on_logged = Cursor(**state["cursor"]), on_logged
+
+    def _add_heads(self, begun: int) -> None:
+        for name in self.sequence.heads(begun):
+            if name not in self.network.heads.sizes:
+                reseed(self.config.seed, "head", name)
+                self.network.add_head(name, len(self.sequence.head_labels[name]))
+        self.recorder.count_parameters()
+
+    def _learning_state(self) -> dict[str, Any]:
+        """What a roll-back to the best weights restores."""
+        model = ModelState.capture(self.network)
+        return {
+            "format": CHECKPOINT_FORMAT,
+            "task": self.index,
+            "cursor": asdict(self.context.cursor),
+            "structure": model.growth,
+            "weights": model.weights,
+            "trainable": model.trainable,
+            "moments": self.context.moments(),
+            "method": self.config.method.state_dict(),
+            "replay": self.context.buffer.state_dict(),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        self.recorder.tick()
+        config = self.config
+        return self._learning_state() | {
+            "phase": self.phase,
+            "first_ranks": self._first_ranks,
+            "heads": self.sequence.head_labels,
+            "objectives": self._objectives,
+            "adapter_per_task": config.method.adapter_per_task,
+            "head_sums": self.head_fitter.state_dict() if self.network.heads.are_fitted else None,
+            "guard": config.guard.state_dict(),
+            "growth": config.growth.state_dict(),
+            "frozen_growth": self.frozen_growth.state_dict(),
+            "callbacks": self.user_callbacks.state_dict(),
+            "record": self.recorder.record.state_dict(),
+            "event_bytes": self.recorder.events.size(),
+            "best": self.best.state_dict() if self.phase == "training" else None,
+        }
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        self.index, self.phase, self._event_bytes = stored["task"], stored["phase"], stored["event_bytes"]
+        self.recorder.record = Record.from_state_dict(stored["record"])
+        if stored["first_ranks"] != self._first_ranks:  # growth and merging change ranks, so loading would not notice
+            raise InputError(
+                f"The saved weights do not fit the model: their LoRA layers began with the ranks "
+                f"{stored['first_ranks']}, not {self._first_ranks}. Use the model and adapter settings that they had."
+            )
+        if "frozen_growth" in stored:
+            self.frozen_growth.load_state_dict(stored["frozen_growth"])
+        self._load_model(stored, self.index if self.phase == "waiting" else self._next_stage().stop)
+        self.recorder.count_parameters()
+        self.context.buffer.load_state_dict(stored["replay"])  # before the stage, whose priorities come from its seed
+        if self.phase != "waiting":
+            self._set_stage(Cursor(**stored["cursor"]))
+        self._load_learning(stored)
+        self.user_callbacks.load_state_dict(stored.get("callbacks", {}))
+        if stored.get("head_sums"):
+            self.head_fitter.load_state_dict(stored["head_sums"])
+        for key, callback in (("guard", self.config.guard), ("growth", self.config.growth), ("best", self.best)):
+            if stored[key]:
+                callback.load_state_dict(stored[key])
+
+    def _load_model(self, stored: dict[str, Any], begun: int) -> None:
+        heads = {name: len(self.sequence.head_labels[name]) for name in self.sequence.heads(begun)}
+        ModelState(stored["weights"], stored["structure"], heads, trainable=stored.get("trainable")).apply(self.network)
+
+    def _load_learning(self, stored: dict[str, Any]) -> None:
+        self.context.new_optimizer(stored["moments"])
+        if stored["method"]:
+            self.config.method.load_state_dict(snapshot(stored["method"]))
+            self.config.method.move_to(self.context.device)
+        self.context.buffer.load_state_dict(stored["replay"])

@@ -1,0 +1,1 @@
+"""From a sweep's overrides to the checked settings of its jobs."""

@@ -1,0 +1,80 @@
+"""The jobs that some overrides stand for, without starting any: what they would need, and downloading it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from perdure.building import components
+from perdure.building.config import RunConfig, parse
+from perdure.evaluation.probes.harness import Harness
+from perdure.models.hf.model import HuggingFace
+from perdure.preflight import checks
+from perdure.preflight.plan import plan
+from perdure.storage import hub_access
+from perdure.sweeps.manifest import Planned
+from perdure.system.errors import InputError
+from perdure.system.seeding import borrowed_generators
+from perdure.tasks.task_data import TaskData
+
+# Sweeps mostly vary these, and they change no size.
+_OF_NO_SIZE = {"seed", "lr", "strength", "schedule", "tracker", "user_settings", "choices"}
+
+
+def plan_jobs(jobs: Sequence[Planned], count: int) -> dict[str, Any]:
+    """The plan of the job that needs most memory, and a line for each. A search has more jobs than it can name."""
+    plans: dict[str, dict[str, Any]] = {}
+    by_job = []
+    for job, config, tasks in _with_tasks(jobs):
+        if (key := _key(job.settings)) not in plans:
+            with _naming(job), borrowed_generators():
+                plans[key] = {"job": job.label} | plan(config, tasks)
+        own = plans[key]
+        steps = [task["steps"] for task in own["tasks"]]
+        line = {"job": job.label, "steps": None if None in steps else sum(steps)}
+        by_job.append(line | {name: own[name] for name in ("parameters", "memory_bytes")})
+    largest = max(plans.values(), key=lambda own: max(own["memory_bytes"].values()))
+    warnings = list(dict.fromkeys(text for own in plans.values() for text in own["warnings"]))
+    return {"jobs": count, **largest, "warnings": warnings, "by_job": by_job}
+
+
+def fetch(jobs: Sequence[Planned]) -> list[str]:
+    """Returns the names of the models and data sets that came from the hub."""
+    done = set()
+    with hub_access.fetching() as fetched:
+        for job, config, tasks in _with_tasks(jobs):
+            with _naming(job), borrowed_generators():
+                if (key := _key(job.settings)) not in done:
+                    checks.check(config, tasks)
+                    if isinstance(config.model, HuggingFace):
+                        config.model.fetch(components.shape_of(config, tasks))
+                    if config.probes.lm_eval:
+                        Harness(config.probes)
+                done.add(key)
+    return fetched
+
+
+def _with_tasks(jobs: Sequence[Planned]) -> Iterator[tuple[Planned, RunConfig, list[TaskData]]]:
+    loaded: dict[str, list[TaskData]] = {}
+    for job in jobs:
+        with _naming(job):
+            config = parse(job.settings)
+            key = _key({name: job.settings.get(name) for name in ("benchmark", "data_dir", "earlier", "per_task")})
+            if key not in loaded:
+                loaded[key] = components.load_tasks(config)
+        yield job, config, loaded[key]
+
+
+def _key(settings: Any) -> str:
+    def without(node: Any) -> Any:
+        return {k: without(v) for k, v in node.items() if k not in _OF_NO_SIZE} if isinstance(node, dict) else node
+
+    return json.dumps(without(settings), sort_keys=True)
+
+
+@contextmanager
+def _naming(job: Planned) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Job {job.label}: {error}" if job.label else str(error)) from None

@@ -1,0 +1,1 @@
+"""Which jobs a sweep runs: a grid, successive halving or TPE."""

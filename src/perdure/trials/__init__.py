@@ -1,0 +1,1 @@
+"""Short fits that are undone afterwards, to choose a strength or to judge a growth."""

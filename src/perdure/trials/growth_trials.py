@@ -1,0 +1,201 @@
+"""What a run does at a plateau: survey the places, try the growth, and then grow or rest."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from perdure.growth.additions import Addition, added_since, shapes_of
+from perdure.growth.callback import PlateauGrowth
+from perdure.growth.change import Change
+from perdure.growth.directions import shorten_new_ranks, start_along_gradient
+from perdure.growth.survey import Finding, Survey, best_places
+from perdure.growth.trial import TrialOutcome, verdict
+from perdure.growth.undoing import shape_restored
+from perdure.state.run_state import RunState
+from perdure.system.processes import StopRequest
+from perdure.system.seeding import reseed
+from perdure.training.schedules import Linear
+from perdure.trials.trial_fit import TrialFit
+
+_SURVEY_LEARNS, _SURVEY_MEASURES = 40, 10  # steps
+_FEWEST_TRIAL_STEPS = 100
+_USUAL_GAIN = 0.01
+
+
+class _Stopped(Exception):
+    """The run was told to stop. The growth stays pending, so a resumed run starts it again."""
+
+
+@dataclass
+class _Plan:
+    #: Where to grow. None for the fixed place of its kind.
+    places: list[str] | None = None
+    findings: dict[str, Finding] = field(default_factory=dict)
+
+
+class PendingGrowth:
+    """Surveys and trials start from the task's best weights, and after each the run is as it was before."""
+
+    def __init__(self, run: RunState, growth: PlateauGrowth, stop: StopRequest) -> None:
+        self._run, self._growth, self._stop = run, growth, stop
+        self._context, self._network = run.context, run.network
+        self._step = run.context.cursor.step
+        self._event: dict[str, Any] = {"task": run.context.task_name, "step": run.recorder.record.step}
+        self._event["kind"] = growth.kind
+        #: How often it has grown at this plateau already.
+        self._repeat = sum(event["step"] == self._event["step"] for event in run.recorder.record.growth)
+
+    def settle(self) -> None:
+        if (self._growth.by_evidence or self._growth.along_gradient) and not self._growth.places(self._network):
+            self._growth.rest(until=self._context.budget)  # the method has frozen all that could grow
+            return
+        try:
+            plan = self._plan()
+            pays = not self._growth.has_trial or self._pays(plan)
+        except _Stopped:
+            return
+        if pays:
+            self._grow(plan)
+        else:
+            self._rest()
+
+    def _plan(self) -> _Plan:
+        growth = self._growth
+        if not (growth.by_evidence or growth.along_gradient):
+            return _Plan()
+        places = growth.places(self._network)
+        if growth.takes_one_place and not growth.by_evidence:
+            places = places[-1:]
+        with self._sandbox() as changes:
+            additions = {place: self._enlarge(_Plan([place]), changes) for place in places}
+            self._context.new_optimizer({})  # Adam's first steps are then of one size in every place
+            survey = Survey(self._network, additions)
+            fit = TrialFit(self._run, self._stop, f"survey for {growth.kind} growth")
+            fit.take(_SURVEY_LEARNS, survey.learning())
+            measuring = survey.measuring()
+            if not fit.stopped:
+                fit.take(_SURVEY_MEASURES, measuring)
+            findings = survey.findings()
+        if fit.stopped:
+            raise _Stopped
+        chosen = best_places(findings, growth.takes_one_place) if growth.by_evidence else places
+        gains = {place: finding.gain for place, finding in findings.items()}
+        self._event |= {"places": chosen, "survey": {"steps": _SURVEY_LEARNS + _SURVEY_MEASURES, "gains": gains}}
+        return _Plan(chosen, findings)
+
+    def _pays(self, plan: _Plan) -> bool:
+        growth, context = self._growth, self._context
+        usual = max(_FEWEST_TRIAL_STEPS, growth.patience * context.validation_interval)
+        steps = min(growth.trial_steps or usual, context.budget - self._step)
+        min_gain = min(growth.min_delta, _USUAL_GAIN) if growth.min_gain is None else growth.min_gain
+        found = verdict(self._try_without(steps), self._try_with(plan, steps), min_gain)
+        self._event |= {"kept": found.pays, "trial": {"steps": steps, **found.record()}}
+        return found.pays
+
+    def _try_without(self, steps: int) -> TrialOutcome | None:
+        """Or not training at all, if that is better: late in a task, a restarted schedule can set both fits back."""
+        with self._sandbox():
+            shares = self._validation_shares()
+            fit = TrialFit(self._run, self._stop, f"trial without {self._growth.kind} growth")
+            trained = self._outcome_of(fit, steps)
+        if fit.stopped:
+            raise _Stopped
+        return trained and min(trained, TrialOutcome(shares, _penalty(fit.first_terms)), key=lambda one: one.objective)
+
+    def _try_with(self, plan: _Plan, steps: int) -> TrialOutcome | None:
+        with self._sandbox() as changes:
+            self._enlarge(plan, changes)
+            fit = TrialFit(self._run, self._stop, f"trial with {self._growth.kind} growth")
+            trained = self._outcome_of(fit, steps)
+        if fit.stopped:
+            raise _Stopped
+        return trained
+
+    def _outcome_of(self, fit: TrialFit, steps: int) -> TrialOutcome | None:
+        """None if it diverges."""
+        fit.take(steps)
+        return None if fit.diverged or fit.stopped else TrialOutcome(self._validation_shares(), _penalty(fit.terms))
+
+    def _validation_shares(self) -> np.ndarray:
+        views = self._context.stage.views
+        return np.concatenate([self._context.scorer.loss_shares(view, "validation") for view in views]) / len(views)
+
+    @contextmanager
+    def _sandbox(self) -> Iterator[list[Change]]:
+        """Its fits go down to a rate of zero, whatever the run's schedule: at a high one, luck would decide."""
+        with (
+            self._run.undone_afterwards(),
+            shape_restored(self._network) as changes,
+            self._context.following(Linear(warmup=0.25)),
+        ):
+            self._run.roll_back()
+            yield changes
+
+    def _enlarge(self, plan: _Plan, changes: list[Change]) -> list[Addition]:
+        """Grow, with the method's state and the optimiser's moments. `changes` gains what the method was told."""
+        context, growth, network = self._context, self._growth, self._network
+        moments, additions = context.moments(), list[Addition]()
+        places: Sequence[str | None] = [None] if plan.places is None else plan.places
+        for place in places:
+            # By place, so that the survey, the trial and the growth itself draw the same numbers there.
+            reseed(context.seed, "growth", context.task_name, self._step, *filter(None, [place, self._repeat]))
+            shapes = shapes_of(network)
+            change = growth.enlarge(network) if place is None else growth.enlarge_at(network, place)
+            added = added_since(shapes, network)
+            if growth.along_gradient and place in plan.findings:
+                start_along_gradient(network, added, plan.findings[place].moves)
+            if change:
+                self._run.config.method.on_growth(self._run.module, change)
+                moments = change.follow(moments)
+                changes.append(change)
+            additions += added
+        if growth.along_gradient and plan.findings:
+            shorten_new_ranks(network, additions, lambda: context.scorer.probe(context.view))
+        context.new_optimizer(moments)
+        return additions
+
+    def _grow(self, plan: _Plan) -> None:
+        """Back to the best weights, grow, and restart the schedule. The steps rolled back stay spent."""
+        run, context, recorder = self._run, self._context, self._run.recorder
+        rolled_back = run.roll_back()
+        before = context.scorer.probe(context.view)
+        loss_before = context.validation_loss() if run.best.state is None else run.best.loss
+        run.frozen_growth.note(self._enlarge(plan, []))
+        self._growth.note_growth()
+        self._growth.try_again(self._network)
+        run.best.loss = context.validation_loss()
+        context.cursor.schedule_start = context.cursor.step
+        recorder.count_parameters()
+        event = self._event | {
+            "output_change": float((context.scorer.probe(context.view) - before).abs().nan_to_num().max()),
+            "validation_loss": [loss if math.isfinite(loss) else None for loss in (loss_before, run.best.loss)],
+            "steps_rolled_back": rolled_back,
+            "trainable_parameters": recorder.record.parameters["trainable"],
+        }
+        recorder.record.growth.append(event)
+        recorder.event("growth", **event)
+        self._say(f"to {event['trainable_parameters']:,} trained parameters")
+        run.best.retake()
+
+    def _rest(self) -> None:
+        """For as many steps as the task has had, so that a long task wastes few trials and can still grow late."""
+        self._growth.rest(until=2 * self._step)
+        if self._context.settings.open_ended and not self._repeat:
+            self._context.cursor.end = self._step
+        self._run.recorder.record.undone_growth.append(self._event)
+        self._run.recorder.event("undone_growth", **self._event)
+        self._say("did not pay, and is undone")
+
+    def _say(self, outcome: str) -> None:
+        recorder, cause = self._run.recorder, "plateau at step" if self._growth.every is None else "step"
+        growth = f"{'further ' if self._repeat else ''}{self._growth.kind} growth"
+        recorder.display.say(f"{recorder.title()}  {cause} {self._step}: {growth} {outcome}")
+
+
+def _penalty(terms: Mapping[str, float]) -> float:
+    """Of the method, or of all the members of a combination."""
+    return sum(value for name, value in terms.items() if name.rpartition("/")[2] == "penalty")
