@@ -1,0 +1,2 @@
+# Each task in shuffled epochs.
+_target_: perdure.streams.epochs.Epochs

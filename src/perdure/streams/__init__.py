@@ -1,0 +1,1 @@
+"""The `stream` config group: batch sources, which say which rows each step gets."""
