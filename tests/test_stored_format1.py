@@ -124,7 +124,7 @@ def test_the_manifest_of_a_released_adapter_is_exported_as_format_2(capsys):
     before = json.loads(Path("finished/adapters/02-perm2/perdure.json").read_text())
     perdure_says(capsys, "export", "finished", "--out", "adapter")
     assert before["format"] == 1
-    assert json.loads(Path("adapter/perdure.json").read_text()) == before | {"format": 2, "changed_base": None}
+    assert json.loads(Path("adapter/perdure.json").read_text()) == before | {"format": 3, "changed_base": None}
     assert json.loads(perdure_says(capsys, "evaluate", "finished", "--adapter", "adapter", "--json"))["average"] > 0
 
 

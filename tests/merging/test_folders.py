@@ -185,7 +185,7 @@ def renamed_base(folder):
         ("--method=average", renamed_base, "different base models: a and b"),
         ("--method=average", edit_json("perdure.json", scenario="class"), "scenario=class"),
         ("--method=average", edit_json("perdure.json", heads=[{}]), "damaged"),
-        ("--method=average", edit_json("perdure.json", format=3), "Upgrade"),
+        ("--method=average", edit_json("perdure.json", format=4), "Upgrade"),
         ("--method=average", edit_json("adapter_config.json", use_dora=True), "use_dora"),
         ("--method=average", edit_json("adapter_config.json", lora_alpha=float("inf")), "alpha inf"),
         ("--method=average", edit_tensors(WEIGHTS, lambda k, t: t[:5] if "lora_B" in k else t), "different models"),

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from perdure.settings.moved import current_path
 from perdure.storage.files import read_versioned, safe_name, to_json
 from perdure.system.errors import InputError, imported, one_line
 
@@ -49,7 +50,16 @@ def _placeless(code: CodeType) -> CodeType:
 def loads(content: bytes) -> Any:
     import dill
 
-    return dill.loads(content, ignore=True)  # with its own class, and not today's class of that name in __main__
+    class Unpickler(dill.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module.startswith("perdure."):  # the release that stored it may have had it elsewhere
+                outer, dot, inner = name.partition(".")
+                module, _, outer = current_path(f"{module}.{outer}").rpartition(".")
+                name = outer + dot + inner
+            return super().find_class(module, name)
+
+    # With `ignore`, an object keeps its own class, and does not get today's class of that name in __main__.
+    return Unpickler(io.BytesIO(content), ignore=True).load()
 
 
 def content_name(value: object, classes: Iterable[type], more: object = None) -> str:

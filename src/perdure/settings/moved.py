@@ -1,6 +1,6 @@
-"""Where the classes that released configs name by `_target_` are today."""
+"""Where the names that a released folder holds are today: those in a `_target_`, and those in a user's pickle."""
 
-#: A class's or a module's path in a release, and its path now. A class's own entry comes before its module's.
+#: A name's or a module's path in a release, and its path now. A name's own entry comes before its module's.
 _MOVED = {
     "perdure.lora.config.NoAdapter": "perdure.adapters.base.NoAdapter",
     "perdure.lora.config": "perdure.adapters.lora",
@@ -10,9 +10,17 @@ _MOVED = {
         for module in ("clinc", "corpus", "digits", "files", "hub", "linear_update", "public")
     },
     "perdure.models.hf": "perdure.models.hf.model",
+    "perdure.runs.callback_objects": "perdure.building.callback_objects",
+    "perdure.plugins.combined": "perdure.method_api.combined",
     "perdure.training.guard_callback": "perdure.lightning.guard_callback",
     **{f"perdure.sweeps.{module}": f"perdure.sweeps.launchers.{module}" for module in ("local", "on_ray", "on_slurm")},
     **{f"perdure.sweeps.{module}": f"perdure.sweeps.search.{module}" for module in ("sweeper", "halving", "tpe")},
+    # A pickle names what the user imported by the module that defined it. These lead to its public name, which stays.
+    "perdure.errors.Interrupted": "perdure.Interrupted",
+    "perdure.training.learner": "perdure.callbacks",
+    "perdure.training.tensor_tree.Settled": "perdure.extending.ImmutableState",
+    **{f"perdure.{module}": "perdure.extending" for module in ("errors", "warning_log", "training.replay")},
+    **{f"perdure.plugins.{module}": "perdure.extending" for module in ("inputs", "method", "penalty")},
 }
 
 

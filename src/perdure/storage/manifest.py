@@ -8,7 +8,7 @@ from perdure.storage.files import read_versioned, to_json
 from perdure.system.errors import InputError
 
 MANIFEST_FILE = "perdure.json"
-FORMAT = 2
+FORMAT = 3  # which adds fields to `tasks` and `shape`, without which an earlier release would read rows wrongly
 
 
 @dataclass
