@@ -3,12 +3,14 @@
 import gc
 import json
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,8 +22,8 @@ from perdure.data.rows import Batch
 from perdure.runs.loop import TaskLoop
 from perdure.sweeps.launchers import forkserver
 
-_PRELOADED = ["perdure.launch.start", "torch._dynamo", "faults", "support", "perdure.cli.run", "perdure.cli.resume"]
-_PRELOADED += [module for modules in forkserver._ON_DEMAND.values() for module in modules]
+PRELOADED = ["perdure.launch.start", "torch._dynamo", "faults", "support", "perdure.cli.run", "perdure.cli.resume"]
+PRELOADED += [module for modules in forkserver._ON_DEMAND.values() for module in modules]
 IN_THIS_PROCESS = "hydra/launcher=basic"  # for a sweep whose test has the fixture `checks_in_this_process`
 CONF = str(Path(__file__).parent / "conf")
 QUICK = ["benchmark.n_tasks=2", "train.steps_per_task=20", "model.pretrain_steps=30", "model.hidden=[32,32]"]
@@ -129,11 +131,33 @@ def lose_the_reader():
     sys.stdout, sys.stderr = (open(stream, "w", closefd=False) for stream in (1, 2))  # noqa: SIM115
 
 
+def _fork_in_place_of_a_new_python(executable, arguments, kept_descriptors):
+    """Stands in for `multiprocessing.util.spawnv_passfds`, whose arguments end in `-c CODE`."""
+    if pid := os.fork():
+        return pid
+    try:
+        # Not closed, as the objects that own these numbers would then close whatever gets them next.
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for descriptor in {int(name) for name in os.listdir("/dev/fd")} - {0, 1, 2, *kept_descriptors}:  # noqa: PTH208
+            os.dup2(nothing, descriptor)
+        exec(arguments[-1], {})
+    finally:
+        os._exit(0)
+
+
+def _start_the_sweeps_fork_server():
+    """As a copy of this process, which spares it ten seconds of imports. The sweep then finds it running."""
+    with mock.patch.object(multiprocessing.util, "spawnv_passfds", _fork_in_place_of_a_new_python):
+        forkserver.warm_up([])
+
+
 def _command(arguments, folder, environment, prepare):
     gc.freeze()  # a collection would walk, and so copy, all that the fork server has imported
     os.environ.update(environment)
     for stream, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(folder) / name, os.O_WRONLY | os.O_CREAT), stream)
+    if "-m" in arguments or arguments[0] in ("resume", "extend", "rerun"):
+        _start_the_sweeps_fork_server()
     if prepare:
         prepare()
     sys.exit(cli.main(arguments))
@@ -144,7 +168,7 @@ class Command:
 
     def __init__(self, *arguments, environment=(), prepare=None):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
+        context.set_forkserver_preload(PRELOADED)
         self._folder = tempfile.mkdtemp(dir=Path.cwd(), prefix=".output")
         settings = ([str(a) for a in arguments], self._folder, {**os.environ, **dict(environment)}, prepare)
         self.process = context.Process(target=_command, args=settings)
