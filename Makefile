@@ -5,6 +5,8 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 DATA ?= $(PERDURE_DATA)
 BIN := $(VENV)/bin
+# Chooses the cases that `make test` runs. Without git, the day does.
+SAMPLE ?= $(shell git rev-parse --short=7 HEAD 2>/dev/null || date +%F)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # The tests start many processes, each of which would compile all that it imports.
@@ -16,7 +18,7 @@ QUICK_TESTS := tests/fisher tests/lora tests/training tests/merging/test_rules.p
 	tests/classes/test_head_maths.py tests/tasks/test_formats.py \
 	tests/reporting/test_metrics.py tests/reporting/test_comparison.py tests/test_public_interface.py
 
-.PHONY: demo install quick test pytest test-oldest test-timm bundle lint format constraints results benchmark docs
+.PHONY: demo install quick test pytest test-release test-oldest test-timm bundle lint format constraints results benchmark docs
 
 demo: install
 	$(BIN)/perdure run -m sweep=demo
@@ -27,10 +29,14 @@ test: lint pytest
 
 # Three workers for two cores, as many tests wait for a disk or for another process.
 pytest: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --sample=$(SAMPLE) $(ARGS)
+
+# Also what tests/sampling.py leaves out of `make test`.
+test-release: lint
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 quick: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS) $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --sample=$(SAMPLE) $(QUICK_TESTS) $(ARGS)
 
 # At the lowest version of each library that pyproject.toml allows. Its torch is a CUDA build, of several GB.
 test-oldest: $(PEERS)/oldest/.installed

@@ -4,11 +4,12 @@ import logging
 import os
 import random
 import shutil
-from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import pytest
+
+pytest_plugins = ["sampling"]
 
 HERE = Path(__file__).parent
 # Before torch is imported, and inherited by every process that a test starts.
@@ -41,9 +42,28 @@ def outside_the_checkout(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def estimate_of_memory(monkeypatch):
-    """On a tiny model it takes as long as the run. A module that needs it has a fixture of this name."""
-    monkeypatch.setattr("perdure.launch.job.warn_if_too_large", lambda *_: None)
+def a_broken_estimate_fails(monkeypatch):
+    """A run goes on in silence if its estimate of memory raises, which would hide that from every test."""
+    from perdure import InputError
+    from perdure.preflight import plan
+
+    def estimate_or_fail(*arguments, estimate=plan.estimate):
+        try:
+            return estimate(*arguments)
+        except InputError:
+            raise
+        except Exception as error:
+            pytest.fail(f"The estimate of memory raised {error!r}")  # no `except Exception` catches this
+
+    monkeypatch.setattr(plan, "estimate", estimate_or_fail)
+
+
+@pytest.fixture(autouse=True)
+def one_fork_server(monkeypatch):
+    """A process has only one. If `perdure.sweep` starts it, it must still import what every `Command` needs."""
+    from support import PRELOADED
+
+    monkeypatch.setattr("perdure.sweeps.launchers.forkserver._ALWAYS", PRELOADED)
 
 
 @pytest.fixture
@@ -81,22 +101,6 @@ def browser():
         launched = playwright.chromium.launch(executable_path=chromium(), args=[*quiet, "--disable-sync"])
         yield launched
         launched.close()
-
-
-def pytest_addoption(parser):
-    parser.addoption("--every-case", action="store_true", help="also run the cases that `sampled` tests leave out")
-
-
-def pytest_collection_modifyitems(config, items):
-    """A test that is marked `sampled(n)` runs every nth of its cases, which keeps the suite within its time."""
-    counts, left_out = Counter(), []
-    for item in () if config.getoption("--every-case") else items:
-        if marker := item.get_closest_marker("sampled"):
-            if counts[item.function] % marker.args[0]:
-                left_out.append(item)
-            counts[item.function] += 1
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):
