@@ -7,8 +7,9 @@ they are, and its `__post_init__` refuses impossible values.
 import copy
 import dataclasses
 import inspect
+import pickle
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, get_args, get_origin, get_type_hints
 
 from omegaconf import OmegaConf
@@ -31,9 +32,15 @@ def component(key: str, kind: type, values: Any) -> Any:
 
 
 def typed(prefix: str, schema: type, values: Mapping[str, Any]) -> Any:
+    return schema(**copy.deepcopy(_checked_values(prefix, schema, pickle.dumps(dict(values)))))
+
+
+@lru_cache(maxsize=1024)
+def _checked_values(prefix: str, schema: type, pickled_values: bytes) -> dict[str, Any]:
+    """The values in their fields' types. It is cached, as the jobs of a sweep share most sections."""
     names = [item.name for item in dataclasses.fields(schema)]
     node = copy.deepcopy(_typed_node(schema))
-    for name, value in values.items():
+    for name, value in pickle.loads(pickled_values).items():
         if name not in names:
             raise InputError(f"There is no config key '{prefix}{name}'. {suggest(name, names)}".strip())
         try:
@@ -45,7 +52,7 @@ def typed(prefix: str, schema: type, values: Mapping[str, Any]) -> Any:
     for name, value in checked.items():
         if value == "???":
             raise InputError(f"{prefix}{name} has no value. Set it.")
-    return schema(**checked)
+    return checked
 
 
 @cache
