@@ -1,6 +1,5 @@
 """Methods and an optimiser from outside the package that do what the shipped ones never do."""
 
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -23,52 +22,38 @@ class Meddler(Method):
         for layer in lora_layers(network).values() if self.habit == "freezes A" else ():
             layer.lora_A.requires_grad_(False)
 
-    def on_task_start(self, learner):
+    def begin_task(self, context):
         if self.habit == "unfreezes later":
-            self._a_base_bias(learner.network).requires_grad_(bool(learner.context.earlier_tasks))
-        for layer in lora_layers(learner.network).values() if self.habit == "freezes A" else ():
+            self._a_base_bias(context.network).requires_grad_(bool(context.earlier_tasks))
+        for layer in lora_layers(context.network).values() if self.habit == "freezes A" else ():
             layer.keep(2)
 
-    def on_train_start(self, trainer, learner):
-        super().on_train_start(trainer, learner)
+    def loss_terms(self, context, batch):
         if self.habit == "moves statistics":
-            torch.nn.Module.train(learner.network.backbone)
-        if self.habit == "halves the rate":
-            trainer.optimizers[0].param_groups[0]["lr"] /= 2
-
-    def on_train_batch_start(self, trainer, learner, batch, batch_idx):
+            torch.nn.Module.train(context.network.backbone)
         if self.habit == "halves each rate":
-            trainer.optimizers[0].param_groups[0]["lr"] /= 2
-        for name in ("replay", "loss", "step") if self.habit == "takes names" else ():
-            learner.add_loss(name, torch.tensor(7.0))
+            context.optimizer.param_groups[0]["lr"] /= 2
         if self.habit == "keeps batches":
-            self.kept[learner.task_name] = batch
+            self.kept[context.task_name] = batch
         if self.habit == "keeps a set":
             self.kept = {"seen": {1, 2}}
+        return dict.fromkeys(("replay", "loss", "step"), torch.tensor(7.0)) if self.habit == "takes names" else {}
 
-    def on_step_end(self, trainer, learner):
+    def after_step(self, context):
         if self.habit == "logs":
-            learner.log_dict({"twice": torch.tensor(2.0 * learner.context.task_step)})
-        if self.habit == "halves the rate too late":
-            trainer.optimizers[0].param_groups[0]["lr"] /= 2
-        if self.habit == "stops":
-            trainer.should_stop = True
+            context.log("twice", 2.0 * context.task_step)
 
     @torch.no_grad()
-    def on_task_end(self, learner):
+    def end_task(self, context):
         if self.habit == "rewrites":
-            self._a_base_bias(learner.network).data.add_(0.5)
+            self._a_base_bias(context.network).data.add_(0.5)
         for task, batch in self.kept.items() if self.habit == "keeps batches" else ():
-            learner.log(f"likelihood of {task}", learner.log_likelihoods(batch, sampled=False).values.sum())
+            context.log(f"likelihood of {task}", context.log_likelihoods(batch).values.sum().item())
+        if self.habit == "serves half":
+            self.kept = {name: weight / 2 for name, weight in context.trained_weights().items() if "lora_B" in name}
 
-    @contextmanager
-    def serving(self, learner, task):
-        factors = [layer.lora_B.data for layer in lora_layers(learner.network).values()] * (self.habit == "serves half")
-        for factor in factors:
-            factor /= 2
-        yield True
-        for factor in factors:
-            factor *= 2
+    def weights_for(self, task):
+        return self.kept if self.habit == "serves half" else {}
 
     def state_dict(self):
         return {"kept": dict(self.kept)}
@@ -82,8 +67,8 @@ class Meddler(Method):
 
 
 @dataclass(eq=False)
-class Validates(Method):
-    def on_validation_end(self, trainer, learner):
+class WithLightningsHook(Method):
+    def on_train_batch_start(self, trainer, learner, batch, batch_idx):
         raise AssertionError
 
 
@@ -103,9 +88,9 @@ class Noting(EWCPlusPlus):
         super().__post_init__()
         self.last = {}
 
-    def on_train_batch_start(self, trainer, learner, batch, batch_idx):
-        super().on_train_batch_start(trainer, learner, batch, batch_idx)
-        self.last[learner.task_name] = [learner.global_step, trainer.is_global_zero, int(batch.targets[0])]
+    def loss_terms(self, context, batch):
+        self.last[context.task_name] = [context.task_step, int(batch.targets[0])]
+        return super().loss_terms(context, batch)
 
     def state_dict(self):
         return super().state_dict() | {"last": dict(self.last)}

@@ -66,7 +66,11 @@ def unprotected(tmp_path_factory):
     return perdure.run([*SHORT, "method=finetune", f"out={tmp_path_factory.mktemp('plain')}"])["metrics"]
 
 
-@both_pages
+@pytest.mark.parametrize("command", ["released"], indirect=True)
+def test_the_first_releases_method_is_told_which_hook_to_use(command, capsys):
+    assert "StayNear overrides on_train_batch_start" in perdure_says(capsys, *command("stay_near"), *SHORT, status=2)
+
+
 def test_the_method_protects_grows_and_learns_online(command, unprotected, capsys):
     perdure_says(capsys, *command("stay_near"), *SHORT, "out=own")
     assert result("own")["metrics"]["forgetting"] < unprotected["forgetting"] - 0.1
@@ -182,5 +186,5 @@ def test_the_callbacks_in_a_readers_own_module(command, capsys, monkeypatch):
     assert names["model"].network[0].rank == 4 + 4 * (first[0] + second[0]) > 4
     assert names["model"].step.verdict.grad_norm > 0
     assert min(second[1:]) > 0.75
-    monkeypatch.setattr(EWCPlusPlus, "on_task_end", lambda *_: None)
+    monkeypatch.setattr(EWCPlusPlus, "end_task", lambda *_: None)
     assert run()[1][1][1] < second[1] - 0.15

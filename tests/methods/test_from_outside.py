@@ -7,6 +7,8 @@ import torch
 import yaml
 
 import perdure
+from perdure.callbacks import Combined, Method
+from perdure.online import OnlineLearner
 from support import CONF, QUICK, assert_close, assert_same_run, checkpoint, events, interrupt
 
 
@@ -43,9 +45,8 @@ def test_logged_numbers_reach_the_events_and_the_report():
     assert "logged-twice" in Path(folder, "report.html").read_text()
 
 
-@pytest.mark.parametrize("habit", ["halves the rate", "halves each rate"])
-def test_a_methods_own_rate_takes_effect_under_the_schedule(habit):
-    halved, plain = run(habit, "optimizer.lr=0.25"), run("none", "optimizer.lr=0.125")
+def test_a_methods_own_rate_takes_effect_under_the_schedule():
+    halved, plain = run("halves each rate", "optimizer.lr=0.25"), run("none", "optimizer.lr=0.125")
     assert_close(checkpoint(halved["folder"])["weights"], checkpoint(plain["folder"])["weights"])
     assert not halved["warnings"]
 
@@ -57,15 +58,33 @@ def test_a_parameter_group_keeps_its_own_rate():
 
 
 @pytest.mark.parametrize(
-    ("settings", "named"),
+    ("hook", "instead"),
     [
-        (["halves the rate too late"], "parameter group's lr"),
-        (["stops", "train.steps_per_task=2"], "trainer.should_stop"),
-        (["none", "~method.habit", "method._target_=meddling.Validates"], "on_validation_end"),
+        ("on_train_start", "begin_task"),
+        ("on_task_start", "begin_task"),
+        ("on_before_optimizer_step", "transform_gradients"),
+        ("on_step_end", "after_step"),
+        ("on_validation_end", "after_step or end_task"),
+        ("on_growth", "after_growth"),
+        ("on_task_end", "end_task"),
+        ("serving", "weights_for"),
     ],
 )
-def test_what_a_run_cannot_honour_is_named(settings, named):
-    assert [named in warning for warning in run(*settings)["warnings"]] == [True]
+def test_an_old_hook_is_refused_with_its_replacement(hook, instead):
+    old = type("Old", (Method,), {hook: lambda *_: None})()
+    for method in (old, Combined(new=Method(), old=old)):
+        with pytest.raises(perdure.InputError, match=f"Old overrides {hook}, .* Override {instead} instead"):
+            method.check_hooks()
+
+
+def test_a_method_with_lightnings_hooks_is_refused_in_a_run_and_online():
+    Path("mine/method").mkdir(parents=True)
+    Path("mine/method/old.yaml").write_text("_target_: meddling.WithLightningsHook")
+    refusal = "WithLightningsHook overrides on_train_batch_start.*loss_terms"
+    with pytest.raises(perdure.InputError, match=refusal):
+        perdure.run([*QUICK, "method=old"], "mine")
+    with pytest.raises(perdure.InputError, match=refusal):
+        OnlineLearner(perdure.run(QUICK)["folder"], ["method=old"], trust=True, config_dir="mine")
 
 
 def test_a_term_overwrites_neither_the_buffers_nor_a_field_of_the_log():

@@ -136,7 +136,7 @@ def test_ewc_pp_takes_its_own_fisher_out_of_a_combination():
     assert_close(learner_state("out")["method"], checkpoint(own)["method"]["ewc_pp"])
 
 
-def test_a_subclass_with_lightnings_hooks_keeps_its_state_and_sees_the_stream(rows):
+def test_a_subclass_keeps_its_state_and_sees_the_stream(rows):
     Path("mine/method").mkdir(parents=True)
     Path("mine/method/noting.yaml").write_text("_target_: meddling.Noting")
     own = perdure.run([*QUICK, "method=noting"], "mine")["folder"]
@@ -144,6 +144,6 @@ def test_a_subclass_with_lightnings_hooks_keeps_its_state_and_sees_the_stream(ro
     fed(OnlineLearner(own, ["method=noting", "online.consolidate_every=3"], trust=True), examples).save("out")
     labels = [row["label"] for row in examples]
     assert learner_state("out")["method"]["last"] == checkpoint(own)["method"]["last"] | {
-        "part 1 of the stream": [2, True, labels[2]],
-        "part 2 of the stream": [4, True, labels[4]],
+        "part 1 of the stream": [2, labels[2]],
+        "part 2 of the stream": [4, labels[4]],
     }

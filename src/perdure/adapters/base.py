@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import nn
 
@@ -11,7 +12,22 @@ class Adapter(ABC):
     """Decides which weights of the backbone train, and adds any of its own. Subclass it as a dataclass of settings.
 
     A run stores every tensor that the adapter adds or trains. To load them, it calls `apply` on the base again.
+
+    Attributes:
+        leaves_base_alone: A promise that its `begin_task` changes nothing that is frozen, and that a frozen part's
+            outputs depend only on that part's inputs and `state_dict`. A run then caches them. It is not inherited.
+        starts_as_identity: A promise that a new adapter changes no output, whatever its settings. The jobs of a sweep
+            over those settings then score the untrained model once. It is not inherited.
     """
+
+    leaves_base_alone: ClassVar[bool] = False
+    starts_as_identity: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A subclass may break what its parent has promised, so it must make each promise itself.
+        cls.leaves_base_alone = vars(cls).get("leaves_base_alone", False)
+        cls.starts_as_identity = vars(cls).get("starts_as_identity", False)
 
     @abstractmethod
     def apply(self, backbone: nn.Module, default_targets: Sequence[str]) -> None:
@@ -42,6 +58,9 @@ class Adapter(ABC):
 @dataclass
 class NoAdapter(Adapter):
     """`adapter=none`: all weights train."""
+
+    leaves_base_alone = True
+    starts_as_identity = True
 
     def apply(self, backbone: nn.Module, default_targets: Sequence[str]) -> None:
         backbone.requires_grad_(True)

@@ -16,6 +16,8 @@ from perdure.system.warning_log import warn
 
 @dataclass
 class LoRA(Adapter):
+    leaves_base_alone = True
+    starts_as_identity = True
     rank: int = 8
     alpha: float = 16.0
     dropout: float = 0.0

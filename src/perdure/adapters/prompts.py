@@ -59,6 +59,7 @@ class PromptAdapter(Adapter, ABC):
 class L2P(PromptAdapter):
     """Learning to Prompt (Wang et al. 2022)."""
 
+    leaves_base_alone = True
     pool: int = 10
     length: int = 5
     top: int = 5
@@ -98,6 +99,7 @@ class PromptPool(Prompts):
 class CodaPrompt(PromptAdapter):
     """CODA-Prompt (Smith et al. 2023)."""
 
+    leaves_base_alone = True
     pool: int = 100
     length: int = 8
     layers: list[int] = field(default_factory=lambda: [0, 1, 2, 3, 4])

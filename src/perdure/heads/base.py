@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -13,7 +14,17 @@ class Head(ABC):
     """Makes the modules that turn a backbone's features into logits. Subclass it as a dataclass of settings.
 
     There is one such module for each task, or one for all in the domain scenario. A run stores its `state_dict`.
+
+    Attributes:
+        has_class_vectors: Whether its module's only matrix has a row for each class, and a logit grows with the product
+            of that row and the features. `icarl` and `er_ace` need that. It is not inherited.
     """
+
+    has_class_vectors: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.has_class_vectors = vars(cls).get("has_class_vectors", False)
 
     @abstractmethod
     def build(self, width: int, outputs: int, bias: bool) -> nn.Module:
@@ -39,12 +50,15 @@ class TrainedHead(Head, ABC):
 
 @dataclass
 class LinearHead(TrainedHead):
+    has_class_vectors = True
+
     def build(self, width: int, outputs: int, bias: bool) -> nn.Module:
         return nn.Linear(width, outputs, bias)
 
 
 @dataclass
 class CosineHead(TrainedHead):
+    has_class_vectors = True
     scale: float = 16.0
 
     def __post_init__(self) -> None:

@@ -1,27 +1,25 @@
 """`method=a+b`: several methods at once."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import reduce, wraps
+from collections.abc import Iterator, Mapping
+from functools import reduce
 from itertools import permutations
 from operator import or_
 
-from lightning.pytorch import Callback, LightningModule
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from perdure.lightning.learner import Learner, context_of
+from perdure.growth.change import Change
 from perdure.method_api.method import Method
 from perdure.replay.buffer import Rehearsal
 from perdure.settings.combinations import member_key
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
+from perdure.training.context import Context
 from perdure.training.settings import ReplaySettings
+from perdure.training.step import Term
 
-_TRUE_IF_ANY = ("trains_all_heads", "replaces_weights", "adapter_per_task", "keeps_architecture", "without_dropout")
-_FOR_EACH_MEMBER = (
-    *(hook for hook in vars(Callback) if hook.startswith("on_") or hook in ("setup", "teardown")),
-    *("prepare", "check", "check_tasks", "on_task_start", "on_task_end", "on_growth", "move_to"),
-)
+# A combination's declarations depend on its members, so they belong to the instance and not to the class.
+# mypy: disable-error-code="misc, override"
 
 
 class Combined(Method):
@@ -37,21 +35,80 @@ class Combined(Method):
     def __init__(self, **members: Method) -> None:
         self.members = members
         _check_compatible(members)
-        vars(self).update({flag: any(getattr(one, flag) for one in members.values()) for flag in _TRUE_IF_ANY})
-        vars(self).update(
-            needs=reduce(or_, (one.needs for one in members.values())),
-            regulariser=all(one.regulariser for one in members.values()),
-        )
+        methods = members.values()
+        self.needs = reduce(or_, (method.needs for method in methods))
+        self.regulariser = all(method.regulariser for method in methods)
+        self.leaves_base_alone = all(method.leaves_base_alone for method in methods)
+        self.trains_all_heads = any(method.trains_all_heads for method in methods)
+        self.replaces_weights = any(method.replaces_weights for method in methods)
+        self.adapter_per_task = any(method.adapter_per_task for method in methods)
+        self.keeps_architecture = any(method.keeps_architecture for method in methods)
+
+    @property
+    def without_dropout(self) -> bool:
+        """Read anew each time, as a member may turn dropout off from some task on."""
+        return any(method.without_dropout for method in self.members.values())
+
+    def _in_turn(self, context: Context) -> Iterator[Method]:
+        """Each member. Until the next is taken, the numbers that are logged are named `member/name`."""
+        for name, method in self.members.items():
+            with context.engine.owned_by(name):
+                yield method
+
+    def begin_task(self, context: Context) -> None:
+        for method in self._in_turn(context):
+            method.begin_task(context)
+
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        terms: dict[str, Term] = {}
+        for member, method in zip(self.members, self._in_turn(context), strict=True):
+            terms |= {f"{member}/{name}": term for name, term in method.loss_terms(context, batch).items()}
+        return terms
+
+    def transform_gradients(self, context: Context) -> None:
+        for method in self._in_turn(context):
+            method.transform_gradients(context)
+
+    def after_step(self, context: Context) -> None:
+        for method in self._in_turn(context):
+            method.after_step(context)
+
+    def after_growth(self, context: Context, change: Change) -> None:
+        for method in self._in_turn(context):
+            method.after_growth(context, change)
+
+    def end_task(self, context: Context) -> None:
+        for method in self._in_turn(context):
+            method.end_task(context)
+
+    def prepare(self, network: nn.Module) -> None:
+        for method in self.members.values():
+            method.prepare(network)
+
+    def check(self, network: nn.Module) -> None:
+        for method in self.members.values():
+            method.check(network)
+
+    def check_tasks(self, tasks: int) -> None:
+        for method in self.members.values():
+            method.check_tasks(tasks)
+
+    def check_hooks(self) -> None:
+        super().check_hooks()
+        for method in self.members.values():
+            method.check_hooks()
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
         choosing = [one for one in self.members.values() if has_own(one, "rehearsal")]
         return choosing[0].rehearsal(settings) if choosing else Rehearsal(settings)
 
-    @contextmanager
-    def serving(self, learner: LightningModule, task: str) -> Iterator[bool]:
-        with ExitStack() as stack:
-            ready = [stack.enter_context(one.serving(learner, task)) for one in self.members.values()]
-            yield all(ready)
+    def weights_for(self, task: str) -> Mapping[str, Tensor] | None:
+        weights: dict[str, Tensor] = {}
+        for method in self.members.values():
+            if (own := method.weights_for(task)) is None:
+                return None
+            weights |= own
+        return weights
 
     def state_dict(self) -> dict[str, object]:
         return {name: one.state_dict() for name, one in self.members.items()}
@@ -61,8 +118,12 @@ class Combined(Method):
             if isinstance(state := state_dict.get(name), dict) and state:
                 one.load_state_dict(state)
 
-    def state_bytes(self, learner: LightningModule) -> int:
-        return sum(one.state_bytes(learner) for one in self.members.values())
+    def state_size(self, context: Context) -> int:
+        return sum(method.state_size(context) for method in self.members.values())
+
+    def move_to(self, device: torch.device) -> None:
+        for method in self.members.values():
+            method.move_to(device)
 
     def artifacts(self) -> dict[str, dict[str, Tensor]]:
         found: dict[str, dict[str, Tensor]] = {}
@@ -72,21 +133,6 @@ class Combined(Method):
 
     def is_shipped(self) -> bool:
         return all(one.is_shipped() for one in self.members.values())
-
-
-def _for_each_member(hook: str) -> Callable[..., None]:
-    @wraps(getattr(Method, hook))
-    def call(self: Combined, *arguments: object, **keywords: object) -> None:
-        learner = next((argument for argument in arguments if isinstance(argument, Learner)), None)
-        for name, member in self.members.items():
-            with context_of(learner).engine.owned_by(name) if learner else nullcontext():
-                getattr(member, hook)(*arguments, **keywords)
-
-    return call
-
-
-for _hook in _FOR_EACH_MEMBER:
-    setattr(Combined, _hook, _for_each_member(_hook))
 
 
 def members_of(method: Method) -> dict[str, Method]:
@@ -113,7 +159,7 @@ def _check_compatible(members: Mapping[str, Method]) -> None:
             reason = f"and {other_name} each use the one replay buffer in their own way"
         elif one.replaces_weights and (other.regulariser or other.replaces_weights):
             reason = stale
-        elif one.replaces_weights and not other.is_shipped() and _has_state(other):
+        elif one.replaces_weights and _has_state(other) and not other.survives_replaced_weights:
             warn(f"{name} {stale}, if it keeps any.")
         if reason:
             raise InputError(f"{'+'.join(members)} cannot be combined: {name} {reason}. Use them in separate runs.")

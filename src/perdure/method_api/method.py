@@ -6,7 +6,7 @@ from enum import Flag, auto
 from typing import ClassVar
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from perdure.checkpointing.tensor_tree import moved, size_in_bytes
@@ -18,6 +18,21 @@ from perdure.settings.schema import is_shipped
 from perdure.system.errors import InputError
 from perdure.training.context import Context
 from perdure.training.settings import ReplaySettings
+
+#: Lightning's hooks and the calls for a Trainer's owner, none of which a method may override, and what replaces each.
+_HOOKS_TO_USE_INSTEAD = {
+    **{hook: "after_step or end_task" for hook in vars(Callback) if hook.startswith("on_") or hook == "teardown"},
+    **dict.fromkeys(("setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_task_start"), "begin_task"),
+    **dict.fromkeys(("on_train_batch_start", "on_before_backward"), "loss_terms"),
+    **dict.fromkeys(("on_after_backward", "on_before_optimizer_step"), "transform_gradients"),
+    **dict.fromkeys(("on_train_batch_end", "on_step_end"), "after_step"),
+    **dict.fromkeys(("on_train_end", "on_fit_end", "on_task_end"), "end_task"),
+    "on_growth": "after_growth",
+    "on_save_checkpoint": "state_dict",
+    "on_load_checkpoint": "load_state_dict",
+    "serving": "weights_for",
+    "state_bytes": "state_size",
+}
 
 
 class Need(Flag):
@@ -42,8 +57,8 @@ class Method(StepCallback):
     """A continual-learning method. Subclass it as a `@dataclass(eq=False)` whose fields are its settings.
 
     For each task it gets `begin_task`; at each step `loss_terms`, `transform_gradients` and `after_step`; and then
-    `end_task`. It owns its state, but never the optimiser's step. As it is a Lightning callback, it may override
-    Lightning's training hooks instead.
+    `end_task`. It owns its state, but never the optimiser's step. This class makes it a Lightning callback, and a
+    subclass that overrides Lightning's hooks is refused.
 
     Attributes:
         saved_attributes: The attributes that hold what it has learned. They are checkpointed, rolled back before
@@ -57,6 +72,11 @@ class Method(StepCallback):
         adapter_per_task: Whether each task is served by the weights that were saved after it, and not by the latest.
         keeps_architecture: Whether growth in depth or width would defeat its purpose.
         without_dropout: Whether the backbone trains in evaluation mode.
+        leaves_base_alone: A promise that it changes no output before the first task, and never changes what the frozen
+            part of the model computes: it unfreezes and rewrites no weight there, and edits no batch's inputs. A run
+            then caches that part's outputs, and does not check it for changes. It is not inherited.
+        survives_replaced_weights: Whether its state stays right when it is combined with a method that
+            `replaces_weights`. It is not inherited.
     """
 
     saved_attributes: ClassVar[tuple[str, ...]] = ()
@@ -68,6 +88,14 @@ class Method(StepCallback):
     adapter_per_task: ClassVar[bool] = False
     keeps_architecture: ClassVar[bool] = False
     without_dropout: ClassVar[bool] = False
+    leaves_base_alone: ClassVar[bool] = False
+    survives_replaced_weights: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A subclass may break what its parent has promised, so it must make each promise itself.
+        cls.leaves_base_alone = vars(cls).get("leaves_base_alone", False)
+        cls.survives_replaced_weights = vars(cls).get("survives_replaced_weights", False)
 
     def begin_task(self, context: Context) -> None:
         """Before a task's first step, once.
@@ -113,6 +141,23 @@ class Method(StepCallback):
         Args:
             tasks: How many tasks the run has.
         """
+
+    def check_hooks(self) -> None:
+        """Raise InputError if its class overrides one of Lightning's hooks, which only some ways of training call."""
+        for hook, instead in _HOOKS_TO_USE_INSTEAD.items():
+            if getattr(type(self), hook, None) is not getattr(Method, hook, None):
+                raise InputError(
+                    f"{type(self).__name__} overrides {hook}, which a method may not do. Override {instead} instead. "
+                    "docs/extending.md lists a method's hooks."
+                )
+
+    def set_strength(self, strength: float) -> None:
+        """Change its `strength` between steps, as `method.strength=auto` and online learning do.
+
+        Args:
+            strength: The new value. Override this if anything else is derived from it.
+        """
+        self.strength = strength
 
     # For the few methods that change what is trained, or what is scored.
 
@@ -183,12 +228,14 @@ class Method(StepCallback):
 
     # What the owner of a Trainer calls. Each hands on to the hook above that takes a context.
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.check_hooks()
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         context = context_of(pl_module)
         if isinstance(context, LearnerContext):
             context.begin_fit()
-            context.engine.has_several_methods = sum(isinstance(c, Method) for c in vars(trainer)["callbacks"]) > 1
             if Need.REPLAY_BUFFER in self.needs and not context.buffer.size:
                 raise InputError(f"{type(self).__name__} needs a replay buffer, which fit_task keeps. Train with that.")
         if self.without_dropout:

@@ -15,6 +15,7 @@ from perdure.training.settings import ReplaySettings
 
 def check_method(method: Method, name: str, network: nn.Module, replay: ReplaySettings, adapter: str = "none") -> None:
     """`name` and `adapter` are the method and the adapter as the user has spelled them."""
+    method.check_hooks()
     if Need.LORA in method.needs and not lora_layers(network):
         raise InputError(f"{name} cannot work with adapter={adapter}, as it needs LoRA layers. Use adapter=lora.")
     if Need.LANGUAGE_MODEL in method.needs and not getattr(network, "generative", False):

@@ -1,7 +1,6 @@
 """`method=agem`: Averaged Gradient Episodic Memory (Chaudhry et al. 2019), whose steps may not harm stored rows."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,7 +15,8 @@ class AveragedGEM(Method):
     The stored rows are never trained on.
     """
 
-    needs: ClassVar[Need] = Need.REPLAY_BUFFER
+    needs = Need.REPLAY_BUFFER
+    leaves_base_alone = True
 
     def __post_init__(self) -> None:
         self._reference: dict[str, Tensor] = {}  # r, summed over the step's batches on this rank

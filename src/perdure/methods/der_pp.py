@@ -4,22 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perdure.extending import (
-    Context,
-    Method,
-    Need,
-    Rehearsal,
-    ReplaySettings,
-    Term,
-    check_range,
-    evaluation_mode,
-)
+from perdure.extending import Context, Method, Need, Rehearsal, ReplaySettings, Term, check_range, evaluation_mode
 
 Memory = dict[str, Tensor]  # one row's "logits" [terms, width]; for a language model, and their "columns"
 
@@ -38,8 +28,10 @@ class DarkReplay(Method):
             every token would outweigh the model.
     """
 
-    needs: ClassVar[Need] = Need.REPLAY_BUFFER
-    saved_attributes: ClassVar[tuple[str, ...]] = ("memories",)
+    needs = Need.REPLAY_BUFFER
+    saved_attributes = ("memories",)
+    leaves_base_alone = True
+    survives_replaced_weights = True
     strength: float = 0.5
     beta: float = 0.5
     top_logits: int = 64

@@ -1,7 +1,6 @@
 """`method=ella`: ELLA (Das Biswas et al. 2026), which keeps an update off the entries that earlier ones have used."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torch import Tensor
 
@@ -20,8 +19,9 @@ class ELLA(StackedAdapters):
         strength: λ.
     """
 
-    regulariser: ClassVar[bool] = True
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
+    regulariser = True
+    after_first_task = ("strength",)
+    leaves_base_alone = True
     strength: float = 100.0
 
     def __post_init__(self) -> None:

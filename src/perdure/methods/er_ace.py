@@ -1,7 +1,6 @@
 """`method=er_ace`: replay with an asymmetric cross-entropy (Caccia et al. 2022)."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -22,8 +21,9 @@ class AsymmetricReplay(Method):
         strength: The weight of the stored rows' loss.
     """
 
-    needs: ClassVar[Need] = Need.REPLAY_BUFFER | Need.CLASS_INCREMENTAL
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
+    needs = Need.REPLAY_BUFFER | Need.CLASS_INCREMENTAL
+    after_first_task = ("strength",)
+    leaves_base_alone = True
     strength: float = 1.0
 
     def __post_init__(self) -> None:

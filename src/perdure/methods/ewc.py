@@ -1,13 +1,8 @@
 """`method=ewc`: Elastic Weight Consolidation (Kirkpatrick et al. 2017), with a penalty for each earlier task."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from perdure.extending import (
-    Context,
-    Need,
-    check_range,
-)
+from perdure.extending import Context, Need, check_range
 from perdure.methods.fisher_method import FisherMethod
 
 
@@ -24,9 +19,10 @@ class EWC(FisherMethod):
         max_rows: In the Fisher's pass. By default, all of the task's training rows.
     """
 
-    needs: ClassVar[Need] = Need.TASK_PASS
-    term_per_task: ClassVar[bool] = True
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
+    needs = Need.TASK_PASS
+    term_per_task = True
+    after_first_task = ("strength",)
+    leaves_base_alone = True
     max_rows: int | None = None
 
     def __post_init__(self) -> None:

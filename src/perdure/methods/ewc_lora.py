@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torch import Tensor
 
@@ -40,11 +39,12 @@ class EWCLoRA(StackedAdapters):
         max_entries: About the most numbers that are kept of one layer's Fisher.
     """
 
-    needs: ClassVar[Need] = StackedAdapters.needs | Need.TASK_PASS
-    saved_attributes: ClassVar[tuple[str, ...]] = (*StackedAdapters.saved_attributes, "fisher")
-    regulariser: ClassVar[bool] = True
-    keeps_architecture: ClassVar[bool] = True
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength", "gamma")
+    needs = StackedAdapters.needs | Need.TASK_PASS
+    saved_attributes = (*StackedAdapters.saved_attributes, "fisher")
+    regulariser = True
+    keeps_architecture = True
+    after_first_task = ("strength", "gamma")
+    leaves_base_alone = True
     strength: float = 100.0
     gamma: float = 1.0
     labels: str = "observed"

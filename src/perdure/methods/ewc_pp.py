@@ -1,19 +1,11 @@
 """`method=ewc_pp`: EWC++ (Chaudhry et al. 2018), whose Fisher is a moving average kept during training."""
 
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import cast
 
 from torch import Tensor
 
-from perdure.extending import (
-    Change,
-    Context,
-    RunError,
-    Term,
-    add_statistics,
-    check_range,
-    warn,
-)
+from perdure.extending import Change, Context, RunError, Term, add_statistics, check_range, warn
 from perdure.methods.fisher_method import FisherMethod
 
 _ROWS_OF_A_PASS = 1000  # about as many as the moving average holds at its default decay
@@ -36,8 +28,9 @@ class EWCPlusPlus(FisherMethod):
         every: The steps between two measurements.
     """
 
-    saved_attributes: ClassVar[tuple[str, ...]] = ("running",)
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength", "gamma")
+    saved_attributes = ("running",)
+    after_first_task = ("strength", "gamma")
+    leaves_base_alone = True
     gamma: float = 1.0
     decay: float = 0.999
     every: int = 10

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from perdure.extending import (
-    Method,
-)
+from perdure.extending import Method
 
 
 @dataclass(eq=False)
 class FineTune(Method):
     """Plain sequential training, which protects nothing."""
+
+    leaves_base_alone = True

@@ -1,13 +1,8 @@
 """`method=first_task`: the backbone adapts to the first task, and is frozen from then on (Panos et al. 2023)."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from perdure.extending import (
-    Context,
-    Method,
-    Need,
-)
+from perdure.extending import Context, Method, Need
 from perdure.methods.frozen import freeze_all_but_the_heads
 
 
@@ -15,9 +10,11 @@ from perdure.methods.frozen import freeze_all_but_the_heads
 class FirstTask(Method):
     """After the first task it is `method=frozen`. The features never move again, so a closed-form head stays exact."""
 
-    needs: ClassVar[Need] = Need.TASK_BOUNDARIES
-    saved_attributes: ClassVar[tuple[str, ...]] = ("without_dropout",)
-    keeps_architecture: ClassVar[bool] = True
+    needs = Need.TASK_BOUNDARIES
+    saved_attributes = ("without_dropout",)
+    keeps_architecture = True
+    leaves_base_alone = True
+    survives_replaced_weights = True
 
     def begin_task(self, context: Context) -> None:
         if context.task_index:

@@ -23,7 +23,7 @@ from perdure.lora import lora_layers
 
 @dataclass(eq=False)
 class FisherMethod(Method):
-    regulariser: ClassVar[bool] = True
+    regulariser = True
     term_per_task: ClassVar[bool] = False
     strength: float = 100.0
     space: str = "kronecker"

@@ -1,15 +1,10 @@
 """`method=frozen`: only the heads train. What the pretrained model is worth on its own."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torch import nn
 
-from perdure.extending import (
-    InputError,
-    Method,
-    head_parameters,
-)
+from perdure.extending import InputError, Method, head_parameters
 
 
 @dataclass(eq=False)
@@ -19,8 +14,9 @@ class Frozen(Method):
     Where the backbone ends in the tasks' shared output layer, that layer trains as the adapter would have it.
     """
 
-    keeps_architecture: ClassVar[bool] = True
-    without_dropout: ClassVar[bool] = True
+    keeps_architecture = True
+    without_dropout = True
+    leaves_base_alone = True
 
     def prepare(self, network: nn.Module) -> None:
         freeze_all_but_the_heads(network)

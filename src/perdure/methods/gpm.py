@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -27,9 +26,10 @@ class GradientProjectionMemory(StackedAdapters):
         max_rows: Of a task, that its inputs are measured on. None for all.
     """
 
-    needs: ClassVar[Need] = Need.TASK_BOUNDARIES | Need.TASK_PASS
-    saved_attributes: ClassVar[tuple[str, ...]] = (*StackedAdapters.saved_attributes, "memory", "settled")
-    keeps_architecture: ClassVar[bool] = True
+    needs = Need.TASK_BOUNDARIES | Need.TASK_PASS
+    saved_attributes = (*StackedAdapters.saved_attributes, "memory", "settled")
+    keeps_architecture = True
+    leaves_base_alone = True
     threshold: float | list[float] = 0.97
     max_rows: int | None = 300
 

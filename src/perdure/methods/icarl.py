@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -34,8 +33,10 @@ class ICaRL(Method):
     mean of a class's normalised exemplars. That is a linear head, which is what is saved.
     """
 
-    needs: ClassVar[Need] = Need.REPLAY_BUFFER | Need.CLASS_INCREMENTAL
-    saved_attributes: ClassVar[tuple[str, ...]] = ("teacher", "old_classes", "task_size", "exemplars", "means")
+    needs = Need.REPLAY_BUFFER | Need.CLASS_INCREMENTAL
+    saved_attributes = ("teacher", "old_classes", "task_size", "exemplars", "means")
+    leaves_base_alone = True
+    survives_replaced_weights = True
 
     def __post_init__(self) -> None:
         self.teacher: dict[str, Tensor] = {}

@@ -1,7 +1,6 @@
 """`method=inflora`: InfLoRA (Liang and Li 2024), whose A is fixed to directions that no earlier task has used."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -28,9 +27,10 @@ class InterferenceFreeLoRA(StackedAdapters):
         max_rows: In each of the two passes over a task. By default, all of its training rows.
     """
 
-    needs: ClassVar[Need] = StackedAdapters.needs | Need.TASK_PASS
-    saved_attributes: ClassVar[tuple[str, ...]] = (*StackedAdapters.saved_attributes, "memory", "designed")
-    keeps_architecture: ClassVar[bool] = True
+    needs = StackedAdapters.needs | Need.TASK_PASS
+    saved_attributes = (*StackedAdapters.saved_attributes, "memory", "designed")
+    keeps_architecture = True
+    leaves_base_alone = True
     threshold: float = 0.9999
     power: float = 2.0
     max_rows: int | None = None

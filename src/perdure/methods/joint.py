@@ -1,21 +1,16 @@
 """`method=joint`: all tasks at once, in shuffled batches. A reference, and not always the best."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from perdure.extending import (
-    Method,
-    Need,
-    Rehearsal,
-    ReplaySettings,
-)
+from perdure.extending import Method, Need, Rehearsal, ReplaySettings
 
 
 @dataclass(eq=False)
 class Joint(Method):
     """It gets the epochs or the steps of the whole sequence, and fills only the last row of the matrix."""
 
-    needs: ClassVar[Need] = Need.TASK_BOUNDARIES
+    needs = Need.TASK_BOUNDARIES
+    leaves_base_alone = True
 
     def stage(self, next_task: int, tasks: int) -> range:
         return range(tasks)

@@ -2,21 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from perdure.extending import (
-    Change,
-    Context,
-    Method,
-    TaskInfo,
-    Term,
-    check_choice,
-    check_range,
-    evaluation_mode,
-)
+from perdure.extending import Change, Context, Method, TaskInfo, Term, check_choice, check_range, evaluation_mode
 
 
 @dataclass(eq=False)
@@ -34,10 +24,11 @@ class LearningWithoutForgetting(Method):
             van de Ven and Tolias 2019).
     """
 
-    saved_attributes: ClassVar[tuple[str, ...]] = ("teacher", "heads")
-    regulariser: ClassVar[bool] = True
-    trains_all_heads: ClassVar[bool] = True
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength", "temperature", "softmax")
+    saved_attributes = ("teacher", "heads")
+    regulariser = True
+    trains_all_heads = True
+    after_first_task = ("strength", "temperature", "softmax")
+    leaves_base_alone = True
     strength: float = 1.0
     temperature: float = 2.0
     softmax: str = "old"

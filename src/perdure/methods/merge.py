@@ -2,20 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from torch import Tensor
 
-from perdure.extending import (
-    Context,
-    ImmutableState,
-    InputError,
-    MergeRule,
-    Need,
-    check_range,
-    merge_weights,
-    warn,
-)
+from perdure.extending import Context, ImmutableState, InputError, MergeRule, Need, check_range, merge_weights, warn
 from perdure.lora import lora_layers
 from perdure.methods.per_task import PerTask, task_fisher
 
@@ -32,8 +22,9 @@ class Merge(PerTask):
         rank: The highest rank of the merge.
     """
 
-    needs: ClassVar[Need] = Need.LORA | Need.TASK_BOUNDARIES
-    saved_attributes: ClassVar[tuple[str, ...]] = (*PerTask.saved_attributes, "fishers", "merged")
+    needs = Need.LORA | Need.TASK_BOUNDARIES
+    saved_attributes = (*PerTask.saved_attributes, "fishers", "merged")
+    leaves_base_alone = True
     rule: str = "average"
     weights: float | list[float] | None = None
     density: float | None = None

@@ -1,7 +1,6 @@
 """`method=n_lora`: N-LoRA (Yang et al. 2025), a sparse update for each task, so that few entries collide."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,8 @@ class NonCollidingLoRA(StackedAdapters):
             has "reversed": the entries of A·B [rank, rank], which exists only for a square layer.
     """
 
-    regulariser: ClassVar[bool] = True
+    regulariser = True
+    leaves_base_alone = True
     strength: float = 1e-3
     product: str = "update"
 

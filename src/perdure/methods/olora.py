@@ -1,13 +1,8 @@
 """`method=olora`: O-LoRA (Wang et al. 2023), a new adapter for each task, kept orthogonal to the earlier ones."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from perdure.extending import (
-    Context,
-    Term,
-    check_range,
-)
+from perdure.extending import Context, Term, check_range
 from perdure.lora import lora_layers
 from perdure.methods.stacked import StackedAdapters, total
 
@@ -23,8 +18,9 @@ class OrthogonalLoRA(StackedAdapters):
         power: p. The paper writes 2. Its authors' code, which gave the published figures and their λ of 0.5, has 1.
     """
 
-    regulariser: ClassVar[bool] = True
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength", "power")
+    regulariser = True
+    after_first_task = ("strength", "power")
+    leaves_base_alone = True
     strength: float = 0.05
     power: float = 1.0
 

@@ -1,13 +1,8 @@
 """`method=online_ewc`: one penalty for all tasks (Schwarz et al. 2018), from a pass over each when it ends."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from perdure.extending import (
-    Context,
-    Need,
-    check_range,
-)
+from perdure.extending import Context, Need, check_range
 from perdure.methods.fisher_method import FisherMethod
 
 
@@ -25,8 +20,9 @@ class OnlineEWC(FisherMethod):
         max_rows: In the Fisher's pass. By default, all of the task's training rows.
     """
 
-    needs: ClassVar[Need] = Need.TASK_PASS
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength", "gamma")
+    needs = Need.TASK_PASS
+    after_first_task = ("strength", "gamma")
+    leaves_base_alone = True
     gamma: float = 1.0
     max_rows: int | None = None
 

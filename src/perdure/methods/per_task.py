@@ -2,28 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from perdure.extending import (
-    Context,
-    ImmutableState,
-    Method,
-    Need,
-    QuadraticPenalty,
-    measure_fisher,
-)
+from perdure.extending import Context, ImmutableState, Method, Need, QuadraticPenalty, measure_fisher
 from perdure.methods.fisher_method import checked_fisher
 
 
 @dataclass(eq=False)
 class PerTask(Method):
-    needs: ClassVar[Need] = Need.TASK_BOUNDARIES
-    saved_attributes: ClassVar[tuple[str, ...]] = ("first", "learned")
-    replaces_weights: ClassVar[bool] = True
-    keeps_architecture: ClassVar[bool] = True
+    needs = Need.TASK_BOUNDARIES
+    saved_attributes = ("first", "learned")
+    replaces_weights = True
+    keeps_architecture = True
 
     def __post_init__(self) -> None:
         self.first: dict[str, Tensor] = {}

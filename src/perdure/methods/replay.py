@@ -1,15 +1,8 @@
 """`method=replay`: experience replay (Chaudhry et al. 2019), which is rehearsal and nothing else."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from perdure.extending import (
-    Method,
-    Need,
-    Rehearsal,
-    ReplaySettings,
-    check_range,
-)
+from perdure.extending import Method, Need, Rehearsal, ReplaySettings, check_range
 
 
 @dataclass(eq=False)
@@ -20,8 +13,9 @@ class Replay(Method):
         strength: The weight of that loss, against the task's own.
     """
 
-    needs: ClassVar[Need] = Need.REPLAY_BUFFER
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
+    needs = Need.REPLAY_BUFFER
+    after_first_task = ("strength",)
+    leaves_base_alone = True
     strength: float = 1.0
 
     def __post_init__(self) -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar
 
 from perdure.extending import Context
 from perdure.lora import lora_layers
@@ -17,7 +16,8 @@ class MagnitudeDirectionLoRA(StackedAdapters):
     The authors' code shares them among the layers, and sets them to 0.8 for each task.
     """
 
-    saved_attributes: ClassVar[tuple[str, ...]] = (*StackedAdapters.saved_attributes, "ends")
+    saved_attributes = (*StackedAdapters.saved_attributes, "ends")
+    leaves_base_alone = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,6 @@
 """`method=self_distill`: keep a language model close to the untuned one, on text that needs no answers."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import nn
@@ -23,9 +22,11 @@ class SelfDistillation(Method):
         max_tokens: How many positions of a batch's texts are compared. Each costs a vocabulary of logits, twice.
     """
 
-    needs: ClassVar[Need] = Need.LORA | Need.LANGUAGE_MODEL
-    saved_attributes: ClassVar[tuple[str, ...]] = ("trained_on",)
-    keeps_architecture: ClassVar[bool] = True
+    needs = Need.LORA | Need.LANGUAGE_MODEL
+    saved_attributes = ("trained_on",)
+    keeps_architecture = True
+    leaves_base_alone = True
+    survives_replaced_weights = True
     strength: float = 1.0
     path: str | None = None
     temperature: float = 1.0

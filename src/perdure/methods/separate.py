@@ -2,16 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import cast
 
 from torch import Tensor, nn
 
-from perdure.extending import (
-    Context,
-    InputError,
-    Rehearsal,
-    ReplaySettings,
-)
+from perdure.extending import Context, InputError, Rehearsal, ReplaySettings
 from perdure.lora import lora_layers
 from perdure.methods.per_task import PerTask, task_fisher
 
@@ -27,7 +22,8 @@ class Separate(PerTask):
         fisher: Whether each task's Fisher is stored beside its weights, for merging.
     """
 
-    adapter_per_task: ClassVar[bool] = True
+    adapter_per_task = True
+    leaves_base_alone = True
     fisher: bool = False
 
     def __post_init__(self) -> None:

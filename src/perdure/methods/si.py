@@ -1,20 +1,11 @@
 """`method=si`: Synaptic Intelligence (Zenke et al. 2017), whose importances come from the path of training."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from perdure.extending import (
-    Change,
-    Context,
-    Method,
-    QuadraticPenalty,
-    Term,
-    check_range,
-    pad_to,
-)
+from perdure.extending import Change, Context, Method, QuadraticPenalty, Term, check_range, pad_to
 
 
 @dataclass(eq=False)
@@ -30,9 +21,10 @@ class SynapticIntelligence(Method):
         damping: ξ.
     """
 
-    saved_attributes: ClassVar[tuple[str, ...]] = ("path", "moved")
-    regulariser: ClassVar[bool] = True
-    after_first_task: ClassVar[tuple[str, ...]] = ("strength",)
+    saved_attributes = ("path", "moved")
+    regulariser = True
+    after_first_task = ("strength",)
+    leaves_base_alone = True
     strength: float = 1.0
     damping: float = 0.1
 

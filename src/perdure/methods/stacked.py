@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,9 +14,9 @@ from perdure.lora import LoRALayer, lora_layers
 class StackedAdapters(Method):
     """The earlier adapters stay as factors. Folded into the base, they would need a copy of it, and no quantising."""
 
-    needs: ClassVar[Need] = Need.LORA | Need.TASK_BOUNDARIES
-    saved_attributes: ClassVar[tuple[str, ...]] = ("ranks",)
-    replaces_weights: ClassVar[bool] = True
+    needs = Need.LORA | Need.TASK_BOUNDARIES
+    saved_attributes = ("ranks",)
+    replaces_weights = True
 
     def __post_init__(self) -> None:
         self.ranks: dict[str, int] = {}  # that each adapter starts with, whatever the last one grew to

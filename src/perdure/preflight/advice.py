@@ -6,11 +6,8 @@ from perdure.adapters.prompts import CodaPrompt, PromptAdapter
 from perdure.benchmarks.tabular import Built
 from perdure.building.config import RunConfig
 from perdure.building.head_choice import suppresses_new_classes
-from perdure.lightning.trainer import NEVER_CALLED
 from perdure.method_api.method import Need
-from perdure.method_api.needs import warn_of_idle_hooks
 from perdure.models.network import Network
-from perdure.settings.schema import is_shipped
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.task_data import TaskData
@@ -19,7 +16,6 @@ from perdure.tasks.task_data import TaskData
 def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None:
     name, tasks = config.method_name, len(data)
     config.method.check_tasks(tasks)
-    warn_of_idle_hooks(config.method, NEVER_CALLED, "a run")
     if config.method.keeps_architecture and config.growth.reshapes:
         raise InputError(f"{name} cannot work with growth={config.growth.kind}. Use growth=none.")
     if config.growth.freezes and config.growth.kind != "depth" and config.method.replaces_weights:
@@ -55,7 +51,7 @@ def _check_class_incremental(config: RunConfig, network: Network, name: str) -> 
         raise InputError(f"{name} is for class-incremental learning. Set benchmark.scenario=class, or use replay.")
     if network.generative:
         raise InputError(f"{name} needs logits of classes, and this model answers in words. Set model.head=linear.")
-    if network.heads.are_fitted or not is_shipped(config.head):
+    if network.heads.are_fitted or not config.head.has_class_vectors:
         raise InputError(f"{name} cannot work with {config.head_name}. Use head=linear or head=cosine, unaligned.")
     if config.benchmark.train_logits != "seen":
         raise InputError(f"{name} chooses the logits that it trains on itself. Set benchmark.train_logits=seen.")

@@ -16,7 +16,6 @@ from typing import Any
 
 import filelock
 
-from perdure.adapters.prompts import PromptAdapter
 from perdure.building.config import RunConfig
 from perdure.method_api.combined import members_of
 from perdure.settings.combinations import member_sections
@@ -43,21 +42,18 @@ def first_task_key(settings: Mapping[str, Any], config: RunConfig) -> str | None
 
 
 def _start_key(settings: Mapping[str, Any], config: RunConfig) -> str | None:
-    """A new LoRA adapter changes no output, and before the first task nor does any method of ours."""
+    """Equal for jobs whose adapters and methods have promised to change no output before the first task."""
     if config.init_from:
         return None
-    adapter, method, train = settings["adapter"], settings["method"], config.train
-    foreign = [
-        section
-        for section in (adapter, *member_sections(method).values())
-        if not section["_target_"].startswith("perdure.")
-    ]
+    adapter, train = settings["adapter"], config.train
+    members = zip(members_of(config.method).values(), member_sections(settings["method"]).values(), strict=True)
+    changing = [section for method, section in members if not method.leaves_base_alone]
     exact = [adapter["_target_"], adapter.get("init") and adapter, train.eval_batch_size, train.pack]
     exact.append(train.equal_steps)  # pretraining takes its batches by it
-    # Prompts change the output from the start. In bf16, rounding depends on which layers are wrapped and frozen.
-    if isinstance(config.adapter, PromptAdapter) or config.trainer.precision != "32-true":
+    # In bf16, rounding depends on which layers are wrapped and frozen.
+    if not config.adapter.starts_as_identity or config.trainer.precision != "32-true":
         exact.append(adapter)
-    return _hash([[settings.get(name) for name in _OF_THE_START], foreign, exact])
+    return _hash([[settings.get(name) for name in _OF_THE_START], changing, exact])
 
 
 def _hash(value: Any) -> str:
