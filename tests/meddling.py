@@ -49,11 +49,6 @@ class Meddler(Method):
             self._a_base_bias(context.network).data.add_(0.5)
         for task, batch in self.kept.items() if self.habit == "keeps batches" else ():
             context.log(f"likelihood of {task}", context.log_likelihoods(batch).values.sum().item())
-        if self.habit == "serves half":
-            self.kept = {name: weight / 2 for name, weight in context.trained_weights().items() if "lora_B" in name}
-
-    def weights_for(self, task):
-        return self.kept if self.habit == "serves half" else {}
 
     def state_dict(self):
         return {"kept": dict(self.kept)}
@@ -64,6 +59,15 @@ class Meddler(Method):
     @staticmethod
     def _a_base_bias(network):
         return next(iter(lora_layers(network).values())).base.bias
+
+
+@dataclass(eq=False)
+class ServingHalf(Meddler):
+    def end_task(self, context):
+        self.kept = {name: weight / 2 for name, weight in context.trained_weights().items() if "lora_B" in name}
+
+    def weights_for(self, task):
+        return self.kept
 
 
 @dataclass(eq=False)

@@ -20,7 +20,8 @@ GROWS_ONCE += ["growth.trial=false"]
 
 
 def meddler(habit):
-    return ["method=meddler", f"method.habit='{habit}'"]
+    target = "ServingHalf" if habit == "serves half" else "Meddler"
+    return ["method=meddler", f"method.habit='{habit}'", f"method._target_=meddling.{target}"]
 
 
 def assert_scores_as_it_did(folder, capsys):
@@ -120,7 +121,8 @@ def test_what_a_method_does_to_the_base_is_stored_resumed_and_learned_on(habit, 
     interrupt([*settings, "out=run"], 27, CONF)
     perdure.resume("run", trust=True)
     assert_same_run("run", "whole")
-    perdure.online.OnlineLearner("run", trust=True).save("adapted")
+    online = ["method=finetune"] if habit == "serves half" else []  # a stream serves the weights that it trains
+    perdure.online.OnlineLearner("run", online, trust=True).save("adapted")
     scores = json.loads(perdure_says(capsys, "evaluate", "adapted", "--json", "--trust"))["scores"]
     assert scores == result("whole")["matrix"][-1]
     if habit == "freezes A":  # and B goes on training after `keep`
