@@ -92,14 +92,13 @@ def faster(work: str, rival: str, target: float, ours: list, theirs: list, key: 
 
 def random_order(rows: int, seed: int, task: str) -> list[int]:
     """In which a run with random batches takes a task's rows in its first epoch."""
-    import torch
-
-    from perdure.data.rows import NumberRows
+    from perdure.streams.epochs import Epochs
+    from perdure.streams.source import TaskRows
     from perdure.system.seeding import derive
-    from perdure.tasks.batches import StepPlan
 
-    as_many = NumberRows(torch.zeros(rows), x=torch.zeros(rows, 1))
-    return StepPlan(as_many, rows, derive(seed, "batches", task), by_length=False).indices(0).tolist()
+    epochs = Epochs()
+    epochs.begin_task(TaskRows(rows, rows, rows, derive(seed, "batches", task)))
+    return epochs.rows(0).tolist()
 
 
 def lora(bench: Bench) -> Iterator[Row]:

@@ -22,7 +22,6 @@ from perdure.checkpointing import tensor_tree
 from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
 from perdure.fisher.elastic import ElasticWeights
-from perdure.lightning.learner import context_of
 from perdure.lora import LoRALayer
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.models.loading.sharding import is_sharded
@@ -40,27 +39,27 @@ class Faulty(EWCPlusPlus):
     rank: int = 0
     notes: str | None = None  # a folder for what it saw; with one, a signal is sent only once
 
-    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        step = context_of(pl_module).task_step
-        if pl_module.task_name != self.task or ranks.rank() != self.rank:
-            return
+    def loss_terms(self, context, batch):
+        terms, step = dict(super().loss_terms(context, batch)), context.task_step
+        if context.task_name != self.task or ranks.rank() != self.rank:
+            return terms
         if self.notes and step in (self.start, self.start + self.steps):
             learned = {
-                "weights": _held_here(pl_module.network),
-                "moments": context_of(pl_module).moments(),
+                "weights": _held_here(context.network),
+                "moments": context.moments(),
                 "method": self.state_dict(),
             }
             self._note(f"before-step-{step}").write_bytes(tensor_tree.to_bytes(learned))
         if self.start <= step < self.start + self.steps:
-            self._strike(pl_module, batch)
+            self._strike(context, batch, terms)
+        return terms
 
-    def _strike(self, module, batch):
+    def _strike(self, context, batch, terms):
         if self.fault in ("nan", "spike"):
             batch.inputs["x"] *= float("nan") if self.fault == "nan" else 1e4
         elif self.fault == "nan_gradient":
-            parameter = next(p for p in module.parameters() if p.requires_grad)
-            module.add_loss("root", (parameter * 0).sum().sqrt())  # zero, with an infinite slope
+            parameter = next(p for p in context.network.parameters() if p.requires_grad)
+            terms["root"] = (parameter * 0).sum().sqrt()  # zero, with an infinite slope
         elif self.fault == "raise":
             raise ZeroDivisionError("on cue")
         elif self.fault == "memory":
@@ -68,7 +67,7 @@ class Faulty(EWCPlusPlus):
         elif self.fault == "exit":
             sys.exit(0)
         elif self.fault == "wait" and not self._note("go").exists():
-            self._note(f"waiting-{context_of(module).seed}").write_text(str(os.getpid()))
+            self._note(f"waiting-{context.seed}").write_text(str(os.getpid()))
             time.sleep(0.2)
         elif self.fault == "hang":
             self._note("hanging").write_text(str(os.getpid()))
@@ -78,19 +77,18 @@ class Faulty(EWCPlusPlus):
                 self._note("signalled").touch()
             os.kill(os.getpid(), getattr(signal, self.fault))
 
-    def on_task_start(self, learner):
+    def begin_task(self, context):
+        super().begin_task(context)
         self._began = time.time()
 
-    def on_task_end(self, learner):
-        super().on_task_end(learner)
+    def end_task(self, context):
+        super().end_task(context)
         if self.notes:
-            ended = {"weights": _held_here(learner.network), "method": self.state_dict()}
+            ended = {"weights": _held_here(context.network), "method": self.state_dict()}
             self._note(f"rank-{ranks.rank()}").write_bytes(tensor_tree.to_bytes(ended))
             seen = {"pid": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "ranks": ranks.count()}
             seen["span"] = [getattr(self, "_began", None), time.time()]
-            self._note(f"seen-{context_of(learner).seed}-{ranks.count()}-{ranks.rank()}.json").write_text(
-                json.dumps(seen)
-            )
+            self._note(f"seen-{context.seed}-{ranks.count()}-{ranks.rank()}.json").write_text(json.dumps(seen))
 
     def _note(self, name):
         Path(self.notes).mkdir(exist_ok=True)

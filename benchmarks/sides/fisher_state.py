@@ -11,7 +11,7 @@ from torch import nn
 
 from perdure.callbacks import EWCPlusPlus, Learner, Likelihoods
 from perdure.distributed import memory
-from perdure.lightning.learner import context_of
+from perdure.lightning.step_callback import context_of
 from perdure.lora import inject
 
 WIDTH, BLOCKS, TASKS, BATCH = 4096, 32, 15, (4, 256)

@@ -25,7 +25,7 @@ from perdure.callbacks import (
     WidthGrowth,
     fit_task,
 )
-from perdure.lightning.learner import context_of
+from perdure.lightning.step_callback import context_of
 from perdure.lightning.trainer import quiet_lightning
 from perdure.lora import inject
 from perdure.methods.icarl import ICaRL

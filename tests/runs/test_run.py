@@ -18,8 +18,9 @@ from perdure.building.config import parse
 from perdure.configuration.loader import Loader
 from perdure.configuration.settings import resolve
 from perdure.runs.loop import TaskLoop
+from perdure.streams.epochs import Epochs
+from perdure.streams.source import TaskRows
 from perdure.system.seeding import derive
-from perdure.tasks.batches import StepPlan
 from support import GROWING, QUICK, assert_close, assert_same_run, checkpoint, events, result
 
 
@@ -71,8 +72,10 @@ def test_training_equals_a_plain_pytorch_loop():
     for task in built.sequence.tasks:
         rows, optimizer = task.splits["train"], torch.optim.AdamW(trained.values(), 3e-3, weight_decay=0.1)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+        epochs = Epochs()
+        epochs.begin_task(TaskRows(len(rows), len(rows), 64, derive(0, "batches", task.name)))
         for step in range(20):
-            indices = StepPlan(rows, 64, derive(0, "batches", task.name)).indices(step)
+            indices = epochs.rows(step)
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(built.network.backbone(rows.x[indices]), rows.targets[indices]).backward()
             torch.nn.utils.clip_grad_norm_(trained.values(), 0.3)

@@ -6,7 +6,9 @@ from perdure.benchmarks.digits import PermutedDigits
 from perdure.data.rows import NumberRows
 from perdure.data.texts import Ragged, TokenRows
 from perdure.objectives.base import Classification
-from perdure.tasks.batches import StepPlan, step_batches
+from perdure.streams.epochs import Epochs
+from perdure.streams.source import TaskRows
+from perdure.tasks.batches import step_batches
 from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
 
@@ -16,6 +18,12 @@ def token_rows(lengths):
     return TokenRows(torch.arange(len(lengths)), {"input_ids": Ragged(np.arange(starts[-1]), starts)}, 99, 0)
 
 
+def epochs(lengths, step_size, seed, by_length=True, equal_steps=True):
+    source = Epochs()
+    source.begin_task(TaskRows(len(lengths), len(lengths), step_size, seed, lengths, by_length, equal_steps))
+    return source
+
+
 def view(rows):
     return TaskView(Task("t", [], Classification(), {"train": rows, "test": rows}))
 
@@ -23,12 +31,12 @@ def view(rows):
 @pytest.mark.parametrize("seed", range(5))
 def test_each_epoch_uses_every_row_once_in_a_new_order_with_little_padding(seed):
     lengths = np.random.default_rng(seed).integers(1, 100, size=1003)
-    plan = StepPlan(token_rows(lengths), 8, seed)
-    first, second = ([plan.indices(126 * epoch + i) for i in range(126)] for epoch in range(2))
-    assert plan.steps_per_epoch == 126
+    plan = epochs(lengths, 8, seed)
+    first, second = ([plan.rows(126 * epoch + i) for i in range(126)] for epoch in range(2))
+    assert plan.steps_per_epoch(1003, 8) == 126
     assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(1003))
     assert not np.array_equal(first[0], second[0])
-    assert np.array_equal(StepPlan(token_rows(lengths), 8, seed).indices(131), second[5]), "no hidden state"
+    assert np.array_equal(epochs(lengths, 8, seed).rows(131), second[5]), "no hidden state"
     assert sum(lengths[step].max() * len(step) for step in first) < 1.05 * lengths.sum()
 
 
@@ -38,9 +46,10 @@ def test_each_epoch_uses_every_row_once_in_a_new_order_with_little_padding(seed)
 )
 def test_no_step_is_left_with_a_few_rows(count, equal, as_pytorch, by_length):
     for equal_steps, sizes in [(True, equal), (False, as_pytorch)]:
-        plan = StepPlan(token_rows(np.arange(1, count + 1)), 16, 0, by_length, equal_steps)
-        steps = [plan.indices(step) for step in range(plan.steps_per_epoch)]
+        plan = epochs(np.arange(1, count + 1), 16, 0, by_length, equal_steps)
+        steps = [plan.rows(step) for step in range(plan.steps_per_epoch(count, 16))]
         assert sorted(map(len, steps)) == sizes
+        assert plan.largest_step() == sizes[-1]
         assert sorted(np.concatenate(steps)) == list(range(count))
 
 

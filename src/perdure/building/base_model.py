@@ -23,9 +23,10 @@ from perdure.models.moe import MoENetwork
 from perdure.models.network import DataShape, Network, Placement, Pretraining, running_statistics
 from perdure.storage.files import write_atomically
 from perdure.storage.folder import RunFolder
+from perdure.streams.epochs import Epochs
+from perdure.streams.source import TaskRows
 from perdure.system.errors import InputError
 from perdure.system.seeding import derive, reseed
-from perdure.tasks.batches import StepPlan
 from perdure.tasks.task_data import TaskData
 
 
@@ -143,12 +144,13 @@ def lower_precision(network: Network, precision: str) -> None:
 def _pretrain(network: Network, recipe: Pretraining, data: TaskData, seed: int, equal_steps: bool) -> None:
     """Train the whole backbone, through a head that is then thrown away if it has no output of its own."""
     rows = data.train.encode(network)
-    plan = StepPlan(rows, recipe.batch_size, derive(seed, "pretraining"), equal_steps=equal_steps)
+    seed, epochs, lengths = derive(seed, "pretraining"), Epochs(), rows.lengths()
+    epochs.begin_task(TaskRows(len(rows), rows.epoch_size(), recipe.batch_size, seed, lengths, True, equal_steps))
     head = torch.nn.Identity() if network.has_output else torch.nn.Linear(network.width, len(data.labels))
     optimizer = torch.optim.Adam([*network.parameters(), *head.parameters()], recipe.lr, fused=True)
     with torch.enable_grad():
         for step in range(recipe.steps):
-            batch = rows.batch(plan.indices(step))
+            batch = rows.batch(epochs.rows(step))
             data.objective.losses(head(network.features(batch.inputs)), batch.targets).mean().backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from perdure.growth.additions import Addition
-from perdure.lightning.learner import StepCallback
 from perdure.training.context import Context
+from perdure.training.loop import StepParticipant
 
 
-class HeldEntries(StepCallback):
+class HeldEntries(StepParticipant):
     """Keeps parts of some parameters as they are now. They get no gradient, and are put back after each step, since
     momentum and weight decay would move them all the same.
     """
@@ -52,7 +52,7 @@ class FrozenGrowth:
                 network.get_parameter(addition.name).requires_grad_(False)
                 self.names.add(addition.name)
 
-    def callbacks(self, network: nn.Module) -> list[HeldEntries]:
+    def participants(self, network: nn.Module) -> list[HeldEntries]:
         """For one fit."""
         masks: dict[nn.Parameter, Tensor] = {}
         for addition in self._held:

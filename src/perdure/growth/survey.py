@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from perdure.growth.additions import Addition
 from perdure.growth.freezing import HeldEntries
-from perdure.lightning.learner import StepCallback
 from perdure.training.context import Context
+from perdure.training.loop import StepParticipant
 
 #: The places that are chosen have at least this share of the gain of all.
 COVERED_GAIN = 0.5
@@ -31,7 +31,7 @@ class Finding:
     moves: list[Tensor]
 
 
-class Survey(StepCallback):
+class Survey(StepParticipant):
     """It takes two fits: one with `learning()`, and then one with `measuring()`, whose batches have not shaped Δθ."""
 
     def __init__(self, network: nn.Module, additions: Mapping[str, Sequence[Addition]]) -> None:
@@ -43,7 +43,7 @@ class Survey(StepCallback):
         self._gradients = {name: torch.zeros_like(value) for name, value in self._first.items()}
         self._steps = 0
 
-    def learning(self) -> list[StepCallback]:
+    def learning(self) -> list[StepParticipant]:
         old = {parameter: torch.ones_like(parameter, dtype=torch.bool) for parameter in self._live.values()}
         for addition in (one for own in self._additions.values() for one in own):
             parameter = self._live[addition.name]
@@ -51,7 +51,7 @@ class Survey(StepCallback):
         return [HeldEntries(old)]
 
     @torch.no_grad()
-    def measuring(self) -> list[StepCallback]:
+    def measuring(self) -> list[StepParticipant]:
         for name, first in self._first.items():
             self._moves[name] = (self._live[name] - first).nan_to_num(0, 0, 0)
             self._live[name].copy_(first + self._moves[name] / 2)

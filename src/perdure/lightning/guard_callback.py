@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from perdure.lightning.learner import StepCallback
+from perdure.lightning.step_callback import StepCallback
 from perdure.training.context import Context
 from perdure.training.guard import StepGuard, Verdict, gradient_norm
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
@@ -13,24 +12,21 @@ from torch import Tensor, nn
 from perdure.checkpointing import weights
 from perdure.distributed import ranks
 from perdure.fisher.signals import Likelihoods, along_random_direction
-from perdure.replay.buffer import Rehearsal, ReplayBuffer
-from perdure.replay.kept_rows import LoaderRows, Pieces, batch_size
+from perdure.lightning.loader_rows import LoaderRows, Pieces, batch_size
+from perdure.lightning.own_module import OwnModule
+from perdure.replay.buffer import Rehearsal, ReplayBuffer, ReplaySettings
 from perdure.system.errors import InputError
 from perdure.system.seeding import borrowed_generators, reseed
 from perdure.training.context import Context, TaskInfo
 from perdure.training.joint_pass import JointPass, batch_norms
-from perdure.training.settings import ReplaySettings
 from perdure.training.step import Term
-
-if TYPE_CHECKING:
-    from perdure.lightning.learner import Learner
 
 # The base class has these as plain attributes, which no method sets.
 # mypy: disable-error-code="override"
 
 
 class LearnerContext(Context):
-    def __init__(self, learner: "Learner") -> None:
+    def __init__(self, learner: OwnModule) -> None:
         super().__init__()
         self._learner, self.seed = learner, torch.initial_seed()
         self._earlier: list[TaskInfo] = []
@@ -43,6 +39,7 @@ class LearnerContext(Context):
         self.buffer = ReplayBuffer(Rehearsal(ReplaySettings()), LoaderRows(learner), self)
         self._joint_pass: JointPass | None = None  # of the training batch under way
         self._joinable: dict[str, bool] = {}
+        self._coming_moments: weights.Moments | None = None  # for the optimiser of the next fit
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of a Lightning module has no Trainer, so its context has nothing of one either."""
@@ -58,6 +55,18 @@ class LearnerContext(Context):
         if self._ended is not None:
             self._earlier, self._ended, self.steps_before_fit = [*self._earlier, self._ended], None, 0
             self._at_task_start = self._learner._trainer, self._learner.global_step
+
+    def moments(self) -> weights.Moments:
+        return weights.moments(self.network, self.optimizer) if self._coming_moments is None else self._coming_moments
+
+    def new_optimizer(self, moments: weights.Moments) -> None:
+        """The module makes it when the next fit starts, and `take_over` then gives it these `moments`."""
+        self._coming_moments = moments
+
+    def take_over(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._coming_moments:
+            weights.load_moments(self.network, optimizer, self._coming_moments)
+        self.optimizer, self._coming_moments = optimizer, None
 
     def loader(self) -> Iterable[object]:
         """The task's. Until its first fit starts, the module's trainer still has that of the task before."""

@@ -12,7 +12,6 @@ from perdure.distributed import ranks
 from perdure.fisher.signals import Likelihoods
 from perdure.lightning.learner import Learner
 from perdure.models.network import Network, replaced_forwards, running_statistics
-from perdure.system.seeding import reseed
 from perdure.training.network_context import NetworkContext
 from perdure.training.optimizers import note_rates_used
 from perdure.training.run_context import RunContext
@@ -72,9 +71,7 @@ class TaskModule(NetworkLearner):
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         # The first hook of a batch, so that what a callback draws is addressed by the step too, and so that a
         # callback has the last word on this batch's learning rate.
-        context, cursor = self.context, self.context.cursor
-        reseed(context.seed, "step", context.task_name, cursor.step, batch.part)
-        context.set_learning_rate(cursor.step - cursor.schedule_start, context.budget - cursor.schedule_start)
+        self.context.begin_batch(batch)
         return batch
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:

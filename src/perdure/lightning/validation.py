@@ -8,10 +8,10 @@ from lightning.pytorch import LightningModule, Trainer
 
 from perdure.checkpointing.tensor_tree import snapshot
 from perdure.distributed import ranks
-from perdure.lightning.learner import StepCallback, context_of
+from perdure.lightning.step_callback import StepCallback, context_of
 from perdure.training.context import Context
+from perdure.training.loop import StepParticipant
 from perdure.training.run_context import RunContext
-from perdure.training.step import StepParticipant
 
 
 class ValidationListener(StepCallback):
@@ -46,7 +46,8 @@ class Validator(StepParticipant):
     Lightning's own loop counts from the start of a fit, which growth and resuming would shift.
     """
 
-    def __init__(self, listeners: Sequence[ValidationListener]) -> None:
+    def __init__(self, listeners: Sequence[Callable[[Context, float, float], None]]) -> None:
+        """`listeners` are called as `ValidationListener.on_validation_loss` is."""
         self._listeners = listeners
 
     def after_step(self, context: Context) -> None:
@@ -55,7 +56,7 @@ class Validator(StepParticipant):
         if step % context.validation_interval == 0 or step == context.budget:
             loss = context.validation_loss()
             for listener in self._listeners:
-                listener.on_validation_loss(context, loss, context.budget - step)
+                listener(context, loss, context.budget - step)
 
 
 class KeepBest(ValidationListener):

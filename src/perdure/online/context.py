@@ -16,7 +16,7 @@ from perdure.replay.kept_rows import KeptRows
 from perdure.system.errors import UnmetNeed
 from perdure.system.warning_log import warn
 from perdure.tasks.sequence import TaskView
-from perdure.training.context import Context, TaskInfo
+from perdure.training.context import TaskInfo
 from perdure.training.network_context import NetworkContext
 
 
@@ -89,7 +89,7 @@ class StreamRows(KeptRows):
             row = {"task": example.task, "inputs": one.inputs, "targets": one.targets, "quality": example.quality}
             yield row, f"{example.task}/{one.targets.tolist() if has_classes else ''}"
 
-    def of_task(self, context: Context) -> Iterator[np.ndarray]:
+    def of_task(self) -> Iterator[np.ndarray]:
         return iter(())  # each step has offered its own
 
     def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:

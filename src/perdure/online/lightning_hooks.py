@@ -10,7 +10,8 @@ from perdure.method_api.method import Method
 from perdure.method_api.needs import warn_of_idle_hooks
 from perdure.system.errors import UnmetNeed
 from perdure.training.context import Context
-from perdure.training.step import StepParticipant, Term
+from perdure.training.loop import StepParticipant
+from perdure.training.step import Term
 
 STEP_HOOKS = ("on_train_batch_start", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end")
 

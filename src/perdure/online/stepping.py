@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from perdure.system.errors import NotFinite, UnmetNeed
 from perdure.system.seeding import borrowed_generators, reseed
 from perdure.tasks.sequence import TaskView, heads_of
 from perdure.training.context import Context
-from perdure.training.step import StepParticipant
+from perdure.training.loop import StepParticipant, in_order, take_step
 
 
 @dataclass
@@ -55,7 +54,7 @@ class Stepper(StepParticipant):
         self._restarts = config.schedule.needs_length()
         self._hooks = LightningHooks(self.method, self.learner)
         method = self._hooks if has_own(self.method, *STEP_HOOKS, "on_step_end") else self.method
-        self._participants = [method, self.context.buffer, self, config.guard]
+        self._participants = in_order(method, config.guard, logs=[self])
         self._new_optimizer({})
 
     def fit_heads(self) -> None:
@@ -85,7 +84,7 @@ class Stepper(StepParticipant):
             self.network.backbone.eval()
         with borrowed_generators(), torch.enable_grad(), self.config.trainer.kernels(context.device):
             reseed(self.stream.seed, "stream", context.task_step)
-            context.engine.take(self._participants, context, batch, partial(context.training_loss, batch))
+            take_step(context, self._participants, batch)
         # The guard judges the temporary head, which nothing depends on where the backbone is frozen.
         if self.network.heads.are_fitted and not (context.step.skipped and self.network.backbone_trains()):
             with self.config.trainer.kernels(context.device):

@@ -11,7 +11,6 @@ from typing import Any
 from perdure.building.components import RunComponents
 from perdure.building.config import RunConfig
 from perdure.distributed import memory, ranks
-from perdure.lightning.validation import ValidationListener
 from perdure.metrics import classes as class_metrics
 from perdure.metrics.summary import Score, mean_of_all
 from perdure.models.loading.quantized import sizes_of_parameters
@@ -26,6 +25,7 @@ from perdure.storage.record import Record
 from perdure.system import heartbeat
 from perdure.system.errors import one_line
 from perdure.training.context import Context
+from perdure.training.loop import StepParticipant
 from perdure.training.run_context import RunContext
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _STEP_FIELDS = ("event", "task", "step", "loss", "lr", "grad_norm", "clipped", "reason")
 
 
-class Recorder(ValidationListener):
+class Recorder(StepParticipant):
     """Every rank keeps the same record; only the first writes or prints."""
 
     def __init__(

@@ -1,12 +1,12 @@
 """A `telemetry` event at each validation, for a model that has something to say about itself."""
 
-from perdure.lightning.validation import ValidationListener
 from perdure.recording.recorder import Recorder
 from perdure.training.context import Context
+from perdure.training.loop import StepParticipant
 from perdure.training.run_context import RunContext
 
 
-class Telemetry(ValidationListener):
+class Telemetry(StepParticipant):
     """Its sums are kept in the record, so that an epoch is whole even if the run was resumed within it."""
 
     def __init__(self, recorder: Recorder, run: RunContext) -> None:
@@ -20,7 +20,7 @@ class Telemetry(ValidationListener):
             "skipped": bool(verdict.skipped),
             "clipped": verdict.clipped,
             "loss": 0 if verdict.skipped else context.step.task_loss[0],
-            "tokens": self._run.pool.terms(self._run.plan.indices(self._run.cursor.step - 1)),
+            "tokens": self._run.pool.terms(self._run.step_rows(self._run.cursor.step - 1)),
         }
         sums |= {name: sums.get(name, 0) + value for name, value in step.items()}
 

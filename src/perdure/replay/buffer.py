@@ -3,19 +3,35 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from perdure.replay.reservoir import Reservoir
-from perdure.system.errors import InputError
+from perdure.system.errors import InputError, check_range
 from perdure.system.seeding import numpy_stream
 from perdure.system.warning_log import warn
-from perdure.training.context import Context
-from perdure.training.settings import ReplaySettings
-from perdure.training.step import StepParticipant, Term
+
+
+@dataclass
+class ReplaySettings:
+    """The replay buffer that any method may have.
+
+    Args:
+        size: The most rows that it holds. With 0 there is none.
+        balanced: Whether each class gets an equal share of them.
+        batch_size: The rows that are rehearsed at each step. By default, as many as a full step has of its own.
+    """
+
+    size: int = 0
+    balanced: bool = False
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range("replay.size", self.size, at_least=0)
+        check_range("replay.batch_size", self.batch_size, at_least=1)
 
 
 @dataclass(frozen=True)
@@ -70,7 +86,7 @@ class RowSource(ABC):
         """The rows of the step that `batch` is part of."""
 
     @abstractmethod
-    def of_task(self, context: Context) -> Iterator[np.ndarray]:
+    def of_task(self) -> Iterator[np.ndarray]:
         """The rows of the task that has just ended, in one piece or several."""
 
     @abstractmethod
@@ -107,13 +123,27 @@ class RowSource(ABC):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
 
 
-class ReplayBuffer(StepParticipant):
+class Rehearser(Protocol):
+    """What a buffer needs of the `Context` that holds it."""
+
+    seed: int
+    task_name: str
+    task_step: int
+
+    def loss(self, batch: object) -> Tensor: ...
+
+    def logits(self, batch: object) -> list[Tensor]: ...
+
+    def rehearsed(self, stored: object, term: Callable[[], Tensor]) -> Tensor | Callable[[], Tensor]: ...
+
+
+class ReplayBuffer:
     """A uniform sample of the rows that it has been offered, known by their numbers. A method has it from its context.
 
     Each row is seen as its task is scored.
     """
 
-    def __init__(self, rehearsal: Rehearsal, source: RowSource, context: Context) -> None:
+    def __init__(self, rehearsal: Rehearsal, source: RowSource, context: Rehearser) -> None:
         self.rehearsal, self.source, self._context = rehearsal, source, context
         self.size = rehearsal.settings.size
         self._reservoir = Reservoir(self.size)
@@ -154,7 +184,7 @@ class ReplayBuffer(StepParticipant):
         purpose: str,
         weight: float,
         loss: Callable[[object, Sequence[int]], Tensor] | None = None,
-    ) -> Term:
+    ) -> Tensor | Callable[[], Tensor]:
         """Draw rows, and give the term that trains on them. They go through BatchNorm with the new rows.
 
         Args:
@@ -192,7 +222,7 @@ class ReplayBuffer(StepParticipant):
 
     def task_rows(self) -> np.ndarray:
         """The numbers of all training rows of the task under way."""
-        return np.concatenate(list(self.source.of_task(self._context)))
+        return np.concatenate(list(self.source.of_task()))
 
     def step_rows(self, batch: object) -> np.ndarray:
         """The numbers of the step's own rows, over all ranks and accumulated batches.
@@ -245,15 +275,10 @@ class ReplayBuffer(StepParticipant):
         self._reservoir = Reservoir(self.size, rows)
         self.source.retain(rows)
 
-    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
-        if not (len(self) and self.rehearsal.weight):
-            return {}
-        return {"replay": self.rehearse(batch, "replay", self.rehearsal.weight)}
-
     def end_task(self) -> None:
         """Offer it the rows of the task that has ended, unless the method fills it."""
         if self.size and self.rehearsal.fills_itself:
-            for rows in self.source.of_task(self._context):
+            for rows in self.source.of_task():
                 self.offer(rows)
 
     def offer(self, rows: np.ndarray) -> None:

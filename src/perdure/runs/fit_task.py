@@ -1,31 +1,31 @@
 """One task of the task loop, for someone's own Lightning module, loaders and Trainer."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from statistics import fmean
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 
-from perdure.checkpointing import weights
-from perdure.checkpointing.tensor_tree import snapshot
 from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import Growth
 from perdure.lightning.guard_callback import GuardCallback
-from perdure.lightning.learner import InOrder, Learner, context_of
+from perdure.lightning.learner import Learner
 from perdure.lightning.learner_context import LearnerContext
+from perdure.lightning.step_callback import as_callbacks, context_of
 from perdure.lightning.validation import KeepBest
 from perdure.method_api.method import Method, Need
 from perdure.method_api.needs import check_method
-from perdure.replay.buffer import ReplayBuffer
-from perdure.state.model_state import ModelState
+from perdure.replay.buffer import ReplayBuffer, ReplaySettings
+from perdure.state import learning_state
 from perdure.system.errors import InputError
 from perdure.system.seeding import borrowed_generators
 from perdure.system.warning_log import warn
 from perdure.training.context import Context
-from perdure.training.settings import ReplaySettings
-from perdure.training.step import StepParticipant, Term
+from perdure.training.loop import StepParticipant, in_order
+from perdure.training.step import Term
 
 _REPLAY_SIZE = 500
 _prepared: WeakKeyDictionary[Learner, list[Method]] = WeakKeyDictionary()
@@ -68,27 +68,18 @@ def fit_task(
     """
     if growth is not None and validation is None and not isinstance(train, LightningDataModule):
         raise ValueError("Growth watches the validation loss, so it needs a validation loader.")
-    method, context, moments = method or Method(), context_of(learner), _Moments()
+    method, context = method or Method(), context_of(learner)
     assert isinstance(context, LearnerContext)
     _prepare(method, learner, context, growth, replay_size)
     if isinstance(train, Iterator) and (Need.TASK_PASS in method.needs or context.buffer.size):
         raise InputError("The task's rows are read again when it ends, and an iterator is used up. Give a DataLoader.")
     context.coming = train
     method.on_task_start(learner)
-
-    def capture() -> dict[str, Any]:
-        learning = {"method": method.state_dict(), "replay": context.buffer.state_dict()}
-        found = weights.moments(learner.network, context.optimizer)
-        return learning | {"model": vars(ModelState.capture(learner.network)), "moments": found}
-
-    best, grown = KeepBest(capture), 0
-    callbacks: list[Callback] = [moments, method, InOrder(_LossCheck(learner), context.buffer)]
-    if guard is not None:
-        guard.start_task()
-        callbacks.append(guard)
-    if growth is not None:
-        growth.start_task()
-        callbacks += [growth, best]
+    best, grown = KeepBest(partial(learning_state.capture, context, method)), 0
+    for part in filter(None, (guard, growth)):
+        part.start_task()
+    observers = [] if growth is None else [growth, best]
+    callbacks = as_callbacks(in_order(method, guard, callbacks=[_LossCheck(learner)], observers=observers))
     while steps > 0:
         fit = _new_trainer(trainer, steps, callbacks)
         fit.fit(learner, train, validation)
@@ -96,16 +87,14 @@ def fit_task(
         if growth is None or not growth.pending:
             break
         context.steps_before_fit += fit.global_step
-        kept = best.state or snapshot(capture())
-        ModelState(**kept["model"]).apply(learner.network)
-        method.load_state_dict(snapshot(kept["method"]))
-        method.move_to(learner.device)
-        context.buffer.load_state_dict(kept["replay"])
-        moments.stored, grown = kept["moments"], grown + 1
+        if best.state is not None:
+            learning_state.restore(context, method, best.state)
+        moments = context.moments()
         if change := growth.grow(learner.network):
-            method.on_growth(learner, change)
-            moments.stored = change.follow(moments.stored)
-        best.state = snapshot(capture() | {"moments": moments.stored})
+            moments = learning_state.follow_growth(context, method, change, moments)
+        context.new_optimizer(moments)
+        best.retake()
+        grown += 1
     method.on_task_end(learner)
     context.buffer.end_task()
     context.note_task_end()
@@ -149,18 +138,6 @@ def _new_trainer(make: Callable[..., Trainer], steps: int, ours: list[Callback])
 
 def _not_among(callbacks: Any, others: list[Callback]) -> list[Callback]:
     return [callback for callback in callbacks if not any(callback is other for other in others)]
-
-
-class _Moments(Callback):
-    """Hands the last fit's moments to the optimiser that the module has just made."""
-
-    def __init__(self) -> None:
-        self.stored: weights.Moments = {}
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Learner)
-        if self.stored:
-            weights.load_moments(pl_module.network, trainer.optimizers[0], self.stored)
 
 
 class _LossCheck(StepParticipant):

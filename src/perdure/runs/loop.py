@@ -17,8 +17,6 @@ from perdure.features.frozen_features import remember_features
 from perdure.features.frozen_prefix import remember_prefix
 from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import PlateauGrowth
-from perdure.lightning.learner import InOrder
-from perdure.lightning.trainer import new_trainer
 from perdure.lightning.validation import Validator
 from perdure.metrics.summary import Score
 from perdure.objectives.base import Answer
@@ -40,8 +38,8 @@ from perdure.system.warning_log import warn
 from perdure.tasks.sequence import Stage, Task, TaskView
 from perdure.training.context import Context
 from perdure.training.guard import TooManySkips
+from perdure.training.loop import StepParticipant
 from perdure.training.run_context import Cursor
-from perdure.training.step import StepParticipant
 from perdure.trials.growth_trials import PendingGrowth
 from perdure.trials.strength_trials import StrengthTrials
 
@@ -162,20 +160,10 @@ class TaskLoop(RunState, StepParticipant):
         if config.auto_strength is not None:
             StrengthTrials(self, config.auto_strength, self._stop).set_strength(self._after_trial)
         telemetry = [Telemetry(self.recorder, context)] if self.network.reports else []
-        callbacks = [
-            InOrder(context.buffer, self.recorder),
-            # Before the guard, which has the last word on gradients, and before the checkpoint that holds their state.
-            *self.user_callbacks.of_a_fit(),
-            config.guard,
-            # In this order, so that the best state and the checkpoints hold a step that has wholly ended.
-            InOrder(
-                PenaltyWatch(context),
-                scores.Checkups(config.evaluation.every_n_steps, self._check_up),
-                *telemetry,
-                Validator([self.recorder, *telemetry, config.growth, self.best]),
-                self,
-            ),
-        ]
+        listeners = [one.on_validation_loss for one in (self.recorder, *telemetry, config.growth, self.best)]
+        checkups = scores.Checkups(config.evaluation.every_n_steps, self._check_up)
+        # The loop itself is last, so that a checkpoint holds the best state and the record of the step that has ended.
+        observers = [PenaltyWatch(context), checkups, *telemetry, Validator(listeners), self]
         while context.cursor.step < context.budget:
             if isinstance(config.growth, PlateauGrowth) and config.growth.pending:
                 PendingGrowth(self, config.growth, self._stop).settle()
@@ -183,8 +171,7 @@ class TaskLoop(RunState, StepParticipant):
                 self._stop_if_asked()
                 continue
             try:
-                of_this_fit = [*self.learning_callbacks(), *callbacks]
-                new_trainer(config.trainer, context.device, of_this_fit).fit(self.module)
+                self.fit([self.recorder], self.user_callbacks.of_a_fit(), observers)
             except TooManySkips as error:
                 self._checkpoint()
                 place = self._folder.adapters / "last-good"

@@ -3,8 +3,8 @@
 from perdure.settings.combinations import member_key
 from perdure.system.warning_log import warn
 from perdure.training.context import Context
+from perdure.training.loop import StepParticipant
 from perdure.training.run_context import RunContext
-from perdure.training.step import StepParticipant
 
 # A penalty is zero at its anchor, and a warm-up may not leave that in its first step.
 _FEWEST_STEPS, _ENOUGH_STEPS = 3, 20

@@ -1,6 +1,6 @@
 """Where a run stands and what it has learned, and that as a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, Literal
@@ -15,16 +15,20 @@ from perdure.evaluation.scoring import Scorer
 from perdure.features.head_fitting import HeadFitter
 from perdure.growth.freezing import FrozenGrowth
 from perdure.lightning.module import TaskModule
+from perdure.lightning.step_callback import as_callbacks
+from perdure.lightning.trainer import new_trainer
 from perdure.lightning.validation import KeepBest
 from perdure.lora import lora_layers
 from perdure.recording.recorder import Recorder
 from perdure.replay.buffer import ReplayBuffer
-from perdure.replay.pooled_rows import PooledRows
-from perdure.state.model_state import ModelState
+from perdure.state import learning_state
 from perdure.storage.record import Record
+from perdure.streams.epochs import Epochs
 from perdure.system.errors import InputError
 from perdure.system.seeding import reseed
 from perdure.tasks.sequence import Stage
+from perdure.training.buffer_rows import PooledRows
+from perdure.training.loop import StepParticipant, in_order
 from perdure.training.run_context import Cursor, RunContext
 
 CHECKPOINT_FORMAT = 1
@@ -42,7 +46,7 @@ class RunState:
         self.network = components.network.to(config.trainer.device())
         scorer = Scorer(self.network, config.trainer, config.train.eval_batch_size)
         by_task = {task.name: config.training_of(task.name) for task in self.sequence.tasks}
-        context = RunContext(scorer, config.optimizer, config.schedule, config.seed, config.train, by_task)
+        context = RunContext(scorer, config.optimizer, config.schedule, config.seed, Epochs(), config.train, by_task)
         self.context = context
         context.heads_go_with_weights = config.method.adapter_per_task
         self._buffer_rows = PooledRows(context)
@@ -74,16 +78,24 @@ class RunState:
             self._buffer_rows.set_stage()
         return stage
 
-    def learning_callbacks(self) -> list[Callback]:
-        """The first callbacks of a fit. Ask anew for each, since growth replaces parameters."""
-        return [*self.frozen_growth.callbacks(self.network), self.config.method]
+    def fit(
+        self,
+        logs: Sequence[StepParticipant] = (),
+        callbacks: Sequence[StepParticipant | Callback] = (),
+        observers: Sequence[StepParticipant] = (),
+    ) -> None:
+        """Take the task's remaining steps, unless an observer stops the Trainer. The arguments are `in_order`'s."""
+        config, frozen = self.config, self.frozen_growth.participants(self.network)
+        participants = in_order(
+            config.method, config.guard, frozen=frozen, logs=logs, callbacks=callbacks, observers=observers
+        )
+        new_trainer(config.trainer, self.context.device, as_callbacks(participants)).fit(self.module)
 
     def roll_back(self) -> int:
         """Restore the best weights with their moments and method state. Returns how many steps that undid."""
         if self.best.state is None:
             return 0
-        self._load_model(self.best.state, self.context.stage.tasks.stop)
-        self._load_learning(self.best.state)
+        learning_state.restore(self.context, self.config.method, self.best.state)
         return self.context.cursor.step - self.best.state["cursor"]["step"]
 
     @contextmanager
@@ -93,8 +105,7 @@ class RunState:
         state, guarded, on_logged = snapshot(self._learning_state()), guard.state_dict(), context.on_logged
         context.on_logged = lambda name, number: None
         yield
-        self._load_model(state, context.stage.tasks.stop)
-        self._load_learning(state)
+        learning_state.restore(context, self.config.method, state)
         guard.load_state_dict(guarded)
         context.cursor, context.on_logged = Cursor(**state["cursor"]), on_logged
 
@@ -107,18 +118,8 @@ class RunState:
 
     def _learning_state(self) -> dict[str, Any]:
         """What a roll-back to the best weights restores."""
-        model = ModelState.capture(self.network)
-        return {
-            "format": CHECKPOINT_FORMAT,
-            "task": self.index,
-            "cursor": asdict(self.context.cursor),
-            "structure": model.growth,
-            "weights": model.weights,
-            "trainable": model.trainable,
-            "moments": self.context.moments(),
-            "method": self.config.method.state_dict(),
-            "replay": self.context.buffer.state_dict(),
-        }
+        position = {"format": CHECKPOINT_FORMAT, "task": self.index, "cursor": asdict(self.context.cursor)}
+        return position | learning_state.capture(self.context, self.config.method)
 
     def state_dict(self) -> dict[str, Any]:
         self.recorder.tick()
@@ -149,26 +150,17 @@ class RunState:
             )
         if "frozen_growth" in stored:
             self.frozen_growth.load_state_dict(stored["frozen_growth"])
-        self._load_model(stored, self.index if self.phase == "waiting" else self._next_stage().stop)
+        begun = self.index if self.phase == "waiting" else self._next_stage().stop
+        heads = {name: len(self.sequence.head_labels[name]) for name in self.sequence.heads(begun)}
+        learning_state.restore_model(self.context, stored, heads)
         self.recorder.count_parameters()
         self.context.buffer.load_state_dict(stored["replay"])  # before the stage, whose priorities come from its seed
         if self.phase != "waiting":
             self._set_stage(Cursor(**stored["cursor"]))
-        self._load_learning(stored)
+        learning_state.restore_learning(self.context, self.config.method, stored)
         self.user_callbacks.load_state_dict(stored.get("callbacks", {}))
         if stored.get("head_sums"):
             self.head_fitter.load_state_dict(stored["head_sums"])
         for key, callback in (("guard", self.config.guard), ("growth", self.config.growth), ("best", self.best)):
             if stored[key]:
                 callback.load_state_dict(stored[key])
-
-    def _load_model(self, stored: dict[str, Any], begun: int) -> None:
-        heads = {name: len(self.sequence.head_labels[name]) for name in self.sequence.heads(begun)}
-        ModelState(stored["weights"], stored["structure"], heads, trainable=stored.get("trainable")).apply(self.network)
-
-    def _load_learning(self, stored: dict[str, Any]) -> None:
-        self.context.new_optimizer(stored["moments"])
-        if stored["method"]:
-            self.config.method.load_state_dict(snapshot(stored["method"]))
-            self.config.method.move_to(self.context.device)
-        self.context.buffer.load_state_dict(stored["replay"])

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ class TaskRows:
         lengths: The tokens in each row, or None if the rows are not texts.
         group_by_length: Whether the user wants steps whose rows are of similar length.
         equal_steps: Whether the user wants an epoch's rows spread evenly over its steps.
+        classes: A function that gives a number for each row, which it shares with the other rows of its class.
     """
 
     count: int
@@ -30,6 +32,7 @@ class TaskRows:
     lengths: np.ndarray | None = None
     group_by_length: bool = False
     equal_steps: bool = True
+    classes: Callable[[], np.ndarray] | None = None
 
 
 @dataclass

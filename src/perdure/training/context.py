@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,11 @@ from perdure.checkpointing import weights
 from perdure.distributed import ranks
 from perdure.fisher.signals import Likelihoods
 from perdure.objectives.base import Classification
+from perdure.replay.buffer import ReplayBuffer
 from perdure.system.errors import InputError
 from perdure.system.seeding import derive
 from perdure.training.step import StepEngine, StepReport, Term
 from perdure.training.unlabelled import UnlabelledText
-
-if TYPE_CHECKING:
-    from perdure.replay.buffer import ReplayBuffer
 
 
 class TaskInfo(NamedTuple):
@@ -49,7 +47,7 @@ class Context(ABC):
 
     network: nn.Module
     optimizer: torch.optim.Optimizer
-    buffer: "ReplayBuffer"
+    buffer: ReplayBuffer
     task_name: str
     task_index: int
     task_step: int

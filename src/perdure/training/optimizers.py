@@ -60,8 +60,8 @@ def apply_rate(optimizer: torch.optim.Optimizer, rate: float, base_rate: float) 
     for group in optimizer.param_groups:
         if group["lr"] != group.get("scheduled_lr", group["lr"]):
             warn(
-                "The method set a parameter group's lr between two steps, where the schedule replaces it. Set it "
-                "in on_train_start for the whole task, or in on_train_batch_start for one step."
+                "A method or a callback set a parameter group's lr between two steps, where the schedule replaces it. "
+                "Set it for one step in a method's loss_terms, or in a callback's on_train_batch_start."
             )
         group["lr"] = group["scheduled_lr"] = rate * group.setdefault("lr_ratio", group["lr"] / base_rate)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ from perdure.data.rows import Batch
 from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
 from perdure.replay.coming_draws import ComingDraws
+from perdure.replay.pooled_rows import row_classes
+from perdure.streams.source import BatchSource, TaskRows, checked_rows
 from perdure.system import heartbeat
 from perdure.system.seeding import derive, numpy_stream, reseed
-from perdure.tasks.batches import StepPart, StepPlan, step_batches
+from perdure.tasks.batches import StepPart, step_batches
 from perdure.tasks.pool import Mixture, Pool
 from perdure.tasks.sequence import Stage, Task, TaskView, heads_of
 from perdure.training.context import TaskInfo
@@ -53,11 +56,12 @@ class RunContext(NetworkContext):
         optimizer: Optimizer,
         schedule: Schedule,
         seed: int,
+        source: BatchSource,
         settings: Training,
         by_task: Mapping[str, TaskTraining],
     ) -> None:
         super().__init__(scorer, optimizer, schedule, seed)
-        self._by_task, self._usual_optimizer = by_task, optimizer
+        self._source, self._by_task, self._usual_optimizer = source, by_task, optimizer
         self.settings, self.step_size = settings, settings.batch_size * settings.accumulate
         self.task_name, self.cursor, self.n_tasks = "", Cursor(), len(by_task)
         self._replaced_loss: Callable[[Tensor, Tensor], Tensor] | None = None  # for the coming batch
@@ -71,9 +75,17 @@ class RunContext(NetworkContext):
         self.stage, self.view, self.cursor = stage, stage.views[0], cursor
         self.task_name, self.task_index = stage.name, stage.tasks.start
         self.pool = Pool(stage.views)
-        seed = derive(self.seed, "batches", stage.name)
-        by_length = self.settings.group_by_length and not self.network.packs
-        self.plan = StepPlan(self.pool, self.step_size, seed, by_length, self.settings.equal_steps)
+        self._rows = TaskRows(
+            len(self.pool),
+            self.pool.epoch_size(),
+            self.step_size,
+            derive(self.seed, "batches", stage.name),
+            self.pool.lengths(),
+            self.settings.group_by_length and not self.network.packs,
+            self.settings.equal_steps,
+            partial(row_classes, stage.views),
+        )
+        self._source.begin_task(self._rows)
         alone = len(stage.views) == 1
         self._optimizer_settings = self._by_task[stage.name].optimizer if alone else self._usual_optimizer
         self.network.heads.train_only(heads_of(stage.seen if all_heads else stage.views))
@@ -100,7 +112,7 @@ class RunContext(NetworkContext):
     @property
     def validation_interval(self) -> int:
         """In steps."""
-        return self.settings.validate_every or self.plan.steps_per_epoch
+        return self.settings.validate_every or self._source.steps_per_epoch(self._rows.epoch_size, self.step_size)
 
     @property
     def accumulate(self) -> int:
@@ -108,7 +120,8 @@ class RunContext(NetworkContext):
         buffer, rehearsal = self.buffer, self.buffer.rehearsal
         held = len(buffer) if rehearsal.fills_itself or not buffer.size else len(Pool(self.stage.seen))
         drawn = min(held, buffer.size, rehearsal.settings.batch_size or self.step_size)
-        return min(self.settings.accumulate, math.ceil(max(self.plan.largest_step, drawn) / self.settings.batch_size))
+        largest = max(self._source.largest_step(), drawn)
+        return min(self.settings.accumulate, math.ceil(largest / self.settings.batch_size))
 
     def budget_for(self, tasks: Sequence[Task]) -> int:
         """The steps that these tasks get, trained at once."""
@@ -122,7 +135,11 @@ class RunContext(NetworkContext):
         if own[0].steps_per_task:
             return own[0].steps_per_task * len(tasks)
         rows = sum(task.splits["train"].epoch_size() for task in tasks)
-        return own[0].epochs * math.ceil(rows / self.step_size)
+        return own[0].epochs * self._source.steps_per_epoch(rows, self.step_size)
+
+    def step_rows(self, step: int) -> np.ndarray:
+        """The numbers in `pool` of a step's rows, over all ranks and accumulated batches."""
+        return checked_rows(self._source, self._rows, step)
 
     def augmentation_draw(self, step: int) -> int:
         return derive(self.seed, "augmentation", self.task_name, step)
@@ -131,19 +148,28 @@ class RunContext(NetworkContext):
         """This rank's, for these steps."""
         accumulate, views = self.accumulate, {view.task.name: view for view in self.stage.seen}
         own_views = {view.task.name: view for view in self.pool.views}
-        parts, draws = accumulate * ranks.count(), ComingDraws(self) if self.buffer.size else None
-        workers = max(self.scorer.workers(self.pool), self.scorer.workers(draws.pool) if draws else 0)
+        parts, seen = accumulate * ranks.count(), Pool(self.stage.seen if self.buffer.size else self.stage.views)
+        workers = max(self.scorer.workers(self.pool), self.scorer.workers(seen))
+        first_row = len(seen) - len(self.pool)
+        draws = ComingDraws(self.buffer, steps.start, self.step_size, lambda step: first_row + self.step_rows(step))
 
         def make(number: int) -> tuple[Any, dict[bytes, Any]]:
             step, part = steps[number // accumulate], number % accumulate * ranks.count() + ranks.rank()
-            rows = StepPart.of(self.pool, self.plan.indices(step), part, parts)
-            stored = draws.batches(step, part, parts) if draws and workers else {}
-            batch = rows.batch(self.pool, self.augmentation_draw(step))
+            augmentation = self.augmentation_draw(step)
+            drawn = [StepPart.of(seen, rows, part, parts) for rows in draws.at(step)] if workers else []
+            stored = {own.rows.tobytes(): seen.mixture(own.rows, augmentation) for own in drawn if own.examples}
+            batch = StepPart.of(self.pool, self.step_rows(step), part, parts).batch(self.pool, augmentation)
             return _without_views(batch), {key: _without_views(one) for key, one in stored.items()}
 
         for batch, stored in prefetched(make, len(steps) * accumulate, workers):
             self.prepared_draws = {key: _with_views(one, views) for key, one in stored.items()}
             yield _with_views(batch, own_views)
+
+    def begin_batch(self, batch: Batch | Mixture) -> None:
+        """Set the random numbers and the learning rate, which depend on where the task stands and on nothing else."""
+        cursor = self.cursor
+        reseed(self.seed, "step", self.task_name, cursor.step, batch.part)
+        self.set_learning_rate(cursor.step - cursor.schedule_start, self.budget - cursor.schedule_start)
 
     def replace_task_loss(self, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
         self._replaced_loss = loss

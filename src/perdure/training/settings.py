@@ -1,7 +1,8 @@
-"""The `train` and `replay` config sections."""
+"""The `train` config section."""
 
 from dataclasses import dataclass
 
+from perdure.replay.buffer import ReplaySettings as ReplaySettings
 from perdure.system.errors import InputError, check_range
 
 
@@ -39,22 +40,3 @@ class Training:
         check_range("train.max_seconds", self.max_seconds, at_least=0)
         if self.max_seconds is not None and not self.open_ended:
             raise InputError("train.max_seconds is the limit of an open-ended run. Add train.open_ended=true.")
-
-
-@dataclass
-class ReplaySettings:
-    """The replay buffer that any method may have.
-
-    Args:
-        size: The most rows that it holds. With 0 there is none.
-        balanced: Whether each class gets an equal share of them.
-        batch_size: The rows that are rehearsed at each step. By default, as many as a full step has of its own.
-    """
-
-    size: int = 0
-    balanced: bool = False
-    batch_size: int | None = None
-
-    def __post_init__(self) -> None:
-        check_range("replay.size", self.size, at_least=0)
-        check_range("replay.batch_size", self.batch_size, at_least=1)

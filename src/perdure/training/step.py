@@ -1,23 +1,15 @@
-"""One optimiser step, in plain PyTorch: loss terms, forward, backward, gradient transforms, optimiser, `after_step`.
+"""The terms that are added to a batch's loss, and the report on a step."""
 
-`StepEngine.take` runs these phases itself, for online learning. In a run and in `fit_task`, Lightning does the
-backward pass and the optimiser's step, and `lightning.learner` calls the same phases from its hooks.
-"""
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from perdure.distributed import ranks
 from perdure.training.guard import Verdict
-
-if TYPE_CHECKING:
-    from perdure.training.context import Context
 
 #: A scalar to add to the loss, or a function that computes it after the batch's forward pass.
 Term = Tensor | Callable[[], Tensor]
@@ -66,38 +58,6 @@ class StepReport:
         return {id(t): float(t) for t in tensors if t.is_cpu} | dict(zip(map(id, away), copied, strict=True))
 
 
-class StepParticipant:
-    """Whatever takes part in a step: a method, the replay buffer, the guard or the log."""
-
-    def loss_terms(self, context: "Context", batch: object) -> Mapping[str, Term]:
-        """Give the terms to add to the loss of a batch. Called before its forward pass.
-
-        Args:
-            context: The model and the task.
-            batch: The training batch. A step has several if gradients are accumulated.
-
-        Returns:
-            Each term by the name that it is logged under.
-        """
-        return {}
-
-    def transform_gradients(self, context: "Context") -> None:
-        """Read or change the parameters' `.grad`, once for each step.
-
-        The gradients are those of all terms, averaged over the ranks. The guard clips them afterwards.
-
-        Args:
-            context: The model and the task.
-        """
-
-    def after_step(self, context: "Context") -> None:
-        """The optimiser has stepped. Learn nothing from the step if `context.step.skipped`.
-
-        Args:
-            context: The model and the task.
-        """
-
-
 class StepEngine:
     """Gathers the terms of each batch's loss, and the report on the step."""
 
@@ -109,24 +69,9 @@ class StepEngine:
         #: What the names of terms and of logged numbers now begin with.
         self.prefix = ""
 
-    def take(
-        self,
-        participants: Sequence[StepParticipant],
-        context: "Context",
-        batch: object,
-        training_loss: Callable[[], Tensor],
-    ) -> None:
-        """A whole step on one batch. `training_loss` does the forward pass, and returns what `total_loss` gives it."""
-        self.report, self._terms = StepReport(), {}
-        for participant in participants:
-            self.add_terms(participant.loss_terms(context, batch))
-        training_loss().backward()
-        for participant in participants:
-            participant.transform_gradients(context)
-        context.optimizer.step()
-        context.optimizer.zero_grad()
-        for participant in participants:
-            participant.after_step(context)
+    def begin_step(self, number: int) -> None:
+        """Start a new report, and drop any terms that an error has left behind."""
+        self.report, self._terms = StepReport(number), {}
 
     def add_terms(self, terms: Mapping[str, Term], replace: bool = False) -> None:
         """Add named terms to the loss of the coming batch. A name that is taken gains a "+", unless they `replace`."""
@@ -153,3 +98,9 @@ class StepEngine:
         for name, term in terms.items():
             self.report.terms.setdefault(name, []).append(term.detach())
         return sum(terms.values(), start=task_loss * weight)
+
+
+def __getattr__(name: str) -> type:  # until runs/scores.py imports it from training.loop
+    if name != "StepParticipant":
+        raise AttributeError(name)
+    return __import__("perdure.training.loop", fromlist=[name]).StepParticipant

@@ -15,6 +15,7 @@ from perdure.growth.directions import shorten_new_ranks, start_along_gradient
 from perdure.growth.survey import Finding, Survey, best_places
 from perdure.growth.trial import TrialOutcome, verdict
 from perdure.growth.undoing import shape_restored
+from perdure.state.learning_state import follow_growth
 from perdure.state.run_state import RunState
 from perdure.system.processes import StopRequest
 from perdure.system.seeding import reseed
@@ -149,8 +150,7 @@ class PendingGrowth:
             if growth.along_gradient and place in plan.findings:
                 start_along_gradient(network, added, plan.findings[place].moves)
             if change:
-                self._run.config.method.on_growth(self._run.module, change)
-                moments = change.follow(moments)
+                moments = follow_growth(context, self._run.config.method, change, moments)
                 changes.append(change)
             additions += added
         if growth.along_gradient and plan.findings:

@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lightning.pytorch import Callback
-
 from perdure.distributed import ranks
-from perdure.lightning.learner import InOrder
-from perdure.lightning.trainer import new_trainer
 from perdure.state.run_state import RunState
 from perdure.system import heartbeat
 from perdure.system.processes import StopRequest
 from perdure.training.context import Context
 from perdure.training.guard import TooManySkips
-from perdure.training.step import StepParticipant
+from perdure.training.loop import StepParticipant
 
 
 class TrialFit(StepParticipant):
@@ -28,14 +24,13 @@ class TrialFit(StepParticipant):
         #: Whether the guard gave up, and whether the run was told to stop meanwhile.
         self.diverged = self.stopped = False
 
-    def take(self, steps: int, before_guard: Sequence[Callback] = ()) -> None:
+    def take(self, steps: int, before_guard: Sequence[StepParticipant] = ()) -> None:
         """The task's next `steps` steps, with the whole schedule squeezed into them."""
-        run, config, context = self._run, self._run.config, self._run.context
+        context = self._run.context
         start = context.cursor.step
         context.cursor = replace(context.cursor, schedule_start=start, end=start + steps)
-        callbacks = [*run.learning_callbacks(), InOrder(context.buffer), *before_guard, config.guard, InOrder(self)]
         try:
-            new_trainer(config.trainer, context.device, callbacks).fit(run.module)
+            self._run.fit(callbacks=before_guard, observers=[self])
         except TooManySkips:
             self.diverged = True
         self.stopped = bool(ranks.largest([self._stop.signum])[0])

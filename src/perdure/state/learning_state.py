@@ -1,0 +1,56 @@
+"""Going back to an earlier moment of a task and growing from there, in a run and in `fit_task` alike."""
+
+from typing import Any
+
+from perdure.checkpointing.tensor_tree import snapshot
+from perdure.checkpointing.weights import Moments
+from perdure.growth.change import Change
+from perdure.lightning.learner_context import LearnerContext
+from perdure.method_api.combined import members_of
+from perdure.method_api.method import Method
+from perdure.state.model_state import ModelState
+from perdure.training.network_context import NetworkContext
+
+TrainingContext = NetworkContext | LearnerContext
+
+
+def capture(context: TrainingContext, method: Method) -> dict[str, Any]:
+    """All that the steps of a task change. Its tensors are the live ones: copy them before training goes on."""
+    model = ModelState.capture(context.network)
+    return {
+        "structure": model.growth,
+        "weights": model.weights,
+        "trainable": model.trainable,
+        "moments": context.moments(),
+        "method": method.state_dict(),
+        "replay": context.buffer.state_dict(),
+    }
+
+
+def restore(context: TrainingContext, method: Method, stored: dict[str, Any]) -> None:
+    """The reverse of `capture`, within the same task."""
+    heads = ModelState.capture(context.network).heads
+    restore_model(context, stored, heads)
+    restore_learning(context, method, stored)
+
+
+def restore_model(context: TrainingContext, stored: dict[str, Any], heads: dict[str, int]) -> None:
+    """`heads` are the outputs of each head that the model had."""
+    model = ModelState(stored["weights"], stored["structure"], heads, trainable=stored.get("trainable"))
+    model.apply(context.network)
+
+
+def restore_learning(context: TrainingContext, method: Method, stored: dict[str, Any]) -> None:
+    """The optimiser, the method and the replay buffer. The model must have been restored."""
+    context.new_optimizer(stored["moments"])
+    if stored["method"]:
+        method.load_state_dict(snapshot(stored["method"]))
+        method.move_to(context.device)
+    context.buffer.load_state_dict(stored["replay"])
+
+
+def follow_growth(context: TrainingContext, method: Method, change: Change, moments: Moments) -> Moments:
+    """Tell the method of a growth in depth or width. Returns the optimiser's `moments`, fitted to the grown model."""
+    for member in members_of(method).values():
+        member.after_growth(context, change)
+    return change.follow(moments)
