@@ -10,8 +10,7 @@ from perdure.lightning.learner_context import LearnerContext
 from perdure.lightning.own_module import OwnModule
 from perdure.lightning.step_callback import StepCallback as StepCallback
 from perdure.lightning.step_callback import context_of as context_of
-from perdure.training.context import Context
-from perdure.training.step import StepReport, Term
+from perdure.training.step import StepReport
 
 
 class Learner(OwnModule, ABC):
@@ -28,7 +27,7 @@ class Learner(OwnModule, ABC):
         super().__init__()
         self.task_name = ""
         # A private name, as a subclass may well have a `context` of its own.
-        self._perdure_context: Context = LearnerContext(self)
+        self._perdure_context = LearnerContext(self)
 
     @property
     def step(self) -> StepReport:
@@ -41,25 +40,14 @@ class Learner(OwnModule, ABC):
         Args:
             max_rows: Stop after the batch that reaches this many rows.
         """
-        rows, context = 0, self._perdure_context
-        assert isinstance(context, LearnerContext)
-        for given in context.loader():
+        rows = 0
+        for given in self._perdure_context.loader():
             # As Lightning does before a training step, with the hooks of the module or of its data module.
             batch = self._apply_batch_transfer_handler(self._on_before_batch_transfer(given))
             yield batch
             rows += len(tree_leaves(batch)[0]) if max_rows else 0
             if max_rows and rows >= max_rows:
                 return
-
-    def add_loss(self, name: str, term: Term) -> None:
-        """Add a term to the loss of the coming batch. Call it from `on_train_batch_start`.
-
-        Args:
-            name: What it is logged as. A method that gives a name twice replaces its term.
-            term: A scalar, or a function that computes it after the batch's forward pass.
-        """
-        engine = self._perdure_context.engine
-        engine.add_terms({name: term}, replace=not engine.has_several_methods)
 
     def total_loss(self, task_loss: Tensor, examples: int, weight: float = 1.0) -> Tensor:
         """The loss to return from `training_step`: the task's, and the terms that have been added.
@@ -69,12 +57,8 @@ class Learner(OwnModule, ABC):
             examples: How many rows the batch has.
             weight: What `task_loss` is multiplied by, where the batches of a step are unequal.
         """
-        self._begin_report()
-        total = self._perdure_context.engine.total_loss(task_loss, examples, weight)
-        if isinstance(self._perdure_context, LearnerContext):
-            self._perdure_context.end_training_pass()
+        context = self._perdure_context
+        context.engine.continue_step(self.global_step)
+        total = context.engine.total_loss(task_loss, examples, weight)
+        context.end_training_pass()
         return total
-
-    def _begin_report(self) -> None:
-        if self.step.number != self.global_step:
-            self._perdure_context.engine.report = StepReport(self.global_step)

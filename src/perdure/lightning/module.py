@@ -1,53 +1,38 @@
 """The one Lightning module of a run, which serves every model and method. Its context does the computing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from perdure.checkpointing.weights import OF_KEPT_UPDATES
 from perdure.data.rows import Batch
 from perdure.distributed import ranks
-from perdure.fisher.signals import Likelihoods
-from perdure.lightning.learner import Learner
 from perdure.models.network import Network, replaced_forwards, running_statistics
-from perdure.training.network_context import NetworkContext
 from perdure.training.optimizers import note_rates_used
 from perdure.training.run_context import RunContext
 
 
-class NetworkLearner(Learner):
-    """What a method's Lightning hooks are given, where the model is perdure's own."""
+class TaskModule(LightningModule):
+    """The user's callbacks read its `network`, `task_name` and `context`, and call its `log`."""
 
-    def __init__(self, context: NetworkContext) -> None:
+    def __init__(self, context: RunContext) -> None:
         super().__init__()
-        self.network, self._perdure_context = context.network, context
+        self.network = context.network
+        self.context = self._perdure_context = context
         self.to(context.device)
 
-    def log_likelihoods(self, batch: object, sampled: bool) -> Likelihoods:
-        return self._perdure_context.log_likelihoods(batch, sampled)
-
-    def fisher_batches(self, batch: object) -> Sequence[object]:
-        return self._perdure_context.fisher_batches(batch)
-
-    def counts(self, batch: object) -> bool:
-        return self._perdure_context.counts(batch)
-
-    def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
-        return self._perdure_context.task_batches(max_rows)
+    @property
+    def task_name(self) -> str:
+        return self.context.task_name
 
     def log(self, name: str, value: Any, *args: Any, sync_dist: bool = False, **kwargs: Any) -> None:
         """Lightning's loggers are off, so a logged number goes to the context."""
         value = value.compute() if hasattr(value, "compute") else value  # a torchmetrics Metric
         number = float(value.detach() if isinstance(value, Tensor) else value)
-        self._perdure_context.log(name, ranks.total([number])[0] / ranks.count() if sync_dist else number)
-
-
-class TaskModule(NetworkLearner):
-    def __init__(self, context: RunContext) -> None:
-        super().__init__(context)
-        self.context = context
+        self.context.log(name, ranks.total([number])[0] / ranks.count() if sync_dist else number)
 
     def train_dataloader(self) -> "_RemainingBatches":
         return _RemainingBatches(self.context)
@@ -61,9 +46,9 @@ class TaskModule(NetworkLearner):
     def on_fit_start(self) -> None:
         self.train()  # Lightning leaves modes as they are, and pretrained models arrive in evaluation mode
         self.trainer.accumulate_grad_batches = self.context.accumulate
-        self._changing_buffers = _changing_buffers(self.context.network) if ranks.count() > 1 else []
+        self._changing_buffers = _changing_buffers(self.network) if ranks.count() > 1 else []
         # For the training pass alone: compiled code would not notice the hooks by which the Fisher is measured.
-        blocks = self.context.network.blocks() if self.context.scorer.hardware.compile else []
+        blocks = self.network.blocks() if self.context.scorer.hardware.compile else []
         self._compiled: dict[nn.Module, Callable[..., Any]] = {
             b: torch.compile(b.forward, dynamic=True) for b in blocks
         }
@@ -78,10 +63,10 @@ class TaskModule(NetworkLearner):
         note_rates_used(self.context.optimizer)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        self._begin_report()
+        self.context.engine.continue_step(self.global_step)
         with replaced_forwards(self._compiled):
             total = self.context.training_loss(batch)
-        unused = self.context.network.heads.parameters() if self.context.may_miss_heads else ()
+        unused = self.network.heads.parameters() if self.context.may_miss_heads else ()
         if not batch.examples and ranks.count() > 1:
             unused = self.network.parameters()
         if zeros := [0 * parameter.sum() for parameter in unused if parameter.requires_grad]:

@@ -46,17 +46,9 @@ class StepCallback(StepParticipant, Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        if trainer.global_step != context_of(pl_module).step.number:  # or the step has more batches to accumulate
-            self.on_step_end(trainer, pl_module)
-
-    def on_step_end(self, trainer: Trainer, learner: LightningModule) -> None:
-        """Lightning has no hook for the end of a whole optimiser step. This one calls `after_step`.
-
-        Args:
-            trainer: The one that took it.
-            learner: Its module.
-        """
-        loop.end_step(context_of(learner), self._participants())
+        context = context_of(pl_module)
+        if trainer.global_step != context.step.number:  # or the step has more batches to accumulate
+            loop.end_step(context, self._participants())
 
     def _participants(self) -> Sequence[StepParticipant]:
         return (self,)

@@ -1,4 +1,4 @@
-"""Steps on scored examples, by the engine, the guard, the schedules and the methods that a run uses."""
+"""Steps on scored examples, by the loop, the guard, the schedules and the methods that a run uses."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -11,12 +11,9 @@ from perdure.building.config import RunConfig
 from perdure.checkpointing.weights import Moments
 from perdure.evaluation.scoring import Scorer
 from perdure.features.head_fitting import HeadFitter
-from perdure.lightning.module import NetworkLearner
-from perdure.method_api.combined import has_own
 from perdure.models.network import Network
 from perdure.online.context import StreamContext
 from perdure.online.examples import Example, StreamBatch, StreamTasks
-from perdure.online.lightning_hooks import STEP_HOOKS, LightningHooks
 from perdure.online.settings import Stream
 from perdure.system.errors import NotFinite, UnmetNeed
 from perdure.system.seeding import borrowed_generators, reseed
@@ -47,14 +44,11 @@ class Stepper(StepParticipant):
         self.network, self.config, self.stream, self.method, self._tasks = network, config, stream, config.method, tasks
         scorer = Scorer(network.to(config.trainer.device()), config.trainer, config.train.eval_batch_size)
         self.context = StreamContext(scorer, config, stream.seed, tasks)
-        self.learner = NetworkLearner(self.context)
         self.tally = Tally()
         self.head_fitter = HeadFitter(scorer, tasks.sequence)
         self.met: list[str] = []  # the tasks on which the guard has seen what a usual loss is
         self._restarts = config.schedule.needs_length()
-        self._hooks = LightningHooks(self.method, self.learner)
-        method = self._hooks if has_own(self.method, *STEP_HOOKS, "on_step_end") else self.method
-        self._participants = in_order(method, config.guard, logs=[self])
+        self._participants = in_order(self.method, config.guard, logs=[self])
         self._new_optimizer({})
 
     def fit_heads(self) -> None:
@@ -134,7 +128,8 @@ class Stepper(StepParticipant):
         if self.tally.unconsolidated:
             with borrowed_generators(), self.config.trainer.kernels(self.context.device):
                 reseed(self.stream.seed, "consolidation", self.tally.consolidations)
-                self.method.on_task_end(self.learner)
+                self.method.move_to(self.context.device)
+                self.method.end_task(self.context)
             self.context.task_index = len(self._tasks.sequence.tasks)
             self.tally.consolidations += 1
             self.tally.unconsolidated = 0
@@ -145,13 +140,13 @@ class Stepper(StepParticipant):
         self._name_the_task()
         with borrowed_generators(), self.config.trainer.kernels(self.context.device):
             reseed(self.stream.seed, "task start", self.tally.consolidations)
-            self.method.on_task_start(self.learner)
+            self.method.begin_task(self.context)
         if set(self.network.parameters()) != before:
             raise UnmetNeed(f"{self.config.method_name} replaces weights between tasks, which a stream cannot follow.")
         self._new_optimizer(self.context.moments())  # it may have frozen or unfrozen some
 
     def set_strength(self, strength: float) -> None:
-        vars(self.method)["strength"] = strength
+        self.method.set_strength(strength)
         self.context.buffer.rehearsal = self.method.rehearsal(self.config.replay)  # whose weight it may be
 
     def start_task(self) -> None:
@@ -195,7 +190,7 @@ class Stepper(StepParticipant):
 
     def _name_the_task(self) -> None:
         """Anew after each consolidation, as a method may keep its state by the task's name."""
-        self.learner.task_name = self.context.task_name = f"part {self.tally.consolidations + 1} of the stream"
+        self.context.task_name = f"part {self.tally.consolidations + 1} of the stream"
 
     def _calibrate(self, views: Sequence[TaskView]) -> None:
         """A task that the stream has not had may begin with losses far above those so far, and that is no explosion."""
@@ -206,4 +201,4 @@ class Stepper(StepParticipant):
     def _new_optimizer(self, moments: Moments) -> None:
         self.network.heads.train_only(list(self.network.heads.sizes))
         self.context.new_optimizer(moments)
-        self._hooks.start(self.context)
+        self.method.move_to(self.context.device)

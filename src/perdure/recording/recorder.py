@@ -160,7 +160,7 @@ class Recorder(StepParticipant):
             self.record.cost[name] = max(self.record.cost[name], int(peak))
 
     def count_parameters(self) -> None:
-        with_adapter = self._backbone_trained and self._config.method.is_shipped()
+        with_adapter = self._backbone_trained and self._config.method.leaves_base_alone
         counts = parameter_counts(self._components.network, with_adapter, self.once_trained)
         self.record.parameters = counts | {"ratio": counts["trainable"] / counts["total"]}
 

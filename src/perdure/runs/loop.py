@@ -25,7 +25,6 @@ from perdure.recording.telemetry import Telemetry
 from perdure.runs import scores
 from perdure.runs.penalty_watch import PenaltyWatch
 from perdure.runs.shared_work import SharedWork
-from perdure.settings.schema import is_shipped
 from perdure.state import adapter_folder
 from perdure.state.run_state import RunState
 from perdure.storage.folder import RunFolder, resume_command
@@ -53,8 +52,8 @@ class TaskLoop(RunState, StepParticipant):
         self._saved_best: dict[str, Any] | None = None
         self._may_remember = (
             config.train.cache_prefix
-            and config.method.is_shipped()
-            and is_shipped(config.adapter)
+            and config.method.leaves_base_alone
+            and config.adapter.leaves_base_alone
             and not config.growth.reshapes
             and not config.callbacks
         )
@@ -72,8 +71,8 @@ class TaskLoop(RunState, StepParticipant):
             remember_features(self.sequence, self.context.scorer, without_dropout, on_disk)
 
     def _is_frozen(self) -> bool:
-        """Whether the features stay as they are. A method from outside might change even a frozen weight."""
-        return self.config.method.is_shipped() and not self.network.backbone_trains()
+        """Whether the features stay as they are. A method without that promise might change even a frozen weight."""
+        return self.config.method.leaves_base_alone and not self.network.backbone_trains()
 
     def _set_stage(self, cursor: Cursor) -> Stage:
         self._remember_features()
@@ -134,7 +133,7 @@ class TaskLoop(RunState, StepParticipant):
             with self._serving_the_newest(self.index):
                 self.head_fitter.begin_tasks([view.task for view in stage.views], not config.method.replaces_weights)
         reseed(config.seed, "task start", stage.name)
-        config.method.on_task_start(self.module)
+        config.method.begin_task(self.context)
         if self.network.backbone_trains() != trained:  # which decides whether there are steps to take
             stage = self._set_stage(self.context.cursor)
         if self._is_frozen():
@@ -188,15 +187,12 @@ class TaskLoop(RunState, StepParticipant):
 
     def after_step(self, context: Context) -> None:
         heartbeat.beat()
-        trainer = self.module.trainer
-        if trainer.should_stop:
-            warn("The method set trainer.should_stop, which has no effect: a task always takes all of its steps.")
         out_of_patience = self._end_if_out_of_patience()
         due = self.config.checkpoint.due(self.recorder.record.step, time.monotonic() - self._saved_at)
         signum, save, ended = ranks.largest([self._stop.signum, due, out_of_patience or self._has_met_its_limit()])
         if ended:
             self.context.cursor.end = self.context.cursor.step
-        trainer.should_stop |= bool(signum or ended or self.config.growth.pending)
+        self.module.trainer.should_stop |= bool(signum or ended or self.config.growth.pending)
         if save and not (signum or ended):
             self._checkpoint()
             self.recorder.publish("running")
@@ -229,7 +225,8 @@ class TaskLoop(RunState, StepParticipant):
         if fits and method.adapter_per_task:  # before the method sets this task's weights aside
             self.head_fitter.end_tasks(tasks)
         reseed(self.config.seed, "task end", self.context.task_name)
-        method.on_task_end(self.module)
+        method.move_to(self.context.device)
+        method.end_task(self.context)
         if fits and not method.adapter_per_task:  # after it has merged or averaged them
             with self._serving_the_newest(stage.tasks.stop):
                 self.head_fitter.end_tasks(tasks)
@@ -252,7 +249,7 @@ class TaskLoop(RunState, StepParticipant):
         recorder.note_confusions([own.confusions for own in found[: last + 1]])
         recorder.note_probes(probes, begun=last + 1)
         recorder.count_state(
-            method.state_bytes(self.module)
+            method.state_size(self.context)
             + self.head_fitter.size_in_bytes()
             + size_in_bytes(self.context.buffer.state_dict()),
             self.context.pool.epoch_size() if len(stage.views) > 1 else len(self.context.buffer),

@@ -6,7 +6,6 @@ from perdure.checkpointing.tensor_tree import snapshot
 from perdure.checkpointing.weights import Moments
 from perdure.growth.change import Change
 from perdure.lightning.learner_context import LearnerContext
-from perdure.method_api.combined import members_of
 from perdure.method_api.method import Method
 from perdure.state.model_state import ModelState
 from perdure.training.network_context import NetworkContext
@@ -51,6 +50,5 @@ def restore_learning(context: TrainingContext, method: Method, stored: dict[str,
 
 def follow_growth(context: TrainingContext, method: Method, change: Change, moments: Moments) -> Moments:
     """Tell the method of a growth in depth or width. Returns the optimiser's `moments`, fitted to the grown model."""
-    for member in members_of(method).values():
-        member.after_growth(context, change)
+    method.after_growth(context, change)
     return change.follow(moments)

@@ -73,7 +73,6 @@ class RunState:
         stage, buffer = self.sequence.stage(self._next_stage()), self.context.buffer
         self._add_heads(begun=stage.tasks.stop)
         self.context.set_stage(stage, cursor, all_heads=self.config.method.trains_all_heads or buffer.size > 0)
-        self.module.task_name = stage.name
         if buffer.size:
             self._buffer_rows.set_stage()
         return stage

@@ -63,27 +63,29 @@ class StepEngine:
 
     def __init__(self) -> None:
         self.report = StepReport()
-        #: Set where a Trainer has several methods as its callbacks, so that `add_loss` cannot tell whose a name is.
-        self.has_several_methods = False
         self._terms: dict[str, Term] = {}
-        #: What the names of terms and of logged numbers now begin with.
+        #: What the names of logged numbers now begin with.
         self.prefix = ""
 
     def begin_step(self, number: int) -> None:
         """Start a new report, and drop any terms that an error has left behind."""
         self.report, self._terms = StepReport(number), {}
 
-    def add_terms(self, terms: Mapping[str, Term], replace: bool = False) -> None:
-        """Add named terms to the loss of the coming batch. A name that is taken gains a "+", unless they `replace`."""
+    def continue_step(self, number: int) -> None:
+        """Under a Trainer, which does not say which batch is a step's first: start a new report if this one is."""
+        if self.report.number != number:
+            self.report = StepReport(number)
+
+    def add_terms(self, terms: Mapping[str, Term]) -> None:
+        """Add named terms to the loss of the coming batch. A name that is taken gains a "+"."""
         for name, term in terms.items():
-            name = self.prefix + name
-            while name in self._terms and not replace:
+            while name in self._terms:
                 name += "+"
             self._terms[name] = term
 
     @contextmanager
     def owned_by(self, owner: str) -> Iterator[None]:
-        """Terms that are added within it are named `owner/term`."""
+        """Numbers that are logged within it are named `owner/name`."""
         outer, self.prefix = self.prefix, f"{self.prefix}{owner}/"
         try:
             yield

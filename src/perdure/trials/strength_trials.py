@@ -38,7 +38,7 @@ class StrengthTrials:
         *earlier, search = map(StrengthSearch.from_state_dict, records.values())
         if not search.ended:
             self._search(search, earlier, after_trial)
-        vars(self._method)["strength"] = search.strength or 0.0
+        self._method.set_strength(search.strength or 0.0)
 
     def _search(self, search: StrengthSearch, earlier: list[StrengthSearch], after_trial: Callable[[], None]) -> None:
         context, recorder = self._run.context, self._run.recorder
@@ -63,7 +63,7 @@ class StrengthTrials:
 
     def _try(self, strength: float, steps: int) -> Trial | None:
         """None if the run has been told to stop meanwhile."""
-        vars(self._method)["strength"] = strength
+        self._method.set_strength(strength)
         with self._run.undone_afterwards():
             fit = TrialFit(self._run, self._stop, f"trial of strength {round(strength, 10):g}")
             fit.take(steps)
