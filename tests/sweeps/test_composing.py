@@ -1,8 +1,9 @@
-"""A sweep composes few configs and replaces values in them. Its jobs must be those of composing each in full."""
+"""Each choice of files is merged once, and values are set in copies. The result must be Hydra's own."""
 
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 from perdure import InputError
 from perdure.configuration.loader import Loader
@@ -10,7 +11,6 @@ from perdure.storage.folder import RunFolder
 from perdure.sweeps import progress, supervisor
 from perdure.sweeps.manifest import Manifest, Recipe
 from perdure.sweeps.planning import checking
-from perdure.sweeps.planning.composing import Composer
 
 
 def plan(overrides):
@@ -31,17 +31,25 @@ def plan(overrides):
 )
 def test_jobs_have_the_settings_of_a_full_composition(overrides, monkeypatch):
     quick = plan(overrides)
-    monkeypatch.setattr(Composer, "_is_replaceable", lambda *_: False)
+    monkeypatch.setattr(Loader, "_compose_with_cache", Loader._load_configuration_impl)
     assert len(quick) > 1 and quick == plan(overrides)
 
 
+def test_a_repeated_composition_is_hydras_own_and_keeps_nothing_of_the_last(monkeypatch, tmp_path):
+    Loader().compose(["seed=1", "method=si", "hydra.job.name=mine"]).train.epochs = 99
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    lines = ["method=si", "hydra.job.name=mine", "+per_task.a.train.epochs=1"]
+    repeated = Loader().compose(lines)
+    monkeypatch.setattr(Loader, "_compose_with_cache", Loader._load_configuration_impl)
+    assert OmegaConf.to_yaml(repeated) == OmegaConf.to_yaml(Loader().compose(lines))
+
+
 def test_values_cost_no_composition_and_a_long_wait_shows_progress(monkeypatch, capsys):
-    composed = []
-    compose = Loader.compose
-    monkeypatch.setattr(Loader, "compose", lambda self, lines: composed.append(lines) or compose(self, lines))
+    plan("method=si,lwf")
+    monkeypatch.setattr(Loader, "_load_configuration_impl", None)
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     jobs = plan("method=si,lwf method.strength=1,2,3 seed=0,1")
-    assert (len(jobs), len(composed)) == (12, 2)
     assert [job.settings["benchmark"]["seed"] for job in jobs] == [0, 1] * 6
     assert "Planned 11 of 12 jobs" in capsys.readouterr().err
 
@@ -56,6 +64,7 @@ def test_values_cost_no_composition_and_a_long_wait_shows_progress(monkeypatch, 
         ("method.strength=1,-1", "Job method.strength=-1: method.strength"),
         ("seed=0,x", "Job seed=x: "),
         ("schedule=one_cycle schedule.peak=0.1 optimizer.lr=0.01,1", "Job optimizer.lr=1: "),
+        ("benchmark.scenario=class benchmark.repeated_labels=shared method=icarl head=linear,lda", "Job head=lda: "),
     ],
 )
 def test_a_bad_value_of_a_later_job_is_found(overrides, message):

@@ -1,9 +1,12 @@
 """Hydra's config loader, with perdure's rules of precedence and with errors that name the nearest valid key."""
 
-import copy
 import operator
+import pickle
 import re
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, cast
 
 import yaml
@@ -16,27 +19,19 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from perdure.configuration import inherit, shipped
-from perdure.configuration.hydra_internals import ConfigLoaderImpl
+from perdure.configuration.hydra_internals import ConfigLoaderImpl, get_overrides_dirname
 from perdure.configuration.source import search_path
 from perdure.configuration.user_settings import dotted_keys, keys_given
 from perdure.settings.combinations import member_sections
 from perdure.system.errors import InputError, suggest
 
 ROOT_CONFIG = "config"
-COMPONENT_GROUPS = (
-    "benchmark",
-    "model",
-    "adapter",
-    "head",
-    "method",
-    "growth",
-    "guard",
-    "optimizer",
-    "schedule",
-    "tracker",
-)
-_SHIPPED_KEYS: dict[str, frozenset[str]] = {}  # by option; each costs a whole composition
-_SHIPPED_MERGES: dict[str, DictConfig] = {}  # by the list of files, before any key is overridden
+_OVERLAYS = ("experiment", "preset", "sweep")  # groups whose files set keys of any section
+#: The groups whose option fills the section of the same name, in the order of the root config's defaults list.
+COMPONENT_GROUPS = tuple(group for group in shipped.groups() if group not in _OVERLAYS)
+
+_Compositions = dict[tuple[str | None, tuple[str, ...], RunMode], bytes]  # pickled, which copies fastest
+_OF_SHIPPED_FILES: _Compositions = {}
 
 
 class UnknownKey(InputError):
@@ -54,7 +49,9 @@ class Loader(ConfigLoaderImpl):
         OmegaConf.register_new_resolver("perdure.tuned", _tuned, replace=True)
         OmegaConf.register_new_resolver("perdure.tuned_fisher", _tuned_fisher, replace=True)
         super().__init__(search_path(config_dir))
-        self._known_keys = _SHIPPED_KEYS if config_dir is None else {}
+        # The user's own files may change, so what is composed from them lasts only as long as this loader.
+        self._compositions = _OF_SHIPPED_FILES if config_dir is None else {}
+        self._option_keys: dict[str, frozenset[str]] = {}
 
     def compose(self, overrides: list[str]) -> DictConfig:
         return self.load_configuration(ROOT_CONFIG, overrides, RunMode.RUN)
@@ -93,7 +90,7 @@ class Loader(ConfigLoaderImpl):
 
     def _own_overlays(self, config: DictConfig) -> list[Any]:
         """The content of the chosen experiment, preset and sweep, where that is the user's own file."""
-        chosen = {group: config.hydra.runtime.choices.get(group) for group in ("experiment", "preset", "sweep")}
+        chosen = {group: config.hydra.runtime.choices.get(group) for group in _OVERLAYS}
         own = [f"{group}/{name}" for group, name in chosen.items() if name and not shipped.has(group, name)]
         found = [self.repository.load_config(path) for path in own]
         return [OmegaConf.to_container(file.config) for file in found if file is not None]
@@ -112,7 +109,7 @@ class Loader(ConfigLoaderImpl):
 
     def _compose(self, config_name: str | None, overrides: list[str], run_mode: RunMode) -> DictConfig:
         try:
-            return self._load_configuration_impl(config_name, overrides, run_mode)
+            return self._compose_with_cache(config_name, overrides, run_mode)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             unknown = re.match(r"Could not override '(.+?)'\.\s+To append", str(error))
             if unknown and not isinstance(error, MissingConfigException):
@@ -122,15 +119,27 @@ class Loader(ConfigLoaderImpl):
             detail = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
             raise InputError(f"{cause}{detail}") from None
 
-    def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
-        """Most jobs of a sweep choose the same files, and merging them is half of composing a job."""
-        files = repr([(default.config_path, default.package, default.primary) for default in defaults])
-        if files not in _SHIPPED_MERGES:
-            merged = super()._compose_config_from_defaults_list(defaults, repo)
-            if any(repo.load_config(one.config_path).provider not in ("hydra", "perdure") for one in defaults):
-                return merged  # the user's own files may change
-            _SHIPPED_MERGES[files] = merged
-        return copy.deepcopy(_SHIPPED_MERGES[files])
+    def _compose_with_cache(self, config_name: str | None, lines: list[str], run_mode: RunMode) -> DictConfig:
+        """What Hydra composes. It merges each choice of files once, and the values are set in a copy of that.
+
+        Merging takes 0.2 s, which every job of a sweep would otherwise pay.
+        """
+        overrides = parse_overrides(lines)
+        if any(override.key_or_group == "hydra.searchpath" for override in overrides):  # it may add any group
+            return self._load_configuration_impl(config_name, lines, run_mode)
+        of_the_job = [override for override in overrides if not override.is_hydra_override()]
+        values = [override for override in of_the_job if not self.repository.group_exists(override.key_or_group)]
+        choices = [line for line, override in zip(lines, overrides, strict=True) if override not in values]
+        key = (config_name, tuple(choices), run_mode)
+        if key not in self._compositions:
+            self._compositions[key] = pickle.dumps(self._load_configuration_impl(config_name, choices, run_mode))
+        config: DictConfig = pickle.loads(self._compositions[key])
+        self._apply_overrides_to_config(values, config)
+        hydra = config.hydra
+        hydra.overrides.task = [override.input_line for override in of_the_job]
+        hydra.job.override_dirname = get_overrides_dirname(of_the_job, **hydra.job.config.override_dirname)
+        hydra.runtime.cwd = str(Path.cwd())
+        return config
 
     def _check_options(self, overrides: list[Override]) -> None:
         for override in overrides:
@@ -150,9 +159,9 @@ class Loader(ConfigLoaderImpl):
 
     def option_keys(self, group: str, option: str) -> frozenset[str]:
         """The keys that an option's own YAML gives its group."""
-        if (name := f"{group}/{option}") not in self._known_keys:
-            self._known_keys[name] = frozenset(map(str, self._compose(name, [], RunMode.RUN).get(group) or ()))
-        return self._known_keys[name]
+        if (name := f"{group}/{option}") not in self._option_keys:
+            self._option_keys[name] = frozenset(map(str, self._compose(name, [], RunMode.RUN).get(group) or ()))
+        return self._option_keys[name]
 
     def _drop_foreign_keys(self, config: DictConfig, given: Mapping[str, Override]) -> None:
         """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""
@@ -192,17 +201,19 @@ def _tuned_fisher(method: str, space: str, curvature: str, *, _root_: DictConfig
 
 
 def parse_overrides(overrides: list[str], loader: ConfigLoaderImpl | None = None) -> list[Override]:
-    parser = OverridesParser.create(config_loader=loader)
-    parsed = []
-    for override in overrides:
-        try:
-            parsed += parser.parse_overrides([override])
-        except HydraException:
-            raise InputError(
-                f"'{override}' is not of the form KEY=VALUE. A value with spaces, brackets, '=' or letters outside "
-                "ASCII needs quotes that reach perdure: \"KEY='VALUE'\"."
-            ) from None
-    return parsed
+    """`loader` lists a group's options, for an override such as `method=glob(*)`."""
+    return [replace(_parsed(line), config_loader=loader) for line in overrides]
+
+
+@lru_cache(maxsize=4096)
+def _parsed(line: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([line])[0]
+    except HydraException:
+        raise InputError(
+            f"'{line}' is not of the form KEY=VALUE. A value with spaces, brackets, '=' or letters outside "
+            "ASCII needs quotes that reach perdure: \"KEY='VALUE'\"."
+        ) from None
 
 
 def unknown_key(key: str, config: DictConfig) -> UnknownKey:

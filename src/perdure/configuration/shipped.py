@@ -11,6 +11,14 @@ CONF = ROOT / "conf"
 TOP_LEVEL = {"experiment": ROOT / "experiments", "sweep": ROOT / "sweeps"}
 
 
+def groups() -> list[str]:
+    """The groups in the root config's defaults list, in its order."""
+    import yaml
+
+    defaults = yaml.safe_load((CONF / "config.yaml").read_text(encoding="utf-8"))["defaults"]
+    return [group for entry in defaults if isinstance(entry, dict) for group in entry]
+
+
 def options(group: str) -> dict[str, str]:
     """Each option of a group, with the first comment line of its file."""
     described = {}

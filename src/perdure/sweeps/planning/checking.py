@@ -2,19 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
-from perdure.settings.schema import component
 from perdure.sweeps.manifest import Planned
 from perdure.sweeps.progress import counted
 from perdure.system.errors import InputError
 
-if TYPE_CHECKING:
-    from perdure.building.config import RunConfig
-
-_NOTES = {"out", "choices", "user_settings"}
-_PARSED_ALONE = ("benchmark", "method", "optimizer", "schedule", "guard", "train")
+# No check of a model reads these keys, or reads them only through the data.
+_UNCHECKED = ("seed", "out", "user_settings", "benchmark")
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class Findings:
 
 
 def check(jobs: Sequence[Planned]) -> Findings:
-    """Each data set and model is looked at only once. It imports torch, so call it in a process of its own."""
+    """Each data set is read only once. It imports torch, so call it in a process of its own."""
     import torch
 
     from perdure.building import components
@@ -47,26 +43,22 @@ def check(jobs: Sequence[Planned]) -> Findings:
 
     tasks: dict[str, Any] = {}
     described: dict[str, Data] = {}
-    checked: dict[str, tuple[Mapping[str, Any], RunConfig]] = {}
-    read = set()
+    checked, read = set(), set()
     leaders: dict[str | None, str] = {}
     followers, data_of = set(), {}
     for job in counted(jobs, "Checked"):
         settings, identity = job.settings, job.identity
         data, probes = data_key(settings), json.dumps(settings.get("probes"))
-        groups = ("model", "adapter", "growth", "replay", "tracker", "callbacks")
-        whole = json.dumps([data, probes, _structure(settings["method"]), *map(settings.get, groups)])
         try:
-            config = _varied(*checked[whole], settings) if whole in checked else None
-            config = config or parse(settings)
+            config = parse(settings)
             if (key := first_task_key(settings, config)) and leaders.setdefault(key, identity) != identity:
                 followers.add(identity)
             if data not in tasks:
                 tasks[data] = components.load_tasks(config)
                 described[data] = _described(tasks[data])
-            if whole not in checked:
+            if (structure := _structure_key(settings)) not in checked:
                 checks.check(config, tasks[data])
-                checked[whole] = settings, config
+                checked.add(structure)
             if probes not in read:
                 read_probes(config.probes, tasks[data], config.benchmark.rules_version)
                 if config.probes.lm_eval:
@@ -85,31 +77,12 @@ def data_key(settings: Mapping[str, Any]) -> str:
     return json.dumps([{**settings["benchmark"], "seed": 0}, others], sort_keys=True)
 
 
-def _varied(known: Mapping[str, Any], config: "RunConfig", settings: Mapping[str, Any]) -> "RunConfig | None":
-    """`config`, which is that of `known`, with only the sections parsed again in which `settings` differ.
-
-    That takes a tenth of the time. None where all must be parsed, if only to word an error.
-    """
-    changes: dict[str, Any] = {}
-    for key in (key for key in {*known, *settings} - _NOTES if known.get(key) != settings.get(key)):
-        value = settings.get(key)
-        if key == "seed" and type(value) is int:
-            changes[key] = value
-        elif key in _PARSED_ALONE and config.auto_strength is None and key in settings:
-            try:
-                changes[key] = component(key, type(getattr(config, key)), value)
-            except InputError:
-                return None
-        else:
-            return None
-    return replace(config, **changes)
-
-
-def _structure(method: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Whether a shipped method fits a model does not depend on how large its strength is."""
-    if str(method.get("_target_")).startswith("perdure.") and isinstance(method.get("strength"), int | float):
-        return {**method, "strength": bool(method["strength"])}
-    return method
+def _structure_key(settings: Mapping[str, Any]) -> str:
+    """Equal for jobs that differ only in their seeds and in how large a strength is, for which one check serves."""
+    sections = {key: value for key, value in settings.items() if key not in _UNCHECKED}
+    if isinstance(strength := settings["method"].get("strength"), int | float):
+        sections["method"] = {**settings["method"], "strength": bool(strength)}
+    return json.dumps([data_key(settings), sections], sort_keys=True)
 
 
 def _described(tasks: Sequence[Any]) -> Data:

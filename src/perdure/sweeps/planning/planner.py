@@ -9,11 +9,11 @@ from typing import Any
 
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
+from omegaconf import DictConfig
 
 from perdure.configuration.loader import ROOT_CONFIG, Loader, UnknownKey, parse_overrides
 from perdure.configuration.settings import resolve
 from perdure.sweeps.manifest import Planned, Recipe
-from perdure.sweeps.planning.composing import Composer
 from perdure.sweeps.progress import counted
 from perdure.system.errors import InputError
 
@@ -39,7 +39,6 @@ class Planner:
                 )
         self._fixed = {key: o.input_line or "" for key, o in latest.items() if not o.is_sweep_override()}
         self._named = {key: self._fixed[key].partition("=")[2] for key in case or () if key in self._fixed}
-        self._composer = Composer(self._loader, self._fixed)
         self._spelling = {key: override.get_key_element() for key, override in latest.items()}
         #: What `perdure extend` has added to the axes, or as new ones.
         self.added = {self._spelling.get(key.lstrip("+"), key): values for key, values in recipe.added.items()}
@@ -78,7 +77,7 @@ class Planner:
         self.unknown: list[dict[str, UnknownKey]] = []  # for each job, the keys that it lacks
         with chdir(self._working_dir):
             for point in counted(points, "Planned"):
-                config, missing = self._composer.compose(point)
+                config, missing = self._compose(point)
                 if config.hydra.launcher != self._launcher:
                     raise InputError("A swept option sets hydra/launcher, which belongs to the whole sweep.")
                 swept = {
@@ -91,6 +90,18 @@ class Planner:
         if strict:
             refuse_keys_that_no_job_has(self.unknown)
         return planned
+
+    def _compose(self, point: Mapping[str, str]) -> tuple[DictConfig, dict[str, UnknownKey]]:
+        """A job's config, and the keys that were left out because it lacks them."""
+        lines = self._fixed | {key.lstrip("+"): f"{key}={text}" for key, text in point.items()}
+        missing: dict[str, UnknownKey] = {}
+        while True:
+            try:
+                return self._loader.compose([line for key, line in lines.items() if key not in missing]), missing
+            except UnknownKey as error:
+                if error.key in missing or error.key not in lines:
+                    raise
+                missing[error.key] = error
 
 
 def refuse_keys_that_no_job_has(unknown: Sequence[Mapping[str, UnknownKey]]) -> None:
