@@ -9,9 +9,10 @@ from perdure.heads.base import Head
 from perdure.lora.layer import is_adaptable, is_transposed
 from perdure.merging.rules import MergeRule
 from perdure.merging.weights import merge_weights
-from perdure.method_api.inputs import measure_inputs
+from perdure.method_api.inputs import measure_inputs, measured_input_bytes
 from perdure.method_api.method import Method, Need
 from perdure.method_api.penalty import QuadraticPenalty, measure_fisher
+from perdure.method_api.planning import MemoryNeeds, RunTraits
 from perdure.models.network import head_parameters
 from perdure.replay.buffer import Rehearsal, ReplayBuffer
 from perdure.system.errors import InputError, RunError, check_choice, check_range
@@ -28,6 +29,7 @@ __all__ = [
     "Head",
     "ImmutableState",
     "InputError",
+    "MemoryNeeds",
     "MergeRule",
     "Method",
     "Need",
@@ -36,6 +38,7 @@ __all__ = [
     "ReplayBuffer",
     "ReplaySettings",
     "RunError",
+    "RunTraits",
     "TaskInfo",
     "Term",
     "UnlabelledText",
@@ -48,6 +51,7 @@ __all__ = [
     "is_transposed",
     "measure_fisher",
     "measure_inputs",
+    "measured_input_bytes",
     "merge_weights",
     "pad_to",
     "warn",

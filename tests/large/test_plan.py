@@ -23,11 +23,6 @@ EMBEDDINGS, MATRICES, NORMS = 2 * 128256 * 4096, 32 * 4096 * (2 * 4096 + 2 * 102
 
 
 @pytest.fixture
-def estimate_of_memory():
-    """Runs here make theirs."""
-
-
-@pytest.fixture
 def plan(capsys):
     return lambda *overrides: json.loads(perdure_says(capsys, "plan", "--json", *overrides))
 
@@ -122,6 +117,18 @@ def test_llama_3_8b_on_eight_gpus(plan, llama_3):
     assert sharded["memory_parts"]["base"] == 2 * (EMBEDDINGS + NORMS + MATRICES / 8 + 3 * MATRICES / 32)
     assert nf4["memory_parts"]["base"] == pytest.approx(2 * EMBEDDINGS + MATRICES * 4.5 / 8, rel=0.1)
     assert all(8 * one["memory_bytes"]["host"] < 40e9 for one in (whole, sharded, nf4))
+
+
+def test_the_weights_that_separate_keeps_for_each_task_are_in_main_memory(plan, monkeypatch):
+    monkeypatch.setattr(memory, "resident_bytes", lambda: 10**9)
+    settings = [*QUICK, "growth=none", "adapter=none", "benchmark.scenario=task", "benchmark.n_tasks=5"]
+    copy = 4 * (64 * 32 + 32 + 32 * 32 + 32)  # of the backbone
+    for accelerator in ("cpu", "gpu"):
+        plain, separate = (
+            plan(*settings, f"method={method}", f"trainer.accelerator={accelerator}")["memory_bytes"]
+            for method in ("finetune", "separate")
+        )
+        assert separate == {"host": plain["host"] + (1 + 5) * copy, "device": plain["device"]}
 
 
 def test_a_gpu_and_its_host_each_get_the_advice_that_helps_them(plan, llama_3, monkeypatch):

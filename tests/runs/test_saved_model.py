@@ -121,7 +121,7 @@ def test_what_a_method_does_to_the_base_is_stored_resumed_and_learned_on(habit, 
     interrupt([*settings, "out=run"], 27, CONF)
     perdure.resume("run", trust=True)
     assert_same_run("run", "whole")
-    online = ["method=finetune"] if habit == "serves half" else []  # a stream serves the weights that it trains
+    online = ["method=finetune"] if habit in ("serves half", "freezes A") else []  # which no stream can follow
     perdure.online.OnlineLearner("run", online, trust=True).save("adapted")
     scores = json.loads(perdure_says(capsys, "evaluate", "adapted", "--json", "--trust"))["scores"]
     assert scores == result("whole")["matrix"][-1]

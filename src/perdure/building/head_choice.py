@@ -12,7 +12,6 @@ from perdure.building.config import RunConfig
 from perdure.heads.base import is_plain_linear
 from perdure.heads.closed_form import LinearDiscriminant
 from perdure.heads.fitted import is_fitted
-from perdure.method_api.combined import members_of
 from perdure.method_api.method import Need
 from perdure.models.network import Network
 from perdure.objectives.base import Classification
@@ -58,9 +57,7 @@ def suppresses_new_classes(config: RunConfig) -> bool:
     """Whether a term of the loss has a softmax over all classes so far, in which only old ones are ever right."""
     rehearsal = config.method.rehearsal(config.replay)
     only_old_rows = rehearsal.settings.size and rehearsal.weight and rehearsal.fills_itself
-    return bool(only_old_rows) or any(
-        getattr(member, "softmax", None) == "seen" for member in members_of(config.method).values()
-    )
+    return bool(only_old_rows) or config.method.suppresses_new_classes
 
 
 def _needs_a_trained_head(config: RunConfig) -> bool:

@@ -25,6 +25,8 @@ from perdure.training.step import Term
 class Combined(Method):
     """Several methods as one. Each hook goes to the members in turn, and a member's terms are named `member/term`.
 
+    The checks before a run ask each member for its `memory_needs`, `unused_settings` and `penalty_space`.
+
     Args:
         **members: The methods, by the names that their terms and state go under.
 
@@ -42,12 +44,17 @@ class Combined(Method):
         self.trains_all_heads = any(method.trains_all_heads for method in methods)
         self.replaces_weights = any(method.replaces_weights for method in methods)
         self.adapter_per_task = any(method.adapter_per_task for method in methods)
+        self.freezes_after_first_task = any(method.freezes_after_first_task for method in methods)
         self.keeps_architecture = any(method.keeps_architecture for method in methods)
 
     @property
     def without_dropout(self) -> bool:
         """Read anew each time, as a member may turn dropout off from some task on."""
         return any(method.without_dropout for method in self.members.values())
+
+    @property
+    def suppresses_new_classes(self) -> bool:
+        return any(method.suppresses_new_classes for method in self.members.values())
 
     def _in_turn(self, context: Context) -> Iterator[Method]:
         """Each member. Until the next is taken, the numbers that are logged are named `member/name`."""

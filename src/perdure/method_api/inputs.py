@@ -15,10 +15,6 @@ _EXACT_WIDTH = 1024  # a d×d sum of this size is 4 MB
 _SKETCH_COLUMNS = 256
 
 
-def measured_directions(width: int) -> int:
-    return width if width <= _EXACT_WIDTH else _SKETCH_COLUMNS
-
-
 def measure_inputs(context: Context, batches: Iterable[object], layers: Mapping[str, nn.Module]) -> dict[str, Tensor]:
     """The principal directions of each layer's inputs, over the real tokens of all ranks. Every rank must call it.
 
@@ -36,9 +32,7 @@ def measure_inputs(context: Context, batches: Iterable[object], layers: Mapping[
     widths = {name: _input_width(layer) for name, layer in layers.items()}
     wide = {width for width in widths.values() if width > _EXACT_WIDTH}
     probes = {width: random_probe(width, torch.float32, context.device, _SKETCH_COLUMNS) for width in wide}
-    sums = {
-        name: torch.zeros(width, measured_directions(width), device=context.device) for name, width in widths.items()
-    }
+    sums = {name: torch.zeros(width, _directions(width), device=context.device) for name, width in widths.items()}
     for batch in (part for whole in batches for part in context.fisher_batches(whole)):
         for name, x in layer_inputs(context.network, partial(context.log_likelihoods, batch), layers):
             if context.counts(batch):
@@ -49,6 +43,19 @@ def measure_inputs(context: Context, batches: Iterable[object], layers: Mapping[
         name: principal_root(context.all_reduce({name: sums.pop(name)})[name], probes.get(width))
         for name, width in widths.items()
     }
+
+
+def measured_input_bytes(layers: Mapping[str, nn.Module]) -> int:
+    """The size of what `measure_inputs` returns.
+
+    Args:
+        layers: As it is given them.
+    """
+    return 4 * sum(width * _directions(width) for width in map(_input_width, layers.values()))
+
+
+def _directions(width: int) -> int:
+    return width if width <= _EXACT_WIDTH else _SKETCH_COLUMNS
 
 
 def _input_width(layer: nn.Module) -> int:

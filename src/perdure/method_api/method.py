@@ -13,6 +13,7 @@ from perdure.checkpointing.tensor_tree import moved, size_in_bytes
 from perdure.growth.change import Change
 from perdure.lightning.learner import StepCallback, context_of
 from perdure.lightning.learner_context import LearnerContext
+from perdure.method_api.planning import MemoryNeeds, RunTraits, trained_bytes
 from perdure.replay.buffer import Rehearsal
 from perdure.settings.schema import is_shipped
 from perdure.system.errors import InputError
@@ -72,6 +73,7 @@ class Method(StepCallback):
         adapter_per_task: Whether each task is served by the weights that were saved after it, and not by the latest.
         keeps_architecture: Whether growth in depth or width would defeat its purpose.
         without_dropout: Whether the backbone trains in evaluation mode.
+        freezes_after_first_task: Whether nothing in the backbone trains from the second task on.
         leaves_base_alone: A promise that it changes no output before the first task, and never changes what the frozen
             part of the model computes: it unfreezes and rewrites no weight there, and edits no batch's inputs. A run
             then caches that part's outputs, and does not check it for changes. It is not inherited.
@@ -88,6 +90,7 @@ class Method(StepCallback):
     adapter_per_task: ClassVar[bool] = False
     keeps_architecture: ClassVar[bool] = False
     without_dropout: ClassVar[bool] = False
+    freezes_after_first_task: ClassVar[bool] = False
     leaves_base_alone: ClassVar[bool] = False
     survives_replaced_weights: ClassVar[bool] = False
 
@@ -150,6 +153,33 @@ class Method(StepCallback):
                     f"{type(self).__name__} overrides {hook}, which a method may not do. Override {instead} instead. "
                     "docs/extending.md lists a method's hooks."
                 )
+
+    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
+        """What `perdure plan` adds for it. By default, a copy of the trained weights if it is a `regulariser`.
+
+        Args:
+            network: The model with its adapter. It may be on the meta device.
+            tasks: How many the run has.
+        """
+        return MemoryNeeds(state=trained_bytes(network) if self.regulariser else 0)
+
+    def unused_settings(self, run: RunTraits) -> dict[str, str]:
+        """The keys that have no effect with it, such as "method.temperature", each with the reason for the warning.
+
+        Args:
+            run: What kind of run it is in.
+        """
+        return {}
+
+    @property
+    def penalty_space(self) -> str | None:
+        """The `space` of its `QuadraticPenalty`, if it has one that follows growth. Growth's defaults depend on it."""
+        return None
+
+    @property
+    def suppresses_new_classes(self) -> bool:
+        """Whether one of its terms has a softmax over all classes so far, in which only old ones are ever right."""
+        return False
 
     def set_strength(self, strength: float) -> None:
         """Change its `strength` between steps, as `method.strength=auto` and online learning do.

@@ -1,6 +1,6 @@
 """Measuring a Fisher, and penalising the weights for leaving an anchor: the parts that the EWC family is made of."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import torch
@@ -8,10 +8,13 @@ from torch import Tensor, nn
 
 from perdure.checkpointing.tensor_tree import ImmutableState, map_tensors
 from perdure.fisher import statistics
+from perdure.fisher.covariance import SKETCH_COLUMNS
 from perdure.fisher.elastic import ElasticWeights
 from perdure.fisher.fused import FusedPenalty
 from perdure.growth.change import Change
 from perdure.growth.inheritance import inherited
+from perdure.lora import lora_layers
+from perdure.method_api.planning import trained_bytes
 from perdure.training.context import Context
 
 
@@ -21,7 +24,7 @@ def measure_fisher(
     space: str,
     sampled: bool,
     curvature: str = "labels",
-    compress: Callable[[Tensor], Mapping[str, Tensor]] | None = None,
+    compress: statistics.Compression | None = None,
 ) -> dict[str, Tensor]:
     """Sums of per-example Fisher statistics, over the batches of all ranks. Every rank must call it.
 
@@ -73,7 +76,7 @@ class QuadraticPenalty:
         self.space, self._term_per_task = space, term_per_task
         self.terms = [ElasticWeights()]
         self._fused = FusedPenalty()
-        self._settled: list[ImmutableState] = []
+        self._immutable: list[ImmutableState] = []
 
     @property
     def fisher(self) -> dict[str, Tensor]:
@@ -117,13 +120,28 @@ class QuadraticPenalty:
         """
         self.terms = [inherited(term, network, change, self.space) for term in self.terms]
 
+    def planned_bytes(self, network: nn.Module, tasks: int) -> int:
+        """The size of its Fishers and anchors at the end of a run, with that of the Fisher that is being measured.
+
+        Args:
+            network: The model. It may be on the meta device.
+            tasks: How many the run has.
+        """
+        layers, anchor = lora_layers(network).values(), trained_bytes(network)
+        fisher = {
+            "kronecker": 4 * SKETCH_COLUMNS * sum(layer.in_features + layer.out_features for layer in layers),
+            "product": 4 * sum(layer.in_features * layer.out_features for layer in layers),
+            "factors": anchor,
+        }[self.space]
+        return (tasks if self._term_per_task else 1) * (fisher + anchor) + fisher
+
     def stored_terms(self) -> list[dict[str, dict[str, Tensor]]]:
         """For a method's `state_dict`. A task's own term stays as it is, so checkpoints write it only once."""
         if not (self._term_per_task and self.terms[0].fisher):
             return [vars(term).copy() for term in self.terms]
-        known = {id(part["fisher"]): part for part in self._settled}
-        self._settled = [known.get(id(term.fisher)) or ImmutableState(vars(term)) for term in self.terms]
-        return list(self._settled)
+        known = {id(part["fisher"]): part for part in self._immutable}
+        self._immutable = [known.get(id(term.fisher)) or ImmutableState(vars(term)) for term in self.terms]
+        return list(self._immutable)
 
     def load_terms(self, stored: object) -> None:
         """The reverse of `stored_terms`.
@@ -133,4 +151,4 @@ class QuadraticPenalty:
         """
         assert isinstance(stored, list)
         self.terms = [ElasticWeights(**term) for term in stored]
-        self._settled = [term for term in stored if isinstance(term, ImmutableState)]
+        self._immutable = [term for term in stored if isinstance(term, ImmutableState)]

@@ -7,9 +7,20 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from perdure.extending import Context, Method, Need, Rehearsal, ReplaySettings, Term, check_range, evaluation_mode
+from perdure.extending import (
+    Context,
+    MemoryNeeds,
+    Method,
+    Need,
+    Rehearsal,
+    ReplaySettings,
+    RunTraits,
+    Term,
+    check_range,
+    evaluation_mode,
+)
 
 Memory = dict[str, Tensor]  # one row's "logits" [terms, width]; for a language model, and their "columns"
 
@@ -88,6 +99,12 @@ class DarkReplay(Method):
                     top = logits.topk(min(self.top_logits, logits.shape[1]))
                     memories[row] = {"logits": top.values, "columns": top.indices.int()}
         return rows, memories
+
+    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
+        return MemoryNeeds(teacher_logits=True)
+
+    def unused_settings(self, run: RunTraits) -> dict[str, str]:
+        return {} if run.writes_text else {"method.top_logits": "it is for a model that answers in words"}
 
     def load_state_dict(self, state_dict: dict[str, object]) -> None:
         super().load_state_dict(state_dict)

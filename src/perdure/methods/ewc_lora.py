@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from perdure.extending import (
     Context,
@@ -81,6 +81,10 @@ class EWCLoRA(StackedAdapters):
         size = math.ceil(outputs / max(1, self.max_entries // inputs))
         groups = pad_to(fisher, (size * math.ceil(outputs / size), inputs)).view(-1, size, inputs)
         return {"rows": groups.sum(2), "columns": groups.sum(1)}
+
+    def _further_bytes(self, network: nn.Module) -> int:
+        layers = lora_layers(network).values()
+        return 4 * sum(min(layer.in_features * layer.out_features, self.max_entries) for layer in layers)
 
     def state_dict(self) -> dict[str, object]:
         return super().state_dict() | {"max_entries": self.max_entries}

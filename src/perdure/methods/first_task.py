@@ -13,10 +13,11 @@ class FirstTask(Method):
     needs = Need.TASK_BOUNDARIES
     saved_attributes = ("without_dropout",)
     keeps_architecture = True
+    freezes_after_first_task = True
     leaves_base_alone = True
     survives_replaced_weights = True
 
     def begin_task(self, context: Context) -> None:
         if context.task_index:
             freeze_all_but_the_heads(context.network)
-            vars(self)["without_dropout"] = True
+            self.without_dropout = True  # type: ignore[misc]

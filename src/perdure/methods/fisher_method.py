@@ -10,9 +10,11 @@ from perdure.extending import (
     Change,
     Context,
     InputError,
+    MemoryNeeds,
     Method,
     QuadraticPenalty,
     RunError,
+    RunTraits,
     Term,
     check_choice,
     check_range,
@@ -59,6 +61,21 @@ class FisherMethod(Method):
 
     def _consolidate(self, context: Context, sums: Mapping[str, Tensor], gamma: float) -> None:
         self.elastic.consolidate(context.network, checked_fisher(sums, context), gamma, self.directions)
+
+    @property
+    def penalty_space(self) -> str:
+        return self.space
+
+    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
+        return MemoryNeeds(state=self.elastic.planned_bytes(network, tasks), fisher_pass=True)
+
+    def unused_settings(self, run: RunTraits) -> dict[str, str]:
+        unused = {}
+        if self.space != "kronecker":
+            unused["method.directions"] = "it is for method.space=kronecker"
+        if self.curvature == "features":
+            unused["method.labels"] = "method.curvature=features needs no labels"
+        return unused
 
     def artifacts(self) -> dict[str, dict[str, Tensor]]:
         return {"fisher": self.elastic.fisher}

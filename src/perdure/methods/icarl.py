@@ -15,6 +15,7 @@ from perdure.extending import (
     Need,
     Rehearsal,
     ReplaySettings,
+    RunTraits,
     Term,
     evaluation_mode,
     head_parameters,
@@ -55,13 +56,13 @@ class ICaRL(Method):
             self.old_classes = int(context.buffer.labels(np.arange(rows[0])).max()) + 1
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
-        taught = self._taught(context, batch) if context.counts(batch) else None
+        taught = self._teacher_sigmoids(context, batch) if context.counts(batch) else None
 
         def of_new_rows(logits: Tensor, labels: Tensor) -> Tensor:
             return F.binary_cross_entropy_with_logits(logits, _targets(logits, taught).scatter(1, labels[:, None], 1))
 
         def of_stored_rows(stored: object, rows: Sequence[int]) -> Tensor:
-            of_teacher = self._taught(context, stored)
+            of_teacher = self._teacher_sigmoids(context, stored)
             logits = torch.cat(context.logits(stored))
             return F.binary_cross_entropy_with_logits(logits, _targets(logits, of_teacher))
 
@@ -71,8 +72,8 @@ class ICaRL(Method):
         weight = len(context.buffer) / self.task_size
         return {"replay": context.buffer.rehearse(batch, "replay", weight, of_stored_rows)}
 
-    def _taught(self, context: Context, batch: object) -> Tensor | None:
-        """[examples, old classes]: the teacher's sigmoids."""
+    def _teacher_sigmoids(self, context: Context, batch: object) -> Tensor | None:
+        """[examples, old classes], or None in the first task."""
         if not self.teacher:
             return None
         with context.borrowed_weights(self.teacher), evaluation_mode(context.network):
@@ -100,6 +101,9 @@ class ICaRL(Method):
 
     def weights_for(self, task: str) -> Mapping[str, Tensor]:
         return self.means
+
+    def unused_settings(self, run: RunTraits) -> dict[str, str]:
+        return {"replay.balanced": "iCaRL always gives each class an equal share"}
 
 
 def _targets(logits: Tensor, taught: Tensor | None) -> Tensor:

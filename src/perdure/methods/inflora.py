@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from perdure.extending import Context, Need, Term, check_range, measure_inputs, pad_to, warn
+from perdure.extending import Context, Need, Term, check_range, measure_inputs, measured_input_bytes, pad_to, warn
 from perdure.lora import lora_layers
 from perdure.methods.stacked import StackedAdapters
 from perdure.methods.subspace import extended, free_directions
@@ -75,6 +75,9 @@ class InterferenceFreeLoRA(StackedAdapters):
         threshold = self.threshold + (1 - self.threshold) * progress
         for path, inputs in self._inputs(context).items():
             self.memory[path] = extended(self.memory.get(path), inputs, threshold)
+
+    def _further_bytes(self, network: nn.Module) -> int:
+        return measured_input_bytes(lora_layers(network))
 
     def _inputs(self, context: Context) -> dict[str, Tensor]:
         roots = measure_inputs(context, context.task_batches(self.max_rows), lora_layers(context.network))

@@ -1,12 +1,23 @@
 """`method=lwf`: Learning without Forgetting (Li and Hoiem 2016), which distils the last model on the new task."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from perdure.extending import Change, Context, Method, TaskInfo, Term, check_choice, check_range, evaluation_mode
+from perdure.extending import (
+    Change,
+    Context,
+    MemoryNeeds,
+    Method,
+    RunTraits,
+    TaskInfo,
+    Term,
+    check_choice,
+    check_range,
+    evaluation_mode,
+)
 
 
 @dataclass(eq=False)
@@ -79,3 +90,18 @@ class LearningWithoutForgetting(Method):
         # A head is named after the task that brought it, unless it is the one that all share.
         heads = dict.fromkeys(head for task in learned for head in task.heads)
         self.heads = [head for head in heads if head not in {task.name for task in unlearned}]
+
+    @property
+    def suppresses_new_classes(self) -> bool:
+        return self.softmax == "seen"
+
+    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
+        return replace(super().memory_needs(network, tasks), teacher_logits=True)
+
+    def unused_settings(self, run: RunTraits) -> dict[str, str]:
+        unused = {}
+        if not run.has_softmax:
+            unused["method.temperature"] = "these tasks have no softmax"
+        if run.scenario != "class" or run.writes_text:
+            unused["method.softmax"] = "it is for heads with benchmark.scenario=class"
+        return unused

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from perdure.extending import Context, ImmutableState, InputError, MergeRule, Need, check_range, merge_weights, warn
 from perdure.lora import lora_layers
-from perdure.methods.per_task import PerTask, task_fisher
+from perdure.methods.per_task import WeightsPerTask, task_fisher
 
 
 @dataclass(eq=False)
-class Merge(PerTask):
+class Merge(WeightsPerTask):
     """After each task the model is the merge of all tasks' adapters so far. Within a task too, that is what is scored.
 
     Args:
@@ -23,7 +23,7 @@ class Merge(PerTask):
     """
 
     needs = Need.LORA | Need.TASK_BOUNDARIES
-    saved_attributes = (*PerTask.saved_attributes, "fishers", "merged")
+    saved_attributes = (*WeightsPerTask.saved_attributes, "fishers", "merged")
     leaves_base_alone = True
     rule: str = "average"
     weights: float | list[float] | None = None

@@ -4,14 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from perdure.extending import Context, ImmutableState, Method, Need, QuadraticPenalty, measure_fisher
+from perdure.extending import (
+    Context,
+    ImmutableState,
+    MemoryNeeds,
+    Method,
+    Need,
+    QuadraticPenalty,
+    head_parameters,
+    measure_fisher,
+)
 from perdure.methods.fisher_method import checked_fisher
 
 
 @dataclass(eq=False)
-class PerTask(Method):
+class WeightsPerTask(Method):
+    """Keeps `first`, the weights that the run began with, and `learned`, those that each task ended with."""
+
     needs = Need.TASK_BOUNDARIES
     saved_attributes = ("first", "learned")
     replaces_weights = True
@@ -22,11 +33,15 @@ class PerTask(Method):
         self.learned: dict[str, dict[str, Tensor]] = {}
 
     def begin_task(self, context: Context) -> None:
-        self.first = self.first or _settled(context.trained_weights(with_task_heads=False))
+        self.first = self.first or _set_aside(context.trained_weights(with_task_heads=False))
         context.replace_weights(self.first)
 
     def end_task(self, context: Context) -> None:
-        self.learned[context.task_name] = _settled(context.trained_weights(with_task_heads=False))
+        self.learned[context.task_name] = _set_aside(context.trained_weights(with_task_heads=False))
+
+    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
+        trained = {weight for weight in network.parameters() if weight.requires_grad} - head_parameters(network)
+        return MemoryNeeds(set_aside=(1 + tasks) * 4 * sum(weight.numel() for weight in trained))
 
     def move_to(self, device: torch.device) -> None:
         pass  # the stored weights stay in main memory
@@ -36,8 +51,8 @@ def task_fisher(context: Context) -> dict[str, Tensor]:
     """The Kronecker Fisher of the task that has just been fitted, from a pass over it."""
     sums, penalty = measure_fisher(context, context.task_batches(), "kronecker", sampled=True), QuadraticPenalty()
     penalty.consolidate(context.network, checked_fisher(sums, context), gamma=1.0)
-    return dict(_settled(penalty.fisher))
+    return dict(_set_aside(penalty.fisher))
 
 
-def _settled(tensors: Mapping[str, Tensor]) -> ImmutableState:
+def _set_aside(tensors: Mapping[str, Tensor]) -> ImmutableState:
     return ImmutableState({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()})

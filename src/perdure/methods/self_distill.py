@@ -5,7 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from perdure.extending import Context, Method, Need, Term, UnlabelledText, check_range, evaluation_mode, warn
+from perdure.extending import (
+    Context,
+    MemoryNeeds,
+    Method,
+    Need,
+    Term,
+    UnlabelledText,
+    check_range,
+    evaluation_mode,
+    warn,
+)
 
 
 @dataclass(eq=False)
@@ -63,6 +73,9 @@ class SelfDistillation(Method):
             return self.strength * context.batch_weight(batch) * each.mean()
 
         return {"divergence": divergence}
+
+    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
+        return MemoryNeeds(teacher_logits=True)
 
     def _current_text(self) -> UnlabelledText | None:
         if self.path is None:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from perdure.extending import Context, InputError, Rehearsal, ReplaySettings
 from perdure.lora import lora_layers
-from perdure.methods.per_task import PerTask, task_fisher
+from perdure.methods.per_task import WeightsPerTask, task_fisher
 
 
 @dataclass(eq=False)
-class Separate(PerTask):
+class Separate(WeightsPerTask):
     """Each task is scored with its own last weights.
 
     With `adapter=none` that is a whole model for each task. A shared head is copied too, so even in the domain

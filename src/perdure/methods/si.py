@@ -77,6 +77,10 @@ class SynapticIntelligence(Method):
         self.elastic.consolidate(context.network, importances | {"examples": torch.ones(())}, gamma=1.0)
         self.path, self.moved = {}, {}
 
+    @property
+    def penalty_space(self) -> str:
+        return self.elastic.space
+
     def state_dict(self) -> dict[str, object]:
         return {"term": self.elastic.stored_terms()[0]} | super().state_dict()
 

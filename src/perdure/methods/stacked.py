@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from perdure.extending import Context, Method, Need
+from perdure.extending import Context, MemoryNeeds, Method, Need
 from perdure.lora import LoRALayer, lora_layers
 
 
@@ -31,6 +31,15 @@ class StackedAdapters(Method):
         layers = lora_layers(context.network).values()
         frozen = sum(kept.nbytes for layer in layers for kept in (layer.kept_A, layer.kept_B) if kept is not None)
         return frozen + super().state_size(context)
+
+    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
+        needs = super().memory_needs(network, tasks)
+        adapter = 4 * sum(layer.lora_A.numel() + layer.lora_B.numel() for layer in lora_layers(network).values())
+        return MemoryNeeds(state=needs.state + (tasks - 1) * adapter + self._further_bytes(network))
+
+    def _further_bytes(self, network: nn.Module) -> int:
+        """The most that a subclass keeps beside the earlier adapters."""
+        return 0
 
 
 def penalty_on_update(layer: LoRALayer, slope: Callable[[Tensor], Tensor], degree: int) -> Tensor:

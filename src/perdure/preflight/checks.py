@@ -70,11 +70,11 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
 
 
 def _facts_for_growth(config: RunConfig, tasks: int) -> RunFacts:
-    penalties = [vars(method)["elastic"] for method in members_of(config.method).values() if "elastic" in vars(method)]
+    spaces = [method.penalty_space for method in members_of(config.method).values()]
     return RunFacts(
         is_sequential=len(config.method.stage(0, tasks)) < tasks,
-        anchors_new_weights=bool(penalties),
-        leaves_new_ranks_free=any(getattr(penalty, "space", None) == "factors" for penalty in penalties),
+        anchors_new_weights=any(spaces),
+        leaves_new_ranks_free="factors" in spaces,
         early_stop=config.train.patience,
     )
 

@@ -44,7 +44,7 @@ def remedies(config: RunConfig) -> str:
         settings.append("a lower train.batch_size with a higher train.accumulate")
     if train.eval_batch_size > 1:
         settings.append("a lower train.eval_batch_size")
-    if getattr(config.method, "space", None) == "product":
+    if config.method.penalty_space == "product":
         settings.append("method.space=kronecker")
     return f"These need less: {'; '.join(settings or ['a smaller model'])}. `perdure plan` says how much."
 

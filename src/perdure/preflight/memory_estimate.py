@@ -18,13 +18,10 @@ from perdure.building.config import RunConfig
 from perdure.data.rows import Encoded
 from perdure.distributed import memory
 from perdure.evaluation.scoring import Scorer
-from perdure.fisher.covariance import SKETCH_COLUMNS
 from perdure.fisher.signals import evaluation_mode
-from perdure.lora import LoRALayer, lora_layers
+from perdure.lora import LoRALayer
 from perdure.method_api.combined import members_of
-from perdure.method_api.inputs import measured_directions
-from perdure.methods.ewc_lora import EWCLoRA
-from perdure.methods.stacked import StackedAdapters
+from perdure.method_api.planning import trained_bytes
 from perdure.models import chunked_loss
 from perdure.models.hf.footprint import Footprint
 from perdure.models.hf.language import LanguageNetwork
@@ -52,12 +49,12 @@ class MemoryEstimate:
 
 
 def estimate(config: RunConfig, outline: Outline, tasks: Sequence[Task], probes: Sequence[Task] = ()) -> MemoryEstimate:
-    on_gpu, sizes = config.trainer.wants_gpu(), _Sizes(config, outline)
+    on_gpu, sizes = config.trainer.wants_gpu(), _Sizes(config, outline, len(tasks))
     training = max(sizes.training(task.splits["train"]) for task in tasks) if sizes.trained else 0
     scoring = max(sizes.scoring(task, split) for task in (*tasks, *probes) for split in task.splits if split != "train")
     if config.probes.lm_eval:  # whose rows are not read for a plan
         scoring = max(scoring, config.trainer.scoring_bytes())
-    libraries, saved = memory.resident_bytes() + _LOADED_LATER, sizes.saved_state(len(tasks))
+    libraries, saved = memory.resident_bytes() + _LOADED_LATER, sizes.saved_state()
     passing = {"training batch": _SLACK * training, "scoring batch": _SLACK * scoring}  # one at a time
     if not on_gpu:
         passing["saving the state"] = _COPIES_TO_SAVE * saved
@@ -65,30 +62,33 @@ def estimate(config: RunConfig, outline: Outline, tasks: Sequence[Task], probes:
     parts = {
         "libraries": _CUDA_ON_THE_DEVICE if on_gpu else libraries,
         "base": sizes.base(),
-        "training state": 4 * sizes.trained + 2 * saved,  # with the gradients, and room to update it
+        "training state": sizes.trained + 2 * saved,  # with the gradients, and room to update it
         most: passing[most],
     }
+    set_aside = sum(needs.set_aside for needs in sizes.methods)  # in main memory
+    if set_aside and not on_gpu:
+        parts["earlier tasks"] = set_aside
     whole, rounded = int(sum(parts.values())), {name: int(size) for name, size in parts.items()}
     if not on_gpu:
         return MemoryEstimate(whole, 0, rounded)
     # The host holds one tensor at a time while loading, and later the state that it saves, with its copies.
     largest = max(parameter.nbytes for parameter in outline.network.parameters())
-    host = libraries + _CUDA_ON_THE_HOST + max(largest, (1 + _COPIES_TO_SAVE) * saved)
+    host = libraries + _CUDA_ON_THE_HOST + set_aside + max(largest, (1 + _COPIES_TO_SAVE) * saved)
     return MemoryEstimate(int(host), whole, rounded)
 
 
 class _Sizes:
     """The bytes of each thing that a rank holds."""
 
-    def __init__(self, config: RunConfig, outline: Outline) -> None:
+    def __init__(self, config: RunConfig, outline: Outline, tasks: int) -> None:
         self._config, self._compact = config, outline.compact
         self._network = network = outline.network
         self._number, self._footprint = config.trainer.number_bytes, Footprint(network, config.trainer.number_bytes)
-        self._blocks, self._lora = network.blocks(), list(lora_layers(network).values())
-        self._methods: list[Any] = list(members_of(config.method).values())
+        self._blocks = network.blocks()
+        self.methods = [method.memory_needs(network, tasks) for method in members_of(config.method).values()]
         self._text: Any = getattr(network.backbone, "config", None)
         self._text = self._text and getattr(self._text, "get_text_config", lambda: self._text)()
-        self.trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
+        self.trained = trained_bytes(network)
         self._extents_by_shape: dict[torch.Size, dict[nn.Module, _Extent]] = {}
 
     def base(self) -> float:
@@ -104,33 +104,13 @@ class _Sizes:
         block = max(sum(p.nbytes for p in block.parameters() if p in compact) for block in self._blocks)
         return whole + sum(p.nbytes for p in compact) / config.trainer.world_size + 3 * block
 
-    def saved_state(self, tasks: int) -> float:
+    def saved_state(self) -> float:
         """What a checkpoint holds: the trained weights, their moments, the method's state and a fitted head's sums."""
         saved = (1 + (2 if hasattr(self._config.optimizer, "betas") else 1)) * self.trained
-        for method in self._methods:
-            terms = tasks if getattr(method, "term_per_task", False) else 1
-            saved += (terms + 1) * self._fisher_numbers(method) + terms * self.trained * method.regulariser
-            if isinstance(method, StackedAdapters):
-                saved += sum(self._kept_numbers(method, layer, tasks) for layer in self._lora)
+        saved += sum(needs.state for needs in self.methods)
         heads = self._network.heads
         sums = 2 * getattr(heads.kind, "width", self._network.width) ** 2 * heads.are_fitted
-        return 4 * saved + 8 * sums
-
-    def _kept_numbers(self, method: StackedAdapters, layer: LoRALayer, tasks: int) -> int:
-        """The earlier adapters, and a Fisher or the directions of one task's inputs at their most."""
-        inputs, outputs = layer.in_features, layer.out_features
-        adapters = (tasks - 1) * layer.rank * (inputs + outputs)
-        if isinstance(method, EWCLoRA):
-            return adapters + min(inputs * outputs, method.max_entries)
-        return adapters + (inputs * measured_directions(inputs) if hasattr(method, "memory") else 0)
-
-    def _fisher_numbers(self, method: Any) -> int:
-        space = getattr(method, "space", None)
-        if space == "product":
-            return sum(layer.in_features * layer.out_features for layer in self._lora)
-        if space == "kronecker":
-            return SKETCH_COLUMNS * sum(layer.in_features + layer.out_features for layer in self._lora)
-        return self.trained if space else 0
+        return saved + 8 * sums
 
     def training(self, rows: Encoded) -> float:
         config = self._config
@@ -152,14 +132,14 @@ class _Sizes:
     def _logits(self, positions: int) -> float:
         """Those that a training step holds at once, with their logarithms and gradients."""
         network, whole = self._network, 3 * 4 * positions * self._network.width
-        if any(hasattr(method, "temperature") or hasattr(method, "top_logits") for method in self._methods):
-            return 2 * whole  # with a teacher's
+        if any(needs.teacher_logits for needs in self.methods):
+            return 2 * whole
         if not (isinstance(network, LanguageNetwork) and network.chunks_logits(positions)):
             return whole
         chunk = 3 * 4 * chunked_loss.CHUNK_LOGITS["cuda" if self._config.trainer.wants_gpu() else "cpu"]
         if not network.output_layer_trains:
             return chunk
-        has_fisher = any(getattr(method, "space", None) for method in self._methods)
+        has_fisher = any(needs.fisher_pass for needs in self.methods)
         return max(whole * has_fisher, chunk + 4 * network.width * self._hidden)  # with the sum of its gradient
 
     def scoring(self, task: Task, split: str) -> float:

@@ -13,8 +13,6 @@ from perdure.evaluation.probes.reading import read_probes
 from perdure.evaluation.probes.suite import encoded_probe
 from perdure.evaluation.scoring import Scorer
 from perdure.lora import lora_layers
-from perdure.method_api.combined import members_of
-from perdure.methods.first_task import FirstTask
 from perdure.models.network import Network
 from perdure.preflight import checks, memory_advice
 from perdure.preflight.memory_estimate import estimate
@@ -71,7 +69,9 @@ def _complete(config: RunConfig, network: Network, data: list[TaskData]) -> None
     for path, layer in lora_layers(network.backbone).items():
         if path.startswith(towers):
             network.backbone.set_submodule(path, layer.base)
-    for name, labels in {} if network.generative else plan_heads(data, config.benchmark.scenario).items():
+    if network.generative:
+        return
+    for name, labels in plan_heads(data, config.benchmark.scenario).items():
         network.add_head(name, len(labels))
 
 
@@ -81,8 +81,7 @@ def _steps(config: RunConfig, network: Network, tasks: Sequence[Task]) -> list[i
     scorer = Scorer(network, config.trainer, config.train.eval_batch_size)
     context = RunContext(scorer, config.optimizer, config.schedule, config.seed, config.train, by_task)
     steps = [None if config.train.open_ended else context.budget_for([task]) for task in tasks]
-    freezes = any(isinstance(method, FirstTask) for method in members_of(config.method).values())
-    if freezes and (network.generative or network.heads.are_closed_form):
+    if config.method.freezes_after_first_task and (network.generative or network.heads.are_closed_form):
         steps[1:] = [0] * (len(tasks) - 1)
     return steps
 

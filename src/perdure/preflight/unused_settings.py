@@ -17,8 +17,7 @@ from perdure.growth.depth import DepthGrowth
 from perdure.lora import lora_layers
 from perdure.lora.peft_format import CONFIG_FILE
 from perdure.method_api.combined import members_of
-from perdure.methods.first_task import FirstTask
-from perdure.methods.icarl import ICaRL
+from perdure.method_api.planning import RunTraits
 from perdure.models.hf import chat_template
 from perdure.models.network import Network
 from perdure.objectives.base import Regression
@@ -169,29 +168,18 @@ def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Networ
         yield " ".join(f"{at}.{key}" for at, method in members.items() for key in method.after_first_task), once
         if rehearsal.settings.size and rehearsal.fills_itself:
             yield "replay", once
-    if config.method.adapter_per_task or any(isinstance(method, FirstTask) for method in members.values()):
+    if config.method.adapter_per_task or config.method.freezes_after_first_task:
         yield "head.drift", "the features of earlier tasks never move"
     if not rehearsal.settings.size:
         yield "replay.balanced replay.batch_size", "there is no replay buffer"
-    if any(isinstance(method, ICaRL) for method in members.values()):
-        yield "replay.balanced", "iCaRL always gives each class an equal share"
     if regressions:
         yield "guard.max_above_chance", "these tasks have no chance level"
-    if config.method.is_shipped() and not any(hasattr(method, "elastic") for method in members.values()):
+    if not any(method.penalty_space for method in members.values()):
         yield "growth.inherit", "the method has no Fisher to inherit"
+    traits = RunTraits(config.benchmark.scenario, network.generative, has_softmax=not regressions)
     for at, method in members.items():
-        if not method.is_shipped():  # its keys may mean something else
-            continue
-        if regressions:
-            yield f"{at}.temperature", "these tasks have no softmax"
-        if getattr(method, "space", "kronecker") != "kronecker":
-            yield f"{at}.directions", f"it is for {at}.space=kronecker"
-        if getattr(method, "curvature", None) == "features":
-            yield f"{at}.labels", f"{at}.curvature=features needs no labels"
-        if config.benchmark.scenario != "class" or network.generative:
-            yield f"{at}.softmax", "it is for heads with benchmark.scenario=class"
-        if not network.generative:
-            yield f"{at}.top_logits", "it is for a model that answers in words"
+        for key, reason in method.unused_settings(traits).items():
+            yield key.replace("method.", f"{at}."), reason.replace("method.", f"{at}.")
 
 
 def _of_growth(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:
