@@ -1,4 +1,4 @@
-"""The public names for writing a method, an adapter or a head. The shipped methods import only these, and LoRA."""
+"""The public names for writing a part of your own. The shipped methods import only these, and LoRA."""
 
 from perdure.adapters.base import Adapter
 from perdure.checkpointing.tensor_tree import ImmutableState
@@ -14,16 +14,17 @@ from perdure.method_api.method import Method, Need
 from perdure.method_api.penalty import QuadraticPenalty, measure_fisher
 from perdure.method_api.planning import MemoryNeeds, RunTraits
 from perdure.models.network import head_parameters
-from perdure.replay.buffer import Rehearsal, ReplayBuffer
+from perdure.replay.buffer import Rehearsal, ReplayBuffer, ReplaySettings
+from perdure.streams.source import BatchSource, TaskRows
 from perdure.system.errors import InputError, RunError, check_choice, check_range
 from perdure.system.warning_log import warn
 from perdure.training.context import Context, TaskInfo
-from perdure.training.settings import ReplaySettings
 from perdure.training.step import Term
 from perdure.training.unlabelled import UnlabelledText
 
 __all__ = [
     "Adapter",
+    "BatchSource",
     "Change",
     "Context",
     "Head",
@@ -40,6 +41,7 @@ __all__ = [
     "RunError",
     "RunTraits",
     "TaskInfo",
+    "TaskRows",
     "Term",
     "UnlabelledText",
     "add_statistics",

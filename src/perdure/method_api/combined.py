@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from perdure.growth.change import Change
 from perdure.method_api.method import Method
-from perdure.replay.buffer import Rehearsal
+from perdure.replay.buffer import Rehearsal, ReplaySettings
 from perdure.settings.combinations import member_key
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.training.context import Context
-from perdure.training.settings import ReplaySettings
 from perdure.training.step import Term
 
 # A combination's declarations depend on its members, so they belong to the instance and not to the class.

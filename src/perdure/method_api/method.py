@@ -11,14 +11,13 @@ from torch import Tensor, nn
 
 from perdure.checkpointing.tensor_tree import moved, size_in_bytes
 from perdure.growth.change import Change
-from perdure.lightning.learner import StepCallback, context_of
 from perdure.lightning.learner_context import LearnerContext
+from perdure.lightning.step_callback import StepCallback, context_of
 from perdure.method_api.planning import MemoryNeeds, RunTraits, trained_bytes
-from perdure.replay.buffer import Rehearsal
+from perdure.replay.buffer import Rehearsal, ReplaySettings
 from perdure.settings.schema import is_shipped
 from perdure.system.errors import InputError
 from perdure.training.context import Context
-from perdure.training.settings import ReplaySettings
 
 #: Lightning's hooks and the calls for a Trainer's owner, none of which a method may override, and what replaces each.
 _HOOKS_TO_USE_INSTEAD = {
