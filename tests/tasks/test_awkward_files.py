@@ -149,10 +149,11 @@ def test_stray_quotes_swallow_no_rows(delimiter):
     odd = [*TRAIN[:4], ('"so it goes', "late"), *TRAIN[4:9], ('a nail of 5"', "early"), *TRAIN[9:]]
     lines = [delimiter.join([*row, "web"][: 2 if number == 6 else 3]) for number, row in enumerate(odd)]
     content = "\n".join([delimiter.join(["text", "label", "source"]), *lines])
-    for _ in ("read", "from the cache"):
-        task, said = read(USUAL | {"train.csv": content})
-        assert rows(task, "train", "validation") == sorted(odd)
-        assert "train.csv, line 6: a double quote" in said
+    with pytest.raises(InputError, match=r"train.csv, line 6: a double quote would join .* twice"):
+        read(USUAL | {"train.csv": content})
+    mended = content.replace('"so it goes', '"' * 3 + 'so it goes"').replace('a nail of 5"', '"a nail of 5' + '"' * 3)
+    task, said = read(USUAL | {"train.csv": mended})
+    assert rows(task, "train", "validation") == sorted(odd) and not said
 
 
 def test_a_quoted_text_of_several_lines_stays_one_row():

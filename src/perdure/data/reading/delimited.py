@@ -14,7 +14,6 @@ from perdure.data.reading.columns import Columns, Header, column_names
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, lines, too_long
 from perdure.data.reading.grid import Layouts, Record, Row
 from perdure.system.errors import InputError
-from perdure.system.warning_log import warn
 
 _DELIMITERS = ",;\t|"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
@@ -33,9 +32,9 @@ def delimited(text: str, path: Path, layouts: Layouts, columns: Columns) -> Iter
     if not start:
         grid.check_width(first_rows[delimiter], header, where)
     body = _Body(text, path, start, delimiter, header, header.choose(layouts, where))
-    mend = columns.rules_version > 1
+    is_strict = columns.rules_version > 1
     advice = f"Put double quotes round a text that holds {delimiter!r}."
-    yield from grid.keyed(body.rows(mend), header, layouts, where, advice, new_headers=mend)
+    yield from grid.keyed(body.rows(is_strict), header, layouts, where, advice, new_headers=is_strict)
 
 
 def first_rows_by_delimiter(text: str, path: Path) -> dict[str, list[Row]]:
@@ -74,21 +73,20 @@ class _Body:
     header: Header
     layout: dict[str, str]
 
-    def rows(self, mend_stray_quotes: bool) -> Iterator[Row]:
+    def rows(self, refuse_stray_quotes: bool) -> Iterator[Row]:
         # Many TSV files quote nothing, and a quote that opens a text there must not swallow the lines after it.
         tabs = len(self.header.names) - 1
         if self.delimiter == "\t" and all(line.count("\t") == tabs for line in self._lines() if line.strip()):
             yield from enumerate(map(self._plainly, self._lines()), start=self.start + 1)
             return
         for number, cells, taken in self._spans():
-            if len(taken) > 1 and mend_stray_quotes and self._are_rows(taken):
-                warn(
+            if len(taken) > 1 and refuse_stray_quotes and self._are_rows(taken):
+                raise InputError(
                     f"{self.path}, line {number}: a double quote would join this line to the next {len(taken) - 1}, "
-                    "which look like rows of their own. They are read as that, and the quote as part of the text."
+                    'which look like rows of their own. If they are, put each text that holds a " in double quotes, '
+                    'and write that " twice. If they are one text, save the table as JSON Lines.'
                 )
-                yield from enumerate(map(self._plainly, taken), start=number)
-            else:
-                yield number, cells
+            yield number, cells
 
     def _lines(self) -> Iterator[str]:
         return islice(lines(self.text, self.path), self.start, None)

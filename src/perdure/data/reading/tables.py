@@ -26,7 +26,7 @@ _ROLES = (
     *(*forms.OPTIONAL_ROLES, "group", "split"),
 )
 # Part of the cache key. Raise it whenever the same bytes would be read as other rows.
-_READER_VERSION = 4
+_READER_VERSION = 5
 _SOURCE = "\0"  # stands for the file's name in a cached warning, as another file may have the same content
 _REASONS = {"label": "unlabelled", "response": "unlabelled", "order": "out_of_order"}  # by an `EmptyCell`'s role
 _SKIP_EMPTY = "benchmark.skip_empty=true leaves such rows out."
