@@ -15,7 +15,6 @@ from perdure import InputError
 from perdure.benchmarks import hub
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.public import GenerationTasks, Mnist, TextTasks
-from perdure.data.rotation import rotate
 from perdure.models.mlp import MLP
 from perdure.models.network import DataShape
 from perdure.tasks.sequence import Task, TaskSequence, plan_heads, separate_labels
@@ -260,13 +259,3 @@ def test_every_real_file_reads_with_its_documented_size():
     assert [task.name for task in digits] == ["0-1", "2-3", "4-5", "6-7", "8-9"]
     assert (sum(len(t.train) + len(t.validation) for t in digits), sum(len(t.test) for t in digits)) == (60_000, 10_000)
     assert digits[0].train.width() == 1024
-
-
-def test_a_batch_is_rotated_to_the_bytes_that_pillow_gives():
-    draw = np.random.default_rng(0)
-    for case in range(300):
-        height, width = draw.integers(1, 40, 2)
-        images = draw.integers(0, 256, (3, height, width if case % 2 else height, *[3] * (case % 3 == 0)), np.uint8)
-        degrees = draw.uniform(0, 720) if case % 5 else 15 * case
-        expected = [Image.fromarray(image).rotate(degrees, Image.Resampling.BILINEAR) for image in images]
-        assert np.array_equal(rotate(images, degrees), np.stack(expected))

@@ -88,7 +88,7 @@ class Benchmark(ABC):
             return {}
         unused = {"validation_fraction": "every task has validation rows of its own"}
         sampled = self.max_train_rows or self.max_test_rows or self.max_validation_rows
-        if not (sampled or self.order == "shuffled" or "seed" in used) and type(self).__module__.startswith("perdure."):
+        if not (sampled or self.order == "shuffled" or "seed" in used):
             unused["seed"] = "nothing is sampled, carved or shuffled"
         return unused
 

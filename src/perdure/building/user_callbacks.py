@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LambdaCallback, LearningRateMonitor
 
 from perdure.checkpointing import tensor_tree
-from perdure.lightning.learner import StepCallback
+from perdure.lightning.step_callback import StepCallback
 from perdure.lightning.trainer import NEVER_CALLED
 from perdure.system.errors import InputError, imported, one_line
 from perdure.system.warning_log import warn

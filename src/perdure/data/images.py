@@ -12,7 +12,6 @@ from PIL import Image
 from torch import Tensor
 
 from perdure.data import augmentation
-from perdure.data.rotation import rotate
 from perdure.data.rows import Encoded, Rows
 from perdure.models.network import Network
 from perdure.settings.rules import RULES_VERSION
@@ -46,7 +45,8 @@ class Transform:
             padded[:, self.pad : -self.pad, self.pad : -self.pad] = images  # np.pad is slow on a batch
             images = padded
         if self.degrees:
-            images = rotate(images, self.degrees)
+            turned = [Image.fromarray(image).rotate(self.degrees, Image.Resampling.BILINEAR) for image in images]
+            images = np.stack(list(map(np.asarray, turned)))
         if self.order is not None:
             if len(self.order) != images.shape[1] * images.shape[2]:
                 raise InputError("This task permutes pixels, so its images must have the size that it trained on.")

@@ -11,6 +11,7 @@ from itertools import zip_longest
 from statistics import fmean
 
 import regex
+from rapidfuzz.distance import Indel, LCSseq
 
 from perdure.system.errors import InputError, check_choice, imported
 
@@ -55,12 +56,7 @@ def rouge_l(prediction: str, reference: str) -> float:
     ours, theirs = (_WORD.findall(_composed(text.lower())) for text in (prediction, reference))
     if not theirs:  # a reference such as "+"
         return exact_match(prediction, reference)
-    lengths = [0] * (len(theirs) + 1)
-    for word in ours:
-        previous = lengths.copy()
-        for j, other in enumerate(theirs):
-            lengths[j + 1] = previous[j] + 1 if word == other else max(previous[j + 1], lengths[j])
-    return 2 * lengths[-1] / (len(ours) + len(theirs))
+    return 2 * LCSseq.similarity(ours, theirs) / (len(ours) + len(theirs))
 
 
 def _composed(text: str) -> str:
@@ -110,8 +106,6 @@ def first_character(prediction: str, reference: str) -> float:
 
 def edit_similarity(prediction: str, reference: str) -> float:
     """1 - (the fewest characters to insert or delete to turn one text into the other) / (the sum of their lengths)."""
-    from rapidfuzz.distance import Indel
-
     return Indel.normalized_similarity(prediction.strip(), reference.strip())
 
 

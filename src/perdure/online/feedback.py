@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, decoded
-from perdure.data.reading.json_records import DECODER
+from perdure.data.reading.json_records import json_value
 from perdure.online.examples import RefusedLabel
 from perdure.online.learner import OnlineLearner
 from perdure.reporting.text import printable
@@ -125,7 +125,7 @@ class FeedbackLearner(OnlineLearner):
     def _learn_line(self, line: str, number: int, beside: Path, rejected: RejectedLines) -> None:
         try:
             with self._counting_malformed():
-                row = _decoded(line)
+                row = _row_of(line)
             for column in row.keys() & {task.columns.get("image", "") for task in self._session.tasks.sequence.tasks}:
                 row[column] = str(beside / str(row[column]))
                 line = json.dumps(row)  # so that it finds its image from any folder
@@ -134,16 +134,16 @@ class FeedbackLearner(OnlineLearner):
             rejected.add(line, number, error)
 
 
-def _decoded(line: str) -> dict[str, Any]:
+def _row_of(line: str) -> dict[str, Any]:
     if len(line) > MAX_ROW_CHARACTERS + 1:
         raise InputError(f"It has over {MAX_ROW_CHARACTERS:,} characters.")
     try:
         line.encode()
-        row = DECODER.decode(line.lstrip("\ufeff"))
+        row = json_value(line.lstrip("\ufeff"))
     except UnicodeEncodeError:
         raise InputError("It is not UTF-8.") from None
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"It is not valid JSON ({getattr(error, 'msg', 'nested too deeply')}).") from None
+    except InputError as error:
+        raise InputError(f"It is {error}") from None
     if not isinstance(row, dict):
         raise InputError("It must hold one JSON object, in braces.")
     return row

@@ -12,7 +12,7 @@ from perdure.data.reading.grid import Layouts, Record, grid_records
 from perdure.system.errors import InputError
 
 # Numbers keep their spelling, so the labels 1 and "1" are one class, and 1.10 is not 1.1.
-DECODER = json.JSONDecoder(parse_int=JsonInteger, parse_float=str, parse_constant=lambda _: None)
+_DECODER = json.JSONDecoder(parse_int=JsonInteger, parse_float=str, parse_constant=lambda _: None)
 
 
 def json_records(
@@ -97,11 +97,16 @@ def _keys_of_rows(content: dict[str, Any]) -> list[str]:
     return [key for key, value in lists.items() if isinstance(value[0], dict | list)]
 
 
+def json_value(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"not valid JSON ({getattr(error, 'msg', 'nested too deeply')}).") from error
+
+
 def _decode(text: str, path: Path, line: int | None) -> Any:
     try:
-        return DECODER.decode(text)
-    except json.JSONDecodeError as error:
+        return json_value(text)
+    except InputError as error:
         advice = " Each line must hold one whole object." if line else ""
-        raise InputError(f"{path}, line {line or error.lineno}: not valid JSON ({error.msg}).{advice}") from None
-    except RecursionError:
-        raise InputError(f"{path}, line {line or 1}: the JSON is nested too deeply.") from None
+        raise InputError(f"{path}, line {line or getattr(error.__cause__, 'lineno', 1)}: {error}{advice}") from None
