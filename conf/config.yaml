@@ -2,9 +2,11 @@ defaults:
   - _self_
   - _hydra
   - benchmark: digits
+  - stream: none
   - model: hf
   - adapter: lora
   - head: auto
+  - objective: auto
   - method: ewc_pp
   - growth: none
   - guard: standard

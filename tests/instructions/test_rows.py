@@ -179,6 +179,6 @@ def test_multiple_choice_is_a_task_to_train_on(on_chats, capsys):
 @pytest.mark.data
 def test_the_published_superni_files():
     tasks = SuperNI().tasks(Path(os.environ["PERDURE_DATA"]))
-    assert len(tasks) == 6 and {(task.form, task.objective.metric) for task in tasks} == {("instruction", "rouge_l")}
+    assert len(tasks) == 6 and {(task.form, task.kind.metric) for task in tasks} == {("instruction", "rouge_l")}
     assert all(task.instruction for task in tasks)
     assert [len(task.test) for task in tasks] == [100, 43, 100, 100, 100, 100]

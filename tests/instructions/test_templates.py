@@ -26,7 +26,7 @@ from perdure.data.texts import TextRows
 from perdure.models.hf import chat_template
 from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape, TextFormat
-from perdure.objectives.generative import Generation
+from perdure.tasks.kinds.generative import Generation
 from support import perdure_says
 
 LONG = conversation("purr today", "wet umbrella", "a nest?", "hot, bright", "and the leash", "bark fetch")
@@ -35,8 +35,8 @@ LONG = conversation("purr today", "wet umbrella", "a nest?", "hot, bright", "and
 def encoded(folder, *conversations, system_prompt=None, **settings):
     network = HuggingFace(str(folder), **settings).build(DataShape("text", outputs="responses"))
     rows, _ = read_alone(write_rows("rows.jsonl", [{"messages": turns} for turns in conversations]))
-    objective = Generation(constants={"task": "t"}, system_prompt=system_prompt).sized([rows], network)
-    return network, objective.encode(rows, network)
+    kind = Generation(constants={"task": "t"}, system_prompt=system_prompt).sized([rows], network)
+    return network, kind.encode(rows, network)
 
 
 def prompt_of(network, rows):

@@ -154,7 +154,7 @@ def test_a_response_ends_as_the_chat_template_ends_a_turn(run, capsys):
     run("llama", "train.steps_per_task=40", "benchmark.n_tasks=1", "adapter=none", model=model)
     perdure_says(capsys, "export", "run", "--merged", "--out", "merged")
     tokenizer, merged = hf.AutoTokenizer.from_pretrained("merged"), hf.AutoModelForCausalLM.from_pretrained("merged")
-    template = perdure.load("run").view(None).task.objective
+    template = perdure.load("run").view(None).task.kind
     prompt = template.template.format(text="bark fetch leash", **template.constants)
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"

@@ -16,7 +16,7 @@ from perdure.fisher.signals import Likelihoods
 from perdure.lora import inject, lora_layers
 from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
-from perdure.objectives.generative import Generation
+from perdure.tasks.kinds.generative import Generation
 from support import assert_close
 
 TEXT, RESPONSES = DataShape("text"), DataShape("text", outputs="responses")
@@ -25,7 +25,7 @@ ROWS = {
     "response": ["a cat", "rain", "the dog is a dog"],
 }
 WRITERS = ["llama", "gpt2", "t5", "mamba"]
-OBJECTIVE = Generation(template="{prompt} Answer:", constants={"task": "t"})
+KIND = Generation(template="{prompt} Answer:", constants={"task": "t"})
 
 
 def writer(tiny, name, targets=None, **settings):
@@ -34,12 +34,12 @@ def writer(tiny, name, targets=None, **settings):
     torch.manual_seed(0)
     for layer in inject(network.backbone, targets or network.default_targets(), rank=2).values():
         layer.set_B(0.1 * torch.randn_like(layer.lora_B))
-    return network, OBJECTIVE.encode(TextRows.of(ROWS), network)
+    return network, KIND.encode(TextRows.of(ROWS), network)
 
 
 def likelihoods(network, rows, indices):
     batch = rows.batch(np.array(indices))
-    values = OBJECTIVE.log_likelihoods(network(batch.inputs), batch.targets)
+    values = KIND.log_likelihoods(network(batch.inputs), batch.targets)
     return Likelihoods(values, partial(network.token_mask, inputs=batch.inputs))
 
 
@@ -144,7 +144,7 @@ def test_every_adapted_mamba_projection_changes_the_output(tiny, training):
 
 def test_a_weight_that_is_read_directly_gets_its_exact_fisher_when_all_weights_train(tiny):
     network = HuggingFace(str(tiny("mamba"))).build(RESPONSES).eval()
-    rows = OBJECTIVE.encode(TextRows.of(ROWS), network)
+    rows = KIND.encode(TextRows.of(ROWS), network)
     measured = statistics.measure(network, partial(likelihoods, network, rows, [0, 1, 2]), "factors")
     for name, parameter in network.named_parameters():
         gradients = (

@@ -17,8 +17,8 @@ from perdure.data.texts import TextRows
 from perdure.metrics.text import exact_match, rouge_l
 from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
-from perdure.objectives import prompts
-from perdure.objectives.generative import Generation
+from perdure.tasks.kinds import prompts
+from perdure.tasks.kinds.generative import Generation
 from support import Command, assert_close, checkpoint, events
 from tiny_models import WORDS
 
@@ -26,8 +26,8 @@ from tiny_models import WORDS
 def encode(folder, template="{prompt} Answer:", max_length=256, **rows):
     network = HuggingFace(str(folder), max_length=max_length).build(DataShape("text", outputs="responses"))
     table = TextRows.of(rows)
-    objective = Generation(template=template, constants={"task": "t"}, answers=[] if "response" in rows else ["cat"])
-    encoded = objective.sized([table], network).encode(table, network)
+    kind = Generation(template=template, constants={"task": "t"}, answers=[] if "response" in rows else ["cat"])
+    encoded = kind.sized([table], network).encode(table, network)
     inputs = encoded.inputs(np.arange(1))
     return [network.tokenizer.decode(inputs[key][0]) for key in ("input_ids", "response_ids")], encoded.truncated_rows()
 

@@ -93,7 +93,7 @@ def test_a_table_beside_the_images_that_it_names(table, place):
     with collected() as said:
         (task,) = TaskFiles(path="set").tasks(None)
     assert (task.train.kind, task.labels, len(task.test), len(said)) == ("images", ["0", "1"], 2, 1)
-    new = read_new_rows(Path("set", table), Task("all", task.labels, task.objective, columns=task.columns))
+    new = read_new_rows(Path("set", table), Task("all", task.labels, task.kind, columns=task.columns))
     assert list(new) == [Path(f"set/{place}/{n}.png") for n in range(10)]
 
 

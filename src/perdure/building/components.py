@@ -16,13 +16,13 @@ from perdure.evaluation.probes.reading import ProbeData
 from perdure.evaluation.probes.suite import ProbeSuite
 from perdure.heads.base import is_plain_linear
 from perdure.models.network import DataShape, Network, Placement
-from perdure.objectives.base import Objective
-from perdure.objectives.generative import Generation, LanguageModelling, Prompted
-from perdure.objectives.likelihood import MultipleChoice
-from perdure.objectives.prompts import choose_template
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.carving import KnownInputs
+from perdure.tasks.kinds.base import TaskKind
+from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted
+from perdure.tasks.kinds.likelihood import MultipleChoice
+from perdure.tasks.kinds.prompts import choose_template
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
 from perdure.tasks.task_data import TaskData
 
@@ -55,7 +55,7 @@ def load_tasks(config: RunConfig) -> list[TaskData]:
                 f"init_from has learned all of these tasks: {', '.join(tasks)}. "
                 "Give it new ones, with benchmark.n_tasks, benchmark.order or benchmark.path."
             )
-    if len({task.objective.higher_is_better for task in tasks.values()}) > 1:
+    if len({task.kind.higher_is_better for task in tasks.values()}) > 1:
         raise InputError("Tasks scored by a loss and tasks scored by their answers cannot share one sequence.")
     return separate_labels(list(tasks.values()), config.benchmark.scenario, config.benchmark.repeated_labels)
 
@@ -85,10 +85,10 @@ def build(
     default_targets = not any(getattr(config.adapter, key, None) for key in ("targets", "init"))
     beyond_peft = dry_run.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)), default_targets)
     base_model.lower_precision(network, config.trainer.precision)
-    has_outside_code = bool(config.callbacks) or not config.method.is_shipped()
-    settle_base(network, config.method.prepare, watch_parameters=has_outside_code)
+    may_change_base = bool(config.callbacks) or not config.method.leaves_base_alone
+    settle_base(network, config.method.prepare, watch_parameters=may_change_base)
     base_model.train_in_float32(network)
-    if len(metrics := {task.objective.metric for task in encoded}) > 1:
+    if len(metrics := {task.kind.metric for task in encoded}) > 1:
         warn(f"The average, forgetting and transfer are means over different metrics: {' and '.join(sorted(metrics))}.")
     heads = {} if network.generative else plan_heads(tasks, benchmark.scenario)
     sequence = TaskSequence(encoded, heads, benchmark.scenario, benchmark.train_logits)
@@ -98,9 +98,9 @@ def build(
 
 def encode_tasks(config: RunConfig, tasks: list[TaskData], network: Network) -> list[Task]:
     encoded = []
-    for task, data in zip(attach_objectives(config, tasks, network), tasks, strict=True):
-        if isinstance(task.objective, Generation):
-            task.objective = task.objective.sized(list(data.splits().values()), network)
+    for task, data in zip(attach_task_kinds(config, tasks, network), tasks, strict=True):
+        if isinstance(task.kind, Generation):
+            task.kind = task.kind.sized(list(data.splits().values()), network)
         encoded.append(task.with_rows(data, network, SPLITS))
         if truncated := sum(rows.truncated_rows() for rows in encoded[-1].splits.values()):
             total = sum(map(len, data.splits().values()))
@@ -110,18 +110,18 @@ def encode_tasks(config: RunConfig, tasks: list[TaskData], network: Network) -> 
 
 def shape_of(config: RunConfig, tasks: list[TaskData]) -> DataShape:
     flat = config.model.reads_flat_rows
-    kinds = {(rows.kind, rows.width() if flat else None) for task in tasks for rows in task.splits().values()}
-    if len(kinds) > 1:
-        found = " and ".join(sorted(f"{kind} of {width} values" if width else kind for kind, width in kinds))
+    forms = {(rows.kind, rows.width() if flat else None) for task in tasks for rows in task.splits().values()}
+    if len(forms) > 1:
+        found = " and ".join(sorted(f"{kind} of {width} values" if width else kind for kind, width in forms))
         raise InputError(f"One model must read all tasks, but their rows differ: there are {found}.")
-    objectives = {type(task.objective) for task in tasks}
-    prompted = any(issubclass(kind, Prompted) for kind in objectives)
-    outputs = "text" if LanguageModelling in objectives else "responses" if prompted else "classes"
+    kinds = {type(task.kind) for task in tasks}
+    prompted = any(issubclass(kind, Prompted) for kind in kinds)
+    outputs = "text" if LanguageModelling in kinds else "responses" if prompted else "classes"
     in_backbone = config.benchmark.scenario == "domain" and is_plain_linear(config.head)
     shared = plan_heads(tasks, "domain")[SHARED_HEAD] if in_backbone else None
     tensors = _tensors_of(tasks) if config.model.takes_tensors and tasks[0].train.kind != "text" else None
     standardisation = standardisation_for(config.model, [task.train for task in tasks])
-    return DataShape(*kinds.pop(), outputs, len(shared) if shared else None, tensors, standardisation)
+    return DataShape(*forms.pop(), outputs, len(shared) if shared else None, tensors, standardisation)
 
 
 def _tensors_of(tasks: list[TaskData]) -> dict[str, Any]:
@@ -134,29 +134,29 @@ def _tensors_of(tasks: list[TaskData]) -> dict[str, Any]:
     return {"shape": list(shape), "dtype": dtype, "classes": sorted(classes | {sum(len(t.labels) for t in tasks)})}
 
 
-def attach_objectives(config: RunConfig, tasks: list[TaskData], network: Network) -> list[Task]:
+def attach_task_kinds(config: RunConfig, tasks: list[TaskData], network: Network) -> list[Task]:
     """The tasks as this network meets them: for a language model, a label is something to write."""
     every_label = plan_heads(tasks, "domain")[SHARED_HEAD]
-    posed = []
+    attached = []
     for task in tasks:
-        objective = task.objective
-        if network.generative and not isinstance(objective, LanguageModelling):
-            objective = _prompted(config, task, network, every_label)
+        kind = task.kind
+        if network.generative and not isinstance(kind, LanguageModelling):
+            kind = _prompted(config, task, network, every_label)
         elif task.prompt is not None or task.system_prompt is not None:
             key = "prompt" if task.prompt is not None else "system_prompt"
             raise InputError(f"benchmark.{key} would be ignored: it is for a model that writes a label or a response.")
-        posed.append(Task(task.name, task.labels, objective, {}, task.columns, task.transform))
-    return posed
+        attached.append(Task(task.name, task.labels, kind, {}, task.columns, task.transform))
+    return attached
 
 
-def _prompted(config: RunConfig, task: TaskData, network: Network, every_label: list[str]) -> Objective:
-    scenario, objective = config.benchmark.scenario, task.objective
-    if isinstance(objective, MultipleChoice):
-        objective = replace(objective, chat=network.text.chat_by_request)
+def _prompted(config: RunConfig, task: TaskData, network: Network, every_label: list[str]) -> TaskKind:
+    scenario, kind = config.benchmark.scenario, task.kind
+    if isinstance(kind, MultipleChoice):
+        kind = replace(kind, chat=network.text.chat_by_request)
     else:
         length = config.per_task.applied(task.name, "evaluation", config.evaluation).max_new_tokens or 0
-        objective = objective if isinstance(objective, Generation) else Generation(answers=task.labels)
-        objective = replace(objective, max_new_tokens=length)
+        kind = kind if isinstance(kind, Generation) else Generation(answers=task.labels)
+        kind = replace(kind, max_new_tokens=length)
     # A published prompt is whole as it is, and a chat template says itself that an answer is due.
     cue = task.form is None or (task.form in ("messages", "instruction") and not network.text.chat)
     inputs = [role for role in task.columns if role != "choices"]
@@ -166,4 +166,7 @@ def _prompted(config: RunConfig, task: TaskData, network: Network, every_label: 
         constants["options"] = ", ".join(task.labels if scenario == "task" else every_label)
     if task.instruction:
         constants["instruction"] = task.instruction  # for new rows that bring only an input
-    return replace(objective, template=template, constants=constants, system_prompt=task.system_prompt)
+    return replace(kind, template=template, constants=constants, system_prompt=task.system_prompt)
+
+
+attach_objectives = attach_task_kinds  # until every caller has the new name

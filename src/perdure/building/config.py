@@ -20,6 +20,9 @@ from perdure.method_api.combined import Combined, members_of
 from perdure.method_api.method import Method, Need
 from perdure.method_api.needs import check_method
 from perdure.models.network import Model, Network
+from perdure.objectives.objective import Objective
+from perdure.objectives.supervised import Supervised
+from perdure.replay.buffer import ReplaySettings
 from perdure.settings.combinations import (
     COMBINED,
     auto_strength_keys,
@@ -28,12 +31,14 @@ from perdure.settings.combinations import (
     with_auto_strength_as,
 )
 from perdure.settings.schema import component, defaults, typed
+from perdure.streams.epochs import Epochs
+from perdure.streams.source import BatchSource
 from perdure.system.errors import InputError, suggest
 from perdure.tracking.config import Tracker
 from perdure.training.optimizers import Optimizer
 from perdure.training.run_context import TaskTraining
 from perdure.training.schedules import Schedule
-from perdure.training.settings import ReplaySettings, Training
+from perdure.training.settings import Training
 
 
 @dataclass
@@ -59,6 +64,8 @@ class RunConfig:
     out: str | None = None
     data_dir: str | None = None
     init_from: str | None = None
+    stream: BatchSource = field(default_factory=Epochs)
+    objective: Objective = field(default_factory=Supervised)
     probes: ProbeSettings = field(default_factory=ProbeSettings)
     per_task: PerTaskSettings = field(default_factory=PerTaskSettings)
     #: The user's own Lightning callbacks, as `building.user_callbacks` builds them.
@@ -131,7 +138,8 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
     }
     earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
     notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
-    sections["probes"] = component("probes", ProbeSettings, settings.get("probes", {}))
+    for key in settings.keys() & {"stream", "objective", "probes"}:
+        sections[key] = component(key, kinds[key], settings[key])
     sections["per_task"] = PerTaskSettings(settings.get("per_task"))
     sections["callbacks"] = _listed_callbacks(settings.get("callbacks") or [])
     notes["auto_strength"] = _checked_auto_strength(automatic, sections["method"], sections["train"])
@@ -167,6 +175,7 @@ def with_defaults(settings: Mapping[str, Any], config: RunConfig) -> dict[str, A
     return complete | {
         name: _completed(settings.get(name, {}), section)
         for name, section in vars(config).items()
+        if name in settings or name == "probes"
         if dataclasses.is_dataclass(section) or isinstance(section, Combined)
     }
 

@@ -19,9 +19,9 @@ from perdure.fisher.signals import Likelihoods, PackedLikelihoods, evaluation_mo
 from perdure.fisher.statistics import rows_are_examples
 from perdure.models.hf.language import LanguageNetwork
 from perdure.models.network import Network
-from perdure.objectives.base import Answer, Objective, ScoredBatch
 from perdure.system import heartbeat
 from perdure.system.errors import NotFinite
+from perdure.tasks.kinds.base import Answer, ScoredBatch, TaskKind
 from perdure.tasks.pool import Pool
 from perdure.tasks.scoring_batches import ScoringBatches, tokens_written
 from perdure.tasks.sequence import TaskView
@@ -82,11 +82,11 @@ class Scorer:
     def _log_likelihoods(self, view: TaskView, batch: Batch, sampled: bool) -> Tensor:
         # The Fisher of an output layer that trains is measured on that layer's outputs, so it must make them all.
         needs_logits = isinstance(self.network, LanguageNetwork) and self.network.output_layer_trains
-        if not needs_logits and (losses := self._quick_losses(batch, sampled)) is not None:
+        if not needs_logits and (losses := self.chunked_losses(batch, sampled)) is not None:
             return -losses
-        objective, outputs = view.task.objective, self.outputs(view, batch)
-        targets = objective.sample(outputs.detach(), batch.targets) if sampled else batch.targets
-        return objective.log_likelihoods(outputs, targets)
+        kind, outputs = view.task.kind, self.outputs(view, batch)
+        targets = kind.sample(outputs.detach(), batch.targets) if sampled else batch.targets
+        return kind.log_likelihoods(outputs, targets)
 
     def fisher_batches(self, view: TaskView, batch: Batch) -> list[Batch]:
         """The batch; or its rows one by one, for a model whose layers mix the rows of different examples."""
@@ -110,10 +110,11 @@ class Scorer:
 
     def losses(self, view: TaskView, batch: Batch) -> Tensor:
         """[examples]"""
-        quick = self._quick_losses(batch, sampled=False)
-        return view.task.objective.losses(self.outputs(view, batch), batch.targets) if quick is None else quick
+        quick = self.chunked_losses(batch, sampled=False)
+        return view.task.kind.losses(self.outputs(view, batch), batch.targets) if quick is None else quick
 
-    def _quick_losses(self, batch: Batch, sampled: bool) -> Tensor | None:
+    def chunked_losses(self, batch: Batch, sampled: bool = False) -> Tensor | None:
+        """Each row's cross-entropy, without holding all logits at once. None for a model that cannot compute it so."""
         if not isinstance(self.network, LanguageNetwork):
             return None
         with self.hardware.autocast(self.device):
@@ -130,20 +131,20 @@ class Scorer:
 
     def chance_loss(self, views: Iterable[TaskView]) -> float:
         """The highest loss that a model which knows nothing has on any of these."""
-        return max(view.task.objective.chance_loss(len(view.labels) or self.network.width) for view in views)
+        return max(view.task.kind.chance_loss(len(view.labels) or self.network.width) for view in views)
 
     def loss(self, view: TaskView, split: str) -> float:
         return self._mean(
-            view, split, partial(Objective.score, view.task.objective), lambda outputs: outputs, as_trained=True
+            view, split, partial(TaskKind.score, view.task.kind), lambda outputs: outputs, as_trained=True
         )
 
     def loss_shares(self, view: TaskView, split: str) -> np.ndarray:
         """Each row's share of `loss`, which is their sum. The order of the rows is the same every time."""
-        objective, own, terms = view.task.objective, list[float](), list[float]()
+        kind, own, terms = view.task.kind, list[float](), list[float]()
 
         def measure(scored: ScoredBatch) -> tuple[float, int]:
-            own.extend(objective.losses(scored.outputs, scored.batch.targets).tolist())
-            terms.append(float(objective.terms(scored.batch.targets)))
+            own.extend(kind.losses(scored.outputs, scored.batch.targets).tolist())
+            terms.append(float(kind.terms(scored.batch.targets)))
             return 0, 1
 
         self._mean(view, split, measure, lambda outputs: outputs, as_trained=True)
@@ -155,18 +156,18 @@ class Scorer:
     def score_with_answers(self, view: TaskView, split: str) -> tuple[float, dict[int, Answer]]:
         """The answers are by the position of their row in the split."""
         score, answers = self._scored(view, split, with_answers=True)
-        return score, view.task.objective.answers_by_row(view.task.splits[split], answers)
+        return score, view.task.kind.answers_by_row(view.task.splits[split], answers)
 
     def _scored(self, view: TaskView, split: str, with_answers: bool) -> tuple[float, list[Answer]]:
         """Refuses outputs that are not numbers, whose argmax would pass for a prediction."""
-        objective, own = view.task.objective, dict[int, Answer]()
-        of_corpus = objective.corpus_score()
+        kind, own = view.task.kind, dict[int, Answer]()
+        of_corpus = kind.corpus_score()
 
         def measure(scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
             try:
                 if with_answers or of_corpus:
                     own.update(zip(scored.indices.tolist(), scored.answers, strict=True))
-                return objective.score(scored)
+                return kind.score(scored)
             except NotFinite:
                 return math.nan, 1  # rather than raise now, while other ranks wait for the sum
 
@@ -196,7 +197,7 @@ class Scorer:
         def outputs() -> Tensor:
             return check(view.outputs(self.network, batch.inputs, as_trained))
 
-        return ScoredBatch(view.task.objective, self.network, rows, indices, batch, view.labels, outputs)
+        return ScoredBatch(view.task.kind, self.network, rows, indices, batch, view.labels, outputs)
 
     @torch.no_grad()
     def probe(self, view: TaskView) -> Tensor:
@@ -214,7 +215,7 @@ class Scorer:
         as_trained: bool = False,
     ) -> float:
         sums, rows = [0.0, 0.0], view.task.splits[split]
-        new_tokens = 0 if as_trained else tokens_written(view.task.objective)
+        new_tokens = 0 if as_trained else tokens_written(view.task.kind)
         own = self.batches(rows, new_tokens=new_tokens)[ranks.rank() :: ranks.count()]
         batches = prefetched(lambda number: view.batch_of(rows, own[number]), len(own), self.workers(rows))
         with self.inference():

@@ -1,1 +1,1 @@
-"""What a task asks of a model: its loss, its prompt and its metric."""
+"""The `objective` config group: the losses that a run can train by, one file for each."""

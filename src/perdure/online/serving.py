@@ -11,8 +11,8 @@ from perdure.building.config import RunConfig
 from perdure.inference.model import TrainedModel
 from perdure.lora.named import Adapters, sharing_copy
 from perdure.models.network import Network
-from perdure.objectives.base import Prediction
 from perdure.state.adapter_folder import AdapterFolder
+from perdure.tasks.kinds.base import Prediction
 
 
 class Server:

@@ -12,11 +12,11 @@ from perdure.lightning.module import TaskModule
 from perdure.method_api.method import Method
 from perdure.metrics.classes import Confusions
 from perdure.metrics.summary import Score
-from perdure.objectives.base import Answer
 from perdure.storage import predictions
+from perdure.tasks.kinds.base import Answer
 from perdure.tasks.sequence import Task, TaskView
 from perdure.training.context import Context
-from perdure.training.step import StepParticipant
+from perdure.training.loop import StepParticipant
 
 _SHOWN = ("text", "text_pair", "prompt", "input")  # of a row, beside its prediction
 

@@ -9,8 +9,8 @@ from perdure.data.rows import Encoded
 from perdure.data.sequences import ChoiceRows, SequenceRows
 from perdure.models.hf.footprint import Footprint
 from perdure.models.network import Network
-from perdure.objectives.base import Objective
-from perdure.objectives.generative import Generation
+from perdure.tasks.kinds.base import TaskKind
+from perdure.tasks.kinds.generative import Generation
 from perdure.tasks.pool import Pool
 
 _SCORED_TOKENS = 2048  # in an average batch. Each has a vocabulary of logits, and more of those are no faster.
@@ -85,9 +85,9 @@ class ScoringBatches:
         return np.cumsum(lengths.sequences[indices]) * each, longest
 
 
-def tokens_written(objective: Objective) -> int:
-    """The most that a model writes for a row that is scored by this objective."""
-    return objective.max_new_tokens if isinstance(objective, Generation) else 0
+def tokens_written(kind: TaskKind) -> int:
+    """The most that a model writes for a row that is scored in a task of this kind."""
+    return kind.max_new_tokens if isinstance(kind, Generation) else 0
 
 
 def _lengths_of(rows: Encoded | Pool) -> _Lengths:

@@ -13,21 +13,22 @@ from perdure.data.images import Transform
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch, Encoded, Rows
 from perdure.models.network import Network
-from perdure.objectives.base import Classification, Objective, Regression
-from perdure.objectives.generative import Generation, LanguageModelling
-from perdure.objectives.likelihood import MultipleChoice
 from perdure.system.errors import InputError
-from perdure.tasks.task_data import TaskData
+from perdure.tasks.kinds.base import Classification, Regression, TaskKind
+from perdure.tasks.kinds.generative import Generation, LanguageModelling
+from perdure.tasks.kinds.likelihood import MultipleChoice
+from perdure.tasks.task_data import TaskData, either_name
 
 SHARED_HEAD = "shared"
-_OBJECTIVES = {kind.kind: kind for kind in (Classification, Regression, Generation, LanguageModelling, MultipleChoice)}
+_KINDS = {kind.name: kind for kind in (Classification, Regression, Generation, LanguageModelling, MultipleChoice)}
 
 
+@either_name
 @dataclass
 class Task:
     name: str
     labels: list[str]
-    objective: Objective
+    kind: TaskKind
     splits: dict[str, Encoded] = field(default_factory=dict)  # train, validation and test
     columns: dict[str, str] = field(default_factory=dict)
     transform: Transform = field(default_factory=Transform)
@@ -36,18 +37,18 @@ class Task:
 
     def description(self) -> dict[str, Any]:
         """All but the rows, as JSON: what it takes to use a trained model on this task."""
-        objective = {"kind": self.objective.kind, **vars(self.objective)}
+        kind = {"kind": self.kind.name, **vars(self.kind)}  # stored under "objective"
         plain = {"name": self.name, "labels": self.labels, "columns": self.columns}
-        return plain | {"objective": objective, "transform": dict(vars(self.transform))}
+        return plain | {"objective": kind, "transform": dict(vars(self.transform))}
 
     @classmethod
     def described(cls, stored: Mapping[str, Any]) -> "Task":
         fields = dict(stored["objective"])
-        objective = _OBJECTIVES[fields.pop("kind")](**fields)
-        return cls(stored["name"], stored["labels"], objective, {}, stored["columns"], Transform(**stored["transform"]))
+        kind = _KINDS[fields.pop("kind")](**fields)
+        return cls(stored["name"], stored["labels"], kind, {}, stored["columns"], Transform(**stored["transform"]))
 
     def with_rows(self, data: TaskData, network: Network, splits: Sequence[str]) -> "Task":
-        encoders = {s: self.objective.encode_training if s == "train" else self.objective.encode for s in splits}
+        encoders = {s: self.kind.encode_training if s == "train" else self.kind.encode for s in splits}
         encoded = {split: encode(data.splits()[split], network) for split, encode in encoders.items()}
         return replace(self, splits=encoded, test_rows=data.test, unsampled_rows=data.unsampled_rows)
 
@@ -133,7 +134,7 @@ def separate_labels(tasks: Sequence[TaskData], scenario: str, repeated: str | No
         return list(tasks)
     owners: dict[str, str] = {}
     for task in tasks:
-        if not isinstance(task.objective, Classification):
+        if not isinstance(task.kind, Classification):
             raise InputError(f"benchmark.scenario=class needs classes, and '{task.name}' has none.")
         for label in task.labels:
             if repeated is None and owners.setdefault(label, task.name) != task.name:

@@ -6,10 +6,20 @@ import numpy as np
 
 from perdure.data.images import Transform
 from perdure.data.rows import Rows
-from perdure.objectives.base import Classification, Objective
 from perdure.settings.rules import RULES_VERSION
+from perdure.tasks.kinds.base import Classification, TaskKind
 
 
+def either_name(cls):  # until every caller says `kind`
+    init = cls.__init__
+    cls.__init__ = lambda self, *a, objective=None, **k: init(
+        self, *a, **k | ({"kind": objective} if objective else {})
+    )
+    cls.objective = property(lambda self: self.kind)
+    return cls
+
+
+@either_name
 @dataclass
 class TaskData:
     name: str
@@ -17,7 +27,7 @@ class TaskData:
     train: Rows
     test: Rows
     validation: Rows | None = None  # carved from `train` when there is none
-    objective: Objective = field(default_factory=Classification)
+    kind: TaskKind = field(default_factory=Classification)
     fingerprint: str = ""  # of the data before sampling; left empty, it is a hash of these rows
     #: Of the whole data set, for a task that is some of its classes: which ones may depend on the seed.
     source: str = ""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,9 +14,13 @@ from perdure.evaluation.scoring import Scorer
 from perdure.fisher.signals import Likelihoods, along_random_direction
 from perdure.heads.fitted import is_temporary
 from perdure.models.network import Network
-from perdure.objectives.base import IGNORED, real_rows
-from perdure.objectives.generative import LanguageModelling
+from perdure.objectives.context import ObjectiveContext
+from perdure.objectives.objective import Objective, mean_loss, rolled_out
+from perdure.objectives.reference import ReferenceModel
+from perdure.objectives.supervised import Supervised
 from perdure.system.seeding import numpy_stream
+from perdure.tasks.kinds.base import IGNORED, real_rows
+from perdure.tasks.kinds.generative import LanguageModelling
 from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import SHARED_HEAD, TaskView
 from perdure.training import unlabelled
@@ -34,13 +38,19 @@ class NetworkContext(Context, ABC):
     #: Whether a shared head's fitted weights are set aside with a task's, and not fitted again to all tasks' rows.
     heads_go_with_weights = False
 
-    def __init__(self, scorer: Scorer, optimizer: Optimizer, schedule: Schedule, seed: int) -> None:
+    def __init__(
+        self, scorer: Scorer, optimizer: Optimizer, schedule: Schedule, seed: int, objective: Objective | None = None
+    ) -> None:
         super().__init__()
+        self.objective = objective = objective or Supervised()
+        self.reference = ReferenceModel(scorer.network, objective.needs_reference)
         self.network, self.scorer, self.device, self.seed = scorer.network, scorer, scorer.device, seed
         self.writes_text = self.network.generative
         self._optimizer_settings, self._schedule = optimizer, schedule
         #: Where the coming training pass is to leave its features, if a method has asked for them.
         self._wanted_features: list[Tensor] | None = None
+        #: What a method has put in the place of the objective, for the coming training pass.
+        self._replaced_loss: Callable[[Tensor, Tensor], Tensor] | None = None
         #: The stored batches that the coming training pass is to take along.
         self._rehearsed: list[object] = []
         #: What that pass has made of each batch's pieces, by the batch's `id`, until a loss has asked for it.
@@ -76,9 +86,10 @@ class NetworkContext(Context, ABC):
         rehearsed, self._rehearsed = self._rehearsed, []
         if not batch.examples and wanted is None and self._may_skip_fillers():
             return self.engine.total_loss(torch.zeros((), device=self.device, requires_grad=True), 0, 0.0)
+        rows = self._rolled_out(batch)
         with self.network.one_batch():
-            self._joint_features = self._in_one_pass([batch, *rehearsed]) if rehearsed else {}
-            loss, unweighted = self._task_loss(batch, wanted)
+            self._joint_features = self._in_one_pass([rows, *rehearsed]) if rehearsed else {}
+            loss, unweighted = self._task_loss(rows, wanted)
         of_batch, of_weights = self.network.own_losses()
         self.engine.add_terms({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights)
         total = self.engine.total_loss(loss, batch.examples, batch.weight, unweighted)
@@ -107,34 +118,52 @@ class NetworkContext(Context, ABC):
         return joint or self.scorer.mixed_features(pieces)
 
     def _task_loss(self, batch: Batch | Mixture, keep_in: list[Tensor] | None) -> tuple[Tensor, Tensor]:
-        return self._mean_loss(batch, keep_in)
+        replaced, self._replaced_loss = self._replaced_loss, None
+        return self._mean_loss(batch, keep_in, replaced)
 
     def loss(self, batch: object) -> Tensor:
-        return self._mean_loss(batch)[0]
+        return self._mean_loss(self._rolled_out(_checked(batch)))[0]
 
-    def _mean_loss(self, batch: object, keep_in: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """The mean over all terms of all pieces: with each row weighted by its quality, if it has one, and without."""
-        pieces, qualities = self._pieces(batch), getattr(batch, "qualities", None)
-        if keep_in is None and self.network.generative and id(batch) not in self._joint_features:
-            losses = [self.scorer.losses(view, piece) for view, piece in pieces]  # which never holds all logits at once
+    def _rolled_out(self, batch: Batch | Mixture) -> Batch | Mixture:
+        if not self.objective.rolls_out:
+            return batch
+        with self.scorer.inference():
+            return rolled_out(self.objective, self._objective_context, self._mixture(batch))
+
+    def _mean_loss(
+        self,
+        batch: Batch | Mixture,
+        keep_features_in: list[Tensor] | None = None,
+        replaced: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The batch's mean loss with each row weighted by its quality, if it has one, and the same without."""
+        mixture = self._mixture(batch)
+        pieces = mixture.pieces
+        features = cache(partial(self._features_of, batch, pieces))
+        contexts = [self._objective_context(view) for view, _ in pieces]
+        # A language model's features are all of its logits, so they are computed only if something else needs them.
+        if not self.network.generative or keep_features_in is not None or id(batch) in self._joint_features:
+            for index, (context, (_, piece)) in enumerate(zip(contexts, pieces, strict=True)):
+                context.share_pass(piece, features, index)
+        if replaced is None:
+            means = mean_loss(self.objective, contexts, mixture)
         else:
-            features, losses = self._features_of(batch, pieces), []
-            for (view, piece), own in zip(pieces, features, strict=True):
-                losses.append(view.task.objective.losses(self.scorer.read(view, own), piece.targets))
-            if keep_in is not None:
-                keep_in.append(_real_rows(pieces, features))
-        terms = sum(view.task.objective.terms(piece.targets) for view, piece in pieces)
-        if qualities is not None:
-            each = torch.cat(losses)
-            return (qualities.to(self.device) * each).sum() / terms, each.sum() / terms
-        mean = (losses[0] if len(losses) == 1 else torch.stack([own.sum() for own in losses])).sum() / terms
-        return mean, mean
+            (context,), ((_, piece),) = contexts, pieces  # such a method trains one task at a time
+            means = (mean := replaced(context.outputs(piece), piece.targets)), mean
+        if keep_features_in is not None:
+            keep_features_in.append(_real_rows(pieces, features()))
+        return means
+
+    def _objective_context(self, view: TaskView) -> ObjectiveContext:
+        return ObjectiveContext(self.scorer, view, self.reference)
 
     def features(self, batch: object) -> Tensor:
         pieces = self._pieces(batch)
         return _real_rows(pieces, self._features_of(batch, pieces))
 
     def training_features(self, batch: object) -> Callable[[], Tensor]:
+        if self.objective.rolls_out:  # the training pass is then of other rows
+            return super().training_features(batch)
         kept = self._wanted_features = [] if self._wanted_features is None else self._wanted_features
         return lambda: kept[0]
 
@@ -146,7 +175,7 @@ class NetworkContext(Context, ABC):
         if text is not None:
             passages = text.passages(sum(len(piece.targets) for _, piece in pieces), self.network, random)
         else:
-            is_plain_text = isinstance(self.view.task.objective, LanguageModelling)
+            is_plain_text = isinstance(self.view.task.kind, LanguageModelling)
             passages = [one for _, piece in pieces for one in unlabelled.passages_of(piece, is_plain_text)]
         made = unlabelled.as_batch(passages, self.network, max_tokens, random)
         return None if made is None else Mixture([(pieces[0][0], made)], made.examples)
@@ -168,7 +197,7 @@ class NetworkContext(Context, ABC):
         return found
 
     def divergence(self, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-        return self.view.task.objective.divergence(outputs, teacher, temperature)
+        return self.view.task.kind.divergence(outputs, teacher, temperature)
 
     def log_likelihoods(self, batch: object, sampled: bool = False) -> Likelihoods:
         found = [self.scorer.likelihoods(view, piece, sampled) for view, piece in self._pieces(batch)]
@@ -204,8 +233,13 @@ class NetworkContext(Context, ABC):
 
     def _pieces(self, batch: object) -> list[tuple[TaskView, Batch]]:
         """Each task's rows, on the device, with the view that they are read through."""
+        return self._mixture(batch).pieces
+
+    def _mixture(self, batch: object) -> Mixture:
         moved = _checked(batch).to(self.device)
-        return moved.pieces if isinstance(moved, Mixture) else [(self.training_view(moved.task), moved)]
+        return (
+            moved if isinstance(moved, Mixture) else Mixture([(self.training_view(moved.task), moved)], moved.examples)
+        )
 
 
 def _checked(batch: object) -> Batch | Mixture:

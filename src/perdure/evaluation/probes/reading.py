@@ -11,21 +11,22 @@ from perdure.data.reading import layout
 from perdure.data.rows import fingerprint
 from perdure.data.texts import TextRows
 from perdure.evaluation.probes.settings import ProbeSettings
-from perdure.objectives.base import Objective
-from perdure.objectives.generative import AnswerLoss, LanguageModelling
-from perdure.objectives.likelihood import GreedyContinuation, MultipleChoice
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
-from perdure.tasks.task_data import TaskData
+from perdure.tasks.kinds.base import TaskKind
+from perdure.tasks.kinds.generative import AnswerLoss, LanguageModelling
+from perdure.tasks.kinds.likelihood import GreedyContinuation, MultipleChoice
+from perdure.tasks.task_data import TaskData, either_name
 
 _LAYOUT = "a folder for each probe, with a test.* in it"
 
 
+@either_name
 @dataclass
 class ProbeData:
     name: str
     rows: TextRows
-    objective: Objective
+    kind: TaskKind
     fingerprint: str
 
 
@@ -35,9 +36,9 @@ def read_probes(settings: ProbeSettings, tasks: Sequence[TaskData], rules_versio
         rows, form = read_alone(file, rules_version)
         rows = rows.select(np.arange(len(rows))[: settings.max_rows])
         rows = _without_training_rows(name, rows, tasks, rules_version)
-        objective = _objective(rows, form, settings)
-        posed = ["chat"] if getattr(objective, "chat", False) else []
-        probes.append(ProbeData(name, rows, objective, fingerprint(posed, rows)))
+        kind = _task_kind(rows, form, settings)
+        prompting = ["chat"] if getattr(kind, "chat", False) else []
+        probes.append(ProbeData(name, rows, kind, fingerprint(prompting, rows)))
     return probes
 
 
@@ -59,7 +60,7 @@ def _files(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _objective(rows: TextRows, form: str | None, settings: ProbeSettings) -> Objective:
+def _task_kind(rows: TextRows, form: str | None, settings: ProbeSettings) -> TaskKind:
     if "text" in rows.table.column_names:
         return LanguageModelling()
     if form == "choices":

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from perdure.models.network import Network
-from perdure.objectives.likelihood import CHOICE_METRICS
 from perdure.system.errors import InputError, check_choice, check_range
+from perdure.tasks.kinds.likelihood import CHOICE_METRICS
 
 
 @dataclass

@@ -8,10 +8,10 @@ from perdure.evaluation.probes.reading import ProbeData
 from perdure.evaluation.probes.settings import ProbeSettings
 from perdure.evaluation.scoring import Scorer
 from perdure.models.network import Network
-from perdure.objectives.base import Answer
-from perdure.objectives.generative import LanguageModelling
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.base import Answer
+from perdure.tasks.kinds.generative import LanguageModelling
 from perdure.tasks.sequence import Task, TaskView
 
 Keep = Callable[[Task, dict[int, Answer]], None]  # is given a probe and its answers
@@ -28,8 +28,8 @@ class ProbeSuite:
         """As `result.json` has it, without the scores."""
         own: dict[str, list[Any]] = {
             "names": [probe.name for probe in self._data],
-            "metrics": [probe.objective.metric for probe in self._data],
-            "higher_is_better": [probe.objective.higher_is_better for probe in self._data],
+            "metrics": [probe.kind.metric for probe in self._data],
+            "higher_is_better": [probe.kind.higher_is_better for probe in self._data],
             "rows": [len(probe.rows) for probe in self._data],
             "fingerprints": [probe.fingerprint for probe in self._data],
         }
@@ -50,9 +50,9 @@ class ProbeSuite:
 
 
 def encoded_probe(probe: ProbeData, network: Network) -> Task:
-    if network.text.encoder_decoder and type(probe.objective) is LanguageModelling:
+    if network.text.encoder_decoder and type(probe.kind) is LanguageModelling:
         raise InputError(f"Probe '{probe.name}' is plain text, which only a causal model can score. Leave it out.")
-    encoded = probe.objective.encode(probe.rows, network)
+    encoded = probe.kind.encode(probe.rows, network)
     if truncated := encoded.truncated_rows():
         warn(f"Probe '{probe.name}': {truncated} of {len(probe.rows)} rows are truncated to fit the model.")
-    return Task(probe.name, [], probe.objective, {"test": encoded}, test_rows=probe.rows)
+    return Task(probe.name, [], probe.kind, {"test": encoded}, test_rows=probe.rows)

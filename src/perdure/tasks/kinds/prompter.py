@@ -12,8 +12,8 @@ from perdure.data.texts import ANSWER_ROLES
 from perdure.models.hf.chat_template import OWN_PROMPT
 from perdure.models.hf.special_tokens import is_marker
 from perdure.models.network import Network
-from perdure.objectives import prompts
 from perdure.system.errors import InputError
+from perdure.tasks.kinds import prompts
 
 _STAND_IN = "PerdureTurn"
 _NOT_IN_A_PROMPT = (*ANSWER_ROLES, "turns", "choices")

@@ -1,0 +1,64 @@
+"""All that an objective may know of the model and the task."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from perdure.data.rows import Batch
+from perdure.evaluation.scoring import Scorer
+from perdure.objectives.reference import ReferenceModel
+from perdure.tasks.sequence import TaskView
+
+
+class ObjectiveContext:
+    """What an objective's hooks are given, with the rows of one task.
+
+    Attributes:
+        network: The model, with its adapter and heads.
+        task_name: The task that the rows are from. For rehearsed rows it is an earlier one.
+        task_kind: What that task asks for: a class, numbers, a response or the next token.
+    """
+
+    def __init__(self, scorer: Scorer, view: TaskView, reference: ReferenceModel) -> None:
+        self.network, self.task_name, self.task_kind = scorer.network, view.task.name, view.task.kind
+        self._scorer, self._view, self._reference = scorer, view, reference
+        self._shared: dict[int, Callable[[], Tensor]] = {}  # features, by the `id` of their batch
+
+    def outputs(self, batch: Batch) -> Tensor:
+        """The model's outputs in at least float32: [rows, outputs], or [rows, response tokens, vocabulary].
+
+        Args:
+            batch: Rows of this task.
+        """
+        features = self._shared.pop(id(batch))() if self._is_shared(batch) else self._scorer.features(batch.inputs)
+        return self._scorer.read(self._view, features)
+
+    def chunked_cross_entropy(self, batch: Batch) -> Tensor | None:
+        """Each row's summed cross-entropy, without holding a language model's logits all at once.
+
+        Args:
+            batch: Rows of this task.
+
+        Returns:
+            None if the model cannot compute it so, or if a method needs all of the logits anyway.
+        """
+        return None if self._is_shared(batch) else self._scorer.chunked_losses(batch)
+
+    def reference_model(self) -> AbstractContextManager[None]:
+        """Within it the model is as it was at the task's start, in evaluation mode and without gradients."""
+        return self._reference.in_place()
+
+    def _is_shared(self, batch: Batch) -> bool:
+        return id(batch) in self._shared and torch.is_grad_enabled()
+
+    def share_pass(self, batch: Batch, features: Callable[[], Sequence[Tensor]], index: int) -> None:
+        """For perdure's own use: the first `outputs` of the batch read a pass that other rows take part in.
+
+        Args:
+            batch: The rows that the objective will be given.
+            features: Makes that pass once, and gives the features of each of its batches.
+            index: Which of those batches this is.
+        """
+        self._shared[id(batch)] = lambda: features()[index]

@@ -1,0 +1,92 @@
+"""The interface of an objective, and how its losses for single rows become the loss of a batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from perdure.data.rows import Batch
+from perdure.objectives.context import ObjectiveContext
+from perdure.system.errors import InputError
+from perdure.tasks.pool import Mixture
+from perdure.tasks.sequence import TaskView
+
+
+@dataclass
+class Objective(ABC):
+    """The loss that a run trains by. Subclass it as a `@dataclass` whose fields are its settings.
+
+    It is given the rows of one task at a time: those of the training batch, and those that a method rehearses.
+
+    Attributes:
+        needs_reference: Whether it calls `context.reference_model`. Only then is that copy of the weights kept.
+    """
+
+    needs_reference: ClassVar[bool] = False
+
+    def roll_out(self, context: ObjectiveContext, batch: Batch) -> Batch:
+        """Make the rows that `loss` will be given. It runs in evaluation mode and without gradients.
+
+        Args:
+            context: The model and the task.
+            batch: Leave it unchanged. To make several rows of each, make equally many and keep them together, in order.
+        """
+        return batch
+
+    @abstractmethod
+    def loss(self, context: ObjectiveContext, batch: Batch) -> Tensor:
+        """Each row's loss, of the shape [rows]. For a language model it is the sum over the row's trained tokens.
+
+        perdure takes the mean, over rows or tokens, of all ranks and accumulated batches.
+
+        Args:
+            context: The model and the task.
+            batch: What `roll_out` returned.
+        """
+
+    @property
+    def rolls_out(self) -> bool:
+        """Whether it overrides `roll_out`."""
+        return type(self).roll_out is not Objective.roll_out
+
+
+def rolled_out(objective: Objective, context_of: Callable[[TaskView], ObjectiveContext], batch: Mixture) -> Mixture:
+    """The rows that the objective makes of each task's. Each has the quality of the row that it was made from."""
+    pieces = [(view, objective.roll_out(context_of(view), piece)) for view, piece in batch.pieces]
+    if batch.qualities is None:
+        return replace(batch, pieces=pieces)
+    copies: list[int] = []
+    for (_, given), (_, made) in zip(batch.pieces, pieces, strict=True):
+        each, rest = divmod(len(made.targets), len(given.targets))
+        if rest:
+            raise InputError(
+                f"objective: {type(objective).__name__}.roll_out made {len(made.targets)} rows of "
+                f"{len(given.targets)}. In online learning each row has a quality, so make equally many of each."
+            )
+        copies += [each] * len(given.targets)
+    return replace(batch, pieces=pieces, qualities=batch.qualities.repeat_interleave(torch.tensor(copies)))
+
+
+def mean_loss(objective: Objective, contexts: Sequence[ObjectiveContext], batch: Mixture) -> tuple[Tensor, Tensor]:
+    """The mean over all rows or tokens of all pieces: with each row weighted by its quality, and without."""
+    losses = [_row_losses(objective, own, piece) for own, (_, piece) in zip(contexts, batch.pieces, strict=True)]
+    terms = sum(view.task.kind.terms(piece.targets) for view, piece in batch.pieces)
+    if batch.qualities is not None:
+        each = torch.cat(losses)
+        return (batch.qualities.to(each.device) * each).sum() / terms, each.sum() / terms
+    mean = (losses[0] if len(losses) == 1 else torch.stack([own.sum() for own in losses])).sum() / terms
+    return mean, mean
+
+
+def _row_losses(objective: Objective, context: ObjectiveContext, batch: Batch) -> Tensor:
+    """A mean in their place would be divided by the rows again, without an error."""
+    losses = objective.loss(context, batch)
+    if losses.shape != (len(batch.targets),):
+        raise InputError(
+            f"objective: {type(objective).__name__}.loss gave a tensor of the shape {list(losses.shape)}. "
+            f"It must give one loss for each of the batch's {len(batch.targets)} rows, and not their mean."
+        )
+    return losses

@@ -1,0 +1,1 @@
+"""The kinds of task: how their rows are encoded, scored and predicted."""
