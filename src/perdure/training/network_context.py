@@ -60,6 +60,9 @@ class NetworkContext(Context, ABC):
     def training_view(self, task: str | None) -> TaskView:
         """The view through which a training batch of this task is read."""
 
+    def set_objective(self, objective: Objective) -> None:
+        self.objective, self.reference = objective, ReferenceModel(self.network, objective.needs_reference)
+
     def new_optimizer(self, moments: weights.Moments) -> None:
         """For the parameters that now train, with the `moments` of those that have some."""
         self.optimizer = self._optimizer_settings.build([p for p in self.network.parameters() if p.requires_grad])
