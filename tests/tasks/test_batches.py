@@ -8,7 +8,7 @@ from perdure.data.texts import Ragged, TokenRows
 from perdure.objectives.base import Classification
 from perdure.streams.epochs import Epochs
 from perdure.streams.source import TaskRows
-from perdure.tasks.batches import step_batches
+from perdure.tasks.batches import StepPart
 from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
 
@@ -62,7 +62,7 @@ def test_rows_are_padded_on_the_right_and_masked():
 @pytest.mark.parametrize("count", [1, 5, 6, 13])
 def test_the_parts_of_a_step_average_to_its_mean(count):
     rows, indices = view(token_rows([1] * 20)), np.arange(3, 3 + count)
-    parts = [batch for rank in range(3) for batch in step_batches(Pool([rows]), indices, 2, rank, 3)]
+    parts = [StepPart.of(Pool([rows]), indices, part, 6).batch(Pool([rows])) for part in range(6)]
     assert sorted(batch.part for batch in parts) == list(range(6))
     assert sum(batch.examples for batch in parts) == count
     assert np.mean([b.weight * b.targets.double().mean() for b in parts]) == pytest.approx(indices.mean())

@@ -158,9 +158,6 @@ class LearnerContext(Context):
                 found += [row.reshape(-1, outputs.shape[-1]) for row in outputs]
         return found
 
-    def counts(self, batch: object) -> bool:
-        return self._learner.counts(batch)
-
     def fisher_batches(self, batch: object) -> Sequence[object]:
         return [part for piece in self._pieces(batch) for part in self._learner.fisher_batches(piece)]
 

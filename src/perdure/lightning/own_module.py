@@ -58,13 +58,5 @@ class OwnModule(LightningModule, ABC):
         """
         return [batch]
 
-    def counts(self, batch: object) -> bool:
-        """False for a filler, which only keeps its rank in step with the others.
-
-        Args:
-            batch: One of the loader's.
-        """
-        return True
-
     @abstractmethod
     def task_batches(self, max_rows: int | None = None) -> Iterator[object]: ...

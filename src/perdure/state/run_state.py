@@ -1,7 +1,6 @@
 """Where a run stands and what it has learned, and that as a checkpoint."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -10,7 +9,6 @@ from lightning.pytorch import Callback
 from perdure.building.components import RunComponents
 from perdure.building.config import RunConfig
 from perdure.building.user_callbacks import UserCallbacks
-from perdure.checkpointing.tensor_tree import snapshot
 from perdure.evaluation.scoring import Scorer
 from perdure.features.head_fitting import HeadFitter
 from perdure.growth.freezing import FrozenGrowth
@@ -96,17 +94,6 @@ class RunState:
             return 0
         learning_state.restore(self.context, self.config.method, self.best.state)
         return self.context.cursor.step - self.best.state["cursor"]["step"]
-
-    @contextmanager
-    def undone_afterwards(self) -> Iterator[None]:
-        """What is trained within it is neither logged nor kept."""
-        context, guard = self.context, self.config.guard
-        state, guarded, on_logged = snapshot(self._learning_state()), guard.state_dict(), context.on_logged
-        context.on_logged = lambda name, number: None
-        yield
-        learning_state.restore(context, self.config.method, state)
-        guard.load_state_dict(guarded)
-        context.cursor, context.on_logged = Cursor(**state["cursor"]), on_logged
 
     def _add_heads(self, begun: int) -> None:
         for name in self.sequence.heads(begun):

@@ -1,6 +1,5 @@
 """How a step's rows are divided among ranks and accumulated batches."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,9 +25,3 @@ class StepPart:
 
     def batch(self, pool: Pool, draw: int | None = None) -> Any:
         return replace(pool.batch(self.rows, draw), examples=self.examples, weight=self.weight, part=self.part)
-
-
-def step_batches(pool: Pool, indices: np.ndarray, accumulate: int, rank: int, ranks: int) -> Iterator[Any]:
-    """This rank's `accumulate` batches of a step."""
-    parts = accumulate * ranks
-    return (StepPart.of(pool, indices, part, parts).batch(pool) for part in range(rank, parts, ranks))

@@ -194,13 +194,13 @@ class Context(ABC):
         """
         return 1.0
 
-    @abstractmethod
     def counts(self, batch: object) -> bool:
         """False for a filler, which only keeps its rank in step with the others.
 
         Args:
             batch: A training batch, or one of `task_batches`.
         """
+        return True
 
     @abstractmethod
     def fisher_batches(self, batch: object) -> Sequence[object]:

@@ -19,7 +19,7 @@ from perdure.replay.pooled_rows import row_classes
 from perdure.streams.source import BatchSource, TaskRows, checked_rows
 from perdure.system import heartbeat
 from perdure.system.seeding import derive, numpy_stream, reseed
-from perdure.tasks.batches import StepPart, step_batches
+from perdure.tasks.batches import StepPart
 from perdure.tasks.pool import Mixture, Pool
 from perdure.tasks.sequence import Stage, Task, TaskView, heads_of
 from perdure.training.context import TaskInfo
@@ -75,7 +75,7 @@ class RunContext(NetworkContext):
         self.stage, self.view, self.cursor = stage, stage.views[0], cursor
         self.task_name, self.task_index = stage.name, stage.tasks.start
         self.pool = Pool(stage.views)
-        self._rows = TaskRows(
+        self.task_rows = TaskRows(
             len(self.pool),
             self.pool.epoch_size(),
             self.step_size,
@@ -85,7 +85,7 @@ class RunContext(NetworkContext):
             self.settings.equal_steps,
             partial(row_classes, stage.views),
         )
-        self._source.begin_task(self._rows)
+        self._source.begin_task(self.task_rows)
         alone = len(stage.views) == 1
         self._optimizer_settings = self._by_task[stage.name].optimizer if alone else self._usual_optimizer
         self.network.heads.train_only(heads_of(stage.seen if all_heads else stage.views))
@@ -112,7 +112,7 @@ class RunContext(NetworkContext):
     @property
     def validation_interval(self) -> int:
         """In steps."""
-        return self.settings.validate_every or self._source.steps_per_epoch(self._rows.epoch_size, self.step_size)
+        return self.settings.validate_every or self._source.steps_per_epoch(self.task_rows.epoch_size, self.step_size)
 
     @property
     def accumulate(self) -> int:
@@ -139,7 +139,7 @@ class RunContext(NetworkContext):
 
     def step_rows(self, step: int) -> np.ndarray:
         """The numbers in `pool` of a step's rows, over all ranks and accumulated batches."""
-        return checked_rows(self._source, self._rows, step)
+        return checked_rows(self._source, self.task_rows, step)
 
     def augmentation_draw(self, step: int) -> int:
         return derive(self.seed, "augmentation", self.task_name, step)
@@ -199,10 +199,10 @@ class RunContext(NetworkContext):
             rows = rows[np.argsort(-lengths[rows], kind="stable")]
         for start in range(0, len(rows), self.settings.batch_size):
             indices = rows[start : start + self.settings.batch_size]
-            for batch in step_batches(self.pool, indices, 1, ranks.rank(), ranks.count()):
-                heartbeat.beat()
-                reseed(self.seed, "pass", self.task_name, start, batch.part)
-                yield batch.to(self.device)
+            batch = StepPart.of(self.pool, indices, ranks.rank(), ranks.count()).batch(self.pool)
+            heartbeat.beat()
+            reseed(self.seed, "pass", self.task_name, start, batch.part)
+            yield batch.to(self.device)
 
     def training_view(self, task: str | None) -> TaskView:
         return self.view if task in (None, self.view.task.name) else self.stage.training_view(task)

@@ -1,7 +1,7 @@
 """What a run does at a plateau: survey the places, try the growth, and then grow or rest."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,15 +20,11 @@ from perdure.state.run_state import RunState
 from perdure.system.processes import StopRequest
 from perdure.system.seeding import reseed
 from perdure.training.schedules import Linear
-from perdure.trials.trial_fit import TrialFit
+from perdure.trials.trial_fit import TrialFit, TrialStopped, trial
 
 _SURVEY_LEARNS, _SURVEY_MEASURES = 40, 10  # steps
 _FEWEST_TRIAL_STEPS = 100
 _USUAL_GAIN = 0.01
-
-
-class _Stopped(Exception):
-    """The run was told to stop. The growth stays pending, so a resumed run starts it again."""
 
 
 @dataclass
@@ -57,7 +53,7 @@ class PendingGrowth:
         try:
             plan = self._plan()
             pays = not self._growth.has_trial or self._pays(plan)
-        except _Stopped:
+        except TrialStopped:  # the growth stays pending
             return
         if pays:
             self._grow(plan)
@@ -71,18 +67,15 @@ class PendingGrowth:
         places = growth.places(self._network)
         if growth.takes_one_place and not growth.by_evidence:
             places = places[-1:]
-        with self._sandbox() as changes:
+        with self._sandbox(f"survey for {growth.kind} growth") as (fit, changes):
             additions = {place: self._enlarge(_Plan([place]), changes) for place in places}
             self._context.new_optimizer({})  # Adam's first steps are then of one size in every place
             survey = Survey(self._network, additions)
-            fit = TrialFit(self._run, self._stop, f"survey for {growth.kind} growth")
             fit.take(_SURVEY_LEARNS, survey.learning())
             measuring = survey.measuring()
             if not fit.stopped:
                 fit.take(_SURVEY_MEASURES, measuring)
             findings = survey.findings()
-        if fit.stopped:
-            raise _Stopped
         chosen = best_places(findings, growth.takes_one_place) if growth.by_evidence else places
         gains = {place: finding.gain for place, finding in findings.items()}
         self._event |= {"places": chosen, "survey": {"steps": _SURVEY_LEARNS + _SURVEY_MEASURES, "gains": gains}}
@@ -99,42 +92,35 @@ class PendingGrowth:
 
     def _try_without(self, steps: int) -> TrialOutcome | None:
         """Or not training at all, if that is better: late in a task, a restarted schedule can set both fits back."""
-        with self._sandbox():
+        with self._sandbox(f"trial without {self._growth.kind} growth") as (fit, _):
             shares = self._validation_shares()
-            fit = TrialFit(self._run, self._stop, f"trial without {self._growth.kind} growth")
             trained = self._outcome_of(fit, steps)
-        if fit.stopped:
-            raise _Stopped
-        return trained and min(trained, TrialOutcome(shares, _penalty(fit.first_terms)), key=lambda one: one.objective)
+        untrained = TrialOutcome(shares, sum(fit.first_penalties.values()))
+        return trained and min(trained, untrained, key=lambda one: one.objective)
 
     def _try_with(self, plan: _Plan, steps: int) -> TrialOutcome | None:
-        with self._sandbox() as changes:
+        with self._sandbox(f"trial with {self._growth.kind} growth") as (fit, changes):
             self._enlarge(plan, changes)
-            fit = TrialFit(self._run, self._stop, f"trial with {self._growth.kind} growth")
-            trained = self._outcome_of(fit, steps)
-        if fit.stopped:
-            raise _Stopped
-        return trained
+            return self._outcome_of(fit, steps)
 
     def _outcome_of(self, fit: TrialFit, steps: int) -> TrialOutcome | None:
         """None if it diverges."""
-        fit.take(steps)
-        return None if fit.diverged or fit.stopped else TrialOutcome(self._validation_shares(), _penalty(fit.terms))
+        return TrialOutcome(self._validation_shares(), sum(fit.penalties.values())) if fit.take(steps) else None
 
     def _validation_shares(self) -> np.ndarray:
         views = self._context.stage.views
         return np.concatenate([self._context.scorer.loss_shares(view, "validation") for view in views]) / len(views)
 
     @contextmanager
-    def _sandbox(self) -> Iterator[list[Change]]:
+    def _sandbox(self, label: str) -> Iterator[tuple[TrialFit, list[Change]]]:
         """Its fits go down to a rate of zero, whatever the run's schedule: at a high one, luck would decide."""
         with (
-            self._run.undone_afterwards(),
+            trial(self._run, self._stop, label) as fit,
             shape_restored(self._network) as changes,
             self._context.following(Linear(warmup=0.25)),
         ):
             self._run.roll_back()
-            yield changes
+            yield fit, changes
 
     def _enlarge(self, plan: _Plan, changes: list[Change]) -> list[Addition]:
         """Grow, with the method's state and the optimiser's moments. `changes` gains what the method was told."""
@@ -194,8 +180,3 @@ class PendingGrowth:
         recorder, cause = self._run.recorder, "plateau at step" if self._growth.every is None else "step"
         growth = f"{'further ' if self._repeat else ''}{self._growth.kind} growth"
         recorder.display.say(f"{recorder.title()}  {cause} {self._step}: {growth} {outcome}")
-
-
-def _penalty(terms: Mapping[str, float]) -> float:
-    """Of the method, or of all the members of a combination."""
-    return sum(value for name, value in terms.items() if name.rpartition("/")[2] == "penalty")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 from perdure.method_api.combined import members_of
 from perdure.settings.schema import defaults
@@ -9,7 +10,7 @@ from perdure.state.run_state import RunState
 from perdure.system.processes import StopRequest
 from perdure.system.warning_log import warn
 from perdure.trials.strength_search import TRIAL_BUDGET, TRIAL_LENGTH, StrengthSearch, Trial
-from perdure.trials.trial_fit import TrialFit
+from perdure.trials.trial_fit import TrialStopped, trial
 
 
 class StrengthTrials:
@@ -46,8 +47,8 @@ class StrengthTrials:
         affordable = int((TRIAL_BUDGET * (recorder.record.step + context.budget) - spent) / search.steps)
         default = defaults(type(self._method)).get("strength") or 1.0
         while (strength := search.next_strength(earlier, default, affordable)) is not None:
-            if (trial := self._try(strength, search.steps)) is not None:
-                search.trials.append(trial)
+            with suppress(TrialStopped):  # `after_trial` then ends the run
+                search.trials.append(self._try(strength, search.steps))
                 recorder.record.strength_searches[context.task_name] = search.state_dict()
             after_trial()
         recorder.record.strength_searches[context.task_name] = search.state_dict()
@@ -61,17 +62,12 @@ class StrengthTrials:
                     context.task_name,
                 )
 
-    def _try(self, strength: float, steps: int) -> Trial | None:
-        """None if the run has been told to stop meanwhile."""
+    def _try(self, strength: float, steps: int) -> Trial:
         self._method.set_strength(strength)
-        with self._run.undone_afterwards():
-            fit = TrialFit(self._run, self._stop, f"trial of strength {round(strength, 10):g}")
-            fit.take(steps)
-            if fit.stopped:
-                return None
-            if fit.diverged:
+        with trial(self._run, self._stop, f"trial of strength {round(strength, 10):g}") as fit:
+            if not fit.take(steps):
                 return Trial(strength, None, None)
-            return Trial(strength, _finite(self._run.context.validation_loss()), _finite(fit.terms.get(self._term)))
+            return Trial(strength, _finite(self._run.context.validation_loss()), _finite(fit.penalties.get(self._term)))
 
 
 def _finite(number: float | None) -> float | None:
