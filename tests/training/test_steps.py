@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 
 import perdure
 from perdure.evaluation.scoring import Scorer
@@ -74,3 +75,13 @@ def test_a_failure_in_scoring_costs_a_language_model_no_step(on_text, tiny, trai
         perdure.run(settings)
     assert perdure.resume("run")["status"] == "finished"
     assert len(trained) == 2
+
+
+class HalvesTheRateTooLate(Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        trainer.optimizers[0].param_groups[0]["lr"] /= 2
+
+
+def test_a_rate_that_the_schedule_would_replace_is_named():
+    found = perdure.run([*NUMBERS, "train.steps_per_task=2"], callbacks=[HalvesTheRateTooLate()])
+    assert ["parameter group's lr" in warning for warning in found["warnings"]] == [True]
