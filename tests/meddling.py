@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from perdure.callbacks import EWCPlusPlus, Method
+from perdure.callbacks import EWCPlusPlus, Frozen, Method, SynapticIntelligence
+from perdure.extending import MemoryNeeds
 from perdure.lora import lora_layers
 from perdure.training.optimizers import SGD
 
@@ -74,6 +75,25 @@ class ServingHalf(Meddler):
 class WithLightningsHook(Method):
     def on_train_batch_start(self, trainer, learner, batch, batch_idx):
         raise AssertionError
+
+
+@dataclass(eq=False)
+class FrozenToo(Frozen):
+    pass
+
+
+@dataclass(eq=False)
+class FrozenAndPromising(Frozen):
+    leaves_base_alone = True
+
+
+@dataclass(eq=False)
+class Declaring(SynapticIntelligence):
+    def memory_needs(self, network, tasks):
+        return MemoryNeeds(set_aside=1000 * tasks)
+
+    def unused_settings(self, run):
+        return {"method.damping": "it is for method.strength=0"}
 
 
 @dataclass

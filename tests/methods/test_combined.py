@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import perdure
+from perdure.callbacks import Combined, Method
 from perdure.online import OnlineLearner
 from support import (
     CONF,
@@ -146,3 +147,21 @@ def test_members_of_one_class_keep_their_own_state_and_curves(twins):
 
 def test_a_method_from_outside_is_warned_of_one_that_replaces_the_weights(twins):
     assert "olora replaces the weights" in perdure.run([*QUICK, "method=olora+two"], twins)["warnings"][0]
+
+
+def test_every_hook_of_a_method_reaches_the_members():
+    on_members_only = {"stage", "set_strength", "memory_needs", "unused_settings"}  # `stage` cannot be combined
+    for_a_trainer = {"setup", "serving", "state_bytes"}
+    hooks = {name for name, value in vars(Method).items() if callable(value) and not name.startswith(("_", "on_"))}
+    hooks |= {"loss_terms", "transform_gradients", "after_step"}
+    assert hooks - vars(Combined).keys() == on_members_only | for_a_trainer
+
+
+def test_the_members_choose_the_weights_and_add_up_their_sizes():
+    def member(weights):
+        hooks = {"weights_for": lambda *_: weights, "state_size": lambda *_: 3}
+        return type("Member", (Method,), hooks)()
+
+    both = Combined(one=member({"a": 1}), two=member({"b": 2}))
+    assert (both.weights_for("task"), both.state_size(None)) == ({"a": 1, "b": 2}, 6)
+    assert Combined(one=member({"a": 1}), two=member(None)).weights_for("task") is None

@@ -1,15 +1,22 @@
 """What a method or an optimiser from outside asks of a run takes effect or is named."""
 
+import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from lightning.pytorch import Trainer
 
 import perdure
-from perdure.callbacks import Combined, Method
+from meddling import WithLightningsHook
+from perdure.adapters.lora import LoRA
+from perdure.callbacks import Combined, DarkReplay, Frozen, Learner, Method, fit_task
+from perdure.heads.base import LinearHead
+from perdure.lightning.trainer import quiet_lightning
 from perdure.online import OnlineLearner
-from support import CONF, QUICK, assert_close, assert_same_run, checkpoint, events, interrupt
+from support import CONF, QUICK, assert_close, assert_same_run, checkpoint, events, interrupt, perdure_says
 
 
 def run(habit, *more):
@@ -87,6 +94,19 @@ def test_a_method_with_lightnings_hooks_is_refused_in_a_run_and_online():
         OnlineLearner(perdure.run(QUICK)["folder"], ["method=old"], trust=True, config_dir="mine")
 
 
+def test_a_method_with_lightnings_hooks_is_refused_in_a_users_trainer_and_by_fit_task():
+    class Own(Learner):
+        network = torch.nn.Linear(2, 2)
+        log_likelihoods = training_step = configure_optimizers = lambda *_: None
+
+    rows, trainer = [torch.ones(1, 2)], partial(Trainer, logger=False, enable_checkpointing=False)
+    with quiet_lightning():
+        with pytest.raises(perdure.InputError, match="WithLightningsHook overrides"):
+            trainer(max_steps=1, callbacks=[WithLightningsHook()]).fit(Own(), rows)
+        with pytest.raises(perdure.InputError, match="WithLightningsHook overrides"):
+            fit_task(Own(), rows, steps=1, trainer=trainer, method=WithLightningsHook())
+
+
 def test_a_term_overwrites_neither_the_buffers_nor_a_field_of_the_log():
     ours, plain = (events(run(habit, "replay.size=20")["folder"], "step")[-1] for habit in ("takes names", "none"))
     assert ours == plain | {"replay": 7, "replay+": plain["replay"], "loss+": 7, "step+": 7}
@@ -101,3 +121,40 @@ def test_a_copy_of_a_shipped_method_learns_the_same_from_outside(name, monkeypat
     target = yaml.safe_load(Path(shipped, "config.yaml").read_text())["method"]["_target_"]
     copied = perdure.run([*settings, f"method._target_={target.replace('perdure.methods.', 'copied_')}"])
     assert_same_run(copied["folder"], shipped)
+
+
+def test_a_subclass_must_make_its_parents_promises_itself():
+    for parent, promise in [
+        (Frozen, "leaves_base_alone"),
+        (DarkReplay, "survives_replaced_weights"),
+        (LoRA, "leaves_base_alone"),
+        (LoRA, "starts_as_identity"),
+        (LinearHead, "has_class_vectors"),
+    ]:
+        assert getattr(parent, promise) and not getattr(type("Mine", (parent,), {}), promise)
+        assert getattr(type("Mine", (parent,), {promise: True}), promise)
+    assert not Combined(ours=Frozen(), mine=Method()).leaves_base_alone
+
+
+def test_the_promise_gets_a_method_the_cache_of_frozen_features(on_text):
+    rows = []
+
+    def count(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and not module.weight.is_meta:
+            rows[-1] += len(inputs[0])
+
+    settings = [*on_text, "method=frozen", "head=linear", "train.steps_per_task=12"]
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        silent, promising = (
+            rows.append(0) or perdure.run([*settings, f"method._target_=meddling.{name}"])
+            for name in ("FrozenToo", "FrozenAndPromising")
+        )
+    assert rows[1] < rows[0] / 2
+    assert silent["matrix"] == promising["matrix"]
+
+
+def test_a_method_declares_its_memory_and_its_idle_settings(capsys):
+    settings = [*QUICK, "method=lwf+si", "method.si._target_=meddling.Declaring", "method.si.damping=0.5"]
+    planned = json.loads(perdure_says(capsys, "plan", "--json", *settings))
+    assert planned["memory_parts"]["earlier tasks"] == 2 * 1000
+    assert "method.si.damping has no effect: it is for method.si.strength=0." in perdure.run(settings)["warnings"]
