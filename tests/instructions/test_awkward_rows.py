@@ -10,8 +10,8 @@ import perdure
 from chat_models import conversation, questions, write_rows, write_task
 from perdure import InputError
 from perdure.benchmarks.files import TaskFiles
-from perdure.data.reading import forms
 from perdure.data.reading.columns import Columns
+from perdure.data.reading.conversations import forms
 from perdure.data.reading.tables import read_table
 from support import perdure_says
 

@@ -8,8 +8,8 @@ import torch
 from perdure.data.images import ImageRows, Pictures, Transform, share_one_white
 from perdure.data.reading import labels as labelling
 from perdure.data.reading.columns import COLUMN_KEYS, Columns
-from perdure.data.reading.forms import OPTIONAL_ROLES
-from perdure.data.reading.pictures import from_column
+from perdure.data.reading.conversations.forms import OPTIONAL_ROLES
+from perdure.data.reading.formats.pictures import from_column
 from perdure.data.reading.tables import Table, with_choices_counted_alike
 from perdure.data.rows import Rows
 from perdure.data.tensors import TensorRows

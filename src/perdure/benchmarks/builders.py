@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,7 +71,8 @@ def by_column(whole: TaskData, scenario: str) -> list[TaskData]:
 
 
 def permuted(whole: TaskData, count: int, seed: int) -> list[TaskData]:
-    pixels = int(np.prod(whole.transform.apply(_images(whole.train, "permute").pictures.array[:1]).shape[1:3]))
+    first = _images(whole.train, "benchmark.builder=permute").pictures.array[:1]
+    pixels = int(np.prod(whole.transform.apply(first).shape[1:3]))
     names = [f"perm{number + 1}" for number in range(count)]
     orders = {name: numpy_stream(seed, "permutation", name).permutation(pixels).tolist() for name in names}
     return [_view(whole, name, replace(whole.transform, order=order)) for name, order in orders.items()]
@@ -78,7 +80,7 @@ def permuted(whole: TaskData, count: int, seed: int) -> list[TaskData]:
 
 def rotated(whole: TaskData, count: int, degrees: float | None, seed: int | None = None) -> list[TaskData]:
     """With a `seed`, the angles are different tenths of a degree below 180, in random order."""
-    _images(whole.train, "rotate")
+    _images(whole.train, "benchmark.builder=rotate")
     angles = [number * (180 / count if degrees is None else degrees) for number in range(count)]
     if seed is not None:
         angles = (numpy_stream(seed, "angles").permutation(RANDOM_ANGLES)[:count] / 10).tolist()
@@ -86,10 +88,10 @@ def rotated(whole: TaskData, count: int, degrees: float | None, seed: int | None
 
 
 def transformed(task: TaskData, transform: Transform) -> TaskData:
-    splits: dict[str, Rows] = {k: replace(_images(v, "pad"), transform=transform) for k, v in task.splits().items()}
-    return replace(
-        task, transform=transform, train=splits["train"], test=splits["test"], validation=splits.get("validation")
-    )
+    splits: dict[str, Any] = {
+        split: replace(_images(rows, "benchmark.pad"), transform=transform) for split, rows in task.splits().items()
+    }
+    return replace(task, transform=transform, **splits)
 
 
 def _view(whole: TaskData, name: str, transform: Transform) -> TaskData:
@@ -97,14 +99,16 @@ def _view(whole: TaskData, name: str, transform: Transform) -> TaskData:
     return replace(transformed(whole, transform), name=name, stream="views")
 
 
-def _images(rows: Rows, verb: str) -> ImageRows:
+def _images(rows: Rows, setting: str) -> ImageRows:
     if not isinstance(rows, ImageRows):
-        raise InputError(f"Only images can be given to {verb}, and this data set holds {rows.kind}.")
+        raise InputError(f"{setting} is for images, and this data set holds {rows.kind}.")
     return rows
 
 
 def _part(whole: TaskData, name: str, chosen: Mapping[str, np.ndarray], classes: np.ndarray | None) -> TaskData:
-    splits = {split: rows.select(np.flatnonzero(chosen[split])) for split, rows in whole.splits().items()}
+    splits: dict[str, Any] = {
+        split: rows.select(np.flatnonzero(chosen[split])) for split, rows in whole.splits().items()
+    }
     for split, rows in splits.items():
         if not len(rows):
             raise InputError(f"Task '{name}' would have no {split} rows.")
@@ -117,12 +121,4 @@ def _part(whole: TaskData, name: str, chosen: Mapping[str, np.ndarray], classes:
                 label = whole.labels[unseen[0]]
                 raise InputError(f"Task '{name}': the {split} label '{label}' is in none of its training rows.")
             splits[split] = replace(rows, targets=number[rows.targets])
-    return replace(
-        whole,
-        name=name,
-        labels=labels,
-        train=splits["train"],
-        test=splits["test"],
-        validation=splits.get("validation"),
-        groups={},
-    )
+    return replace(whole, name=name, labels=labels, groups={}, **splits)

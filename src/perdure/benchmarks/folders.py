@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from perdure.benchmarks.assembly import assemble, labelled_pictures
-from perdure.data.reading import layout, records, shards
+from perdure.data.reading import layout, shards
 from perdure.data.reading.columns import Columns, Header
 from perdure.data.reading.decoding import decoded, suffix
+from perdure.data.reading.formats import records
+from perdure.data.reading.formats.pictures import read_idx, read_image_folder, visible
+from perdure.data.reading.formats.text_tables import format_of
 from perdure.data.reading.labels import reading_test_rows
 from perdure.data.reading.passages import read_passages
-from perdure.data.reading.pictures import read_idx, read_image_folder, visible
 from perdure.data.reading.tables import Table, from_dataset, read_table
-from perdure.data.reading.text_tables import format_of
 from perdure.data.texts import TextRows
 from perdure.settings.rules import RULES_VERSION
 from perdure.system.errors import InputError

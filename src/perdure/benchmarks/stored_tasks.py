@@ -7,7 +7,8 @@ from typing import Any
 
 import safetensors.torch
 
-from perdure.data.reading import layout, records
+from perdure.data.reading import layout
+from perdure.data.reading.formats import records
 from perdure.data.reading.python_rows import Split, as_split
 from perdure.data.reading.tables import quiet_datasets
 from perdure.storage.files import read_versioned, to_json

@@ -183,5 +183,13 @@ class Tabular(Built, ABC):
         return [tasks[name] for name in self.default_order(list(tasks))]
 
     def refuse_builders(self) -> None:
-        if self.builder != "class" or self.task_column is not None or self.shuffle_classes or self._splits_classes():
-            raise InputError("The benchmark's builder divides one data set, but it has been given several tasks.")
+        dividing = {
+            "builder": self.builder != "class",
+            "task_column": self.task_column is not None,
+            "shuffle_classes": self.shuffle_classes,
+            "first_task_classes": bool(self.first_task_classes),
+            "classes_per_task": type(self.classes_per_task) is int,
+            "class_order": self.class_order is not None,
+        }
+        if key := next((key for key, is_set in dividing.items() if is_set), None):
+            raise InputError(f"benchmark.{key} divides one data set, but these are several tasks already. Remove it.")

@@ -201,8 +201,10 @@ class _ImageInputs(Encoded):
 
     def keys(self) -> Iterable[bytes]:
         pictures = self.rows.pictures
-        manner = hashlib.sha256(repr((self.rows.transform, pictures.rules_version, pictures.white)).encode()).digest()
-        return (hashlib.sha256(manner + key).digest() for key in self.rows.keys())  # noqa: SIM118 (not a dict)
+        preparation = hashlib.sha256(
+            repr((self.rows.transform, pictures.rules_version, pictures.white)).encode()
+        ).digest()
+        return (hashlib.sha256(preparation + key).digest() for key in self.rows.keys())  # noqa: SIM118 (not a dict)
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         pictures, transform, chosen = self.rows.pictures, self.rows.transform, self.rows.indices[indices]

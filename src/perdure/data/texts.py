@@ -28,7 +28,7 @@ def records_of(chunk: Mapping[str, Sequence[str | None]]) -> list[dict[str, str]
 @dataclass
 class TextRows(Rows):
     kind: ClassVar[str] = "text"
-    table: Any  # a pyarrow.Table, usually memory-mapped: text and perhaps text_pair, or the roles in `reading.forms`
+    table: Any  # a pyarrow.Table, usually memory-mapped: text and perhaps text_pair, or the roles of `forms.py`
     indices: np.ndarray
     #: False for rows that are met once, whose tokens would only litter the cache.
     lasting: bool = True

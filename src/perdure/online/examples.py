@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from perdure.building import components
 from perdure.building.config import RunConfig
 from perdure.data.images import Transform
-from perdure.data.reading import forms
 from perdure.data.reading.columns import CONVERSATIONS, Header, cells
+from perdure.data.reading.conversations import forms
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch
 from perdure.data.texts import TextRows

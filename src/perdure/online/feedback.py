@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, decoded
-from perdure.data.reading.json_records import json_value
+from perdure.data.reading.formats.json_records import json_value
 from perdure.online.examples import RefusedLabel
 from perdure.online.learner import OnlineLearner
 from perdure.reporting.text import printable

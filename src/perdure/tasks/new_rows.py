@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 
 from perdure.data.images import ImageRows, Pictures
-from perdure.data.reading import forms, pictures, records
 from perdure.data.reading.columns import CONVERSATIONS, Columns, Header, cells
+from perdure.data.reading.conversations import forms
 from perdure.data.reading.decoding import decoded, lines, suffix
-from perdure.data.reading.text_tables import without_fasttext_label
+from perdure.data.reading.formats import pictures, records
+from perdure.data.reading.formats.text_tables import without_fasttext_label
 from perdure.data.rows import NumberRows, Rows
 from perdure.data.tensors import TensorRows
 from perdure.data.texts import TextRows

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from perdure.data.reading import pictures, records
 from perdure.data.reading.decoding import suffix
+from perdure.data.reading.formats import pictures, records
+from perdure.data.reading.formats.pictures import visible
 from perdure.data.reading.labels import natural
-from perdure.data.reading.pictures import visible
 from perdure.data.reading.shards import SHARD, is_saved_dataset, series_of
 from perdure.settings.rules import RULES_VERSION
 from perdure.system.errors import InputError

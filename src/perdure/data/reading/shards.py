@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.data.images import Pictures
-from perdure.data.reading.pictures import visible
+from perdure.data.reading.formats.pictures import visible
 from perdure.data.reading.tables import Table, quiet_datasets
 from perdure.system.errors import InputError, one_line
 

@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from perdure.data.reading import conventions, decoding, forms, pictures, records, workbook
+from perdure.data.reading import decoding
 from perdure.data.reading.columns import Columns, EmptyCell, Header, MissingColumn, form_of, same_label
-from perdure.data.reading.conventions import Entry
-from perdure.data.reading.grid import Layouts, Record
-from perdure.data.reading.unread import UNSUPPORTED_COLUMNS, Unread
+from perdure.data.reading.conversations import conventions, forms
+from perdure.data.reading.conversations.conventions import Entry
+from perdure.data.reading.conversations.unread import UNSUPPORTED_COLUMNS, Unread
+from perdure.data.reading.formats import pictures, records, workbook
+from perdure.data.reading.formats.grid import Layouts, Record
 from perdure.system.errors import InputError, RunError
 from perdure.system.warning_log import collected, warn
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from perdure.data.reading import grid
 from perdure.data.reading.decoding import open_bytes
-from perdure.data.reading.grid import Layouts, Record, Row
+from perdure.data.reading.formats import grid
+from perdure.data.reading.formats.grid import Layouts, Record, Row
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 

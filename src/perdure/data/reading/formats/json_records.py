@@ -8,7 +8,7 @@ from typing import Any
 
 from perdure.data.reading.columns import JsonInteger
 from perdure.data.reading.decoding import lines
-from perdure.data.reading.grid import Layouts, Record, grid_records
+from perdure.data.reading.formats.grid import Layouts, Record, grid_records
 from perdure.system.errors import InputError
 
 # Numbers keep their spelling, so the labels 1 and "1" are one class, and 1.10 is not 1.1.

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from perdure.data.reading import decoding, workbook
+from perdure.data.reading import decoding
 from perdure.data.reading.columns import Columns
-from perdure.data.reading.delimited import delimited
-from perdure.data.reading.grid import Layouts, Record
-from perdure.data.reading.json_records import json_records, lists_of_rows
-from perdure.data.reading.text_tables import fasttext_records, image_list_records
+from perdure.data.reading.formats import workbook
+from perdure.data.reading.formats.delimited import delimited
+from perdure.data.reading.formats.grid import Layouts, Record
+from perdure.data.reading.formats.json_records import json_records, lists_of_rows
+from perdure.data.reading.formats.text_tables import fasttext_records, image_list_records
 from perdure.system.errors import InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *workbook.SUFFIXES)

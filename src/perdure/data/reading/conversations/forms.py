@@ -28,11 +28,11 @@ from perdure.data.reading.columns import (
     column_names,
     form_of,
 )
-from perdure.data.reading.conventions import is_thumbs_down, verdicts
-from perdure.data.reading.conversations import Turn, check_order, turns_of
+from perdure.data.reading.conversations.conventions import is_thumbs_down, verdicts
+from perdure.data.reading.conversations.lists import as_list
+from perdure.data.reading.conversations.turns import Turn, check_order, turns_of
+from perdure.data.reading.conversations.unread import refuse_unsupported
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, too_long
-from perdure.data.reading.lists import as_list
-from perdure.data.reading.unread import refuse_unsupported
 from perdure.settings.rules import RULES_VERSION
 from perdure.system.errors import InputError
 

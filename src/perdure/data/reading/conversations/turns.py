@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from perdure.data.reading.columns import EmptyCell, cell_text
-from perdure.data.reading.unread import REASONING, has_content
+from perdure.data.reading.conversations.unread import REASONING, has_content
 from perdure.system.errors import InputError
 
 _ROLES = {

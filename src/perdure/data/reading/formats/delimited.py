@@ -9,10 +9,10 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from perdure.data.reading import grid
 from perdure.data.reading.columns import Columns, Header, column_names
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, lines, too_long
-from perdure.data.reading.grid import Layouts, Record, Row
+from perdure.data.reading.formats import grid
+from perdure.data.reading.formats.grid import Layouts, Record, Row
 from perdure.system.errors import InputError
 
 _DELIMITERS = ",;\t|"

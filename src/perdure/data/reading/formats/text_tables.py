@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from perdure.data.reading import grid
 from perdure.data.reading.columns import Columns
 from perdure.data.reading.decoding import lines
-from perdure.data.reading.delimited import first_rows_by_delimiter
-from perdure.data.reading.grid import Record
-from perdure.data.reading.pictures import IMAGE_NAME
+from perdure.data.reading.formats import grid
+from perdure.data.reading.formats.delimited import first_rows_by_delimiter
+from perdure.data.reading.formats.grid import Record
+from perdure.data.reading.formats.pictures import IMAGE_NAME
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 

@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from perdure.data.reading.columns import Header, JsonInteger, form_of
-from perdure.data.reading.lists import as_list
+from perdure.data.reading.conversations.lists import as_list
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 

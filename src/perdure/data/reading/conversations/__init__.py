@@ -1,0 +1,1 @@
+"""Rows for a language model: their published forms, their turns, and the marks on their answers."""
