@@ -160,7 +160,7 @@ def test_a_repeated_label_is_one_class_or_two_on_purpose():
     assert apart == {"2019": ["2019/no", "2019/yes"], "2020": ["2020/maybe", "2020/yes"]}
     shared = plan_heads(separate_labels(tasks, "class", "shared"), "class")
     assert shared == {"2019": ["no", "yes"], "2020": ["maybe"]}
-    sequence = TaskSequence([Task(t.name, t.labels, t.objective) for t in tasks], shared, "class", "current")
+    sequence = TaskSequence([Task(t.name, t.labels, t.kind) for t in tasks], shared, "class", "current")
     assert sequence.scoring_view(1, 2).columns.tolist() == [2, 1]
     assert sequence.training_view(1, 2).read(
         SimpleNamespace(through_heads=lambda x, _: x), torch.tensor([[0.0, 1, 2]])

@@ -14,11 +14,11 @@ from perdure.data.reading.tables import Table, with_choices_counted_alike
 from perdure.data.rows import Rows
 from perdure.data.tensors import TensorRows
 from perdure.data.texts import TextRows
-from perdure.objectives.base import Classification, Objective
-from perdure.objectives.generative import Generation, LanguageModelling
-from perdure.objectives.likelihood import MultipleChoice
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.base import Classification, TaskKind
+from perdure.tasks.kinds.generative import Generation, LanguageModelling
+from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.task_data import TaskData
 
 _INPUTS = ("text", "text_pair", "prompt", "instruction", "input", "choices")
@@ -62,7 +62,7 @@ def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_valid
         rows["train"],
         rows["test"],
         rows.get("validation"),
-        _objective(roles),
+        _kind(roles),
         columns={role: getattr(columns, role, role) for role in inputs},
         transform=Transform(white=share_one_white(rows.values())),
         form=train.form,
@@ -78,7 +78,7 @@ def _required_roles(table: Table) -> list[str]:
     return [role for role in table.arrow.column_names if role not in (*OPTIONAL_ROLES, "place")]
 
 
-def _objective(roles: list[str]) -> Objective:
+def _kind(roles: list[str]) -> TaskKind:
     if "label" in roles:
         return Classification()
     if "choices" in roles:

@@ -11,14 +11,14 @@ from perdure.data import augmentation
 from perdure.data.images import ImageRows
 from perdure.data.rows import fingerprint
 from perdure.metrics.text import text_metric
-from perdure.objectives.base import Objective
-from perdure.objectives.generative import Generation
-from perdure.objectives.likelihood import CHOICE_METRICS, MultipleChoice
 from perdure.settings.rules import RULES_VERSION
 from perdure.system.errors import InputError, check_choice, check_range, suggest
 from perdure.system.seeding import numpy_stream
 from perdure.tasks import sampling
 from perdure.tasks.carving import KnownInputs
+from perdure.tasks.kinds.base import TaskKind
+from perdure.tasks.kinds.generative import Generation
+from perdure.tasks.kinds.likelihood import CHOICE_METRICS, MultipleChoice
 from perdure.tasks.task_data import TaskData
 
 
@@ -142,7 +142,7 @@ class Benchmark(ABC):
             splits["train"] = replace(splits["train"], augment=steps)
         return replace(
             carved,
-            objective=task.objective if self.metric is None else _scored_by(task, self.metric),
+            kind=task.kind if self.metric is None else _scored_by(task, self.metric),
             system_prompt=self.system_prompt and self.system_prompt.replace("\\n", "\n"),
             prompt=self.prompt,
             fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
@@ -173,14 +173,14 @@ class Benchmark(ABC):
         return chosen
 
 
-def _scored_by(task: TaskData, metric: str) -> Objective:
-    objective = task.objective
-    if not isinstance(objective, Generation | MultipleChoice):
+def _scored_by(task: TaskData, metric: str) -> TaskKind:
+    kind = task.kind
+    if not isinstance(kind, Generation | MultipleChoice):
         raise InputError(f"benchmark.metric scores responses, and task '{task.name}' has none.")
-    if isinstance(objective, MultipleChoice) != (metric in CHOICE_METRICS):
+    if isinstance(kind, MultipleChoice) != (metric in CHOICE_METRICS):
         raise InputError(
             f"benchmark.metric={metric} cannot score task '{task.name}': {' and '.join(CHOICE_METRICS)} are for "
             "multiple choice, and the others for responses. "
             f"Give it its own, with +per_task.{task.name}.benchmark.metric."
         )
-    return replace(objective, scored_by=metric)
+    return replace(kind, scored_by=metric)

@@ -9,8 +9,8 @@ from perdure.benchmarks.public import local_copy
 from perdure.data.reading.layout import text_files
 from perdure.data.reading.passages import hold_out, read_text
 from perdure.data.texts import TextRows
-from perdure.objectives.generative import LanguageModelling
 from perdure.system.errors import InputError, check_range
+from perdure.tasks.kinds.generative import LanguageModelling
 from perdure.tasks.task_data import TaskData
 
 _WHOLE = "corpus"
@@ -45,8 +45,8 @@ class Corpus(Benchmark):
                 "times that. Use more text, or lower benchmark.passage_length."
             )
         train, validation, test = (TextRows.of({"text": texts}) for texts in splits.values())
-        objective = LanguageModelling(random_windows=True)
-        return TaskData(name, [], train, test, validation, objective, columns={"text": "text"})
+        kind = LanguageModelling(random_windows=True)
+        return TaskData(name, [], train, test, validation, kind, columns={"text": "text"})
 
     def unused_settings(self, used: Collection[str]) -> dict[str, str]:
         return super().unused_settings(used) | ({"data_dir": "the data is at benchmark.path"} if self.path else {})

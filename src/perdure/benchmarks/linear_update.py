@@ -9,8 +9,8 @@ import torch
 
 from perdure.benchmarks.base import Benchmark
 from perdure.data.rows import NumberRows, fingerprint
-from perdure.objectives.base import Regression
 from perdure.system.seeding import numpy_stream
+from perdure.tasks.kinds.base import Regression
 from perdure.tasks.task_data import TaskData
 
 _INPUTS, _OUTPUTS, _RANK = 4, 8, 2
@@ -47,4 +47,4 @@ class LinearUpdate(Benchmark):
         train, test = (rows.select(part) for part in np.split(np.arange(len(x)), [300]))
         labels = [f"y{i}" for i in range(_OUTPUTS)]
         # The source is the recipe, from which each seed draws: runs of different seeds are on the same data.
-        return TaskData(name, labels, train, test, objective=Regression(), fingerprint=fingerprint([name, *labels]))
+        return TaskData(name, labels, train, test, kind=Regression(), fingerprint=fingerprint([name, *labels]))

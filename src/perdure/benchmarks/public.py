@@ -10,9 +10,9 @@ from perdure.benchmarks.hub import HubSource
 from perdure.benchmarks.tabular import Built
 from perdure.data.reading.columns import Columns
 from perdure.data.reading.layout import task_places
-from perdure.objectives.generative import Generation
 from perdure.system.errors import InputError, check_range
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.generative import Generation
 from perdure.tasks.task_data import TaskData
 
 
@@ -157,7 +157,7 @@ class GenerationTasks(Collection):
     def read(self, name: str, data_dir: Path | None) -> TaskData:
         task = super().read(name, data_dir)
         # A worked solution is never matched word for word, and a short answer may be worded in several ways.
-        return replace(task, objective=Generation("rouge_l")) if name in ("gsm8k", "sciq") else task
+        return replace(task, kind=Generation("rouge_l")) if name in ("gsm8k", "sciq") else task
 
 
 @dataclass
@@ -174,7 +174,7 @@ class SuperNI(Benchmark):
 
     def read(self, name: str, data_dir: Path | None) -> TaskData:
         task = FileReader(Columns(rules_version=self.rules_version)).read(name, self._places[name])
-        return replace(task, objective=Generation("rouge_l")) if isinstance(task.objective, Generation) else task
+        return replace(task, kind=Generation("rouge_l")) if isinstance(task.kind, Generation) else task
 
 
 @dataclass

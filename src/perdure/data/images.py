@@ -201,10 +201,9 @@ class _ImageInputs(Encoded):
 
     def keys(self) -> Iterable[bytes]:
         pictures = self.rows.pictures
-        preparation = hashlib.sha256(
-            repr((self.rows.transform, pictures.rules_version, pictures.white)).encode()
-        ).digest()
-        return (hashlib.sha256(preparation + key).digest() for key in self.rows.keys())  # noqa: SIM118 (not a dict)
+        settings = (self.rows.transform, pictures.rules_version, pictures.white)
+        prefix = hashlib.sha256(repr(settings).encode()).digest()
+        return (hashlib.sha256(prefix + key).digest() for key in self.rows.keys())  # noqa: SIM118 (not a dict)
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         pictures, transform, chosen = self.rows.pictures, self.rows.transform, self.rows.indices[indices]

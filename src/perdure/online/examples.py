@@ -19,11 +19,11 @@ from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch
 from perdure.data.texts import TextRows
 from perdure.models.network import DataShape, Network
-from perdure.objectives.base import IGNORED, Regression
-from perdure.objectives.generative import Generation, LanguageModelling, Prompted
-from perdure.objectives.likelihood import MultipleChoice
 from perdure.system.errors import InputError, UnmetNeed, suggest
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.base import IGNORED, Regression
+from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted
+from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.new_rows import Checked, by_role, new_rows
 from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, TaskView
@@ -154,14 +154,14 @@ class StreamTasks:
         return StreamBatch(pieces, len(examples), qualities=torch.tensor(qualities), source=examples)
 
     def _is_labelled(self, task: Task) -> bool:
-        if isinstance(task.objective, Generation):
-            return bool(task.objective.answers) or not (task.labels or task.columns.keys() & {"prompt", "instruction"})
-        return not isinstance(task.objective, LanguageModelling | Regression | MultipleChoice)
+        if isinstance(task.kind, Generation):
+            return bool(task.kind.answers) or not (task.labels or task.columns.keys() & {"prompt", "instruction"})
+        return not isinstance(task.kind, LanguageModelling | Regression | MultipleChoice)
 
     def _answer(self, task: Task, row: Mapping[str, Any]) -> Any:
-        if isinstance(task.objective, LanguageModelling):
+        if isinstance(task.kind, LanguageModelling):
             return None
-        has_response = isinstance(task.objective, Generation) and not self._is_labelled(task)
+        has_response = isinstance(task.kind, Generation) and not self._is_labelled(task)
         role, header = "response" if has_response else "label", Header(row)
         benchmarks = [self._config.benchmark, *self._config.earlier]
         benchmarks = [self._config.per_task.applied(task.name, "benchmark", benchmarks[0]), *benchmarks]
@@ -174,9 +174,9 @@ class StreamTasks:
         if (layout := next((one for one in layouts if not header.missing(one)), None)) is None:
             raise InputError(f"There is no '{columns[0]}'.")
         (column,) = layout.values()
-        if isinstance(task.objective, MultipleChoice):
+        if isinstance(task.kind, MultipleChoice):
             layout = header.choose([task.columns | {"choice": column}], "The example")
-        if not isinstance(task.objective, Regression):
+        if not isinstance(task.kind, Regression):
             return forms.answer_of(row, layout, header.resolve(layout, "The example"), "The example")
         values = by_role({"x": _column(row, column)}, replace(task, columns={"x": "x"}), f"'{column}'")["x"]
         if len(values) != len(task.labels):
@@ -187,26 +187,26 @@ class StreamTasks:
         """A new task, posed like the latest one that has this row's columns."""
         fitting = (task for task in reversed(self.sequence.tasks) if not Header(row).missing(task.columns))
         model = next(fitting, self.sequence.tasks[-1])
-        labels, objective = list(model.labels), model.objective
+        labels, kind = list(model.labels), model.kind
         if self._is_labelled(model) and self.sequence.scenario != "domain":
             labels = [] if data is None else list(data.labels)
         elif self._is_labelled(model):  # all tasks share their outputs
             labels = self._all_labels()
         if data is not None and self._network.has_output and not set(data.labels) <= set(labels):
             raise RefusedLabel(f"Task '{name}' has labels that the model lacks, and {_FIXED_OUTPUTS}")
-        if isinstance(objective, Prompted):
-            scored_by = getattr(data and data.objective, "scored_by", objective.scored_by)
-            objective = replace(objective, constants=objective.constants | {"task": name}, scored_by=scored_by)
+        if isinstance(kind, Prompted):
+            scored_by = getattr(data and data.kind, "scored_by", kind.scored_by)
+            kind = replace(kind, constants=kind.constants | {"task": name}, scored_by=scored_by)
         transform = Transform(model.transform.pad, white=model.transform.white) if data is None else data.transform
-        return self._labelled(Task(name, [], objective, {}, model.columns, transform), data.labels if data else labels)
+        return self._labelled(Task(name, [], kind, {}, model.columns, transform), data.labels if data else labels)
 
     def _labelled(self, task: Task, labels: list[str]) -> Task:
-        objective = task.objective
-        if isinstance(objective, Generation):
-            listed = self.sequence.scenario == "task" and "options" in objective.constants
+        kind = task.kind
+        if isinstance(kind, Generation):
+            listed = self.sequence.scenario == "task" and "options" in kind.constants
             options = {"options": ", ".join(labels)} if listed else {}
-            objective = replace(objective, answers=labels, constants=objective.constants | options)
-        return replace(task, labels=labels, objective=objective)
+            kind = replace(kind, answers=labels, constants=kind.constants | options)
+        return replace(task, labels=labels, kind=kind)
 
     def _task_and_label(self, task: Task, given: str, may_be_another: bool) -> tuple[Task, str]:
         """For a label that `task` lacks as it is spelled: the task that has it, or else `task` with one more label."""
@@ -232,21 +232,21 @@ class StreamTasks:
 
     def _encoded(self, task: Task, inputs: dict[str, Any], answer: Any, may_grow: bool) -> tuple[Task, Batch]:
         """Also the task, which if it `may_grow` gets more room for its answers."""
-        objective, labelled = task.objective, self._is_labelled(task)
-        if isinstance(objective, Generation) and not labelled:
+        kind, labelled = task.kind, self._is_labelled(task)
+        if isinstance(kind, Generation) and not labelled:
             rows: Any = TextRows.of_records([inputs | {"response": answer}])
         else:
             rows = new_rows(task, [Checked(inputs)], self._shape, self._config.benchmark.rules_version)
-        if isinstance(objective, MultipleChoice):
+        if isinstance(kind, MultipleChoice):
             rows.targets = torch.tensor([int(answer)])
-        if answer is not None and (labelled or isinstance(objective, Regression)):
+        if answer is not None and (labelled or isinstance(kind, Regression)):
             rows.targets = torch.tensor([task.labels.index(answer)]) if labelled else answer[None]
-        if isinstance(objective, Generation) and (may_grow or not labelled):
-            room = replace(objective, max_new_tokens=0).sized([rows], self._network).max_new_tokens
-            if room > objective.max_new_tokens:
-                objective = replace(objective, max_new_tokens=room)
-                task = replace(task, objective=objective) if may_grow else task
-        encoded = objective.encode(rows, self._network)
+        if isinstance(kind, Generation) and (may_grow or not labelled):
+            room = replace(kind, max_new_tokens=0).sized([rows], self._network).max_new_tokens
+            if room > kind.max_new_tokens:
+                kind = replace(kind, max_new_tokens=room)
+                task = replace(task, kind=kind) if may_grow else task
+        encoded = kind.encode(rows, self._network)
         if len(encoded) > _MOST_WINDOWS:
             raise InputError(
                 f"The text is over {_MOST_WINDOWS} times model.max_length. Split it into several examples."

@@ -133,7 +133,7 @@ def _layouts(task: Task) -> list[dict[str, str]]:
 
 
 def _instruction_of(task: Task) -> str | None:
-    return getattr(task.objective, "constants", {}).get("instruction")
+    return getattr(task.kind, "constants", {}).get("instruction")
 
 
 def _question(row: Any, task: Task, where: str, rules_version: int) -> dict[str, Any]:

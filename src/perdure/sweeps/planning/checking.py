@@ -67,7 +67,7 @@ def check(jobs: Sequence[Planned]) -> Findings:
         except InputError as error:
             raise InputError(f"Job {job.label}: {error}" if job.label else str(error)) from None
         data_of[identity] = described[data]
-    higher_is_better = next(iter(tasks.values()))[0].objective.higher_is_better
+    higher_is_better = next(iter(tasks.values()))[0].kind.higher_is_better
     return Findings(torch.cuda.device_count(), higher_is_better, frozenset(followers), data_of)
 
 
@@ -86,7 +86,7 @@ def _structure_key(settings: Mapping[str, Any]) -> str:
 
 
 def _described(tasks: Sequence[Any]) -> Data:
-    metrics = tuple(str(task.objective.metric) for task in tasks)
+    metrics = tuple(str(task.kind.metric) for task in tasks)
     return Data(
         tuple(task.name for task in tasks), metrics, frozenset(task.source or task.fingerprint for task in tasks)
     )
