@@ -11,10 +11,9 @@ from typing import Any
 import yaml
 
 from perdure.analysis import probes
-from perdure.analysis import runs as stored
 from perdure.analysis.anonymity import Anonymiser, folder_names
 from perdure.analysis.groups import Difference, Group, Section, is_per_task
-from perdure.analysis.runs import Run, Skipped
+from perdure.analysis.runs import Run, Skipped, find, read, settle_benchmark_seeds
 from perdure.analysis.statistics import Estimate
 from perdure.analysis.verdicts import add_verdicts
 from perdure.metrics.classes import CLASS_METRICS, has_base_task
@@ -52,12 +51,20 @@ class Comparison:
         return ranking_metric(self.metric)
 
     @property
+    def groups(self) -> list[Group]:
+        return [group for section in self.sections for group in section.groups]
+
+    @property
+    def finished_runs(self) -> int:
+        return sum(len(group.runs) for group in self.groups)
+
+    @property
     def has_probes(self) -> bool:
-        return any(section.has_probes for section in self.sections)
+        return any(group.has_probes for group in self.groups)
 
     def as_json(self) -> dict[str, Any]:
         groups = [(number, group) for number, section in enumerate(self.sections) for group in section.groups]
-        keys = varying([group for _, group in groups])
+        keys = varying(self.groups)
         return {
             "format": FORMAT,
             "ranked_by": self.ranked_by,
@@ -82,7 +89,7 @@ def compare(
     finished = [run for run in found if isinstance(run, Run)]
     metric = _usual_metric(finished) if metric is None else metric
     check_choice("--metric", metric, SCORES)
-    stored.settle_benchmark_seeds(finished)
+    settle_benchmark_seeds(finished)
     for run in found:
         if isinstance(run, Skipped):
             skipped.append(run)
@@ -105,11 +112,12 @@ def compare(
     for settings in sources.values():
         repetitions = ([_public(seeds[seed], anonymiser) for seed in sorted(seeds)] for seeds in settings.values())
         sections.append(_section(list(map(_group, repetitions)), metric))
-    if metric == "probe_change" and sections and not any(section.has_probes for section in sections):
+    groups = [group for section in sections for group in section.groups]
+    if metric == "probe_change" and groups and not any(group.has_probes for group in groups):
         raise InputError("--metric probe_change needs runs with probes, and these have none. Choose another metric.")
-    if metric in CLASS_METRICS and sections and not any(g.is_class_incremental for s in sections for g in s.groups):
+    if metric in CLASS_METRICS and groups and not any(group.is_class_incremental for group in groups):
         raise InputError(f"--metric {metric} needs runs with benchmark.scenario=class. Choose another metric.")
-    wanted = _conditions([_public_condition(line, anonymiser) for line in baseline], sections)
+    wanted = _conditions([_public_condition(line, anonymiser) for line in baseline], groups)
     for section in sections:
         _add_intransigence(section)
         add_verdicts(section, metric, _baselines(section, wanted))
@@ -120,7 +128,7 @@ def compare(
 
 def compare_folders(places: Iterable[Path], metric: str | None = None, baseline: Sequence[str] = ()) -> Comparison:
     roots = list(places)
-    return compare(map(stored.read, stored.find(roots)), metric, baseline, roots)
+    return compare(map(read, find(roots)), metric, baseline, roots)
 
 
 def _public(run: Run, anonymiser: Anonymiser) -> Run:
@@ -198,8 +206,8 @@ def _section(groups: list[Group], metric: str) -> Section:
     return Section(groups, varying(groups))
 
 
-def _conditions(lines: Sequence[str], sections: Sequence[Section]) -> dict[str, Any]:
-    groups, wanted = [group for section in sections for group in section.groups], {}
+def _conditions(lines: Sequence[str], groups: Sequence[Group]) -> dict[str, Any]:
+    wanted = {}
     for line in lines:
         key, equals, text = line.partition("=")
         if not equals or not any(key in group.setting for group in groups):

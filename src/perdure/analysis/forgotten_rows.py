@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from perdure.analysis.runs import FileVersion, file_version
 from perdure.storage import predictions
 from perdure.storage.folder import RunFolder
 
@@ -41,7 +42,7 @@ def find(folder: RunFolder, result: Mapping[str, Any]) -> ForgottenRows:
     last, sign = len(matrix) - 1, 1 if result["higher_is_better"] else -1
     files, falls = {}, {}
     for index in range(last):
-        then, now = (_version(folder.predictions(after, names[after], names[index])) for after in (index, last))
+        then, now = (file_version(folder.predictions(after, names[after], names[index])) for after in (index, last))
         if then and now and None not in (matrix[index][index], matrix[last][index]):
             files[index] = then, now
             falls[index] = sign * (matrix[index][index] - matrix[last][index])
@@ -49,23 +50,9 @@ def find(folder: RunFolder, result: Mapping[str, Any]) -> ForgottenRows:
     return ForgottenRows({index: _compare(*files[index], sign) for index in chosen}, len(files))
 
 
-@dataclass(frozen=True)
-class _FileVersion:
-    path: Path
-    stamp: tuple[int, int, int]
-
-
-def _version(path: Path) -> _FileVersion | None:
-    try:
-        stat = path.stat()
-    except OSError:
-        return None
-    return _FileVersion(path.absolute(), (stat.st_mtime_ns, stat.st_ino, stat.st_size))
-
-
 @lru_cache(maxsize=64 * MOST_TASKS)  # it keeps the counts and the examples, and never a file's rows
-def _compare(earlier: _FileVersion, later: _FileVersion, sign: int) -> RowChanges | None:
-    then, now = _scored_rows(earlier.path), _scored_rows(later.path)
+def _compare(earlier: FileVersion, later: FileVersion, sign: int) -> RowChanges | None:
+    then, now = (_scored_rows(path) for path, _ in (earlier, later))
     falls = {row: sign * (then[row]["score"] - now[row]["score"]) for row in then if row in now}
     if not falls:
         return None

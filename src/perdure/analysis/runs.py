@@ -26,6 +26,7 @@ _INCIDENTAL = (
     "benchmark.class_order",  # like the seed, it tells the repetitions of one setting apart
 )
 FOLLOWS_SEED = "${seed}"
+FileVersion = tuple[Path, tuple[int, int, int]]
 
 
 @dataclass
@@ -135,7 +136,7 @@ def find(places: Iterable[Path]) -> list[Path]:
         except OSError:
             yield folder
             return
-        if is_run(folder, entries):
+        if _is_run(folder):
             yield folder
             return
         listed = sweep_jobs(folder) if SWEEP_FILE in entries else {}
@@ -148,12 +149,19 @@ def find(places: Iterable[Path]) -> list[Path]:
     return [found for place in places for found in search(place)]
 
 
-def is_run(folder: Path, names: Iterable[str] = ("result.json", "events.jsonl", "config.yaml")) -> bool:
+def _is_run(path: Path) -> bool:
+    folder = RunFolder(path)
     with suppress(OSError):
-        if any(name in names and (folder / name).exists() for name in ("result.json", "events.jsonl")):
-            return True
-        return "config.yaml" in names and (folder / "config.yaml").read_bytes().startswith(b"format:")
+        return folder.result.exists() or folder.events.exists() or folder.config.read_bytes().startswith(b"format:")
     return False
+
+
+def file_version(path: Path) -> FileVersion | None:
+    """A key for caching what was read from a file. It changes when the file does, and is None if there is no file."""
+    with suppress(OSError):
+        stat = path.stat()
+        return path.absolute(), (stat.st_mtime_ns, stat.st_ino, stat.st_size)
+    return None
 
 
 def sweep_jobs(sweep: Path) -> dict[str, dict[str, str]]:

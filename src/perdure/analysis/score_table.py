@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perdure.analysis import runs as stored
 from perdure.analysis.comparison import varying
 from perdure.analysis.groups import Group
-from perdure.analysis.runs import Run
+from perdure.analysis.runs import Run, find, read, settle_benchmark_seeds
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 
@@ -16,14 +15,14 @@ from perdure.system.warning_log import warn
 def score_rows(place: Path) -> list[dict[str, Any]]:
     """A row for each cell of the test and validation matrices of each finished run under `place`."""
     runs = []
-    for run in map(stored.read, stored.find([place])):
+    for run in map(read, find([place])):
         if isinstance(run, Run):
             runs.append(run)
         else:
             warn(f"{run.folder} is left out: {': '.join(filter(None, (run.status, run.reason)))}.")
     if not runs:
         raise InputError(f"There are no finished runs under {place}.")
-    stored.settle_benchmark_seeds(runs)
+    settle_benchmark_seeds(runs)
     return [
         {"run": str(run.folder), "seed": run.seed, **settings, **score}
         for run, settings in zip(runs, _varying_settings(runs), strict=True)
@@ -36,7 +35,7 @@ def _varying_settings(runs: list[Run]) -> list[dict[str, Any]]:
     keys = varying(list(distinct.values()))
     found = [{key: run.setting.get(key) for key in keys} for run in runs]
     sources = list(dict.fromkeys(run.source for run in runs))
-    has_class_orders = len({run.repetition[1:] for run in runs}) > 1
+    has_class_orders = Group(runs).has_class_orders
     for run, settings in zip(runs, found, strict=True):
         if has_class_orders:
             settings["benchmark.class_order"] = run.class_order

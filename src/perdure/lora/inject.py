@@ -2,13 +2,12 @@
 
 import fnmatch
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
-from perdure.lora.layer import LoRALayer, check_settings, is_adaptable, is_linear
+from perdure.lora.layer import LoRALayer, check_settings, is_adaptable, is_linear, tied_parameters
 from perdure.system.errors import InputError, suggest
 
 # What a glob over module paths never holds. "layer.1.*" stays a glob, so it cannot match layer.10.
@@ -87,9 +86,9 @@ def lora_layers(model: nn.Module) -> dict[str, LoRALayer]:
 
 
 def check_mergeable(model: nn.Module) -> None:
-    owners = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    tied = tied_parameters(model)
     for path, layer in lora_layers(model).items():
-        if owners[id(layer.base.weight)] > 1:
+        if layer.base.weight in tied:
             raise InputError(f"{path} shares its weight with another layer, which merging would change too.")
 
 

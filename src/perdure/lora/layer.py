@@ -1,6 +1,7 @@
 """The LoRA layer (Hu et al. 2021): y = base(x) + s·B·A·x."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import cast
 
@@ -39,6 +40,12 @@ def is_adaptable(module: nn.Module) -> bool:
         module: Any module.
     """
     return is_linear(module) or is_convolution(module)
+
+
+def tied_parameters(model: nn.Module) -> set[Tensor]:
+    """The parameters that a model uses in more than one place, as an output layer may use the embedding."""
+    owners = Counter[Tensor](parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    return {parameter for parameter, count in owners.items() if count > 1}
 
 
 def matrix_shape(weight: Tensor, transposed: bool) -> tuple[int, int]:

@@ -14,17 +14,12 @@ from torch import Tensor, nn
 
 from perdure.lora.layer import is_adaptable
 from perdure.models import pickling
-from perdure.models.hf.pooled import also_for_a_single_value
-from perdure.models.network import DataShape, Model, Network, running_statistics
+from perdure.models.network import DataShape, Model, Network, StopForward, let_norms_take_single_values
 from perdure.system.errors import InputError, is_out_of_memory, one_line, suggest
 from perdure.system.warning_log import warn
 
 _IMAGENET_CLASSES = 1000
 _TRIAL_ROWS = 2
-
-
-class _Reached(Exception):
-    """Ends a forward pass early, with the input of the classifier."""
 
 
 class ModuleNetwork(Network):
@@ -36,8 +31,7 @@ class ModuleNetwork(Network):
         self._frozen_by_user = [parameter for parameter in module.parameters() if not parameter.requires_grad]
         self._stops_at: str | None = None  # the classifier's place, if the module does more after it
         self.image_inputs = _pixels
-        for layer in running_statistics(module):
-            layer.forward = partial(also_for_a_single_value, layer)
+        let_norms_take_single_values(module)
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         if "features" in inputs:
@@ -48,7 +42,7 @@ class ModuleNetwork(Network):
         try:
             with self.backbone.get_submodule(self._stops_at).register_forward_pre_hook(_stop):
                 self.backbone(x)
-        except _Reached as reached:
+        except StopForward as reached:
             return reached.args[0]
         raise InputError(f"The module did not call its classifier '{self._stops_at}'. Set model.classifier=none.")
 
@@ -71,7 +65,7 @@ class ModuleNetwork(Network):
 
 
 def _stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    raise _Reached(inputs[0])
+    raise StopForward(inputs[0])
 
 
 def _pixels(images: list[np.ndarray]) -> dict[str, Tensor]:

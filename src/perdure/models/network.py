@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from perdure.fisher.signals import evaluation_mode
 from perdure.heads.named import NamedHeads
 from perdure.lora.layer import LoRALayer, is_linear
 from perdure.settings.rules import RULES_VERSION
@@ -235,6 +237,21 @@ def head_parameters(network: nn.Module) -> set[nn.Parameter]:
 def running_statistics(module: nn.Module) -> list[Any]:
     """The BatchNorm and InstanceNorm layers whose statistics move in training mode."""
     return [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
+
+
+def let_norms_take_single_values(module: nn.Module) -> None:
+    """An epoch's last batch may be one image, shrunk to one pixel, which has no variance to be normalised by."""
+    for layer in running_statistics(module):
+        layer.forward = partial(_normalise, layer)
+
+
+def _normalise(norm: Any, x: Tensor) -> Tensor:
+    with evaluation_mode(norm) if x.numel() == x.shape[1] else nullcontext():
+        return type(norm).forward(norm, x)
+
+
+class StopForward(Exception):
+    """A hook raises it to end a forward pass early. Its argument is the value that the pass was run for."""
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from perdure.analysis.statistics import Estimate
 from perdure.reporting.figures import COLOURS, GREY, MOST_TICKS
 from perdure.reporting.names import in_words, paper_name
 from perdure.reporting.pages.of_settings import MOST_SERIES
-from perdure.reporting.text import metric_words, printable
+from perdure.reporting.text import metric_words, only_some, printable
 from perdure.system.errors import InputError, suggest
 
 _MOST_NAMED_TASKS, _MOST_NUMBERED_CELLS = 12, 8  # in a heat map
@@ -152,7 +152,7 @@ class _Drawing:
         if curves.needs_a_log_scale([group.setting[key] for group in shown]):
             self._axes.set_xscale("log")
             self._axes.xaxis.set_major_formatter("{x:g}")
-        cut = f" The first {MOST_SERIES} of {len(lines)} lines." if len(lines) > MOST_SERIES else ""
+        cut = only_some("first", MOST_SERIES, len(lines), "lines")
         self._label(key, what, self._spread_words("Bars", shown, cut=False) + cut)
         return self._add_legend()
 
@@ -180,10 +180,7 @@ class _Drawing:
         fewest, most = (pick(len(group.runs) for group in groups) for pick in (min, max))
         runs = str(most) if fewest == most else f"{fewest} to {most}"
         words = f"Mean of {runs} runs. {marks}: ±1 sd." if most > 1 else "One run each."
-        everything = len(self._section.groups)
-        return words + (
-            f" The best {len(groups)} of {everything} settings." if cut and len(groups) < everything else ""
-        )
+        return words + (only_some("best", len(groups), len(self._section.groups), "settings") if cut else "")
 
     def _label(self, across: str, up: str, title: str) -> None:
         letters = int(_LETTERS_AN_INCH * self._width)

@@ -171,8 +171,7 @@ def notes(comparison: Comparison) -> list[str]:
     lines = []
     if len(comparison.sections) > 1:
         lines.append("These runs are on different source data or tasks, so they are not pooled or ranked together.")
-    differences = [group.difference for section in comparison.sections for group in section.groups if group.difference]
-    differences = [difference for difference in differences if difference.comparable]
+    differences = [group.difference for group in comparison.groups if group.difference and group.difference.comparable]
     if few := sum(len(difference.seeds) < FEWEST_SEEDS for difference in differences):
         which = "the difference is" if len(differences) == 1 else f"{few} of the {len(differences)} differences are"
         lines.append(
@@ -180,7 +179,7 @@ def notes(comparison: Comparison) -> list[str]:
         )
     if any(d.verdict == "cannot tell" and (d.estimate.p_value() or 1) < 1 - LEVEL for d in differences):
         lines.append("Some differences would pass alone, but not among this many tests. Add seeds, or compare fewer.")
-    if any(len({run.rules_versions for run in group.runs}) > 1 for s in comparison.sections for group in s.groups):
+    if any(len({run.rules_versions for run in group.runs}) > 1 for group in comparison.groups):
         lines.append("Some runs that are pooled differ in their rules_version, which may have changed their results.")
     for section in comparison.sections:
         where = _where(comparison, section)
@@ -300,7 +299,7 @@ def records(comparison: Comparison, columns: Sequence[str] = ()) -> tuple[list[d
         estimates |= group["metrics"]
         if not comparison.has_probes:
             del estimates["probe_change"]
-        if not any(one.is_class_incremental for section in comparison.sections for one in section.groups):
+        if not any(one.is_class_incremental for one in comparison.groups):
             estimates = {name: estimate for name, estimate in estimates.items() if name not in CLASS_METRICS}
         row |= _bounds(estimates | {"difference": group["difference"] or {}})
         row |= {
@@ -330,12 +329,16 @@ def _score_fields(kind: str, entries: Sequence[Mapping[str, Any]], times: Sequen
     return _bounds({f"{kind}/{own['name']}/{own['metric']}/{time}": own[time] for own in entries for time in times})
 
 
+def header_and_rows(rows: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
+    """Records as the lines of a table, with a column for every key that any of them has."""
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    return [header, *([row.get(name) for name in header] for row in rows)]
+
+
 def as_csv(comparison: Comparison, columns: Sequence[str] = ()) -> str:
-    rows = [row for kind in records(comparison, columns) for row in kind]
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    settings, skipped = records(comparison, columns)
     output = io.StringIO()
-    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(output).writerows(map(_inert, line) for line in lines)
+    csv.writer(output).writerows(map(_inert, line) for line in header_and_rows([*settings, *skipped]))
     return output.getvalue()
 
 

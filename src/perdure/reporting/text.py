@@ -40,6 +40,11 @@ def probe_change_note(result: Mapping[str, Any]) -> str:
     return f"Probe change is {probe_change_words(result['probes']['metrics'])}. Negative is worse."
 
 
+def only_some(which: str, most: int, count: int, things: str) -> str:
+    """A sentence to append to a caption, such as " The best 14 of 20 settings." It is empty if all are shown."""
+    return f" The {which} {most} of {count} {things}." if count > most else ""
+
+
 def warning_lines(result: Mapping[str, Any]) -> list[str]:
     return [f"Warning: {printable(str(message))}" for message in result.get("warnings", ())]
 

@@ -53,7 +53,7 @@ def watch(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: f
                 for name in board.named("queued", "running"):
                     board.update(name, "stopped", "it did not save in time, and will go on from its last checkpoint")
             if changed and not stopping:
-                admit(sweeper.advance(board.named(*ENDED), launcher.capacity()))
+                admit(sweeper.advance(board.named(*ENDED), launcher.capacity))
             if not board.named("queued", "running"):
                 break
             try:

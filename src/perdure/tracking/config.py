@@ -9,7 +9,7 @@ import logging
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,9 @@ class Tracker:
     def check(self) -> None:
         """Raise InputError if it cannot work here. It is asked before training, and not of a stored run."""
 
-    @contextmanager
-    def following(self, folder: Path) -> Iterator[None]:
+    def following(self, folder: Path) -> AbstractContextManager[None]:
         """Report on the run in `folder` while the block lasts."""
-        yield
+        return nullcontext()
 
     def summarise(self, sweep: Path) -> None:
         """Report the comparison of a sweep that has ended."""
@@ -39,10 +38,8 @@ class TensorBoard(Tracker):
     def check(self) -> None:
         import_extra("tensorboard", "tensorboard", "tracker=tensorboard")
 
-    @contextmanager
-    def following(self, folder: Path) -> Iterator[None]:
-        with tensorboard.following(folder):
-            yield
+    def following(self, folder: Path) -> AbstractContextManager[None]:
+        return tensorboard.following(folder)
 
 
 @dataclass

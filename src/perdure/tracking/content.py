@@ -95,10 +95,9 @@ def adapter(folder: RunFolder, result: Mapping[str, Any], run_id: str, anonymise
 
 def sweep_tables(comparison: Comparison) -> dict[str, Any]:
     """A row for each setting with its numbers as numbers, and one for each run that was left out."""
-    settings, left_out = tables.records(comparison)
     found = {}
-    for name, rows in (("comparison", settings), ("left_out", left_out)):
-        if columns := list(dict.fromkeys(key for record in rows for key in record)):
-            data = [[record.get(key) for key in columns] for record in rows]
+    for name, records in zip(("comparison", "left_out"), tables.records(comparison), strict=True):
+        if records:
+            columns, *data = tables.header_and_rows(records)
             found[name] = wandb.Table(columns=columns, data=data, allow_mixed_types=True)
     return found

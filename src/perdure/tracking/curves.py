@@ -1,10 +1,25 @@
 """A run's events as points of named curves, which every tracker shows."""
 
 import re
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from perdure.analysis.anonymity import Anonymiser
+from perdure.storage.events import EventReader
+from perdure.storage.folder import RunFolder
+
 AXIS = "step"  # perdure's own count, which runs on over tasks, growth and resuming
+_POLL_SECONDS = 1.0
+
+
+def follow(folder: RunFolder, anonymiser: Anonymiser, ended: threading.Event) -> Iterator[dict[str, Any]]:
+    """Yield the run's rows of curve points, from its first step and as they are logged, until `ended` is set."""
+    reader, is_over = EventReader(folder.events), False
+    tasks = anonymiser.value((folder.read_result() or {}).get("tasks", []))
+    while not is_over:
+        is_over = ended.wait(_POLL_SECONDS)
+        yield from filter(None, (row(anonymiser.value(event), tasks) for event in reader.new_events()))
 
 
 def row(event: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, Any]:

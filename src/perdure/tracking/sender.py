@@ -16,7 +16,6 @@ from typing import Any
 
 from perdure.analysis.anonymity import Anonymiser, public_name
 from perdure.analysis.comparison import compare_folders
-from perdure.storage.events import EventReader
 from perdure.storage.folder import SWEEP_FILE, RunFolder
 from perdure.system.errors import RunError, one_line
 from perdure.system.processes import outliving_readers
@@ -24,7 +23,6 @@ from perdure.tracking import curves
 from perdure.tracking.config import WeightsAndBiases
 from perdure.tracking.receipt import Receipt
 
-_POLL_SECONDS = 1.0
 _SECONDS_BEFORE_ASKING = (0, 2, 5)  # a server may take a moment to count what it has received
 # Left to itself, W&B records the host, the user, the command, the working folder, the Git remote and the packages.
 _ANONYMOUS = {"host": "anonymous", "username": "anonymous", "x_disable_meta": True, "x_disable_machine_info": True}
@@ -97,8 +95,7 @@ class Sender:
 
     def _state(self, folder: Path) -> str:
         if (folder / SWEEP_FILE).exists():
-            groups = [group for section in compare_folders([folder]).sections for group in section.groups]
-            return f"{sum(len(group.runs) for group in groups)} runs finished"
+            return f"{compare_folders([folder]).finished_runs} runs finished"
         result = RunFolder(folder).read_result() or {}
         return (
             f"{result.get('status')} after {sum(result.get('steps', {}).get(k, 0) for k in ('taken', 'skipped'))} steps"
@@ -107,29 +104,22 @@ class Sender:
     def _send_run(self, path: Path, receipt: Receipt) -> None:
         from perdure.tracking import content
 
-        folder, reader = RunFolder(path), EventReader(RunFolder(path).events)
+        folder = RunFolder(path)
         anonymiser = Anonymiser.of_run(folder, folder.read_result())
         with self._opened(path, receipt, content.identity(path, anonymiser)) as upload:
             run = upload.run
             run.define_metric(curves.AXIS)
             run.define_metric("*", step_metric=curves.AXIS)
-            tasks = anonymiser.value((folder.read_result() or {}).get("tasks", []))
-            while True:
-                last = self._ended.is_set()
-                for event in reader.new_events():
-                    if row := curves.row(anonymiser.value(event), tasks):
-                        upload.log(row)
-                if last:
-                    break
-                self._ended.wait(_POLL_SECONDS)
+            for row in curves.follow(folder, anonymiser, self._ended):
+                upload.log(row)
             stored = folder.read_result() or {"status": "not started"}
             result = anonymiser.value(stored)
             if result["status"] == "finished":
                 upload.log(content.matrix(result) | content.probe_table(result))
+                if self._tracker.artifact:
+                    run.log_artifact(content.adapter(folder, stored, receipt.id, anonymiser))
             elif result.get("matrix"):  # not as a row, whose number the resumed run's next event will need
                 run.summary.update(content.matrix(result) | content.probe_table(result))
-            if self._tracker.artifact and result["status"] == "finished":
-                run.log_artifact(content.adapter(folder, stored, receipt.id, anonymiser))
             run.summary.update(content.summary(result))
             upload.exit_code = int(result["status"] not in ("finished", "paused"))
 
@@ -139,8 +129,7 @@ class Sender:
 
         comparison, name = compare_folders([path]), public_name(path)
         with self._opened(path, receipt, {"name": f"{name} summary", "group": name, "job_type": "summary"}) as upload:
-            # A comparison of more runs is a later row.
-            upload.rows = sum(len(group.runs) for section in comparison.sections for group in section.groups)
+            upload.rows = comparison.finished_runs  # so that a comparison of more runs is a later row
             upload.log(content.sweep_tables(comparison))
             for section in comparison.sections[:1]:
                 best = section.groups[0]

@@ -9,14 +9,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from perdure.analysis.anonymity import Anonymiser
-from perdure.storage.events import EventReader
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import one_line
 from perdure.tracking import curves
 
 log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 1.0
 
 
 @contextmanager
@@ -43,21 +40,16 @@ def _copy_events(folder: RunFolder, ended: threading.Event) -> None:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    place, reader = folder.path / "tensorboard", EventReader(folder.events)
+    place, step = folder.path / "tensorboard", 0
     anonymiser = Anonymiser.of_run(folder, folder.read_result())
-    tasks, step = anonymiser.value((folder.read_result() or {}).get("tasks", [])), 0
     shutil.rmtree(place, ignore_errors=True)
     place.mkdir()
     # TensorBoard's own writer would put the machine's name into the file's.
     with closing(RecordWriter((place / f"events.out.tfevents.{int(time.time())}.perdure").open("wb"))) as writer:
         writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        last = False
-        while not last:
-            last = ended.wait(_POLL_SECONDS)
-            for event in reader.new_events():
-                if row := curves.row(anonymiser.value(event), tasks):
-                    step = row.pop(curves.AXIS)
-                    writer.write(_scalars(row, step))
+        for row in curves.follow(folder, anonymiser, ended):
+            step = row.pop(curves.AXIS)
+            writer.write(_scalars(row, step))
             writer.flush()
         if result := folder.finished_result():
             writer.write(_scalars({f"final/{name}": value for name, value in result["metrics"].items()}, step))

@@ -1,8 +1,6 @@
 """Tensors that a model's files lack, which transformers draws at random."""
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from perdure.fisher.signals import evaluation_mode
 from perdure.models.hf.network import HubNetwork
@@ -57,15 +55,7 @@ def _those_read(network: HubNetwork, names: list[str]) -> list[str]:
     if not doubtful:
         return names
     with torch.enable_grad(), evaluation_mode(network), borrowed_generators(), network.in_its_own_precision():
-        output = network.features(_an_input(network)).sum()
+        output = network.features(network.dummy_inputs()).sum()
         gradients = torch.autograd.grad(output, list(doubtful.values()), allow_unused=True)
     unread = {name for name, gradient in zip(doubtful, gradients, strict=True) if gradient is None}
     return [name for name in names if name not in unread]
-
-
-def _an_input(network: HubNetwork) -> dict[str, Tensor]:
-    if network.image_inputs is not None:
-        pixels = network.image_inputs([np.zeros((32, 32), np.uint8)])["pixel_values"]
-        return {"pixel_values": pixels.to(network.device, network.base_dtype)}
-    names = ["input_ids", "attention_mask", *(["response_ids", "response_mask"] if network.generative else [])]
-    return dict.fromkeys(names, torch.ones(1, 4, dtype=torch.long, device=network.device))

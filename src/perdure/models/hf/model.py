@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from perdure.models.hf import chat_template, missing_weights
-from perdure.models.hf import loading as hf_loading
 from perdure.models.hf.language import LanguageNetwork
+from perdure.models.hf.loading import Loaded, chosen_dtype, load
 from perdure.models.hf.network import HubNetwork
 from perdure.models.hf.pooled import PooledNetwork, final_layer
 from perdure.models.loading import quantized, weight_files
@@ -205,11 +205,11 @@ class HuggingFace(Model):
             raise InputError(f"model.name={self.name} has no tokenizer. Save one there with save_pretrained.")
         return tokenizer
 
-    def _backbone(self, loader: Any, config: Any, placement: Placement | None) -> hf_loading.Loaded:
+    def _backbone(self, loader: Any, config: Any, placement: Placement | None) -> Loaded:
         def from_config(own: Any, dtype: torch.dtype = torch.float32) -> Any:
             return loader.from_config(own, dtype=dtype, trust_remote_code=self.trust_remote_code)
 
-        def read(dtype: torch.dtype) -> hf_loading.Loaded:
+        def read(dtype: torch.dtype) -> Loaded:
             mended = {"config": config} if config.model_type == "timm_wrapper" else {}
             # On a GPU, transformers would otherwise download kernels from the hub, and run them.
             backbone, loading = self._fetch(loader, dtype=dtype, output_loading_info=True, use_kernels=False, **mended)
@@ -225,7 +225,7 @@ class HuggingFace(Model):
         if placement is not None and not is_quantized:
             with hub_access.reading_model(self.name, "weights"):
                 stored = weight_files.stored_dtype(self.name)
-        dtype = hf_loading.chosen_dtype(self.dtype, config.dtype or stored, self.name)
+        dtype = chosen_dtype(self.dtype, config.dtype or stored, self.name)
         if placement is _AS_STORED:
             read(stored or dtype)
         if placement is None or placement is _AS_STORED:
@@ -233,7 +233,7 @@ class HuggingFace(Model):
                 return from_config(config, dtype).to("meta"), set()
         if is_plain and (is_quantized or placement == Placement()):
             return read(dtype)
-        return hf_loading.load(read, stored, Storage(dtype, self.quantize, placement), from_config)
+        return load(read, stored, Storage(dtype, self.quantize, placement), from_config)
 
 
 def _inputs_of(config: Any) -> tuple[str, ...]:

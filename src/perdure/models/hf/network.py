@@ -92,6 +92,14 @@ class HubNetwork(Network, ABC):
             alone = self.features({"input_ids": row[:, :-padding], "attention_mask": mask[:, :-padding], **response})
         return not (padded - alone).abs().max() > rounding * alone.abs().max()
 
+    def dummy_inputs(self) -> dict[str, Tensor]:
+        """One made-up row, a black image or a few tokens, for a pass that only inspects the model."""
+        if self.image_inputs is not None:
+            pixels = self.image_inputs([np.zeros((32, 32), np.uint8)])["pixel_values"]
+            return {"pixel_values": pixels.to(self.device, self.base_dtype)}
+        names = ["input_ids", "attention_mask", *(["response_ids", "response_mask"] if self.generative else [])]
+        return dict.fromkeys(names, torch.ones(1, 4, dtype=torch.long, device=self.device))
+
     @contextmanager
     def _trial_pass(self) -> Iterator[float]:
         """For passes that test the model and leave no trace. It gives the relative error that rounding may cause."""

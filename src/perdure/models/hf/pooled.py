@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 from typing import Any
 
@@ -18,13 +17,9 @@ from perdure.lora.layer import is_adaptable
 from perdure.models.hf import prompted
 from perdure.models.hf.interpolation import interpolate_positions_on_the_cpu
 from perdure.models.hf.network import HubNetwork
-from perdure.models.network import replaced_forwards, running_statistics
+from perdure.models.network import StopForward, let_norms_take_single_values, replaced_forwards
 from perdure.system.errors import InputError
 from perdure.system.seeding import borrowed_generators
-
-
-class _Reached(Exception):
-    """Ends a forward pass early, with a block's output."""
 
 
 class PooledNetwork(HubNetwork):
@@ -75,8 +70,7 @@ class PooledNetwork(HubNetwork):
         self._spare = {name: part for name, part in parts.items() if part is not None and list(part.parameters())}
         for name in self._spare:
             setattr(backbone, name, None)
-        for layer in running_statistics(backbone):
-            layer.forward = partial(also_for_a_single_value, layer)
+        let_norms_take_single_values(backbone)
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         if "features" in inputs:
@@ -93,12 +87,12 @@ class PooledNetwork(HubNetwork):
             return None
 
         def stop(_: nn.Module, __: Any, output: Any) -> None:
-            raise _Reached(output)
+            raise StopForward(output)
 
         try:
             with blocks[-1].register_forward_hook(stop):
                 self._computed(inputs)
-        except _Reached as reached:  # T5's blocks hand on more than their states, and cannot be skipped
+        except StopForward as reached:  # T5's blocks hand on more than their states, and cannot be skipped
             return reached.args[0] if isinstance(reached.args[0], Tensor) else None
         return None
 
@@ -198,9 +192,8 @@ class PooledNetwork(HubNetwork):
 
     def _measure_width(self) -> None:
         """Few vision configs state their last width."""
-        pixels = self._pixel_values([np.zeros((32, 32), np.uint8)])["pixel_values"].to(self.device, self.base_dtype)
         with torch.no_grad(), evaluation_mode(self), borrowed_generators(), self.in_its_own_precision():
-            self.width = self._computed({"pixel_values": pixels}).shape[1]
+            self.width = self._computed(self.dummy_inputs()).shape[1]
 
     def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
         for name, part in self._spare.items():
@@ -242,9 +235,3 @@ def final_layer(model: Any) -> str:
     """The path of the layer that gives a transformers classifier its logits."""
     inside = set() if model.base_model is model else set(model.base_model.modules())
     return [path for path, m in model.named_modules() if isinstance(m, nn.Linear) and m not in inside][-1]
-
-
-def also_for_a_single_value(norm: Any, x: Tensor) -> Tensor:
-    """An epoch's last batch may be one image, shrunk to one pixel, which has no variance to be normalised by."""
-    with evaluation_mode(norm) if x.numel() == x.shape[1] else nullcontext():
-        return type(norm).forward(norm, x)

@@ -4,14 +4,13 @@ Only the weights are quantised. LLM.int8() also quantises the activations, and p
 batch, so a row's output would depend on the other rows. The Fisher needs each example's own gradient.
 """
 
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from perdure.lora.layer import is_transposed
+from perdure.lora.layer import is_transposed, tied_parameters
 from perdure.system.errors import import_extra
 
 _BLOCK = 64  # nf4 weights that share a scale, as in QLoRA (Dettmers et al. 2023)
@@ -106,12 +105,11 @@ def _to_int8(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def quantizable_layers(model: Any) -> dict[str, Any]:
     """By path. Not the output layer, where errors cost most, a tied one, or a subclass that computes in its own way."""
-    output = model.get_output_embeddings()
-    owners = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    output, tied = model.get_output_embeddings(), tied_parameters(model)
     return {
         path: layer
         for path, layer in model.named_modules()
-        if (type(layer) is nn.Linear or is_transposed(layer)) and layer is not output and owners[layer.weight] == 1
+        if (type(layer) is nn.Linear or is_transposed(layer)) and layer is not output and layer.weight not in tied
     }
 
 

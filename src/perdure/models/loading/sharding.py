@@ -6,7 +6,6 @@ different numbers of examples. So before each gather the ranks tell each other w
 slice of all those. A rank that has come to some other collective first goes on giving slices, until no rank wants any.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from perdure.lora.layer import tied_parameters
 from perdure.system.errors import RunError
 
 _NO_BLOCK = -1
@@ -22,8 +22,7 @@ _NO_BLOCK = -1
 
 def shardable(model: nn.Module, blocks: Sequence[nn.Module]) -> set[nn.Parameter]:
     """The blocks' matrices. Biases and norms are small, and a tied weight is also used outside its block."""
-    owners = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    return {p for block in blocks for p in block.parameters() if p.dim() > 1 and owners[p] == 1}
+    return {p for block in blocks for p in block.parameters() if p.dim() > 1} - tied_parameters(model)
 
 
 class ShardedBase:

@@ -3,6 +3,7 @@
 import json
 import threading
 from contextlib import suppress
+from functools import lru_cache
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -27,8 +28,8 @@ class Watcher(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.root = root
         self.lock = threading.Lock()
-        self._histories: dict[Path, History] = {}
-        self._read: dict[Path, tuple[Any, runs.Run | runs.Skipped]] = {}
+        self._history_of_log = lru_cache(_HISTORIES)(History)
+        self._read: dict[Path, tuple[runs.FileVersion | None, runs.Run | runs.Skipped]] = {}
 
     def page(self, run: str | None) -> Page | None:
         """Of the run at that relative path, which must be one that the search finds; unnamed, of them all."""
@@ -57,20 +58,12 @@ class Watcher(ThreadingHTTPServer):
         return "/?" + urlencode({"run": str(folder.relative_to(self.root))})
 
     def _history(self, path: Path) -> History:
-        known = self._histories.pop(path, None)  # and put back last, so that the first is the longest unused
-        history = self._histories[path] = known or History(RunFolder(path).events)
-        if len(self._histories) > _HISTORIES:
-            del self._histories[next(iter(self._histories))]
-        return history.update()
+        return self._history_of_log(RunFolder(path).events).update()
 
     def _run(self, path: Path) -> runs.Run | runs.Skipped:
-        try:
-            stat = RunFolder(path).result.stat()
-        except OSError:
-            return runs.read(path)
-        stamp = stat.st_mtime_ns, stat.st_ino, stat.st_size
-        if path not in self._read or self._read[path][0] != stamp:
-            self._read[path] = stamp, runs.read(path)
+        version = runs.file_version(RunFolder(path).result)
+        if version is None or path not in self._read or self._read[path][0] != version:
+            self._read[path] = version, runs.read(path)
         found = self._read[path][1]
         # Whether it is still alive is not in that file.
         return runs.read(path) if getattr(found, "status", None) in ("running", "killed") else found

@@ -43,6 +43,14 @@ def table(content: Table, row_links: Sequence[Mapping[str, str]] = ()) -> str:
     return f'{caption}<div class="scroll" tabindex="0"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
 
 
+def long_table(content: Table, in_view: int, summary: str, row_links: Sequence[Mapping[str, str]] = ()) -> str:
+    """A table of which only the first `in_view` rows show. The rest are folded away under `summary`."""
+    header, *rows = content.rows
+    first = table(Table(content.caption, [header, *rows[:in_view]], content.left), row_links[:in_view])
+    rest = table(Table("", [header, *rows[in_view:]], content.left), row_links[in_view:])
+    return first + folded(summary, rest) if len(rows) > in_view else first
+
+
 def cards(entries: Mapping[str, Mapping[str, str]]) -> str:
     """For each title, some texts by their name. Unlike a table's cells, they wrap."""
 

@@ -22,7 +22,4 @@ def table(matrix: Matrix, tasks: Sequence[str], higher_is_better: bool, whose: s
     caption = (
         f"Forgetting by task{whose}, on test data, the worst first. The peak is its best score before the last task."
     )
-    first = markup.table(Table(caption, rows[: 1 + _ROWS_IN_VIEW], 2))
-    rest = rows[1 + _ROWS_IN_VIEW :]
-    others = markup.folded("The other tasks", markup.table(Table("", [rows[0], *rest], 2))) if rest else ""
-    return first + others
+    return markup.long_table(Table(caption, rows, 2), _ROWS_IN_VIEW, "The other tasks")

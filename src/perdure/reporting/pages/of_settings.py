@@ -22,7 +22,7 @@ from perdure.reporting.figures import (
     ticks_at,
 )
 from perdure.reporting.names import short_name
-from perdure.reporting.text import metric_words
+from perdure.reporting.text import metric_words, only_some
 
 MOST_SERIES = 14  # series in a figure; more could not be told apart
 _MOST_PROBES = 12  # that get a figure each
@@ -36,10 +36,6 @@ def figures(section: Section, metric: str) -> list[Figure]:
 def _margins(estimates: Sequence[Estimate]) -> dict[str, Any]:
     margins = [None if e.high is None or e.mean is None else e.high - e.mean for e in estimates]
     return {"type": "data", "array": margins, "thickness": 1.2, "width": 3}
-
-
-def _cut_short(section: Section, limit: int) -> str:
-    return f" The best {limit} of {len(section.groups)} settings." if len(section.groups) > limit else ""
 
 
 def _meaning(section: Section, metric: str) -> str:
@@ -65,7 +61,7 @@ def _ranking(section: Section, metric: str) -> Iterator[Figure]:
     order = "the order of their validation average" if metric == "probe_change" else "their order on validation data"
     note = (
         f"In {order}. Bars are 95% intervals of the mean over {repetitions(groups)}."
-        + _cut_short(section, 40)
+        + only_some("best", len(groups), len(section.groups), "settings")
         + _meaning(section, metric)
     )
     yield Figure("ranking", "Settings and their runs", traces, layout, note, wide=True)
@@ -111,7 +107,8 @@ def _over_tasks(section: Section) -> Iterator[Figure]:
             **legend_below(traces),
         )
         title = "Accuracy on all classes so far" if over_rows else "Mean score on the tasks so far"
-        note = f"Means over {repetitions(section.groups)}.{_cut_short(section, MOST_SERIES)}"
+        note = f"Means over {repetitions(section.groups)}."
+        note += only_some("best", MOST_SERIES, len(section.groups), "settings")
         yield Figure("over-tasks", title, traces, layout, note)
 
 
@@ -130,10 +127,8 @@ def _probes(section: Section) -> Iterator[Figure]:
             layout = axes("tasks learned", probe.metric, xaxis=ticks, showlegend=True, **legend_below(traces))
             note = f"{'Higher' if probe.higher_is_better else 'Lower'} is better."
             note += f" Means over {repetitions(groups)}; 0 is untrained."
-            if len(groups) > MOST_SERIES:
-                note += f" The best {MOST_SERIES} of {len(groups)} settings."
-            if len(probes) > _MOST_PROBES:
-                note += f" The first {_MOST_PROBES} of {len(probes)} probes have a figure."
+            note += only_some("best", MOST_SERIES, len(groups), "settings")
+            note += only_some("first", _MOST_PROBES, len(probes), "probes have a figure")
             title = f"Probe {probe.name}" + (f" of {ranks(groups)}" if len(section.by_probes) > 1 else "")
             yield Figure(f"probe-{probe.name}" + (f"-set{index + 1}" if index else ""), title, traces, layout, note)
 
@@ -154,7 +149,7 @@ def _against_values(section: Section, metric: str) -> Iterator[Figure]:
         scale = {"type": "log", "dtick": 1} if curves.needs_a_log_scale([x for one in traces for x in one["x"]]) else {}
         layout = axes(key, _axis_title(section, metric), xaxis=scale, **legend_below(traces))
         note = f"Means over {repetitions(section.groups)}. Bars are their 95% intervals."
-        note += f" The first {MOST_SERIES} of {len(lines)} lines." if len(lines) > MOST_SERIES else ""
+        note += only_some("first", MOST_SERIES, len(lines), "lines")
         note += _meaning(section, metric)
         yield Figure(f"against-{key}", f"{metric.replace('_', ' ').capitalize()} against {key}", traces, layout, note)
 

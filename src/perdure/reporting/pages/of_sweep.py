@@ -57,7 +57,7 @@ def page_until_it_ends(sweep: Path) -> Page:
 
 
 def _summary(comparison: Comparison) -> str:
-    finished = sum(len(group.runs) for section in comparison.sections for group in section.groups)
+    finished = comparison.finished_runs
     counts = Counter(run.status for run in comparison.skipped)
     if not finished and not counts:
         return markup.banner("waiting", "There are no runs here yet.")
@@ -69,15 +69,11 @@ def _summary(comparison: Comparison) -> str:
 
 
 def _left_out(runs: Sequence[Skipped], which: str, names: Mapping[Path, str], link: Link) -> Iterator[str]:
-    def table(own: Sequence[Skipped], caption: str) -> str:
-        rows = [[run.status, names[run.folder], printable(run.reason)] for run in own]
-        links = [{"report": address} if (address := link(run.folder)) else {} for run in own]
-        return markup.table(Table(caption, [["status", "folder", "reason"], *rows], 3), links)
-
     if runs:
-        rest = runs[_MOST_IN_VIEW:]
-        more = markup.folded("The others", table(rest, "")) if rest else ""
-        yield table(runs[:_MOST_IN_VIEW], f"Runs {which}: {len(runs)}.") + more
+        rows = [[run.status, names[run.folder], printable(run.reason)] for run in runs]
+        links = [{"report": address} if (address := link(run.folder)) else {} for run in runs]
+        table = Table(f"Runs {which}: {len(runs)}.", [["status", "folder", "reason"], *rows], 3)
+        yield markup.long_table(table, _MOST_IN_VIEW, "The others", links)
 
 
 def _with_short_names(table: Table, section: Section) -> Table:

@@ -14,6 +14,8 @@ class Launcher(ABC):
 
     stall_seconds: float | None = 3600.0
     stop_seconds: float = 30.0
+    #: How many jobs a search should keep going at once. It is no setting: `prepare` may work it out.
+    capacity = 4
 
     def __post_init__(self) -> None:
         check_range("hydra.launcher.stall_seconds", self.stall_seconds, above=0)
@@ -21,10 +23,6 @@ class Launcher(ABC):
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
         """Raise InputError if these jobs cannot run here. `gpus` is how many this machine's PyTorch sees."""
-
-    def capacity(self) -> int:
-        """How many jobs a search should keep going at once."""
-        return 4
 
     @abstractmethod
     def submit(self, jobs: Sequence[SweepJob]) -> None: ...

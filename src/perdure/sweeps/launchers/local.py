@@ -38,7 +38,6 @@ class LocalLauncher(Launcher):
         self._active: dict[str, tuple[BaseProcess, list[str]]] = {}
         self._watched: dict[str, tuple[SweepJob, StallWatch]] = {}
         self._stopping = False
-        self._capacity = 1
         self._dropped: dict[str, str] = {}
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
@@ -58,12 +57,9 @@ class LocalLauncher(Launcher):
                 f"A job asks for trainer.devices={max(needs)}, and the launcher has {len(self._slots.load)}. "
                 "Lower it, or raise hydra.launcher.devices."
             )
-        self._capacity = len(self._slots) // max(needs)
+        self.capacity = len(self._slots) // max(needs)
         sharing = len(self._slots) if open_ended else min(len(self._slots), sum(needs))
         self._threads = asked_threads or max(1, cores() // sharing)
-
-    def capacity(self) -> int:
-        return self._capacity
 
     def submit(self, jobs: Sequence[SweepJob]) -> None:
         # The widest first: started last, they would wait for several slots to come free at once.
@@ -115,10 +111,7 @@ class LocalLauncher(Launcher):
             visible = ",".join(devices) if self._gpus else ""
             environment = {"CUDA_VISIBLE_DEVICES": visible, "OMP_NUM_THREADS": str(self._threads)}
             self._watched.setdefault(job.name, (job, StallWatch(job.folder, self.stall_seconds)))[1].restart()
-            self._active[job.name] = (
-                forkserver.start(worker.run_forked, job.folder.path, environment),
-                devices,
-            )
+            self._active[job.name] = forkserver.start(worker.run_forked, job.folder.path, environment), devices
         self._queue = waiting
 
 

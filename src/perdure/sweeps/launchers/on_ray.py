@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,7 +26,7 @@ def _task(folder: str, stall_seconds: float | None, stop_seconds: float) -> int:
         status = job.wait()
     finally:
         job.stop(stop_seconds)
-    if status in (128 + signal.SIGTERM, -signal.SIGTERM):
+    if status in worker.ENDED_BY_SIGTERM:
         raise Preempted
     return status
 
@@ -50,7 +49,6 @@ class RayLauncher(Launcher):
         self._ray = import_extra("ray", "ray", "hydra/launcher=ray")
         self._tasks: dict[Any, tuple[SweepJob, int]] = {}  # with the size of the job's log when it was submitted
         self._deadline: float | None = None  # once it is stopping
-        self._capacity = 1
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
         if any(int(job.settings["trainer"]["num_nodes"]) > 1 for job in jobs):
@@ -70,10 +68,7 @@ class RayLauncher(Launcher):
                 if self.address is None:
                     raise InputError(f"{problem} Lower trainer.devices or hydra.launcher.cpus_per_device.")
                 logging.getLogger(__name__).warning("%s The job waits until one joins.", problem)
-        self._capacity = max(1, min(fits))
-
-    def capacity(self) -> int:
-        return self._capacity
+        self.capacity = max(1, min(fits))
 
     def submit(self, jobs: Sequence[SweepJob]) -> None:
         for job in jobs:

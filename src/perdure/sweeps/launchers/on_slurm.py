@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import signal
 import subprocess
 import time
 import uuid
@@ -34,7 +33,7 @@ class SlurmTask:
     def __call__(self, folder: str) -> int:
         self.job = worker.WatchedJob(Path(folder), self.stall_seconds)
         status = self.job.wait()
-        if status in (128 + signal.SIGTERM, -signal.SIGTERM):
+        if status in worker.ENDED_BY_SIGTERM:
             # Slurm is pre-empting or cancelling the job. To exit now would count as having completed it.
             time.sleep(_SECONDS_FOR_SLURM_TO_ACT)
         return status

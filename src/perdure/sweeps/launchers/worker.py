@@ -26,6 +26,7 @@ from perdure.system.errors import InputError, RunError, exit_status, one_line
 from perdure.system.warning_log import print_warnings
 
 SECONDS_TO_SAVE = 600.0  # before a job whose sweep is gone is taken to hang
+ENDED_BY_SIGTERM = (128 + signal.SIGTERM, -signal.SIGTERM)  # exit statuses: after saving, and without
 
 
 def run(path: Path, start_method: str = "fork") -> int:
