@@ -46,18 +46,18 @@ class Anonymiser:
 
     @classmethod
     def of_run(cls, folder: RunFolder, result: Mapping[str, Any] | None) -> "Anonymiser":
-        """It knows the paths of the other jobs of the run's sweep too, so that all jobs number them alike."""
+        """The anonymiser for one run. It knows the paths of its sweep's other jobs, so that all number them alike."""
         config, name = folder.read_config(), public_name(folder.path)
         swept = [value.strip("'\"") for job in sweep_jobs(folder.path.parent).values() for value in job.values()]
         places = dict.fromkeys([folder.path, Path(config.get("out") or folder.path)], name)  # it may have been moved
         return cls([config, {"swept": swept}], (result or {}).get("tasks", ()), places)
 
     def name(self, name: str) -> str:
-        """The name of a file, a task or a model, without the user's and the machine's."""
+        """Remove the user's and the machine's names from the name of a file, a task or a model."""
         return _without(self._owners, name)
 
     def swept_value(self, written: str) -> str:
-        """A value as an override has it, perhaps in quotes."""
+        """Anonymise a value as it is written in an override, where it may be in quotes."""
         return self.renamed.get(written.strip("'\"")) or self.text(written)
 
     def value(self, node: Any) -> Any:
@@ -83,7 +83,7 @@ class Anonymiser:
         return _without(_hosts(), text) if " " in text else text
 
     def _last_names(self, found: str) -> str:
-        """A file under a known folder keeps its way from there, which tells the reader which file is meant."""
+        """Shorten a path to its last name. Under a known folder, keep the part from that folder on."""
         path, full_stop = PurePath(found.rstrip(".")), found[len(found.rstrip(".")) :]
         for place in (path, *path.parents):
             if (name := self._public.get(str(place))) is not None:
@@ -114,7 +114,7 @@ def folder_names(folders: Iterable[Path], roots: Sequence[Path] = ()) -> dict[Pa
 
 
 def public_name(folder: Path) -> str:
-    """Of one run's or sweep's folder."""
+    """The name to publish for one run's or sweep's folder."""
     return folder_names([folder.absolute()])[folder.absolute()]
 
 
@@ -146,7 +146,7 @@ def _pattern_of_paths(known: Iterable[str]) -> re.Pattern[str]:
 
 
 def _is_a_place(text: str) -> bool:
-    """A text such as "/no_think" is no path, and "/data" is one if it is there."""
+    """Whether a text is a path that exists. That tells "/data" from a text such as "/no_think"."""
     return len(text) > 1 and text.startswith("/") and os.path.exists(text)  # noqa: PTH110
 
 
@@ -163,7 +163,7 @@ def _numbered(names: Mapping[Any, str], taken: set[str]) -> dict[Any, str]:
 
 
 def _own_texts(config: Mapping[str, Any]) -> Iterator[str]:
-    """Without `out`, which is named as a folder, and perdure's own words, which stay whatever the user is called."""
+    """The texts in a config that may be private. `out` is renamed as a folder, and perdure's own words are kept."""
     own = {key: value for key, value in config.items() if key not in ("out", "user_settings", "choices")}
     options = [option for group, option in config.get("choices", {}).items() if group != "method"]
     return (text for text in _texts([own, options]) if not text.startswith("perdure."))

@@ -32,7 +32,7 @@ COSTS = (
 
 @dataclass
 class Comparison:
-    """Its settings, results and reasons are fit to publish (see `anonymity`). A run's `folder` is not: use `names`."""
+    """Runs that have been grouped, ranked and tested. All is fit to publish but a run's `folder`: use `names`."""
 
     metric: str  # that differences are tested in
     sections: list[Section]
@@ -64,7 +64,7 @@ class Comparison:
 
     def as_json(self) -> dict[str, Any]:
         groups = [(number, group) for number, section in enumerate(self.sections) for group in section.groups]
-        keys = varying(self.groups)
+        keys = varying_keys(self.groups)
         return {
             "format": FORMAT,
             "ranked_by": self.ranked_by,
@@ -82,7 +82,7 @@ class Comparison:
 def compare(
     found: Iterable[Run | Skipped], metric: str | None = None, baseline: Sequence[str] = (), roots: Sequence[Path] = ()
 ) -> Comparison:
-    """`baseline` holds KEY=VALUE conditions. Without any it is fine-tuning if that is there, or else the winner."""
+    """Group, rank and test runs. `baseline` holds KEY=VALUE conditions; by default it is fine-tuning or the winner."""
     sources: dict[Any, dict[str, dict[Any, Run]]] = {}
     skipped, found = [], list(found)
     names = folder_names((run.folder for run in found), roots)
@@ -143,7 +143,7 @@ def _public_condition(line: str, anonymiser: Anonymiser) -> str:
 
 
 def _config_if_any(run: Skipped) -> dict[str, Any]:
-    """The paths in it may be in the run's error."""
+    """The config of a failed run, whose paths may appear in its error and must be anonymised there."""
     with suppress(InputError, OSError):
         return RunFolder(run.folder).read_config() if run.status == "failed" else {}
     return {}
@@ -158,8 +158,8 @@ def ranking_metric(metric: str) -> str:
     return metric if metric in _VALIDATED else "average"
 
 
-def varying(groups: Sequence[Group]) -> list[str]:
-    """A key that only one method has, and that never changes, says no more than the method's name does."""
+def varying_keys(groups: Sequence[Group]) -> list[str]:
+    """The keys whose values differ among the groups. A constant key that only one method has is left out."""
     values: dict[str, set[str]] = {}
     for group in groups:
         for key, value in group.setting.items():
@@ -203,7 +203,7 @@ def _section(groups: list[Group], metric: str) -> Section:
     groups.sort(key=lambda group: (1, 0) if (mean := group.validation[metric].mean) is None else (0, sign * mean))
     for rank, group in enumerate(groups, start=1):
         group.rank = rank
-    return Section(groups, varying(groups))
+    return Section(groups, varying_keys(groups))
 
 
 def _conditions(lines: Sequence[str], groups: Sequence[Group]) -> dict[str, Any]:
@@ -211,7 +211,7 @@ def _conditions(lines: Sequence[str], groups: Sequence[Group]) -> dict[str, Any]
     for line in lines:
         key, equals, text = line.partition("=")
         if not equals or not any(key in group.setting for group in groups):
-            hint = suggest(key, varying(groups)) if equals else ""
+            hint = suggest(key, varying_keys(groups)) if equals else ""
             raise InputError(f"--baseline {line} must be KEY=VALUE, with a key of these runs. {hint}".strip())
         wanted[key] = text
     if wanted and not any(_meets(group, wanted) for group in groups):
@@ -230,7 +230,7 @@ def _meets(group: Group, wanted: Mapping[str, str]) -> bool:
 
 
 def _baselines(section: Section, wanted: Mapping[str, str]) -> list[Group] | None:
-    """None if the others are to meet the winner."""
+    """The groups to test the others against. None means that they are tested against the winner."""
     if wanted:
         return [group for group in section.groups if _meets(group, wanted)]
     unprotected = [g for g in section.groups if g.setting.get("method") == "finetune" and not g.is_a_prompt_method]

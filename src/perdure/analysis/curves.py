@@ -33,7 +33,7 @@ def progress(results: Sequence[Result]) -> tuple[str, list[int]]:
 
 
 def scores_so_far(group: Group, over_classes: bool) -> list[Estimate]:
-    """After each task."""
+    """A group's test score on all the tasks so far, after each task."""
 
     def so_far(run: Run, last: int) -> Score:
         return run.result["seen"][last] if over_classes else mean_of_all(run.result["matrix"][last][: last + 1])
@@ -44,7 +44,7 @@ def scores_so_far(group: Group, over_classes: bool) -> list[Estimate]:
 
 
 def mean_matrix(group: Group) -> tuple[list[list[Score]], list[str]]:
-    """Over its runs, with the tasks' names, or their places if the runs differ in their order."""
+    """The mean of a group's score matrices, and the tasks' names; or their numbers, if the runs differ in order."""
     results = [run.result for run in group.runs]
     tasks, size = results[0]["tasks"], len(results[0]["tasks"])
     if any(result["tasks"] != tasks for result in results):
@@ -92,7 +92,7 @@ class TaskForgetting:
 
 
 def forgetting_by_task(matrix: Matrix, higher_is_better: bool) -> list[TaskForgetting]:
-    """Of each task but the latest, from the largest drop to the smallest. The matrix may be that of a run under way."""
+    """How much each task but the latest was forgotten, the worst first. The run may still be under way."""
     sign, found = 1 if higher_is_better else -1, []
     for task in range(len(matrix) - 1):
         scores = [score for row in matrix[task:] if (score := row[task]) is not None]

@@ -9,7 +9,7 @@ from perdure.analysis import task_scores
 from perdure.analysis.probes import Probe, ProbeScores
 from perdure.analysis.runs import Run
 from perdure.analysis.statistics import Estimate
-from perdure.analysis.task_scores import Task, TaskScores
+from perdure.analysis.task_scores import ScoredTask, TaskScores
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Group:
 
     @property
     def has_probes(self) -> bool:
-        """Whether any of its runs has, even if they cannot be pooled."""
+        """Whether any of its runs has probes, even if they cannot be pooled."""
         return any(run.result.get("probes") for run in self.runs)
 
     @property
@@ -69,7 +69,7 @@ class Group:
         return len({run.repetition[1:] for run in self.runs}) > 1
 
     @cached_property
-    def tasks(self) -> dict[Task, TaskScores]:
+    def tasks(self) -> dict[ScoredTask, TaskScores]:
         return task_scores.pool([run.result for run in self.runs])
 
     def is_a_share(self, metric: str) -> bool:
@@ -95,7 +95,7 @@ class Section:
 
     @property
     def result(self) -> dict[str, Any]:
-        """One of its runs', for what they all share."""
+        """The result of one of its runs, from which to read what they all share, such as the tasks."""
         return self.groups[0].runs[0].result
 
     @property
@@ -103,7 +103,7 @@ class Section:
         return [run.result for group in self.groups for run in group.runs]
 
     @property
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> list[ScoredTask]:
         return list(dict.fromkeys(task for group in self.groups for task in group.tasks))
 
     @property
@@ -134,7 +134,7 @@ class Section:
         return found
 
     def nearest(self, group: Group, candidates: Sequence[Group]) -> list[Group]:
-        """Those of its scenario that differ from it in the fewest keys, in their order."""
+        """The candidates with the group's scenario that differ from it in the fewest keys, in their given order."""
 
         def distance(other: Group) -> int:
             compared = (key for key in self.keys if is_per_task(key) or (key in group.setting and key in other.setting))
@@ -154,5 +154,5 @@ def goes_with_its_option(key: str, keys: Sequence[str], groups: Sequence[Group])
 
 
 def is_per_task(key: str) -> bool:
-    """Such a key is stored only where it is set, so a run that lacks it differs from one that has it."""
+    """Whether it is a `per_task` key. Those are stored only where set, so lacking one is a difference too."""
     return key.startswith("per_task.")

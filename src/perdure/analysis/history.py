@@ -11,7 +11,7 @@ _NOT_CURVES = frozenset({"event", "task", "step", "clipped", "reason"})
 
 
 class Curve:
-    """Neighbouring values are pooled, keeping their extremes: a spike or a dip is never averaged away."""
+    """A curve of a bounded size. Neighbouring values are pooled, but their extremes are kept, so no spike is lost."""
 
     def __init__(self) -> None:
         self._pools: list[list[float]] = []  # last step, count, sum, lowest, highest
@@ -39,7 +39,7 @@ class Curve:
 
 
 class History:
-    """`update` reads only what is new, so it can follow a run that is under way."""
+    """A run's curves, read from its event log. `update` reads only what is new, so it can follow a running run."""
 
     def __init__(self, events: Path) -> None:
         self._reader = EventReader(events)
@@ -66,7 +66,7 @@ class History:
         return self
 
     def steps(self) -> dict[str, int]:
-        """As a result counts them."""
+        """The numbers of steps taken, skipped and clipped, under the keys that a result has for them."""
         return {"taken": self.step - self._so_far["skipped"], **self._so_far}
 
     def _take(self, event: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from perdure.metrics.summary import Score, probe_changes
 
 @dataclass(frozen=True)
 class Probe:
-    """Equal for two runs only if their scores on it measure the same thing."""
+    """What identifies a probe. It is equal for two runs only if their scores on it measure the same thing."""
 
     name: str
     metric: str
@@ -33,7 +33,7 @@ class ProbeScores:
 
 
 def probes_of(result: Mapping[str, Any]) -> list[Probe]:
-    """Empty for a run that has none."""
+    """The probes that a run's result records, if any."""
     if not (stored := result.get("probes")):
         return []
     fields = (stored[key] for key in ("names", "metrics", "higher_is_better", "rows", "fingerprints"))

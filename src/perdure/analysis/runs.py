@@ -17,7 +17,7 @@ from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
 from perdure.storage.objects import object_name
 from perdure.system.errors import InputError
 
-# Where things are and who is told of them. The data itself is known by its fingerprint.
+# Keys that do not change what a run learns, such as paths and trackers. The data is known by its fingerprint.
 _INCIDENTAL = (
     *("seed", "out", "data_dir", "benchmark.path", "checkpoint", "tracker", "experiment"),
     *("benchmark.rules_version", "model.rules_version"),  # a comparison notes it if these differ
@@ -31,7 +31,7 @@ FileVersion = tuple[Path, tuple[int, int, int]]
 
 @dataclass
 class Run:
-    """A finished one."""
+    """A finished run, as read from its folder."""
 
     folder: Path
     config: dict[str, Any]
@@ -47,13 +47,13 @@ class Run:
 
     @property
     def repetition(self) -> tuple[int, int, str]:
-        """What tells it from other runs of its setting, and pairs it with one of another: its seed and class order."""
+        """The seed and class order, which tell it from other runs of its setting and pair it with runs of others."""
         order = self.class_order
         return (self.seed, order, "") if isinstance(order, int) else (self.seed, -1, json.dumps(order))
 
     @cached_property
     def setting(self) -> dict[str, Any]:
-        """All that decides what it learns, but for the seed, the class order and the data."""
+        """The config values that decide what it learns, by dotted key, without the seed, class order and data."""
         flat = flatten(self.config)
         flat.pop("per_task", None)  # only an unset section is a key itself, and older runs do not have it
         flat |= self.config.get("user_settings", {}).get("began_with", {})
@@ -69,7 +69,7 @@ class Run:
 
     @property
     def source(self) -> tuple[Any, ...]:
-        """Equal for runs whose scores measure the same thing."""
+        """A key for the data and metrics. It is equal for runs whose scores measure the same thing."""
         environment = self.result["environment"]
         prints = environment.get("sources") or sorted(set(environment["data"].values()))
         metrics = tuple(sorted(self.result["task_metrics"]))
@@ -108,7 +108,7 @@ def settle_benchmark_seeds(runs: Sequence[Run]) -> None:
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
-    """By the keys that one would give on the command line, a group's option included."""
+    """A config's values by the keys that one would give on the command line, such as `method` and `train.epochs`."""
     options = {group: option for group, option in config.get("choices", {}).items() if option is not None}
     values = {key: value for key, value in config.items() if key not in ("choices", "earlier", "user_settings")}
     return options | dict(dotted_items(values))
@@ -200,7 +200,7 @@ def read(path: Path) -> Run | Skipped:
 
 
 def _check(run: Run) -> None:
-    """Touch all that a comparison will, so that one damaged run cannot stop it or slip into a mean."""
+    """Read every value that a comparison will, so that a damaged run raises here and never gets into a mean."""
     result, tasks = run.result, len(run.result["tasks"])
     hash((run.source, int(run.seed), len(run.setting)))
     values = [result["steps"]["taken"] + result["steps"]["skipped"], *result.get("cost", {}).values()]

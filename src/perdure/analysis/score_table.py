@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perdure.analysis.comparison import varying
+from perdure.analysis.comparison import varying_keys
 from perdure.analysis.groups import Group
 from perdure.analysis.runs import Run, find, read, settle_benchmark_seeds
 from perdure.system.errors import InputError
@@ -32,7 +32,7 @@ def score_rows(place: Path) -> list[dict[str, Any]]:
 
 def _varying_settings(runs: list[Run]) -> list[dict[str, Any]]:
     distinct = {json.dumps(run.setting, sort_keys=True, default=str): Group([run]) for run in runs}
-    keys = varying(list(distinct.values()))
+    keys = varying_keys(list(distinct.values()))
     found = [{key: run.setting.get(key) for key in keys} for run in runs]
     sources = list(dict.fromkeys(run.source for run in runs))
     has_class_orders = Group(runs).has_class_orders

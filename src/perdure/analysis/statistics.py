@@ -21,7 +21,7 @@ _FOUR_TIMES_IN_FIVE = 0.84  # a standard normal is under this so often
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean with its 95% t-interval, which one value does not have. No mean either if any value is missing."""
+    """A mean with its 95% t-interval. A single value has no interval, and if any value is missing there is no mean."""
 
     values: Sequence[Score]
     mean: Score = None
@@ -42,7 +42,7 @@ class Estimate:
         return cls(values, mean, mean - margin, mean + margin, sd)
 
     def p_value(self) -> float | None:
-        """Two-sided, that the true mean is 0: for differences by seed, the paired t-test. None without a spread."""
+        """The two-sided t-test of whether the true mean is 0. None if the values have no spread."""
         if self.mean is None or self.sd is None or self.sd < _NO_SPREAD:
             return None
         from scipy.special import stdtr  # scipy.stats takes a second to import
@@ -59,7 +59,7 @@ def _t_quantile(degrees: int) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding among them is held at the level (Holm 1979)."""
+    """Adjust p-values so that the chance of any false finding among them stays at the level (Holm 1979)."""
     adjusted, highest = [1.0] * len(p_values), 0.0
     for place, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         highest = max(highest, min(1.0, (len(p_values) - place) * p_values[index]))
@@ -103,7 +103,7 @@ class PairedTests:
         return self._adjusted(self._seeds, bad_luck=0)
 
     def more_seeds_for(self, test: int) -> int | None:
-        """About how many it needs to pass four times in five, if the means and spreads are what they seem."""
+        """About how many more seeds a test needs to pass four times in five, if the estimates are right."""
         for seeds in (seeds for seeds in _SEEDS_TO_TRY if seeds > self._seeds[test]):
             if self._adjusted(self._seeds.clip(min=seeds), _FOUR_TIMES_IN_FIVE)[test] < 1 - LEVEL:
                 more = seeds - int(self._seeds[test])

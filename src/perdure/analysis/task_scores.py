@@ -8,7 +8,7 @@ from perdure.analysis.statistics import Estimate
 from perdure.metrics.summary import Score
 
 
-class Task(NamedTuple):
+class ScoredTask(NamedTuple):
     name: str
     metric: str
 
@@ -19,7 +19,7 @@ class TaskScores:
     final: Estimate
 
 
-def pool(results: Sequence[Mapping[str, Any]]) -> dict[Task, TaskScores]:
+def pool(results: Sequence[Mapping[str, Any]]) -> dict[ScoredTask, TaskScores]:
     """The test scores of finished runs, matched by the task's name: a seed may change the order of the tasks."""
     untrained = [_by_task(result, result["untrained"]) for result in results]
     final = [_by_task(result, result["matrix"][-1]) for result in results]
@@ -31,6 +31,6 @@ def pool(results: Sequence[Mapping[str, Any]]) -> dict[Task, TaskScores]:
     }
 
 
-def _by_task(result: Mapping[str, Any], scores: Sequence[Score]) -> dict[Task, Score]:
+def _by_task(result: Mapping[str, Any], scores: Sequence[Score]) -> dict[ScoredTask, Score]:
     tasks = zip(result["tasks"], result["task_metrics"], scores, strict=True)
-    return {Task(name, metric): score for name, metric, score in tasks}
+    return {ScoredTask(name, metric): score for name, metric, score in tasks}

@@ -35,7 +35,7 @@ class Checkpointing:
 
 
 class Checkpoints:
-    """What is settled, such as each earlier task's Fisher, is a file in `parts/` that all three refer to."""
+    """The latest, previous and best checkpoints. They share each `ImmutableState`, which is a file in `parts/`."""
 
     def __init__(self, folder: Path) -> None:
         self.latest = folder / "latest.safetensors"
@@ -61,20 +61,20 @@ class Checkpoints:
     def _encoded(self, state: dict[str, Any]) -> tuple[Content, set[str]]:
         parts: set[str] = set()
 
-        def store(settled: tensor_tree.ImmutableState) -> str:
+        def store(immutable: tensor_tree.ImmutableState) -> str:
             # One that was read may be from another run's folder, and a file that is here may be damaged.
-            if settled.part is None or settled.part not in self._whole:
-                content = tensor_tree.to_bytes(dict(settled))
-                settled.part = f"{hashlib.sha256(content).hexdigest()[:24]}.safetensors"
-                write_atomically(self._parts / settled.part, content)
-                self._whole.add(settled.part)
-            parts.add(settled.part)
-            return settled.part
+            if immutable.part is None or immutable.part not in self._whole:
+                content = tensor_tree.to_bytes(dict(immutable))
+                immutable.part = f"{hashlib.sha256(content).hexdigest()[:24]}.safetensors"
+                write_atomically(self._parts / immutable.part, content)
+                self._whole.add(immutable.part)
+            parts.add(immutable.part)
+            return immutable.part
 
         return tensor_tree.writer(state, store), parts
 
     def _remove_unused_parts(self) -> None:
-        """Growth replaces them. Nothing goes while an earlier process's file might still refer to it."""
+        """Delete parts that growth has replaced, unless a file from an earlier process might still refer to them."""
         if self._whole and all(p in self._referred_to or not p.exists() for p in (self.previous, self.best)):
             self._whole = set().union(*self._referred_to.values())
             for part in self._parts.iterdir():

@@ -34,32 +34,32 @@ class ImmutableState(dict[str, Any]):
     _bytes: int | None = None
 
     def size_in_bytes(self) -> int:
-        """Of its tensors, which are counted only once."""
+        """The size of its tensors, which is computed only once."""
         if self._bytes is None:
             self._bytes = size_in_bytes(dict(self))
         return self._bytes
 
 
 def map_tensors(
-    tree: Any, function: Callable[[Tensor], Any], settled: Callable[[ImmutableState], Any] | None = None
+    tree: Any, function: Callable[[Tensor], Any], immutable: Callable[[ImmutableState], Any] | None = None
 ) -> Any:
-    """A copy of the containers, with `function` applied to each tensor, and `settled` to each such dict if given."""
+    """Copy the containers, applying `function` to each tensor, and `immutable`, if given, to each `ImmutableState`."""
     if isinstance(tree, _PLAIN):
         return tree
     if isinstance(tree, Tensor):
         return function(tree)
-    if isinstance(tree, ImmutableState) and settled is not None:
-        return settled(tree)
+    if isinstance(tree, ImmutableState) and immutable is not None:
+        return immutable(tree)
     if isinstance(tree, Mapping):
-        return {key: map_tensors(value, function, settled) for key, value in tree.items()}
+        return {key: map_tensors(value, function, immutable) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        items = [map_tensors(value, function, settled) for value in tree]
+        items = [map_tensors(value, function, immutable) for value in tree]
         return items if isinstance(tree, list) else tuple(items)
-    return Batch(**map_tensors(vars(tree), function, settled)) if isinstance(tree, Batch) else tree
+    return Batch(**map_tensors(vars(tree), function, immutable)) if isinstance(tree, Batch) else tree
 
 
 def snapshot(tree: Any) -> Any:
-    """A copy in main memory that later training cannot change. What is settled is shared, and stays where it is."""
+    """A copy in main memory that later training cannot change. An `ImmutableState` is shared, and not moved."""
     return map_tensors(tree, _copy, lambda part: part)
 
 
@@ -85,14 +85,14 @@ def flat_bytes(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def to_bytes(tree: Any) -> bytes:
-    """A whole file. Making it takes twice the size of the tensors in memory."""
+    """The tree as the bytes of a file. Making them takes twice the size of the tensors in memory."""
     return safetensors.torch.save(*_tensors_and_metadata(tree, None))
 
 
 def writer(tree: Any, store_part: Callable[[ImmutableState], str]) -> Callable[[Path], None]:
     """A function that writes the file straight from the tensors, so call it before they change.
 
-    Each settled dict goes to `store_part`, and the file holds only the name that it returns.
+    Each `ImmutableState` goes to `store_part`, and the file holds only the name that it returns.
     """
     tensors, metadata = _tensors_and_metadata(tree, store_part)
     return lambda path: safetensors.torch.save_file(tensors, path, metadata)

@@ -28,7 +28,7 @@ def settle_base(
     """Call a method's `prepare`, which may freeze weights. What is frozen then is the base, which nothing need store.
 
     The base's buffers are watched for changes, those by `prepare` included. So are its parameters, with
-    `watch_parameters`: that costs a pass over them at each checkpoint, and only a method from outside changes them.
+    `watch_parameters`: that costs a pass over them at each checkpoint, unless the method `leaves_base_alone`.
     """
     live, frozen = network.backbone.state_dict(prefix="backbone.", keep_vars=True), frozen_names(network)
     buffers = {name for name, tensor in live.items() if not isinstance(tensor, nn.Parameter)}

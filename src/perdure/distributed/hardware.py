@@ -101,7 +101,7 @@ class Hardware:
 
 
 def _fix_cublas_workspace() -> None:
-    """As soon as the settings are read, since it counts only if it is set before CUDA starts."""
+    """Make cuBLAS deterministic. That is done as the settings are read, since it counts only before CUDA starts."""
     if "CUBLAS_WORKSPACE_CONFIG" not in os.environ and torch.cuda.is_initialized():
         warn(
             "CUDA was started before perdure, so results may not repeat to the bit. "
@@ -116,7 +116,7 @@ def local_rank() -> int:
 
 @contextmanager
 def using_threads(threads: int) -> Iterator[None]:
-    """The last bits of a result depend on the thread count."""
+    """Set PyTorch's thread count within the block. The last bits of a result depend on it."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

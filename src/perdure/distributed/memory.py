@@ -11,7 +11,7 @@ import torch
 
 
 def forget_peak(device: torch.device) -> None:
-    """So that a run is not charged for an earlier one in the same process. For main memory, only Linux can."""
+    """Reset the peaks, so that an earlier run in this process does not count. For main memory, only Linux can."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     if device.type == "cuda" and torch.cuda.is_initialized():
@@ -19,7 +19,7 @@ def forget_peak(device: torch.device) -> None:
 
 
 def peak_bytes() -> int:
-    """Of this process's resident memory, libraries included."""
+    """The peak of this process's resident memory, libraries included."""
     return _of_this_process("VmHWM")
 
 
@@ -39,7 +39,7 @@ def host_capacity() -> int:
 
 
 def _of_this_process(field: str) -> int:
-    """Where there is no /proc, the peak stands for either."""
+    """Read a size from /proc/self/status. Where there is no /proc, return the peak resident memory."""
     with suppress(OSError):
         if found := re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
             return int(found[1]) * 1024

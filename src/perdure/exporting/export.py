@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from perdure.adapters.base import Adapter
+from perdure.adapters.base import Adapter, NoAdapter
 from perdure.adapters.prompts import PromptAdapter
 from perdure.building.config import RunConfig
 from perdure.checkpointing.tensor_tree import flat_bytes
@@ -29,7 +29,6 @@ from perdure.models.hf.pooled import PooledNetwork
 from perdure.models.loading.quantized import unquantize
 from perdure.models.mlp import MLPNetwork
 from perdure.models.network import Network
-from perdure.settings.schema import is_shipped
 from perdure.state.adapter_folder import AdapterFolder, peft_task
 from perdure.storage.files import filling, to_json
 from perdure.storage.folder import BACKBONE_FILE, HEADS_FILE, LEARNER_FILE, RunFolder, check_unused
@@ -40,7 +39,7 @@ from perdure.tasks.sequence import Task
 
 
 def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, task: str | None, merged: bool) -> str:
-    """`out` appears whole or not at all. Returns what its user must know to load it, if anything."""
+    """Write the model to `out`, whole or not at all. Returns what its user must know to load it, if anything."""
     check_unused(out)
     if isinstance(config.adapter, PromptAdapter):
         raise InputError(
@@ -94,10 +93,10 @@ def _check_is_an_adapter(saved: AdapterFolder, config: RunConfig) -> None:
         raise InputError(f"This run also changed the base's {changed}, which an adapter would drop. Add --merged.")
     if saved.manifest.scales:
         raise InputError("This model has grown, and an adapter would drop its new weights. Add --merged.")
-    if not is_shipped(config.adapter) and (saved.path / BACKBONE_FILE).exists():
-        raise InputError("This run's adapter is not perdure's LoRA, so PEFT could not load it. Add --merged.")
     if (saved.path / BACKBONE_FILE).exists():
-        raise InputError("This run trained all weights, so it has no adapter. Add --merged.")
+        if isinstance(config.adapter, NoAdapter):
+            raise InputError("This run trained all weights, so it has no adapter. Add --merged.")
+        raise InputError("This run's adapter is not perdure's LoRA, so PEFT could not load it. Add --merged.")
     if saved.manifest.beyond_peft:
         raise InputError(f"PEFT cannot apply LoRA to {saved.manifest.beyond_peft[0]}. Add --merged.")
 
@@ -217,7 +216,7 @@ def _write_classifier(
 def _write_merged(
     place: Path, network: Network, saved: AdapterFolder, heads: list[str], tasks: list[Task], adapter: Adapter
 ) -> None:
-    """In float32. An update is often smaller than the gap between two bfloat16 numbers, and would be rounded away."""
+    """Write the merged model in float32, since bfloat16 would round much of a small update away."""
     network.float()
     added = {t: name for name, t in network.state_dict(keep_vars=True).items() if name in network.lineage.added}
     check_mergeable(network.backbone)

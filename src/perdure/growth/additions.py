@@ -29,7 +29,7 @@ class Addition:
 
 
 def added_since(shapes: Shapes, network: nn.Module) -> list[Addition]:
-    """To the parameters that train, in the network's order."""
+    """The entries that the trainable parameters have gained since they had `shapes`, in the network's order."""
     return [
         Addition(name, shapes.get(name, [0] * parameter.dim()), list(parameter.shape))
         for name, parameter in network.named_parameters()

@@ -23,7 +23,7 @@ from perdure.models.network import Network
 from perdure.system.errors import InputError
 
 # By model type, the layers through which a block adds to the residual stream.
-_WRITERS = {
+_OUTPUT_PROJECTIONS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma"), r"self_attn\.o_proj|mlp\.(.+\.)?down_proj"),
     **dict.fromkeys(("bert", "roberta"), r"(attention\.)?output\.dense"),
     # `output.dense` and `weights_out` are DINOv2's names in transformers 5.17.
@@ -49,13 +49,14 @@ def check(network: Network, clone: bool) -> None:
             )
         return
     kind = network.backbone.config.model_type if isinstance(network, HubNetwork) else type(network).__name__
-    if kind not in _WRITERS:
+    if kind not in _OUTPUT_PROJECTIONS:
         raise InputError(
             f"growth=depth cannot add a block to a {kind} model. Use growth=rank, or one of these types: "
-            f"{', '.join(_WRITERS)}."
+            f"{', '.join(_OUTPUT_PROJECTIONS)}."
         )
     assert isinstance(network, HubNetwork)
-    if any(len(_writers(network, stack[-1])) < 2 for stack in network.stacks().values()):  # attention's and the MLP's
+    # A block has one for its attention and one for its MLP.
+    if any(len(_output_projections(network, stack[-1])) < 2 for stack in network.stacks().values()):
         raise InputError(
             f"growth=depth does not know the layers of a {kind} block in this version of transformers, so a new block "
             "would change the outputs. Use growth=rank."
@@ -78,7 +79,7 @@ def places(network: Network) -> list[str]:
 
 @torch.no_grad()
 def deepen(network: Network, clone: bool = False, lora: bool = False, place: str | None = None) -> Change:
-    """With `lora` the new part is frozen under a LoRA of its own. Otherwise all of it trains.
+    """Add a layer or a block. With `lora` it is frozen under a LoRA of its own; otherwise all of it trains.
 
     `place` is one of `places`. Without one, the new part goes last.
     """
@@ -109,7 +110,7 @@ def parameters_added(network: Network, lora: bool, place: str | None = None) -> 
 
 
 def _insert_layer(network: LayeredNetwork, change: Change, lora: bool, place: str | None) -> None:
-    """The identity, since ReLU(ReLU(x)) = ReLU(x). At the input it has no ReLU."""
+    """Insert an identity layer, which changes nothing since ReLU(ReLU(x)) = ReLU(x). At the input it has no ReLU."""
     consumers, identity = network.readers_at(place), _next_layer(network, False, lora, place)
     path = network.insert_layer(_next_layer(network, not change.exact, lora, place), place)
     change.neutral = identity.state_dict(prefix=f"{path}.")
@@ -146,8 +147,8 @@ def _next_block(network: HubNetwork, source: str, lora: bool) -> nn.Module:
             layer.merge()
         remove(block)
         return _trained_whole(block)
-    # The writers need an update of their own: at zero and frozen, they would keep the whole block silent.
-    for path in _writers(network, block):
+    # The output projections need an update of their own: at zero and frozen, they would keep the whole block silent.
+    for path in _output_projections(network, block):
         if not isinstance(block.get_submodule(path), LoRALayer):
             block.set_submodule(path, _adapted(block.get_submodule(path), network))
     for name, parameter in block.named_parameters():
@@ -158,9 +159,9 @@ def _next_block(network: HubNetwork, source: str, lora: bool) -> nn.Module:
 def _neutralise(network: HubNetwork, change: Change, source: str, new: str) -> None:
     block = network.get_submodule(new)
     values = {name: tensor.clone() for name, tensor in block.state_dict().items()}
-    writers = tuple(f"{path}." for path in _writers(network, block))
+    projections = tuple(f"{path}." for path in _output_projections(network, block))
     for name, tensor in values.items():
-        if name.startswith(writers) and not name.endswith("_A"):
+        if name.startswith(projections) and not name.endswith("_A"):
             tensor.zero_()
     if network.backbone.config.model_type in _NORM_COMES_LAST:
         # A normalised vector passes a plain LayerNorm unchanged. So the source's last γ and β go to the very end,
@@ -174,8 +175,8 @@ def _neutralise(network: HubNetwork, change: Change, source: str, new: str) -> N
     change.neutral |= {f"{new}.{name}": tensor for name, tensor in values.items()}
 
 
-def _writers(network: HubNetwork, block: nn.Module) -> list[str]:
-    pattern = _WRITERS[network.backbone.config.model_type]
+def _output_projections(network: HubNetwork, block: nn.Module) -> list[str]:
+    pattern = _OUTPUT_PROJECTIONS[network.backbone.config.model_type]
     return [path for path, _ in block.named_modules() if re.fullmatch(pattern, path)]
 
 

@@ -15,7 +15,7 @@ _ROW_LENGTH = 3**-0.5  # that of LoRA's usual random rows
 
 @torch.no_grad()
 def start_along_gradient(network: nn.Module, additions: Sequence[Addition], moves: Sequence[Tensor]) -> None:
-    """`moves` are those of a `Finding`. No output changes."""
+    """Turn new ranks and units the way that the survey moved them (a `Finding`'s `moves`). No output changes."""
     for addition, move in zip(additions, moves, strict=True):
         parameter, before = network.get_parameter(addition.name), addition.before
         if _layer_with_silent_ranks(network, addition) is not None:
@@ -26,7 +26,7 @@ def start_along_gradient(network: nn.Module, additions: Sequence[Addition], move
 
 @torch.no_grad()
 def shorten_new_ranks(network: nn.Module, additions: Sequence[Addition], run_a_batch: Callable[[], object]) -> None:
-    """Until no new row of A responds to that batch more than a random row would. No output changes.
+    """Shrink each new row of A until it responds to a batch no more than a random row would. No output changes.
 
     A gradient lies mostly along the strongest inputs, and a step of B moves the outputs by as much as the row responds.
     At their usual length, such rows would act like a learning rate that is many times too high.

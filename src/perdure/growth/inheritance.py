@@ -14,31 +14,31 @@ from perdure.lora.layer import LoRALayer, is_linear, is_transposed
 
 @torch.no_grad()
 def inherited(term: ElasticWeights, network: nn.Module, change: Change, space: str) -> ElasticWeights:
-    """`term` for the grown network. New weights are anchored where they start."""
-    heir = _Heir(ElasticWeights(dict(term.fisher), dict(term.anchor)), network, change.inherit, space)
+    """Extend the Fisher and anchors in `term` to the grown network. New weights are anchored where they start."""
+    grown = _GrownFisher(ElasticWeights(dict(term.fisher), dict(term.anchor)), network, change.inherit, space)
     if not term.fisher:
-        return heir.term
+        return grown.term
     for path, source in change.columns.items():
-        heir.add_inputs(path, source)
+        grown.add_inputs(path, source)
     for path, source in change.rows.items():
-        heir.add_outputs(path, source)
+        grown.add_outputs(path, source)
     if change.fresh:
-        heir.make_fresh(change)
+        grown.make_fresh(change)
     if change.inherit:
         for path, consumers in change.inserted.items():
-            heir.pull_back(path, consumers)
+            grown.pull_back(path, consumers)
         for path, source_block in change.copied.items():
-            heir.copy_block(path, source_block)
+            grown.copy_block(path, source_block)
     for new, old in change.moved.items():
         if old in term.anchor:
-            heir.fisher[f"{new}/diagonal"], heir.anchor[new] = term.fisher[f"{old}/diagonal"], term.anchor[old]
-            heir.anchor[old] = network.get_parameter(old).detach().clone()
-    for name in anchored_names(heir.fisher, network):
-        heir.anchor.setdefault(name, network.get_parameter(name).detach().clone())
-    return heir.term
+            grown.fisher[f"{new}/diagonal"], grown.anchor[new] = term.fisher[f"{old}/diagonal"], term.anchor[old]
+            grown.anchor[old] = network.get_parameter(old).detach().clone()
+    for name in anchored_names(grown.fisher, network):
+        grown.anchor.setdefault(name, network.get_parameter(name).detach().clone())
+    return grown.term
 
 
-class _Heir:
+class _GrownFisher:
     def __init__(self, term: ElasticWeights, network: nn.Module, factor: float, space: str) -> None:
         self.term, self.fisher, self.anchor = term, term.fisher, term.anchor
         self.network, self.factor, self.space = network, factor, space
@@ -116,7 +116,7 @@ class _Heir:
         self._level(path, like=source)
 
     def _level(self, path: str, like: str) -> None:
-        """What has no counterpart, such as an output projection that had no LoRA, gets the mean of what has."""
+        """Give weights that had no Fisher to inherit, such as a projection without LoRA, the mean of the others."""
         for scope in dict.fromkeys([like, ""]):
             layers = (f"{scope}.{name}".lstrip(".") for name in _layers(self.network.get_submodule(scope)))
             others = (name for name in layers if not f"{name}.".startswith(f"{path}."))

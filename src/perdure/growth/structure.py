@@ -16,7 +16,7 @@ _OPERATIONS: dict[str, Any] = {"depth": deepen, "width": widen}
 
 
 def apply(module: nn.Module, step: Mapping[str, Any]) -> Change:
-    """`step` is an operation's `kind` and its arguments. It is stored, so neither may change its meaning."""
+    """Grow a network by `step`, an operation's `kind` and arguments. Steps are stored, so their meaning is fixed."""
     arguments, network = dict(step), as_network(module)
     if arguments.get("kind") not in _OPERATIONS:
         raise InputError(f"This perdure does not know the growth {step}. Upgrade it.")
@@ -29,7 +29,7 @@ def apply(module: nn.Module, step: Mapping[str, Any]) -> Change:
 
 
 def _within_the_backbone(value: Any) -> Any:
-    """With the names that someone's own module has for its tensors and layers."""
+    """Strip "backbone." from the names in a `Change`, so that they are those of the user's own module."""
     if isinstance(value, dict):
         return {_within_the_backbone(key): _within_the_backbone(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -16,7 +16,7 @@ class TrialOutcome:
 
     #: Each validation row's share of the validation loss, which is their sum.
     shares: np.ndarray
-    #: The method's, at its strength. It stands for the earlier tasks, whose rows a trial must not see.
+    #: The method's penalty, times its strength. It stands for the earlier tasks, whose rows a trial must not see.
     penalty: float
 
     @property
@@ -44,7 +44,7 @@ class TrialVerdict:
 
 
 def verdict(without: TrialOutcome | None, grown: TrialOutcome | None, min_gain: float) -> TrialVerdict:
-    """An outcome is None if its fit diverged. That shows no gain, whichever of the two it was."""
+    """Judge a growth by its two fits. An outcome is None if its fit diverged, which counts as no gain."""
     without, grown = (one if one and math.isfinite(one.objective) else None for one in (without, grown))
     if without is None or grown is None:
         return TrialVerdict((without, grown), None, min_gain)

@@ -60,7 +60,7 @@ def _add_outputs(layer: nn.Module, source: Tensor, fresh: bool) -> None:
 
 
 def _fresh_pairs(like: Tensor) -> Tensor:
-    """Weights, or zeros for a bias. They are anchored at zero, so at the usual size they would start with a penalty."""
+    """Small weights for new pairs of units, or zeros for a bias. Larger ones would be penalised from the start."""
     bound = _FRESH_SIZE / like.shape[1] ** 0.5 if like.dim() == 2 else 0
     half = torch.empty(like[::2].shape).uniform_(-bound, bound).to(like)
     return torch.cat([half, half])

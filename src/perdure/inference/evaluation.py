@@ -22,7 +22,7 @@ _SPLITS = ("test", "validation")
 
 
 def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: str | None) -> dict[str, Any]:
-    """Every task that the run had learned by then. One for which there is no head, or no data, gets null."""
+    """Score every task that the run had learned by `after`. A task without a head or without data gets None."""
     result = folder.read_result() or {}
     data = {task.name: task for task in components.load_tasks(config)}
     # The run's own description of each task, so that another adapter meets the same prompts.
@@ -70,7 +70,7 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
 def _probes(
     model: TrainedModel, config: RunConfig, tasks: list[TaskData], fingerprints: list[str] | None
 ) -> dict[str, Any]:
-    """With the weights that serve the last task. `fingerprints` are those that the run has recorded."""
+    """Score the probes with the weights that serve the last task. `fingerprints` are those that the run recorded."""
     if not config.probes.wanted:
         return {}
     config.probes.check(model.network)

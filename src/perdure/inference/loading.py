@@ -54,7 +54,7 @@ def load(
     adapter: Path | None = None,
     device: torch.device | None = None,
 ) -> TrainedModel:
-    """On the CPU, if no `device` is given. `adapter` replaces the run's own, and its heads too if it brings any."""
+    """Load a run's model, by default on the CPU. `adapter` replaces the run's own, and its heads too if it has any."""
     placement = Placement() if device is None else Placement(device)
     described = own = AdapterFolder.read(adapter_after(folder, after))
     if adapter is not None and (adapter / MANIFEST_FILE).exists():
@@ -85,7 +85,7 @@ def load(
 
 
 def _put_in_place(network: Network, described: AdapterFolder, place: Path, config: RunConfig) -> None:
-    """The weights in `place`, which may be any PEFT adapter, with the heads of the folder that is `described`."""
+    """Load the weights in `place`, which may be any PEFT adapter, and the heads of the `described` folder."""
     backbone = network.backbone
     if (place / BACKBONE_FILE).exists():
         state = described.state(read_tensors(place / BACKBONE_FILE), described.manifest.scales, grown=True)
@@ -105,7 +105,7 @@ def _put_in_place(network: Network, described: AdapterFolder, place: Path, confi
 
 
 def _check_metrics(adapter: AdapterFolder, config: RunConfig) -> None:
-    """Scoring imports a task's metric, and only the config has been checked for code from outside."""
+    """Refuse a metric that only the manifest names: scoring imports it, and only the config's code is trusted."""
     trusted = {None, *METRICS, *(benchmark.metric for benchmark in [config.benchmark, *config.earlier])}
     for task in adapter.sequence.tasks:
         own = (*CHOICE_METRICS, config.per_task.values(task.name, "benchmark").get("metric"))

@@ -42,7 +42,7 @@ class TrainedModel(nn.Module):
 
     @property
     def tasks(self) -> list[str]:
-        """The names of those that it has learned, in order."""
+        """The names of the tasks that it has learned, in order."""
         return [task.name for task in self.saved.sequence.tasks]
 
     @property
@@ -52,7 +52,7 @@ class TrainedModel(nn.Module):
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        """None for a model that does not read text."""
+        """Its tokenizer, or None for a model that does not read text."""
         return self.network.tokenizer
 
     def labels(self, task: str | None = None) -> list[str]:
@@ -141,7 +141,7 @@ class TrainedModel(nn.Module):
             warn("%d rows were truncated to fit model.max_length.", truncated)
 
     def view(self, task: str | None) -> TaskView:
-        """How the model meets new rows of a task.
+        """The task's heads, prompt and columns, as they apply to new rows.
 
         Args:
             task: Its name. It need not be given if all tasks are treated alike.
@@ -155,7 +155,7 @@ class TrainedModel(nn.Module):
             self.serve(task)
             return usable[task]
         self.serve(None)
-        if len({repr(_manner(view)) for view in usable.values()}) > 1:
+        if len({repr(_input_and_output_format(view)) for view in usable.values()}) > 1:
             raise InputError(f"This model treats its tasks differently, so name one with --task: {', '.join(usable)}.")
         return max(usable.values(), key=lambda view: getattr(view.task.objective, "max_new_tokens", 0))
 
@@ -181,7 +181,7 @@ def _for_new_rows(task: Task) -> Task:
     return task
 
 
-def _manner(view: TaskView) -> Any:
+def _input_and_output_format(view: TaskView) -> Any:
     objective, prompt = view.task.objective, None
     if isinstance(objective, Prompted):
         constants = {name: text for name, text in objective.constants.items() if f"{{{name}}}" in objective.template}

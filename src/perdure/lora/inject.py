@@ -29,9 +29,9 @@ def inject(
         targets: Each is the end of a module path (`query`, `self.query`), a glob for it (`layer.[45].*.query`), or a
             regular expression for the whole path (`.*\\.(query|value)`).
             One that matches any linear layer selects no convolution.
-        rank: Of the update.
+        rank: The rank of the update.
         alpha: The update is scaled by alpha/rank.
-        dropout: On the update's input.
+        dropout: The dropout on the update's input.
         rslora: Whether it is scaled by alpha/√rank instead.
 
     Returns:
@@ -43,14 +43,15 @@ def inject(
     check_settings(rank, alpha, dropout)
     if lora_layers(model):
         raise InputError("This model already has LoRA layers. Name all targets in one call.")
-    paths = chosen(targets, {path: module for path, module in model.named_modules() if path and is_adaptable(module)})
+    adaptable = {path: module for path, module in model.named_modules() if path and is_adaptable(module)}
+    paths = select_layers(targets, adaptable)
     model.requires_grad_(False)
     for path in paths:
         model.set_submodule(path, LoRALayer(model.get_submodule(path), rank, alpha, dropout, rslora))
     return lora_layers(model)
 
 
-def chosen(targets: str | Sequence[str], layers: Mapping[str, nn.Module]) -> list[str]:
+def select_layers(targets: str | Sequence[str], layers: Mapping[str, nn.Module]) -> list[str]:
     """The paths of those `layers` that `targets` select, in their order."""
     targets = [targets] if isinstance(targets, str) else list(targets)
     if not targets:

@@ -78,9 +78,9 @@ class LoRALayer(nn.Module):
 
     Args:
         base: An `nn.Linear`, GPT-2's `Conv1D`, or an `nn.Conv2d` without groups. It is frozen.
-        rank: Of the update.
+        rank: The rank of the update.
         alpha: The update is scaled by alpha/rank.
-        dropout: On the update's input.
+        dropout: The dropout on the update's input.
         rslora: Whether it is scaled by alpha/√rank instead.
     """
 
@@ -119,12 +119,12 @@ class LoRALayer(nn.Module):
 
     @property
     def rank(self) -> int:
-        """Of the update that trains."""
+        """The rank of the update that trains."""
         return self.lora_A.shape[0]
 
     @property
     def trains(self) -> bool:
-        """Whether A or B does."""
+        """Whether A or B requires gradients."""
         return self.lora_A.requires_grad or self.lora_B.requires_grad
 
     @property
@@ -175,7 +175,7 @@ class LoRALayer(nn.Module):
 
     @property
     def bias(self) -> Tensor | None:
-        """The base's."""
+        """The base layer's bias."""
         bias = getattr(self.base, "bias", None)
         return bias if bias is None or self._unmerged is None else bias.to(self._unmerged.dtype)
 
@@ -229,7 +229,7 @@ class LoRALayer(nn.Module):
         A and B become new parameters, so an optimiser that holds the old ones must be rebuilt.
 
         Args:
-            extra: How many.
+            extra: The number of ranks to add.
         """
         check_range("extra", extra, at_least=1)
         a, b = self.lora_A, self.lora_B
@@ -241,7 +241,7 @@ class LoRALayer(nn.Module):
         """Freeze the whole update, and start a new one beside it. The output stays as it is.
 
         Args:
-            rank: Of the new one.
+            rank: The rank of the new update.
         """
         a, b = (factor.detach().clone() for factor in self.factors())
         self.renew(rank)
@@ -269,9 +269,9 @@ class LoRALayer(nn.Module):
         """Start again from the base, with new parameters.
 
         Args:
-            rank: Of the new update.
+            rank: The rank of the new update.
             kept: How many frozen ranks to make room for. They are zero.
-            magnitudes: Likewise, for how many magnitudes of theirs.
+            magnitudes: How many trainable magnitudes of kept updates to make room for. They are zero.
         """
         self.unmerge()
         like = self.lora_A

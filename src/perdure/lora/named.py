@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from perdure.lora.inject import check_mergeable, chosen, lora_layers
+from perdure.lora.inject import check_mergeable, lora_layers, select_layers
 from perdure.lora.layer import LoRALayer, is_adaptable
-from perdure.lora.peft_reader import check_base, fitted_layers, read_adapter, spelled
+from perdure.lora.peft_reader import check_base, fitted_layers, name_in_model, read_adapter
 from perdure.lora.swap_lock import SwapLock
 from perdure.storage.folder import HEADS_FILE
 from perdure.system.errors import InputError, one_line, suggest
@@ -61,12 +61,12 @@ class Adapters:
 
     @property
     def names(self) -> list[str]:
-        """Of all the adapters that it holds."""
+        """The names of all the adapters that it holds."""
         return list(self._adapters)
 
     @property
     def active(self) -> str | None:
-        """The name of the one that serves, or None for the base model."""
+        """The name of the adapter that serves, or None for the base model."""
         return self._active
 
     def pinned(self) -> AbstractContextManager[None]:
@@ -104,12 +104,13 @@ class Adapters:
         Args:
             name: One that is not in use.
             targets: As for `inject`.
-            rank: Of the update.
+            rank: The rank of the update.
             alpha: The update is scaled by alpha/rank.
-            dropout: On the update's input.
+            dropout: The dropout on the update's input.
         """
         self._check_free(name)
-        layers = {path: LoRALayer(self._linear[path], rank, alpha, dropout) for path in chosen(targets, self._linear)}
+        paths = select_layers(targets, self._linear)
+        layers = {path: LoRALayer(self._linear[path], rank, alpha, dropout) for path in paths}
         self._adapters[name] = _Adapter(layers)
         return dict(layers)
 
@@ -158,7 +159,7 @@ class Adapters:
                 layer.merge()
 
     def unmerge(self) -> None:
-        """The base weights come back from a copy, to the bit."""
+        """Undo `merge`. The base weights come back from a copy, so they are exactly as before."""
         with self._swap_lock.exclusive():
             for layer in self._current().layers.values():
                 layer.unmerge()
@@ -204,7 +205,7 @@ class Adapters:
             own |= layer.base.state_dict(prefix=f"{path}.", keep_vars=True)
         found = {}
         for name, tensor in tensors.items():
-            live = own.get(spelled(self.model, name, own) or "")
+            live = own.get(name_in_model(self.model, name, own) or "")
             if live is None or live.shape != tensor.shape:
                 here = "no such tensor" if live is None else f"the shape {list(live.shape)}"
                 raise InputError(f"{source} replaces {name} with shape {list(tensor.shape)}, and the model has {here}.")
@@ -237,10 +238,10 @@ def sharing_copy(thing: T, model: nn.Module) -> T:
 
 
 class _Locked:
-    """Not a closure, which a copy of the model would share with the original."""
+    """A method that runs under the shared lock. A closure would tie a copy of the model to the original."""
 
-    def __init__(self, gate: SwapLock, method: Callable[..., Any]) -> None:
-        self._swap_lock = gate
+    def __init__(self, swap_lock: SwapLock, method: Callable[..., Any]) -> None:
+        self._swap_lock = swap_lock
         self.__wrapped__ = method  # transformers reads the signature of `forward`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

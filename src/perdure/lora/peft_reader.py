@@ -39,7 +39,7 @@ class StoredAdapter:
 
 
 def read_adapter(place: Path, fallback_alpha: float | None = None) -> StoredAdapter:
-    """From a folder or a .safetensors file. `fallback_alpha` serves if there is no config beside the tensors."""
+    """Read a folder or a .safetensors file. `fallback_alpha` is used if there is no config beside the tensors."""
     file = place / WEIGHTS_FILE if place.is_dir() else place
     if not file.is_file() or file.suffix != ".safetensors":
         raise InputError(f"{place} is no LoRA adapter: there is no {WEIGHTS_FILE}. Pickled ones are never opened.")
@@ -149,7 +149,7 @@ def unplaced_tensors(model: nn.Module, adapter: StoredAdapter) -> list[str]:
     """The adapter's other tensors that `model` has no place for. One that would change the model is refused."""
     own, unplaced = model.state_dict(), []
     for name, tensor in adapter.others.items():
-        ours = own.get(spelled(model, name, own) or "")
+        ours = own.get(name_in_model(model, name, own) or "")
         if ours is None:
             unplaced.append(name)
         elif not ours.is_meta and (ours.shape != tensor.shape or not torch.equal(ours.to(tensor), tensor)):
@@ -163,7 +163,7 @@ def fitted_layers(
     """The adapter's updates round the `linear` layers of `model`, by path. They are not put in place."""
     layers = {}
     for path, (a, b, scale) in adapter.updates.items():
-        found = spelled(model, path, linear)
+        found = name_in_model(model, path, linear)
         if found is None:
             raise InputError(
                 f"{adapter.source} adapts {path}, which this model does not use. Check that it is the adapter's base, "
@@ -182,7 +182,7 @@ def fitted_layers(
     return layers
 
 
-def spelled(model: nn.Module, path: str, known: Container[str]) -> str | None:
-    """An adapter made on BertForSequenceClassification says "bert.encoder…" where BertModel says "encoder…"."""
+def name_in_model(model: nn.Module, path: str, known: Container[str]) -> str | None:
+    """The name in `known` for a path. BertForSequenceClassification says "bert.encoder…", and BertModel "encoder…"."""
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     return next((name for name in (path, path.removeprefix(prefix), prefix + path) if name in known), None)

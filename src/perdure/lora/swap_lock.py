@@ -8,7 +8,7 @@ from typing import Any
 
 
 class SwapLock:
-    """A waiting writer holds up new readers, so it cannot starve. A thread that is inside may enter again."""
+    """A readers-writer lock. A waiting writer holds up new readers, so it cannot starve. A reader may enter again."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -17,7 +17,7 @@ class SwapLock:
         self._held_up = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SwapLock, ()  # a copy of a model gets a gate of its own
+        return SwapLock, ()  # a copy of a model gets a lock of its own
 
     @contextmanager
     def shared(self) -> Iterator[None]:

@@ -23,7 +23,7 @@ _SETTINGS_FILES = ("generation_config.json", "tokenizer*", "chat_template.jinja"
 
 
 def merge_folders(places: Sequence[Path], rule: MergeRule, out: Path) -> MergeResult:
-    """`out` appears whole or not at all. Returns the ranks, and the relative errors of what was truncated."""
+    """Merge adapters into `out`, whole or not at all. Returns the ranks, and the errors of any truncation."""
     rule.check()
     _check_count(rule, len(places))
     check_unused(out)

@@ -50,7 +50,7 @@ class MergeInput:
         return tensors
 
     def importance(self, path: str) -> Importance | None:
-        """Read for this module alone, since a product Fisher is as large as the base model's weights."""
+        """Read one module's Fisher. They are not read together, as a product Fisher is as large as the base model."""
         file, own = self.folder / FISHER_FILE, path.removeprefix(self.prefix)
         if not file.exists():
             raise InputError(
@@ -84,7 +84,7 @@ def read_inputs(places: Sequence[Path]) -> list[MergeInput]:
 
 
 def _missing_prefix(one: MergeInput, other: MergeInput) -> str:
-    """BertModel says "encoder…" where BertForSequenceClassification says "bert.encoder…"."""
+    """What `one`'s paths lack to match `other`'s, as BertModel's "encoder…" lacks a classifier's "bert."."""
     roots = {path.partition(".")[0] for path in one.adapter.updates}
     starts = [[*path.split("."), ""][:2] for path in other.adapter.updates]
     if any(first in roots for first, _ in starts):
@@ -98,7 +98,7 @@ def _shapes(one: MergeInput) -> dict[str, str]:
 
 
 def _check_same_base(first: MergeInput, second: MergeInput) -> None:
-    """By the fingerprint of the weights where both have one, and otherwise by what they call their base."""
+    """Refuse adapters of different bases: by their fingerprints if both have one, and otherwise by their names."""
     both = f"{first.folder} and {second.folder}"
     if first.manifest and second.manifest:
         if first.manifest.base != second.manifest.base:

@@ -38,7 +38,7 @@ def cut_factors(update: Update, rank: int | None) -> Truncation:
 
 
 def cut_dense(delta: Tensor, rank: int) -> Truncation:
-    """For Δ [out, in]. A large one takes a randomised SVD (Halko et al. 2011); `lost` is exact either way."""
+    """Truncate Δ [out, in] by an SVD, randomised if Δ is large (Halko et al. 2011). `lost` is exact either way."""
     if min(delta.shape) <= max(_EXACT_SIDE, 4 * rank):
         left, values, right = torch.linalg.svd(delta, full_matrices=False)
     else:

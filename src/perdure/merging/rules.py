@@ -114,7 +114,7 @@ class MergeRule:
 
 
 def mean(tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    """For what is trained whole, such as a head. It is not an update, so a negative weight counts by its size."""
+    """Average tensors that are trained whole, such as heads. They are no updates, so a weight counts by its size."""
     if not tensors[0].is_floating_point() or all(torch.equal(tensor, tensors[0]) for tensor in tensors):
         return tensors[-1].clone()
     shares = [abs(weight) for weight in weights] if any(weights) else [1.0] * len(tensors)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-#: At a time. A CPU's should stay in its cache, and a GPU needs many rows for each pass over the output layer.
+#: Logits in one chunk. A CPU's should stay in its cache, and a GPU needs many rows for each pass over the output layer.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 
 
 def token_losses(layer: nn.Linear, states: Tensor, targets: Tensor | None) -> Tensor:
-    """[tokens], for `states` [tokens, width]. Without `targets`, of tokens drawn from the model."""
+    """The loss of each token, for `states` [tokens, width]. Without `targets`, they are sampled from the model."""
     trains = any(parameter.requires_grad for parameter in layer.parameters())
-    return (_OfTrainedLayer if trains else _OfFrozenLayer).apply(states, layer.weight, layer.bias, targets)
+    return (_TrainedLayerLoss if trains else _FrozenLayerLoss).apply(states, layer.weight, layer.bias, targets)
 
 
 def _chunks(
@@ -36,7 +36,7 @@ def _chunks(
         yield chunk, chosen, -logs.gather(1, chosen[:, None])[:, 0], p
 
 
-class _OfFrozenLayer(torch.autograd.Function):
+class _FrozenLayerLoss(torch.autograd.Function):
     """A token's loss depends on its own state alone, so its gradient (p − onehot)·W is kept in place of its logits."""
 
     @staticmethod
@@ -54,7 +54,7 @@ class _OfFrozenLayer(torch.autograd.Function):
         return (upstream[0][:, None] * gradients).to(gradients.dtype), None, None, None
 
 
-class _OfTrainedLayer(torch.autograd.Function):
+class _TrainedLayerLoss(torch.autograd.Function):
     """The layer's gradient is a sum over tokens, weighted in the backward pass. So that makes the logits again."""
 
     @staticmethod

@@ -36,7 +36,7 @@ class Perceptron(nn.Module):
 
 
 class LayeredNetwork(Network):
-    """One that can gain a layer. Where a `place` is None, it is after the last hidden layer."""
+    """A network that can gain a layer. A `place` of None means after the last hidden layer."""
 
     @abstractmethod
     def ends_in_relu(self) -> bool:
@@ -44,14 +44,14 @@ class LayeredNetwork(Network):
 
     @abstractmethod
     def insert_layer(self, layer: nn.Module, place: str | None) -> str:
-        """Put `layer` and a ReLU there. Returns the layer's path."""
+        """Put `layer` and a ReLU at `place`. Returns the layer's path."""
 
     def readers_at(self, place: str | None) -> list[str]:
-        """The paths of the layers that a layer there would feed."""
+        """The paths of the layers that a new layer at `place` would feed."""
         return self.hidden_layers()[-1][1] if place in (None, _HEADS) else [str(place)]
 
     def width_at(self, place: str | None) -> int:
-        """The width of a layer there."""
+        """The width that a new layer at `place` would have."""
         on_top = place in (None, _HEADS)
         layer: Any = self.get_submodule(self.hidden_layers()[-1][0][0] if on_top else str(place))
         return layer.out_features if on_top else layer.in_features
@@ -77,7 +77,7 @@ class MLPNetwork(LayeredNetwork):
 
     @torch.no_grad()
     def fold_standardisation(self) -> None:
-        """Make it part of the first layer, which must have no adapter, so that the layers alone take the raw rows."""
+        """Fold the columns' standardisation into the first layer, which must have no adapter, so it takes raw rows."""
         if self.column_means is None or self.column_factors is None:
             return
         before = self.backbone.inserted_before
@@ -91,7 +91,7 @@ class MLPNetwork(LayeredNetwork):
         return self.backbone.layers[-1] if self.has_output else None
 
     def own_layers(self) -> list[str]:
-        """The paths of those that were not inserted, and then of the heads if it has no output layer."""
+        """The paths of the layers that growth did not insert, and then of the heads if there is no output layer."""
         layers = [f"backbone.layers.{number}" for number in range(len(self.backbone.layers))]
         return layers if self.has_output else [*layers, _HEADS]
 

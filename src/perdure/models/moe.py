@@ -73,7 +73,7 @@ class MoENetwork(LanguageNetwork):
         self._within_a_batch = False
 
     def learn_tokenizer(self, texts: Iterable[str]) -> str:
-        """It has none until `use_tokenizer` is given what this returns."""
+        """Train a byte-level BPE tokenizer, and return it as JSON to be given to `use_tokenizer`."""
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
         tokenizer = Tokenizer(models.BPE())
@@ -180,7 +180,7 @@ class MoENetwork(LanguageNetwork):
         return [block.mlp for block in self._blocks()]
 
     def _projections(self, part: nn.Module) -> list[experts.Projection]:
-        """Those of attention and of the experts, but not the routers."""
+        """The projections of attention and of the experts, without the routers."""
         found = {path: module for path, module in part.named_modules() if isinstance(module, experts.Projection)}
         return [module for path, module in found.items() if not path.endswith("router")]
 

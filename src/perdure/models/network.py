@@ -47,7 +47,7 @@ class TextFormat:
 
 @dataclass
 class Lineage:
-    """How a network stands to the base model that it was built from. `checkpointing.weights` and `growth` keep it."""
+    """How a network differs from the base model it was built from. `checkpointing.weights` and `growth` keep it."""
 
     #: The tensors that never train and are still the base model's own, so that nothing need store them.
     frozen: set[str] = field(default_factory=set)
@@ -66,7 +66,7 @@ class Network(nn.Module, ABC):
 
     #: Where the base comes from: a hub id or a folder.
     source: str | None = None
-    #: The backbone's tensors that are not to be had there, so that the run must store them. None: all.
+    #: The backbone's tensors that `source` lacks, so that the run must store them. None means all of them.
     made: list[str] | None = None
     #: Whether the backbone ends in the one output layer that all tasks share, so that no head is added.
     has_output = False
@@ -81,7 +81,7 @@ class Network(nn.Module, ABC):
     takes_features = False
     #: Whether it gets rows of numbers in their own shape and dtype. Others get them flat, in float32.
     takes_tensors = False
-    #: Of its frozen base. Where that is not float32, it must be run under autocast.
+    #: The dtype of its frozen base. Where that is not float32, the network must be run under autocast.
     base_dtype = torch.float32
     #: For one that prepares images itself: arrays of bytes to its inputs. Others get flat pixels from 0 to 1.
     image_inputs: Callable[[list[np.ndarray]], dict[str, Tensor]] | None = None
@@ -107,14 +107,14 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """[examples, width]"""
+        """The backbone's features of a batch, as [examples, width]."""
 
     @abstractmethod
     def default_targets(self) -> list[str]:
         """The layers that LoRA adapts when the user names none."""
 
     def train(self, mode: bool = True) -> Self:
-        """As for any module, but a frozen BatchNorm keeps using its statistics, and they stay as they are."""
+        """Set the training mode, but leave a frozen BatchNorm in evaluation mode so that its statistics stay."""
         super().train(mode)
         if not mode:
             return self
@@ -142,7 +142,7 @@ class Network(nn.Module, ABC):
         return next(self.parameters()).device
 
     def in_its_own_precision(self) -> AbstractContextManager[Any]:
-        """For passes outside a run's autocast, in which a bfloat16 base meets float32 heads or inputs."""
+        """Autocast to the base's dtype, for passes outside a run in which bfloat16 meets float32 heads or inputs."""
         if self.base_dtype == torch.float32 or self.device.type == "meta":
             return nullcontext()
         return torch.autocast(self.device.type, self.base_dtype, cache_enabled=False)
@@ -182,7 +182,7 @@ class Network(nn.Module, ABC):
         return None
 
     def one_batch(self) -> AbstractContextManager[None]:
-        """All that `features` is given within it is one batch, as the pieces of a mixture of tasks are."""
+        """A context in which all calls of `features` count as one batch, as the pieces of a mixed batch do."""
         return nullcontext()
 
     def own_losses(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -198,7 +198,7 @@ class Network(nn.Module, ABC):
         return []
 
     def note_width(self) -> None:
-        """Those layers have been widened."""
+        """Update whatever records the width, after `hidden_layers` have been widened."""
 
     def check_tokens(self, ids: np.ndarray) -> None:
         """Raise InputError if the model has no embedding for one of these tokens."""

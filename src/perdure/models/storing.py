@@ -17,12 +17,12 @@ from perdure.system.seeding import borrowed_generators
 
 
 def is_of_transformers(module: object) -> bool:
-    """Told by name, so that other models need not wait for that library's imports."""
+    """Whether it is a transformers model. This goes by name, so that other models need not import that library."""
     return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
 
 
 def write_module(module: nn.Module, folder: Path) -> str:
-    """A copy in float32, on the CPU. Returns a name that is equal only for the same code and weights."""
+    """Store a copy in float32, on the CPU. Returns a name that is equal only for the same code and weights."""
     if lora_layers(module):
         raise InputError("The module has LoRA layers already, and a run adds its own. Merge them, or use adapter.init.")
     if not list(module.parameters()):
@@ -46,7 +46,7 @@ def write_module(module: nn.Module, folder: Path) -> str:
 
 
 def write_transformer(model: Any, preprocessor: Any, inputs: str, folder: Path) -> str:
-    """In transformers' own format, with its tokenizer or image processor. `inputs` is "text" or "images"."""
+    """Store a model as transformers does, with its tokenizer or image processor. `inputs` is "text" or "images"."""
     with quiet_transformers():
         _check_is_as_configured(model)
         (preprocessor or _preprocessor_of(model, inputs)).save_pretrained(folder)
@@ -64,7 +64,7 @@ def write_transformer(model: Any, preprocessor: Any, inputs: str, folder: Path) 
 
 
 def _check_is_as_configured(model: Any) -> None:
-    """Only its config and weights are stored, so any other change to it would silently be lost."""
+    """Refuse a model that differs from what its config builds, since only its config and weights are stored."""
     is_plain = type(model).__module__.startswith("transformers.")
     if is_plain:
         with torch.device("meta"), borrowed_generators():

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from perdure.analysis.groups import Group, Section
 from perdure.reporting import text
-from perdure.reporting.cells import Table, interval, ranks, setting_cells, spread_words
+from perdure.reporting.cells import ReportTable, ranks, score_cell, setting_cells, spread_words
 
-MOST_TASKS = 16  # in a table that nobody asked for
+MOST_TASKS = 16  # with more tasks than this, their table is shown only on request
 
 
 def shows_tasks(section: Section) -> bool:
@@ -15,13 +15,13 @@ def shows_tasks(section: Section) -> bool:
     return (section.has_probes or section.result["metric"] == "mixed") and len(section.tasks) <= MOST_TASKS
 
 
-def task_table(section: Section, sd: bool = False) -> Table:
+def task_table(section: Section, sd: bool = False) -> ReportTable:
     tasks = section.tasks
     untrained, final, high = dict[Group, list[str]](), dict[Group, list[str]](), section.result["higher_is_better"]
     for group in section.groups:
         scores = [group.tasks.get(task) for task in tasks]
-        untrained[group] = [interval(own.untrained, sd, high) if own else "-" for own in scores]
-        final[group] = [interval(own.final, sd, high, high) if own else "-" for own in scores]
+        untrained[group] = [score_cell(own.untrained, sd, high) if own else "-" for own in scores]
+        final[group] = [score_cell(own.final, sd, high, high) if own else "-" for own in scores]
     header = [text.printable(f"{task.name} ({task.metric})") for task in tasks]
     return _table(
         f"Each task's test score after the last task. {spread_words(section.groups, sd)}",
@@ -32,8 +32,8 @@ def task_table(section: Section, sd: bool = False) -> Table:
     )
 
 
-def probe_tables(section: Section, sd: bool = False) -> list[Table]:
-    """One for each set of probes, so that no column holds scores that measure different things."""
+def probe_tables(section: Section, sd: bool = False) -> list[ReportTable]:
+    """One table for each set of probes, so that no column holds scores that measure different things."""
     made = []
     for groups in section.by_probes:
         probes = list(groups[0].probes)
@@ -43,8 +43,8 @@ def probe_tables(section: Section, sd: bool = False) -> list[Table]:
             untrained[group], final[group] = [], []
             for probe in probes:
                 own, high = group.probes[probe], probe.higher_is_better
-                untrained[group] += [interval(own.untrained, sd, high), "-"]
-                final[group] += [interval(own.final, sd, high, high), interval(own.change, sd, high, True)]
+                untrained[group] += [score_cell(own.untrained, sd, high), "-"]
+                final[group] += [score_cell(own.final, sd, high, high), score_cell(own.change, sd, high, True)]
         whose = f" of {ranks(groups)}" if len(section.by_probes) > 1 else ""
         caption = f"The probes{whose} after the last task, and their change since before training. {text.CHANGE_SIGN}"
         table = _table(f"{caption} {spread_words(section.groups, sd)}", header, section, untrained, final)
@@ -58,7 +58,7 @@ def _table(
     section: Section,
     untrained: Mapping[Group, list[str]],
     final: Mapping[Group, list[str]],
-) -> Table:
+) -> ReportTable:
     """Settings may start from different models, so untrained scores are never averaged over them."""
     starts: dict[tuple[str, ...], list[Group]] = {}
     for group, cells in untrained.items():
@@ -75,4 +75,4 @@ def _table(
         rows.append([*names, *start])
     of_no_group = [None] * (len(rows) - 1)
     rows += [[*setting_cells(group, section.keys), *cells] for group, cells in final.items()]
-    return Table(caption, rows, 1 + len(section.keys), [*of_no_group, *final])
+    return ReportTable(caption, rows, 1 + len(section.keys), [*of_no_group, *final])

@@ -12,7 +12,7 @@ from perdure.reporting import text
 
 
 @dataclass
-class Table:
+class ReportTable:
     caption: str
     rows: list[list[str]]  # the first is the header
     left: int  # how many columns are names, not numbers
@@ -33,7 +33,7 @@ class ScoreCell(str):
     better_high: bool | None
 
 
-def interval(
+def score_cell(
     estimate: Estimate, sd: bool = False, is_share: bool = False, better_high: bool | None = None
 ) -> ScoreCell:
     mean, high = estimate.mean, estimate.high
@@ -44,12 +44,12 @@ def interval(
 
 
 def repetitions(groups: Sequence[Group]) -> str:
-    """What their means are taken over."""
+    """The words for what the groups' means are taken over."""
     return "seeds and class orders" if any(group.has_class_orders for group in groups) else "seeds"
 
 
 def spread_words(groups: Sequence[Group], sd: bool) -> str:
-    """What follows a ±."""
+    """The sentence of a caption that says what the number after a ± is."""
     spread = "the sample standard deviation" if sd else "half of its 95% t-interval"
     return f"Mean ± {spread} over {repetitions(groups)}."
 
@@ -64,7 +64,7 @@ def value_text(value: Any) -> str:
 
 
 def setting_cells(group: Group, keys: Sequence[str]) -> list[str]:
-    """What a group's row starts with: its rank, and its value of each key."""
+    """The cells that a group's row starts with: its rank, and its value of each key."""
     return [str(group.rank), *(value_text(group.setting[key]) if key in group.setting else "-" for key in keys)]
 
 

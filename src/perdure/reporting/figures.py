@@ -27,12 +27,12 @@ class Figure:
     wide: bool = False
 
 
-def literal(text: Any) -> str:
-    """Plotly reads tags in every label."""
+def escaped(text: Any) -> str:
+    """Escape a text, since Plotly reads HTML tags in every label."""
     return escape(str(text), quote=False)
 
 
-def look(number: int) -> dict[str, Any]:
+def style(number: int) -> dict[str, Any]:
     """The line and marker of a series. Colour is never all that tells two apart."""
     colour, lap = COLOURS[number % len(COLOURS)], number // len(COLOURS)
     return {
@@ -42,16 +42,24 @@ def look(number: int) -> dict[str, Any]:
 
 
 def series(name: str, x: Sequence[Any], y: Sequence[Any], number: int, mode: str = "lines", **more: Any) -> Trace:
-    return {"type": "scatter", "mode": mode, "name": literal(name), "x": list(x), "y": list(y), **look(number), **more}
+    return {
+        "type": "scatter",
+        "mode": mode,
+        "name": escaped(name),
+        "x": list(x),
+        "y": list(y),
+        **style(number),
+        **more,
+    }
 
 
 def _axis_title(title: str) -> str:
-    """In several lines if it is longer than a figure is high, as the name of a mix of metrics can be."""
-    return "<br>".join(map(literal, textwrap.wrap(title, 42, break_long_words=False)))
+    """Wrap a title that is longer than a figure is high, as the name of a mix of metrics can be."""
+    return "<br>".join(map(escaped, textwrap.wrap(title, 42, break_long_words=False)))
 
 
 def axes(x: str, y: str, **more: Any) -> dict[str, Any]:
-    """`more` may hold further settings of `xaxis` and `yaxis`, or any other of a layout."""
+    """A figure's layout. `more` may hold further settings of `xaxis` and `yaxis`, or any other key of a layout."""
     common = {"automargin": True, "zeroline": False, "gridcolor": "#eceef1", "showline": True, "linecolor": GREY}
     common |= {"exponentformat": "power", "minexponent": 5}
     named = {
@@ -63,17 +71,17 @@ def axes(x: str, y: str, **more: Any) -> dict[str, Any]:
 
 
 def ticks_at(places: Sequence[int]) -> dict[str, Any]:
-    """For an axis. With many places Plotly chooses the step, by the room that it has."""
+    """An axis's settings for a tick at each place. With many places, Plotly chooses the step instead."""
     return {"tickvals": list(places)} if len(places) <= MOST_TICKS else {"tickformat": "d"}
 
 
 def named_ticks(names: Sequence[str], limit: int = 28) -> dict[str, Any]:
-    """By position, as Plotly would take a name like 2-3 for a date."""
+    """An axis's settings for names at 0, 1, 2…. Given the names as values, Plotly would take "2-3" for a date."""
     short = [name if len(name) <= limit else name[: limit - 1] + "…" for name in names]
-    return {"tickvals": list(range(len(names))), "ticktext": list(map(literal, short))}
+    return {"tickvals": list(range(len(names))), "ticktext": list(map(escaped, short))}
 
 
-def grid(
+def heat_map(
     values: Sequence[Sequence[float | None]],
     across: tuple[str, Sequence[str]],
     down: tuple[str, Sequence[str]],
@@ -85,7 +93,7 @@ def grid(
     Where there are too many names to show, the axes have numbers, from 1 and from `first_row`. Hovering has both.
     """
     (x, columns), (y, rows) = across, down
-    hover = [[literal(f"{y} {row}") + "<br>" + literal(f"{x} {column}") for column in columns] for row in rows]
+    hover = [[escaped(f"{y} {row}") + "<br>" + escaped(f"{x} {column}") for column in columns] for row in rows]
     cells = {
         "z": values,
         "hovertext": hover,
@@ -105,12 +113,12 @@ def grid(
 
 
 def score_scale(higher_is_better: bool) -> dict[str, Any]:
-    """Scores have a scale of their own, so that a difference of a point does not look like a cliff."""
+    """A heat map's colour scale: from 0 to 1 for shares, so that a difference of one point does not look large."""
     return {"zmin": 0, "zmax": 1} if higher_is_better else {"reversescale": True}
 
 
 def legend_below(traces: Sequence[Trace]) -> dict[str, Any]:
-    """For a layout: a legend under the plot, with room for all of it."""
+    """A layout's settings for a legend under the plot, with room for all of it."""
     side_by_side = max(1, 70 // (9 + max((len(trace["name"]) for trace in traces), default=0)))
     legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "maxheight": 0.9}
     return {"legend": legend, "height": 340 + 20 * -(-len(traces) // side_by_side)}

@@ -11,7 +11,7 @@ from perdure.analysis.comparison import Comparison
 from perdure.analysis.curves import is_over_classes
 from perdure.analysis.groups import Section
 from perdure.reporting import breakdown, names, tables, text
-from perdure.reporting.cells import ScoreCell, Table
+from perdure.reporting.cells import ReportTable, ScoreCell
 
 Column = list[str]  # its header and its cells, in LaTeX
 
@@ -39,7 +39,7 @@ _HEADERS = {
 
 
 def document(comparison: Comparison, columns: Sequence[str] = ()) -> str:
-    """What a table leaves out follows it as comments: each row's keys, the notes, and the runs that are not in it."""
+    """The tables in LaTeX. Each row's keys, the notes and the runs that were left out follow as comments."""
     comparison, parts = replace(comparison, shows_sd=True), [r"% Needs \usepackage{booktabs}."]
     for section in comparison.sections:
         found = tables.score_tables(comparison, section, columns or _usual_columns(comparison, section))
@@ -52,7 +52,7 @@ def document(comparison: Comparison, columns: Sequence[str] = ()) -> str:
 
 
 def _usual_columns(comparison: Comparison, section: Section) -> list[str]:
-    """Few enough for a page's width."""
+    """The default columns, which are few enough to fit a page's width."""
     if is_over_classes(section):
         scores = ["last_accuracy", "average_incremental_accuracy", "forgetting"]
     else:
@@ -63,7 +63,7 @@ def _usual_columns(comparison: Comparison, section: Section) -> list[str]:
     return list(dict.fromkeys([*scores, *(["tasks"] if breakdown.shows_tasks(section) else [])]))
 
 
-def _table(table: Table, section: Section) -> str:
+def _table(table: ReportTable, section: Section) -> str:
     first = ["Method"]
     for row, group in zip(table.rows[1:], table.groups, strict=True):
         first.append(_escaped(names.paper_name(group, section) if group else _untrained(row, section)))
@@ -106,7 +106,7 @@ def _parts_that_fit(first: Column, columns: list[Column], together: int) -> list
 
 
 def _width(columns: Sequence[Column], type_size: tuple[float, float]) -> float:
-    """An estimate, in points."""
+    """Estimate the width of a table with these columns, in points."""
 
     def in_digits(line: str) -> float:
         shown = re.sub(r"\\[a-z]+(\[r\])?|[\\{}$]", "", line.replace(r"\pm", "+"))
@@ -118,7 +118,7 @@ def _width(columns: Sequence[Column], type_size: tuple[float, float]) -> float:
 
 
 def _name_at(rank: re.Match[str], section: Section) -> str:
-    """Other forms refer to a group by its rank, which a paper's table does not show."""
+    """The name of the group with this rank. Other formats refer to ranks, which a paper's table does not show."""
     group = next((group for group in section.groups if group.rank == int(rank[1])), None)
     return rank[0] if group is None else names.paper_name(group, section)
 

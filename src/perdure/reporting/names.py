@@ -48,13 +48,13 @@ def label(group: Group, keys: Sequence[str]) -> str:
 
 
 def short_name(group: Group, section: Section) -> str:
-    """Short enough for a legend, as in "ewc_pp strength=20"."""
+    """A group's name that is short enough for a legend, such as "ewc_pp strength=20"."""
     method = [value_text(group.setting["method"])] if "method" in section.keys and "method" in group.setting else []
     return " ".join([*method, *_details(group, section).values()]) or label(group, [])
 
 
 def paper_name(group: Group, section: Section) -> str:
-    """As in "EWC++ (strength=20)"."""
+    """A group's name as a paper would write it, such as "EWC++ (strength=20)"."""
     members = value_text(group.setting.get("method", "All runs")).split("+")
     method = " + ".join(_IN_PAPERS["method"].get(member, member) for member in members)
     details = {
@@ -77,14 +77,14 @@ def common_head(section: Section) -> str:
 
 
 def in_words(name: str) -> str:
-    """A metric's name, or a text with such names in it."""
+    """Rewrite the metrics' names in a text as a paper would: "rouge_l" becomes "ROUGE-L"."""
     for own, usual in _METRICS.items():
         name = re.sub(rf"(?<![^\W_]){own}\b", usual, name)
     return name.replace("_", " ")
 
 
 def _details(group: Group, section: Section) -> dict[str, str]:
-    """By key: what tells it from others of its method, and an unusual head or adapter. Keys are shortened."""
+    """Short `key=value` texts for what tells a group from others of its method, and an unusual head or adapter."""
     telling = section.keys_within_methods[group.setting.get("method")]
     unusual = [key for key, usual in _USUAL.items() if group.setting.get(key) != usual]
     shown = group.shown(key for key in section.keys if key != "method" and key in (*telling, *unusual))

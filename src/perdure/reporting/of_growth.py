@@ -20,12 +20,12 @@ def summary(result: Mapping[str, Any]) -> list[str]:
 
 
 def extra_steps(event: Mapping[str, Any]) -> int:
-    """Those of its survey and of its trial's two fits, which are in no budget."""
+    """The steps that a growth's survey and its trial's two fits took. They do not count towards a task's budget."""
     return event.get("survey", {}).get("steps", 0) + 2 * event.get("trial", {}).get("steps", 0)
 
 
 def rows(result: Mapping[str, Any]) -> list[list[str]]:
-    """With a header. Empty if the run never came to grow."""
+    """The table of a run's decisions on growth, header first. It is empty if there was no decision."""
     found = []
     for event in sorted([*result["growth"], *result.get("undone_growth", [])], key=lambda event: event["step"]):
         trial, size = event.get("trial", {}), event.get("trainable_parameters")

@@ -68,10 +68,10 @@ class _Drawing:
         for number, group in enumerate(groups):
             means, spreads = self._numbers(curves.scores_so_far(group, over_classes))
             every = math.ceil(len(places) / 10) if np.isfinite(means).all() else 1  # joint training has only its end
-            self._axes.plot(places, means, label=self._name(group), markevery=every, **_look(number))
+            self._axes.plot(places, means, label=self._name(group), markevery=every, **_style(number))
             opacity = min(0.15, 0.6 / len(groups))  # many bands would hide the lines
             self._axes.fill_between(
-                places, means - spreads, means + spreads, color=_look(number)["color"], alpha=opacity, lw=0
+                places, means - spreads, means + spreads, color=_style(number)["color"], alpha=opacity, lw=0
             )
         if len(places) <= MOST_TICKS:
             self._axes.set_xticks(places)
@@ -119,7 +119,7 @@ class _Drawing:
             families.setdefault(name, []).append(group)
         for number, (name, own) in enumerate(families.items()):
             (x, x_spreads), (y, y_spreads) = (self._of(own, metric) for metric in ("forgetting", "learning"))
-            self._axes.errorbar(x, y, y_spreads, x_spreads, label=name, elinewidth=0.6, **_look(number, joined=False))
+            self._axes.errorbar(x, y, y_spreads, x_spreads, label=name, elinewidth=0.6, **_style(number, joined=False))
         (x, _), (y, _) = (self._of(groups, metric) for metric in ("forgetting", "learning"))
         front = curves.pareto_front(list(zip(x, -y if self._higher_is_better else y, strict=True)))
         if len(front) > 1:
@@ -129,7 +129,7 @@ class _Drawing:
         self._add_legend()
 
     def sweep(self) -> None:
-        """The metric against a swept number; or if none was swept, each setting's seeds."""
+        """Draw the metric against a swept number, or if none was swept, against the settings' names."""
         swept = {key: found for key in self._section.keys if (found := curves.lines_along(self._section, key))[0]}
         if self._key is not None and self._key not in swept:
             raise InputError(
@@ -144,9 +144,9 @@ class _Drawing:
         (lines, joined), others = swept[key], [other for other in self._section.keys if other != key]
         named = Section(self._section.groups, others if joined else [])
         for number, line in enumerate(lines[:MOST_SERIES]):
-            x, look = [group.setting[key] for group in line], _look(number, joined)
+            x, style = [group.setting[key] for group in line], _style(number, joined)
             self._axes.errorbar(
-                x, *self._of(line, self._metric), label=paper_name(line[0], named), elinewidth=0.6, **look
+                x, *self._of(line, self._metric), label=paper_name(line[0], named), elinewidth=0.6, **style
             )
         shown = [group for line in lines[:MOST_SERIES] for group in line]
         if curves.needs_a_log_scale([group.setting[key] for group in shown]):
@@ -159,7 +159,7 @@ class _Drawing:
     def _ranking(self, what: str) -> None:
         groups = self._section.groups[:MOST_SERIES]
         means, spreads = self._of(groups, self._metric)
-        self._axes.errorbar(means, range(len(groups)), None, spreads, elinewidth=0.8, **_look(0, joined=False))
+        self._axes.errorbar(means, range(len(groups)), None, spreads, elinewidth=0.8, **_style(0, joined=False))
         self._axes.set_yticks(range(len(groups)), [self._wrapped(self._name(group), 24) for group in groups])
         self._axes.set_ylim(len(groups) - 0.5, -0.5)
         self.figure.set_figheight(0.9 + 0.24 * len(groups))
@@ -188,7 +188,7 @@ class _Drawing:
         self.figure.suptitle(self._wrapped(title, letters), fontsize=7)
 
     def _add_legend(self) -> None:
-        """Below the plot, which keeps its height however long the legend is."""
+        """Put the legend below the plot, which keeps its height however long the legend is."""
         handles, labels = self._axes.get_legend_handles_labels()
         letters = int(_LETTERS_AN_INCH * self._width)
         labels = [self._wrapped(label, letters - 8) for label in labels]
@@ -202,7 +202,7 @@ class _Drawing:
         return textwrap.fill(words, max(letters, 10))
 
 
-def _look(number: int, joined: bool = True) -> dict[str, Any]:
-    """Colour is never all that tells two series apart."""
+def _style(number: int, joined: bool = True) -> dict[str, Any]:
+    """The colour, marker and dashes of a series. Two series never differ by colour alone."""
     dash = _DASHES[number // len(COLOURS) % len(_DASHES)] if joined else "none"
     return {"color": COLOURS[number % len(COLOURS)], "marker": _MARKERS[number % len(_MARKERS)], "linestyle": dash}

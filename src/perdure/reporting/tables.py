@@ -14,7 +14,7 @@ from perdure.analysis.statistics import FEWEST_SEEDS, LEVEL
 from perdure.metrics.classes import CLASS_METRICS
 from perdure.metrics.summary import is_better_high
 from perdure.reporting import breakdown, text
-from perdure.reporting.cells import Table, interval, ranks, setting_cells, spread_words, value_text
+from perdure.reporting.cells import ReportTable, ranks, score_cell, setting_cells, spread_words, value_text
 from perdure.reporting.names import short_name
 from perdure.system.errors import check_choice
 
@@ -22,7 +22,7 @@ from perdure.system.errors import check_choice
 def _score(name: str) -> Callable[[Group, Comparison], str]:
     def cell(group: Group, comparison: Comparison) -> str:
         better_high = is_better_high(name, group.runs[0].result["higher_is_better"]) and name != "intransigence"
-        return interval(group.metrics[name], comparison.shows_sd, group.is_a_share(name), better_high)
+        return score_cell(group.metrics[name], comparison.shows_sd, group.is_a_share(name), better_high)
 
     return cell
 
@@ -30,7 +30,7 @@ def _score(name: str) -> Callable[[Group, Comparison], str]:
 def _difference(group: Group, comparison: Comparison) -> str:
     if group.difference is None:
         return "-"
-    return interval(group.difference.estimate, is_share=group.is_a_share(comparison.metric))
+    return score_cell(group.difference.estimate, is_share=group.is_a_share(comparison.metric))
 
 
 def _cost(name: str, form: Callable[[float], str]) -> Callable[[Group, Comparison], str]:
@@ -87,7 +87,7 @@ def heading(section: Section) -> str:
 
 
 def _protocol(classes_seen: Sequence[int]) -> str:
-    """As in "100 classes (50, then 10 at a time)"."""
+    """Describe how the classes arrive, as in "100 classes (50, then 10 at a time)"."""
     first, increments = classes_seen[0], {now - before for before, now in pairwise(classes_seen)}
     if len(increments) != 1:
         return f"{classes_seen[-1]} classes" + (f" in {len(classes_seen)} tasks" if increments else "")
@@ -96,7 +96,7 @@ def _protocol(classes_seen: Sequence[int]) -> str:
 
 
 def probe_change_note(section: Section) -> str:
-    """What each group's `probe_change` is a mean of. Empty if none has one."""
+    """A sentence that says what each group's `probe_change` is a mean of. It is empty if no group has one."""
     sets = section.by_probes
     meanings = [
         text.probe_change_words([probe.metric for probe in groups[0].probes])
@@ -106,7 +106,7 @@ def probe_change_note(section: Section) -> str:
     return f"Probe change is {'; '.join(meanings)}. Negative is worse." if meanings else ""
 
 
-def score_tables(comparison: Comparison, section: Section, columns: Sequence[str] = ()) -> list[Table]:
+def score_tables(comparison: Comparison, section: Section, columns: Sequence[str] = ()) -> list[ReportTable]:
     """The summary scores, each task's and each probe's; or the chosen `columns`."""
     for name in columns:
         check_choice("--columns", name, [*COLUMNS, *BREAKDOWNS])
@@ -131,8 +131,8 @@ def score_tables(comparison: Comparison, section: Section, columns: Sequence[str
     return made
 
 
-def further_tables(comparison: Comparison, section: Section) -> list[Table]:
-    """Transfer and cost, and the tests."""
+def further_tables(comparison: Comparison, section: Section) -> list[ReportTable]:
+    """The table of transfer and cost, and the table of tests against the baseline."""
     tests = f"Test {comparison.metric.replace('_', ' ')} less the baseline's, paired by seed."
     if any(group.has_class_orders for group in section.groups):
         tests = tests.replace("by seed", "by seed and class order")
@@ -145,15 +145,10 @@ def further_tables(comparison: Comparison, section: Section) -> list[Table]:
     ]
 
 
-def tables(comparison: Comparison, section: Section, columns: Sequence[str] = ()) -> list[Table]:
-    """Scores, costs and tests; or only the chosen `columns`."""
-    return score_tables(comparison, section, columns) + ([] if columns else further_tables(comparison, section))
-
-
 def _table(
     caption: str, names: Sequence[str], comparison: Comparison, section: Section, groups: Sequence[Group]
-) -> list[Table]:
-    """A column with nothing in it is left out, and so is a table with no such column."""
+) -> list[ReportTable]:
+    """A list of one table with the named columns, less those that are empty. If all are, the list is empty too."""
     cells = {name: [COLUMNS[name](group, comparison) for group in groups] for name in names}
     filled = {name: column for name, column in cells.items() if set(column) - {"-"}}
     if not filled:
@@ -164,7 +159,7 @@ def _table(
     rows = [["#", *section.keys, *(name.replace("_", " ") for name in filled)]]
     for group, *values in zip(groups, *filled.values(), strict=True):
         rows.append([*setting_cells(group, section.keys), *values])
-    return [Table(caption, rows, 1 + len(section.keys), list(groups))]
+    return [ReportTable(caption, rows, 1 + len(section.keys), list(groups))]
 
 
 def notes(comparison: Comparison) -> list[str]:
@@ -198,13 +193,13 @@ def notes(comparison: Comparison) -> list[str]:
 
 
 def first_places(comparison: Comparison) -> list[str]:
-    """For each section of several settings: who won, and whether that is decided."""
+    """A sentence for each section of several settings, which says who won and whether that is decided."""
     lines = []
     for section in comparison.sections:
         if (lead := section.lead) is None or lead.estimate.mean is None:
             continue
         first, second = (short_name(group, section) for group in (section.groups[0], lead.baseline))
-        gap = f"the difference in test {comparison.metric.replace('_', ' ')} is {interval(lead.estimate)}"
+        gap = f"the difference in test {comparison.metric.replace('_', ' ')} is {score_cell(lead.estimate)}"
         where = _where(comparison, section)
         if lead.verdict == "better":
             lines.append(f"The winner{where} is {first}, clearly ahead of {second}: {gap}.")
@@ -247,17 +242,21 @@ def warnings(comparison: Comparison) -> list[str]:
     return lines
 
 
-def left_out(comparison: Comparison) -> list[Table]:
+def left_out(comparison: Comparison) -> list[ReportTable]:
     cells = ((comparison.names[run.folder], run.status, run.reason) for run in comparison.skipped)
     rows = [list(map(text.printable, row)) for row in cells]
     header = ["folder", "status", "reason"]
-    return [Table(f"Runs that are not in the tables: {len(rows)}.", [header, *rows], 3)] if rows else []
+    return [ReportTable(f"Runs that are not in the tables: {len(rows)}.", [header, *rows], 3)] if rows else []
 
 
 def _document(
-    comparison: Comparison, columns: Sequence[str], form: Callable[[Table], str], line: Callable[[str], str]
+    comparison: Comparison, columns: Sequence[str], form: Callable[[ReportTable], str], line: Callable[[str], str]
 ) -> str:
-    parts = [form(table) for section in comparison.sections for table in tables(comparison, section, columns)]
+    """Each section's scores, costs and tests, or only the chosen `columns`; and then the remarks."""
+    parts: list[str] = []
+    for section in comparison.sections:
+        parts += map(form, score_tables(comparison, section, columns))
+        parts += map(form, [] if columns else further_tables(comparison, section))
     remarks = map(line, [*notes(comparison), *warnings(comparison)])
     return (
         "\n\n".join([*parts, *remarks, *map(form, left_out(comparison)), *map(line, first_places(comparison))]) + "\n"
@@ -265,7 +264,7 @@ def _document(
 
 
 def plain(comparison: Comparison, columns: Sequence[str] = ()) -> str:
-    """For the user's own terminal, so it alone says which path a name stands for."""
+    """The tables for a terminal. Only this format, which is not published, says which path a name stands for."""
     meanings = "".join(f"{text.printable(f'{name} is {path}')}\n" for name, path in comparison.private.items())
     body = _document(comparison, columns, lambda one: f"{one.caption}\n\n{text.table(one.rows, one.left)}", str)
     return f"{meanings}\n{body}" if meanings else body
@@ -275,7 +274,7 @@ def markdown(comparison: Comparison, columns: Sequence[str] = ()) -> str:
     def escaped(cell: str) -> str:
         return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cell)
 
-    def form(table: Table) -> str:
+    def form(table: ReportTable) -> str:
         header, *body = (list(map(escaped, row)) for row in table.rows)
         rule = ["---" if column < table.left else "---:" for column in range(len(header))]
         return "\n".join([escaped(table.caption), "", *(f"| {' | '.join(row)} |" for row in (header, rule, *body))])
@@ -284,7 +283,7 @@ def markdown(comparison: Comparison, columns: Sequence[str] = ()) -> str:
 
 
 def records(comparison: Comparison, columns: Sequence[str] = ()) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """One for each group, at full precision; and one for each run that was left out.
+    """A record for each group, at full precision, and a record for each run that was left out.
 
     Each task's scores are there if the tables show them by default, or if `columns` has `tasks`.
     """
@@ -325,7 +324,7 @@ def _bounds(estimates: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _score_fields(kind: str, entries: Sequence[Mapping[str, Any]], times: Sequence[str]) -> dict[str, Any]:
-    """As in `probes/piqa/accuracy/final_mean`."""
+    """The bounds of each task's or probe's scores, under keys such as `probes/piqa/accuracy/final_mean`."""
     return _bounds({f"{kind}/{own['name']}/{own['metric']}/{time}": own[time] for own in entries for time in times})
 
 
@@ -343,5 +342,5 @@ def as_csv(comparison: Comparison, columns: Sequence[str] = ()) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet runs a text that starts like a formula, quoted or not."""
+    """Put a ' before a text that starts like a formula, which a spreadsheet would run even if it were quoted."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -17,24 +17,24 @@ def number(value: Score) -> str:
 
 
 def printable(text: str) -> str:
-    """Without line breaks, or codes that a terminal would obey."""
+    """Escape line breaks, and any control codes that a terminal would obey."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def metric_words(task_metrics: Sequence[str]) -> str:
-    """What scores of these tasks are, as in "accuracy", or "score (a mix of accuracy and rouge_l)"."""
+    """A name for the scores of these tasks, such as "accuracy" or "score (a mix of accuracy and rouge_l)"."""
     *others, last = dict.fromkeys(task_metrics)
     return f"score (a mix of {', '.join(others)} and {last})" if others else last
 
 
 def probe_change_words(probe_metrics: Sequence[str]) -> str:
-    """What `probe_change` is a mean of."""
+    """The words for what `probe_change` is a mean of."""
     probes = "one probe" if len(probe_metrics) == 1 else f"{len(probe_metrics)} probes"
     return printable(f"the mean change in {metric_words(probe_metrics)} on {probes}")
 
 
 def probe_change_note(result: Mapping[str, Any]) -> str:
-    """Empty for a run without probes."""
+    """A sentence that explains a run's `probe_change`. It is empty for a run without probes."""
     if not result.get("probes"):
         return ""
     return f"Probe change is {probe_change_words(result['probes']['metrics'])}. Negative is worse."
@@ -50,7 +50,7 @@ def warning_lines(result: Mapping[str, Any]) -> list[str]:
 
 
 def size(count: float) -> str:
-    """Of bytes, in powers of 1,000."""
+    """A number of bytes as text, in powers of 1,000."""
     for unit in ("B", "kB", "MB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

@@ -34,7 +34,7 @@ _SETTINGS = (
 
 
 @dataclass
-class Run:
+class CheckRun:
     path: Path
 
     def result(self) -> dict[str, Any]:
@@ -52,33 +52,33 @@ class Run:
 
 
 class Bench:
-    """`accelerator` is "gpu" or "cpu"."""
+    """Makes the checks' runs in `folder`. `accelerator` is "gpu" or "cpu"."""
 
     def __init__(self, folder: Path, accelerator: str) -> None:
         self.folder, self.accelerator = folder, accelerator
         self.device = "cuda" if accelerator == "gpu" else "cpu"
         self.llama = inputs.save_llama(folder / "llama", query_groups=2)
-        self._usual = given(self.llama, inputs.write_text_tasks(folder / "texts"))
-        self._runs: dict[tuple[str, ...], Run] = {}
+        self._usual = input_overrides(self.llama, inputs.write_text_tasks(folder / "texts"))
+        self._runs: dict[tuple[str, ...], CheckRun] = {}
         self._numbers = count()
 
-    def on_device(self, *overrides: str) -> Run:
+    def on_device(self, *overrides: str) -> CheckRun:
         return self._run("device", f"trainer.accelerator={self.accelerator}", *overrides)
 
-    def on_cpu(self, *overrides: str) -> Run:
-        """The reference. Its rows are padded, and it notes the weights that it starts from."""
-        return self._run("reference", "trainer.accelerator=cpu", "train.pack=false", method(ObservedEWC), *overrides)
+    def on_cpu(self, *overrides: str) -> CheckRun:
+        """The reference run. Its rows are padded, and it notes the weights that it starts from."""
+        return self._run("reference", "trainer.accelerator=cpu", "train.pack=false", as_method(ObservedEWC), *overrides)
 
-    def _run(self, role: str, *overrides: str) -> Run:
-        """Each is made once."""
+    def _run(self, role: str, *overrides: str) -> CheckRun:
+        """Make a run, or return the earlier one with the same role and overrides."""
         if (role, *overrides) not in self._runs:
             out = self.new_folder()
             _api.run(self.overrides(out, *overrides))
-            self._runs[role, *overrides] = Run(out)
+            self._runs[role, *overrides] = CheckRun(out)
         return self._runs[role, *overrides]
 
     def by_command(self, *overrides: str) -> Path:
-        """On the device, in new processes."""
+        """Run `perdure run` on the device, in new processes. Returns its folder."""
         out = self.new_folder()
         arguments = self.overrides(out, f"trainer.accelerator={self.accelerator}", *overrides)
         command = [sys.executable, "-m", "perdure", "run", *arguments]
@@ -100,15 +100,15 @@ class Bench:
         return list({line.partition("=")[0]: line for line in lines}.values())
 
 
-def given(model: Path, tasks: Path) -> list[str]:
+def input_overrides(model: Path, tasks: Path) -> list[str]:
     return [f"model.name={literal(str(model))}", f"benchmark.path={literal(str(tasks))}"]
 
 
-def method(kind: type) -> str:
+def as_method(kind: type) -> str:
     return f"method._target_={kind.__module__}.{kind.__name__}"
 
 
-def error_of_changes(run: Run, reference: Run) -> tuple[float, str]:
+def error_of_changes(run: CheckRun, reference: CheckRun) -> tuple[float, str]:
     """The largest ‖change − reference's change‖ / ‖reference's change‖ of any trained tensor, and that tensor's name.
 
     Training changes most tensors by a tiny part of their norm, so the weights themselves would be close even if a
@@ -151,7 +151,7 @@ class ObservedEWC(EWCPlusPlus):
 
 @dataclass(eq=False)
 class SignalledEWC(EWCPlusPlus):
-    """Has its run told to stop, in the middle of the second task."""
+    """EWC++ that sends its own run SIGTERM in the middle of the second task."""
 
     def after_step(self, context: Context) -> None:
         super().after_step(context)

@@ -17,7 +17,15 @@ from perdure.heads.fitted import is_temporary
 from perdure.models.hf.model import HuggingFace, quiet_transformers
 from perdure.models.network import DataShape
 from perdure.selftest import inputs
-from perdure.selftest.bench import Bench, Run, SignalledEWC, error_of_changes, given, method, relative_error
+from perdure.selftest.bench import (
+    Bench,
+    CheckRun,
+    SignalledEWC,
+    as_method,
+    error_of_changes,
+    input_overrides,
+    relative_error,
+)
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import Interrupted, RunError
 
@@ -35,7 +43,7 @@ _PLATEAU = (
 )
 
 
-class Skipped(Exception):
+class CannotCheck(Exception):
     """This machine lacks what the check needs."""
 
 
@@ -46,7 +54,7 @@ def _within(what: str, error: float, limit: float, reference: str = "the CPU's")
     return found
 
 
-def _same_changes(run: Run, reference: Run, limit: float = _FLOAT32) -> str:
+def _same_changes(run: CheckRun, reference: CheckRun, limit: float = _FLOAT32) -> str:
     error, name = error_of_changes(run, reference)
     if error == 1:
         raise RunError(f"{name} has not trained")
@@ -79,7 +87,7 @@ def checkpointing(bench: Bench) -> str:
 
 
 def grouped_queries(bench: Bench) -> str:
-    """In float32 and with the plain kernel forbidden, against transformers' own attention on the CPU."""
+    """Compare float32 attention, with the plain kernel forbidden, against transformers' own on the CPU."""
     tokens, gradients = torch.arange(3, 27).view(2, 12), []
     ours = HuggingFace(str(bench.llama)).build(DataShape("text", outputs="responses")).backbone
     with quiet_transformers():
@@ -98,8 +106,8 @@ def rehearsal(bench: Bench) -> str:
 
 
 def fisher(bench: Bench) -> str:
-    def matrices(run: Run) -> dict[str, Tensor]:
-        """Whole, as an eigenvector's sign differs between devices."""
+    def matrices(run: CheckRun) -> dict[str, Tensor]:
+        """The Kronecker factors as whole matrices, since an eigenvector's sign differs between devices."""
         stored = run.checkpoint()["method"]["terms"][0]["fisher"]
         names = [name.removesuffix("_root") for name in stored if name.endswith("_root")]
         factors = {name: Covariance(stored[f"{name}_root"], stored[f"{name}_rest"]) for name in names}
@@ -119,16 +127,16 @@ def growth(kind: str, bench: Bench) -> str:
 
 
 def resuming(bench: Bench) -> str:
-    """With dropout and sampled labels, which draw on the device's generator."""
+    """Stop and resume a run with dropout and sampled labels, which both draw on the device's generator."""
     random = ("adapter.dropout=0.1", "method.labels=sampled", f"trainer.accelerator={bench.accelerator}")
     out = bench.new_folder()
     try:
-        _api.run(bench.overrides(out, *random, method(SignalledEWC)))
+        _api.run(bench.overrides(out, *random, as_method(SignalledEWC)))
     except Interrupted:
         _api.resume(out)
     else:
         raise RunError("it did not stop on SIGTERM")
-    error = relative_error(Run(out).weights(), bench.on_device(*random).weights())
+    error = relative_error(CheckRun(out).weights(), bench.on_device(*random).weights())
     return _within("weights", error, 0, "an unbroken run's")
 
 
@@ -141,12 +149,12 @@ def generation(bench: Bench) -> str:
     return found
 
 
-def _on_images(bench: Bench, *more: str) -> tuple[Run, Run]:
+def _on_images(bench: Bench, *more: str) -> tuple[CheckRun, CheckRun]:
     model, tasks = bench.folder / "dinov2", bench.folder / "images"
     if not tasks.exists():
         inputs.save_dinov2(model)
         inputs.write_image_tasks(tasks)
-    overrides = (*given(model, tasks), "adapter=none", "method.space=factors", "optimizer.lr=0.01", *more)
+    overrides = (*input_overrides(model, tasks), "adapter=none", "method.space=factors", "optimizer.lr=0.01", *more)
     return bench.on_device(*overrides), bench.on_cpu(*overrides)
 
 
@@ -172,7 +180,7 @@ def bfloat16(bench: Bench) -> str:
 
 def quantising(kind: str, bench: Bench, halved: bool = False) -> str:
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise Skipped("needs bitsandbytes: pip install 'perdure[quantize]'")
+        raise CannotCheck("needs bitsandbytes: pip install 'perdure[quantize]'")
     setting = f"model.quantize={kind}"
     if halved:
         return _same_changes(bench.on_device(setting, _IN_BFLOAT16), bench.on_cpu(setting), _BFLOAT16)
@@ -182,15 +190,16 @@ def quantising(kind: str, bench: Bench, halved: bool = False) -> str:
 def two_jobs(bench: Bench) -> str:
     launcher = ("hydra.launcher.devices=1", "hydra.launcher.jobs_per_device=2", "hydra.sweeper.share=false")
     sweep = bench.by_command("--multirun", "method.strength=1,2", *launcher)
-    return _same_changes(Run(min(sweep.glob("000*"))), bench.on_cpu())
+    return _same_changes(CheckRun(min(sweep.glob("000*"))), bench.on_cpu())
 
 
 def two_ranks(strategy: str, bench: Bench, halved: bool = False) -> str:
-    """With rehearsal, which makes a second forward pass in each step."""
+    """Train on two ranks with rehearsal, which makes a second forward pass in each step."""
     if bench.accelerator == "gpu" and torch.cuda.device_count() < 2:
-        raise Skipped("needs two GPUs")
+        raise CannotCheck("needs two GPUs")
     settings = ["trainer.devices=2", f"trainer.strategy={strategy}", _REHEARSAL, *[_IN_BFLOAT16] * halved]
-    return _same_changes(Run(bench.by_command(*settings)), bench.on_cpu(_REHEARSAL), _BFLOAT16 if halved else _FLOAT32)
+    run = CheckRun(bench.by_command(*settings))
+    return _same_changes(run, bench.on_cpu(_REHEARSAL), _BFLOAT16 if halved else _FLOAT32)
 
 
 CHECKS: dict[str, Callable[[Bench], str]] = {

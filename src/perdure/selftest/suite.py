@@ -18,8 +18,8 @@ import transformers
 
 from perdure.distributed.hardware import Hardware
 from perdure.selftest import inputs
-from perdure.selftest.bench import Bench, given
-from perdure.selftest.checks import CHECKS, Skipped
+from perdure.selftest.bench import Bench, input_overrides
+from perdure.selftest.checks import CHECKS, CannotCheck
 from perdure.system.errors import one_line
 from perdure.system.version import VERSION
 
@@ -29,7 +29,7 @@ _TIMED_MODELS = {"gpu": {"width": 1024, "layers": 8, "vocabulary": 32000}, "cpu"
 
 
 def run_checks(names: Sequence[str], show: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    """On a GPU if there is one. `show` is given each check's row when it has ended."""
+    """Run the named checks, on a GPU if there is one. `show` is given each check's row when it has ended."""
     accelerator, rows = "gpu" if Hardware().wants_gpu() else "cpu", []
     report: dict[str, Any] = {"tokens_per_second": None}
     with tempfile.TemporaryDirectory(prefix="perdure-check-") as scratch, _private_cache(Path(scratch)):
@@ -55,7 +55,7 @@ def _outcome(check: Callable[[Bench], str], bench: Bench) -> dict[str, Any]:
     try:
         with redirect_stderr(io.StringIO()):
             status, detail = "passed", check(bench)
-    except Skipped as reason:
+    except CannotCheck as reason:
         status, detail = "skipped", str(reason)
     except Exception as error:  # the other checks must still be made
         status, detail = "failed", one_line(error)
@@ -65,12 +65,12 @@ def _outcome(check: Callable[[Bench], str], bench: Bench) -> dict[str, Any]:
 
 
 def _speed(report: dict[str, Any], bench: Bench) -> str:
-    """Of a whole task's training, with its Fisher and one validation."""
+    """Time a whole task's training, with its Fisher and one validation."""
     model = inputs.save_llama(bench.folder / "timed", **_TIMED_MODELS[bench.accelerator])
     tasks = inputs.write_text_tasks(bench.folder / "long", _STEPS * _BATCH, range(_PROMPT_WORDS, _PROMPT_WORDS + 1))
     dtype = "bfloat16" if bench.accelerator == "gpu" else "float32"
     sizes = (f"train.steps_per_task={_STEPS}", f"train.batch_size={_BATCH}", "benchmark.n_tasks=1", "method.every=10")
-    result = bench.on_device(*given(model, tasks), *sizes, f"model.dtype={dtype}").result()
+    result = bench.on_device(*input_overrides(model, tasks), *sizes, f"model.dtype={dtype}").result()
     tokens = _STEPS * _BATCH * (_PROMPT_WORDS + 2)  # a response has two words on average
     report["tokens_per_second"] = speed = round(tokens / result["seconds"]["train"])
     millions = result["parameters"]["total"] / 1e6
@@ -79,7 +79,7 @@ def _speed(report: dict[str, Any], bench: Bench) -> str:
 
 @contextmanager
 def _private_cache(scratch: Path) -> Iterator[None]:
-    """The made-up rows and their tokens are not to stay in the user's cache."""
+    """Point the cache of `datasets` at `scratch`, so that the made-up rows do not stay in the user's."""
     in_process, for_children = datasets.config.HF_DATASETS_CACHE, os.environ.get("HF_DATASETS_CACHE")
     datasets.config.HF_DATASETS_CACHE = scratch / "cache"
     os.environ["HF_DATASETS_CACHE"] = str(scratch / "cache")

@@ -32,7 +32,7 @@ ENDED = ("finished", "failed", "paused")
 
 
 @dataclass
-class Entry:
+class JobProgress:
     job: SweepJob
     state: str = "queued"
     detail: str = ""
@@ -43,7 +43,7 @@ class Entry:
 
 class Board:
     def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, JobProgress] = {}
         self._live: Live | None = None
 
     @contextmanager

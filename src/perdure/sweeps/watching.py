@@ -13,7 +13,7 @@ from perdure.reporting.pages.writing import prepare_sweep_reports, write_sweep_r
 from perdure.reporting.text import number
 from perdure.settings.schema import component
 from perdure.storage.folder import SHARED_WORK, has_diverged, resume_command
-from perdure.sweeps.board import ENDED, Board, Entry
+from perdure.sweeps.board import ENDED, Board, JobProgress
 from perdure.sweeps.launchers.base import Launcher
 from perdure.sweeps.manifest import Manifest, SweepJob
 from perdure.sweeps.pausing import has_reached_its_pause, pause_after, result_so_far
@@ -33,7 +33,7 @@ def watch(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: f
         shared.mkdir(exist_ok=True)
 
     def admit(jobs: Iterable[SweepJob]) -> None:
-        entries = [Entry(job, _state_of(job)) for job in jobs]
+        entries = [JobProgress(job, _state_of(job)) for job in jobs]
         board.entries |= {entry.job.name: entry for entry in entries}
         queued = [entry.job for entry in entries if entry.state == "queued"]
         launcher.submit(sorted(queued, key=lambda job: job.identity in followers))  # so that few have to wait

@@ -71,7 +71,7 @@ class WeightsAndBiases(Tracker):
             pass
 
     def send(self, folders: Sequence[Path]) -> bool:
-        """Runs and sweeps that have ended, however long that takes. Returns whether all went."""
+        """Send runs and sweeps that have ended, however long that takes. Returns whether all were sent."""
         return _finished(self._start(folders, None))
 
     def _start(self, folders: Sequence[Path], seconds: float | None) -> subprocess.Popen[bytes] | None:

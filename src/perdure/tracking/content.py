@@ -70,7 +70,7 @@ def matrix(result: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def probe_table(result: Mapping[str, Any]) -> dict[str, Any]:
-    """Empty for a run without probes. `after` is empty for the scores before training."""
+    """A W&B table of the probes' scores, if the run has any. `after` is empty for the scores before training."""
     cells = [
         [probe.name, probe.metric, probe.rows, learned, after, score]
         for probe, curve in probes.curves(result).items()
@@ -82,7 +82,7 @@ def probe_table(result: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def adapter(folder: RunFolder, result: Mapping[str, Any], run_id: str, anonymiser: Anonymiser) -> Any:
-    """Its JSON files name a local base model by its last name alone."""
+    """The last adapter as a W&B artifact. Its JSON files are anonymised, as they may name a local base model."""
     artifact = wandb.Artifact(f"adapter-{run_id}", type="model", metadata={"tasks": anonymiser.value(result["tasks"])})
     for file in sorted(folder.adapter(len(result["tasks"]) - 1, result["tasks"][-1]).iterdir()):
         if file.suffix == ".json":

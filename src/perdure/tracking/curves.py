@@ -23,7 +23,7 @@ def follow(folder: RunFolder, anonymiser: Anonymiser, ended: threading.Event) ->
 
 
 def row(event: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
-    """Empty for an event that has no place in the curves."""
+    """An event's values by the names of their curves. It is empty for an event that has no place in any curve."""
     kind, values = event["event"], {k: v for k, v in event.items() if k not in ("event", "task", "step", "reason")}
     if kind in ("step", "skip"):
         values |= {"clipped": int(event.get("clipped", False)), "skipped": int(kind == "skip")}

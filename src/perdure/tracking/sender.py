@@ -47,7 +47,7 @@ class _Upload:
 
 
 def _confirm(upload: _Upload, options: dict[str, Any]) -> None:
-    """`finish` also returns when rows were lost. Opening the run again has the server say how far it has got."""
+    """Raise unless the server has every row. `finish` returns even if rows were lost, so the run is opened again."""
     import wandb
 
     for seconds in _SECONDS_BEFORE_ASKING:
@@ -78,7 +78,7 @@ class Sender:
             (self._send_sweep if sweep else self._send_run)(folder, receipt)
 
     def _is_there(self, folder: Path, receipt: Receipt) -> bool:
-        """An offline copy will do for as long as there is no way online, or if `wandb sync` has sent it."""
+        """Whether what was sent is enough. An offline copy is, if it has been synced or there is no way online."""
         if receipt.offline is None or any((_home(folder) / "wandb" / receipt.offline).glob("*.synced")):
             return True
         return not self._may_go_online()
@@ -139,7 +139,7 @@ class Sender:
 
     @contextmanager
     def _opened(self, folder: Path, receipt: Receipt, identity: dict[str, Any]) -> Iterator[_Upload]:
-        """The receipt says that all was sent only once the server has confirmed it."""
+        """Open a W&B run for the block. The receipt is marked as sent only once the server has confirmed every row."""
         import wandb
 
         tracker, run = self._tracker, None

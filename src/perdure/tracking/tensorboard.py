@@ -36,7 +36,7 @@ def _follow(folder: RunFolder, ended: threading.Event) -> None:
 
 
 def _copy_events(folder: RunFolder, ended: threading.Event) -> None:
-    """From the run's first step, as a resumed run repeats those since its checkpoint."""
+    """Write the files anew from the run's first step, since a resumed run repeats the steps after its checkpoint."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 

@@ -24,5 +24,5 @@ PADDED_ON_THE_LEFT = PACKED | frozenset(
 
 
 def is_among(known: frozenset[str], model: Any) -> bool:
-    """A model that brings its own code is never known, whatever it calls itself."""
+    """Whether the model's architecture is in `known`. A model with its own code never is, whatever it calls itself."""
     return model.config.get_text_config().model_type in known and type(model).__module__.startswith("transformers.")

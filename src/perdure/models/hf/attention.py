@@ -42,7 +42,7 @@ def groups_queries(model: Any) -> bool:
 
 
 def set_attention(model: Any, old: str, new: str) -> None:
-    """Not by `set_attn_implementation`, which takes a name with "sdpa" in it for that of its own function."""
+    """Switch the attention function. `set_attn_implementation` would take any name with "sdpa" in it for its own."""
     for module in model.modules():
         if getattr(getattr(module, "config", None), "_attn_implementation", None) == old:
             module.config._attn_implementation_internal = new

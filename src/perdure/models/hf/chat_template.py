@@ -42,7 +42,7 @@ def check_settings(arguments: Any, date: str) -> None:
 
 
 def give_arguments(text: TextFormat, arguments: Mapping[str, Any], date: str) -> None:
-    """A template that asks for today's date gets `date`, so that a run's prompts are the same on any day."""
+    """Write `arguments` into the chat template, and `date` in place of today's, so that prompts never vary by day."""
     if not (own := text.tokenizer.chat_template):
         return
     text.chat_template, text.template_args = own, dict(arguments)
@@ -67,7 +67,7 @@ def _note_for_caches(text: TextFormat, setting: object) -> None:
 
 
 def _fixed(template: str, arguments: Mapping[str, Any], date: datetime) -> str:
-    """With `arguments` as its defaults and `date` written in, as transformers lets no one hand it another clock."""
+    """The template with `arguments` as its defaults and `date` written in, as transformers takes no other clock."""
     return _with_defaults(_CLOCK.sub(lambda call: repr(date.strftime(call[2])), template), arguments)
 
 
@@ -87,7 +87,7 @@ def mentions(tokenizer: Any, name: str) -> bool:
 
 def note_start_of_answer(text: TextFormat, source: str | None, rules_version: int) -> None:
     """Fill in what `text` says about the template's answers. Call it once the end token has been chosen."""
-    prompt, finished = _written(text, EXCHANGE[:1], prompts=True), _written(text, EXCHANGE)
+    prompt, finished = _render(text, EXCHANGE[:1], prompts=True), _render(text, EXCHANGE)
     start = finished.partition(ANSWER)[0] if ANSWER in finished else prompt
     if rules_version >= 3 and not text.encoder_decoder:
         has_answers = special_tokens.writes_answers(text.tokenizer, text.template_args)
@@ -101,8 +101,8 @@ def note_start_of_answer(text: TextFormat, source: str | None, rules_version: in
         warn(f"This run trains answers without the opening that the chat template of {source} gives them.")
 
 
-def _written(text: TextFormat, turns: list[dict[str, str]], prompts: bool = False) -> str:
-    return special_tokens.written(text.tokenizer, text.template_args, turns, prompts)
+def _render(text: TextFormat, turns: list[dict[str, str]], prompts: bool = False) -> str:
+    return special_tokens.render(text.tokenizer, text.template_args, turns, prompts)
 
 
 def _follow_finished_answers(text: TextFormat, source: str | None, prompt: str, start: str) -> None:
@@ -114,9 +114,9 @@ def _follow_finished_answers(text: TextFormat, source: str | None, prompt: str, 
     if prompt and (opening is None or opening.strip()):
         text.around_thought = _around_thought(text, prompt)
         text.opening = (opening or "").rstrip(" ")  # a last space belongs to the answer's first token
-        header = wanted_end.rstrip(" ").removeprefix(_after_question(_written(text, EXCHANGE[:1])))
+        header = wanted_end.rstrip(" ").removeprefix(_after_question(_render(text, EXCHANGE[:1])))
         _rewrite(text, partial(_prompting_with, header=header))
-        prompt = _written(text, EXCHANGE[:1], prompts=True)
+        prompt = _render(text, EXCHANGE[:1], prompts=True)
         if _after_question(prompt) != wanted_end.rstrip(" "):
             raise InputError(
                 f"The chat template of {source} begins a finished answer with {wanted_end!r}, and cannot be made to "
@@ -148,7 +148,7 @@ def _around_thought(text: TextFormat, prompt: str) -> tuple[str, str] | None:
 
     None if the prompt leaves no room for a thought in `<think>`.
     """
-    written = _written(text, [EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": _THOUGHT}])
+    written = _render(text, [EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": _THOUGHT}])
     found = re.match(f"{re.escape(prompt)}(.*){_THOUGHT}(.*{END_THINK}.*){ANSWER}", written, re.DOTALL)
     if found:
         return found[1], found[2]

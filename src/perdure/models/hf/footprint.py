@@ -19,7 +19,7 @@ class Footprint:
     number_bytes: int  # of an activation
 
     def of_a_block(self, tokens: Any) -> Any:
-        """What is alive at once in a pass without gradients."""
+        """The activations that one block holds at once, in a pass without gradients."""
         hidden = self._setting("hidden_size") or self.network.width
         inner = self._setting("intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "n_inner") or 4 * hidden
         if experts := self._setting("num_experts_per_tok"):
@@ -35,7 +35,7 @@ class Footprint:
         return 2 * self._setting("num_hidden_layers") * width * tokens * self.number_bytes
 
     def of_logits(self, positions: Any) -> Any:
-        """With their logarithms, in float32."""
+        """The logits of so many positions and their log-probabilities, in float32."""
         return 2 * 4 * positions * self.network.width if self.network.generative else 0
 
     def of_attention(self, queries: Any, keys: Any, training_on_a_cpu: bool = False, padded: bool = False) -> Any:
@@ -58,7 +58,7 @@ class Footprint:
         return getattr(config, "text_config", None) or getattr(config, "decoder", None) or config
 
     def _setting(self, *names: str) -> int:
-        """The first of these that the config has, or 0. Of one that differs between layers, the largest."""
+        """The value of the first of these keys that the config has, or 0. If it differs by layer, the largest."""
         config = self._config
         for name in names:
             # transformers refuses to give an attribute that some layers override, so the stored value comes first.

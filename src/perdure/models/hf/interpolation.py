@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def interpolate_positions_on_the_cpu(model: nn.Module) -> None:
-    """CUDA has no deterministic backward pass for it. DINOv2 nearly always does it, and the table is small."""
+    """Resample position tables on the CPU, since CUDA has no deterministic backward pass for it. They are small."""
     for module in model.modules():
         if hasattr(type(module), "interpolate_pos_encoding"):
             vars(module)["interpolate_pos_encoding"] = partial(_positions, module)

@@ -132,7 +132,7 @@ class LanguageNetwork(HubNetwork):
         return self.why_not_packed is None and attention.replace_attention(self.backbone)
 
     def start_packing(self) -> None:
-        """From now on, if it `can_pack`."""
+        """Pack the rows of every later batch, if the model `can_pack`."""
         self.packs = self.can_pack
 
     @contextmanager
@@ -152,7 +152,7 @@ class LanguageNetwork(HubNetwork):
         return logits[real] if logits.shape[:2] == real.shape else logits[0]
 
     def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
-        """It stops, and if it has a decoder starts, as it was trained to."""
+        """The backbone, set to generate with the start and end tokens that it was trained with."""
         settings = self.backbone.generation_config
         settings.eos_token_id = self._stops if len(self._stops) > 1 else self._stops[0]
         if self.text.encoder_decoder:
@@ -189,7 +189,7 @@ class LanguageNetwork(HubNetwork):
 
     @cached_property
     def _ends_in_its_output_layer(self) -> bool:
-        """Not if the model scales or caps its logits afterwards, as Gemma 2 does."""
+        """Whether the output layer gives the logits. Gemma 2, for one, scales or caps them afterwards."""
         if self.device.type == "meta":  # for a plan, which cannot try it
             return all(getattr(self._text_config(), key, None) in (None, 1) for key in _CHANGES_LOGITS)
         layer, outputs = self.backbone.get_submodule(self._output_layer), []
@@ -255,7 +255,7 @@ class LanguageNetwork(HubNetwork):
         return inputs["response_mask"] if layer == f"backbone.{self._output_layer}" else self._joined_mask(inputs)
 
     def generate(self, inputs: Mapping[str, Tensor], max_new_tokens: int, temperature: float = 0.0) -> list[str]:
-        """Continuations of the prompts. Greedy at a temperature of 0."""
+        """Continue each prompt, and return the new texts. At a temperature of 0, decoding is greedy."""
         settings = {
             "max_new_tokens": max_new_tokens,
             "eos_token_id": self._stops,
@@ -271,7 +271,7 @@ class LanguageNetwork(HubNetwork):
         return texts
 
     def _joined_mask(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Of a prompt followed by its response. The last token predicts nothing, so it is not fed."""
+        """The mask of each prompt followed by its response. The last token predicts nothing, so it is not fed."""
         lengths = inputs["attention_mask"].sum(1, keepdim=True) + inputs["response_mask"].sum(1, keepdim=True) - 1
         if "trained_mask" in inputs:
             lengths = lengths - inputs["trained_mask"].sum(1, keepdim=True)

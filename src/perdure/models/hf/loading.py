@@ -25,7 +25,7 @@ def chosen_dtype(setting: str, own: torch.dtype | None, source: str) -> torch.dt
 
 
 def load(read: Read, stored: torch.dtype | None, storage: Storage, from_config: Callable[[Any], Any]) -> Loaded:
-    """`read` has transformers load the model in a dtype, and its files hold `stored`.
+    """Load a model and place its weights. `read` has transformers load it in a dtype; its files hold `stored`.
 
     transformers maps a file into memory and copies nothing, if it is asked for the dtype that the file has. Asked for
     another, it converts the whole model on the host. So any converting is done here, a tensor at a time.
@@ -42,7 +42,7 @@ def load(read: Read, stored: torch.dtype | None, storage: Storage, from_config: 
 
 
 def _recompute_buffers(model: Any, from_config: Callable[[Any], Any]) -> None:
-    """Those that are not stored, such as Gemma's embedding scale, were rounded to the files' dtype when computed."""
+    """Recompute unstored buffers, such as Gemma's embedding scale, which loading rounded to the files' dtype."""
 
     def without_storage(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)

@@ -47,7 +47,7 @@ def _is_of_classifier(network: HubNetwork, name: str) -> bool:
 
 
 def _those_read(network: HubNetwork, names: list[str]) -> list[str]:
-    """Less the parameters that a forward pass never reaches, such as a mask token or a tower for other inputs."""
+    """The `names` that a forward pass reads. It never reaches a mask token, or a tower for other inputs."""
     tensors = network.backbone.state_dict(keep_vars=True) if names else {}
     names = [name for name in names if tensors[name].is_floating_point()]  # not BatchNorm's count of batches
     # One input reaches only some of a layer's experts, so those count as read.

@@ -64,7 +64,7 @@ class HuggingFace(Model):
         self._build(shape, _AS_STORED)
 
     def _build(self, shape: DataShape, placement: Placement | None) -> Network:
-        """Without a `placement`, only its structure."""
+        """Build the network. Without a `placement` it has only its structure, on the meta device."""
         if shape.inputs == "numbers":
             raise InputError("model=hf reads text or images, but this benchmark holds rows of numbers. Use model=mlp.")
         if self.name == "auto":
@@ -142,7 +142,7 @@ class HuggingFace(Model):
         return True
 
     def _language_network(self, config: Any, shape: DataShape, placement: Placement | None) -> _Built | None:
-        """None if it proves to be an encoder, and may be one."""
+        """Build a network that writes text. None if the model proves not to be causal, and may serve as an encoder."""
         from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
         loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM

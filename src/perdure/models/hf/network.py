@@ -102,7 +102,7 @@ class HubNetwork(Network, ABC):
 
     @contextmanager
     def _trial_pass(self) -> Iterator[float]:
-        """For passes that test the model and leave no trace. It gives the relative error that rounding may cause."""
+        """A context for test passes that change no state. It yields the relative error that rounding may cause."""
         halved = any(parameter.dtype == torch.bfloat16 for parameter in self.parameters())
         precision = torch.autocast(self.device.type, torch.bfloat16, enabled=halved, cache_enabled=False)
         with torch.no_grad(), evaluation_mode(self), borrowed_generators(), precision:
@@ -142,7 +142,7 @@ class HubNetwork(Network, ABC):
         return [block for stack in self.stacks().values() for block in stack] or [self.backbone]
 
     def insert_block(self, path: str, after: str, block: nn.Module) -> str:
-        """Into the stack at `path`, after the block of that name. Returns its path, which has the next free number.
+        """Insert a block into the stack at `path`, after the named one. Returns its path, with the next free number.
 
         A ModuleList runs in the order of its table, whatever the names in it are.
         """
@@ -159,7 +159,7 @@ class HubNetwork(Network, ABC):
         return f"{path}.{name}"
 
     def _tell_configs(self, path: str, position: int) -> None:
-        """Of a new block. Otherwise it might never run, and would get no place in the cache."""
+        """Count a new block in the configs. Otherwise it might never run, and would get no place in the cache."""
         root, blocks = self.backbone.config, len(self.stacks()[path])
         own: Any = getattr(self.get_submodule(path.rpartition(".")[0]), "config", root)
         decoder = root.is_encoder_decoder and own.is_decoder
@@ -170,7 +170,7 @@ class HubNetwork(Network, ABC):
                 config.layer_types = [*kinds[:position], kinds[position - 1], *kinds[position:]]
 
     def number_blocks_in_order(self) -> None:
-        """As transformers expects of a saved model. After growth below the top, that renames tensors."""
+        """Renumber the blocks, as transformers expects of a saved model. After growth, that may rename tensors."""
         for stack in self.stacks().values():
             blocks = list(stack)
             stack._modules.clear()
@@ -193,7 +193,7 @@ class HubNetwork(Network, ABC):
 
 
 def _length_of_fixed_rotations(config: Any) -> float:
-    """Beyond this, dynamic and LongRoPE positions rotate every row of a batch as its longest row needs."""
+    """The length beyond which dynamic RoPE and LongRoPE rotate every row of a batch as its longest row needs."""
     rope = getattr(config, "rope_parameters", None) or {}
     lengths = [math.inf]
     for own in (rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))):

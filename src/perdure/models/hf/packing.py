@@ -26,7 +26,7 @@ class Packing:
 
     @classmethod
     def of(cls, tokens: Tensor, mask: Tensor, share_beginnings: bool) -> "Packing":
-        """Of rows that are padded on the right. Without `share_beginnings`, they keep their order."""
+        """Lay out rows that are padded on the right. Without `share_beginnings`, they keep their order."""
         rows = [row[:length] for row, length in zip(tokens.tolist(), mask.sum(1).tolist(), strict=True)]
         # In sorted order, a row shares most with the one before it.
         order = sorted(range(len(rows)), key=rows.__getitem__) if share_beginnings else list(range(len(rows)))

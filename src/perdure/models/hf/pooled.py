@@ -97,7 +97,7 @@ class PooledNetwork(HubNetwork):
         return None
 
     def _frozen_blocks(self) -> list[nn.Module]:
-        """Those before the first that trains, if nothing outside the blocks does."""
+        """The blocks before the first one that trains. There are none if anything outside the blocks trains."""
         stacks = list(self.stacks().values())
         outside = set(self.backbone.parameters()) - {p for stack in stacks for p in stack.parameters()}
         if len(stacks) != 1 or any(parameter.requires_grad for parameter in outside):
@@ -162,7 +162,7 @@ class PooledNetwork(HubNetwork):
         return found, {}
 
     def default_targets(self) -> list[str]:
-        """In a vision model without attention, every layer that LoRA can adapt."""
+        """Attention's inputs; or in a vision model without attention, every layer that LoRA can adapt."""
         if (usual := super().default_targets()) or self.processor is None:
             return usual
         inside = set(self.backbone.base_model.modules())
@@ -191,7 +191,7 @@ class PooledNetwork(HubNetwork):
                 self._measure_width()
 
     def _measure_width(self) -> None:
-        """Few vision configs state their last width."""
+        """Find the number of features by a forward pass, since few vision configs state it."""
         with torch.no_grad(), evaluation_mode(self), borrowed_generators(), self.in_its_own_precision():
             self.width = self._computed(self.dummy_inputs()).shape[1]
 

@@ -22,23 +22,21 @@ def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any], rules_version:
 
 def after_an_answer(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int) -> str:
     """What the template writes after the assistant's words. GLM's ends a turn only by beginning the next one."""
-    after = written(tokenizer, template_args, EXCHANGE).partition(ANSWER)[2]
+    after = render(tokenizer, template_args, EXCHANGE).partition(ANSWER)[2]
     if rules_version >= 3 and not after.strip() and writes_answers(tokenizer, template_args):
-        return written(tokenizer, template_args, [*EXCHANGE, EXCHANGE[0]]).partition(ANSWER)[2]
+        return render(tokenizer, template_args, [*EXCHANGE, EXCHANGE[0]]).partition(ANSWER)[2]
     return after
 
 
 def writes_answers(tokenizer: Any, template_args: Mapping[str, Any]) -> bool:
-    """Not if the template is for prompts only, and so rejects or drops an answer, or writes it as the user's."""
-    finished = written(tokenizer, template_args, EXCHANGE)
-    as_users = written(tokenizer, template_args, [turn | {"role": "user"} for turn in EXCHANGE])
+    """Whether the template renders an answer. One for prompts only rejects it, drops it or gives it to the user."""
+    finished = render(tokenizer, template_args, EXCHANGE)
+    as_users = render(tokenizer, template_args, [turn | {"role": "user"} for turn in EXCHANGE])
     return ANSWER in finished and finished != as_users
 
 
-def written(
-    tokenizer: Any, template_args: Mapping[str, Any], turns: list[dict[str, str]], prompts: bool = False
-) -> str:
-    """Empty if the template rejects the turns, as one does that wants a system turn. The rows will then say so."""
+def render(tokenizer: Any, template_args: Mapping[str, Any], turns: list[dict[str, str]], prompts: bool = False) -> str:
+    """The turns in the chat template. Empty if it rejects them, as one may that wants a system turn."""
     try:
         return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompts, **template_args)
     except jinja2.TemplateError:
@@ -46,7 +44,7 @@ def written(
 
 
 def is_marker(tokenizer: Any, token: int) -> bool:
-    """A marker is a token of its own. Plain words, such as "### End", could also stand within a response."""
+    """Whether a token is a special marker. Plain words, such as "### End", could also stand within a response."""
     if token == tokenizer.unk_token_id and token != tokenizer.eos_token_id:
         return False
     return token in tokenizer.added_tokens_decoder or bool(re.fullmatch(r"\s*[<\[].+[>\]]", tokenizer.decode([token])))

@@ -8,7 +8,7 @@ _NOTED = "perdure_digest"
 
 
 def fingerprint(model: nn.Module) -> str:
-    """Of a spread sample of each parameter. It leaves out names and their order, which transformers changes."""
+    """Hash an even sample of each parameter. Their names and order are left out, as transformers changes those."""
     return hashlib.sha256(b"".join(sorted(map(digest, model.parameters())))).hexdigest()[:16]
 
 
@@ -20,7 +20,7 @@ def digest(tensor: Tensor) -> bytes:
 
 
 def note_digest(tensor: Tensor, of_the_file: bytes) -> None:
-    """Let `tensor` count as the one that it was made from. With no bytes, it does not count."""
+    """Make `tensor` count in a fingerprint as the tensor that it was made from; with no bytes, as nothing."""
     vars(tensor)[_NOTED] = of_the_file
 
 

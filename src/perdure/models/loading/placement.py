@@ -31,7 +31,7 @@ class Storage:
 
 @torch.no_grad()
 def place(model: Any, storage: Storage, loaded_as: torch.dtype, missing: Collection[str]) -> None:
-    """The `missing` tensors were drawn at random. A run stores those, so they are neither quantised nor sharded."""
+    """Cast, quantise or shard a model. A run stores the random `missing` tensors, so those are only cast and moved."""
     made = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in missing}
     placer = _Placer(model, storage, loaded_as, made)
     if storage.placement.device.type == "cpu" and (storage.quantize != "none" or storage.placement.sharded):

@@ -41,7 +41,7 @@ class QuantizedLinear(nn.Linear):
         return _Product.apply(input, self.bias, self)
 
     def restored(self, dtype: torch.dtype) -> Tensor:
-        """[out, in]"""
+        """The dequantised weight, as [out, in]."""
         functional = kernels(self.kind)
         if self.kind == "int8":
             return functional.int8_vectorwise_dequant(self.codes, self.scales).to(dtype)
@@ -52,7 +52,7 @@ class QuantizedLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """In the layout of the layer that it replaced, for models that read it instead of calling the layer."""
+        """The dequantised weight in the replaced layer's layout, for models that read it and do not call it."""
         weight = self.restored(self.weight_dtype)
         return weight.T if self.stores_transposed else weight
 
@@ -104,7 +104,7 @@ def _to_int8(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def quantizable_layers(model: Any) -> dict[str, Any]:
-    """By path. Not the output layer, where errors cost most, a tied one, or a subclass that computes in its own way."""
+    """The linear layers by path, less the output layer, where errors cost most, tied layers and subclasses."""
     output, tied = model.get_output_embeddings(), tied_parameters(model)
     return {
         path: layer

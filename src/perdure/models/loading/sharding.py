@@ -26,7 +26,7 @@ def shardable(model: nn.Module, blocks: Sequence[nn.Module]) -> set[nn.Parameter
 
 
 class ShardedBase:
-    """Every rank must make one at the same point, and add the same blocks. It lasts until `forget`."""
+    """The sharded blocks of a model, until `forget`. All ranks must make it together, and add the same blocks."""
 
     current: "ShardedBase | None" = None
 
@@ -34,7 +34,7 @@ class ShardedBase:
         from torch.distributed.device_mesh import init_device_mesh
 
         self._mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-        self._wishes: Any = dist.new_group(backend="gloo")  # on the CPU, so that a GPU need not be waited for
+        self._request_group: Any = dist.new_group(backend="gloo")  # on the CPU, so that a GPU need not be waited for
         self._slices: list[list[Any]] = []  # for each block, its sharded parameters in the order of FSDP's message
         ShardedBase.current = self
 
@@ -55,16 +55,16 @@ class ShardedBase:
 
     def exchange(self, wanted: int = _NO_BLOCK, output: Tensor | None = None, own_slice: Tensor | None = None) -> bool:
         """Take part in gathering every block that some rank wants. Returns whether there was any."""
-        wishes = torch.zeros(dist.get_world_size(), dtype=torch.long)
-        wishes[dist.get_rank()] = wanted
-        dist.all_reduce(wishes, group=self._wishes)
-        blocks = sorted(set(wishes.tolist()) - {_NO_BLOCK})
+        requests = torch.zeros(dist.get_world_size(), dtype=torch.long)
+        requests[dist.get_rank()] = wanted
+        dist.all_reduce(requests, group=self._request_group)
+        blocks = sorted(set(requests.tolist()) - {_NO_BLOCK})
         for block in blocks:
             if block == wanted:
                 _all_gather(output, own_slice, self._mesh.get_group())
             else:
                 given = self.message(block)
-                _all_gather(given.new_empty(len(wishes) * len(given)), given, self._mesh.get_group())
+                _all_gather(given.new_empty(len(requests) * len(given)), given, self._mesh.get_group())
         return bool(blocks)
 
     def message(self, block: int) -> Tensor:
@@ -77,7 +77,7 @@ class ShardedBase:
 
 
 def wait_for_other_ranks() -> None:
-    """Call it before any collective of another kind. Without sharding it does nothing."""
+    """Serve the other ranks' gathers until none wants a block. Call it before any collective of another kind."""
     while ShardedBase.current is not None and ShardedBase.current.exchange():
         pass
 

@@ -32,7 +32,7 @@ class Watcher(ThreadingHTTPServer):
         self._read: dict[Path, tuple[runs.FileVersion | None, runs.Run | runs.Skipped]] = {}
 
     def page(self, run: str | None) -> Page | None:
-        """Of the run at that relative path, which must be one that the search finds; unnamed, of them all."""
+        """The page of the run at this relative path, or None if there is none. Without a path, the page of all runs."""
         paths = runs.find([self.root]) if self.root.is_dir() else []
         found = {str(path.relative_to(self.root)): path for path in paths}
         if run is None and "." not in found:
@@ -44,7 +44,7 @@ class Watcher(ThreadingHTTPServer):
         return of_run.page(folder, folder.read_result(), self._history(path), None if path == self.root else "/")
 
     def _under_way(self, comparison: Comparison, paths: list[Path]) -> dict[Path, History] | None:
-        """The running runs; or between two jobs the last that ran, so that the chart stays. None if all have ended."""
+        """The histories of the running runs, or between two jobs of the last that ran. None if all have ended."""
         if not any(run.status in ("running", "not started") for run in comparison.skipped):
             return None
         running = {s.folder: self._history(s.folder) for s in comparison.skipped[:1000] if s.status == "running"}
@@ -65,7 +65,7 @@ class Watcher(ThreadingHTTPServer):
         if version is None or path not in self._read or self._read[path][0] != version:
             self._read[path] = version, runs.read(path)
         found = self._read[path][1]
-        # Whether it is still alive is not in that file.
+        # The result does not say whether the run's process is still alive, so that is checked each time.
         return runs.read(path) if getattr(found, "status", None) in ("running", "killed") else found
 
 
@@ -102,4 +102,4 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(content)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line a second would bury the address."""
+        """Log nothing: a line for each request would push the server's address off the screen."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from perdure.reporting.cells import Table
+from perdure.reporting.cells import ReportTable
 
 
 def heading(title: str) -> str:
@@ -20,12 +20,12 @@ def warnings(lines: Sequence[str]) -> str:
 
 
 def banner(status: str, headline: str, *lines: str) -> str:
-    """At the top of a page. Its `status` gives it a colour, which is never all that tells it."""
+    """The box at the top of a page. `status` sets its colour, and the headline says the same in words."""
     more = "".join(f"<p>{escape(line)}</p>" for line in lines if line)
     return f'<div class="banner" data-status="{escape(status)}"><p><b>{escape(headline)}</b></p>{more}</div>'
 
 
-def table(content: Table, row_links: Sequence[Mapping[str, str]] = ()) -> str:
+def table(content: ReportTable, row_links: Sequence[Mapping[str, str]] = ()) -> str:
     """`row_links` has for each row but the header some addresses by their text, which become its second column."""
 
     def row(cells: list[str], tag: str, links: str | None) -> str:
@@ -43,16 +43,16 @@ def table(content: Table, row_links: Sequence[Mapping[str, str]] = ()) -> str:
     return f'{caption}<div class="scroll" tabindex="0"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
 
 
-def long_table(content: Table, in_view: int, summary: str, row_links: Sequence[Mapping[str, str]] = ()) -> str:
+def long_table(content: ReportTable, in_view: int, summary: str, row_links: Sequence[Mapping[str, str]] = ()) -> str:
     """A table of which only the first `in_view` rows show. The rest are folded away under `summary`."""
     header, *rows = content.rows
-    first = table(Table(content.caption, [header, *rows[:in_view]], content.left), row_links[:in_view])
-    rest = table(Table("", [header, *rows[in_view:]], content.left), row_links[in_view:])
+    first = table(ReportTable(content.caption, [header, *rows[:in_view]], content.left), row_links[:in_view])
+    rest = table(ReportTable("", [header, *rows[in_view:]], content.left), row_links[in_view:])
     return first + folded(summary, rest) if len(rows) > in_view else first
 
 
 def cards(entries: Mapping[str, Mapping[str, str]]) -> str:
-    """For each title, some texts by their name. Unlike a table's cells, they wrap."""
+    """A card for each title, with some named texts. Unlike a table's cells, the texts wrap."""
 
     def card(title: str, fields: Mapping[str, str]) -> str:
         items = "".join(f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in fields.items())
@@ -62,7 +62,7 @@ def cards(entries: Mapping[str, Mapping[str, str]]) -> str:
 
 
 def links(entries: Mapping[str, Mapping[str, str]]) -> str:
-    """For each name, some addresses by their text."""
+    """A list with a line for each name, followed by its links. These are given as {text: address}."""
     return f"<ul>{''.join(f'<li>{escape(name)}: {_anchors(own)}</li>' for name, own in entries.items())}</ul>"
 
 

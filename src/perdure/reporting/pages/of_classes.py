@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from perdure.analysis import curves
-from perdure.reporting.figures import Figure, axes, grid, legend_below, series, ticks_at
+from perdure.reporting.figures import Figure, axes, heat_map, legend_below, series, ticks_at
 
 
 def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
@@ -29,7 +29,7 @@ def figures(result: Mapping[str, Any]) -> Iterator[Figure]:
     yield Figure(
         "errors",
         "Where the errors go",
-        *grid(shares, ("wrongly given a class of", tasks), ("test rows of", tasks), zmin=0),
+        *heat_map(shares, ("wrongly given a class of", tasks), ("test rows of", tasks), zmin=0),
         "As a share of each task's rows, after the latest task. The diagonal holds confusions within a task.",
     )
     traces = [

@@ -6,7 +6,7 @@ from typing import Any
 from perdure.analysis import forgotten_rows
 from perdure.analysis.forgotten_rows import Prediction
 from perdure.reporting import text
-from perdure.reporting.cells import Table
+from perdure.reporting.cells import ReportTable
 from perdure.reporting.pages import markup
 
 _LONGEST_TEXT = 300
@@ -17,7 +17,7 @@ _KINDS = {
 
 
 def parts(found: forgotten_rows.ForgottenRows, result: Mapping[str, Any]) -> Iterator[str]:
-    """Nothing for a run that saved no predictions."""
+    """The counts and examples of forgotten rows, as HTML. A run that saved no predictions has none."""
     if not found.tasks:
         return
     last = len(result["matrix"]) - 1
@@ -42,7 +42,7 @@ def parts(found: forgotten_rows.ForgottenRows, result: Mapping[str, Any]) -> Ite
                 measure = "score" if result["higher_is_better"] else "loss"
                 title += f": {measure} {text.number(then['score'])} → {text.number(now['score'])}"
             cards[changes.right_or_wrong][title] = _fields(then, now)
-    yield markup.heading("Forgotten rows") + markup.table(Table(caption, counts, 2))
+    yield markup.heading("Forgotten rows") + markup.table(ReportTable(caption, counts, 2))
     for kind, examples in cards.items():
         if examples:
             limit = f"At most {forgotten_rows.EXAMPLES} of each task."

@@ -11,15 +11,15 @@ from perdure.analysis.history import Curve, History
 from perdure.analysis.runs import flatten, sweep_jobs
 from perdure.metrics.summary import mean_of_all
 from perdure.reporting import of_growth, text
-from perdure.reporting.cells import Table, value_text
+from perdure.reporting.cells import ReportTable, value_text
 from perdure.reporting.figures import (
     GREY,
     Figure,
     Trace,
     axes,
-    grid,
+    escaped,
+    heat_map,
     legend_below,
-    literal,
     named_ticks,
     score_scale,
     series,
@@ -41,20 +41,20 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
     history.starts = anonymiser.value(history.starts)
     title, back = _title(folder, config, anonymiser), markup.link("← All runs", sweep_at) if sweep_at else ""
     rows = [[key, value_text(value)] for key, value in config.items() if not key.endswith("_target_")]
-    settings = markup.folded("Settings", markup.table(Table("", [["key", "value"], *rows], 2)))
+    settings = markup.folded("Settings", markup.table(ReportTable("", [["key", "value"], *rows], 2)))
     if result is None:
         return Page(title, [back, markup.banner("waiting", "It has not started."), settings])
     if "tasks" not in result:
         return Page(title, [back, _state(folder, result, history), settings])
     metrics = [list(row) for row in zip(["", "test", "validation"], *text.metric_rows(result), strict=True)]
-    matrix = [[name, *map(text.number, row)] for name, row in text.score_rows(result)]
+    matrix = [["after", *result["tasks"]], *([name, *map(text.number, row)] for name, row in text.score_rows(result))]
     return Page(
         title,
         [
             back,
             _state(folder, result, history),
             markup.warnings(text.warning_lines(result)),
-            markup.table(Table(text.probe_change_note(result), metrics, 1)),
+            markup.table(ReportTable(text.probe_change_note(result), metrics, 1)),
             *of_classes.figures(result),
             *matrix_figure(result),
             *_scores(result, history),
@@ -64,14 +64,14 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
             *_growth(result),
             *_training(history),
             *_experts(history),
-            markup.folded("The matrix as a table", markup.table(Table("", [["after", *result["tasks"]], *matrix], 1))),
+            markup.folded("The matrix as a table", markup.table(ReportTable("", matrix, 1))),
             settings,
         ],
     )
 
 
 def _title(folder: RunFolder, config: Mapping[str, Any], anonymiser: Anonymiser) -> str:
-    """With what tells it from the other jobs, if it is one of a sweep."""
+    """The page's title. For a job of a sweep, it includes the swept values."""
     swept = sweep_jobs(folder.path.parent).get(folder.path.name, {})
     keys = (key for key in swept if key not in ("method", "benchmark", "seed", "experiment"))
     own = [f"{anonymiser.text(key)}={anonymiser.swept_value(swept[key])}" for key in keys]
@@ -103,8 +103,8 @@ def matrix_figure(result: Mapping[str, Any]) -> Iterator[Figure]:
         if len(result["tasks"]) > _MOST_LINES and len(rows) == 2 and first_row == 0 and len(result["matrix"]) > 1:
             names, values, first_row = names[1:], values[1:], len(result["matrix"])  # trained at once: no rows between
         across, down = ("scored on", result["tasks"]), ("after training", names)
-        heat_map = grid(values, across, down, first_row, **score_scale(result["higher_is_better"]))
-        yield Figure("matrix", f"Test {text.metric_words(result['task_metrics'])} matrix", *heat_map)
+        plot = heat_map(values, across, down, first_row, **score_scale(result["higher_is_better"]))
+        yield Figure("matrix", f"Test {text.metric_words(result['task_metrics'])} matrix", *plot)
 
 
 def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
@@ -135,7 +135,7 @@ def _summaries(result: Mapping[str, Any], history: History) -> list[Trace]:
     """Two lines that stand for all of many tasks, with a point at the end of each."""
     rows = [(task, row) for task, row in enumerate(result["matrix"]) if row[task] is not None]
     ends = [*list(history.starts.values())[1:], history.step][: len(rows)]
-    rows, names = rows[: len(ends)], [literal(f"after {task + 1} {result['tasks'][task]}") for task, _ in rows]
+    rows, names = rows[: len(ends)], [escaped(f"after {task + 1} {result['tasks'][task]}") for task, _ in rows]
     lines = {
         "mean of the tasks so far": ([mean_of_all(row[: task + 1]) for task, row in rows], "black", "solid"),
         "the task just learned": ([row[task] for task, row in rows], GREY, "dash"),
@@ -147,10 +147,10 @@ def _summaries(result: Mapping[str, Any], history: History) -> list[Trace]:
 
 
 def _probes(result: Mapping[str, Any]) -> Iterator[str | Figure]:
-    """Their table, and a figure for each metric: a perplexity on the same axis would flatten an accuracy."""
+    """The probes' table, and a figure for each metric: a perplexity on the same axis would flatten an accuracy."""
     if not (curves := probes.curves(result)):
         return
-    yield markup.table(Table(text.PROBES_CAPTION, text.probe_rows(result), 1))
+    yield markup.table(ReportTable(text.PROBES_CAPTION, text.probe_rows(result), 1))
     points = ["untrained", *result["tasks"]]
     ticks = named_ticks(points, 16) if len(points) <= 12 else {}
     for metric in dict.fromkeys(probe.metric for probe in curves):
@@ -167,7 +167,7 @@ def _probes(result: Mapping[str, Any]) -> Iterator[str | Figure]:
 
 def _growth(result: Mapping[str, Any]) -> Iterator[str]:
     if rows := of_growth.rows(result):
-        table = markup.table(Table("Growth", rows, 3))
+        table = markup.table(ReportTable("Growth", rows, 3))
         yield table if len(rows) <= 16 else markup.folded(f"The {len(rows) - 1} decisions on growth", table)
 
 
@@ -222,13 +222,13 @@ def _experts(history: History) -> Iterator[Figure]:
         values = history.telemetry[name]
         experts, blocks = ([str(number + 1) for number in range(count)] for count in (len(values[0]), len(values)))
         note = f"At step {history.telemetry['step']:,}."
-        yield Figure(name, title, *grid(values, ("expert", experts), ("block", blocks)), note)
+        yield Figure(name, title, *heat_map(values, ("expert", experts), ("block", blocks)), note)
 
 
 def _curve(name: str, curve: Curve, number: int) -> list[Trace]:
-    """The line comes last, after its band if it has one."""
+    """The traces of one curve: the band of its extremes if its points are pooled, and then its line."""
     points = curve.points()
-    line = series(name, points["step"], points["mean"], number, legendgroup=literal(name))
+    line = series(name, points["step"], points["mean"], number, legendgroup=escaped(name))
     line["line"]["width"] = 1.2 if len(points["step"]) > 200 else 1.8
     if not curve.pooled:
         return [line]
@@ -249,7 +249,11 @@ def _over_steps(y: str, history: History, **more: Any) -> dict[str, Any]:
     shapes = [*(rule(step, "solid") for *_, step in marked if step), *(rule(step, "dot") for step in growths)]
     above = {"yref": "paper", "y": 1, "yanchor": "bottom", "xanchor": "left", "showarrow": False, "font": {"size": 11}}
     names = [
-        {"x": step, "text": literal(task[:12]) if len(starts) <= 6 else f"#{number + 1}", "hovertext": literal(task)}
+        {
+            "x": step,
+            "text": escaped(task[:12]) if len(starts) <= 6 else f"#{number + 1}",
+            "hovertext": escaped(task),
+        }
         for number, task, step in marked
     ]
     span = {"range": [0, 1.02 * max(1, history.step)]}

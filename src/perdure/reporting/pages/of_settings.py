@@ -13,9 +13,9 @@ from perdure.reporting.figures import (
     GREY,
     Figure,
     axes,
-    grid,
+    escaped,
+    heat_map,
     legend_below,
-    literal,
     named_ticks,
     score_scale,
     series,
@@ -39,7 +39,7 @@ def _margins(estimates: Sequence[Estimate]) -> dict[str, Any]:
 
 
 def _meaning(section: Section, metric: str) -> str:
-    """What the metric is a mean of, where its name does not say."""
+    """A sentence that says what the metric is a mean of. It is empty if the metric's name says that."""
     if metric == "probe_change":
         return f" {tables.probe_change_note(section)}"
     if section.result["metric"] == "mixed":
@@ -82,7 +82,7 @@ def _trade_off(section: Section) -> Iterator[Figure]:
         families.setdefault(family, []).append(point)
     for number, (family, points) in enumerate(families.items()):
         groups, xs, ys = zip(*points, strict=True)
-        trace = series(family, xs, ys, number, "markers", hovertext=[literal(short_name(g, section)) for g in groups])
+        trace = series(family, xs, ys, number, "markers", hovertext=[escaped(short_name(g, section)) for g in groups])
         traces.append(trace | {"hoverinfo": "text+x+y", "marker": trace["marker"] | {"size": 10}})
     score = metric_words(section.result["task_metrics"])
     note = f"Test {score}; means over {repetitions(section.groups)}. No setting beats one on the front in both."
@@ -157,9 +157,9 @@ def _against_values(section: Section, metric: str) -> Iterator[Figure]:
 def _matrix(section: Section) -> Iterator[Figure]:
     best, result = section.groups[0], section.result
     cells, tasks = curves.mean_matrix(best)
-    heat_map = grid(cells, ("scored on", tasks), ("after training", tasks), **score_scale(result["higher_is_better"]))
+    plot = heat_map(cells, ("scored on", tasks), ("after training", tasks), **score_scale(result["higher_is_better"]))
     title = f"Test {metric_words(result['task_metrics'])} matrix of the first setting"
-    yield Figure("matrix", title, *heat_map, f"{short_name(best, section)}; means over {repetitions([best])}.")
+    yield Figure("matrix", title, *plot, f"{short_name(best, section)}; means over {repetitions([best])}.")
 
 
 def _axis_title(section: Section, metric: str) -> str:

@@ -13,7 +13,7 @@ from perdure.analysis.groups import Group, Section
 from perdure.analysis.history import History
 from perdure.analysis.runs import Skipped
 from perdure.reporting import tables
-from perdure.reporting.cells import Table, setting_cells, value_text
+from perdure.reporting.cells import ReportTable, setting_cells, value_text
 from perdure.reporting.figures import Figure, axes, legend_below, series
 from perdure.reporting.names import short_name
 from perdure.reporting.pages import markup, of_forgetting, of_settings
@@ -72,12 +72,12 @@ def _left_out(runs: Sequence[Skipped], which: str, names: Mapping[Path, str], li
     if runs:
         rows = [[run.status, names[run.folder], printable(run.reason)] for run in runs]
         links = [{"report": address} if (address := link(run.folder)) else {} for run in runs]
-        table = Table(f"Runs {which}: {len(runs)}.", [["status", "folder", "reason"], *rows], 3)
+        table = ReportTable(f"Runs {which}: {len(runs)}.", [["status", "folder", "reason"], *rows], 3)
         yield markup.long_table(table, _MOST_IN_VIEW, "The others", links)
 
 
-def _with_short_names(table: Table, section: Section) -> Table:
-    """One column in place of many keys, which would push the scores off the page."""
+def _with_short_names(table: ReportTable, section: Section) -> ReportTable:
+    """Replace the columns of many keys, which would push the scores off the page, by one column of short names."""
     if len(section.keys) <= _MOST_KEYS:
         return table
     names = [short_name(group, section) if group else "untrained" for group in table.groups]
@@ -88,10 +88,10 @@ def _with_short_names(table: Table, section: Section) -> Table:
 def _keys_in_full(section: Section) -> Iterator[str]:
     if len(section.keys) > _MOST_KEYS:
         rows = [["#", *section.keys], *(setting_cells(group, section.keys) for group in section.groups)]
-        yield markup.folded("The keys in which the settings differ", markup.table(Table("", rows, len(rows[0]))))
+        yield markup.folded("The keys in which the settings differ", markup.table(ReportTable("", rows, len(rows[0]))))
 
 
-def _linked(table: Table, link: Link) -> str:
+def _linked(table: ReportTable, link: Link) -> str:
     def links(group: Group) -> dict[str, str]:
         if not group.has_class_orders:
             kind, names = "seed", [str(run.seed) for run in group.runs]

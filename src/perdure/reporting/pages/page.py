@@ -60,6 +60,6 @@ class Page:
 
 @cache
 def library_script() -> str:
-    """It holds plotly.js, gzipped to two fifths of its size."""
+    """A script that holds plotly.js, gzipped to two fifths of its size."""
     source = resources.files("plotly").joinpath("package_data/plotly.min.js").read_bytes()
     return f'var packedPlotly = "{base64.b64encode(gzip.compress(source, compresslevel=4, mtime=0)).decode()}";'

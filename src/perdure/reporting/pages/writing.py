@@ -20,7 +20,7 @@ _ENDED_ABRUPTLY = ("killed", "failed")  # such a run may have no report, or only
 
 
 def run_report(folder: RunFolder, result: Mapping[str, Any] | None, stands_alone: bool = False) -> str:
-    """Unless it `stands_alone`, that of a sweep's job links to the sweep's, and uses the sweep's chart library."""
+    """A run's HTML. Unless it `stands_alone`, a sweep's job links to the sweep's page and shares its chart library."""
     sweep = folder.path.parent
     in_a_sweep = not stands_alone and (sweep / SWEEP_FILE).exists()
     page = of_run.page(folder, result, History(folder.events).update(), "../report.html" if in_a_sweep else None)
@@ -28,7 +28,7 @@ def run_report(folder: RunFolder, result: Mapping[str, Any] | None, stands_alone
 
 
 def comparison_report(comparison: Comparison, title: str, beside: Path) -> str:
-    """Its links to the runs' own reports are relative to the folder `beside`. It writes those that runs could not."""
+    """A comparison's HTML, with links relative to the folder `beside`. It also writes the reports of crashed runs."""
     for folder in (RunFolder(run.folder) for run in comparison.skipped if run.status in _ENDED_ABRUPTLY):
         with suppress(InputError, RunError, KeyError, TypeError):  # then it is listed without a link
             write_atomically(folder.report, run_report(folder, folder.read_result()))
@@ -46,7 +46,7 @@ def comparison_report(comparison: Comparison, title: str, beside: Path) -> str:
 
 
 def prepare_sweep_reports(sweep: Path) -> None:
-    """Before its jobs start: the one copy of the chart library that their reports share, and a page to link back to."""
+    """Before the jobs start, write the chart library that their reports share, and a page for them to link to."""
     write_atomically(sweep / CHART_LIBRARY, library_script())
     write_atomically(RunFolder(sweep).report, of_sweep.page_until_it_ends(sweep).html(library_at=CHART_LIBRARY))
 

@@ -10,7 +10,7 @@ from perdure.system.errors import check_range
 
 @dataclass(kw_only=True)
 class Launcher(ABC):
-    """A job's folder says how the job went. A launcher only adds why a job died without saying so."""
+    """Starts and stops jobs. A job's folder says how it went; a launcher only adds why it died, if it could not."""
 
     stall_seconds: float | None = 3600.0
     stop_seconds: float = 30.0

@@ -25,7 +25,7 @@ def _task(config: DictConfig) -> int:
 
 
 class ForeignLauncher(Launcher):
-    """Such a launcher takes a batch and returns when all of it has ended, so nothing is reported sooner."""
+    """Wraps a Hydra launcher. That takes a batch and returns when all of it has ended, so no job is reported sooner."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe

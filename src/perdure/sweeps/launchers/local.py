@@ -78,10 +78,10 @@ class LocalLauncher(Launcher):
             self._slots.give_back(devices)
             del self._active[name]
             if stalled and watch.may_retry:
-                log.warning("Job %s %s.", name, watch.verdict())
+                log.warning("Job %s %s.", name, watch.explanation())
                 self.submit([job])
             else:
-                ended[name] = watch.verdict() if stalled else worker.describe_exit(process.exitcode or 0)
+                ended[name] = watch.explanation() if stalled else worker.describe_exit(process.exitcode or 0)
             if process.exitcode is not None:
                 process.close()
         return ended

@@ -130,7 +130,7 @@ class SlurmLauncher(Launcher):
         return None if handle.done() else "RUNNING"
 
     def _ask_slurm(self) -> bool:
-        """Through squeue, as Submitit's own view needs Slurm's accounting and lags by up to ten minutes."""
+        """Read the jobs' states from squeue. Submitit's own view needs Slurm's accounting, and can lag by minutes."""
         self._asked_at = time.monotonic()
         answer = subprocess.run(["squeue", "--me", "--noheader", "--format=%T %j"], capture_output=True, text=True)
         if answer.returncode:  # a busy controller; that says nothing about the jobs

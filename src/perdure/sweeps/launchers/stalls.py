@@ -21,7 +21,7 @@ class StallWatch:
         self.restart()
 
     def restart(self) -> None:
-        """An attempt begins."""
+        """Start the clock for a new attempt."""
         self._beat, self._beaten_at = "", time.monotonic()
 
     def has_stalled(self) -> bool:
@@ -33,14 +33,14 @@ class StallWatch:
             return False
         self.stalls += 1
         with suppress(OSError), self._folder.log.open("a") as log:
-            print(f"This job {self.verdict()}.", file=log)
+            print(f"This job {self.explanation()}.", file=log)
         return True
 
     @property
     def may_retry(self) -> bool:
         return self.stalls <= RETRIES
 
-    def verdict(self) -> str:
+    def explanation(self) -> str:
         then = f"is retried ({self.stalls} of {RETRIES})" if self.may_retry else f"has had its {RETRIES} retries"
         return f"made no progress for hydra.launcher.stall_seconds={self._seconds:g}, was ended, and {then}"
 

@@ -30,7 +30,7 @@ ENDED_BY_SIGTERM = (128 + signal.SIGTERM, -signal.SIGTERM)  # exit statuses: aft
 
 
 def run(path: Path, start_method: str = "fork") -> int:
-    """Returns the exit status, and leaves the cause of a failure in the folder."""
+    """Run the job in a folder. Returns the exit status, and leaves the cause of a failure in the folder."""
     folder = RunFolder(path)
     with heartbeat.beating(folder.heartbeat), heartbeat.while_busy():
         from perdure.launch.job import Job
@@ -90,7 +90,7 @@ class WatchedJob:
             if self._watch.has_stalled():
                 end_within(self._process, 0)
                 if not self._watch.may_retry:
-                    self._folder.mark_failed(self._watch.verdict())
+                    self._folder.mark_failed(self._watch.explanation())
                     return 1
                 self._process = _start_process(self._folder.path)
                 self._watch.restart()
@@ -101,7 +101,7 @@ class WatchedJob:
 
 
 def _start_process(path: Path) -> subprocess.Popen[bytes]:
-    """A child that saves and stops if this process disappears."""
+    """Start the job in a child process, which saves and stops if this process disappears."""
     if not path.is_dir():
         raise RunError(f"{path} does not exist on the job's node. Put out= on a file system that all nodes share.")
     # Slurm's warning signal may reach every process of a job; it is for the parent.

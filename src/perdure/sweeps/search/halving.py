@@ -69,9 +69,9 @@ class Halving(Grid):
                 "hydra/sweeper=halving needs settings to choose among, such as method.strength=1,10,100. "
                 "Seeds and class orders are repetitions of one setting."
             )
-        trials = {label: {_trial(job, findings) for job in own} for label, own in settings.items()}
-        first, *others = trials
-        if odd := next((label for label in others if trials[label] != trials[first]), None):
+        conditions = {label: {_conditions(job, findings) for job in own} for label, own in settings.items()}
+        first, *others = conditions
+        if odd := next((label for label in others if conditions[label] != conditions[first]), None):
             raise InputError(
                 f"hydra/sweeper=halving cannot rank '{odd}' against '{first}': their tasks, scenario, metric or seeds "
                 "differ. Run a sweep for each."
@@ -146,7 +146,7 @@ class Halving(Grid):
         return "\n".join(lines)
 
     def _cut(self, tasks: int, share: float, results: dict[str, list[dict[str, Any]]]) -> Cut:
-        """A setting that ties with the last to go on goes on too: after task 1, strengths of a penalty all do."""
+        """Rank the settings and drop the worse. Ties with the last one kept stay: after task 1, all strengths tie."""
         scores, failed = {}, []
         for label, own in results.items():
             if any(len(result.get("matrix", ())) < tasks for result in own):
@@ -177,8 +177,8 @@ def _by_setting(jobs: Sequence[AnyJob]) -> dict[str, list[AnyJob]]:
     return settings
 
 
-def _trial(job: Planned, findings: Findings) -> tuple[object, ...]:
-    """Equal for jobs whose scores can be ranked against each other."""
+def _conditions(job: Planned, findings: Findings) -> tuple[object, ...]:
+    """A job's seeds, scenario and data. They are equal for jobs whose scores can be ranked against each other."""
     benchmark = job.settings["benchmark"]
     repetition = json.dumps([job.settings["seed"], benchmark.get("seed"), benchmark.get("class_order")])
     return repetition, benchmark.get("scenario"), findings.data[job.identity]
