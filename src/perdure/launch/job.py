@@ -152,8 +152,8 @@ def _new_record(
     return Record(
         seed=config.seed,
         tasks=[task.name for task in tasks],
-        task_metrics=[task.objective.metric for task in tasks],
-        higher_is_better=tasks[0].objective.higher_is_better,
+        task_metrics=[task.kind.metric for task in tasks],
+        higher_is_better=tasks[0].kind.higher_is_better,
         rows={task.name: {split: len(rows) for split, rows in task.splits().items()} for task in data},
         unsampled_rows={task.name: task.unsampled_rows for task in data if task.unsampled_rows},
         truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in tasks},

@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from perdure.objectives.base import Prediction
 from perdure.online.examples import Example, quality_of, task_name
 from perdure.online.serving import Server
 from perdure.online.session import Session
 from perdure.storage.folder import RunFolder, claim, locked
 from perdure.system.errors import InputError, check_range
+from perdure.tasks.kinds.base import Prediction
 
 log = logging.getLogger(__name__)
 

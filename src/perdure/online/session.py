@@ -15,7 +15,6 @@ from perdure.inference import loading
 from perdure.lora import lora_layers
 from perdure.method_api.combined import has_own, members_of
 from perdure.method_api.method import Method, Need
-from perdure.methods.fisher_method import FisherMethod
 from perdure.online.examples import StreamTasks
 from perdure.online.settings import Stream, stream_settings
 from perdure.online.stepping import Stepper
@@ -53,7 +52,7 @@ class Session:
         _check_needs(config)
         model = loading.load(folder, config, device=config.trainer.device())
         self.network = model.network
-        settle_base(self.network, config.method.prepare, watch_parameters=not config.method.is_shipped())
+        settle_base(self.network, config.method.prepare, watch_parameters=not config.method.leaves_base_alone)
         config.check_method(self.network)
         if not any(parameter.requires_grad for parameter in self.network.parameters()):
             raise InputError(f"{config.method_name} trains nothing in this model. Choose another method.")
@@ -90,7 +89,7 @@ class Session:
         stepper, tasks, manifest = self.stepper, self.tasks, self.saved.manifest
         stepper.weights()
         if "strength" in self._settings["method"]:
-            self._settings["method"]["strength"] = vars(stepper.method)["strength"]
+            self._settings["method"]["strength"] = stepper.method.strength
         folder.write_config(self._settings | {"out": str(folder.path)})
         made = self._made or base_model.GeneratedBaseWeights({})
         made.write(folder)
@@ -113,7 +112,7 @@ class Session:
         record = Record(
             self.stream.seed,
             [task.name for task in learned],
-            [task.objective.metric for task in learned],
+            [task.kind.metric for task in learned],
             self._result["higher_is_better"],
             rows={},
             environment=environment | {"data": environment["data"] | tasks.fingerprints},
@@ -125,9 +124,7 @@ class Session:
 
 def _check_needs(config: RunConfig) -> None:
     for key, method in members_of(config.method).items():
-        needs = method.needs | (
-            Need.TASK_BOUNDARIES if has_own(method, "stage", "weights_for", "serving") else Need.NOTHING
-        )
+        needs = method.needs | (Need.TASK_BOUNDARIES if has_own(method, "stage", "weights_for") else Need.NOTHING)
         for need, lack in _LACKS.items():
             if need in needs:
                 raise InputError(
@@ -137,7 +134,7 @@ def _check_needs(config: RunConfig) -> None:
 
 
 def _remedy(method: Method) -> str:
-    if isinstance(method, FisherMethod):
+    if method.penalty_space:
         return "Add method=ewc_pp, which goes on from the run's Fisher."
     return (
         "Name one that learns from a stream: method=replay or der_pp, which rehearse the run's training rows, or lwf. "

@@ -96,7 +96,7 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
             raise InputError(f"The data of task '{task}' has changed since the run began. Put it back, or start anew.")
     for known in sequence.tasks:
         before = stored["objectives"].get(known.name)  # an earlier release's lacks the fields that came later
-        if before is not None and defaults(type(known.objective)) | before != asdict(known.objective):
+        if before is not None and defaults(type(known.kind)) | before != asdict(known.kind):
             raise InputError(f"The prompt or the responses of task '{known.name}' would differ from those it learned.")
     heads = sequence.head_labels
     for name, labels in stored["heads"].items():

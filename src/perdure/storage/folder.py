@@ -27,6 +27,7 @@ FISHER_FILE = "fisher.safetensors"
 LEARNER_FILE = "learner.safetensors"
 DEFAULT_PARENT = Path("results/runs")
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where libyaml is there
+_SAFE_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 10.0  # a process that was just told to stop may still be saving
 _LOOK_SECONDS = 0.2  # `status_now` holds the lock for a moment
@@ -157,7 +158,7 @@ class RunFolder:
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         content = {"format": CONFIG_FORMAT, **config}
-        write_atomically(self.config, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+        write_atomically(self.config, yaml.dump(content, Dumper=_SAFE_DUMPER, sort_keys=False, allow_unicode=True))
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():
