@@ -19,7 +19,7 @@ def apply(model: Any, network: LanguageNetwork, tasks: Sequence[Task]) -> None:
     from transformers import GenerationConfig
 
     own = model.generation_config
-    longest = max(getattr(task.objective, "max_new_tokens", 0) for task in tasks)
+    longest = max(getattr(task.kind, "max_new_tokens", 0) for task in tasks)
     model.generation_config = GenerationConfig(
         **_GREEDY,
         max_new_tokens=longest or _USUAL_LENGTH,
@@ -31,7 +31,7 @@ def apply(model: Any, network: LanguageNetwork, tasks: Sequence[Task]) -> None:
     )
     for name in ("task_specific_params", "prefix"):  # more settings for pipelines, as in GPT-2's and T5's configs
         vars(model.config).pop(name, None)
-    if network.text.around_thought and any(getattr(task.objective, "thinks", False) for task in tasks):
+    if network.text.around_thought and any(getattr(task.kind, "thinks", False) for task in tasks):
         chat_template.leave_room_to_think(network.text)
 
 

@@ -56,7 +56,7 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
             found["macro_f1"] = macro_f1(counted)
         return found
 
-    metrics = [task.objective.metric for task in tasks]
+    metrics = [task.kind.metric for task in tasks]
     return {
         "tasks": [task.name for task in tasks],
         "metric": metric_name(metrics),

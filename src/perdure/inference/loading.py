@@ -17,13 +17,13 @@ from perdure.lora.layer import is_adaptable
 from perdure.lora.peft_reader import check_base, fitted_layers, read_adapter, read_tensors, unplaced_tensors
 from perdure.metrics.text import METRICS
 from perdure.models.network import Network, Placement, running_statistics
-from perdure.objectives.likelihood import CHOICE_METRICS
 from perdure.state.adapter_folder import AdapterFolder
 from perdure.storage.folder import BACKBONE_FILE, RunFolder
 from perdure.storage.manifest import MANIFEST_FILE
 from perdure.system.errors import InputError, suggest
 from perdure.system.seeding import borrowed_generators
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.likelihood import CHOICE_METRICS
 
 
 def adapter_after(folder: RunFolder, task: str | None) -> Path:
@@ -109,7 +109,7 @@ def _check_metrics(adapter: AdapterFolder, config: RunConfig) -> None:
     trusted = {None, *METRICS, *(benchmark.metric for benchmark in [config.benchmark, *config.earlier])}
     for task in adapter.sequence.tasks:
         own = (*CHOICE_METRICS, config.per_task.values(task.name, "benchmark").get("metric"))
-        if (metric := getattr(task.objective, "scored_by", None)) not in (*trusted, *own):
+        if (metric := getattr(task.kind, "scored_by", None)) not in (*trusted, *own):
             raise InputError(
                 f"{adapter.path / MANIFEST_FILE} names the metric {metric}, which the run's config does not."
             )

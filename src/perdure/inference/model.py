@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from perdure.building.config import RunConfig
 from perdure.evaluation.scoring import Scorer
 from perdure.models.network import Network
-from perdure.objectives.base import Prediction
-from perdure.objectives.generative import Generation, LanguageModelling, Prompted
 from perdure.state.adapter_folder import AdapterFolder
 from perdure.system.errors import InputError, check_range, suggest
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.base import Prediction
+from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted
 from perdure.tasks.new_rows import new_rows
 from perdure.tasks.scoring_batches import tokens_written
 from perdure.tasks.sequence import Task, TaskView
@@ -120,22 +120,22 @@ class TrainedModel(nn.Module):
         check_range("max_new_tokens", max_new_tokens, at_least=1)
         check_range("temperature", temperature, at_least=0)
         if max_new_tokens or temperature:
-            if not isinstance(objective := view.task.objective, Generation):
+            if not isinstance(kind := view.task.kind, Generation):
                 raise InputError("A temperature and a number of new tokens are for a model that answers in words.")
             if self.network.text.positions is not None and (max_new_tokens or 0) >= self.network.text.positions:
                 raise InputError(
                     f"This model takes {self.network.text.positions} tokens in all. Ask for fewer new ones."
                 )
-            length = max_new_tokens or objective.max_new_tokens
-            view.task = replace(view.task, objective=replace(objective, max_new_tokens=length, temperature=temperature))
+            length = max_new_tokens or kind.max_new_tokens
+            view.task = replace(view.task, kind=replace(kind, max_new_tokens=length, temperature=temperature))
         while chunk := list(islice(source, _ROWS_AT_A_TIME)):
             self.serve(task)  # another call may have come between two chunks
             given = new_rows(view.task, chunk, self.saved.shape, self._config.benchmark.rules_version)
-            encoded = view.task.objective.encode(given, self.network)
+            encoded = view.task.kind.encode(given, self.network)
             truncated += encoded.truncated_rows()
-            for indices in self.scorer.batches(encoded, np.arange(len(encoded)), tokens_written(view.task.objective)):
+            for indices in self.scorer.batches(encoded, np.arange(len(encoded)), tokens_written(view.task.kind)):
                 with self.scorer.inference():
-                    answers = view.task.objective.predict(self.scorer.batch_to_score(view, encoded, indices))
+                    answers = view.task.kind.predict(self.scorer.batch_to_score(view, encoded, indices))
                 yield from answers
         if truncated:
             warn("%d rows were truncated to fit model.max_length.", truncated)
@@ -157,7 +157,7 @@ class TrainedModel(nn.Module):
         self.serve(None)
         if len({repr(_input_and_output_format(view)) for view in usable.values()}) > 1:
             raise InputError(f"This model treats its tasks differently, so name one with --task: {', '.join(usable)}.")
-        return max(usable.values(), key=lambda view: getattr(view.task.objective, "max_new_tokens", 0))
+        return max(usable.values(), key=lambda view: getattr(view.task.kind, "max_new_tokens", 0))
 
     def serve(self, task: str | None) -> None:
         """Put this task's weights in place, if each task has its own.
@@ -176,14 +176,14 @@ class TrainedModel(nn.Module):
 
 
 def _for_new_rows(task: Task) -> Task:
-    if isinstance(task.objective, LanguageModelling):
-        return replace(task, objective=task.objective.continuation(), columns={"prompt": task.columns["text"]})
+    if isinstance(task.kind, LanguageModelling):
+        return replace(task, kind=task.kind.continuation(), columns={"prompt": task.columns["text"]})
     return task
 
 
 def _input_and_output_format(view: TaskView) -> Any:
-    objective, prompt = view.task.objective, None
-    if isinstance(objective, Prompted):
-        constants = {name: text for name, text in objective.constants.items() if f"{{{name}}}" in objective.template}
-        prompt = objective.template, constants, objective.system_prompt, objective.metric == "accuracy_norm"
+    kind, prompt = view.task.kind, None
+    if isinstance(kind, Prompted):
+        constants = {name: text for name, text in kind.constants.items() if f"{{{name}}}" in kind.template}
+        prompt = kind.template, constants, kind.system_prompt, kind.metric == "accuracy_norm"
     return view.heads, view.task.transform, view.task.columns, prompt

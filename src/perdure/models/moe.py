@@ -101,6 +101,8 @@ class MoENetwork(LanguageNetwork):
             for layer in self._expert_layers():
                 hooks.enter_context(layer.router.register_forward_hook(lambda _, __, logits: caught.append(logits)))
             outputs = super().features(inputs)
+        if self._within_a_batch and not torch.is_grad_enabled():  # a reference model's pass is no part of the batch
+            return outputs
         real = self._joined_mask(inputs).flatten().bool()
         routing = [logits[real] for logits in caught]
         if self._within_a_batch and self._routing:

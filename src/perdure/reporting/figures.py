@@ -42,15 +42,7 @@ def style(number: int) -> dict[str, Any]:
 
 
 def series(name: str, x: Sequence[Any], y: Sequence[Any], number: int, mode: str = "lines", **more: Any) -> Trace:
-    return {
-        "type": "scatter",
-        "mode": mode,
-        "name": escaped(name),
-        "x": list(x),
-        "y": list(y),
-        **style(number),
-        **more,
-    }
+    return {"type": "scatter", "mode": mode, "name": escaped(name), "x": list(x), "y": list(y), **style(number), **more}
 
 
 def _axis_title(title: str) -> str:

@@ -133,8 +133,9 @@ class HuggingFace(Model):
         if shape.outputs == "classes" and self.head != "lm":
             return able and self.head == "auto" and self.pooling == "mean"
         if not able:
+            asker = "model.head=lm" if shape.outputs == "classes" else "This run"
             raise InputError(
-                f"This run needs a model that writes text, and model.name={self.name} does not. "
+                f"{asker} needs a model that writes text, and model.name={self.name} does not. "
                 "Choose a causal model or an encoder-decoder, such as HuggingFaceTB/SmolLM2-135M."
             )
         if self.head == "linear":

@@ -111,7 +111,7 @@ class PooledNetwork(HubNetwork):
             query = self._pooled(self._output(inputs), inputs)
         with torch.autocast(query.device.type, enabled=False):
             chosen = prompts(query.float())
-        if self._prompt_losses is not None:
+        if self._prompt_losses is not None and torch.is_grad_enabled():  # not for a reference model's pass
             self._prompt_losses.append(chosen.losses)
         if chosen.tokens is not None:
             return prompted.features_of_tokens(self._body(), self._output, inputs, chosen.tokens)

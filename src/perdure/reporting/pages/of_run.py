@@ -249,11 +249,7 @@ def _over_steps(y: str, history: History, **more: Any) -> dict[str, Any]:
     shapes = [*(rule(step, "solid") for *_, step in marked if step), *(rule(step, "dot") for step in growths)]
     above = {"yref": "paper", "y": 1, "yanchor": "bottom", "xanchor": "left", "showarrow": False, "font": {"size": 11}}
     names = [
-        {
-            "x": step,
-            "text": escaped(task[:12]) if len(starts) <= 6 else f"#{number + 1}",
-            "hovertext": escaped(task),
-        }
+        {"x": step, "text": escaped(task[:12]) if len(starts) <= 6 else f"#{number + 1}", "hovertext": escaped(task)}
         for number, task, step in marked
     ]
     span = {"range": [0, 1.02 * max(1, history.step)]}
