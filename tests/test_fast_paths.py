@@ -16,6 +16,7 @@ import perdure
 from perdure.data.texts import Ragged, TextRows
 from perdure.distributed.hardware import Hardware
 from perdure.evaluation.scoring import Scorer
+from perdure.extending import ObjectiveContext, Supervised
 from perdure.fisher import fused, statistics
 from perdure.fisher.elastic import ElasticWeights
 from perdure.fisher.signals import Likelihoods, catch_signals
@@ -24,7 +25,8 @@ from perdure.models import chunked_loss
 from perdure.models.hf import language as hf_language
 from perdure.models.hf.model import HuggingFace
 from perdure.models.network import DataShape
-from perdure.objectives.generative import Generation
+from perdure.objectives.reference import ReferenceModel
+from perdure.tasks.kinds.generative import Generation
 from perdure.tasks.sequence import Task, TaskView
 from perdure.training.optimizers import AdamW
 from support import assert_close, assert_same_run, checkpoint, events, interrupt
@@ -86,9 +88,13 @@ def answering(folder, targets):
     network = HuggingFace(str(folder)).build(DataShape("text", outputs="responses"))
     for layer in inject(network.backbone, targets).values():
         layer.set_B(0.1 * torch.randn_like(layer.lora_B))
-    objective = Generation(max_new_tokens=5)
-    batch = objective.encode(TextRows.of(PAIRS, lasting=False), network).batch(np.arange(3))
-    return Scorer(network.eval(), Hardware(), 8), TaskView(Task("t", [], objective)), batch
+    kind = Generation(max_new_tokens=5)
+    batch = kind.encode(TextRows.of(PAIRS, lasting=False), network).batch(np.arange(3))
+    return Scorer(network.eval(), Hardware(), 8), TaskView(Task("t", [], kind)), batch
+
+
+def supervised_losses(scorer, view, batch):
+    return Supervised().loss(ObjectiveContext(scorer, view, ReferenceModel(scorer.network, needed=False)), batch)
 
 
 def with_gradients(losses, network):
@@ -104,7 +110,7 @@ def test_losses_in_chunks_equal_those_of_whole_logits(name, target, tiny, monkey
 
     def found():
         fisher = statistics.measure(scorer.network, partial(scorer.likelihoods, view, batch, False), "factors")
-        return [*with_gradients(scorer.losses(view, batch), scorer.network), *fisher.values()]
+        return [*with_gradients(supervised_losses(scorer, view, batch), scorer.network), *fisher.values()]
 
     plain = found()
     monkeypatch.setattr(hf_language, "MANY_LOGITS", 0)
@@ -144,7 +150,9 @@ def test_a_padded_batch_without_a_mask_and_with_few_logits_equals_each_row_with_
         labels = torch.cat([torch.full_like(prompt, -100), response])[None]
         alone.append(len(response) * scorer.network.backbone(torch.cat([prompt, response])[None], labels=labels).loss)
     assert scorer.network._only_looks_back
-    ours, theirs = (with_gradients(each, scorer.network) for each in (scorer.losses(view, batch), torch.stack(alone)))
+    ours, theirs = (
+        with_gradients(each, scorer.network) for each in (supervised_losses(scorer, view, batch), torch.stack(alone))
+    )
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
@@ -153,7 +161,7 @@ def test_no_backward_pass_goes_below_the_first_adapted_layer(tiny):
     graphs = []
     for block in scorer.network.blocks():
         block.register_forward_hook(lambda _, __, output: graphs.append(output.requires_grad))
-    scorer.losses(view, batch)
+    supervised_losses(scorer, view, batch)
     assert graphs == [False, True]
 
 

@@ -2,6 +2,7 @@
 
 from perdure.adapters.base import Adapter
 from perdure.checkpointing.tensor_tree import ImmutableState
+from perdure.data.rows import Batch
 from perdure.fisher.signals import evaluation_mode
 from perdure.fisher.statistics import add_statistics, pad_to
 from perdure.growth.change import Change
@@ -14,6 +15,9 @@ from perdure.method_api.method import Method, Need
 from perdure.method_api.penalty import QuadraticPenalty, measure_fisher
 from perdure.method_api.planning import MemoryNeeds, RunTraits
 from perdure.models.network import head_parameters
+from perdure.objectives.context import ObjectiveContext
+from perdure.objectives.objective import Objective
+from perdure.objectives.supervised import Supervised
 from perdure.replay.buffer import Rehearsal, ReplayBuffer, ReplaySettings
 from perdure.streams.source import BatchSource, TaskRows
 from perdure.system.errors import InputError, RunError, check_choice, check_range
@@ -24,6 +28,7 @@ from perdure.training.unlabelled import UnlabelledText
 
 __all__ = [
     "Adapter",
+    "Batch",
     "BatchSource",
     "Change",
     "Context",
@@ -34,12 +39,15 @@ __all__ = [
     "MergeRule",
     "Method",
     "Need",
+    "Objective",
+    "ObjectiveContext",
     "QuadraticPenalty",
     "Rehearsal",
     "ReplayBuffer",
     "ReplaySettings",
     "RunError",
     "RunTraits",
+    "Supervised",
     "TaskInfo",
     "TaskRows",
     "Term",

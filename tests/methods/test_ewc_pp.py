@@ -11,7 +11,7 @@ from perdure.lightning.learner import Learner
 from perdure.lightning.trainer import quiet_lightning
 from perdure.methods.ewc import EWC
 from perdure.methods.ewc_pp import EWCPlusPlus
-from perdure.objectives.base import Classification, Regression
+from perdure.tasks.kinds.base import Classification, Regression
 from support import QUICK, assert_close, checkpoint, events
 
 
@@ -64,8 +64,8 @@ def test_sampled_labels_give_the_true_fisher():
 
 def test_regression_samples_have_the_fisher_of_a_unit_gaussian():
     torch.manual_seed(0)
-    outputs, objective = torch.randn(20_000, 2, requires_grad=True), Regression()
-    objective.log_likelihoods(outputs, objective.sample(outputs.detach(), outputs)).sum().backward()
+    outputs, kind = torch.randn(20_000, 2, requires_grad=True), Regression()
+    kind.log_likelihoods(outputs, kind.sample(outputs.detach(), outputs)).sum().backward()
     torch.testing.assert_close(outputs.grad.square().mean(0), torch.ones(2), rtol=0.05, atol=0)
 
 

@@ -14,7 +14,7 @@ from perdure.heads.closed_form import LinearDiscriminant
 from perdure.heads.fitted import is_fitted
 from perdure.method_api.method import Need
 from perdure.models.network import Network
-from perdure.objectives.base import Classification
+from perdure.tasks.kinds.base import Classification
 from perdure.tasks.task_data import TaskData
 
 AUTO = "auto"
@@ -22,7 +22,7 @@ AUTO = "auto"
 
 def choose(config: RunConfig, network: Network, tasks: Sequence[TaskData]) -> None:
     """Replace each `auto` in `config` with its value."""
-    has_classes = not network.generative and all(isinstance(task.objective, Classification) for task in tasks)
+    has_classes = not network.generative and all(isinstance(task.kind, Classification) for task in tasks)
     class_incremental = config.benchmark.scenario == "class" and has_classes
     if config.choices.get("head") == AUTO:
         config.choices["head"] = "linear"

@@ -46,8 +46,10 @@ class HeadFitter:
         """
         follows_drift = bool(self._sums) and getattr(self._heads.kind, "drift", False)
         start_heads = start_heads and self._heads.are_closed_form
+        if not (follows_drift or start_heads):
+            return
         means, spreads = dict(self._means), {}
-        for task in tasks if follows_drift or start_heads else ():
+        for task in tasks:
             rows, group = task.splits["train"], self._group(task.name)
             sample = _Sample(rows, self._scorer)
             for indices, features in self._features(rows, sample.batches):
@@ -58,7 +60,9 @@ class HeadFitter:
             own = self._sums_for_means(task, sample.rows, features)
             means[group] = means[group].plus(own) if group in means else own
             spreads[group] = float((features - features.mean(0)).norm(dim=1).mean())
-        for group, spread in spreads.items() if start_heads else ():
+        if not start_heads:
+            return
+        for group, spread in spreads.items():
             names, labels = self._heads_of(group)
             # A method may have anchored or distilled a head that has trained before and trains again.
             known = self._means[group].labels if group in self._means else []

@@ -137,9 +137,6 @@ class Combined(Method):
             found |= {f"{file}-{name}" if file in found else file: content for file, content in one.artifacts().items()}
         return found
 
-    def is_shipped(self) -> bool:
-        return all(one.is_shipped() for one in self.members.values())
-
 
 def members_of(method: Method) -> dict[str, Method]:
     """A combination's members, or the method itself, by config key: "method.lwf", or "method"."""

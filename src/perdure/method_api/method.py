@@ -15,7 +15,6 @@ from perdure.lightning.learner_context import LearnerContext
 from perdure.lightning.step_callback import StepCallback, context_of
 from perdure.method_api.planning import MemoryNeeds, RunTraits, trained_bytes
 from perdure.replay.buffer import Rehearsal, ReplaySettings
-from perdure.settings.schema import is_shipped
 from perdure.system.errors import InputError
 from perdure.training.context import Context
 
@@ -250,10 +249,6 @@ class Method(StepCallback):
         """
         if state := self.state_dict():
             self.load_state_dict(moved(state, device))
-
-    def is_shipped(self) -> bool:
-        """Whether it is one of perdure's own. Any other might unfreeze or rewrite any weight."""
-        return is_shipped(self)
 
     # What the owner of a Trainer calls. Each hands on to the hook above that takes a context.
 

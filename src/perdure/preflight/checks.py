@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from torch import nn
 
 from perdure.building import base_model, compact_base, head_choice, user_callbacks
-from perdure.building.components import attach_objectives, shape_of
+from perdure.building.components import attach_task_kinds, shape_of
 from perdure.building.config import RunConfig
 from perdure.growth.callback import RunFacts
 from perdure.heads.base import CosineHead
 from perdure.method_api.combined import members_of
 from perdure.models.network import Network
-from perdure.objectives.base import Classification
 from perdure.preflight import advice
 from perdure.system.errors import InputError
 from perdure.system.seeding import borrowed_generators
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.base import Classification
 from perdure.tasks.task_data import TaskData
 
 
@@ -43,7 +43,7 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
         raise InputError(f"{config.head_name} would be ignored: this model answers in words.")
     if network.heads.are_fitted or isinstance(config.head, CosineHead):
         for task in tasks:
-            if not isinstance(task.objective, Classification):
+            if not isinstance(task.kind, Classification):
                 raise InputError(
                     f"{config.head_name} needs classes, and '{task.name}' has none. Use a plain head=linear."
                 )
@@ -62,7 +62,7 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     config.growth.enter_run(network, _facts_for_growth(config, len(tasks)))
     advice.check(config, network, tasks)
     _check_per_task(config, tasks)
-    attach_objectives(config, tasks, network)
+    attach_task_kinds(config, tasks, network)
     config.probes.check(network)
     if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")

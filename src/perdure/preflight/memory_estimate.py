@@ -147,7 +147,7 @@ class _Sizes:
         sizing = Scorer(self._network, config.trainer, config.train.eval_batch_size).sizing
         if rows.lengths() is not None:
             # Validation rows have their loss taken, and are answered too.
-            passes = {tokens_written(task.objective), *([0] if split == "validation" else [])}
+            passes = {tokens_written(task.kind), *([0] if split == "validation" else [])}
             return max(sizing.peak_bytes(rows, new_tokens) for new_tokens in passes)
         one_block = max(self._kept_by_blocks(_LongestBatch(rows, 1), training=False)) / _KEPT_AN_OUTPUT
         return len(sizing.cut(rows)[0]) * (one_block + 2 * 4 * self._network.width)

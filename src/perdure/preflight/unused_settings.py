@@ -20,12 +20,12 @@ from perdure.method_api.combined import members_of
 from perdure.method_api.planning import RunTraits
 from perdure.models.hf import chat_template
 from perdure.models.network import Network
-from perdure.objectives.base import Regression
-from perdure.objectives.generative import Generation
-from perdure.objectives.likelihood import MultipleChoice
 from perdure.settings.schema import defaults
 from perdure.settings.task_keys import key_of
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.base import Regression
+from perdure.tasks.kinds.generative import Generation
+from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.task_data import TaskData
 from perdure.training.schedules import Constant
 
@@ -81,7 +81,7 @@ def _why_not_for(
         unread = name.endswith(("_column", "columns")) and name not in data.settings_used
         return "the task is not read from such a column" if unread and name != "label_column" else None
     if section == "evaluation":
-        generates = isinstance(data.objective, Generation) or data.labels
+        generates = isinstance(data.kind, Generation) or data.labels
         return reasons.get(key) if generates else "the task is not scored by generating"
     if key == "optimizer.lr" and len(config.method.stage(0, len(tasks))) > 1:
         return "all tasks are trained at once"
@@ -132,7 +132,7 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
         yield "model.template_args model.template_date", "no chat template is used"
     elif not chat_template.mentions(network.tokenizer, "strftime_now"):
         yield "model.template_date", "the chat template does not ask for the date"
-    if not (network.generative and any(task.labels or isinstance(task.objective, Generation) for task in tasks)):
+    if not (network.generative and any(task.labels or isinstance(task.kind, Generation) for task in tasks)):
         yield "evaluation.max_new_tokens", "no task is scored by generating"
     if config.train.pack and not network.packs:
         yield "train.pack", "only a causal transformer whose attention transformers lets be replaced can pack its rows"
@@ -161,7 +161,7 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
 
 def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:
     members, rehearsal = members_of(config.method), config.method.rehearsal(config.replay)
-    regressions = all(isinstance(task.objective, Regression) for task in tasks)
+    regressions = all(isinstance(task.kind, Regression) for task in tasks)
     if len(config.method.stage(0, len(tasks))) == len(tasks):
         once = "there is only one task" if len(tasks) == 1 else "all tasks are trained at once"
         yield "benchmark.train_logits evaluation.every_n_steps train.keep_optimizer head.drift growth.freeze", once
@@ -204,9 +204,9 @@ def _of_probes(config: RunConfig, probes: Sequence[ProbeData]) -> Unused:
         yield "probes", "there are no probes"
     elif not config.probes.lm_eval:
         yield "probes.shots", "it is for probes.lm_eval"
-        if not any(isinstance(probe.objective, MultipleChoice) for probe in probes):
+        if not any(isinstance(probe.kind, MultipleChoice) for probe in probes):
             yield "probes.metric", "no probe is multiple choice"
-        if not any(hasattr(probe.objective, "chat") for probe in probes):
+        if not any(hasattr(probe.kind, "chat") for probe in probes):
             yield "probes.chat_template", "every probe is scored by its loss"
 
 

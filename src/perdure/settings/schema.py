@@ -86,8 +86,3 @@ def _locate(key: str, target: str, kind: type) -> type:
     if not (isinstance(found, type) and issubclass(found, kind) and dataclasses.is_dataclass(found)):
         raise InputError(f"{key}._target_={target} must be a dataclass that extends {kind.__module__}.{kind.__name__}.")
     return found
-
-
-def is_shipped(component: object) -> bool:
-    """Whether its class is one of perdure's own."""
-    return type(component).__module__.startswith("perdure.")
