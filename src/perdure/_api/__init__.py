@@ -128,11 +128,11 @@ def resume(folder: str | Path, overrides: Sequence[str] = (), trust: bool = Fals
     Raises:
         InputError: For an override that would change the results, or if the data or the model has changed.
     """
-    from perdure.configuration.settings import stored
+    from perdure.configuration.stored import stored_settings
     from perdure.storage.folder import RunFolder
 
     path = Path(folder).absolute()
-    return _launch(stored(RunFolder(path), list(overrides), trust), path)
+    return _launch(stored_settings(RunFolder(path), overrides, trust), path)
 
 
 def load(
@@ -190,14 +190,14 @@ def merge(
 
 def open_run(path: Path, overrides: Sequence[str], trust: bool) -> tuple["RunFolder", "RunConfig"]:
     """For use in one process, on whatever device is here."""
-    from perdure.configuration.settings import stored
+    from perdure.configuration.stored import stored_settings
     from perdure.storage.folder import RunFolder
 
     folder = RunFolder(path)
     for line in overrides:
         if line.startswith(("trainer.devices=", "trainer.num_nodes=", "checkpoint.", "train.max_seconds=")):
             warn(f"{line} has no effect: a trained model is used in one process, and does not train.")
-    settings = stored(folder, ["trainer.accelerator=auto", *overrides, "trainer.devices=1"], trust)
+    settings = stored_settings(folder, ["trainer.accelerator=auto", *overrides, "trainer.devices=1"], trust)
 
     from perdure.building.config import parse
 

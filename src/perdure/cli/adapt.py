@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> None:
         "changes",
         metavar="KEY=VALUE",
         nargs="*",
-        help="preset, method, online.*, replay.*, optimizer, schedule, guard, train.batch_size, or moved paths",
+        help="preset, method, objective, online.*, replay.*, optimizer, schedule, guard, train.batch_size, or moved paths",
     )
     parser.add_argument("--out", metavar="DIR", type=path, required=True, help="a folder that is not in use")
     parser.add_argument("--config-dir", metavar="DIR", help="a folder with your own options, such as method/mine.yaml")

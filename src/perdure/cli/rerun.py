@@ -7,10 +7,9 @@ from perdure.analysis.runs import sweep_jobs
 from perdure.cli._stored import path
 from perdure.cli.run import train
 from perdure.configuration import changing
-from perdure.configuration.automatic import with_auto_restored
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
-from perdure.configuration.settings import CHANGEABLE, from_the_start, stored
+from perdure.configuration.stored import CHANGEABLE, from_the_start, stored_settings
 from perdure.storage.files import read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder, check_unused
 from perdure.sweeps.pausing import result_so_far
@@ -35,7 +34,7 @@ def main(arguments: list[str]) -> None:
         return
     check_unused(flags.out)
     folder = RunFolder(flags.folder)
-    before = stored(folder, [], flags.trust)
+    before = stored_settings(folder, [], flags.trust)
     if "online" in before:
         raise InputError(f"{folder.path} has learned online, from a stream that it did not keep. Use `perdure adapt`.")
     settings = _changed(folder, before, flags) if flags.changes else before
@@ -54,9 +53,9 @@ def _changed(folder: RunFolder, before: dict[str, Any], flags: argparse.Namespac
     sweep = _sweep_file_of(folder)
     lacks_files = changing.missing_options(before, loader) or (sweep and not loader.has_option("sweep", sweep))
     if lacks_files and all(override.key_or_group in CHANGEABLE for override in overrides):
-        settings = stored(folder, flags.changes, flags.trust)
+        settings = stored_settings(folder, flags.changes, flags.trust)
     else:
-        before = with_auto_restored(before)
+        before = changing.with_auto_restored(before)
         settings = changing.changed(before, changes, loader, sweep)
     old = changing.leaves(before)
     new = {k: v for k, v in changing.leaves(settings).items() if old.get(k) != v and not k.endswith("_target_")}

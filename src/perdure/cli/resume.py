@@ -21,11 +21,11 @@ def main(arguments: list[str]) -> None:
     path = flags.folder.expanduser().absolute()
 
     from perdure.cli.run import train
-    from perdure.configuration.settings import stored
+    from perdure.configuration.stored import stored_settings
     from perdure.storage.folder import SWEEP_FILE, RunFolder
     from perdure.sweeps import supervisor
 
     if (path / SWEEP_FILE).exists():
         supervisor.resume(path, flags.changes, flags.trust)
     else:
-        train(stored(RunFolder(path), flags.changes, flags.trust), path)
+        train(stored_settings(RunFolder(path), flags.changes, flags.trust), path)

@@ -1,5 +1,6 @@
-"""Changing a run's stored settings, so that keys which follow a changed one change with it and all others stay.
+"""Repeating a stored run with some changes, as `perdure rerun`, `perdure extend` and a resumed search do.
 
+Keys that follow a changed one change with it, and all others stay, whatever perdure's defaults are today.
 A stored config holds values only. Which of them follow others, as `benchmark.seed` follows `seed`, is read off the
 config files: they are composed without the change and with it, and the difference is applied to what was stored.
 """
@@ -11,14 +12,16 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from perdure.analysis.runs import dotted_items
+from perdure.configuration.inherited import InheritedSettings, is_within, set_value
 from perdure.configuration.loader import COMPONENT_GROUPS, Loader, parse_overrides
 from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import literal
 from perdure.configuration.settings import resolve
+from perdure.configuration.user_settings import dotted_keys
 from perdure.system.errors import InputError
 
 _NOTES = ("out", "choices", "user_settings", "earlier")  # which no override sets in a run's settings
-_OVERLAYS = ("experiment", "preset", "sweep")
+_LINEAR_HEAD = "perdure.heads.base.LinearHead"  # the class in conf/head/auto.yaml
 _ABSENT: Any = object()
 
 
@@ -28,7 +31,27 @@ def leaves(settings: Mapping[str, Any]) -> dict[str, Any]:
     return dict(settings.get("choices", {})) | dict(dotted_items(values))
 
 
-def with_difference(stored: Any, before: Any, after: Any) -> Any:
+def derive(stored: Mapping[str, Any], before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    """A new run's settings. Today's config files give `before` for the `stored` run, and `after` for the new one."""
+    settings: dict[str, Any] = _with_difference(with_auto_restored(stored), before, after)
+    refuse_old_rules(settings, [stored])
+    return settings | {"out": None}
+
+
+def with_auto_restored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as they were before the run chose values for its `auto` keys, so that a new run chooses again."""
+    restored, notes = dict(settings), dict(settings.get("user_settings", {}))
+    automatic = notes.pop("automatic", ())
+    if "head" in automatic:
+        if settings["choices"]["head"] == "lda":
+            restored["head"] = {"_target_": _LINEAR_HEAD, "align": False, "drift": settings["head"]["drift"]}
+        restored["choices"] = {**settings["choices"], "head": "auto"}
+    if "benchmark.train_logits" in automatic:
+        restored["benchmark"] = {**settings["benchmark"], "train_logits": "auto"}
+    return restored | ({"user_settings": notes} if automatic else {})
+
+
+def _with_difference(stored: Any, before: Any, after: Any) -> Any:
     """`stored`, but as `after` wherever that differs from `before`. A section of another class is replaced whole."""
     if before == after:
         return stored if stored is _ABSENT else copy.deepcopy(stored)
@@ -36,7 +59,7 @@ def with_difference(stored: Any, before: Any, after: Any) -> Any:
     if not sections or before.get("_target_") != after.get("_target_"):
         return after
     merged = {
-        key: with_difference(*(node.get(key, _ABSENT) for node in (stored, before, after))) for key in stored | after
+        key: _with_difference(*(node.get(key, _ABSENT) for node in (stored, before, after))) for key in stored | after
     }
     return {key: value for key, value in merged.items() if value is not _ABSENT}
 
@@ -55,49 +78,38 @@ def changed(stored: Mapping[str, Any], changes: list[str], loader: Loader, sweep
     if missing := missing_options(files, loader):
         raise InputError(f"The run has {missing[0]}, which is not shipped. Add the --config-dir that holds it.")
     values = {override.key_or_group: override.value() for override in parse_overrides(changes, loader)}
-    lines = _lines_of(files, loader, values.get("init_from") or stored.get("init_from"))
-    config = loader.compose(list(lines.values()))
+    earlier_run = stored.get("init_from") and (values.get("init_from") or stored["init_from"])  # it may have moved
+    init_from = [f"init_from={literal(str(earlier_run))}"] if earlier_run else []
+    inherited = InheritedSettings(_options_of(files, init_from, loader))
+    config = loader.compose([*init_from, *inherited.overrides()])
     typed = _typed_keys(stored, config)
     pinned = _pin_stored_values(config, leaves(stored), typed or ())
     before = resolve(config)
 
-    config = loader.compose([*(line for key, line in lines.items() if key not in values), *changes])
-    overridden = [key for key in values if not loader.repository.group_exists(key)]
-    overridden = [key for key in overridden if not isinstance(values[key], dict)] + [
-        key for key in config.hydra.runtime.given if any(key.startswith(f"{table}.") for table in overridden)
-    ]
-    if "train.epochs" in overridden:
-        overridden.append("train.steps_per_task")  # which would replace it
+    inherited.given = list(dotted_keys(values))
+    config = loader.compose([*init_from, *inherited.overrides(), *changes])
     written, choices = _written(config), config.hydra.runtime.choices
-    for key, value in pinned.items():
-        group = key.partition(".")[0]
-        replaced = group in COMPONENT_GROUPS and choices.get(group) != stored["choices"].get(group)
-        # Another option gets what the user typed, if it has such a key, and nothing that was meant for the old one.
-        if replaced and not (key in written and (typed is None or key in typed)):
-            continue
-        if replaced and key.endswith(".rules_version"):  # other data, or another model, gets today's rules
-            continue
-        if not any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in overridden):
-            _set(config, key, value)
+    replaced = [group for group in COMPONENT_GROUPS if choices.get(group) != stored["choices"].get(group)]
+    # Another option gets what the user typed, if it has such a key, and today's rules for its data or its model.
+    passed_on = {key for key in written if (typed is None or key in typed) and not key.endswith(".rules_version")}
+    inherited.values = {key: pinned[key] for key in pinned if key in passed_on or not is_within(key, replaced)}
+    inherited.write_into(config)
     after = resolve(config)
 
-    settings: dict[str, Any] = with_difference(dict(stored), before, after)
+    settings = derive(stored, before, after)
     if "init_from" in values and "earlier" in after:
         settings["earlier"] = after["earlier"]
-    refuse_old_rules(settings, [stored])
     kept = [key for key in (pinned if typed is None else typed) if key in leaves(settings)]
     settings["user_settings"] = after["user_settings"] | {"given": sorted({*kept, *after["user_settings"]["given"]})}
     return settings
 
 
-def _lines_of(stored: Mapping[str, Any], loader: Loader, init_from: Any) -> dict[str, str]:
-    """The overrides that choose the run's files. What its experiment chooses is left to that, or to another."""
+def _options_of(stored: Mapping[str, Any], init_from: list[str], loader: Loader) -> dict[str, str]:
+    """The options that the run's command line chose. What its experiment chooses is left to that, or to another."""
     choices = {group: option for group, option in stored["choices"].items() if option}
-    lines = {group: f"{group}={choices[group]}" for group in _OVERLAYS if group in choices}
-    if stored.get("init_from"):
-        lines["init_from"] = f"init_from={literal(str(init_from))}"
-    implied = loader.compose(list(lines.values())).hydra.runtime.choices
-    return lines | {group: f"{group}={option}" for group, option in choices.items() if implied.get(group) != option}
+    overlays = {group: option for group, option in choices.items() if group not in COMPONENT_GROUPS}
+    implied = loader.compose([*init_from, *InheritedSettings(overlays).overrides()]).hydra.runtime.choices
+    return overlays | {group: option for group, option in choices.items() if implied.get(group) != option}
 
 
 def _typed_keys(stored: Mapping[str, Any], config: DictConfig) -> set[str] | None:
@@ -123,15 +135,10 @@ def _pin_stored_values(config: DictConfig, stored: Mapping[str, Any], typed: Col
         value = OmegaConf.select(config, key, default=_ABSENT, throw_on_resolution_failure=False)
         if key in typed or value != wanted[key]:
             pinned[key] = wanted[key]
-            _set(config, key, wanted[key])
+            set_value(config, key, wanted[key])
     return pinned
 
 
 def _written(config: DictConfig) -> dict[str, Any]:
     values: Any = OmegaConf.to_container(config)
     return leaves(values)
-
-
-def _set(config: DictConfig, key: str, value: Any) -> None:
-    literally = value.replace("${", r"\${") if isinstance(value, str) else value
-    OmegaConf.update(config, key, literally, merge=False, force_add=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perdure.configuration.inherit import earlier_settings
+from perdure.configuration.init_from import earlier_settings
 from perdure.settings.rules import RULES_VERSION
 from perdure.system.errors import InputError
 

@@ -1,39 +1,29 @@
 """The `online` config section, and the settings of a stream: a preset's, the run's method, and the user's changes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from perdure.configuration import shipped
+from perdure.configuration.inherited import InheritedSettings, inherit, is_within
+from perdure.configuration.init_from import OF_A_PRESET
 from perdure.configuration.loader import Loader, parse_overrides
-from perdure.configuration.quoting import literal, quoted
-from perdure.configuration.settings import RELOCATABLE, resolve, stored
-from perdure.settings.combinations import (
-    auto_strength_keys,
-    kept_replay,
-    kept_sections,
-    member_key,
-    member_sections,
-    with_auto_strength_as,
-)
+from perdure.configuration.quoting import quoted
+from perdure.configuration.settings import resolve
+from perdure.configuration.stored import RELOCATABLE, stored_settings
+from perdure.methods.ewc_pp import EWCPlusPlus
+from perdure.settings.combinations import auto_strength_keys, member_key, member_sections, with_auto_strength_as
+from perdure.settings.schema import defaults
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import InputError, check_range, suggest
 from perdure.system.warning_log import warn
 
-_GROUPS = ("optimizer", "schedule", "guard")
-_SECTIONS = (*_GROUPS, "method", "replay", "online")
+# What `perdure adapt` may change: where the run is, and how it learns. Its other settings stay as they are.
 _OF_THE_RUN = (*RELOCATABLE, "trainer.accelerator")
-_SINGLE = (
-    "preset",
-    "method",
-    *_GROUPS,
-    "train.batch_size",
-    "seed",
-    "checkpoint.every_n_steps",
-    "checkpoint.every_seconds",
-)
+_SECTIONS = (*OF_A_PRESET, "method", "replay", "checkpoint")
+_SINGLE_KEYS = (*_OF_THE_RUN, *OF_A_PRESET, "method", "objective", "preset", "train.batch_size", "seed")
 
 
 @dataclass
@@ -56,28 +46,25 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
     lines = quoted(overrides)
     given = {override.key_or_group: line for line, override in zip(lines, parse_overrides(lines), strict=True)}
     for key in given:
-        if key not in (*_OF_THE_RUN, *_SINGLE) and not key.startswith(tuple(f"{name}." for name in _SECTIONS)):
-            known = [*_OF_THE_RUN, *_SINGLE, "method.strength", "optimizer.lr", "online.threshold"]
+        section, dot, _ = key.partition(".")
+        if key not in _SINGLE_KEYS and not (dot and section in (*_SECTIONS, "objective", "online")):
+            known = [*_SINGLE_KEYS, "method.strength", "optimizer.lr", "online.threshold", "checkpoint.every_seconds"]
             raise InputError(f"{given[key]} does not apply to online learning. {suggest(key, known)}")
     moved = [given.pop(key) for key in _OF_THE_RUN if key in given]
-    run = stored(folder, ["trainer.accelerator=auto", *moved, "trainer.devices=1"], trust)
-    used = run["choices"]["method"]
+    run = stored_settings(folder, ["trainer.accelerator=auto", *moved, "trainer.devices=1"], trust)
     chosen = _chosen_method(run, given)
     if (keys := auto_strength_keys(run["method"])) and chosen != "frozen":
         run["method"] = with_auto_strength_as(run["method"], _last_strength(folder, f"{keys[0]}.strength", given))
     loader = Loader(config_dir)
     # The user's own method needs no --config-dir if the run has all of its settings.
-    as_stored = chosen == used and not loader.has_option("method", chosen)
+    as_stored = chosen == run["choices"]["method"] and not loader.has_option("method", chosen)
     changes = [given.pop(key).lstrip("+") for key in list(given) if as_stored and key.startswith("method.")]
-    implied = _continued(run, given) if "online" in run and "preset" not in given else []
-    implied += [f"{key}={literal(value)}" for key, value in kept_replay(run, chosen).items()]
-    implied = [
-        f"seed={run.get('online', run)['seed']}",
-        *(["method=finetune"] if as_stored else _of_the_method(run, chosen, named_preset="preset" in given)),
-        *(line for line in implied if line.partition("=")[0] not in given),
-    ]
-    default_preset = [] if "preset" in given else ["preset=online"]
-    config = loader.compose(["experiment=none", *default_preset, *implied, *given.values()])
+    # The objective's config file is needed only to change it.
+    objective = ["objective"] if any(is_within(key, ["objective"]) for key in given) else []
+    inherited = _inherited(run, chosen, objective, given)
+    method = f"method={'finetune' if as_stored else chosen}"
+    config = loader.compose(["experiment=none", method, *inherited.overrides(), *given.values()])
+    inherited.write_into(config)
     own = resolve(config, for_a_run=False)
     if "online" not in run and not given.keys() & {"preset", "optimizer", "optimizer.lr"}:
         own["optimizer"]["lr"] = _default_rate(run["optimizer"], own["optimizer"])
@@ -90,11 +77,11 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
             f"{keys[0]}.strength=auto tries strengths on a whole task, which a stream lacks. Give a number."
         )
     return run | {
-        **{section: own[section] for section in (*_GROUPS, "method", "replay", "checkpoint")},
+        **{section: own[section] for section in (*_SECTIONS, *objective)},
         "train": run["train"] | {"batch_size": own["train"]["batch_size"], "accumulate": 1},
         "online": OmegaConf.to_container(config.online, resolve=True),
         "choices": run["choices"]
-        | {group: own["choices"][group] for group in (*_GROUPS, "preset")}
+        | {group: own["choices"][group] for group in (*OF_A_PRESET, *objective, "preset")}
         | {"method": chosen},
     }
 
@@ -135,49 +122,36 @@ def _last_strength(folder: RunFolder, key: str, given: Mapping[str, str]) -> flo
     return found[-1] if found else 0.0
 
 
-def _of_the_method(run: Mapping[str, Any], chosen: str, named_preset: bool) -> list[str]:
-    """A method that the run had, alone or in a combination, keeps its settings."""
-    lines, kept = [f"method={chosen}"], kept_sections(run, chosen)
-    with_fisher = next((old for old in member_sections(run["method"]).values() if "space" in old), None)
-    for name in chosen.split("+"):
-        key = member_key(name if "+" in chosen else "")
-        if name == "ewc_pp":
-            lines += _of_ewc(run, key, kept.get(key, with_fisher), named_preset)
-        else:
-            lines += [f"++{line}" for line in _lines(key, kept.get(key, {}))]
-    return lines
+def _inherited(run: Mapping[str, Any], method: str, groups: list[str], given: Collection[str]) -> InheritedSettings:
+    """Those of the method and the `groups`. An earlier stream passes on the rest too, unless a preset is named."""
+    goes_on = "online" in run and "preset" not in given
+    of_the_stream = (*OF_A_PRESET, "preset", "online") if goes_on else ()
+    inherited = inherit(run, ["method", *groups, *of_the_stream], dict.fromkeys(given) | {"method": method})
+    inherited.options.setdefault("preset", "online")
+    inherited.leave_out("online.seed")  # which follows `seed`
+    inherited.values["seed"] = run.get("online", run)["seed"]
+    if goes_on:
+        inherited.values["train.batch_size"] = run["train"]["batch_size"]
+    if "ewc_pp" in method.split("+"):
+        key = member_key("ewc_pp" if "+" in method else "")
+        inherited.leave_out(key)
+        inherited.values |= _values_of_ewc(run, key, named_preset="preset" in given)
+    return inherited
 
 
-def _of_ewc(run: Mapping[str, Any], key: str, before: Mapping[str, Any] | None, named_preset: bool) -> list[str]:
-    """Unless a preset is named, the penalty goes on as in the run: a strength means nothing in another space."""
-    if before is None:
+def _values_of_ewc(run: Mapping[str, Any], key: str, named_preset: bool) -> dict[str, Any]:
+    """Unless a preset is named, EWC++ goes on with the penalty of whichever method of the run had a Fisher.
+
+    A strength means nothing in another space. So it goes into the `tuned` table, where only its own space finds it.
+    """
+    family = {name: section for name, section in member_sections(run["method"]).items() if "space" in section}
+    if not family:
         lora = str(run["adapter"]["_target_"]).endswith("LoRA")
-        return ["tuned.space=kronecker"] if lora and not named_preset else []
-    lines = _lines(
-        key,
-        {
-            name: before[name]
-            for name in ("labels", "curvature", "directions", "gamma", "decay", "every")
-            if name in before
-        },
-    )
+        return {"tuned.space": "kronecker"} if lora and not named_preset else {}
+    before = family.get("ewc_pp") or next(iter(family.values()))
+    shared = defaults(EWCPlusPlus).keys() & before.keys() - {"strength", "space"}
+    values = {f"{key}.{name}": before[name] for name in shared}
     if not named_preset or before["space"] != "factors":
         table = "features" if before.get("curvature") == "features" else "ewc_pp"
-        lines.append(f"tuned.{table}.{before['space']}={before['strength']}")
-    return lines if named_preset else [*lines, f"tuned.space={before['space']}"]
-
-
-def _continued(run: Mapping[str, Any], given: Mapping[str, str]) -> list[str]:
-    """What an earlier stream was learned with."""
-    kept = [group for group in _GROUPS if group not in given]
-    lines = [f"{group}={run['choices'][group]}" for group in (*kept, "preset")]
-    lines.append(f"train.batch_size={run['train']['batch_size']}")
-    for section in (*kept, "online"):
-        lines += _lines(section, {key: value for key, value in run[section].items() if key != "seed"})
-    return lines
-
-
-def _lines(section: str, values: Mapping[str, Any]) -> list[str]:
-    """Only of plain names, so that a folder from anyone cannot spell `_target_` in another way."""
-    plain = (key for key in values if str(key).isidentifier() and key != "_target_")
-    return [f"{section}.{key}={literal(values[key])}" for key in plain]
+        values[f"tuned.{table}.{before['space']}"] = before["strength"]
+    return values if named_preset else values | {"tuned.space": before["space"]}

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from perdure.configuration.automatic import with_auto_restored
+from perdure.configuration.changing import with_auto_restored
 from perdure.storage.folder import SWEEP_FILE, locked
 from perdure.sweeps import supervisor
 from perdure.sweeps.manifest import Planned, SweepJob

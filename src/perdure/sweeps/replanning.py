@@ -5,12 +5,10 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Override
 
-from perdure.configuration.automatic import with_auto_restored
-from perdure.configuration.changing import leaves, with_difference
+from perdure.configuration.changing import derive, leaves, with_auto_restored
 from perdure.configuration.loader import Loader, parse_overrides
-from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import PATH_KEYS, literal, quoted
-from perdure.configuration.settings import CHANGEABLE, RELOCATABLE, check_shipped
+from perdure.configuration.stored import CHANGEABLE, RELOCATABLE, check_shipped
 from perdure.storage.folder import SWEEP_FILE
 from perdure.sweeps import supervisor
 from perdure.sweeps.manifest import Manifest, Planned, Recipe, SweepJob
@@ -91,9 +89,7 @@ class Replanner:
             job = same.get(plan.identity) or alike.get(plan.setting)
             if job is None:
                 job = alike[plan.setting] = min(self._manifest.jobs, key=lambda job: job.distance(plan))
-            settings = with_difference(with_auto_restored(job.settings), self._today[job.name].settings, plan.settings)
-            refuse_old_rules(settings, [job.settings])
-            derived.append(Planned(plan.swept, settings | {"out": None}))
+            derived.append(Planned(plan.swept, derive(job.settings, self._today[job.name].settings, plan.settings)))
         return derived
 
     def warn_of_newer_keys(self) -> None:

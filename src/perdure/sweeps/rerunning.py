@@ -5,7 +5,7 @@ from pathlib import Path
 
 from perdure.configuration.loader import parse_overrides
 from perdure.configuration.quoting import literal
-from perdure.configuration.settings import from_the_start
+from perdure.configuration.stored import from_the_start
 from perdure.storage.folder import check_unused
 from perdure.sweeps import supervisor
 from perdure.sweeps.manifest import Manifest, Planned, Recipe

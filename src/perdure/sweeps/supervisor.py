@@ -9,10 +9,11 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from perdure.configuration import settings as stored_settings
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import quoted
+from perdure.configuration.settings import hydra_values
+from perdure.configuration.stored import check_shipped, stored_settings
 from perdure.settings.schema import component
 from perdure.storage.folder import SWEEP_FILE, check_unused, claim, locked
 from perdure.sweeps.launchers import forkserver
@@ -36,7 +37,7 @@ def start(overrides: list[str], config_dir: str | None) -> Path:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
         raise InputError("A sweep starts its jobs' ranks itself. Run it without torchrun.")
     config, recipe = _composed(overrides, config_dir)
-    with stored_settings.hydra_values(config):
+    with hydra_values(config):
         out = config.get("out")
         out = config.hydra.sweep.dir if out is None and config.hydra.sweep.dir != "." else out
     if out is not None:
@@ -101,7 +102,7 @@ def resume(path: Path, changes: list[str], trust: bool) -> None:
         if sweeper.is_open_ended():
             to_check += sweeper.to_check(Planner(recipe))
             if not trust:
-                stored_settings.check_shipped([plan.settings for plan in to_check], path / SWEEP_FILE)
+                check_shipped([plan.settings for plan in to_check], path / SWEEP_FILE)
         with closing(launcher):
             findings = check(to_check, manifest.jobs or to_check, sweeper, launcher)
             manifest.write_changed_configs()
@@ -115,7 +116,7 @@ def load_trusted(path: Path, trust: bool) -> Manifest:
     recipe, source = manifest.recipe, path / SWEEP_FILE
     if not trust:
         named = [recipe.launcher, recipe.sweeper, *(job.settings for job in manifest.jobs)]
-        stored_settings.check_shipped(named, source)
+        check_shipped(named, source)
         lines = [*recipe.overrides, *recipe.added, str(recipe.sweeper.get("params")), str(recipe.sweeper.get("cases"))]
         if any("hydra.searchpath" in line for line in lines):
             raise InputError(f"{source} sets hydra.searchpath, which imports code. To use it, add --trust.")
@@ -128,7 +129,7 @@ def change_jobs(manifest: Manifest, changes: list[str]) -> None:
     """Apply, in memory, the changes that resuming allows."""
     if changes:
         for job in manifest.jobs:
-            job.settings = stored_settings.stored(job.folder, changes, trust=True)
+            job.settings = stored_settings(job.folder, changes, trust=True)
         manifest.recipe.overrides += changes
         manifest.has_changed_configs = True
 

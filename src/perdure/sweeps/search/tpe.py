@@ -8,8 +8,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
-from perdure.configuration.automatic import with_auto_restored
-from perdure.configuration.changing import with_difference
+from perdure.configuration.changing import derive
 from perdure.metrics.classes import CLASS_METRICS
 from perdure.metrics.summary import METRICS, is_better_high
 from perdure.sweeps.manifest import Manifest, Planned, SweepJob
@@ -141,8 +140,7 @@ class TPE(Sweeper):
         job = min(self._stored_jobs, key=plan.distance)
         point = {key: job.swept[key.lstrip("+")] for key in self._planner.axes if key.lstrip("+") in job.swept}
         (today,) = self._planner.plan([point], strict=False)
-        settings = with_difference(with_auto_restored(job.settings), today.settings, plan.settings)
-        return Planned(plan.swept, settings | {"out": None})
+        return Planned(plan.swept, derive(job.settings, today.settings, plan.settings))
 
     def _trials(self, *states: str) -> list[Any]:
         return self._study.get_trials(deepcopy=False, states=[self._optuna.trial.TrialState[s] for s in states])

@@ -1,0 +1,113 @@
+"""`init_from=RUN`: whatever the command line does not change stays as it was in that run."""
+
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from perdure.configuration.inherited import InheritedSettings, inherit
+from perdure.settings.task_keys import key_of
+from perdure.storage.folder import RunFolder
+from perdure.system.errors import InputError
+
+# A new experiment or benchmark brings its own training settings, so then only these are inherited.
+_ALWAYS_INHERITED = ("model", "adapter", "head", "method", "seed", "data_dir", "trainer", "checkpoint", "probes")
+OF_A_PRESET = ("optimizer", "schedule", "guard")
+_PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")  # which depend on the machine
+# A model or an adapter may have moved; the weights themselves are checked.
+_MAY_DIFFER = {
+    "model": {"name", "gradient_checkpointing", "trust_remote_code"},
+    "adapter": {"dropout", "init"},
+    "head": {"drift", "shrinkage", "ridge"},
+}
+
+
+def earlier_settings(run: str) -> dict[str, Any]:
+    folder = RunFolder(Path(run).expanduser())
+    if (folder.path / "adapter_model.safetensors").exists():
+        raise InputError(f"init_from={run} is an adapter, not a run. Start from it with adapter.init={run}.")
+    try:
+        settings = folder.read_config()
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+    if "online" in settings:
+        raise InputError(f"init_from={run} has learned online, and has no matrix to extend. Use `perdure adapt` on it.")
+    if folder.finished_result() is None:
+        raise InputError(f"init_from={run} has not finished. {folder.how_to_finish()}")
+    return settings
+
+
+def inherited_settings(given: Mapping[str, Any], has_option: Callable[[str, str], bool]) -> InheritedSettings:
+    """What a command line inherits through its `init_from`, if it has one. `given` has its values, by key."""
+    if given.get("init_from") is None:
+        return InheritedSettings()
+    earlier = earlier_settings(str(given["init_from"]))
+    choices = earlier["choices"]
+    changed = {group for group in given.keys() & {*choices, "preset"} if given[group] != choices.get(group)}
+    of_the_training = () if changed & {"experiment", "benchmark"} else (*choices, "train", "evaluation")
+    inherited = inherit(earlier, [*of_the_training, *_ALWAYS_INHERITED], given)
+    for group, option in inherited.options.items():
+        if not has_option(group, option):
+            raise InputError(f"init_from was run with {group}={option}. Add the --config-dir that holds it.")
+    if any("/" in task for task in inherited.values.get("probes.lm_eval") or ()) and "probes.lm_eval" not in given:
+        raise InputError("init_from has tasks of its own in probes.lm_eval, which may run code. Give that key again.")
+    inherited.leave_out(*(f"trainer.{key}" for key in _PLACEMENT))
+    if _reads_other_data(given, earlier["benchmark"]):  # by today's rules
+        inherited.leave_out("benchmark.rules_version")
+    if "preset" in changed:
+        strengths = [key for key in inherited.values if key.startswith("method.") and key.endswith(".strength")]
+        inherited.leave_out(*OF_A_PRESET, "train.batch_size", *strengths)
+    return inherited
+
+
+def _reads_other_data(given: Mapping[str, Any], benchmark: Mapping[str, Any]) -> bool:
+    if (path := given.get("benchmark.path")) is None:
+        return any(key.startswith("benchmark.sources") for key in given)
+    return benchmark.get("path") not in (path, str(Path(str(path)).expanduser().absolute()))
+
+
+def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, str]:
+    """Note the benchmarks that the earlier run learned, after checking that its weights fit these settings.
+
+    Returns the earlier run's settings that are neither taken over nor `given` anew, each with the reason.
+    """
+    earlier = earlier_settings(settings["init_from"])
+    pairs = [("benchmark", "scenario"), ("benchmark", "repeated_labels")]
+    pairs += [(g, key) for g, free in _MAY_DIFFER.items() for key in earlier[g] if key not in free]
+    for group, key in pairs:
+        before, now = earlier[group].get(key), settings[group].get(key)
+        if before != now:
+            raise InputError(f"init_from was trained with {group}.{key}={before}, which cannot change to {now}.")
+    settings["earlier"] = [*earlier.get("earlier", ()), earlier["benchmark"]]
+    for benchmark in settings["earlier"]:
+        target = benchmark["_target_"]
+        if not target.startswith("perdure.") and target != settings["benchmark"]["_target_"]:
+            raise InputError(f"init_from would import {target} to score its tasks. Continue it with that benchmark.")
+        named = settings["benchmark"].get("metric") if "benchmark.metric" in given else None
+        if "." in str(metric := benchmark.get("metric")) and metric != named:
+            raise InputError(
+                f"init_from would import {metric} to score its tasks. To allow it, add benchmark.metric={metric}."
+            )
+    _keep_per_task(earlier.get("per_task") or {}, settings["per_task"])
+    if (length := earlier["evaluation"].get("max_new_tokens")) != settings["evaluation"].get("max_new_tokens"):
+        learned = (RunFolder(Path(settings["init_from"])).finished_result() or {})["tasks"]
+        _keep_per_task(
+            {key_of(task): {"evaluation": {"max_new_tokens": length}} for task in learned}, settings["per_task"]
+        )
+    return {
+        f"init_from's trainer.{key}={value}": "where a run is placed is not taken over, so give it again"
+        for key, value in earlier["trainer"].items()
+        if key in _PLACEMENT and f"trainer.{key}" not in given and value != settings["trainer"].get(key)
+    }
+
+
+def _keep_per_task(earlier: Mapping[str, Any], per_task: dict[str, Any]) -> None:
+    """The learned tasks are read and scored as they were."""
+    for task, sections in earlier.items():
+        for section, values in sections.items():
+            own = per_task.setdefault(task, {}).setdefault(section, {})
+            if "." in str(metric := values.get("metric")) and own.get("metric") != metric:
+                raise InputError(
+                    f"init_from would import {metric} to score its tasks. "
+                    f"To allow it, add +per_task.{task}.benchmark.metric={metric}."
+                )
+            own |= {key: value for key, value in values.items() if key not in own}
