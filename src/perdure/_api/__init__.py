@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
 from perdure.merging.result import MergeResult
+from perdure.storage.files import absolute
 from perdure.storage.record import RunResult
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
@@ -111,7 +112,7 @@ def results(folder: str | Path) -> "DataFrame":
 
     from perdure.analysis.score_table import score_rows
 
-    return pandas.DataFrame(score_rows(Path(folder).expanduser().absolute()))
+    return pandas.DataFrame(score_rows(absolute(folder)))
 
 
 def resume(folder: str | Path, overrides: Sequence[str] = (), trust: bool = False) -> RunResult:
@@ -131,7 +132,7 @@ def resume(folder: str | Path, overrides: Sequence[str] = (), trust: bool = Fals
     from perdure.configuration.stored import stored_settings
     from perdure.storage.folder import RunFolder
 
-    path = Path(folder).absolute()
+    path = absolute(folder)
     return _launch(stored_settings(RunFolder(path), overrides, trust), path)
 
 
@@ -148,7 +149,7 @@ def load(
     """
     from perdure.inference import loading
 
-    return loading.load(*open_run(Path(folder).expanduser().absolute(), overrides, trust), after)
+    return loading.load(*open_run(absolute(folder), overrides, trust), after)
 
 
 def merge(
@@ -183,7 +184,7 @@ def merge(
 
     if isinstance(adapters, str | Path):
         raise InputError("adapters must be a list of folders.")
-    places = [Path(place).expanduser().absolute() for place in (*adapters, out)]
+    places = [absolute(place) for place in (*adapters, out)]
     rule = MergeRule(method, None if weights is None else list(weights), density, t, rank, seed)
     return merge_folders(places[:-1], rule, places[-1])
 
@@ -235,5 +236,5 @@ def _launch(settings: dict[str, Any], folder: Path | None) -> RunResult:
     from perdure.launch.job import Job
     from perdure.launch.start import launch
 
-    outcome = launch(Job(settings, folder))
-    return cast(RunResult, {**outcome.result, "folder": str(outcome.folder)})
+    ended = launch(Job(settings, folder))
+    return cast(RunResult, {**ended.result, "folder": str(ended.folder)})

@@ -1,8 +1,9 @@
 """The arguments that every command on a stored run takes."""
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING
+
+from perdure.storage.files import absolute
 
 if TYPE_CHECKING:
     from perdure.building.config import RunConfig
@@ -12,17 +13,13 @@ if TYPE_CHECKING:
 def parser(command: str, description: str, *positionals: tuple[str, str]) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(f"perdure {command}", description=description)
     for name, explanation in (("run", "a run's folder"), *positionals):
-        made.add_argument(name, metavar=name.upper(), type=path, help=explanation)
+        made.add_argument(name, metavar=name.upper(), type=absolute, help=explanation)
     made.add_argument(
         "changes", metavar="KEY=VALUE", nargs="*", help="where data or the model now is, or trainer.accelerator"
     )
     made.add_argument("--after", metavar="TASK", help="the model as it was after this task, not after the last")
     made.add_argument("--trust", action="store_true", help="run code that the folder names from outside perdure")
     return made
-
-
-def path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
 
 
 def opened(flags: argparse.Namespace) -> tuple["RunFolder", "RunConfig"]:

@@ -7,10 +7,9 @@ from pathlib import Path
 from perdure.analysis import runs
 from perdure.analysis.anonymity import public_name
 from perdure.analysis.comparison import SCORES, compare
-from perdure.cli._stored import path
 from perdure.reporting import latex, tables
 from perdure.reporting.pages.writing import comparison_report, run_report
-from perdure.storage.files import to_json, write_atomically
+from perdure.storage.files import absolute, to_json, write_atomically
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import InputError, RunError
 
@@ -56,7 +55,9 @@ def main(arguments: list[str]) -> None:
     if list(files.values()).count("-") + flags.json > 1:
         raise InputError("Only one form can be printed. Give the others a file.")
     for form, name in files.items():
-        if name != "-" and (path(name).is_dir() or path(name).name in ("result.json", "config.yaml", "sweep.json")):
+        if name != "-" and (
+            absolute(name).is_dir() or absolute(name).name in ("result.json", "config.yaml", "sweep.json")
+        ):
             raise InputError(f"--{form} {name} must name a file of its own.")
 
     found = runs.find(flags.folders)
@@ -73,7 +74,7 @@ def main(arguments: list[str]) -> None:
             run = RunFolder(found[0].absolute())
             return run_report(run, run.read_result(), stands_alone=True)
         title = ", ".join(public_name(folder) for folder in flags.folders[:4]) + ("…" if len(flags.folders) > 4 else "")
-        return comparison_report(comparison, title, path(files["html"]).parent)
+        return comparison_report(comparison, title, absolute(files["html"]).parent)
 
     writers = {
         "csv": lambda: tables.as_csv(comparison, columns),
@@ -86,8 +87,8 @@ def main(arguments: list[str]) -> None:
         if name == "-":
             printed = writers[form]()
         else:
-            write_output(path(name), writers[form]())
-            print(f"Wrote {path(name)}", file=sys.stderr)
+            write_output(absolute(name), writers[form]())
+            print(f"Wrote {absolute(name)}", file=sys.stderr)
     sys.stdout.write(printed)
 
 

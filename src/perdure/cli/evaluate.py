@@ -1,11 +1,12 @@
 """`perdure evaluate`"""
 
 from perdure.cli import _stored
+from perdure.storage.files import absolute, to_json
 
 
 def main(arguments: list[str]) -> None:
     parser = _stored.parser("evaluate", "Score every task and probe with the run's model, or with another adapter.")
-    parser.add_argument("--adapter", metavar="DIR", type=_stored.path, help="a PEFT adapter to use instead")
+    parser.add_argument("--adapter", metavar="DIR", type=absolute, help="a PEFT adapter to use instead")
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
     flags = parser.parse_intermixed_args(arguments)
     folder, config = _stored.opened(flags)
@@ -13,7 +14,6 @@ def main(arguments: list[str]) -> None:
     from perdure.inference import loading
     from perdure.inference.evaluation import evaluate
     from perdure.reporting.text import number, table
-    from perdure.storage.files import to_json
 
     model = loading.load(folder, config, flags.after, flags.adapter, config.trainer.device())
     scores = evaluate(model, folder, config, flags.after)

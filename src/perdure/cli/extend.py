@@ -2,14 +2,14 @@
 
 import argparse
 
-from perdure.cli._stored import path
+from perdure.storage.files import absolute
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "perdure extend", description="Add jobs to a sweep and run them. Its finished jobs are not run again."
     )
-    parser.add_argument("folder", metavar="DIR", type=path, help="the folder of a sweep")
+    parser.add_argument("folder", metavar="DIR", type=absolute, help="the folder of a sweep")
     parser.add_argument(
         "changes",
         metavar="KEY=A,B",

@@ -3,13 +3,15 @@
 import argparse
 
 from perdure._api import merge
-from perdure.cli._stored import path
+from perdure.storage.files import absolute
 from perdure.system.errors import InputError
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("perdure merge", description="Merge LoRA adapters, without their base model.")
-    parser.add_argument("adapters", metavar="ADAPTER", type=path, nargs="+", help="a PEFT adapter, or one of a run's")
+    parser.add_argument(
+        "adapters", metavar="ADAPTER", type=absolute, nargs="+", help="a PEFT adapter, or one of a run's"
+    )
     parser.add_argument(
         "--method", required=True, help="average, weighted, task_arithmetic, slerp, ties, dare, magmax or fisher"
     )
@@ -18,7 +20,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--t", metavar="T", type=float, help="how far slerp goes from the first to the second (0.5)")
     parser.add_argument("--rank", metavar="R", type=int, help="the highest rank; unset, the sum of the inputs'")
     parser.add_argument("--seed", type=int, default=42, help="for dare")
-    parser.add_argument("--out", metavar="DIR", type=path, required=True, help="a folder that is not in use")
+    parser.add_argument("--out", metavar="DIR", type=absolute, required=True, help="a folder that is not in use")
     flags = parser.parse_intermixed_args(arguments)
     try:
         flags.weights = None if flags.weights is None else [float(weight) for weight in flags.weights.split(",")]

@@ -3,9 +3,9 @@
 import argparse
 
 from perdure.analysis.comparison import compare_folders
-from perdure.cli._stored import path
 from perdure.cli.compare import METRIC_CHOICES, write_output
 from perdure.reporting import tables
+from perdure.storage.files import absolute
 from perdure.system.errors import InputError, check_range, import_extra
 from perdure.system.warning_log import warn
 
@@ -21,11 +21,11 @@ _FORMS = ("pdf", "svg", "png")
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("perdure plot", description="A figure for a paper, of all runs under the folders.")
     parser.add_argument(
-        "folders", metavar="DIR", type=path, nargs="+", help="a run, a sweep, or any folder above those"
+        "folders", metavar="DIR", type=absolute, nargs="+", help="a run, a sweep, or any folder above those"
     )
     kinds = "; ".join(f"{kind}: {what}" for kind, what in _KINDS.items())
     parser.add_argument("--kind", choices=_KINDS, default="curve", help=kinds)
-    parser.add_argument("--out", metavar="FILE", type=path, required=True, help="a .pdf, .svg or .png")
+    parser.add_argument("--out", metavar="FILE", type=absolute, required=True, help="a .pdf, .svg or .png")
     parser.add_argument("--metric", help=f"to rank by, and for a sweep to show: {METRIC_CHOICES}")
     parser.add_argument("--key", help="for --kind sweep, the number along its axis; unset, the one with most values")
     parser.add_argument("--width", type=float, default=3.3, help="in inches; unset, 3.3, for one of two columns")

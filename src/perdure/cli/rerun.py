@@ -4,13 +4,12 @@ import argparse
 from typing import Any
 
 from perdure.analysis.runs import sweep_jobs
-from perdure.cli._stored import path
 from perdure.cli.run import train
 from perdure.configuration import changing
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.stored import CHANGEABLE, from_the_start, stored_settings
-from perdure.storage.files import read_versioned
+from perdure.storage.files import absolute, read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder, check_unused
 from perdure.sweeps.pausing import result_so_far
 from perdure.sweeps.progress import say
@@ -21,9 +20,9 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "perdure rerun", description="Run the stored settings of a run or a sweep again, from the start."
     )
-    parser.add_argument("folder", metavar="DIR", type=path, help="the folder of a run or of a sweep")
+    parser.add_argument("folder", metavar="DIR", type=absolute, help="the folder of a run or of a sweep")
     parser.add_argument("changes", metavar="KEY=VALUE", nargs="*", help="what is to differ, such as seed=1")
-    parser.add_argument("--out", metavar="NEW", type=path, required=True, help="the folder for the new results")
+    parser.add_argument("--out", metavar="NEW", type=absolute, required=True, help="the folder for the new results")
     parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own options")
     parser.add_argument("--trust", action="store_true", help="import components that are not part of perdure")
     flags = parser.parse_intermixed_args(arguments)

@@ -1,7 +1,8 @@
 """`perdure resume`"""
 
 import argparse
-from pathlib import Path
+
+from perdure.storage.files import absolute
 
 
 def main(arguments: list[str]) -> None:
@@ -9,7 +10,7 @@ def main(arguments: list[str]) -> None:
         "perdure resume",
         description="Continue a run from its last checkpoint, or a sweep from its unfinished jobs.",
     )
-    parser.add_argument("folder", metavar="DIR", type=Path, help="the folder of a run or of a sweep")
+    parser.add_argument("folder", metavar="DIR", type=absolute, help="the folder of a run or of a sweep")
     parser.add_argument(
         "changes",
         metavar="KEY=VALUE",
@@ -18,14 +19,13 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("--trust", action="store_true", help="import components that are not part of perdure")
     flags = parser.parse_intermixed_args(arguments)
-    path = flags.folder.expanduser().absolute()
 
     from perdure.cli.run import train
     from perdure.configuration.stored import stored_settings
     from perdure.storage.folder import SWEEP_FILE, RunFolder
     from perdure.sweeps import supervisor
 
-    if (path / SWEEP_FILE).exists():
-        supervisor.resume(path, flags.changes, flags.trust)
+    if (flags.folder / SWEEP_FILE).exists():
+        supervisor.resume(flags.folder, flags.changes, flags.trust)
     else:
-        train(stored_settings(RunFolder(path), flags.changes, flags.trust), path)
+        train(stored_settings(RunFolder(flags.folder), flags.changes, flags.trust), flags.folder)

@@ -56,9 +56,9 @@ def train(settings: dict[str, Any], folder: Path | None, threads: int | None = N
     from perdure.launch.job import Job
     from perdure.launch.start import launch
 
-    outcome = launch(Job(settings, folder, threads=threads), "fork" if sys.platform == "linux" else "spawn")
+    ended = launch(Job(settings, folder, threads=threads), "fork" if sys.platform == "linux" else "spawn")
     if not _is_a_later_rank():
-        print(f"{describe(outcome.result)}\nResults: {outcome.folder}")
+        print(f"{describe(ended.result)}\nResults: {ended.folder}")
 
 
 def _is_a_later_rank() -> bool:

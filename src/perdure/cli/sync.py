@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.analysis import runs
-from perdure.cli._stored import path
+from perdure.storage.files import absolute
 from perdure.storage.folder import SWEEP_FILE
 from perdure.system.errors import InputError, RunError
 from perdure.tracking.config import WeightsAndBiases
@@ -16,7 +16,7 @@ from perdure.tracking.config import WeightsAndBiases
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("perdure sync", description="Send finished runs to W&B, once each.")
     parser.add_argument(
-        "folders", metavar="DIR", type=path, nargs="+", help="a run, a sweep, or any folder above those"
+        "folders", metavar="DIR", type=absolute, nargs="+", help="a run, a sweep, or any folder above those"
     )
     parser.add_argument("--project", help="unset, the run's own tracker.project, or perdure")
     parser.add_argument("--entity", help="unset, the run's own tracker.entity, or your default")

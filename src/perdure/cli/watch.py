@@ -4,8 +4,8 @@ import argparse
 from contextlib import suppress
 
 from perdure.analysis import runs
-from perdure.cli._stored import path
 from perdure.reporting.pages.live import Watcher
+from perdure.storage.files import absolute
 from perdure.system.errors import InputError, Interrupted, check_range
 from perdure.system.processes import StopRequest
 
@@ -14,7 +14,7 @@ _USUAL_PORT = 8642
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("perdure watch", description="Serve the reports live, to this machine alone.")
-    parser.add_argument("folder", metavar="DIR", type=path, help="a run, a sweep, or any folder above those")
+    parser.add_argument("folder", metavar="DIR", type=absolute, help="a run, a sweep, or any folder above those")
     parser.add_argument("--port", type=int, help=f"unset, {_USUAL_PORT} if it is free, or else any; 0 for any")
     flags = parser.parse_args(arguments)
     check_range("--port", flags.port, at_least=0, at_most=65535)

@@ -54,12 +54,14 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EndedJob:
+    """A job that has finished or paused, with the content of its `result.json`."""
+
     folder: Path
     result: dict[str, Any]
 
 
-def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) -> Outcome:
+def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) -> EndedJob:
     """A new run makes its folder only when all of its input has proved good, so a refusal leaves nothing."""
     started = time.monotonic()
     with ExitStack() as held, ExitStack() as setting_up:
@@ -78,7 +80,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             source = folder = RunFolder(job.folder)
             ranks.on_first(lambda: held.enter_context(locked(folder.path)))
             if result := ranks.on_first(folder.finished_result):
-                return Outcome(folder.path, result)
+                return EndedJob(folder.path, result)
             stored = ranks.on_first(lambda: continuing.own_state(folder))
         threads = stored["record"]["environment"]["threads"] if stored else job.threads
         threads = min(threads, cores()) if threads else torch.get_num_threads()
@@ -139,7 +141,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             loop.recorder.display.say(f"Took {copied} from another job of the sweep.")
         loop.recorder.display.say(f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}")
         try:
-            return Outcome(folder.path, loop.run(folder, shared_work, job.pause_after))
+            return EndedJob(folder.path, loop.run(folder, shared_work, job.pause_after))
         except WriteFailed as error:
             remedy = f"What was saved before is whole, and `{resume_command(folder.path)}` goes on from there."
             raise WriteFailed(f"{error} {remedy}") from None

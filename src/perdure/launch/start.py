@@ -22,7 +22,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from perdure.building.config import parse
 from perdure.distributed.hardware import Hardware
-from perdure.launch.job import Job, Outcome, execute
+from perdure.launch.job import EndedJob, Job, execute
 from perdure.settings.schema import component
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import InputError, Interrupted, RunError, exit_status, one_line
@@ -33,7 +33,7 @@ _GRACE_SECONDS = 5.0  # for the other ranks to note a failure, before they are e
 _SECONDS_TO_SAVE = 600.0  # after a signal, before the ranks are taken to hang
 
 
-def launch(job: Job, start_method: str = "spawn") -> Outcome:
+def launch(job: Job, start_method: str = "spawn") -> EndedJob:
     """Run `job` to its end. "fork" saves the ranks their imports, but needs a process that has not computed yet."""
     hardware = component("trainer", Hardware, job.settings.get("trainer"))
     wanted = hardware.world_size
@@ -61,7 +61,7 @@ def _export_slurm_ranks(hardware: Hardware) -> None:
     )
 
 
-def _join_started_ranks(job: Job, hardware: Hardware) -> Outcome:
+def _join_started_ranks(job: Job, hardware: Hardware) -> EndedJob:
     size = int(os.environ["WORLD_SIZE"])
     local = int(os.environ.setdefault("LOCAL_WORLD_SIZE", str(size // hardware.num_nodes)))
     found = {"devices": local, "num_nodes": size // local}
@@ -88,16 +88,13 @@ def _process_group(hardware: Hardware, address: str) -> Iterator[None]:
         dist.init_process_group("gloo", address, rank=rank, world_size=size)
     try:
         yield
-    except (
-        InputError,
-        Interrupted,
-    ):  # all ranks are here together; after anything else they may be in a collective
+    except (InputError, Interrupted):  # all ranks raise these together; after others they may be in a collective
         dist.destroy_process_group()
         raise
     dist.destroy_process_group()
 
 
-def _start_ranks(job: Job, count: int, start_method: str) -> Outcome:
+def _start_ranks(job: Job, count: int, start_method: str) -> EndedJob:
     """The ranks meet through a file of their own, so there is no port at which another job's could join them."""
     threads = int(os.environ.get("OMP_NUM_THREADS") or max(1, torch.get_num_threads() // count))
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
@@ -123,18 +120,18 @@ def _start_ranks(job: Job, count: int, start_method: str) -> Outcome:
         reports = sorted((json.loads(path.read_text()) for path in Path(scratch).glob("*.json")), key=lambda r: r["at"])
         folders = {Path(os.fsdecode(path.read_bytes())) for path in Path(scratch).glob("*.folder")} - {Path()}
     try:
-        return _verdict(reports, death, stop.signum)
+        return _ending_of_ranks(reports, death, stop.signum)
     except RunError as error:
         for folder in folders:  # rank 0 could record only that it had lost a peer
             RunFolder(folder).mark_failed(one_line(error))
         raise
 
 
-def _verdict(reports: list[dict[str, Any]], death: Any, signum: int) -> Outcome:
-    """The first thing that went wrong: the other ranks' errors only say that they lost their peer."""
+def _ending_of_ranks(reports: list[dict[str, Any]], death: Any, signum: int) -> EndedJob:
+    """Raises the first thing that went wrong, as the other ranks' errors only say that they lost their peer."""
     failure = next((report for report in reports if report["status"]), None)
     if failure is None and death is None and reports:
-        return Outcome(Path(reports[0]["folder"]), reports[0]["result"])
+        return EndedJob(Path(reports[0]["folder"]), reports[0]["result"])
     if failure and failure["status"] > 128:
         raise Interrupted(signum or failure["status"] - 128, failure["message"])
     if signum:
@@ -160,8 +157,8 @@ def _rank(rank: int, job: Job, count: int, threads: int, scratch: Path) -> None:
     report: dict[str, Any] = {"rank": rank, "status": 0}
     try:
         with _process_group(parse(job.settings).trainer, (scratch / "rendezvous").as_uri()):
-            outcome = execute(job, lambda folder: (scratch / f"{rank}.folder").write_bytes(bytes(folder)))
-        report |= {"folder": str(outcome.folder), "result": outcome.result}
+            ended = execute(job, lambda folder: (scratch / f"{rank}.folder").write_bytes(bytes(folder)))
+        report |= {"folder": str(ended.folder), "result": ended.result}
     except BaseException as error:
         known = isinstance(error, InputError | RunError | KeyboardInterrupt)
         report |= {

@@ -13,6 +13,7 @@ from typing import Any, Self
 from perdure.online.examples import Example, quality_of, task_name
 from perdure.online.serving import Server
 from perdure.online.session import Session
+from perdure.storage.files import absolute
 from perdure.storage.folder import RunFolder, claim, locked
 from perdure.system.errors import InputError, check_range
 from perdure.tasks.kinds.base import Prediction
@@ -37,7 +38,7 @@ class OnlineLearner:
     ) -> None:
         if isinstance(overrides, str):
             raise InputError(f"overrides must be a list of strings, such as {overrides.split()}.")
-        self._origin, self._overrides = _absolute(run), list(overrides)
+        self._origin, self._overrides = absolute(run), list(overrides)
         self._open = partial(
             Session, overrides=self._overrides, trust=trust, config_dir=str(config_dir) if config_dir else None
         )
@@ -211,7 +212,7 @@ class OnlineLearner:
         """
         with self._learning:
             self.flush()
-            path = _absolute(out)
+            path = absolute(out)
             with locked(path) if path in self._saved and path.is_dir() else claim(str(path), ""):
                 self._saved.add(path)
                 self._session.write(RunFolder(path), self.statistics())
@@ -222,7 +223,7 @@ class OnlineLearner:
         Args:
             folder: A finished run, or a folder that `save` wrote.
         """
-        session = self._open(_absolute(folder))
+        session = self._open(absolute(folder))
         with self._learning:
             with self._waiting:
                 self._queue.clear()
@@ -311,7 +312,3 @@ class OnlineLearner:
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
-
-
-def _absolute(place: str | Path) -> Path:
-    return Path(place).expanduser().absolute()

@@ -1,10 +1,13 @@
 """A run opened for online learning, and the run folder that it is saved as. For one thread at a time."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from perdure.building import base_model
 from perdure.building.components import RunComponents
@@ -15,10 +18,12 @@ from perdure.inference import loading
 from perdure.lora import lora_layers
 from perdure.method_api.combined import has_own, members_of
 from perdure.method_api.method import Method, Need
+from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.online.examples import StreamTasks
+from perdure.online.inherited_state import InheritedState
 from perdure.online.settings import Stream, stream_settings
 from perdure.online.stepping import Stepper
-from perdure.online.takeover import LEARNER_FORMAT, InheritedState, fisher_so_far, read_state
+from perdure.runs.continuing import needed_state
 from perdure.settings.schema import component
 from perdure.state import adapter_folder
 from perdure.storage.folder import FISHER_FILE, LEARNER_FILE, RunFolder
@@ -27,6 +32,7 @@ from perdure.storage.record import Record
 from perdure.system.errors import InputError
 from perdure.system.warning_log import collected, warn
 
+_LEARNER_FORMAT = 2  # which adds any method's state, and a replay buffer, to format 1
 _LACKS = {
     Need.TASK_BOUNDARIES: "the true ends of tasks",
     Need.TASK_PASS: "a pass over each task",
@@ -71,18 +77,13 @@ class Session:
         self.stepper = Stepper(self.network, config, self.stream, self.tasks)
         #: Of the examples that reached no step.
         self.unused = Counter({"skipped": 0, "dropped": 0, "malformed": 0})
-        stored = read_state(place / LEARNER_FILE) if "online" in self._result else None
-        if stored is not None:
-            self.unused, self.tasks.open, self.tasks.current = (
-                Counter(stored["unused"]),
-                stored["open"],
-                stored["current"],
-            )
-            self.stepper.load_learning_state(stored)
-        takeover = InheritedState(self.stepper, folder, place, stored)
-        takeover.buffer(self.tasks, self._result["environment"]["data"])
-        takeover.head_sums()
-        takeover.method_state(self._settings["method"])
+        stored = None
+        if "online" in self._result:
+            stored = needed_state(place / LEARNER_FILE, "Online learning", _LEARNER_FORMAT)
+            self.unused = Counter(stored["unused"])
+            self.tasks.open, self.tasks.current = stored["open"], stored["current"]
+        inherited = InheritedState(self.stepper, folder, self._settings, stored)
+        inherited.load(place, self.tasks, self._result["environment"]["data"])
 
     def write(self, folder: RunFolder, statistics: dict[str, Any]) -> None:
         """The weights and the learner's state are in one adapter folder, and so are replaced together."""
@@ -93,9 +94,9 @@ class Session:
         folder.write_config(self._settings | {"out": str(folder.path)})
         made = self._made or base_model.GeneratedBaseWeights({})
         made.write(folder)
-        state = {"format": LEARNER_FORMAT, "unused": dict(self.unused), "open": tasks.open, "current": tasks.current}
+        state = {"format": _LEARNER_FORMAT, "unused": dict(self.unused), "open": tasks.open, "current": tasks.current}
         files = {LEARNER_FILE: tensor_tree.to_bytes(state | stepper.learning_state())}
-        if fisher := fisher_so_far(stepper):
+        if fisher := _fisher_so_far(stepper):
             files[FISHER_FILE] = tensor_tree.flat_bytes(fisher)
         components = RunComponents(
             tasks.sequence,
@@ -120,6 +121,17 @@ class Session:
             warnings=list(dict.fromkeys([*self._result.get("warnings", ()), *self._warnings, *tasks.notes])),
         )
         folder.write_result(record.result("finished") | {"online": statistics})
+
+
+def _fisher_so_far(stepper: Stepper) -> dict[str, Tensor]:
+    """What EWC++ would store if it consolidated now. Nothing changes."""
+    for method in members_of(stepper.method).values():
+        if isinstance(method, EWCPlusPlus):
+            term = copy.copy(method.elastic.terms[-1])
+            if method.running:
+                term.consolidate(stepper.network, method.running, method.gamma, method.directions)
+            return term.fisher
+    return {}
 
 
 def _check_needs(config: RunConfig) -> None:

@@ -1,4 +1,4 @@
-"""Taking up a stored state: the run's own after an interruption, or a finished run's for `init_from`."""
+"""Going on from a stored state: a run's own after an interruption, or another's for `init_from` and online learning."""
 
 import shutil
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any
 from perdure.checkpointing import tensor_tree
 from perdure.checkpointing.checkpoints import Checkpoints
 from perdure.method_api.method import Method
-from perdure.settings.combinations import carried_state, member_sections
+from perdure.settings.combinations import member_key, member_sections
 from perdure.settings.schema import defaults
 from perdure.state.run_state import CHECKPOINT_FORMAT
 from perdure.storage.files import cannot_write, check_format
@@ -20,9 +20,12 @@ from perdure.system.warning_log import warn
 from perdure.tasks.sequence import TaskSequence
 
 _OF_INIT_FROM = "In the run that this continues: "
+#: The key in a stored state of what only the same class of component can use, by that component's config group.
+_STATE_OF_GROUP = {"growth": "growth", "guard": "guard", "optimizer": "moments"}
 
 
 def own_state(folder: RunFolder) -> dict[str, Any] | None:
+    """The run's last whole checkpoint, or None if it has none."""
     checkpoints = Checkpoints(folder.checkpoints)
     stored = checkpoints.load()
     if stored is not None:
@@ -30,7 +33,7 @@ def own_state(folder: RunFolder) -> dict[str, Any] | None:
     return stored
 
 
-def needed_state(path: Path, newest_format: int, needed_by: str) -> dict[str, Any]:
+def needed_state(path: Path, needed_by: str, newest_format: int = CHECKPOINT_FORMAT) -> dict[str, Any]:
     try:
         stored = tensor_tree.read(path)
     except tensor_tree.DamagedFile as error:
@@ -39,47 +42,76 @@ def needed_state(path: Path, newest_format: int, needed_by: str) -> dict[str, An
     return stored
 
 
+def usable_state(stored: Mapping[str, Any], before: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The state that a run with the settings `before` has stored, without the parts that the new `settings` cannot use.
+
+    A component that is replaced by one of another class starts afresh. The caller says so, or refuses.
+    """
+    usable = dict(stored) | {"method": _method_state(stored["method"], before["method"], settings["method"])}
+    for group, key in _STATE_OF_GROUP.items():
+        if before[group]["_target_"] != settings[group]["_target_"]:
+            usable[key] = {}
+    if _classes(before["method"]) != _classes(settings["method"]):
+        usable["trainable"] = None  # which the earlier method may have chosen
+    if bool(before["replay"]["size"]) != bool(settings["replay"]["size"]):
+        usable["replay"] = {}
+    return usable
+
+
+def _method_state(state: Any, before: Mapping[str, Any], method: Mapping[str, Any]) -> Any:
+    """A member takes the state of one of its class: the one with its name, or else with its settings, or the first."""
+    old, states = member_sections(before), {}
+    for name, section in member_sections(method).items():
+        if alike := [other for other in old if old[other]["_target_"] == section["_target_"]]:
+            source = max(alike, key=lambda other: (other == name, old[other] == section))
+            states[name] = member_state(state, source)
+    return states.get("", states)
+
+
+def member_state(state: Any, name: str) -> Any:
+    """One member's part of a method's state. A method that is alone has the name ""."""
+    return state.get(name, {}) if name else state
+
+
+def new_members(before: Mapping[str, Any], method: Mapping[str, Any]) -> dict[str, Any]:
+    """By name, the sections of those members of `method` whose class the method `before` did not have."""
+    return {name: own for name, own in member_sections(method).items() if own["_target_"] not in _classes(before)}
+
+
 def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) -> dict[str, Any] | None:
-    """A finished run's last state, less what belongs to components that the new `settings` replace.
+    """What `init_from` takes over of a finished run's last state. It warns of what is lost.
 
     None for a method that trains all tasks at once, as the earlier run did: one longer run would start from the base.
     """
     before = folder.read_config()
-    same_method = _classes(before["method"]) == _classes(settings["method"])
     if method.stage(1, 2).start == 0:
-        if same_method:
+        if _classes(before["method"]) == _classes(settings["method"]):
             warn(
                 "This method trains all tasks at once, so init_from gives it only its settings and tasks, not weights."
             )
             return None
         warn("This method trains all tasks at once, and here has the steps of init_from on top of a whole run's.")
-    stored = needed_state(Checkpoints(folder.checkpoints).latest, CHECKPOINT_FORMAT, "init_from")
-    if not same_method:
-        stored["trainable"] = None
-    if before["method"] != settings["method"]:  # a strength that was found for another penalty is no guide
-        for search in stored["record"].get("strength_searches", {}).values():
-            search["estimate"] = None
+    stored = needed_state(Checkpoints(folder.checkpoints).latest, "init_from")
     if stored["adapter_per_task"] != method.adapter_per_task:
         raise InputError(
             f"init_from used method={before['choices']['method']}. A run with an adapter for each task and a run "
             "with one for all cannot continue each other. Keep the method."
         )
-    if before["replay"]["size"] != settings["replay"]["size"]:
-        if before["replay"]["size"] and settings["replay"]["size"]:
-            raise InputError(f"init_from has a buffer of replay.size={before['replay']['size']}, which cannot change.")
-        if settings["replay"]["size"]:
-            warn("init_from kept no rows, so the buffer starts empty and will hold none of its tasks.")
-        stored["replay"] = {}
-    for group, key in (("growth", "growth"), ("guard", "guard"), ("optimizer", "moments")):
-        if before[group]["_target_"] != settings[group]["_target_"]:
-            stored[key] = {}
+    old_size, size = before["replay"]["size"], settings["replay"]["size"]
+    if size and old_size and size != old_size:
+        raise InputError(f"init_from has a buffer of replay.size={old_size}, which cannot change.")
+    if size and not old_size:
+        warn("init_from kept no rows, so the buffer starts empty and will hold none of its tasks.")
     if before.get("callbacks") and not settings.get("callbacks"):
         warn("init_from had callbacks, which are code and are not taken over. To go on with them, give them again.")
-    stored["method"], new = carried_state(before["method"], stored["method"], settings["method"])
-    for key in new:
-        name = key if "." in key else "this one"
-        warn(f"init_from used another method, so {name} starts with no record of those tasks.")
-    return stored
+    for name, section in new_members(before["method"], settings["method"]).items():
+        if len(section) > 1:  # it has settings, and so presumably a state
+            member = member_key(name) if name else "this one"
+            warn(f"init_from used another method, so {member} starts with no record of those tasks.")
+    if before["method"] != settings["method"]:  # a strength that was found for another penalty is no guide
+        for search in stored["record"].get("strength_searches", {}).values():
+            search["estimate"] = None
+    return usable_state(stored, before, settings)
 
 
 def _classes(method: Mapping[str, Any]) -> list[str]:

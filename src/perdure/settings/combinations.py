@@ -49,20 +49,3 @@ def kept_replay(before: Mapping[str, Any], chosen: str) -> dict[str, Any]:
     if not old <= new:  # the member that wanted a buffer may be the one that has gone
         kept["tuned.replay_size"] = kept.pop("replay.size")
     return kept
-
-
-def carried_state(before: Mapping[str, Any], state: Any, now: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """What the method section `now` can use of the `state` that the section `before` left.
-
-    A member takes the state of one of its class: of the one with its name, or else with its settings, or else the
-    first. Also returns the keys of the members that have settings, and so presumably state, but find none.
-    """
-    old, carried, new = member_sections(before), {}, []
-    for name, section in member_sections(now).items():
-        alike = [other for other in old if old[other]["_target_"] == section["_target_"]]
-        if alike:
-            source = max(alike, key=lambda other: (other == name, old[other] == section))
-            carried[name] = state.get(source, {}) if source else state
-        elif len(section) > 1:
-            new.append(member_key(name))
-    return carried.get("", carried), new

@@ -159,6 +159,11 @@ def check_format(path: Path, content: Any, newest: int) -> None:
         raise InputError(f"{path} has format {version}, and this perdure reads up to {newest}. Upgrade perdure.")
 
 
+def absolute(path: str | Path) -> Path:
+    """A path that a user gave, which may begin with ~ or be relative."""
+    return Path(path).expanduser().absolute()
+
+
 def safe_name(name: str) -> str:
     """A user's text as one harmless path component."""
     return re.sub(r"[^\w.=,+-]+", "_", name).strip(".").encode()[:120].decode(errors="ignore") or "_"

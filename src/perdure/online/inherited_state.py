@@ -1,13 +1,11 @@
-"""What a stream takes over from the run, or the earlier stream, that it continues: a method's state and a buffer."""
+"""What a stream inherits from the run or stream that it continues: the method's state, the buffer, a head's sums."""
 
-import copy
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from perdure.building import components
 from perdure.checkpointing import tensor_tree
@@ -16,86 +14,86 @@ from perdure.fisher.conversion import as_factors
 from perdure.fisher.elastic import ElasticWeights, anchored_names
 from perdure.lora.peft_reader import read_tensors
 from perdure.method_api.combined import members_of
+from perdure.method_api.method import Method
 from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.online.examples import Example, StreamTasks
 from perdure.online.stepping import Stepper
 from perdure.replay.pooled_rows import row_classes, row_priorities
 from perdure.replay.reservoir import Reservoir
-from perdure.runs.continuing import needed_state
-from perdure.settings.combinations import carried_state, member_sections
+from perdure.runs.continuing import member_state, needed_state, new_members, usable_state
+from perdure.settings.combinations import member_sections
 from perdure.storage.folder import FISHER_FILE, RunFolder
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import TaskView
 
-LEARNER_FORMAT = 2  # which adds any method's state, and a replay buffer, to format 1
-
-
-def read_state(path: Path) -> dict[str, Any]:
-    return needed_state(path, LEARNER_FORMAT, "Online learning")
-
-
-def fisher_so_far(stepper: Stepper) -> dict[str, Tensor]:
-    """What EWC++ would store if it consolidated now. Nothing changes."""
-    for method in members_of(stepper.method).values():
-        if isinstance(method, EWCPlusPlus):
-            term = copy.copy(method.elastic.terms[-1])
-            if method.running:
-                term.consolidate(stepper.network, method.running, method.gamma, method.directions)
-            return term.fisher
-    return {}
-
 
 class InheritedState:
-    def __init__(self, stepper: Stepper, folder: RunFolder, adapter: Path, stream_state: dict[str, Any] | None) -> None:
-        """`stream_state` is what an earlier stream saved in `adapter`. A run's own is in its checkpoint."""
-        self._stepper, self._folder, self._adapter, self._stream_state = stepper, folder, adapter, stream_state
+    def __init__(
+        self, stepper: Stepper, folder: RunFolder, settings: Mapping[str, Any], stream_state: dict[str, Any] | None
+    ) -> None:
+        """`settings` are the new stream's. `stream_state` is what an earlier stream saved, and None for a run."""
+        self._stepper, self._folder, self._settings, self._stream_state = stepper, folder, settings, stream_state
         self._before = folder.read_config()
 
     @cached_property
-    def _state(self) -> dict[str, Any]:
-        return self._stream_state or read_state(Checkpoints(self._folder.checkpoints).latest)
+    def _stored(self) -> dict[str, Any]:
+        """A run's checkpoint is read only if it is needed, as the adapter's folder has all that EWC++ needs."""
+        return self._stream_state or needed_state(Checkpoints(self._folder.checkpoints).latest, "Online learning")
 
-    def head_sums(self) -> None:
-        if self._stepper.network.heads.are_fitted:
-            self._stepper.head_fitter.load_state_dict(self._state["head_sums"])
+    @cached_property
+    def _usable(self) -> dict[str, Any]:
+        return usable_state(self._stored, self._before, self._settings)
 
-    def method_state(self, section: Mapping[str, Any]) -> None:
+    def load(self, adapter: Path, tasks: StreamTasks, fingerprints: Mapping[str, str]) -> None:
+        """Give it all to the stepper. `adapter` is the last adapter's folder, and `fingerprints` are by task."""
+        stepper = self._stepper
+        if self._stream_state is not None:
+            stepper.load_learning_state(self._usable)
+        if stepper.context.buffer.size:
+            self._load_buffer(tasks, fingerprints)
+        if stepper.network.heads.are_fitted:
+            stepper.head_fitter.load_state_dict(self._usable["head_sums"])
+        self._load_method(adapter / FISHER_FILE)
+
+    def _load_method(self, fisher_file: Path) -> None:
         """Each member goes on from the state that its class left. One that finds none begins as on a later task."""
-        stepper, before = self._stepper, self._before["method"]
-        known = {old["_target_"] for old in member_sections(before).values()}
-        members = list(zip(members_of(stepper.method).values(), member_sections(section).values(), strict=True))
-        for name, (method, own) in zip(member_sections(section), members, strict=True):
-            if own["_target_"] in known and (self._stream_state is not None or type(method) is not EWCPlusPlus):
-                carried = carried_state(before, self._state["method"], section)[0]
-                state = tensor_tree.snapshot(carried[name] if name else carried)  # two members may take the same
-            elif isinstance(method, EWCPlusPlus) and self._stream_state is None:
-                state = self._fisher_of_the_run(method, own)
+        stepper, sections = self._stepper, member_sections(self._settings["method"])
+        methods = dict(zip(sections, members_of(stepper.method).values(), strict=True))
+        new = new_members(self._before["method"], self._settings["method"])
+        for name, method in methods.items():
+            takes_any_fisher = type(method) is EWCPlusPlus or (isinstance(method, EWCPlusPlus) and name in new)
+            if self._stream_state is None and takes_any_fisher:
+                state = self._fisher_of_the_run(method, sections[name], fisher_file)
+            elif name not in new:
+                state = tensor_tree.snapshot(member_state(self._usable["method"], name))  # two may take the same
             else:
                 continue
             if state := tensor_tree.moved(state, stepper.context.device):
                 method.load_state_dict(self._in_space(state, method) if isinstance(method, EWCPlusPlus) else state)
-        if self._stream_state is None or any(own["_target_"] not in known for _, own in members):
+        if self._stream_state is None or new:
             stepper.begin_method()
-            for method, _ in members:
-                if method.regulariser and not tensor_tree.size_in_bytes(method.state_dict()):
-                    name = type(method).__name__
-                    lacking = "Fisher" if isinstance(method, EWCPlusPlus) else f"state for {name}"
-                    warn(
-                        f"{self._folder.path} has no {lacking}, so {name} cannot protect what it has learned. "
-                        f"It was trained with method={self._before['choices']['method']}."
-                    )
+            for method in methods.values():
+                self._warn_if_it_protects_nothing(method)
 
-    def _fisher_of_the_run(self, method: EWCPlusPlus, own: Mapping[str, Any]) -> dict[str, Any]:
-        """As the state of `method`, from any of its family. The adapter's folder has only one term of one member."""
-        before, file = self._before["method"], self._adapter / FISHER_FILE
-        family = [old for old in member_sections(before).values() if "space" in old]
+    def _warn_if_it_protects_nothing(self, method: Method) -> None:
+        if method.regulariser and not tensor_tree.size_in_bytes(method.state_dict()):
+            name = type(method).__name__
+            lacking = "Fisher" if isinstance(method, EWCPlusPlus) else f"state for {name}"
+            warn(
+                f"{self._folder.path} has no {lacking}, so {name} cannot protect what it has learned. "
+                f"It was trained with method={self._before['choices']['method']}."
+            )
+
+    def _fisher_of_the_run(self, method: Method, own: Mapping[str, Any], file: Path) -> dict[str, Any]:
+        """A state for EWC++ from any method of the run that had a Fisher. `file` has only one term of one member."""
+        family = {name: old for name, old in member_sections(self._before["method"]).items() if "space" in old}
         if not (family and file.exists()):
             return {}
-        section = max(family, key=lambda old: old["_target_"] == own["_target_"])
+        source, section = max(family.items(), key=lambda item: item[1]["_target_"] == own["_target_"])
         if len(family) > 1 or str(section["_target_"]).endswith(".EWC"):
-            terms = carried_state(before, self._state["method"], section)[0]["terms"]
+            terms = member_state(self._stored["method"], source)["terms"]
         else:
             fisher = {key: value.clone() for key, value in read_tensors(file).items()}
             network = self._stepper.network
@@ -109,6 +107,7 @@ class InheritedState:
         return method.state_dict() | {"space": section["space"], "terms": terms}
 
     def _in_space(self, state: dict[str, Any], method: EWCPlusPlus) -> dict[str, Any]:
+        """`state` with its Fisher in the method's space. Any Fisher can become a diagonal one, and nothing else."""
         if state["space"] == method.space:
             return state
         if method.space != "factors":
@@ -122,12 +121,10 @@ class InheritedState:
         converted = [{"fisher": as_factors(t.fisher, network, t.anchor), "anchor": t.anchor} for t in terms]
         return state | {"space": "factors", "terms": converted, "running": {}, "steps": 0}
 
-    def buffer(self, tasks: StreamTasks, fingerprints: Mapping[str, str]) -> None:
-        """An earlier stream's rows; or else the run's, or a new sample, from the run's training data."""
+    def _load_buffer(self, tasks: StreamTasks, fingerprints: Mapping[str, str]) -> None:
+        """An earlier stream saved its rows. A run saved only their numbers, so they are read from its training data."""
         context, config = self._stepper.context, self._stepper.config
-        if not context.buffer.size:
-            return
-        stored = self._state.get("replay") if self._before["replay"]["size"] else None
+        stored = self._usable.get("replay") if self._before["replay"]["size"] else None
         if stored and self._stream_state is not None:
             context.buffer.load_state_dict(stored)
             context.buffer.offer(context.buffer.rows)  # it may be smaller now
