@@ -5,10 +5,10 @@ import torch
 from perdure.benchmarks.digits import PermutedDigits
 from perdure.data.rows import NumberRows
 from perdure.data.texts import Ragged, TokenRows
-from perdure.objectives.base import Classification
 from perdure.streams.epochs import Epochs
 from perdure.streams.source import TaskRows
 from perdure.tasks.batches import StepPart
+from perdure.tasks.kinds.base import Classification
 from perdure.tasks.pool import Pool
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
 

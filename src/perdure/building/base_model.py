@@ -151,7 +151,7 @@ def _pretrain(network: Network, recipe: Pretraining, data: TaskData, seed: int, 
     with torch.enable_grad():
         for step in range(recipe.steps):
             batch = rows.batch(epochs.rows(step))
-            data.objective.losses(head(network.features(batch.inputs)), batch.targets).mean().backward()
+            data.kind.losses(head(network.features(batch.inputs)), batch.targets).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
 

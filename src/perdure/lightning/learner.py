@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_leaves
 
 from perdure.lightning.learner_context import LearnerContext
 from perdure.lightning.own_module import OwnModule
-from perdure.lightning.step_callback import StepCallback as StepCallback
 from perdure.training.step import StepReport
 
 

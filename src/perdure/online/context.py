@@ -24,7 +24,7 @@ class StreamContext(NetworkContext):
     """A stream has no ends of tasks. What a method sees as one task is all that comes between two consolidations."""
 
     def __init__(self, scorer: Scorer, config: RunConfig, seed: int, tasks: StreamTasks) -> None:
-        super().__init__(scorer, config.optimizer, config.schedule, seed)
+        super().__init__(scorer, config.optimizer, config.schedule, seed, config.objective)
         self._tasks, self.task_name, self.task_step = tasks, "", 0
         self.task_index = len(tasks.sequence.tasks)  # those that were known at the last consolidation
         self.view = self.training_view(tasks.current)

@@ -50,6 +50,7 @@ class Stepper(StepParticipant):
         self._restarts = config.schedule.needs_length()
         self._participants = in_order(self.method, config.guard, logs=[self])
         self._new_optimizer({})
+        self.context.reference.take()
 
     def fit_heads(self) -> None:
         """Give the network the heads and outputs that the stream's tasks have gained."""
@@ -60,6 +61,7 @@ class Stepper(StepParticipant):
                     reseed(self.stream.seed, "head", name, len(labels))
                     heads.widen(name, self.network.width, len(labels), self.context.device)
         self.context.note_new_outputs()
+        self.context.reference.follow_new_outputs()
         self._new_optimizer(moments)
 
     def take(self, examples: Sequence[Example]) -> None:
@@ -144,6 +146,7 @@ class Stepper(StepParticipant):
         if set(self.network.parameters()) != before:
             raise UnmetNeed(f"{self.config.method_name} replaces weights between tasks, which a stream cannot follow.")
         self._new_optimizer(self.context.moments())  # it may have frozen or unfrozen some
+        self.context.reference.take()
 
     def set_strength(self, strength: float) -> None:
         self.method.set_strength(strength)
@@ -166,6 +169,7 @@ class Stepper(StepParticipant):
         return {
             "method": self.method.state_dict(),
             "replay": self.context.buffer.state_dict(),
+            "reference": self.context.reference.state_dict(),
             "head_sums": self.head_fitter.state_dict() if self.network.heads.are_fitted else None,
             "optimizer": type(self.config.optimizer).__name__,
             "moments": self.context.moments(),
@@ -180,6 +184,7 @@ class Stepper(StepParticipant):
         """But for the method's and the buffer's, which `online.takeover` fits to the new settings."""
         self._new_optimizer(stored["moments"] if stored["optimizer"] == type(self.config.optimizer).__name__ else {})
         self.tally = Tally(**stored["tally"])
+        self.context.reference.load_state_dict(stored.get("reference"))
         self._name_the_task()
         # Format 1 has neither of these, and was written only with EWC++, which reads neither.
         self.context.task_index = stored.get("consolidated_tasks", self.context.task_index)

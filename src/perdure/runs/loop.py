@@ -19,7 +19,6 @@ from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import PlateauGrowth
 from perdure.lightning.validation import Validator
 from perdure.metrics.summary import Score
-from perdure.objectives.base import Answer
 from perdure.preflight.memory_advice import explained_failures
 from perdure.recording.telemetry import Telemetry
 from perdure.runs import scores
@@ -34,6 +33,7 @@ from perdure.system.errors import Interrupted, RunError, one_line
 from perdure.system.processes import StopRequest
 from perdure.system.seeding import reseed
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.base import Answer
 from perdure.tasks.sequence import Stage, Task, TaskView
 from perdure.training.context import Context
 from perdure.training.guard import TooManySkips
@@ -56,6 +56,7 @@ class TaskLoop(RunState, StepParticipant):
             and config.adapter.leaves_base_alone
             and not config.growth.reshapes
             and not config.callbacks
+            and not config.objective.rolls_out  # which needs the rows themselves
         )
         self._always_frozen, self._has_features = not self.network.backbone_trains(), False
         if self._may_remember and not self._always_frozen:
@@ -144,6 +145,7 @@ class TaskLoop(RunState, StepParticipant):
             config.adapter.begin_task(
                 self.network.backbone, range(1) if alone else stage.tasks, 1 if alone else len(self.sequence.tasks)
             )
+        self.context.reference.take()
         # After the method, so that parameters which it has replaced start without moments.
         self.context.new_optimizer(self.context.moments() if config.train.keep_optimizer else {})
         if config.train.keep_optimizer and self.index and not self.context.optimizer.state:

@@ -23,6 +23,7 @@ def capture(context: TrainingContext, method: Method) -> dict[str, Any]:
         "moments": context.moments(),
         "method": method.state_dict(),
         "replay": context.buffer.state_dict(),
+        "reference": context.reference.state_dict() if isinstance(context, NetworkContext) else {},
     }
 
 
@@ -40,15 +41,19 @@ def restore_model(context: TrainingContext, stored: dict[str, Any], heads: dict[
 
 
 def restore_learning(context: TrainingContext, method: Method, stored: dict[str, Any]) -> None:
-    """The optimiser, the method and the replay buffer. The model must have been restored."""
+    """All but the model, which must have been restored already."""
     context.new_optimizer(stored["moments"])
     if stored["method"]:
         method.load_state_dict(snapshot(stored["method"]))
         method.move_to(context.device)
     context.buffer.load_state_dict(stored["replay"])
+    if isinstance(context, NetworkContext):
+        context.reference.load_state_dict(stored.get("reference"))
 
 
 def follow_growth(context: TrainingContext, method: Method, change: Change, moments: Moments) -> Moments:
     """Tell the method of a growth in depth or width. Returns the optimiser's `moments`, fitted to the grown model."""
     method.after_growth(context, change)
+    if isinstance(context, NetworkContext):
+        context.reference.follow_growth(change.carry)
     return change.follow(moments)

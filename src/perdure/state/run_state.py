@@ -21,7 +21,6 @@ from perdure.recording.recorder import Recorder
 from perdure.replay.buffer import ReplayBuffer
 from perdure.state import learning_state
 from perdure.storage.record import Record
-from perdure.streams.epochs import Epochs
 from perdure.system.errors import InputError
 from perdure.system.seeding import reseed
 from perdure.tasks.sequence import Stage
@@ -44,8 +43,16 @@ class RunState:
         self.network = components.network.to(config.trainer.device())
         scorer = Scorer(self.network, config.trainer, config.train.eval_batch_size)
         by_task = {task.name: config.training_of(task.name) for task in self.sequence.tasks}
-        context = RunContext(scorer, config.optimizer, config.schedule, config.seed, Epochs(), config.train, by_task)
-        self.context = context
+        self.context = context = RunContext(
+            scorer,
+            config.optimizer,
+            config.schedule,
+            config.seed,
+            config.stream,
+            config.train,
+            by_task,
+            objective=config.objective,
+        )
         context.heads_go_with_weights = config.method.adapter_per_task
         self._buffer_rows = PooledRows(context)
         context.buffer = ReplayBuffer(config.method.rehearsal(config.replay), self._buffer_rows, context)
@@ -60,7 +67,7 @@ class RunState:
         self.phase: Phase = "waiting"
         self._event_bytes = 0
         self._first_ranks = [layer.rank for layer in lora_layers(self.network).values()]
-        self._objectives = {task.name: asdict(task.objective) for task in self.sequence.tasks}
+        self._objectives = {task.name: asdict(task.kind) for task in self.sequence.tasks}
         self._add_heads(begun=0)
         context.new_optimizer({})
 

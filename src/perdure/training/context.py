@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from perdure.checkpointing import weights
 from perdure.distributed import ranks
 from perdure.fisher.signals import Likelihoods
-from perdure.objectives.base import Classification
 from perdure.replay.buffer import ReplayBuffer
 from perdure.system.errors import InputError
 from perdure.system.seeding import derive
+from perdure.tasks.kinds.base import Classification
 from perdure.training.step import StepEngine, StepReport, Term
 from perdure.training.unlabelled import UnlabelledText
 

@@ -14,6 +14,7 @@ from perdure.data.prefetching import prefetched
 from perdure.data.rows import Batch
 from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
+from perdure.objectives.objective import Objective
 from perdure.replay.coming_draws import ComingDraws
 from perdure.replay.pooled_rows import row_classes
 from perdure.streams.source import BatchSource, TaskRows, checked_rows
@@ -59,12 +60,12 @@ class RunContext(NetworkContext):
         source: BatchSource,
         settings: Training,
         by_task: Mapping[str, TaskTraining],
+        objective: Objective | None = None,
     ) -> None:
-        super().__init__(scorer, optimizer, schedule, seed)
+        super().__init__(scorer, optimizer, schedule, seed, objective)
         self._source, self._by_task, self._usual_optimizer = source, by_task, optimizer
         self.settings, self.step_size = settings, settings.batch_size * settings.accumulate
         self.task_name, self.cursor, self.n_tasks = "", Cursor(), len(by_task)
-        self._replaced_loss: Callable[[Tensor, Tensor], Tensor] | None = None  # for the coming batch
         #: The stored rows that a worker has made into batches for the coming batch, by the bytes of their numbers.
         self.prepared_draws: dict[bytes, Mixture] = {}
         #: Told of each name and number that a method logs.
@@ -176,18 +177,8 @@ class RunContext(NetworkContext):
 
     def training_loss(self, batch: Batch | Mixture) -> Tensor:
         total = super().training_loss(batch)
-        self._replaced_loss, self.prepared_draws = None, {}
+        self.prepared_draws = {}
         return total
-
-    def _task_loss(self, batch: Batch | Mixture, keep_in: list[Tensor] | None) -> tuple[Tensor, Tensor]:
-        if (replaced := self._replaced_loss) is None:
-            return super()._task_loss(batch, keep_in)
-        assert isinstance(batch, Batch), "one task is trained at a time"
-        (features,) = self._features_of(batch, [(self.view, batch)])
-        if keep_in is not None:
-            keep_in.append(features)
-        mean = replaced(self.scorer.read(self.view, features), batch.targets)
-        return mean, mean
 
     def validation_loss(self) -> float:
         return fmean(self.scorer.loss(view, "validation") for view in self.stage.views)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from perdure.replay.buffer import ReplaySettings as ReplaySettings
 from perdure.system.errors import InputError, check_range
 
 

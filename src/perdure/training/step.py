@@ -100,9 +100,3 @@ class StepEngine:
         for name, term in terms.items():
             self.report.terms.setdefault(name, []).append(term.detach())
         return sum(terms.values(), start=task_loss * weight)
-
-
-def __getattr__(name: str) -> type:  # until runs/scores.py imports it from training.loop
-    if name != "StepParticipant":
-        raise AttributeError(name)
-    return __import__("perdure.training.loop", fromlist=[name]).StepParticipant

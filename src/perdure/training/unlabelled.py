@@ -13,8 +13,8 @@ from perdure.data.rows import Batch, fingerprint
 from perdure.data.sequences import SequenceRows, TokenSequence
 from perdure.data.texts import TextRows
 from perdure.models.network import Network
-from perdure.objectives import prompts
-from perdure.objectives.generative import Generation, as_language_network
+from perdure.tasks.kinds import prompts
+from perdure.tasks.kinds.generative import Generation, as_language_network
 
 
 @dataclass
