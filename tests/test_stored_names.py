@@ -44,8 +44,9 @@ PUBLIC = {
         "warning_log": "warn",
     },
 }
-#: The targets that no file under tests/stored has, as that release wrote them.
+#: The other paths that no file under tests/stored has, as that release wrote them.
 TARGETS = [
+    "perdure.models.hf_pooled.also_for_a_single_value",
     "perdure.plugins.combined.Combined",
     "perdure.runs.callback_objects.stored_callback",
     "perdure.sweeps.on_ray.RayLauncher",

@@ -8,6 +8,8 @@ import yaml
 
 import perdure
 from perdure.online import OnlineLearner
+from perdure.online.settings import stream_settings
+from perdure.storage.folder import RunFolder
 from support import assert_close, checkpoint, perdure_says, result
 
 TINY = ["benchmark.n_tasks=2", "train.steps_per_task=2", "model.pretrain_steps=0", "model.hidden=[8]", "growth=none"]
@@ -100,3 +102,8 @@ def test_another_spelling_of_a_label_is_that_label(run, rows):
         assert learner.learn(rows(1, label=label)[0])
         learner.save(name)
     assert_close(*(perdure.load(name).state_dict() for name in ("plain", "spelled")))
+
+
+def test_the_objective_stays_unless_another_is_named(run):
+    for changes, option in (([], "auto"), (["objective=supervised"], "supervised")):
+        assert stream_settings(RunFolder(Path(run)), changes, False, None)["choices"]["objective"] == option

@@ -15,6 +15,8 @@ _MOVED = {
     "perdure.training.guard_callback": "perdure.lightning.guard_callback",
     **{f"perdure.sweeps.{module}": f"perdure.sweeps.launchers.{module}" for module in ("local", "on_ray", "on_slurm")},
     **{f"perdure.sweeps.{module}": f"perdure.sweeps.search.{module}" for module in ("sweeper", "halving", "tpe")},
+    # In the pickle of a module with BatchNorm that had been through a run.
+    "perdure.models.hf_pooled.also_for_a_single_value": "perdure.models.network._normalise",
     # A pickle names what the user imported by the module that defined it. These lead to its public name, which stays.
     "perdure.errors.Interrupted": "perdure.Interrupted",
     "perdure.training.learner": "perdure.callbacks",
