@@ -11,6 +11,9 @@ import perdure
 from perdure.data.sequences import SequenceRows, TokenSequence
 from perdure.fisher import statistics
 from perdure.models.hf.packing import Packing
+from perdure.objectives.context import ObjectiveContext
+from perdure.objectives.reference import ReferenceModel
+from perdure.objectives.supervised import Supervised
 from support import assert_close, assert_same_run, checkpoint, events, interrupt, perdure_says
 
 PACKING = ("llama", "qwen3", "mixtral", "gemma2", "gemma3_text", "phi", "phi3", "gpt2", "gpt_neox", "opt")
@@ -28,7 +31,7 @@ def random_batch(network, seed=0):
 
 def measured(model, batch):
     network, view = model.network, model.view(model.tasks[0])
-    losses = model.scorer.losses(view, batch)
+    losses = Supervised().loss(ObjectiveContext(model.scorer, view, ReferenceModel(network, needed=False)), batch)
     trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     gradients = dict(zip(trained, torch.autograd.grad(losses.sum(), list(trained.values())), strict=True))
     fishers = {}

@@ -31,7 +31,6 @@ from perdure.settings.combinations import (
     with_auto_strength_as,
 )
 from perdure.settings.schema import component, defaults, typed
-from perdure.streams.epochs import Epochs
 from perdure.streams.source import BatchSource
 from perdure.system.errors import InputError, suggest
 from perdure.tracking.config import Tracker
@@ -41,14 +40,24 @@ from perdure.training.schedules import Schedule
 from perdure.training.settings import Training
 
 
-@dataclass
-class RunConfig:
+@dataclass(kw_only=True)
+class _Scalars:
+    seed: int = 0
+    out: str | None = None
+    data_dir: str | None = None
+    init_from: str | None = None
+
+
+@dataclass(kw_only=True)
+class RunConfig(_Scalars):
     """Callbacks carry state, so one `RunConfig` serves one run."""
 
     benchmark: Benchmark
+    stream: BatchSource
     model: Model
     adapter: Adapter
     head: Head
+    objective: Objective
     method: Method
     replay: ReplaySettings
     growth: Growth
@@ -60,13 +69,7 @@ class RunConfig:
     trainer: Hardware
     checkpoint: Checkpointing
     tracker: Tracker
-    seed: int = 0
-    out: str | None = None
-    data_dir: str | None = None
-    init_from: str | None = None
-    stream: BatchSource = field(default_factory=Epochs)
-    objective: Objective = field(default_factory=Supervised)
-    probes: ProbeSettings = field(default_factory=ProbeSettings)
+    probes: ProbeSettings
     per_task: PerTaskSettings = field(default_factory=PerTaskSettings)
     #: The user's own Lightning callbacks, as `building.user_callbacks` builds them.
     callbacks: list[dict[str, Any]] = field(default_factory=list)
@@ -85,6 +88,11 @@ class RunConfig:
         self.schedule.check(self.optimizer.lr)
         if not is_plain_linear(self.head) and getattr(self.model, "head", None) == "auto":
             vars(self.model)["head"] = "linear"  # whoever chooses a head wants one, and not an answer in words
+        if Need.CLASS_INCREMENTAL in self.method.needs and type(self.objective) is not Supervised:
+            raise InputError(
+                f"{self.method_name} puts a loss of its own in the place of the objective's, which would be ignored. "
+                "Choose another method, or objective=supervised."
+            )
 
     @property
     def quantize(self) -> str:
@@ -112,14 +120,6 @@ class RunConfig:
         return None if self.data_dir is None else Path(self.data_dir)
 
 
-@dataclass
-class _Scalars:
-    seed: int = 0
-    out: str | None = None
-    data_dir: str | None = None
-    init_from: str | None = None
-
-
 def parse(settings: Mapping[str, Any]) -> RunConfig:
     """Raises InputError, naming the key, for anything unknown, mistyped or impossible."""
     kinds = get_type_hints(RunConfig)
@@ -138,8 +138,6 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
     }
     earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
     notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
-    for key in settings.keys() & {"stream", "objective", "probes"}:
-        sections[key] = component(key, kinds[key], settings[key])
     sections["per_task"] = PerTaskSettings(settings.get("per_task"))
     sections["callbacks"] = _listed_callbacks(settings.get("callbacks") or [])
     notes["auto_strength"] = _checked_auto_strength(automatic, sections["method"], sections["train"])
@@ -173,9 +171,8 @@ def with_defaults(settings: Mapping[str, Any], config: RunConfig) -> dict[str, A
     """`settings` with the value of every key that it lacks, so that a stored config says all that its run used."""
     complete = dict(settings) | {key: value for key, value in defaults(_Scalars).items() if key not in settings}
     return complete | {
-        name: _completed(settings.get(name, {}), section)
+        name: _completed(settings[name], section)
         for name, section in vars(config).items()
-        if name in settings or name == "probes"
         if dataclasses.is_dataclass(section) or isinstance(section, Combined)
     }
 

@@ -14,6 +14,7 @@ from perdure.tasks.carving import KnownInputs
 from perdure.tasks.task_data import TaskData
 
 Section = TypeVar("Section")
+#: The settings that may differ for one task.
 KEYS = (
     *("train.epochs", "train.steps_per_task", "optimizer.lr", "evaluation.max_new_tokens"),
     *(f"benchmark.{key}" for key in ("metric", "prompt", "system_prompt", "columns", *COLUMN_KEYS.values())),

@@ -21,7 +21,7 @@ from perdure.models.hf.language import LanguageNetwork
 from perdure.models.network import Network
 from perdure.system import heartbeat
 from perdure.system.errors import NotFinite
-from perdure.tasks.kinds.base import Answer, ScoredBatch, TaskKind
+from perdure.tasks.kinds.base import Answer, ScoredBatch
 from perdure.tasks.pool import Pool
 from perdure.tasks.scoring_batches import ScoringBatches, tokens_written
 from perdure.tasks.sequence import TaskView
@@ -108,11 +108,6 @@ class Scorer:
         with torch.no_grad(), evaluation_mode(self.network), hardware.autocast(device), hardware.kernels(device):
             yield
 
-    def losses(self, view: TaskView, batch: Batch) -> Tensor:
-        """[examples]"""
-        quick = self.chunked_losses(batch, sampled=False)
-        return view.task.kind.losses(self.outputs(view, batch), batch.targets) if quick is None else quick
-
     def chunked_losses(self, batch: Batch, sampled: bool = False) -> Tensor | None:
         """Each row's cross-entropy, without holding all logits at once. None for a model that cannot compute it so."""
         if not isinstance(self.network, LanguageNetwork):
@@ -134,9 +129,8 @@ class Scorer:
         return max(view.task.kind.chance_loss(len(view.labels) or self.network.width) for view in views)
 
     def loss(self, view: TaskView, split: str) -> float:
-        return self._mean(
-            view, split, partial(TaskKind.score, view.task.kind), lambda outputs: outputs, as_trained=True
-        )
+        """The split's mean loss, through the weights that train. It does not depend on the objective."""
+        return self._mean(view, split, view.task.kind.summed_loss, as_trained=True)
 
     def loss_shares(self, view: TaskView, split: str) -> np.ndarray:
         """Each row's share of `loss`, which is their sum. The order of the rows is the same every time."""
@@ -147,7 +141,7 @@ class Scorer:
             terms.append(float(kind.terms(scored.batch.targets)))
             return 0, 1
 
-        self._mean(view, split, measure, lambda outputs: outputs, as_trained=True)
+        self._mean(view, split, measure, as_trained=True)
         return np.concatenate(ranks.from_all(own)) / ranks.total([sum(terms)])[0]
 
     def score(self, view: TaskView, split: str) -> float:
@@ -171,7 +165,7 @@ class Scorer:
             except NotFinite:
                 return math.nan, 1  # rather than raise now, while other ranks wait for the sum
 
-        score = self._mean(view, split, measure, check=_finite)
+        score = self._mean(view, split, measure, as_trained=False)
         if not math.isfinite(score):
             raise NotFinite(
                 f"The model's outputs on the {split} rows of '{view.task.name}' are not finite, so it has no "
@@ -182,21 +176,10 @@ class Scorer:
         answers = [answer for _, answer in sorted(pair for part in ranks.from_all(own) for pair in part.items())]
         return of_corpus(view.task.splits[split], answers) if of_corpus else score, answers
 
-    def batch_to_score(
-        self,
-        view: TaskView,
-        rows: Encoded,
-        indices: np.ndarray,
-        check: Callable[[Tensor], Tensor] = lambda x: x,
-        as_trained: bool = False,
-        prepared: Batch | None = None,
-    ) -> ScoredBatch:
-        """`check` is given the outputs, if they are computed. `prepared` is these rows' batch, if it has been made."""
-        batch = (prepared or view.batch_of(rows, indices)).to(self.device)
-
-        def outputs() -> Tensor:
-            return check(view.outputs(self.network, batch.inputs, as_trained))
-
+    def batch_to_score(self, view: TaskView, rows: Encoded, indices: np.ndarray) -> ScoredBatch:
+        """For predicting some rows."""
+        batch = view.batch_of(rows, indices).to(self.device)
+        outputs = partial(view.outputs, self.network, batch.inputs)
         return ScoredBatch(view.task.kind, self.network, rows, indices, batch, view.labels, outputs)
 
     @torch.no_grad()
@@ -207,27 +190,26 @@ class Scorer:
             return self.outputs(view, batch.to(self.device))
 
     def _mean(
-        self,
-        view: TaskView,
-        split: str,
-        measure: Callable[[ScoredBatch], tuple[Any, Any]],
-        check: Callable[[Tensor], Tensor],
-        as_trained: bool = False,
+        self, view: TaskView, split: str, measure: Callable[[ScoredBatch], tuple[Any, Any]], as_trained: bool
     ) -> float:
+        """The ratio of the two totals that `measure` gives for the split's batches, over all ranks."""
         sums, rows = [0.0, 0.0], view.task.splits[split]
         new_tokens = 0 if as_trained else tokens_written(view.task.kind)
         own = self.batches(rows, new_tokens=new_tokens)[ranks.rank() :: ranks.count()]
         batches = prefetched(lambda number: view.batch_of(rows, own[number]), len(own), self.workers(rows))
         with self.inference():
-            for indices, batch in zip(own, batches, strict=True):
+            for indices, prepared in zip(own, batches, strict=True):
                 heartbeat.beat()
-                values = measure(self.batch_to_score(view, rows, indices, check, as_trained, batch))
+                batch = prepared.to(self.device)
+                outputs = partial(self._checked_outputs, view, batch, as_trained)
+                values = measure(ScoredBatch(view.task.kind, self.network, rows, indices, batch, view.labels, outputs))
                 sums = [total + float(value) for total, value in zip(sums, values, strict=True)]
         summed, count = ranks.total(sums)
         return summed / count
 
-
-def _finite(outputs: Tensor) -> Tensor:
-    if not outputs.amax(-1).isfinite().all():
-        raise NotFinite
-    return outputs
+    def _checked_outputs(self, view: TaskView, batch: Batch, as_trained: bool) -> Tensor:
+        """A loss may be infinite or NaN, which shows. A score of such outputs would not."""
+        outputs = view.outputs(self.network, batch.inputs, as_trained)
+        if not (as_trained or outputs.amax(-1).isfinite().all()):
+            raise NotFinite
+        return outputs

@@ -76,23 +76,22 @@ def save_predictions(path: Path, task: Task, answers: Mapping[int, Answer]) -> N
                 record = records[position]
                 texts = [record.get(role) for role in _SHOWN] if record.get("input") != "" else [record["instruction"]]
                 line["input"] = "\n".join(filter(None, texts))
-                line |= (
-                    {"accepted": [record["response"], *json.loads(record["accepted"])]} if "accepted" in record else {}
-                )
+                if "accepted" in record:
+                    line["accepted"] = [record["response"], *json.loads(record["accepted"])]
             yield line
 
     ranks.on_first(lambda: predictions.write(path, lines()))
 
 
 class Checkups(StepParticipant):
-    """Calls `look` every N steps of a task that has earlier ones.
+    """Calls `score_earlier_tasks` every N steps of a task that has earlier ones.
 
     Old tasks often dip right after a switch and then recover (De Lange et al. 2023), which the matrix never shows.
     """
 
-    def __init__(self, every_n_steps: int | None, look: Callable[[], None]) -> None:
-        self._every, self._look = every_n_steps, look
+    def __init__(self, every_n_steps: int | None, score_earlier_tasks: Callable[[], None]) -> None:
+        self._every, self._score_earlier_tasks = every_n_steps, score_earlier_tasks
 
     def after_step(self, context: Context) -> None:
         if self._every and context.task_index and context.task_step % self._every == 0:
-            self._look()
+            self._score_earlier_tasks()

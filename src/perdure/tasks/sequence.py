@@ -48,8 +48,10 @@ class Task:
         return cls(stored["name"], stored["labels"], kind, {}, stored["columns"], Transform(**stored["transform"]))
 
     def with_rows(self, data: TaskData, network: Network, splits: Sequence[str]) -> "Task":
-        encoders = {s: self.kind.encode_training if s == "train" else self.kind.encode for s in splits}
-        encoded = {split: encode(data.splits()[split], network) for split, encode in encoders.items()}
+        encoded = {}
+        for split in splits:
+            encode = self.kind.encode_training if split == "train" else self.kind.encode
+            encoded[split] = encode(data.splits()[split], network)
         return replace(self, splits=encoded, test_rows=data.test, unsampled_rows=data.unsampled_rows)
 
 

@@ -47,21 +47,20 @@ class Harness:
         tasks = import_extra("lm_eval.tasks", "lm_eval", "probes.lm_eval")
         self._settings, entries = settings, settings.lm_eval or []
         files = [Path(entry) for entry in entries if "/" in entry]
-        for file in (file for file in files if not file.is_file()):
-            raise InputError(f"probes.lm_eval names {file}, which does not exist.")
+        if missing := [file for file in files if not file.is_file()]:
+            raise InputError(f"probes.lm_eval names {missing[0]}, which does not exist.")
         with _quietly():
             # A group's file names its tasks, which may lie beside it.
             folders = sorted({str(file.parent) for file in files})
             self._manager = tasks.TaskManager(include_path=folders, include_defaults=len(files) < len(entries))
             self._probes = list({probe.name: probe for entry in entries for probe in self._load(entry)}.values())
-        fields = {
-            "names": "name",
-            "higher_is_better": "higher_is_better",
-            "rows": "rows",
-            "fingerprints": "fingerprint",
+        self.description: dict[str, list[Any]] = {
+            "names": [probe.name for probe in self._probes],
+            "metrics": [f"{probe.metric},{probe.answer_filter}".removesuffix(",none") for probe in self._probes],
+            "higher_is_better": [probe.higher_is_better for probe in self._probes],
+            "rows": [probe.rows for probe in self._probes],
+            "fingerprints": [probe.fingerprint for probe in self._probes],
         }
-        self.description = {key: [getattr(probe, field) for probe in self._probes] for key, field in fields.items()}
-        self.description["metrics"] = [f"{p.metric},{p.answer_filter}".removesuffix(",none") for p in self._probes]
 
     def _load(self, entry: str) -> list[_Probe]:
         if "/" not in entry and entry not in self._manager.all_tasks:
@@ -100,8 +99,8 @@ class Harness:
                     f"probes.lm_eval: '{name}' runs the code that a model writes. Score an exported model."
                 )
             documents = task.eval_docs.select(range(len(task.eval_docs))[: settings.max_rows])
-            posed = [task.task_name, task.VERSION, settings.shots, settings.chat_template, documents.to_dict()]
-            digest.update(json.dumps(posed, default=str).encode())
+            prompting = [task.task_name, task.VERSION, settings.shots, settings.chat_template, documents.to_dict()]
+            digest.update(json.dumps(prompting, default=str).encode())
             rows += len(documents)
         higher_is_better = tasks[0].higher_is_better().get(metric) is not False
         return _Probe(name, source, metric, filters[metric], higher_is_better, rows, digest.hexdigest()[:16])

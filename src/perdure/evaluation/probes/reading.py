@@ -48,10 +48,9 @@ def _files(folder: Path) -> dict[str, Path]:
         raise InputError(f"probes.path={folder} is not a folder. It should hold {_LAYOUT}.")
     if not any(folder.iterdir()):
         raise InputError(f"probes.path={folder} is empty. It should hold {_LAYOUT}.")
+    places = {folder.name: folder} if "test" in layout.split_files(folder) else layout.task_places(folder)
     found = {}
-    for name, place in (
-        {folder.name: folder} if "test" in layout.split_files(folder) else layout.task_places(folder)
-    ).items():
+    for name, place in places.items():
         if (file := place if place.is_file() else layout.split_files(place).get("test")) is None or file.is_dir():
             raise InputError(
                 f"{place} has no test.* ({', '.join(layout.READABLE)}). probes.path should hold {_LAYOUT}."

@@ -14,7 +14,7 @@ from perdure.tasks.kinds.base import Answer
 from perdure.tasks.kinds.generative import LanguageModelling
 from perdure.tasks.sequence import Task, TaskView
 
-Keep = Callable[[Task, dict[int, Answer]], None]  # is given a probe and its answers
+SaveAnswers = Callable[[Task, dict[int, Answer]], None]  # is given a probe and its answers
 
 
 class ProbeSuite:
@@ -35,16 +35,16 @@ class ProbeSuite:
         }
         return {key: values + (self._harness.description[key] if self._harness else []) for key, values in own.items()}
 
-    def scores(self, scorer: Scorer, announce: Callable[[str], None], keep: Keep | None) -> list[float]:
+    def scores(self, scorer: Scorer, announce: Callable[[str], None], save: SaveAnswers | None) -> list[float]:
         """Every rank must ask. `announce` is told of each probe before it is scored."""
         found = []
         for task in self._tasks:
             announce(task.name)
-            if keep is None:
+            if save is None:
                 found.append(scorer.score(TaskView(task), "test"))
             else:
                 score, answers = scorer.score_with_answers(TaskView(task), "test")
-                keep(task, answers)
+                save(task, answers)
                 found.append(score)
         return found + (self._harness.scores(scorer, announce) if self._harness else [])
 

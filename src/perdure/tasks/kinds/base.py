@@ -1,4 +1,4 @@
-"""What a task asks of the network: a loss, a likelihood, a score and a prediction, each per example."""
+"""What a kind of task asks of the network: a likelihood, a score and a prediction, each for one example."""
 
 import math
 from abc import ABC, abstractmethod
@@ -53,7 +53,10 @@ class ScoredBatch:
 
 @dataclass
 class TaskKind(ABC):
-    """Its fields are stored with each adapter, so that a trained model can be used without its data."""
+    """How a task's rows are encoded, scored and predicted. Training's loss is the `Objective`'s.
+
+    Its `name` and its fields are stored with each adapter, so that a trained model can be used without its data.
+    """
 
     name: ClassVar[str]
     higher_is_better: ClassVar[bool] = True
@@ -89,6 +92,10 @@ class TaskKind(ABC):
 
     def score(self, scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
         """A sum and a count, whose totals over a split give its score as their ratio. By default, the loss."""
+        return self.summed_loss(scored)
+
+    def summed_loss(self, scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
+        """The sum of the rows' losses, and the number of their terms."""
         return self.losses(scored.outputs, scored.batch.targets).double().sum(), self.terms(scored.batch.targets)
 
     def answer(self, scored: ScoredBatch) -> list[Answer]:
