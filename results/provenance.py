@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from perdure.configuration.settings import CHANGEABLE
+from perdure.configuration.stored import CHANGEABLE
 from perdure.storage.files import read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
 from perdure.system.errors import InputError

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ class WeightsPerTask(Method):
     """Keeps `first`, the weights that the run began with, and `learned`, those that each task ended with."""
 
     needs = Need.TASK_BOUNDARIES
-    saved_attributes = ("first", "learned")
+    saved_attributes: ClassVar[tuple[str, ...]] = ("first", "learned")
     replaces_weights = True
     keeps_architecture = True
 

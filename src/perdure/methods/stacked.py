@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ class StackedAdapters(Method):
     """The earlier adapters stay as factors. Folded into the base, they would need a copy of it, and no quantising."""
 
     needs = Need.LORA | Need.TASK_BOUNDARIES
-    saved_attributes = ("ranks",)
+    saved_attributes: ClassVar[tuple[str, ...]] = ("ranks",)
     replaces_weights = True
 
     def __post_init__(self) -> None:
