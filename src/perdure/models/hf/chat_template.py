@@ -13,8 +13,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from perdure.models.hf import special_tokens
-from perdure.models.hf.special_tokens import ANSWER, EXCHANGE, QUESTION
+from perdure.models.hf.special_tokens import ANSWER, EXCHANGE, QUESTION, after_an_answer, render, writes_answers
 from perdure.models.network import TextFormat
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
@@ -87,11 +86,10 @@ def mentions(tokenizer: Any, name: str) -> bool:
 
 def note_start_of_answer(text: TextFormat, source: str | None, rules_version: int) -> None:
     """Fill in what `text` says about the template's answers. Call it once the end token has been chosen."""
-    prompt, finished = _render(text, EXCHANGE[:1], prompts=True), _render(text, EXCHANGE)
+    prompt, finished = render(text, EXCHANGE[:1], prompts=True), render(text, EXCHANGE)
     start = finished.partition(ANSWER)[0] if ANSWER in finished else prompt
     if rules_version >= 3 and not text.encoder_decoder:
-        has_answers = special_tokens.writes_answers(text.tokenizer, text.template_args)
-        _follow_finished_answers(text, source, prompt, start if has_answers else prompt)
+        _follow_finished_answers(text, source, prompt, start if writes_answers(text) else prompt)
         return
     opening = start.removeprefix(prompt) if prompt and start.startswith(prompt) else ""
     if rules_version > 1 and not text.encoder_decoder:
@@ -99,10 +97,6 @@ def note_start_of_answer(text: TextFormat, source: str | None, rules_version: in
     text.opens_thought = prompt.rstrip().endswith(THINK)
     if text.opens_thought or opening.strip():
         warn(f"This run trains answers without the opening that the chat template of {source} gives them.")
-
-
-def _render(text: TextFormat, turns: list[dict[str, str]], prompts: bool = False) -> str:
-    return special_tokens.render(text.tokenizer, text.template_args, turns, prompts)
 
 
 def _follow_finished_answers(text: TextFormat, source: str | None, prompt: str, start: str) -> None:
@@ -114,9 +108,9 @@ def _follow_finished_answers(text: TextFormat, source: str | None, prompt: str, 
     if prompt and (opening is None or opening.strip()):
         text.around_thought = _around_thought(text, prompt)
         text.opening = (opening or "").rstrip(" ")  # a last space belongs to the answer's first token
-        header = wanted_end.rstrip(" ").removeprefix(_after_question(_render(text, EXCHANGE[:1])))
+        header = wanted_end.rstrip(" ").removeprefix(_after_question(render(text, EXCHANGE[:1])))
         _rewrite(text, partial(_prompting_with, header=header))
-        prompt = _render(text, EXCHANGE[:1], prompts=True)
+        prompt = render(text, EXCHANGE[:1], prompts=True)
         if _after_question(prompt) != wanted_end.rstrip(" "):
             raise InputError(
                 f"The chat template of {source} begins a finished answer with {wanted_end!r}, and cannot be made to "
@@ -124,7 +118,7 @@ def _follow_finished_answers(text: TextFormat, source: str | None, prompt: str, 
             )
     text.before_answer = prompt[-_CONTEXT:], wanted_end.removeprefix(_after_question(prompt)) if prompt else ""
     if text.marks_turns:
-        after = special_tokens.after_an_answer(text.tokenizer, text.template_args, text.rules_version)
+        after = after_an_answer(text)
         text.after_answer = after.removesuffix(after.lstrip())
     _note_for_caches(text, text.after_answer)
 
@@ -148,7 +142,7 @@ def _around_thought(text: TextFormat, prompt: str) -> tuple[str, str] | None:
 
     None if the prompt leaves no room for a thought in `<think>`.
     """
-    written = _render(text, [EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": _THOUGHT}])
+    written = render(text, [EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": _THOUGHT}])
     found = re.match(f"{re.escape(prompt)}(.*){_THOUGHT}(.*{END_THINK}.*){ANSWER}", written, re.DOTALL)
     if found:
         return found[1], found[2]

@@ -58,7 +58,7 @@ class LanguageNetwork(HubNetwork):
         tokenizer, own = self.tokenizer, self.backbone.generation_config
         self.text.rules_version = rules_version
         has_turns = chat and not self.text.encoder_decoder
-        turn_end = special_tokens.end_of_turn(tokenizer, self.text.template_args, rules_version) if has_turns else None
+        turn_end = special_tokens.end_of_turn(self.text) if has_turns else None
         self.text.marks_turns = not chat or turn_end is not None
         ends = [i for i in (tokenizer.eos_token_id, tokenizer.sep_token_id) if i is not None][:1]
         stated_start = getattr(self.backbone.config, "decoder_start_token_id", None)
@@ -91,7 +91,7 @@ class LanguageNetwork(HubNetwork):
         if self.text.chat or not self.text.may_chat:
             return self.text
         text = replace(self.text, chat=True)
-        turn_end = special_tokens.end_of_turn(self.tokenizer, text.template_args, text.rules_version)
+        turn_end = special_tokens.end_of_turn(text)
         text.marks_turns, text.end_id = turn_end is not None, text.end_id if turn_end is None else turn_end
         chat_template.note_start_of_answer(text, self.source, max(2, text.rules_version))
         return text

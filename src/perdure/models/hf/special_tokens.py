@@ -1,44 +1,47 @@
 """The tokens with which a model itself begins and ends a response, found by asking it and its chat template."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import jinja2
 import torch
 
+from perdure.models.network import TextFormat
+
 QUESTION, ANSWER = "Hello", "PerdureAnswer"  # stand-ins, which are looked for in what a template writes
 EXCHANGE = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 
 
-def end_of_turn(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int) -> int | None:
+def end_of_turn(text: TextFormat) -> int | None:
     """The token that the chat template writes after the assistant's words. None if it writes no marker there."""
-    after = after_an_answer(tokenizer, template_args, rules_version)
+    tokenizer, after = text.tokenizer, after_an_answer(text)
     ids = tokenizer(after.strip(), add_special_tokens=False)["input_ids"]
     first = next((i for i in ids if tokenizer.decode([i]).strip()), None)
     return first if first is not None and is_marker(tokenizer, first) else None
 
 
-def after_an_answer(tokenizer: Any, template_args: Mapping[str, Any], rules_version: int) -> str:
+def after_an_answer(text: TextFormat) -> str:
     """What the template writes after the assistant's words. GLM's ends a turn only by beginning the next one."""
-    after = render(tokenizer, template_args, EXCHANGE).partition(ANSWER)[2]
-    if rules_version >= 3 and not after.strip() and writes_answers(tokenizer, template_args):
-        return render(tokenizer, template_args, [*EXCHANGE, EXCHANGE[0]]).partition(ANSWER)[2]
+    after = render(text, EXCHANGE).partition(ANSWER)[2]
+    if text.rules_version >= 3 and not after.strip() and writes_answers(text):
+        return render(text, [*EXCHANGE, EXCHANGE[0]]).partition(ANSWER)[2]
     return after
 
 
-def writes_answers(tokenizer: Any, template_args: Mapping[str, Any]) -> bool:
+def writes_answers(text: TextFormat) -> bool:
     """Whether the template renders an answer. One for prompts only rejects it, drops it or gives it to the user."""
-    finished = render(tokenizer, template_args, EXCHANGE)
-    as_users = render(tokenizer, template_args, [turn | {"role": "user"} for turn in EXCHANGE])
+    finished = render(text, EXCHANGE)
+    as_users = render(text, [turn | {"role": "user"} for turn in EXCHANGE])
     return ANSWER in finished and finished != as_users
 
 
-def render(tokenizer: Any, template_args: Mapping[str, Any], turns: list[dict[str, str]], prompts: bool = False) -> str:
+def render(text: TextFormat, turns: list[dict[str, str]], prompts: bool = False) -> str:
     """The turns in the chat template. Empty if it rejects them, as one may that wants a system turn."""
     try:
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompts, **template_args)
+        return text.tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=prompts, **text.template_args
+        )
     except jinja2.TemplateError:
         return ""
 
