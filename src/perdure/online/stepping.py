@@ -171,7 +171,6 @@ class Stepper(StepParticipant):
             "replay": self.context.buffer.state_dict(),
             "reference": self.context.reference.state_dict(),
             "head_sums": self.head_fitter.state_dict() if self.network.heads.are_fitted else None,
-            "optimizer": type(self.config.optimizer).__name__,
             "moments": self.context.moments(),
             "guard": self.config.guard.state_dict(),
             "met": self.met,
@@ -181,15 +180,15 @@ class Stepper(StepParticipant):
         }
 
     def load_learning_state(self, stored: dict[str, Any]) -> None:
-        """But for the method's and the buffer's, which `online.takeover` fits to the new settings."""
-        self._new_optimizer(stored["moments"] if stored["optimizer"] == type(self.config.optimizer).__name__ else {})
+        """All but the method's and the buffer's state, which `InheritedState` fits to the new settings."""
+        self._new_optimizer(stored["moments"])
         self.tally = Tally(**stored["tally"])
         self.context.reference.load_state_dict(stored.get("reference"))
         self._name_the_task()
         # Format 1 has neither of these, and was written only with EWC++, which reads neither.
         self.context.task_index = stored.get("consolidated_tasks", self.context.task_index)
         self.context.outputs = stored.get("outputs", self.context.outputs)
-        if self.config.guard.state_dict() and stored["guard"]:
+        if stored["guard"]:
             self.config.guard.load_state_dict(stored["guard"])
             self.met = list(stored["met"])
 
