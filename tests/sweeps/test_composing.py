@@ -1,15 +1,11 @@
 """Each choice of files is merged once, and values are set in copies. The result must be Hydra's own."""
 
-from pathlib import Path
-
 import pytest
 from omegaconf import OmegaConf
 
 from perdure import InputError
 from perdure.configuration.loader import Loader
-from perdure.storage.folder import RunFolder
 from perdure.sweeps import progress, supervisor
-from perdure.sweeps.manifest import Manifest, Recipe
 from perdure.sweeps.planning import checking
 
 
@@ -52,10 +48,6 @@ def test_values_cost_no_composition_and_a_long_wait_shows_progress(monkeypatch, 
     jobs = plan("method=si,lwf method.strength=1,2,3 seed=0,1")
     assert [job.settings["benchmark"]["seed"] for job in jobs] == [0, 1] * 6
     assert "Planned 11 of 12 jobs" in capsys.readouterr().err
-
-    for job in Manifest(Path("sweep"), Recipe({}, {}, [], None, ".")).add(jobs):
-        RunFolder(Path("one")).write_config(job.settings | {"out": str(job.folder.path)})
-        assert job.folder.config.read_text() == Path("one/config.yaml").read_text()
 
 
 @pytest.mark.parametrize(

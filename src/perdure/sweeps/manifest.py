@@ -1,15 +1,14 @@
 """A sweep's folder: `sweep.json`, and a run folder for each job that holds its config from the start."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from perdure.storage.files import read_versioned, safe_name, to_json, write_atomically
-from perdure.storage.folder import CONFIG_FORMAT, SWEEP_FILE, SWEEP_FORMAT, RunFolder
+from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder
 from perdure.sweeps.progress import counted
 from perdure.system.errors import InputError
 
@@ -38,6 +37,13 @@ class Planned:
     def setting(self) -> frozenset[tuple[str, str]]:
         """The swept values that it shares with its repetitions."""
         return frozenset(item for item in self.swept.items() if item[0] not in REPETITION_KEYS)
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"Job {self.label}: {error}" if self.label else str(error)) from None
 
     def distance(self, other: "Planned") -> tuple[int, int]:
         """In how many options the two differ, and then in how many swept values."""
@@ -84,13 +90,12 @@ class Manifest:
         # A stored config may have been completed or migrated since it was planned.
         by_label = {job.label: job for job in self.jobs}
         known |= {plan.identity: by_label[plan.label] for plan in planned if plan.label in by_label}
-        texts: dict[str, str] = {}
         for plan in counted(planned, "Made the folders of"):
             if plan.identity not in known:
                 # Of a path only the last name, as the folder's name goes into reports' links.
                 label = ",".join(f"{key}={_last_name(value)}" for key, value in plan.swept.items()).replace(" ", ",")
                 folder = RunFolder(self.path / safe_name(f"{len(self.jobs):03d}_{label}".rstrip("_")))
-                write_atomically(folder.config, _config_text(plan.settings | {"out": str(folder.path)}, texts))
+                folder.write_config(plan.settings | {"out": str(folder.path)})
                 known[plan.identity] = SweepJob(plan.swept, plan.settings, folder)
                 self.jobs.append(known[plan.identity])
         self.save()
@@ -119,21 +124,6 @@ class Manifest:
 def _last_name(value: str) -> str:
     path = value.strip("'\"")
     return Path(path).name if path.startswith(("/", "~", "..")) else value
-
-
-class _WithoutAnchors(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-def _config_text(settings: Mapping[str, Any], texts: dict[str, str]) -> str:
-    """What `RunFolder.write_config` writes. YAML is slow, so `texts` keeps the sections that jobs have in common."""
-    parts = []
-    for key, value in {"format": CONFIG_FORMAT, **settings}.items():
-        if (section := repr((key, value))) not in texts:
-            texts[section] = yaml.dump({key: value}, Dumper=_WithoutAnchors, sort_keys=False, allow_unicode=True)
-        parts.append(texts[section])
-    return "".join(parts)
 
 
 def _stored_job(sweep: Path, entry: Mapping[str, Any]) -> SweepJob:

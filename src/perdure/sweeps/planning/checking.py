@@ -7,7 +7,6 @@ from typing import Any
 
 from perdure.sweeps.manifest import Planned
 from perdure.sweeps.progress import counted
-from perdure.system.errors import InputError
 
 # No check of a model reads these keys, or reads them only through the data.
 _UNCHECKED = ("seed", "out", "user_settings", "benchmark")
@@ -49,7 +48,7 @@ def check(jobs: Sequence[Planned]) -> Findings:
     for job in counted(jobs, "Checked"):
         settings, identity = job.settings, job.identity
         data, probes = data_key(settings), json.dumps(settings.get("probes"))
-        try:
+        with job.named_in_errors():
             config = parse(settings)
             if (key := first_task_key(settings, config)) and leaders.setdefault(key, identity) != identity:
                 followers.add(identity)
@@ -64,8 +63,6 @@ def check(jobs: Sequence[Planned]) -> Findings:
                 if config.probes.lm_eval:
                     Harness(config.probes)
                 read.add(probes)
-        except InputError as error:
-            raise InputError(f"Job {job.label}: {error}" if job.label else str(error)) from None
         data_of[identity] = described[data]
     higher_is_better = next(iter(tasks.values()))[0].kind.higher_is_better
     return Findings(torch.cuda.device_count(), higher_is_better, frozenset(followers), data_of)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from perdure.building import components
@@ -13,7 +12,7 @@ from perdure.preflight import checks
 from perdure.preflight.plan import plan
 from perdure.storage import hub_access
 from perdure.sweeps.manifest import Planned
-from perdure.system.errors import InputError
+from perdure.sweeps.planning.checking import data_key
 from perdure.system.seeding import borrowed_generators
 from perdure.tasks.task_data import TaskData
 
@@ -27,7 +26,7 @@ def plan_jobs(jobs: Sequence[Planned], count: int) -> dict[str, Any]:
     by_job = []
     for job, config, tasks in _with_tasks(jobs):
         if (key := _key(job.settings)) not in plans:
-            with _naming(job), borrowed_generators():
+            with job.named_in_errors(), borrowed_generators():
                 plans[key] = {"job": job.label} | plan(config, tasks)
         own = plans[key]
         steps = [task["steps"] for task in own["tasks"]]
@@ -43,7 +42,7 @@ def fetch(jobs: Sequence[Planned]) -> list[str]:
     done = set()
     with hub_access.fetching() as fetched:
         for job, config, tasks in _with_tasks(jobs):
-            with _naming(job), borrowed_generators():
+            with job.named_in_errors(), borrowed_generators():
                 if (key := _key(job.settings)) not in done:
                     checks.check(config, tasks)
                     if isinstance(config.model, HuggingFace):
@@ -57,10 +56,9 @@ def fetch(jobs: Sequence[Planned]) -> list[str]:
 def _with_tasks(jobs: Sequence[Planned]) -> Iterator[tuple[Planned, RunConfig, list[TaskData]]]:
     loaded: dict[str, list[TaskData]] = {}
     for job in jobs:
-        with _naming(job):
+        with job.named_in_errors():
             config = parse(job.settings)
-            key = _key({name: job.settings.get(name) for name in ("benchmark", "data_dir", "earlier", "per_task")})
-            if key not in loaded:
+            if (key := data_key(job.settings)) not in loaded:
                 loaded[key] = components.load_tasks(config)
         yield job, config, loaded[key]
 
@@ -70,11 +68,3 @@ def _key(settings: Any) -> str:
         return {k: without(v) for k, v in node.items() if k not in _OF_NO_SIZE} if isinstance(node, dict) else node
 
     return json.dumps(without(settings), sort_keys=True)
-
-
-@contextmanager
-def _naming(job: Planned) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Job {job.label}: {error}" if job.label else str(error)) from None
