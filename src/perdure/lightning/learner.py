@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from perdure.lightning.learner_base import LearnerBase
 from perdure.lightning.learner_context import LearnerContext
-from perdure.lightning.own_module import OwnModule
 from perdure.training.step import StepReport
 
 
-class Learner(OwnModule, ABC):
+class Learner(LearnerBase, ABC):
     """A Lightning module that methods, growth and the guard can work with.
 
     A subclass sets `network`, implements `log_likelihoods`, and returns `total_loss(…)` from `training_step`.

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from perdure.checkpointing import weights
 from perdure.distributed import ranks
 from perdure.fisher.signals import Likelihoods, along_random_direction
+from perdure.lightning.learner_base import LearnerBase
 from perdure.lightning.loader_rows import LoaderRows, Pieces, batch_size
-from perdure.lightning.own_module import OwnModule
 from perdure.replay.buffer import Rehearsal, ReplayBuffer, ReplaySettings
 from perdure.system.errors import InputError
 from perdure.system.seeding import borrowed_generators, reseed
@@ -26,7 +26,7 @@ from perdure.training.step import Term
 
 
 class LearnerContext(Context):
-    def __init__(self, learner: OwnModule) -> None:
+    def __init__(self, learner: LearnerBase) -> None:
         super().__init__()
         self._learner, self.seed = learner, torch.initial_seed()
         self._earlier: list[TaskInfo] = []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-from perdure.lightning.own_module import OwnModule
+from perdure.lightning.learner_base import LearnerBase
 from perdure.replay.kept_rows import KeptRows
 from perdure.system.errors import InputError
 
@@ -31,7 +31,7 @@ def batch_size(batch: object) -> int:
 class LoaderRows(KeptRows):
     """Rows are kept as `training_step` gets them, after the hooks that transfer a batch."""
 
-    def __init__(self, learner: OwnModule) -> None:
+    def __init__(self, learner: LearnerBase) -> None:
         super().__init__()
         self._learner = learner
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -40,14 +40,17 @@ class ValidationListener(StepCallback):
         trainer.should_stop |= self.pending
 
 
+class _Listener(Protocol):
+    def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None: ...
+
+
 class Validator(StepParticipant):
     """Validates at fixed steps of the task.
 
     Lightning's own loop counts from the start of a fit, which growth and resuming would shift.
     """
 
-    def __init__(self, listeners: Sequence[Callable[[Context, float, float], None]]) -> None:
-        """`listeners` are called as `ValidationListener.on_validation_loss` is."""
+    def __init__(self, listeners: Sequence[_Listener]) -> None:
         self._listeners = listeners
 
     def after_step(self, context: Context) -> None:
@@ -56,7 +59,7 @@ class Validator(StepParticipant):
         if step % context.validation_interval == 0 or step == context.budget:
             loss = context.validation_loss()
             for listener in self._listeners:
-                listener(context, loss, context.budget - step)
+                listener.on_validation_loss(context, loss, context.budget - step)
 
 
 class KeepBest(ValidationListener):

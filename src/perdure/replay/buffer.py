@@ -127,8 +127,12 @@ class Rehearser(Protocol):
     """What a buffer needs of the `Context` that holds it."""
 
     seed: int
-    task_name: str
-    task_step: int
+
+    @property
+    def task_name(self) -> str: ...
+
+    @property
+    def task_step(self) -> int: ...
 
     def loss(self, batch: object) -> Tensor: ...
 

@@ -76,8 +76,10 @@ def fit_task(
     context.coming = train
     method.on_task_start(learner)
     best, grown = KeepBest(partial(learning_state.capture, context, method)), 0
-    for part in filter(None, (guard, growth)):
-        part.start_task()
+    if guard is not None:
+        guard.start_task()
+    if growth is not None:
+        growth.start_task()
     observers = [] if growth is None else [growth, best]
     callbacks = as_callbacks(in_order(method, guard, callbacks=[_LossCheck(learner)], observers=observers))
     while steps > 0:

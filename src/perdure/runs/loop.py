@@ -161,10 +161,10 @@ class TaskLoop(RunState, StepParticipant):
         if config.auto_strength is not None:
             StrengthTrials(self, config.auto_strength, self._stop).set_strength(self._after_trial)
         telemetry = [Telemetry(self.recorder, context)] if self.network.reports else []
-        listeners = [one.on_validation_loss for one in (self.recorder, *telemetry, config.growth, self.best)]
+        validator = Validator([self.recorder, *telemetry, config.growth, self.best])
         checkups = scores.Checkups(config.evaluation.every_n_steps, self._check_up)
         # The loop itself is last, so that a checkpoint holds the best state and the record of the step that has ended.
-        observers = [PenaltyWatch(context), checkups, *telemetry, Validator(listeners), self]
+        observers = [PenaltyWatch(context), checkups, *telemetry, validator, self]
         while context.cursor.step < context.budget:
             if isinstance(config.growth, PlateauGrowth) and config.growth.pending:
                 PendingGrowth(self, config.growth, self._stop).settle()

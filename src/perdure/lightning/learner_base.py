@@ -10,7 +10,7 @@ from perdure.fisher.signals import Likelihoods
 from perdure.system.errors import InputError
 
 
-class OwnModule(LightningModule, ABC):
+class LearnerBase(LightningModule, ABC):
     """The part of `Learner` that its context calls."""
 
     network: nn.Module
