@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from perdure.configuration import inherit, shipped
+from perdure.configuration import init_from, shipped
 from perdure.configuration.hydra_internals import ConfigLoaderImpl, get_overrides_dirname
 from perdure.configuration.source import search_path
 from perdure.configuration.user_settings import dotted_keys, keys_given
@@ -80,8 +80,11 @@ class Loader(ConfigLoaderImpl):
                 key for key in single if key == "out" or key.startswith("hydra") or self.repository.group_exists(key)
             ]
             return self._compose(config_name, [given[key].input_line or "" for key in kept], run_mode)
-        config = self._compose(config_name, [*self._implied(single), *overrides], run_mode)
+        inherited = init_from.inherited_settings(single, self.has_option)
+        implied = [*inherited.overrides(), *self._implied_experiment(single, inherited.options)]
+        config = self._compose(config_name, [*implied, *overrides], run_mode)
         self._drop_foreign_keys(config, given)
+        inherited.write_into(config)
         if "train.epochs" in given and "train.steps_per_task" not in given:
             config.train.steps_per_task = None  # an experiment's own would silently beat the command line
         with open_dict(config.hydra.runtime):
@@ -95,17 +98,16 @@ class Loader(ConfigLoaderImpl):
         found = [self.repository.load_config(path) for path in own]
         return [OmegaConf.to_container(file.config) for file in found if file is not None]
 
-    def _implied(self, values: Mapping[str, Any]) -> list[str]:
-        """The overrides that go before the user's: those of `init_from`, and the experiment that fits the benchmark."""
-        implied = inherit.overrides(values, self.option_keys, self.has_option)
+    def _implied_experiment(self, values: Mapping[str, Any], inherited_options: Mapping[str, str]) -> list[str]:
+        """The override for the experiment that fits the benchmark, unless one is given or inherited."""
         chosen = values.get("benchmark")
-        if "experiment" in values or any(line.startswith("experiment=") for line in implied):
-            return implied
+        if "experiment" in values or "experiment" in inherited_options:
+            return []
         if values.get("model") == "moe" or (chosen == "corpus" and "model" not in values):
-            implied.append("experiment=moe_growth")  # a model from scratch shares no setting with a pretrained one
-        elif chosen is not None:
-            implied.append(f"experiment={chosen if chosen in self.get_group_options('experiment') else 'none'}")
-        return implied
+            return ["experiment=moe_growth"]  # a model from scratch shares no setting with a pretrained one
+        if chosen is None:
+            return []
+        return [f"experiment={chosen if chosen in self.get_group_options('experiment') else 'none'}"]
 
     def _compose(self, config_name: str | None, overrides: list[str], run_mode: RunMode) -> DictConfig:
         try:
@@ -167,7 +169,8 @@ class Loader(ConfigLoaderImpl):
         """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""
         for group in COMPONENT_GROUPS:
             option = config.hydra.runtime.choices.get(group)
-            replaced = group in given or config.get("init_from") or ("preset" in given and group in inherit.OF_A_PRESET)
+            by_a_preset = "preset" in given and group in init_from.OF_A_PRESET
+            replaced = group in given or by_a_preset or config.get("init_from")
             if option is None or not replaced or not OmegaConf.is_dict(config.get(group)):
                 continue
             for key in set(config[group]) - self.option_keys(group, option):
