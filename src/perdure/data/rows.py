@@ -106,17 +106,24 @@ class Encoded(ABC):
 
 @dataclass
 class Batch:
+    """The rows of one forward pass.
+
+    Args:
+        inputs: The network's inputs by name, such as `x` or `input_ids`, each with a first axis of rows.
+        targets: For each row its class, its number, or the tokens of its response.
+        examples: How many rows count. 0 for the filler that keeps a rank in step when there are fewer rows than ranks.
+        weight: What its mean loss is multiplied by, so that unequal parts of a step average to the step's mean.
+        part: Which part of its step it is, counted over ranks and accumulated batches.
+        references: The right answers as text, where a model's own are scored against them.
+        task: The task that its rows are from, whose head and loss they need whenever they are scored.
+    """
+
     inputs: dict[str, Tensor]
     targets: Tensor
-    #: How many rows count. 0 for the filler that keeps a rank in step when there are fewer rows than ranks.
     examples: int
-    #: What its mean loss is multiplied by, so that unequal parts of a step average to the step's mean.
     weight: float = 1.0
-    #: Which part of its step it is, counted over ranks and accumulated batches.
     part: int = 0
-    #: The right answers as text, where a model's own are scored against them.
     references: list[str] | None = None
-    #: The task that its rows are from, whose head and loss they need whenever they are scored.
     task: str | None = None
 
     def one_by_one(self) -> list["Batch"]:
@@ -137,6 +144,11 @@ class Batch:
         return found
 
     def to(self, device: torch.device) -> "Batch":
+        """The same batch on another device.
+
+        Args:
+            device: Where its tensors go.
+        """
         if self.targets.device == device:
             return self
 
