@@ -80,20 +80,16 @@ def _has_state(callback: Callback) -> bool:
     return type(callback).state_dict is not Callback.state_dict
 
 
-def _built(node: Any) -> Any:
-    """As Hydra instantiates it: an argument may have a `_target_` too."""
-    if isinstance(node, list):
-        return list(map(_built, node))
-    if not isinstance(node, Mapping):
-        return node
-    arguments = {key: _built(value) for key, value in node.items() if key != "_target_"}
-    if "_target_" not in node:
-        return arguments
-    target = imported("callbacks._target_", str(node["_target_"]))
+def _built(entry: Entry) -> Any:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
     try:
-        return target(**arguments)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"callbacks: {node['_target_']} could not be made: {one_line(error)}") from None
+        return instantiate(entry, _convert_="all")
+    except InstantiationException as error:
+        raise InputError(
+            f"callbacks: {entry['_target_']} could not be made: {one_line(error.__cause__ or error)}"
+        ) from None
 
 
 class _KeepGoing(Callback):
