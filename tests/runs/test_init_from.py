@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 import perdure
+from perdure.configuration.loader import Loader
+from perdure.configuration.settings import new_run
 from perdure.storage.folder import RunFolder
 from support import CONF, GROWING, QUICK, assert_close, checkpoint, result
 
@@ -95,3 +97,13 @@ def test_an_earlier_runs_warnings_are_kept_as_its_own():
     perdure.run([*QUICK, "benchmark.n_tasks=1", "method.strength=3", "out=one"])
     (warning,) = perdure.run(["init_from=one", "benchmark.n_tasks=2"])["warnings"]
     assert warning.startswith("In the run that this continues: method.strength has no effect")
+
+
+def test_an_added_key_and_a_text_like_an_interpolation_are_inherited():
+    Path("mine/method").mkdir(parents=True)
+    Path("mine/method/bare.yaml").write_text("_target_: perdure.methods.lwf.LearningWithoutForgetting")
+    perdure.run([*QUICK, "train.steps_per_task=2", "method=bare", "+method.temperature=5", "out=first"], "mine")
+    folder = RunFolder(Path("first"))
+    folder.write_config(folder.read_config() | {"data_dir": "/a${b}"})
+    settings = new_run(Loader("mine").compose(["init_from=first"]))
+    assert (settings["method"]["temperature"], settings["data_dir"]) == (5, "/a${b}")

@@ -1,6 +1,7 @@
 """Repeating a stored run with some changes, as `perdure rerun`, `perdure extend` and a resumed search do.
 
 Keys that follow a changed one change with it, and all others stay, whatever perdure's defaults are today.
+
 A stored config holds values only. Which of them follow others, as `benchmark.seed` follows `seed`, is read off the
 config files: they are composed without the change and with it, and the difference is applied to what was stored.
 """

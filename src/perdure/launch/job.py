@@ -75,6 +75,8 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             raise InputError(f"{job.folder} has learned online. Go on with `perdure adapt` on it.")
         device = config.trainer.device()
         memory.forget_peak(device)
+
+        # The state to go on from: the run's own checkpoint, or else the last state of the run that it continues.
         source, stored = None, None
         if job.folder is not None:
             source = folder = RunFolder(job.folder)
@@ -100,6 +102,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         warn_if_too_large(config, checks.check(config, tasks), tasks)
         settings = head_choice.with_choices(settings, config)
         shared_work, copied = held.enter_context(closing(SharedWork())), None
+        # Another job of the sweep may have done the first steps already, and then leaves a checkpoint in this folder.
         if job.shared is not None and job.folder is not None and stored is None:
             context = [_hardware(config, device), [task.fingerprint for task in tasks]]
             context.append([probe.fingerprint for probe in probes])

@@ -32,20 +32,3 @@ def with_auto_strength_as(method: Mapping[str, Any], strength: float) -> dict[st
 
 def _is_auto(section: Any) -> bool:
     return isinstance(section, Mapping) and section.get("strength") == "auto"
-
-
-def kept_sections(before: Mapping[str, Any], chosen: str) -> dict[str, Any]:
-    """The sections of the run `before` for those members of `method=chosen` that it had, by their new config keys."""
-    old = {name or before["choices"]["method"]: section for name, section in member_sections(before["method"]).items()}
-    return {member_key(name if "+" in chosen else ""): old[name] for name in chosen.split("+") if name in old}
-
-
-def kept_replay(before: Mapping[str, Any], chosen: str) -> dict[str, Any]:
-    """The settings by which `method=chosen` goes on with the buffer of the run `before`, if they share a member."""
-    old, new = set(before["choices"]["method"].split("+")), set(chosen.split("+"))
-    if old != new and not (old & new and before["replay"]["size"]):
-        return {}
-    kept = {f"replay.{key}": before["replay"][key] for key in ("size", "balanced", "batch_size")}
-    if not old <= new:  # the member that wanted a buffer may be the one that has gone
-        kept["tuned.replay_size"] = kept.pop("replay.size")
-    return kept
