@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LambdaCallback, LearningRateMonitor
+from omegaconf.errors import OmegaConfBaseException
 
 from perdure.checkpointing import tensor_tree
 from perdure.lightning.step_callback import StepCallback
@@ -86,7 +87,7 @@ def _built(entry: Entry) -> Any:
 
     try:
         return instantiate(entry, _convert_="all")
-    except InstantiationException as error:
+    except (InstantiationException, OmegaConfBaseException) as error:
         raise InputError(
             f"callbacks: {entry['_target_']} could not be made: {one_line(error.__cause__ or error)}"
         ) from None
