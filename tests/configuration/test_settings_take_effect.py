@@ -18,7 +18,7 @@ from hydra.core.hydra_config import HydraConfig
 import perdure
 from perdure.building.config import RunConfig
 from perdure.configuration import shipped
-from perdure.configuration.loader import COMPONENT_GROUPS, Loader
+from perdure.configuration.loader import Loader
 from perdure.configuration.quoting import PATH_KEYS, TEXT_KEYS, quoted
 from perdure.configuration.settings import resolve
 from perdure.distributed.hardware import Hardware
@@ -31,6 +31,8 @@ from perdure.storage.folder import RunFolder
 from perdure.system.errors import suggest
 from support import QUICK, Command, perdure_says, result
 
+#: Every folder of conf/ whose options are components.
+GROUPS = sorted({path.parent.name for path in shipped.CONF.glob("*/*.yaml") if "\n_target_: " in path.read_text()})
 SECTIONS = ("train", "replay", "evaluation", "probes", "trainer", "checkpoint")
 #: Keys that change only how a run is done, or that need data or faults of their own. Each has the file that tests it.
 ONLY_HOW = {
@@ -58,9 +60,6 @@ ONLY_HOW = {
 }
 #: Another value, where halving a number or turning a switch would not give a valid one, or one that bites.
 OTHER = {
-    "growth.trial": True,
-    "model.dtype": "bfloat16",
-    "model.quantize": "int8",
     "benchmark": {
         "scenario": "class",
         "train_logits": "current",
@@ -101,6 +100,7 @@ OTHER = {
         "image_size": 4,
         "hidden": "[5]",
         "input_mean": 0.3,
+        "input_std": 2,
         "init": "xavier",
         "pretrain_steps": 2,
         "vocabulary": 280,
@@ -113,7 +113,7 @@ OTHER = {
         "dtype": "bfloat16",
         "quantize": "nf4",
     },
-    "adapter": {"dropout": 0.3, "targets": "[layers.0]", "init": "gone", "rank": 2, "alpha": 3}
+    "adapter": {"dropout": 0.3, "targets": "[layers.0]", "init": "usual/adapters/01-perm1", "rank": 2, "alpha": 3}
     | {"pool": 8, "length": 2, "layers": "[1]", "per_task": 3, "orthogonality": 9},
     "head": {"ridge": 1e-3, "width": 16},
     "method": {
@@ -132,7 +132,7 @@ OTHER = {
         "t": 0.3,
         "rank": 1,
         "every": 1,
-        "path": "gone",
+        "path": "other.txt",
         "max_tokens": 1,
     },
     "growth": {
@@ -147,6 +147,7 @@ OTHER = {
         "train": "lora",
         "amount": 2,
         "every": 3,
+        "trial": True,
         "trial_steps": 2,
         "min_gain": 1,
         "place": "evidence",
@@ -157,11 +158,18 @@ OTHER = {
     "optimizer": {"weight_decay": 0.1, "betas": "[0.5,0.9]", "eps": 1e-3},
     "schedule": {"warmup": 3, "floor": 2.9e-3, "every": 2, "milestones": "[1]", "peak": 0.1, "cycle": 2},
     "train": {"steps_per_task": 2, "batch_size": 3, "accumulate": 2, "validate_every": 2, "max_seconds": 5}
-    | {"patience": 1},
+    | {"patience": 1, "pack": True},
     "replay": {"size": 9, "batch_size": 2},
     "evaluation": {"every_n_steps": 1, "max_new_tokens": 1},
     "probes": {"path": "gone", "max_rows": 1, "metric": "accuracy_norm", "shots": 1},
     "trainer": {"accelerator": "gpu", "num_nodes": 2, "precision": "bf16-mixed"},
+}
+#: Settings without which a key's other value would be refused, or idle. Both of the runs that are compared have them.
+ALONGSIDE = {
+    "method.weights": ("method.rule=weighted", "method.weights=[1,1]"),
+    "method.product": ("adapter.targets=[layers.1]",),
+    "train.equal_steps": ("train.batch_size=7",),
+    "benchmark.response_column": ("benchmark.prompt_column=text", "benchmark.response_column=label"),
 }
 NEEDS_DATA = {"self_distill": "words", "l2p": "images", "coda_prompt": "images"}
 TINY = ["benchmark.n_tasks=2", "benchmark.max_train_rows=24", "benchmark.max_test_rows=10", "train.steps_per_task=4"]
@@ -180,7 +188,7 @@ def schema_of(group, option):
 def cases():
     """Each key once, in the first of these settings that has it; then some again, where they are likely to be idle."""
     options = [(section, None, "digits") for section in SECTIONS]
-    for group in ("adapter", "head", "method", "growth", "guard", "optimizer", "schedule"):
+    for group in (group for group in GROUPS if group not in ("benchmark", "model", "tracker")):
         options += [(group, option, NEEDS_DATA.get(option, "digits")) for option in shipped.options(group)]
     options += [("benchmark", "digits", "digits"), ("model", "mlp", "digits"), ("benchmark", "corpus", "corpus")]
     options += [("model", "moe", "corpus"), ("benchmark", "files", "images"), ("model", "hf", "images")]
@@ -200,6 +208,7 @@ def cases():
 def other_value(group, key, default):
     if key in OTHER.get(group, ()):
         return OTHER[group][key]
+    assert isinstance(default, int | float), f"OTHER needs a value for {group}.{key}"
     return not default if isinstance(default, bool) else default // 2 if isinstance(default, int) else default / 2
 
 
@@ -217,9 +226,18 @@ def all_that_it_made(composed, group=None, key=None, value=None):
     return found["warnings"], (hashlib.sha256(content).digest(), found["rows"], found["untrained"])
 
 
+def names_the_key(refusal, key, value):
+    """A file or a column that is not there may be named in place of the key that asked for it."""
+    if key == "benchmark.test_split":
+        return f"has no {value}.*" in refusal
+    return bool(re.search(rf"{re.escape(key)}\b", refusal) or (value == "gone" and re.search(r"\bgone\b", refusal)))
+
+
 @pytest.mark.parametrize(("group", "option", "data", "keys"), list(cases()))
+@pytest.mark.sampled(3)
 def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, tiny, monkeypatch):
     monkeypatch.setattr(Recorder, "_write_report", lambda *_: None)
+    Path("other.txt").write_text("the cat is wet\nthe dog is dry\n")
     short = ["train.steps_per_task=2", "benchmark.max_test_rows=6"]
     settings = {
         "digits": TINY,
@@ -238,22 +256,33 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
         settings = [*settings, "method.every=2"]
     if group == "train":  # at a rate at which the last weights are not the best
         settings = [*settings, "optimizer.lr=1", "train.validate_every=1"]
-    composed = resolve(Loader().compose(quoted([*settings, "out=run"])))
-    _, usual = all_that_it_made(composed)
-    silent = []
+
+    @cache
+    def usual_run(alongside):
+        composed = resolve(Loader().compose(quoted([*settings, *alongside, "out=run"])))
+        _, made = all_that_it_made(composed)
+        shutil.copytree("run", "usual", dirs_exist_ok=True)
+        return composed, made
+
+    silent, misleading = [], []
     for key in keys:
-        value = other_value(group, key, defaults(schema_of(group, option))[key])
+        name, value = f"{group}.{key}", other_value(group, key, defaults(schema_of(group, option))[key])
+        value = "lm" if (name, data) == ("model.head", "images") else value
+        composed, usual = usual_run(ALONGSIDE.get(name, ()) if data != "images" else ())
         try:
-            said, made = all_that_it_made(composed, group, key, "lm" if (key, data) == ("head", "images") else value)
-        except (perdure.InputError, perdure.RunError):
+            said, made = all_that_it_made(composed, group, key, value)
+        except perdure.InputError as refusal:
+            if not names_the_key(str(refusal), name, value):
+                misleading.append(f"{name}={value}: {refusal}")
             continue
-        if (made == usual) != any(f"{group}.{key} has no effect" in warning for warning in said):
-            silent.append(f"{group}.{key}={value}")
+        if (made == usual) != any(f"{name} has no effect" in warning for warning in said):
+            silent.append(f"{name}={value}")
     assert not silent, "each of these changed nothing and was not named, or was named and changed something"
+    assert not misleading, "each of these was refused by a message that does not name it"
 
 
 def every_key():
-    schemas = [(group, schema_of(group, option)) for group in COMPONENT_GROUPS for option in shipped.options(group)]
+    schemas = [(group, schema_of(group, option)) for group in GROUPS for option in shipped.options(group)]
     schemas += [(section, schema_of(section, None)) for section in SECTIONS]
     return {
         f"{group}.{key}": kind
