@@ -1,7 +1,8 @@
 """What `make test` leaves for `make test-release`. This plugin acts only when pytest is given `--sample=TEXT`.
 
-The tests in `RELEASE_ONLY` are then left out. Of a test that is marked `sampled(n)`, or listed in `SAMPLED`, every nth
-case runs, and the text decides which. The Makefile gives the commit, so every case has its turn within a few commits.
+The tests in `RELEASE_ONLY` are then left out. Of a test that is marked `sampled(n)`, every nth case runs, and
+the text decides which. An n in `SAMPLED` takes the place of the mark. The Makefile gives the commit as the text, so
+every case has its turn in time.
 """
 
 import random
@@ -9,23 +10,55 @@ from collections import defaultdict
 
 import pytest
 
-#: Whole tests, or single cases. Each stands under the quicker tests that `make test` has of the same feature.
+#: The comment above a group of these says what `make test` has of the same feature.
 RELEASE_ONLY = {
-    # test_what_slurm_is_asked_for…, and test_lost_work.py for the job's side
+    # The rest of test_clusters.py and test_lost_work.py, against stand-ins for the cluster.
     "sweeps/test_clusters.py::test_ray",
     "sweeps/test_clusters.py::test_submitit",
+    # The manual's other commands, on tiny models and made-up data.
+    "test_guides.py::test_the_class_incremental_study",
+    "test_guides.py::test_the_instruction_tuning_study",
+    "instructions/test_probes.py::test_on_the_published_probes",
+    # test_ranks.py, and the tests of two ranks for each method, each kind of growth and the closed-form heads.
+    "methods/test_combined.py::test_two_ranks_match_one_through_growth",
+    "sweeps/test_local.py::test_one_failing_rank_fails_its_own_job_alone",
+    # A hung job is retried, and a stopped sweep resumes.
+    "sweeps/test_lost_work.py::test_a_sweep_stops_in_time_although_a_job_hangs",
 }
-SAMPLED = {}
+#: Slow tests that repeat one check over many methods, models or files, each with its n.
+SAMPLED = {
+    "classes/test_heads_in_runs.py::test_resuming_within_a_later_task_is_exact": 3,
+    "cli/test_commands.py::test_on_a_terminal_progress_is_redrawn": 2,
+    "growth/test_defaults.py::test_a_layer_that_no_fisher_would_hold_trains_through_lora": 2,
+    "growth/test_net2net.py::test_a_grown_run_resumes_loads_and_exports": 4,
+    "growth/test_net2net.py::test_two_ranks_grow_alike": 5,
+    "growth/test_trials.py::test_a_run_that_is_stopped_while_it_decides_resumes_to_the_bit": 3,
+    "growth/test_trials.py::test_a_run_whose_growths_are_all_undone_is_the_run_without_growth_to_the_bit": 2,
+    "instructions/test_probes.py::test_other_architectures_and_a_prompt_over_the_models_limit": 3,
+    "large/test_pretend_gpu.py::test_no_tensor_is_on_the_wrong_device": 4,
+    "large/test_quantized.py::test_a_run_equals_one_on_the_rounded_weights_through_growth_resuming_and_export": 2,
+    "large/test_sharding.py::test_ranks_with_unequal_passes_do_not_deadlock": 2,
+    "methods/test_combined.py::test_it_grows_resumes_to_the_bit_and_evaluates": 4,
+    "methods/test_ewc_pp.py::test_it_forgets_less_than_fine_tuning_and_logs_its_penalty_apart": 2,
+    "methods/test_in_runs.py::test_init_from_continues_as_one_run_would": 4,
+    "methods/test_in_runs.py::test_on_a_transformer_and_on_a_quantised_one": 5,
+    "methods/test_in_runs.py::test_two_ranks_that_accumulate_match_one_that_does_not": 7,
+    "methods/test_in_runs.py::test_with_growth_it_resumes_to_the_bit_and_evaluates_to_its_matrix": 4,
+    "models/test_architectures.py::test_from_training_to_peft": 4,
+    "reporting/test_report.py::test_many_tasks_stay_legible_on_a_desk_and_on_a_phone": 2,
+    "runs/test_export.py::test_an_exported_adapter_and_a_merged_model_give_the_same_logits": 2,
+    "runs/test_saved_model.py::test_evaluate_gives_the_last_row_of_the_matrix": 4,
+    "runs/test_saved_model.py::test_what_a_method_does_to_the_base_is_stored_resumed_and_learned_on": 3,
+    "sweeps/test_composing.py::test_jobs_have_the_settings_of_a_full_composition": 3,
+    "sweeps/test_planning.py::test_the_sweeps_behind_the_results_still_plan": 2,
+    "sweeps/test_sharing.py::test_every_setting_that_a_method_declares_first_matters_after_task_1": 2,
+}
 
 _LEFT_OUT = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--sample", metavar="TEXT", help="leave out the slowest tests, and cases that this text chooses")
-
-
-def name_of(item):
-    return item.nodeid.removeprefix("tests/")
 
 
 def chosen_cases(cases, every, seed):
@@ -40,8 +73,8 @@ def pytest_collection_modifyitems(config, items):
         return
     cases_by_test, kept = defaultdict(list), set()
     for item in items:
-        test = name_of(item).partition("[")[0]
-        if not {test, name_of(item)} & RELEASE_ONLY:
+        test = item.nodeid.removeprefix("tests/").partition("[")[0]
+        if test not in RELEASE_ONLY:
             cases_by_test[test].append(item)
     for test, cases in cases_by_test.items():
         marker = cases[0].get_closest_marker("sampled")
