@@ -167,6 +167,3 @@ def _prompted(config: RunConfig, task: TaskData, network: Network, every_label: 
     if task.instruction:
         constants["instruction"] = task.instruction  # for new rows that bring only an input
     return replace(kind, template=template, constants=constants, system_prompt=task.system_prompt)
-
-
-attach_objectives = attach_task_kinds  # until every caller has the new name

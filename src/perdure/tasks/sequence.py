@@ -17,13 +17,12 @@ from perdure.system.errors import InputError
 from perdure.tasks.kinds.base import Classification, Regression, TaskKind
 from perdure.tasks.kinds.generative import Generation, LanguageModelling
 from perdure.tasks.kinds.likelihood import MultipleChoice
-from perdure.tasks.task_data import TaskData, either_name
+from perdure.tasks.task_data import TaskData
 
 SHARED_HEAD = "shared"
 _KINDS = {kind.name: kind for kind in (Classification, Regression, Generation, LanguageModelling, MultipleChoice)}
 
 
-@either_name
 @dataclass
 class Task:
     name: str

@@ -10,16 +10,6 @@ from perdure.settings.rules import RULES_VERSION
 from perdure.tasks.kinds.base import Classification, TaskKind
 
 
-def either_name(cls):  # until every caller says `kind`
-    init = cls.__init__
-    cls.__init__ = lambda self, *a, objective=None, **k: init(
-        self, *a, **k | ({"kind": objective} if objective else {})
-    )
-    cls.objective = property(lambda self: self.kind)
-    return cls
-
-
-@either_name
 @dataclass
 class TaskData:
     name: str

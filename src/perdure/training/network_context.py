@@ -60,9 +60,6 @@ class NetworkContext(Context, ABC):
     def training_view(self, task: str | None) -> TaskView:
         """The view through which a training batch of this task is read."""
 
-    def set_objective(self, objective: Objective) -> None:
-        self.objective, self.reference = objective, ReferenceModel(self.network, objective.needs_reference)
-
     def new_optimizer(self, moments: weights.Moments) -> None:
         """For the parameters that now train, with the `moments` of those that have some."""
         self.optimizer = self._optimizer_settings.build([p for p in self.network.parameters() if p.requires_grad])
@@ -87,12 +84,13 @@ class NetworkContext(Context, ABC):
         """The training pass: the batch's loss, with the model's own terms and those that have been added."""
         wanted, self._wanted_features = self._wanted_features, None
         rehearsed, self._rehearsed = self._rehearsed, []
+        replaced, self._replaced_loss = self._replaced_loss, None
         if not batch.examples and wanted is None and self._may_skip_fillers():
             return self.engine.total_loss(torch.zeros((), device=self.device, requires_grad=True), 0, 0.0)
         rows = self._rolled_out(batch)
         with self.network.one_batch():
             self._joint_features = self._in_one_pass([rows, *rehearsed]) if rehearsed else {}
-            loss, unweighted = self._task_loss(rows, wanted)
+            loss, unweighted = self._mean_loss(rows, wanted, replaced)
         of_batch, of_weights = self.network.own_losses()
         self.engine.add_terms({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights)
         total = self.engine.total_loss(loss, batch.examples, batch.weight, unweighted)
@@ -119,10 +117,6 @@ class NetworkContext(Context, ABC):
         """For each of the batch's pieces. A teacher, which computes without gradients, always gets a new pass."""
         joint = self._joint_features.pop(id(batch), None) if torch.is_grad_enabled() else None
         return joint or self.scorer.mixed_features(pieces)
-
-    def _task_loss(self, batch: Batch | Mixture, keep_in: list[Tensor] | None) -> tuple[Tensor, Tensor]:
-        replaced, self._replaced_loss = self._replaced_loss, None
-        return self._mean_loss(batch, keep_in, replaced)
 
     def loss(self, batch: object) -> Tensor:
         return self._mean_loss(self._rolled_out(_checked(batch)))[0]

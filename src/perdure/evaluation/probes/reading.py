@@ -16,12 +16,11 @@ from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import TaskKind
 from perdure.tasks.kinds.generative import AnswerLoss, LanguageModelling
 from perdure.tasks.kinds.likelihood import GreedyContinuation, MultipleChoice
-from perdure.tasks.task_data import TaskData, either_name
+from perdure.tasks.task_data import TaskData
 
 _LAYOUT = "a folder for each probe, with a test.* in it"
 
 
-@either_name
 @dataclass
 class ProbeData:
     name: str

@@ -1,3 +1,0 @@
-"""Until every importer has the new path."""
-
-from perdure.tasks.kinds.likelihood import *  # noqa: F403
