@@ -15,7 +15,7 @@ PUBLIC = {
     name: getattr(module, name) for module in (perdure, callbacks, extending, lora, online) for name in module.__all__
 }
 PUBLIC |= {"TrainedModel": TrainedModel, "StepReport": StepReport}  # which are returned, and never imported
-MADE_BY_PERDURE = ("TrainedModel", "ReplayBuffer", "Change", "StepReport")
+MADE_BY_PERDURE = ("TrainedModel", "ReplayBuffer", "Change", "StepReport", "ObjectiveContext")
 
 
 def ours(thing):

@@ -2,7 +2,6 @@
 
 from perdure.adapters.base import Adapter
 from perdure.checkpointing.tensor_tree import ImmutableState
-from perdure.data.rows import Batch
 from perdure.fisher.signals import evaluation_mode
 from perdure.fisher.statistics import add_statistics, pad_to
 from perdure.growth.change import Change
@@ -28,7 +27,6 @@ from perdure.training.unlabelled import UnlabelledText
 
 __all__ = [
     "Adapter",
-    "Batch",
     "BatchSource",
     "Change",
     "Context",

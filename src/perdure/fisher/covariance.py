@@ -9,6 +9,7 @@ from torch import Tensor
 EXACT_WIDTH = 256  # up to here a d×d buffer is small enough to keep whole
 SKETCH_COLUMNS = 48
 _CUTOFF = 1e-6  # eigenvalues this far under the largest are float32 rounding, and must not be inverted
+_PULLED_BACK_DIRECTIONS = 16  # at least
 
 
 class Covariance(NamedTuple):
@@ -79,10 +80,12 @@ def combine(first: Covariance, a: float, second: Covariance, b: float, direction
     return _cut(root, diagonal, directions, first.root.dtype)
 
 
-def pulled_back(covariance: Covariance, weight: Tensor, directions: int = 16) -> Covariance:
+def pulled_back(covariance: Covariance, weight: Tensor) -> Covariance:
     """Wᵀ·C·W, for `weight` [d, d′]."""
     root = weight.double().T @ torch.cat([covariance.root, covariance.rest.sqrt().diag()], dim=1).double()
-    return _cut(root, root.square().sum(1), max(directions, covariance.root.shape[1]), covariance.root.dtype)
+    return _cut(
+        root, root.square().sum(1), max(_PULLED_BACK_DIRECTIONS, covariance.root.shape[1]), covariance.root.dtype
+    )
 
 
 def _cut(root: Tensor, diagonal: Tensor, directions: int, dtype: torch.dtype) -> Covariance:

@@ -79,7 +79,9 @@ def _steps(config: RunConfig, network: Network, tasks: Sequence[Task]) -> list[i
     """None for a task that has no set length."""
     by_task = {task.name: config.training_of(task.name) for task in tasks}
     scorer = Scorer(network, config.trainer, config.train.eval_batch_size)
-    context = RunContext(scorer, config.optimizer, config.schedule, config.seed, config.stream, config.train, by_task)
+    context = RunContext(
+        scorer, config.optimizer, config.schedule, config.seed, config.stream, config.train, by_task, config.objective
+    )
     steps = [None if config.train.open_ended else context.budget_for([task]) for task in tasks]
     if config.method.freezes_after_first_task and (network.generative or network.heads.are_closed_form):
         steps[1:] = [0] * (len(tasks) - 1)
