@@ -15,11 +15,6 @@ from perdure.tasks.sequence import TaskView
 class ObjectiveContext:
     """What an objective's hooks are given, with the rows of one task.
 
-    Args:
-        scorer: Runs the model in the run's precision.
-        view: The task, with the heads that these rows are read through.
-        reference: The weights at the task's start.
-
     Attributes:
         network: The model, with its adapter and heads.
         task_name: The task that the rows are from. For rehearsed rows it is an earlier one.

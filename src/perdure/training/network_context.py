@@ -17,7 +17,6 @@ from perdure.models.network import Network
 from perdure.objectives.context import ObjectiveContext
 from perdure.objectives.objective import Objective, mean_loss, rolled_out
 from perdure.objectives.reference import ReferenceModel
-from perdure.objectives.supervised import Supervised
 from perdure.system.seeding import numpy_stream
 from perdure.tasks.kinds.base import IGNORED, real_rows
 from perdure.tasks.kinds.generative import LanguageModelling
@@ -39,11 +38,10 @@ class NetworkContext(Context, ABC):
     heads_go_with_weights = False
 
     def __init__(
-        self, scorer: Scorer, optimizer: Optimizer, schedule: Schedule, seed: int, objective: Objective | None = None
+        self, scorer: Scorer, optimizer: Optimizer, schedule: Schedule, seed: int, objective: Objective
     ) -> None:
         super().__init__()
-        self.objective = objective = objective or Supervised()
-        self.reference = ReferenceModel(scorer.network, objective.needs_reference)
+        self.objective, self.reference = objective, ReferenceModel(scorer.network, objective.needs_reference)
         self.network, self.scorer, self.device, self.seed = scorer.network, scorer, scorer.device, seed
         self.writes_text = self.network.generative
         self._optimizer_settings, self._schedule = optimizer, schedule
@@ -133,7 +131,7 @@ class NetworkContext(Context, ABC):
         keep_features_in: list[Tensor] | None = None,
         replaced: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The batch's mean loss with each row weighted by its quality, if it has one, and the same without."""
+        """The objective's mean loss with each row weighted by its quality, if it has one, and the same without."""
         mixture = self._mixture(batch)
         pieces = mixture.pieces
         features = cache(partial(self._features_of, batch, pieces))
@@ -146,7 +144,8 @@ class NetworkContext(Context, ABC):
             means = mean_loss(self.objective, contexts, mixture)
         else:
             (context,), ((_, piece),) = contexts, pieces  # such a method trains one task at a time
-            means = (mean := replaced(context.outputs(piece), piece.targets)), mean
+            mean = replaced(context.outputs(piece), piece.targets)
+            means = mean, mean
         if keep_features_in is not None:
             keep_features_in.append(_real_rows(pieces, features()))
         return means
