@@ -159,7 +159,7 @@ class Loader(ConfigLoaderImpl):
     def has_option(self, group: str, option: str) -> bool:
         return self.repository.config_exists(f"{group}/{option}")
 
-    def option_keys(self, group: str, option: str) -> frozenset[str]:
+    def _keys_of_option(self, group: str, option: str) -> frozenset[str]:
         """The keys that an option's own YAML gives its group."""
         if (name := f"{group}/{option}") not in self._option_keys:
             self._option_keys[name] = frozenset(map(str, self._compose(name, [], RunMode.RUN).get(group) or ()))
@@ -167,13 +167,13 @@ class Loader(ConfigLoaderImpl):
 
     def _drop_foreign_keys(self, config: DictConfig, given: Mapping[str, Override]) -> None:
         """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""
+        choices, is_continued = config.hydra.runtime.choices, config.get("init_from")
         for group in COMPONENT_GROUPS:
-            option = config.hydra.runtime.choices.get(group)
             by_a_preset = "preset" in given and group in init_from.OF_A_PRESET
-            replaced = group in given or by_a_preset or config.get("init_from")
-            if option is None or not replaced or not OmegaConf.is_dict(config.get(group)):
+            replaced = group in given or by_a_preset or is_continued
+            if not replaced or (option := choices.get(group)) is None or not OmegaConf.is_dict(config.get(group)):
                 continue
-            for key in set(config[group]) - self.option_keys(group, option):
+            for key in set(config[group]) - self._keys_of_option(group, option):
                 override = given.get(f"{group}.{key}")
                 if override is None or not (override.is_add() or override.is_force_add()):
                     with open_dict(config):
