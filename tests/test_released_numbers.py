@@ -16,7 +16,6 @@ from support import losses
 
 STORED = Path(__file__).parent / "stored"
 GROWING = "train.validate_every=2 growth.min_delta=1e9 growth.patience=1 growth.min_steps_left=1 growth.max_events=2"
-GROWING += " growth.trial=false"
 DIGITS = "benchmark.n_tasks=2 train.steps_per_task=8 model.pretrain_steps=10 model.hidden=[16,16]"
 CORPUS = "experiment=moe_growth benchmark.path=corpus benchmark.held_out=2 train.steps_per_task=8 model.vocabulary=300"
 CORPUS += " model.size=16 model.heads=2 model.expert_size=8 model.context=16 optimizer.lr=0.02"
@@ -57,7 +56,8 @@ def numbers_of(release, settings):
     shutil.copytree(inputs, Path(), ignore=shutil.ignore_patterns("dev.csv", "eval.csv"), dirs_exist_ok=True)
     Path("corpus").mkdir(exist_ok=True)
     shutil.copy(STORED / "format1/extending.md", "corpus/page.txt")
-    result = perdure.run([*RELEASED_DEFAULTS.split(), *settings.split()])
+    untried = ["growth.trial=false"] if GROWING in settings else []
+    result = perdure.run([*RELEASED_DEFAULTS.split(), *untried, *settings.split()])
     scores = [] if release == "format1" else result["matrix"][-1]
     return [round(number, 6) for number in (*losses(result["folder"]), *scores)]
 

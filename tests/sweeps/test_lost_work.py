@@ -25,7 +25,7 @@ def test_a_run_trains_on_when_nobody_reads_it(devices):
 def test_so_does_online_learning():
     perdure.run([*QUICK, "out=run"])
     Path("rows.jsonl").write_text(f'not JSON\n{{"x": {[0.5] * 64}, "label": 1, "quality": 1}}\n')
-    Command("adapt", "run", "rows.jsonl", "--out", "adapted", prepare=lose_the_reader).expect(2)
+    Command("adapt", "run", "rows.jsonl", "--out", "adapted", prepare=lose_the_reader).expect(0)
     assert result("adapted")["online"]["examples"] == 1
 
 

@@ -60,7 +60,7 @@ class RunContext(NetworkContext):
         source: BatchSource,
         settings: Training,
         by_task: Mapping[str, TaskTraining],
-        objective: Objective | None = None,
+        objective: Objective,
     ) -> None:
         super().__init__(scorer, optimizer, schedule, seed, objective)
         self._source, self._by_task, self._usual_optimizer = source, by_task, optimizer
