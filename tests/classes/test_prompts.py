@@ -92,6 +92,7 @@ def test_coda_keeps_earlier_components_even_under_weight_decay(on_pictures):
 
 def test_l2p_in_a_run(on_text, capsys):
     settings = ["adapter=l2p", "method=finetune", "train.steps_per_task=25", "optimizer.lr=0.05", "out=run"]
+    settings += ["train.group_by_length=true", "train.equal_steps=false"]  # on this random model, scores vary by batch
     found = perdure.run([*on_text, *settings])
     steps = events("run", "step")[:25]
     assert steps[-1]["prompt_keys"] < steps[0]["prompt_keys"] / 2 and found["matrix"][0][0] > 0.6
