@@ -20,6 +20,7 @@ _MOVED = {
     # A pickle names what the user imported by the module that defined it. These lead to its public name, which stays.
     "perdure.errors.Interrupted": "perdure.Interrupted",
     "perdure.training.learner": "perdure.callbacks",
+    "perdure.training.settings.ReplaySettings": "perdure.extending.ReplaySettings",
     "perdure.training.tensor_tree.Settled": "perdure.extending.ImmutableState",
     **{f"perdure.{module}": "perdure.extending" for module in ("errors", "warning_log", "training.replay")},
     **{f"perdure.plugins.{module}": "perdure.extending" for module in ("inputs", "method", "penalty")},
