@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from perdure.cli import plan
@@ -34,8 +35,12 @@ def main(arguments: list[str]) -> None:
     sweeping = flags.multirun or any(line.startswith(("sweep=", "hydra.mode=")) for line in flags.overrides)
     typed, flags.overrides = flags.overrides, quoted(flags.overrides, sweeping)
     loader = Loader(flags.config_dir)
-    if _only_shows(Hydra("perdure", loader), parser, flags):
-        return
+    earlier = HydraConfig.instance().cfg
+    try:
+        if _only_shows(Hydra("perdure", loader), parser, flags):
+            return
+    finally:  # Hydra keeps the config that it shows, and a later run in this process would read ${hydra:…} from it
+        HydraConfig.instance().cfg = earlier
     keys = {override.key_or_group: override for override in parse_overrides(flags.overrides)}
     config = None if flags.multirun or "sweep" in keys else loader.compose(flags.overrides)
     if config is None or config.hydra.mode == RunMode.MULTIRUN:
