@@ -15,29 +15,35 @@ RELEASE_ONLY = {
     # The rest of test_clusters.py and test_lost_work.py, against stand-ins for the cluster.
     "sweeps/test_clusters.py::test_ray",
     "sweeps/test_clusters.py::test_submitit",
-    # The manual's other commands, on tiny models and made-up data.
+    # The same kinds of run on made-up data, and the manual's other commands.
     "test_guides.py::test_the_class_incremental_study",
     "test_guides.py::test_the_instruction_tuning_study",
     "instructions/test_probes.py::test_on_the_published_probes",
+    "runs/test_run.py::test_minilm_learns_two_real_clinc_domains",
     # test_ranks.py, and the tests of two ranks for each method, each kind of growth and the closed-form heads.
     "methods/test_combined.py::test_two_ranks_match_one_through_growth",
     "sweeps/test_local.py::test_one_failing_rank_fails_its_own_job_alone",
-    # A hung job is retried, and a stopped sweep resumes.
-    "sweeps/test_lost_work.py::test_a_sweep_stops_in_time_although_a_job_hangs",
+    # The rest of test_plan.py, and the estimate that every run of a pretrained model makes.
+    "large/test_plan.py::test_every_architecture_has_an_estimate_for_its_batch",
 }
 #: Slow tests that repeat one check over many methods, models or files, each with its n.
 SAMPLED = {
     "classes/test_heads_in_runs.py::test_resuming_within_a_later_task_is_exact": 3,
     "cli/test_commands.py::test_on_a_terminal_progress_is_redrawn": 2,
     "growth/test_defaults.py::test_a_layer_that_no_fisher_would_hold_trains_through_lora": 2,
+    "growth/test_inheritance.py::test_inheriting_forgets_less_than_leaving_the_new_weights_free": 2,
     "growth/test_net2net.py::test_a_grown_run_resumes_loads_and_exports": 4,
     "growth/test_net2net.py::test_two_ranks_grow_alike": 5,
     "growth/test_trials.py::test_a_run_that_is_stopped_while_it_decides_resumes_to_the_bit": 3,
     "growth/test_trials.py::test_a_run_whose_growths_are_all_undone_is_the_run_without_growth_to_the_bit": 2,
+    "instructions/test_probes.py::test_every_row_is_scored_as_the_harness_scores_it": 3,
     "instructions/test_probes.py::test_other_architectures_and_a_prompt_over_the_models_limit": 3,
+    "instructions/test_self_distill.py::test_it_resumes_exactly_also_in_a_combination": 2,
     "large/test_pretend_gpu.py::test_no_tensor_is_on_the_wrong_device": 4,
     "large/test_quantized.py::test_a_run_equals_one_on_the_rounded_weights_through_growth_resuming_and_export": 2,
     "large/test_sharding.py::test_ranks_with_unequal_passes_do_not_deadlock": 2,
+    "methods/test_auto_strength.py::test_trials_leave_no_trace": 2,
+    "methods/test_combined.py::test_beside_a_member_of_no_strength_a_method_is_what_it_is_alone": 2,
     "methods/test_combined.py::test_it_grows_resumes_to_the_bit_and_evaluates": 4,
     "methods/test_ewc_pp.py::test_it_forgets_less_than_fine_tuning_and_logs_its_penalty_apart": 2,
     "methods/test_in_runs.py::test_init_from_continues_as_one_run_would": 4,
@@ -45,13 +51,18 @@ SAMPLED = {
     "methods/test_in_runs.py::test_two_ranks_that_accumulate_match_one_that_does_not": 7,
     "methods/test_in_runs.py::test_with_growth_it_resumes_to_the_bit_and_evaluates_to_its_matrix": 4,
     "models/test_architectures.py::test_from_training_to_peft": 4,
+    "online/test_learner.py::test_a_new_task_is_learned_with_the_benchmarks_labels_or_with_those_that_come": 4,
+    "online/test_methods.py::test_a_transformer_meets_a_new_task_with_new_labels": 3,
+    "online/test_methods.py::test_adapt_protects_the_runs_task_by_the_runs_method": 3,
     "reporting/test_report.py::test_many_tasks_stay_legible_on_a_desk_and_on_a_phone": 2,
     "runs/test_export.py::test_an_exported_adapter_and_a_merged_model_give_the_same_logits": 2,
+    "runs/test_ranks.py::test_ranks_stay_identical_through_growth_and_a_fault_on_one": 2,
     "runs/test_saved_model.py::test_evaluate_gives_the_last_row_of_the_matrix": 4,
     "runs/test_saved_model.py::test_what_a_method_does_to_the_base_is_stored_resumed_and_learned_on": 3,
     "sweeps/test_composing.py::test_jobs_have_the_settings_of_a_full_composition": 3,
     "sweeps/test_planning.py::test_the_sweeps_behind_the_results_still_plan": 2,
     "sweeps/test_sharing.py::test_every_setting_that_a_method_declares_first_matters_after_task_1": 2,
+    "test_fast_paths.py::test_scores_in_batches_equal_those_of_one_row_at_a_time": 3,
 }
 
 _LEFT_OUT = pytest.StashKey[int]()

@@ -153,6 +153,7 @@ def _start_the_sweeps_fork_server():
 
 def _command(arguments, folder, environment, prepare):
     gc.freeze()  # a collection would walk, and so copy, all that the fork server has imported
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     os.environ.update(environment)
     for stream, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(folder) / name, os.O_WRONLY | os.O_CREAT), stream)

@@ -350,7 +350,8 @@ def test_a_sweep_records_what_it_ignores_and_its_folder_may_use_hydras_values():
     assert "hydra.sweep.subdir has no effect" in command.out
 
 
-def test_out_may_use_hydras_values_and_hydras_state_is_left_alone():
+def test_out_may_use_hydras_values_and_hydras_state_is_left_alone(monkeypatch):
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # as outside a Hydra app, whatever ran before
     found = perdure.run([*TINY, "out=${hydra:runtime.choices.method}-${hydra:job.name}", "hydra.job.name=mine"])
     assert Path(found["folder"]).name == "ewc_pp-mine" and not found["warnings"]
     assert not HydraConfig.initialized()

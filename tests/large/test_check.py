@@ -11,12 +11,16 @@ from perdure.selftest.bench import Bench
 from perdure.training.network_context import NetworkContext
 from support import perdure_says
 
+# These four take new processes, for which "fsdp bf16" stands, and "nf4" stands for the other quantised base.
+NAMES = [name for name in checks.CHECKS if name not in ("two jobs", "ddp", "ddp bf16", "fsdp", "int8")]
 
-def test_this_machine_passes(capsys, monkeypatch):
+
+@pytest.mark.parametrize("part", range(4))
+@pytest.mark.sampled(4)
+def test_this_machine_passes(part, capsys, monkeypatch):
     monkeypatch.setattr(suite, "_STEPS", 2)  # of the model that is timed
     monkeypatch.setattr(suite, "_PROMPT_WORDS", 8)
-    # These four take new processes, for which "fsdp bf16" stands, and "nf4" stands for the other quantised base.
-    names = [name for name in suite.NAMES if name not in ("two jobs", "ddp", "ddp bf16", "fsdp", "int8")]
+    names = [*NAMES[part::4], "speed"]
     report = json.loads(perdure_says(capsys, "check", "--json", "--only", *names))
     statuses = {row["name"]: row["status"] for row in report["checks"]}
     assert list(statuses) == names and set(statuses.values()) <= {"passed", "skipped"}
