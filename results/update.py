@@ -60,9 +60,11 @@ def groups(comparison: Comparison) -> list:
 
 
 def compare(comparison: Comparison, columns: str, *_baseline: str) -> str:
-    """What `perdure compare --markdown - --columns …` prints."""
+    """What `perdure compare --markdown - --columns …` prints, but for the counts of truncated rows of each task."""
     groups(comparison)
-    return tables.markdown(comparison, columns.split(",")).strip()
+    return re.sub(
+        r"Warning: Task .* rows are truncated .*\n+", "", tables.markdown(comparison, columns.split(","))
+    ).strip()
 
 
 def published(comparison: Comparison) -> str:
