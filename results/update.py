@@ -62,9 +62,8 @@ def groups(comparison: Comparison) -> list:
 def compare(comparison: Comparison, columns: str, *_baseline: str) -> str:
     """What `perdure compare --markdown - --columns …` prints, but for the counts of truncated rows of each task."""
     groups(comparison)
-    return re.sub(
-        r"Warning: Task .* rows are truncated .*\n+", "", tables.markdown(comparison, columns.split(","))
-    ).strip()
+    printed = tables.markdown(comparison, columns.split(","))
+    return re.sub(r"Warning: Task .* rows are truncated .*\n+", "", printed).strip()
 
 
 def published(comparison: Comparison) -> str:

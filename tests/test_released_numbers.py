@@ -45,11 +45,6 @@ SETTINGS = {"format1": FORMAT_1, "format2": FORMAT_2}
 RELEASED_DEFAULTS = "train.equal_steps=false train.group_by_length=true head=linear benchmark.train_logits=seen"
 
 
-@pytest.fixture
-def estimate_of_memory():
-    """Runs here make theirs, which must change no number."""
-
-
 def numbers_of(release, settings):
     """The loss of every step and every validation. From format 2 on the last scores too, for the fitted heads."""
     inputs = STORED / "format1/inputs"

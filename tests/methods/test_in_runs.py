@@ -139,7 +139,7 @@ def test_on_a_transformer_and_on_a_quantised_one(method, model, on_text, tiny, c
     run = perdure.run(
         [*overrides, "train.steps_per_task=4", "benchmark.max_train_rows=32", "benchmark.max_test_rows=6"]
     )
-    assert run["steps"]["taken"] == (0 if (method, model) == ("frozen", "t5") else 8)
+    assert run["steps"]["taken"] == (0 if method == "frozen" else 8)  # neither model has a head that trains
     added = {name for step in events(run["folder"], "step") for name in ALL_TERMS if step.get(name, 0) > 0}
     assert added == TERMS.get(method, set())
     capsys.readouterr()

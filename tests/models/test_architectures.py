@@ -15,6 +15,7 @@ import perdure
 from perdure.data.rows import Batch
 from perdure.fisher import statistics
 from perdure.fisher.signals import Likelihoods
+from perdure.preflight import memory_estimate
 from support import perdure_says
 from tiny_models import ENCODERS, VISION, VOCABULARY, WRITERS, save
 
@@ -125,7 +126,8 @@ def test_a_bidirectional_model_is_never_asked_to_write(run, tiny, corpus):
     assert not Path("refused").exists()
 
 
-def test_a_model_that_needs_other_inputs_is_refused(run):
+def test_a_model_that_needs_other_inputs_is_refused(run, monkeypatch):
+    monkeypatch.setattr("perdure.preflight.plan.estimate", memory_estimate.estimate)  # which may fail on it first
     with pytest.raises(perdure.InputError, match=r"cannot be run on images.*spatial_shapes"):
         run("siglip2", images=True)
     assert not Path("run").exists()
