@@ -11,7 +11,7 @@ from typing import Any
 from perdure.building.components import RunComponents
 from perdure.building.config import RunConfig
 from perdure.distributed import memory, ranks
-from perdure.metrics import classes as class_metrics
+from perdure.metrics import classes
 from perdure.metrics.summary import Score, mean_of_all
 from perdure.models.loading.quantized import sizes_of_parameters
 from perdure.models.network import Network
@@ -132,13 +132,13 @@ class Recorder(StepParticipant):
         metric = metric_words([record.task_metrics[index] for index in tasks])
         self.display.say(f"{self.title()}  done: test {metric} {number(own)}")
 
-    def note_confusions(self, by_task: Sequence[Mapping[str, class_metrics.Confusions]]) -> None:
+    def note_confusions(self, by_task: Sequence[Mapping[str, classes.Confusions]]) -> None:
         """By split, for each task so far. They are empty outside the class scenario."""
         record, tasks = self.record, self._components.sequence.tasks[: len(by_task)]
         if all(by_task):
             for split, scores in (("test", record.test), ("validation", record.validation)):
-                scores.macro_f1 = class_metrics.macro_f1([own[split] for own in by_task])
-            record.note_errors(class_metrics.Errors.of([own["test"] for own in by_task], [t.labels for t in tasks]))
+                scores.macro_f1 = classes.macro_f1([own[split] for own in by_task])
+            record.note_errors(classes.Errors.of([own["test"] for own in by_task], [t.labels for t in tasks]))
 
     def note_probes(self, scores: list[float], begun: int) -> None:
         """Their scores once `begun` tasks have been learned."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, TypedDict
 
-from perdure.metrics import classes as class_metrics
+from perdure.metrics import classes
 from perdure.metrics.summary import Score, mean_of_all, metric_name, probe_changes, summarise, worst_case
 
 FORMAT = 1
@@ -69,7 +69,7 @@ class Record:
             pairs = ([score for score in pair if score is not None] for pair in zip_longest(scores.worst, row))
             scores.worst = [worse(known) if known else None for known in pairs]
 
-    def note_errors(self, errors: class_metrics.Errors) -> None:
+    def note_errors(self, errors: classes.Errors) -> None:
         """Those after the task that has just been added to the matrix."""
         self.errors["by_task"] = errors.by_task
         for name in ("newest_predicted", "newest_true"):
@@ -130,10 +130,10 @@ class Record:
             metrics["worst_case"] = worst_case(scores.matrix, scores.worst, len(self.tasks))
         if self.class_incremental:
             rows = [(self.rows[task] | self.unsampled_rows.get(task, {}))[split] for task in self.tasks]
-            seen = class_metrics.seen_accuracies(scores.matrix, rows)
+            seen = classes.seen_accuracies(scores.matrix, rows)
             summary |= {
                 "seen": seen,
-                "metrics": class_metrics.summary(seen, len(self.tasks), scores.macro_f1) | metrics,
+                "metrics": classes.summary(seen, len(self.tasks), scores.macro_f1) | metrics,
             }
         return summary | ({"worst": scores.worst} if scores.worst else {})
 
