@@ -53,13 +53,6 @@ def with_choices(settings: Mapping[str, Any], config: RunConfig) -> dict[str, An
     return chosen
 
 
-def suppresses_new_classes(config: RunConfig) -> bool:
-    """Whether a term of the loss has a softmax over all classes so far, in which only old ones are ever right."""
-    rehearsal = config.method.rehearsal(config.replay)
-    only_old_rows = rehearsal.settings.size and rehearsal.weight and rehearsal.fills_itself
-    return bool(only_old_rows) or config.method.suppresses_new_classes
-
-
 def _needs_a_trained_head(config: RunConfig) -> bool:
     return (
         Need.CLASS_INCREMENTAL in config.method.needs
@@ -75,6 +68,6 @@ def _nothing_speaks_for_old_classes(config: RunConfig) -> bool:
         is_fitted(config.head)
         or Need.CLASS_INCREMENTAL in config.method.needs
         or config.method.rehearsal(config.replay).settings.size
-        or suppresses_new_classes(config)
+        or config.method.suppresses_new_classes
         or trains_all_at_once
     )

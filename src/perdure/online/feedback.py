@@ -90,7 +90,8 @@ class FeedbackLearner(OnlineLearner):
             raise InputError(f"{error} What came before is learned, and saved in {out}.") from None
         if stop.signum:
             raise Interrupted(stop.signum, f"What was learned is in {out}. `perdure adapt` goes on from that folder.")
-        gained = {name: self.statistics()[name] != before[name] for name in ("examples", "skipped", "skipped_steps")}
+        after = self.statistics()
+        gained = {name: after[name] != before[name] for name in ("examples", "skipped", "skipped_steps")}
         if not any(gained.values()):
             if text is None and rejected.count:  # a pipe's lines are nowhere else
                 raise InputError(f"No line could be learned. {rejected.causes()} The lines are kept in {out}.")

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from perdure.adapters.prompts import CodaPrompt, PromptAdapter
 from perdure.benchmarks.tabular import Built
 from perdure.building.config import RunConfig
-from perdure.building.head_choice import suppresses_new_classes
 from perdure.method_api.method import Need
 from perdure.models.network import Network
 from perdure.system.errors import InputError
@@ -78,9 +77,16 @@ def _check_class_scenario(config: RunConfig, network: Network, name: str) -> Non
         )
     if isinstance(config.adapter, PromptAdapter) and benchmark.train_logits == "seen" and not config.replay.size:
         warn("Prompt methods train on each task's own classes. As published, set benchmark.train_logits=current.")
-    if benchmark.train_logits == "current" and not network.generative and suppresses_new_classes(config):
+    if benchmark.train_logits == "current" and not network.generative and _suppresses_new_classes(config):
         warn(
             f"{name} holds the new classes down on what it keeps of earlier tasks, and with "
             "benchmark.train_logits=current nothing trains them against the old ones. The newest task will score "
             "near zero. Set benchmark.train_logits=seen."
         )
+
+
+def _suppresses_new_classes(config: RunConfig) -> bool:
+    """Whether a term of the loss has a softmax over all classes so far, in which only old ones are ever right."""
+    rehearsal = config.method.rehearsal(config.replay)
+    only_old_rows = rehearsal.settings.size and rehearsal.weight and rehearsal.fills_itself
+    return bool(only_old_rows) or config.method.suppresses_new_classes
