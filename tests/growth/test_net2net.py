@@ -13,7 +13,7 @@ from perdure import cli
 from perdure.checkpointing import tensor_tree
 from perdure.checkpointing.tensor_tree import snapshot
 from perdure.checkpointing.weights import borrowed_weights, frozen_names, trained_weights
-from perdure.growth import deeper, structure, wider
+from perdure.growth import deeper, structure
 from perdure.growth.undoing import shape_restored
 from perdure.lora import inject
 from perdure.models.hf.model import HuggingFace
@@ -85,12 +85,12 @@ def test_growing_twice_keeps_the_function_and_the_new_weights_learn(name, adapte
     for _ in range(2):
         before, written = network(inputs, ["a"]), network.generative and network.generate(inputs, 6)
         shapes = {key: p.shape for key, p in network.named_parameters()}
-        expected = (
-            wider.parameters_added(network, 4) if step is WIDTH else deeper.parameters_added(network, step["lora"])
-        )
+        with shape_restored(network):  # as growth.max_parameters foresees it
+            structure.apply(network, step)
+            expected = sum(p.numel() for p in network.parameters())
         change = structure.apply(network, step)
         network.eval()
-        assert sum(p.numel() for p in network.parameters()) == sum(s.numel() for s in shapes.values()) + expected
+        assert sum(p.numel() for p in network.parameters()) == expected > sum(s.numel() for s in shapes.values())
         assert (network(inputs, ["a"]) - before).abs().max() < 1e-4
         assert written == (network.generative and network.generate(inputs, 6))
 
@@ -136,9 +136,9 @@ def test_growth_in_any_place_keeps_the_function_and_the_names_and_can_be_undone(
     outputs, weights, steps = network(inputs, ["a"]), snapshot(network.state_dict()), in_each_place(network, step)
     own, config = dict(network.named_parameters()), repr(getattr(network.backbone, "config", None))
     assert len(steps) > 1
-    with shape_restored(network) as changes:
+    with shape_restored(network):
         for one in steps:
-            changes.append(structure.apply(network, one))
+            structure.apply(network, one)
             torch.testing.assert_close(network.eval()(inputs, ["a"]), outputs, rtol=0, atol=1e-4)
         if step["kind"] == "depth":
             assert all(network.get_parameter(key) is parameter for key, parameter in own.items())

@@ -9,8 +9,10 @@ from torch import nn
 
 from perdure.growth.change import Change
 from perdure.growth.plateau import Plateau
+from perdure.growth.undoing import shape_restored
 from perdure.lightning.validation import ValidationListener
 from perdure.system.errors import InputError, check_choice, check_range
+from perdure.system.seeding import borrowed_generators
 from perdure.training.context import Context
 
 
@@ -134,33 +136,17 @@ class PlateauGrowth(Growth, ABC):
         self.freezes = (careful and self.frozen_by_default) if self.freeze is None else self.freeze
 
     @abstractmethod
-    def enlarge(self, network: nn.Module) -> Change | None:
-        """The operation itself, in its fixed place and without the counting of `grow`.
+    def enlarge(self, network: nn.Module, place: str | None = None) -> Change | None:
+        """The operation itself, without the counting of `grow`.
 
         Args:
             network: It is changed in place.
+            place: One of `places`, or None for the fixed place of its kind.
         """
 
     @abstractmethod
     def places(self, network: nn.Module) -> list[str]:
         """The paths of the layers or blocks at which it could grow, from the input up.
-
-        Args:
-            network: The model as it is now.
-        """
-
-    @abstractmethod
-    def enlarge_at(self, network: nn.Module, place: str) -> Change | None:
-        """The operation in one place.
-
-        Args:
-            network: It is changed in place.
-            place: One of `places`.
-        """
-
-    @abstractmethod
-    def parameters_added(self, network: nn.Module) -> int:
-        """How many the next growth would add, at most.
 
         Args:
             network: The model as it is now.
@@ -185,26 +171,31 @@ class PlateauGrowth(Growth, ABC):
     def _may_grow(self, network: nn.Module) -> bool:
         if self._events >= self.max_events or self._left_in_task <= 0:
             return False
-        size = sum(parameter.numel() for parameter in network.parameters())
-        return self.max_parameters is None or size + self.parameters_added(network) <= self.max_parameters
+        if self.max_parameters is None:
+            return True
+        # Where it takes several places, the fixed one is all of them.
+        places = self.places(network) if self.by_evidence and self.takes_one_place else [None]
+        return all(self._size_after_growth(network, place) <= self.max_parameters for place in places)
+
+    def _size_after_growth(self, network: nn.Module, place: str | None) -> int:
+        with borrowed_generators(), shape_restored(network):
+            self.enlarge(network, place)
+            return sum(parameter.numel() for parameter in network.parameters())
 
     def grow(self, network: nn.Module) -> Change | None:
         _refuse_outside_a_run(self)
-        self.note_growth()
-        return self.enlarge(network)
+        change = self.enlarge(network)
+        self.note_growth(network)
+        return change
 
-    def note_growth(self) -> None:
-        """Count the pending growth, which its owner has made by itself."""
-        self._events += 1
-        self._left_in_task -= 1
-        self.pending = False
-
-    def try_again(self, network: nn.Module) -> None:
-        """After a growth that has paid at a plateau, the next is tried at once, as the task may have no later one.
+    def note_growth(self, network: nn.Module) -> None:
+        """Count the pending growth. If it has paid in a trial, the next is tried at once: no later plateau may come.
 
         Args:
-            network: The model as it is now.
+            network: The grown model.
         """
+        self._events += 1
+        self._left_in_task -= 1
         self.pending = self.has_trial and self.every is None and self._may_grow(network)
 
     def rest(self, until: int) -> None:

@@ -99,16 +99,6 @@ def deepen(network: Network, clone: bool = False, lora: bool = False, place: str
     return change
 
 
-@torch.no_grad()
-def parameters_added(network: Network, lora: bool, place: str | None = None) -> int:
-    if isinstance(network, LayeredNetwork):
-        parts = [_next_layer(network, False, lora, place)]
-    else:
-        assert isinstance(network, HubNetwork)
-        parts = [_next_block(network, f"{path}.{name}", lora) for path, name in _source_blocks(network, place).items()]
-    return sum(parameter.numel() for part in parts for parameter in part.parameters())
-
-
 def _insert_layer(network: LayeredNetwork, change: Change, lora: bool, place: str | None) -> None:
     """Insert an identity layer, which changes nothing since ReLU(ReLU(x)) = ReLU(x). At the input it has no ReLU."""
     consumers, identity = network.readers_at(place), _next_layer(network, False, lora, place)

@@ -1,6 +1,6 @@
 """`growth=depth`: the model gains a layer or a block."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from torch import nn
@@ -77,21 +77,9 @@ class DepthGrowth(PlateauGrowth):
                 "growth.train=lora cannot work with adapter=none, or any other but LoRA. Use growth.train=whole."
             )
 
-    def parameters_added(self, network: nn.Module) -> int:
-        places = self.places(network) if self.by_evidence else [None]
-        return max(deeper.parameters_added(as_network(network), self.under_lora, place) for place in places)
-
-    def enlarge(self, network: nn.Module) -> Change:
-        return self._deepen(network)
-
     def places(self, network: nn.Module) -> list[str]:
         return deeper.places(as_network(network))
 
-    def enlarge_at(self, network: nn.Module, place: str) -> Change:
-        return self._deepen(network, place=place)
-
-    def _deepen(self, network: nn.Module, **where: str) -> Change:
-        step = {"kind": "depth", "clone": self.init == "clone", "lora": self.under_lora, **where}
-        change = structure.apply(network, step)
-        change.inherit = self.inherit
-        return change
+    def enlarge(self, network: nn.Module, place: str | None = None) -> Change:
+        step = {"kind": "depth", "clone": self.init == "clone", "lora": self.under_lora, "place": place}
+        return replace(structure.apply(network, step), inherit=self.inherit)

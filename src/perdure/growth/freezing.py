@@ -45,7 +45,9 @@ class FrozenGrowth:
 
     def begin_task(self, network: nn.Module, freeze: bool) -> None:
         young, self._young = self._young, []
-        for addition in young if freeze else []:
+        if not freeze:
+            return
+        for addition in young:
             if any(addition.before):
                 self._held.append(addition)
             else:

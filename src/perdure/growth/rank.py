@@ -51,21 +51,16 @@ class RankGrowth(PlateauGrowth):
     def _can_cause_forgetting(self, run: RunFacts) -> bool:
         return run.leaves_new_ranks_free
 
-    def parameters_added(self, network: nn.Module) -> int:
-        return self.amount * sum(layer.in_features + layer.out_features for layer in _training(network))
-
-    def enlarge(self, network: nn.Module) -> None:
-        for layer in _training(network):
-            layer.grow(self.amount)
+    def enlarge(self, network: nn.Module, place: str | None = None) -> None:
+        for path, layer in _training(network).items():
+            if place in (None, path):
+                layer.grow(self.amount)
 
     def places(self, network: nn.Module) -> list[str]:
-        layers = {path: layer for path, layer in lora_layers(network).items() if layer.trains}
+        layers = _training(network)
         with_room = [path for path, layer in layers.items() if layer.rank < min(layer.in_features, layer.out_features)]
         return with_room if with_room and self.by_evidence else list(layers)
 
-    def enlarge_at(self, network: nn.Module, place: str) -> None:
-        lora_layers(network)[place].grow(self.amount)
 
-
-def _training(network: nn.Module) -> list[LoRALayer]:
-    return [layer for layer in lora_layers(network).values() if layer.trains]
+def _training(network: nn.Module) -> dict[str, LoRALayer]:
+    return {path: layer for path, layer in lora_layers(network).items() if layer.trains}

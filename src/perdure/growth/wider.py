@@ -39,19 +39,6 @@ def widen(network: Network, units: int, layer: str | None = None, fresh: bool = 
     return change
 
 
-def parameters_added(network: Network, units: int) -> int:
-    groups = network.hidden_layers()
-    produce, consume = ({path for group in groups for path in group[side]} for side in (0, 1))
-    total = 0
-    for path in produce | consume:
-        layer, rows, columns = network.get_submodule(path), units * (path in produce), units * (path in consume)
-        outputs, inputs = _plain(layer).get_parameter("weight").shape
-        total += (outputs + rows) * (inputs + columns) - outputs * inputs
-        total += rows * (getattr(layer, "bias", None) is not None)
-        total += (rows + columns) * layer.rank if isinstance(layer, LoRALayer) else 0
-    return total
-
-
 def _add_outputs(layer: nn.Module, source: Tensor, fresh: bool) -> None:
     for owner, name in ((_plain(layer), "weight"), (_plain(layer), "bias"), (layer, "lora_B"), (layer, "kept_B")):
         if (tensor := getattr(owner, name, None)) is not None:

@@ -1,11 +1,11 @@
 """`growth=width`: hidden layers, or all experts, gain units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from torch import nn
 
-from perdure.growth import structure, wider
+from perdure.growth import structure
 from perdure.growth.callback import PlateauGrowth
 from perdure.growth.change import Change
 from perdure.growth.own_modules import as_network
@@ -60,20 +60,11 @@ class WidthGrowth(PlateauGrowth):
         if not own.heads.are_linear:
             raise InputError("growth=width widens the heads, so it needs head=linear, unaligned. Use growth=depth.")
 
-    def parameters_added(self, network: nn.Module) -> int:
-        return wider.parameters_added(as_network(network), self.amount)
-
-    def enlarge(self, network: nn.Module) -> Change:
-        return self._widen(network)
-
     def places(self, network: nn.Module) -> list[str]:
         own = as_network(network)
         return [_ALL_LAYERS] if own.has_one_width else [producers[0] for producers, _ in own.hidden_layers()]
 
-    def enlarge_at(self, network: nn.Module, place: str) -> Change:
-        return self._widen(network, layer=None if place == _ALL_LAYERS else place, fresh=self.along_gradient)
-
-    def _widen(self, network: nn.Module, **how: object) -> Change:
-        change = structure.apply(network, {"kind": "width", "units": self.amount, **how})
-        change.inherit = self.inherit
-        return change
+    def enlarge(self, network: nn.Module, place: str | None = None) -> Change:
+        layer = None if place == _ALL_LAYERS else place
+        step = {"kind": "width", "units": self.amount, "layer": layer, "fresh": self.along_gradient}
+        return replace(structure.apply(network, step), inherit=self.inherit)

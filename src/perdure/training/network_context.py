@@ -1,8 +1,7 @@
 """The context for perdure's own models and batches, which a run and a stream share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
@@ -44,7 +43,7 @@ class NetworkContext(Context, ABC):
         self.objective, self.reference = objective, ReferenceModel(scorer.network, objective.needs_reference)
         self.network, self.scorer, self.device, self.seed = scorer.network, scorer, scorer.device, seed
         self.writes_text = self.network.generative
-        self._optimizer_settings, self._schedule = optimizer, schedule
+        self._optimizer_settings, self.schedule = optimizer, schedule
         #: Where the coming training pass is to leave its features, if a method has asked for them.
         self._wanted_features: list[Tensor] | None = None
         #: What a method has put in the place of the objective, for the coming training pass.
@@ -66,16 +65,9 @@ class NetworkContext(Context, ABC):
     def moments(self) -> weights.Moments:
         return weights.moments(self.network, self.optimizer)
 
-    @contextmanager
-    def following(self, schedule: Schedule) -> Iterator[None]:
-        """Within it the rates are those of another schedule."""
-        own, self._schedule = self._schedule, schedule
-        yield
-        self._schedule = own
-
     def set_learning_rate(self, step: int, length: int) -> None:
         """The schedule's, at `step` of `length` steps."""
-        self.lr = self._schedule.rate(self._optimizer_settings.lr, step, length)
+        self.lr = self.schedule.rate(self._optimizer_settings.lr, step, length)
         apply_rate(self.optimizer, self.lr, self._optimizer_settings.lr)
 
     def training_loss(self, batch: Batch | Mixture) -> Tensor:

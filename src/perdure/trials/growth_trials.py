@@ -10,7 +10,6 @@ import numpy as np
 
 from perdure.growth.additions import Addition, added_since, shapes_of
 from perdure.growth.callback import PlateauGrowth
-from perdure.growth.change import Change
 from perdure.growth.directions import shorten_new_ranks, start_along_gradient
 from perdure.growth.survey import Finding, Survey, best_places
 from perdure.growth.trial import TrialOutcome, verdict
@@ -29,8 +28,8 @@ _USUAL_GAIN = 0.01
 
 @dataclass
 class _Plan:
-    #: Where to grow. None for the fixed place of its kind.
-    places: list[str] | None = None
+    #: Where to grow. None is the fixed place of its kind.
+    places: Sequence[str | None] = (None,)
     findings: dict[str, Finding] = field(default_factory=dict)
 
 
@@ -67,8 +66,8 @@ class PendingGrowth:
         places = growth.places(self._network)
         if growth.takes_one_place and not growth.by_evidence:
             places = places[-1:]
-        with self._sandbox(f"survey for {growth.kind} growth") as (fit, changes):
-            additions = {place: self._enlarge(_Plan([place]), changes) for place in places}
+        with self._sandbox(f"survey for {growth.kind} growth") as fit:
+            additions = {place: self._enlarge(_Plan([place])) for place in places}
             self._context.new_optimizer({})  # Adam's first steps are then of one size in every place
             survey = Survey(self._network, additions)
             fit.take(_SURVEY_LEARNS, survey.learning())
@@ -92,15 +91,15 @@ class PendingGrowth:
 
     def _try_without(self, steps: int) -> TrialOutcome | None:
         """Or not training at all, if that is better: late in a task, a restarted schedule can set both fits back."""
-        with self._sandbox(f"trial without {self._growth.kind} growth") as (fit, _):
+        with self._sandbox(f"trial without {self._growth.kind} growth") as fit:
             shares = self._validation_shares()
             trained = self._outcome_of(fit, steps)
         untrained = TrialOutcome(shares, sum(fit.first_penalties.values()))
         return trained and min(trained, untrained, key=lambda one: one.objective)
 
     def _try_with(self, plan: _Plan, steps: int) -> TrialOutcome | None:
-        with self._sandbox(f"trial with {self._growth.kind} growth") as (fit, changes):
-            self._enlarge(plan, changes)
+        with self._sandbox(f"trial with {self._growth.kind} growth") as fit:
+            self._enlarge(plan)
             return self._outcome_of(fit, steps)
 
     def _outcome_of(self, fit: TrialFit, steps: int) -> TrialOutcome | None:
@@ -112,32 +111,27 @@ class PendingGrowth:
         return np.concatenate([self._context.scorer.loss_shares(view, "validation") for view in views]) / len(views)
 
     @contextmanager
-    def _sandbox(self, label: str) -> Iterator[tuple[TrialFit, list[Change]]]:
+    def _sandbox(self, label: str) -> Iterator[TrialFit]:
         """Its fits go down to a rate of zero, whatever the run's schedule: at a high one, luck would decide."""
-        with (
-            trial(self._run, self._stop, label) as fit,
-            shape_restored(self._network) as changes,
-            self._context.following(Linear(warmup=0.25)),
-        ):
+        with trial(self._run, self._stop, label) as fit, shape_restored(self._network):
+            self._context.schedule = Linear(warmup=0.25)
             self._run.roll_back()
-            yield fit, changes
+            yield fit
 
-    def _enlarge(self, plan: _Plan, changes: list[Change]) -> list[Addition]:
-        """Grow, with the method's state and the optimiser's moments. `changes` gains what the method was told."""
+    def _enlarge(self, plan: _Plan) -> list[Addition]:
+        """Grow, with the method's state and the optimiser's moments."""
         context, growth, network = self._context, self._growth, self._network
         moments, additions = context.moments(), list[Addition]()
-        places: Sequence[str | None] = [None] if plan.places is None else plan.places
-        for place in places:
+        for place in plan.places:
             # By place, so that the survey, the trial and the growth itself draw the same numbers there.
             reseed(context.seed, "growth", context.task_name, self._step, *filter(None, [place, self._repeat]))
             shapes = shapes_of(network)
-            change = growth.enlarge(network) if place is None else growth.enlarge_at(network, place)
+            change = growth.enlarge(network, place)
             added = added_since(shapes, network)
             if growth.along_gradient and place in plan.findings:
                 start_along_gradient(network, added, plan.findings[place].moves)
             if change:
                 moments = follow_growth(context, self._run.config.method, change, moments)
-                changes.append(change)
             additions += added
         if growth.along_gradient and plan.findings:
             shorten_new_ranks(network, additions, lambda: context.scorer.probe(context.view))
@@ -150,9 +144,8 @@ class PendingGrowth:
         rolled_back = run.roll_back()
         before = context.scorer.probe(context.view)
         loss_before = context.validation_loss() if run.best.state is None else run.best.loss
-        run.frozen_growth.note(self._enlarge(plan, []))
-        self._growth.note_growth()
-        self._growth.try_again(self._network)
+        run.frozen_growth.note(self._enlarge(plan))
+        self._growth.note_growth(self._network)
         run.best.loss = context.validation_loss()
         context.cursor.schedule_start = context.cursor.step
         recorder.count_parameters()

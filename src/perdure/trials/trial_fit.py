@@ -57,12 +57,12 @@ def trial(run: RunState, stop: StopRequest, label: str) -> Iterator[TrialFit]:
     """Afterwards the run is as it was before. `label` is what the progress line calls it. Raises TrialStopped."""
     context, method, guard = run.context, run.config.method, run.config.guard
     learned, guarded = snapshot(learning_state.capture(context, method)), guard.state_dict()
-    cursor, on_logged = replace(context.cursor), context.on_logged
+    cursor, schedule, on_logged = replace(context.cursor), context.schedule, context.on_logged
     context.on_logged = lambda name, number: None
     fit = TrialFit(run, stop, label)
     yield fit
     learning_state.restore(context, method, learned)
     guard.load_state_dict(guarded)
-    context.cursor, context.on_logged = cursor, on_logged
+    context.cursor, context.schedule, context.on_logged = cursor, schedule, on_logged
     if fit.stopped:
         raise TrialStopped
