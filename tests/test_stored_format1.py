@@ -9,7 +9,7 @@ import yaml
 
 import perdure
 from perdure.analysis.runs import Run
-from perdure.building.config import parse, with_defaults
+from perdure.building.config import parse
 from perdure.online import OnlineLearner
 from perdure.storage.folder import RunFolder
 from support import Command, assert_close, checkpoint, perdure_says, result
@@ -109,7 +109,7 @@ def test_a_newer_seed_is_pooled_with_those_of_the_release(capsys):
 @pytest.mark.parametrize("name", ["encoder_ewc", "encoder_olora", "causal_grown"])
 def test_no_newer_key_sets_a_released_run_apart_from_a_newer_one(name):
     stored = RunFolder(Path(name)).read_config()
-    completed = with_defaults(stored, parse(stored))
+    completed = parse(stored).settings
     assert Run(Path(), stored, {}).setting == Run(Path(), completed, {}).setting
 
 

@@ -75,8 +75,8 @@ class RunConfig(_Scalars):
     callbacks: list[dict[str, Any]] = field(default_factory=list)
     #: The benchmarks of the runs that `init_from` continues, oldest first.
     earlier: list[Benchmark] = field(default_factory=list)
-    #: Set if `perdure adapt` wrote this config: its `online` section.
-    online: dict[str, Any] | None = None
+    #: What it was parsed from, with the default of every key that was missing, so that it says all that the run uses.
+    settings: dict[str, Any] = field(default_factory=dict)
     #: The key of the method whose strength is "auto": "method", or a member's. It is read off that section.
     auto_strength: str | None = None
     #: The option chosen in each config group.
@@ -123,12 +123,12 @@ class RunConfig(_Scalars):
 def parse(settings: Mapping[str, Any]) -> RunConfig:
     """Raises InputError, naming the key, for anything unknown, mistyped or impossible."""
     kinds = get_type_hints(RunConfig)
-    del kinds["auto_strength"]
-    if unknown := settings.keys() - kinds.keys():
+    keys = kinds.keys() - {"auto_strength", "settings"} | {"online"}  # the last is in what `perdure adapt` writes
+    if unknown := settings.keys() - keys:
         key = min(unknown, key=str)
-        raise InputError(f"There is no config key '{key}'. {suggest(key, kinds)}")
+        raise InputError(f"There is no config key '{key}'. {suggest(key, keys)}")
     scalars = typed("", _Scalars, {key: settings[key] for key in settings.keys() & get_type_hints(_Scalars)})
-    automatic = auto_strength_keys(settings.get("method"))
+    given, automatic = settings, auto_strength_keys(settings.get("method"))
     if automatic:  # any number will do until the first search
         settings = {**settings, "method": with_auto_strength_as(settings["method"], 1.0)}
     sections = {
@@ -136,12 +136,13 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
         for item in dataclasses.fields(RunConfig)
         if item.default is dataclasses.MISSING and item.default_factory is dataclasses.MISSING
     }
+    complete = _completed(given, scalars) | {name: _completed(given[name], own) for name, own in sections.items()}
     earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
     notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
     sections["per_task"] = PerTaskSettings(settings.get("per_task"))
     sections["callbacks"] = _listed_callbacks(settings.get("callbacks") or [])
     notes["auto_strength"] = _checked_auto_strength(automatic, sections["method"], sections["train"])
-    return RunConfig(**sections, **vars(scalars), **notes, earlier=earlier, online=settings.get("online"))
+    return RunConfig(**sections, **vars(scalars), **notes, earlier=earlier, settings=complete)
 
 
 def _listed_callbacks(entries: Any) -> list[dict[str, Any]]:
@@ -167,20 +168,10 @@ def _checked_auto_strength(keys: list[str], method: Method, train: Training) -> 
     return keys[0]
 
 
-def with_defaults(settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
-    """`settings` with the value of every key that it lacks, so that a stored config says all that its run used."""
-    complete = dict(settings) | {key: value for key, value in defaults(_Scalars).items() if key not in settings}
-    return complete | {
-        name: _completed(settings[name], section)
-        for name, section in vars(config).items()
-        if dataclasses.is_dataclass(section) or isinstance(section, Combined)
-    }
-
-
-def _completed(values: dict[str, Any], section: Any) -> dict[str, Any]:
+def _completed(values: Mapping[str, Any], section: Any) -> dict[str, Any]:
     if isinstance(section, Combined):
-        return values | {name: _completed(values[name], member) for name, member in section.members.items()}
-    return values | {key: value for key, value in defaults(type(section)).items() if key not in values}
+        return dict(values) | {name: _completed(values[name], member) for name, member in section.members.items()}
+    return dict(values) | {key: value for key, value in defaults(type(section)).items() if key not in values}
 
 
 def _section(key: str, kind: type, values: Any) -> Any:

@@ -31,22 +31,23 @@ def choose(config: RunConfig, network: Network, tasks: Sequence[TaskData]) -> No
     if config.benchmark.train_logits == AUTO:
         own_classes_only = class_incremental and _nothing_speaks_for_old_classes(config)
         config.benchmark.train_logits = "current" if own_classes_only else "seen"
+    config.settings = _with_choices(config.settings, config)
 
 
-def with_choices(settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
+def _with_choices(settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
     """`settings` with what `choose` put into `config`, so that a stored run says what it used and keeps that.
 
-    `user_settings.automatic` lists those keys, so that a run which is derived from this one can choose for itself.
+    `user_settings.automatic` keeps what they replaced, so that a run which is derived from this one can choose again.
     """
-    chosen, automatic = dict(settings), []
+    chosen, automatic = dict(settings), {}
     if settings.get("choices", {}).get("head") == AUTO:
-        automatic.append("head")
+        automatic |= {"choices": {"head": AUTO}, "head": dict(settings["head"])}
         chosen["choices"] = {**settings["choices"], "head": config.choices["head"]}
         if config.choices["head"] == "lda":
             target = f"{LinearDiscriminant.__module__}.{LinearDiscriminant.__name__}"
             chosen["head"] = {"_target_": target, **asdict(config.head)}  # type: ignore[call-overload]
     if settings["benchmark"].get("train_logits") == AUTO:
-        automatic.append("benchmark.train_logits")
+        automatic["benchmark"] = {"train_logits": AUTO}
         chosen["benchmark"] = {**settings["benchmark"], "train_logits": config.benchmark.train_logits}
     if automatic:
         chosen["user_settings"] = {**settings.get("user_settings", {}), "automatic": automatic}

@@ -22,7 +22,6 @@ from perdure.configuration.user_settings import dotted_keys
 from perdure.system.errors import InputError
 
 _NOTES = ("out", "choices", "user_settings", "earlier")  # which no override sets in a run's settings
-_LINEAR_HEAD = "perdure.heads.base.LinearHead"  # the class in conf/head/auto.yaml
 _ABSENT: Any = object()
 
 
@@ -42,14 +41,9 @@ def derive(stored: Mapping[str, Any], before: Mapping[str, Any], after: Mapping[
 def with_auto_restored(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings as they were before the run chose values for its `auto` keys, so that a new run chooses again."""
     restored, notes = dict(settings), dict(settings.get("user_settings", {}))
-    automatic = notes.pop("automatic", ())
-    if "head" in automatic:
-        if settings["choices"]["head"] == "lda":
-            restored["head"] = {"_target_": _LINEAR_HEAD, "align": False, "drift": settings["head"]["drift"]}
-        restored["choices"] = {**settings["choices"], "head": "auto"}
-    if "benchmark.train_logits" in automatic:
-        restored["benchmark"] = {**settings["benchmark"], "train_logits": "auto"}
-    return restored | ({"user_settings": notes} if automatic else {})
+    for name, values in notes.pop("automatic", {}).items():
+        restored |= {name: values if "_target_" in values else settings[name] | values, "user_settings": notes}
+    return restored
 
 
 def _with_difference(stored: Any, before: Any, after: Any) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from perdure.building import base_model, components, head_choice
-from perdure.building.config import RunConfig, parse, with_defaults
+from perdure.building import base_model, components
+from perdure.building.config import RunConfig, parse
 from perdure.distributed import memory, ranks
 from perdure.distributed.hardware import using_threads
 from perdure.evaluation.probes.reading import read_probes
@@ -70,8 +70,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         setting_up.enter_context(heartbeat.while_busy())
         warnings = held.enter_context(collected())
         config = parse(job.settings)
-        settings = with_defaults(job.settings, config)
-        if config.online is not None:
+        if "online" in config.settings:
             raise InputError(f"{job.folder} has learned online. Go on with `perdure adapt` on it.")
         device = config.trainer.device()
         memory.forget_peak(device)
@@ -89,7 +88,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         earlier = RunFolder(Path(config.init_from)) if config.init_from and stored is None else None
         if earlier is not None:
             source = earlier
-            stored = ranks.on_first(lambda: continuing.final_state(earlier, settings, config.method))
+            stored = ranks.on_first(lambda: continuing.final_state(earlier, config.settings, config.method))
         held.enter_context(using_threads(threads))
         held.enter_context(config.trainer.kernels(device))
         held.enter_context(quiet_lightning())
@@ -100,14 +99,15 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         tasks = components.load_tasks(config)
         probes = read_probes(config.probes, tasks, config.benchmark.rules_version)
         warn_if_too_large(config, checks.check(config, tasks), tasks)
-        settings = head_choice.with_choices(settings, config)
         shared_work, copied = held.enter_context(closing(SharedWork())), None
         # Another job of the sweep may have done the first steps already, and then leaves a checkpoint in this folder.
         if job.shared is not None and job.folder is not None and stored is None:
             context = [_hardware(config, device), [task.fingerprint for task in tasks]]
             context.append([probe.fingerprint for probe in probes])
             # Further ranks would be waiting in a collective, which times out.
-            join = partial(shared_work.join, job.shared, folder, settings, config, context, wait=ranks.count() == 1)
+            join = partial(
+                shared_work.join, job.shared, folder, config.settings, config, context, wait=ranks.count() == 1
+            )
             before = time.monotonic()
             copied = ranks.on_first(join)
             started += time.monotonic() - before
@@ -130,7 +130,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         def prepare_folder() -> RunFolder:
             name = "_".join(config.choices.get(group, group) for group in ("benchmark", "method"))
             folder = RunFolder(job.folder or held.enter_context(claim(config.out, name)))
-            folder.write_config({**settings, "out": str(folder.path)})
+            folder.write_config({**config.settings, "out": str(folder.path)})
             built.made_base.write(folder)
             if earlier is not None and stored is not None:
                 continuing.copy_history(earlier, folder)
@@ -162,7 +162,8 @@ def _new_record(
         rows={task.name: {split: len(rows) for split, rows in task.splits().items()} for task in data},
         unsampled_rows={task.name: task.unsampled_rows for task in data if task.unsampled_rows},
         truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in tasks},
-        left_out=_left_out(data),
+        # Tasks that were cut from one data set each carry its counts.
+        left_out={name: counts for task in data for name, counts in task.left_out.items()},
         probes=probes | {"untrained": [None] * len(probes["names"]), "matrix": []} if probes else {},
         predictions_format=predictions.FORMAT if config.evaluation.predictions else None,
         class_incremental=config.benchmark.scenario == "class",
@@ -175,11 +176,6 @@ def _new_record(
             "base": built.base_fingerprint,
         },
     )
-
-
-def _left_out(tasks: list[TaskData]) -> dict[str, dict[str, dict[str, int]]]:
-    """Tasks that were cut from one data set each carry its counts."""
-    return {name: counts for task in tasks for name, counts in task.left_out.items()}
 
 
 _installed_version = cache(version)
