@@ -27,11 +27,6 @@ _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     },
 }
 _PROBES = {"path": None, "max_rows": None, "metric": "accuracy", "chat_template": False, "lm_eval": None, "shots": None}
-#: The groups that format 3 added, each with the option and the class that do what earlier runs did.
-_GROUPS_OF_FORMAT_3 = {
-    "stream": ("none", "perdure.streams.epochs.Epochs"),
-    "objective": ("auto", "perdure.objectives.supervised.Supervised"),
-}
 
 
 def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -59,8 +54,9 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
                 _fill(section, _ADDED_IN_FORMAT_2.get(str(section.get("_target_")), {}))
     if stored["format"] <= 2:
         _fill(settings.get("train"), {"equal_steps": False})
-    _fill(settings, {group: {"_target_": target} for group, (_, target) in _GROUPS_OF_FORMAT_3.items()})
-    _fill(settings.get("choices"), {group: option for group, (option, _) in _GROUPS_OF_FORMAT_3.items()})
+        _fill(settings, {"stream": {"_target_": "perdure.streams.epochs.Epochs"}})
+        _fill(settings, {"objective": {"_target_": "perdure.objectives.supervised.Supervised"}})
+        _fill(settings.get("choices"), {"stream": "none", "objective": "auto"})
     return settings
 
 
