@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import signal
@@ -109,3 +110,11 @@ def test_an_adapter_for_each_task_is_refused_and_endless_skips_end_it(run, rows,
     guard = ["guard.max_loss=1e-12", "guard.max_consecutive_skips=3"]
     assert "last good weights" in perdure_says(capsys, "adapt", run, "feedback.jsonl", "--out", "out", *guard, status=1)
     assert result("out")["online"]["skipped_steps"] == 3
+
+
+def test_a_gzipped_file_in_utf_16_gives_the_same_lines(run, rows, capsys):
+    write("plain.jsonl", rows(3))
+    Path("packed.jsonl.gz").write_bytes(gzip.compress(Path("plain.jsonl").read_text().encode("utf-16")))
+    for file, out in (("plain.jsonl", "plain"), ("packed.jsonl.gz", "packed")):
+        perdure_says(capsys, "adapt", run, file, "--out", out)
+    assert Path("packed", ADAPTER).read_bytes() == Path("plain", ADAPTER).read_bytes()

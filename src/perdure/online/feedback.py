@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, decoded
+from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, open_bytes
 from perdure.data.reading.formats.json_records import json_value
 from perdure.online.examples import RefusedLabel
 from perdure.online.learner import OnlineLearner
@@ -67,7 +67,6 @@ class FeedbackLearner(OnlineLearner):
         """`out` is saved first, as often as `checkpoint.*` says, and at the end, however that comes."""
         if any(line.startswith("online.queue=") for line in self._overrides):
             warn("online.queue has no effect: `perdure adapt` waits for each line to be learned.")
-        text = decoded(feedback) if feedback and feedback.is_file() else None
         rejected = RejectedLines(str(feedback or "Standard input"), out)
         before, existed = self.statistics(), out.exists()
         try:
@@ -78,7 +77,7 @@ class FeedbackLearner(OnlineLearner):
         try:
             with StopRequest().listening() as stop:
                 beside = feedback.parent if feedback else Path.cwd()
-                self._consume(_arriving(feedback, text, stop), beside, out, rejected)
+                self._consume(_arriving(feedback, stop), beside, out, rejected)
                 self.save(out)
         except (TooManySkips, UnmetNeed) as error:
             self.save(out)
@@ -93,7 +92,7 @@ class FeedbackLearner(OnlineLearner):
         after = self.statistics()
         gained = {name: after[name] != before[name] for name in ("examples", "skipped", "skipped_steps")}
         if not any(gained.values()):
-            if text is None and rejected.count:  # a pipe's lines are nowhere else
+            if rejected.count and not (feedback and feedback.is_file()):  # a pipe's lines are nowhere else
                 raise InputError(f"No line could be learned. {rejected.causes()} The lines are kept in {out}.")
             _remove(out, existed)
             raise InputError(
@@ -150,27 +149,22 @@ def _row_of(line: str) -> dict[str, Any]:
     return row
 
 
-def _arriving(feedback: Path | None, whole: str | None, stop: StopRequest) -> Iterator[tuple[int, str | None]]:
-    """Numbered lines, and None while it waits for one. A thread reads, as a signal does not end a blocked read.
-
-    `whole` is the text of a file. A pipe, or standard input, is read as it comes.
-    """
+def _arriving(feedback: Path | None, stop: StopRequest) -> Iterator[tuple[int, str | None]]:
+    """Numbered lines, and None while it waits for one. A thread reads, as a signal does not end a blocked read."""
     lines: queue.Queue[str | Exception | None] = queue.Queue(maxsize=64)
 
     def read() -> None:
         try:
-            with (
-                open(feedback or 0, encoding="utf-8", errors="surrogateescape", closefd=bool(feedback))
-                if whole is None
-                else io.StringIO(whole)
-            ) as text:
+            with open_bytes(feedback) if feedback else open(0, "rb", closefd=False) as file:
+                text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
                 while line := text.readline(MAX_ROW_CHARACTERS + 2):
                     lines.put(line)
                     while len(line) > MAX_ROW_CHARACTERS + 1 and not line.endswith("\n"):
                         line = text.readline(MAX_ROW_CHARACTERS + 2)
             lines.put(None)
         except Exception as error:
-            lines.put(InputError(f"The feedback cannot be read: {error}.") if isinstance(error, OSError) else error)
+            is_of_the_input = isinstance(error, OSError | UnicodeError)
+            lines.put(InputError(f"The feedback cannot be read: {error}.") if is_of_the_input else error)
 
     threading.Thread(target=read, daemon=True).start()
     number = 0
