@@ -1,6 +1,7 @@
 """Online learning with methods other than EWC++."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 import perdure
 from perdure.checkpointing import tensor_tree
 from perdure.online import OnlineLearner
+from perdure.storage.folder import RunFolder
 from support import CONF, QUICK, assert_close, checkpoint, perdure_says
 
 STREAM = ["train.batch_size=16", "optimizer.lr=1e-2", "schedule.warmup=5", "online.schedule_steps=75"]
@@ -147,3 +149,24 @@ def test_a_subclass_keeps_its_state_and_sees_the_stream(rows):
         "part 1 of the stream": [2, labels[2]],
         "part 2 of the stream": [4, labels[4]],
     }
+
+
+def test_a_subclass_of_ewc_pp_takes_a_fisher_and_a_preset_as_ewc_pp_does(rows):
+    perdure.run([*QUICK, "method=online_ewc", "method.strength=3", "out=run"])
+    for changes, strength in (([], 3), (["preset=stable"], 5000)):
+        ours = fed(OnlineLearner("run", ["method=ewc_pp", *changes]), rows(3)).statistics()
+        theirs = fed(OnlineLearner("run", ["method=faulty", *changes], config_dir=CONF), rows(3)).statistics()
+        assert theirs == ours and ours["strength"] == strength and ours["penalty"] > 0
+
+
+def test_a_run_without_its_checkpoints_passes_on_its_fisher(run, rows, warnings):
+    shutil.copytree(run, "bare", ignore=shutil.ignore_patterns("checkpoints"))
+    assert fed(OnlineLearner("bare"), rows(3)).statistics() == fed(OnlineLearner(run), rows(3)).statistics()
+    assert "latest.safetensors is missing" in warnings()
+
+
+def test_the_runs_own_method_can_be_changed_without_its_config_dir():
+    perdure.run([*QUICK, "method=faulty+lwf", "method.faulty.start=7", "out=run"], CONF)
+    OnlineLearner("run", ["method.faulty.strength=9"], trust=True).save("out")
+    before, after = (RunFolder(Path(name)).read_config()["method"] for name in ("run", "out"))
+    assert after == before | {"faulty": before["faulty"] | {"strength": 9}}

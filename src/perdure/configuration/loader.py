@@ -51,7 +51,7 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path(config_dir))
         # The user's own files may change, so what is composed from them lasts only as long as this loader.
         self._compositions = _OF_SHIPPED_FILES if config_dir is None else {}
-        self._option_keys: dict[str, frozenset[str]] = {}
+        self._options: dict[str, dict[str, Any]] = {}
 
     def compose(self, overrides: list[str]) -> DictConfig:
         return self.load_configuration(ROOT_CONFIG, overrides, RunMode.RUN)
@@ -159,11 +159,12 @@ class Loader(ConfigLoaderImpl):
     def has_option(self, group: str, option: str) -> bool:
         return self.repository.config_exists(f"{group}/{option}")
 
-    def _keys_of_option(self, group: str, option: str) -> frozenset[str]:
-        """The keys that an option's own YAML gives its group."""
-        if (name := f"{group}/{option}") not in self._option_keys:
-            self._option_keys[name] = frozenset(map(str, self._compose(name, [], RunMode.RUN).get(group) or ()))
-        return self._option_keys[name]
+    def option(self, group: str, option: str) -> dict[str, Any]:
+        """The section that an option's own YAML gives its group, as it is written there."""
+        if (name := f"{group}/{option}") not in self._options:
+            content: Any = OmegaConf.to_container(self._compose(name, [], RunMode.RUN))
+            self._options[name] = content.get(group) or {}
+        return self._options[name]
 
     def _drop_foreign_keys(self, config: DictConfig, given: Mapping[str, Override]) -> None:
         """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""
@@ -173,7 +174,7 @@ class Loader(ConfigLoaderImpl):
             replaced = group in given or by_a_preset or is_continued
             if not replaced or (option := choices.get(group)) is None or not OmegaConf.is_dict(config.get(group)):
                 continue
-            for key in set(config[group]) - self._keys_of_option(group, option):
+            for key in set(config[group]) - self.option(group, option).keys():
                 override = given.get(f"{group}.{key}")
                 if override is None or not (override.is_add() or override.is_force_add()):
                     with open_dict(config):

@@ -24,7 +24,8 @@ from perdure.training.step import Term
 class Combined(Method):
     """Several methods as one. Each hook goes to the members in turn, and a member's terms are named `member/term`.
 
-    The checks before a run ask each member for its `memory_needs`, `unused_settings` and `penalty_space`.
+    The checks before a run ask each member for its `memory_needs`, `unused_settings` and `penalty_space`. Online
+    learning calls each member's `take_over` and `artifacts_so_far`.
 
     Args:
         **members: The methods, by the names that their terms and state go under.

@@ -1,6 +1,6 @@
 """The base class of every method. It alone speaks Lightning."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import Flag, auto
 from typing import ClassVar
@@ -239,6 +239,25 @@ class Method(StepCallback):
 
     def artifacts(self) -> dict[str, dict[str, Tensor]]:
         """Tensors to store beside each task's adapter, by file name without `.safetensors`."""
+        return {}
+
+    def take_over(self, network: nn.Module, own: dict[str, object], others: Sequence[dict[str, object]]) -> None:
+        """Go on from the run that online learning continues. By default, only from the state that its own class left.
+
+        Args:
+            network: The model as that run left it.
+            own: That state. It is empty if the run had no method of this class.
+            others: The states of all of the run's methods, in main memory. They must not be changed.
+        """
+        if own:
+            self.load_state_dict(own)
+
+    def artifacts_so_far(self, network: nn.Module) -> dict[str, dict[str, Tensor]]:
+        """Those of its `artifacts` that would change if the task ended now. A stream is saved with them.
+
+        Args:
+            network: The model.
+        """
         return {}
 
     def move_to(self, device: torch.device) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from perdure.checkpointing.tensor_tree import ImmutableState, map_tensors
 from perdure.fisher import statistics
+from perdure.fisher.conversion import as_factors
 from perdure.fisher.covariance import SKETCH_COLUMNS
 from perdure.fisher.elastic import ElasticWeights
 from perdure.fisher.fused import FusedPenalty
@@ -152,3 +153,11 @@ class QuadraticPenalty:
         assert isinstance(stored, list)
         self.terms = [ElasticWeights(**term) for term in stored]
         self._immutable = [term for term in stored if isinstance(term, ImmutableState)]
+
+    def to_factors(self, network: nn.Module) -> None:
+        """Replace each term's Fisher by its diagonal over the weights that train.
+
+        Args:
+            network: The model.
+        """
+        self.terms = [ElasticWeights(as_factors(term.fisher, network, term.anchor), term.anchor) for term in self.terms]

@@ -1,11 +1,12 @@
 """`method=ewc_pp`: EWC++ (Chaudhry et al. 2018), whose Fisher is a moving average kept during training."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from perdure.extending import Change, Context, RunError, Term, add_statistics, check_range, warn
+from perdure.extending import Change, Context, InputError, RunError, Term, add_statistics, check_range, warn
 from perdure.methods.fisher_method import FisherMethod
 
 _ROWS_OF_A_PASS = 1000  # about as many as the moving average holds at its default decay
@@ -82,3 +83,25 @@ class EWCPlusPlus(FisherMethod):
     def load_state_dict(self, state_dict: dict[str, object]) -> None:
         super().load_state_dict(state_dict)
         self._steps, self._batches = cast(int, state_dict["steps"]), []
+
+    def take_over(self, network: nn.Module, own: dict[str, object], others: Sequence[dict[str, object]]) -> None:
+        # It takes any method's Fisher. One of another space can become a diagonal one, and nothing else.
+        fishers = ({key: one[key] for key in ("space", "terms")} for one in others if one.keys() >= {"space", "terms"})
+        state = self.state_dict() | (own or next(fishers, {}))
+        if self.space not in (state["space"], "factors"):
+            raise InputError(
+                f"The stored Fisher is for method.space={state['space']}, and can become only one for factors."
+            )
+        self.load_state_dict(state | {"space": self.space})
+        self.move_to(next(network.parameters()).device)
+        if state["space"] != self.space:
+            if self.running:
+                self.elastic.consolidate(network, self.running, self.gamma, self.directions)
+            self.elastic.to_factors(network)
+            self.running, self._steps = {}, 0
+
+    def artifacts_so_far(self, network: nn.Module) -> dict[str, dict[str, Tensor]]:
+        term = replace(self.elastic.terms[-1])
+        if self.running:
+            term.consolidate(network, self.running, self.gamma, self.directions)
+        return {"fisher": term.fisher}

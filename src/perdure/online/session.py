@@ -1,13 +1,10 @@
 """A run opened for online learning, and the run folder that it is saved as. For one thread at a time."""
 
-import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from perdure.building import base_model
 from perdure.building.components import RunComponents
@@ -18,15 +15,14 @@ from perdure.inference import loading
 from perdure.lora import lora_layers
 from perdure.method_api.combined import has_own, members_of
 from perdure.method_api.method import Method, Need
-from perdure.methods.ewc_pp import EWCPlusPlus
 from perdure.online.examples import StreamTasks
-from perdure.online.inherited_state import InheritedState
+from perdure.online.inherited_state import state_of_a_run, take_over
 from perdure.online.settings import Stream, stream_settings
 from perdure.online.stepping import Stepper
 from perdure.runs.continuing import needed_state
 from perdure.settings.schema import component
 from perdure.state import adapter_folder
-from perdure.storage.folder import FISHER_FILE, LEARNER_FILE, RunFolder
+from perdure.storage.folder import LEARNER_FILE, RunFolder
 from perdure.storage.manifest import AdapterManifest
 from perdure.storage.record import Record
 from perdure.system.errors import InputError
@@ -43,12 +39,11 @@ _LACKS = {
 class Session:
     def __init__(self, path: Path, overrides: Sequence[str], trust: bool, config_dir: str | None) -> None:
         with collected() as self._warnings:
-            self._settings = stream_settings(RunFolder(path), overrides, trust, config_dir)
-            self._open(RunFolder(path))
+            self.config = parse(stream_settings(RunFolder(path), overrides, trust, config_dir))
+            self._open(RunFolder(path), self.config)
 
-    def _open(self, folder: RunFolder) -> None:
-        self.config = config = parse(self._settings)
-        self.stream = component("online", Stream, self._settings["online"])
+    def _open(self, folder: RunFolder, config: RunConfig) -> None:
+        self.stream = component("online", Stream, config.settings["online"])
         place = loading.adapter_after(folder, None)
         if AdapterManifest.read(place).adapter_per_task:
             raise InputError(
@@ -63,7 +58,7 @@ class Session:
         if not any(parameter.requires_grad for parameter in self.network.parameters()):
             raise InputError(f"{config.method_name} trains nothing in this model. Choose another method.")
         if self.network.heads.are_fitted and self.network.backbone_trains():
-            warn(  # of a stream that an earlier release began so, or of a method from outside
+            warn(  # of a stream that an earlier release began so
                 f"{config.method_name} trains the backbone, and a stream cannot correct the sums of {config.head_name} "
                 "for that. With method=frozen they stay exact."
             )
@@ -77,27 +72,28 @@ class Session:
         self.stepper = Stepper(self.network, config, self.stream, self.tasks)
         #: Of the examples that reached no step.
         self.unused = Counter({"skipped": 0, "dropped": 0, "malformed": 0})
-        stored = None
         if "online" in self._result:
             stored = needed_state(place / LEARNER_FILE, "Online learning", _LEARNER_FORMAT)
             self.unused = Counter(stored["unused"])
             self.tasks.open, self.tasks.current = stored["open"], stored["current"]
-        inherited = InheritedState(self.stepper, folder, self._settings, stored)
-        inherited.load(place, self.tasks, self._result["environment"]["data"])
+        else:
+            stored = state_of_a_run(folder, place, self.network)
+        take_over(self.stepper, stored, folder, self.tasks, self._result["environment"]["data"])
 
     def write(self, folder: RunFolder, statistics: dict[str, Any]) -> None:
         """The weights and the learner's state are in one adapter folder, and so are replaced together."""
         stepper, tasks, manifest = self.stepper, self.tasks, self.saved.manifest
         stepper.weights()
-        if "strength" in self._settings["method"]:
-            self._settings["method"]["strength"] = stepper.method.strength
-        folder.write_config(self._settings | {"out": str(folder.path)})
+        if "strength" in self.config.settings["method"]:
+            self.config.settings["method"]["strength"] = stepper.method.strength
+        folder.write_config(self.config.settings | {"out": str(folder.path)})
         made = self._made or base_model.GeneratedBaseWeights({})
         made.write(folder)
         state = {"format": _LEARNER_FORMAT, "unused": dict(self.unused), "open": tasks.open, "current": tasks.current}
         files = {LEARNER_FILE: tensor_tree.to_bytes(state | stepper.learning_state())}
-        if fisher := _fisher_so_far(stepper):
-            files[FISHER_FILE] = tensor_tree.flat_bytes(fisher)
+        for method in members_of(stepper.method).values():
+            so_far = method.artifacts_so_far(self.network)
+            files = {f"{name}.safetensors": tensor_tree.flat_bytes(own) for name, own in so_far.items() if own} | files
         components = RunComponents(
             tasks.sequence,
             self.network,
@@ -121,17 +117,6 @@ class Session:
             warnings=list(dict.fromkeys([*self._result.get("warnings", ()), *self._warnings, *tasks.notes])),
         )
         folder.write_result(record.result("finished") | {"online": statistics})
-
-
-def _fisher_so_far(stepper: Stepper) -> dict[str, Tensor]:
-    """What EWC++ would store if it consolidated now. Nothing changes."""
-    for method in members_of(stepper.method).values():
-        if isinstance(method, EWCPlusPlus):
-            term = copy.copy(method.elastic.terms[-1])
-            if method.running:
-                term.consolidate(stepper.network, method.running, method.gamma, method.directions)
-            return term.fisher
-    return {}
 
 
 def _check_needs(config: RunConfig) -> None:

@@ -1,21 +1,24 @@
 """The `online` config section, and the settings of a stream: a preset's, the run's method, and the user's changes."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from perdure.configuration import shipped
+from perdure.analysis.runs import dotted_items
+from perdure.building.config import parse
 from perdure.configuration.inherited import InheritedSettings, inherit, is_within
 from perdure.configuration.init_from import OF_A_PRESET
 from perdure.configuration.loader import Loader, parse_overrides
 from perdure.configuration.quoting import quoted
 from perdure.configuration.settings import resolve
 from perdure.configuration.stored import RELOCATABLE, stored_settings
-from perdure.methods.ewc_pp import EWCPlusPlus
+from perdure.heads.base import Head
+from perdure.heads.fitted import is_fitted
 from perdure.settings.combinations import auto_strength_keys, member_key, member_sections, with_auto_strength_as
-from perdure.settings.schema import defaults
+from perdure.settings.schema import component
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import InputError, check_range, suggest
 from perdure.system.warning_log import warn
@@ -58,20 +61,19 @@ def stream_settings(folder: RunFolder, overrides: Sequence[str], trust: bool, co
     loader = Loader(config_dir)
     # The user's own method needs no --config-dir if the run has all of its settings.
     as_stored = chosen == run["choices"]["method"] and not loader.has_option("method", chosen)
-    changes = [given.pop(key).lstrip("+") for key in list(given) if as_stored and key.startswith("method.")]
+    changes = [given.pop(key) for key in list(given) if as_stored and key.startswith("method.")]
     # The objective's config file is needed only to change it.
     objective = ["objective"] if any(is_within(key, ["objective"]) for key in given) else []
-    inherited = _inherited(run, chosen, objective, given)
+    inherited = _inherited(run, chosen, objective, given, loader)
+    if as_stored:
+        inherited.values |= dotted_items({"method": run["method"]})
+        inherited.values |= {change.key_or_group: change.value() for change in parse_overrides(changes)}
     method = f"method={'finetune' if as_stored else chosen}"
     config = loader.compose(["experiment=none", method, *inherited.overrides(), *given.values()])
     inherited.write_into(config)
     own = resolve(config, for_a_run=False)
     if "online" not in run and not given.keys() & {"preset", "optimizer", "optimizer.lr"}:
         own["optimizer"]["lr"] = _default_rate(run["optimizer"], own["optimizer"])
-    if as_stored:
-        own["method"] = OmegaConf.to_container(
-            OmegaConf.merge({"method": run["method"]}, OmegaConf.from_dotlist(changes)).method
-        )
     if keys := auto_strength_keys(own["method"]):
         raise InputError(
             f"{keys[0]}.strength=auto tries strengths on a whole task, which a stream lacks. Give a number."
@@ -91,13 +93,10 @@ def _chosen_method(run: Mapping[str, Any], given: dict[str, str]) -> str:
 
     A stream cannot correct the sums of a fitted head for features that move, so there the backbone is frozen.
     """
-    used, head = run["choices"]["method"], run["head"]
-    named = given.pop("method", "").partition("=")[2].strip("'\"")
-    wanted = named or ("frozen" if used == "first_task" else used)
-    is_fitted = str(head["_target_"]).startswith("perdure.heads.closed_form.") or head.get("align")
+    used, named = run["choices"]["method"], given.pop("method", "").partition("=")[2].strip("'\"")
+    wanted = named or ("frozen" if parse(run).method.freezes_after_first_task else used)
     began_otherwise = "online" in run and used != "frozen"
-    is_from_outside = named and not all(shipped.has("method", member) for member in named.split("+"))
-    if not is_fitted or wanted == "frozen" or began_otherwise or is_from_outside:
+    if not is_fitted(component("head", Head, run["head"])) or wanted == "frozen" or began_otherwise:
         return wanted
     unused = [given.pop(key) for key in list(given) if key.startswith(("method.", "replay."))]
     warn(
@@ -122,7 +121,9 @@ def _last_strength(folder: RunFolder, key: str, given: Mapping[str, str]) -> flo
     return found[-1] if found else 0.0
 
 
-def _inherited(run: Mapping[str, Any], method: str, groups: list[str], given: Collection[str]) -> InheritedSettings:
+def _inherited(
+    run: Mapping[str, Any], method: str, groups: list[str], given: Collection[str], loader: Loader
+) -> InheritedSettings:
     """Those of the method and the `groups`. An earlier stream passes on the rest too, unless a preset is named."""
     goes_on = "online" in run and "preset" not in given
     of_the_stream = (*OF_A_PRESET, "preset", "online") if goes_on else ()
@@ -132,26 +133,31 @@ def _inherited(run: Mapping[str, Any], method: str, groups: list[str], given: Co
     inherited.values["seed"] = run.get("online", run)["seed"]
     if goes_on:
         inherited.values["train.batch_size"] = run["train"]["batch_size"]
-    if "ewc_pp" in method.split("+"):
-        key = member_key("ewc_pp" if "+" in method else "")
-        inherited.leave_out(key)
-        inherited.values |= _values_of_ewc(run, key, named_preset="preset" in given)
+    for name in method.split("+"):
+        option = loader.option("method", name) if loader.has_option("method", name) else {}
+        # A method says that its penalty is of the EWC family by where its YAML looks its strength up.
+        if table := re.match(r"\$\{perdure\.tuned_fisher:(\w+)", str(option.get("strength"))):
+            key = member_key(name if "+" in method else "")
+            inherited.leave_out(f"{key}.strength", f"{key}.space")
+            inherited.values |= _values_of_a_penalty(run, key, option, table[1], named_preset="preset" in given)
     return inherited
 
 
-def _values_of_ewc(run: Mapping[str, Any], key: str, named_preset: bool) -> dict[str, Any]:
-    """Unless a preset is named, EWC++ goes on with the penalty of whichever method of the run had a Fisher.
+def _values_of_a_penalty(
+    run: Mapping[str, Any], key: str, option: Mapping[str, Any], table: str, named_preset: bool
+) -> dict[str, Any]:
+    """Unless a preset is named, the method at `key` goes on with the penalty of whichever of the run's had a Fisher.
 
     A strength means nothing in another space. So it goes into the `tuned` table, where only its own space finds it.
     """
-    family = {name: section for name, section in member_sections(run["method"]).items() if "space" in section}
+    family = [section for section in member_sections(run["method"]).values() if "space" in section]
     if not family:
         lora = str(run["adapter"]["_target_"]).endswith("LoRA")
         return {"tuned.space": "kronecker"} if lora and not named_preset else {}
-    before = family.get("ewc_pp") or next(iter(family.values()))
-    shared = defaults(EWCPlusPlus).keys() & before.keys() - {"strength", "space"}
+    before = max(family, key=lambda section: section["_target_"] == option["_target_"])
+    shared = option.keys() & before.keys() - {"_target_", "strength", "space"}
     values = {f"{key}.{name}": before[name] for name in shared}
     if not named_preset or before["space"] != "factors":
-        table = "features" if before.get("curvature") == "features" else "ewc_pp"
+        table = "features" if before.get("curvature") == "features" else table
         values[f"tuned.{table}.{before['space']}"] = before["strength"]
-    return values if named_preset else values | {"tuned.space": before["space"]}
+    return values if named_preset else values | {f"{key}.space": before["space"]}

@@ -180,7 +180,7 @@ class Stepper(StepParticipant):
         }
 
     def load_learning_state(self, stored: dict[str, Any]) -> None:
-        """All but the method's and the buffer's state, which `InheritedState` fits to the new settings."""
+        """All but the method's and the buffer's state, which `take_over` fits to the new settings."""
         self._new_optimizer(stored["moments"])
         self.tally = Tally(**stored["tally"])
         self.context.reference.load_state_dict(stored.get("reference"))
