@@ -89,16 +89,13 @@ def test_no_slot_is_idle_while_a_job_that_fits_waits(per_device, monkeypatch):
     class Process:
         sentinel = pid = exitcode = None
 
-        def __init__(self, function, path, environment):
+        def __init__(self, function, environment, path):
             self.gpus = environment["CUDA_VISIBLE_DEVICES"].split(",")
             started[path.name] = self
 
-        def close(self):
-            self.gpus = []
-
     monkeypatch.setattr(local.forkserver, "start", Process)
     monkeypatch.setattr(local, "wait", lambda *_: None)
-    monkeypatch.setattr(local, "_kill", lambda _: None)
+    monkeypatch.setattr(local.WatchedJob, "kill", lambda job: job.process.gpus.clear())
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     trainers = [{"devices": n, "num_nodes": 1, "accelerator": "auto"} for n in [1, 3, 2, 1, 4, 1, 2, 2, 1, 3, 1, 1]]
     queue = [SweepJob({}, {"trainer": trainer}, RunFolder(Path(str(i)))) for i, trainer in enumerate(trainers)]
@@ -109,6 +106,7 @@ def test_no_slot_is_idle_while_a_job_that_fits_waits(per_device, monkeypatch):
         assert not launcher.poll(0)
         load = [sum(gpu in process.gpus for process in started.values()) for gpu in "0123"]
         assert max(load) <= per_device
+        assert all(len(set(started[job.name].gpus)) == job.devices for job in queue if job.name in launcher.running())
         assert all(job.devices > sum(n < per_device for n in load) for job in queue if job.name not in started)
         started[max(launcher.running())].exitcode = 0
         ended |= launcher.poll(0).keys()

@@ -1,5 +1,6 @@
 """Neither a reader that goes away nor a job that hangs costs a run its work."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -9,7 +10,7 @@ import pytest
 
 import perdure
 from perdure.storage.folder import RunFolder
-from perdure.sweeps.launchers import worker
+from perdure.sweeps.launchers.watched_job import WatchedJob
 from support import CONF, QUICK, Command, assert_same_run, lose_the_reader, result, wait_for
 
 HANGS_IN_TASK_1 = ["--config-dir", CONF, "method=faulty", "method.task=perm1", "method.notes=notes"]
@@ -57,11 +58,13 @@ def test_a_sweep_stops_in_time_although_a_job_hangs():
         os.kill(hung, 0)
 
 
-def test_on_a_cluster_a_job_that_always_stalls_is_given_up(monkeypatch):
+def test_a_job_that_always_stalls_is_given_up():
+    def start_one_that_hangs(path):
+        process = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        process.start()
+        return process
+
     Path("job").mkdir()
-    Path("python").write_text("#!/bin/sh\necho started\nexec sleep 600\n")
-    Path("python").chmod(0o755)
-    monkeypatch.setattr(worker.sys, "executable", str(Path("python").absolute()))
-    assert worker.WatchedJob(Path("job"), stall_seconds=0.5).wait() == 1
+    assert WatchedJob(Path("job"), 0.5, start_one_that_hangs).wait() == 1
     assert RunFolder(Path("job")).log.read_text().count("made no progress") == 3
     assert "has had its 2 retries" in result("job")["error"]

@@ -1,4 +1,3 @@
-import random
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,7 @@ from perdure.configuration import shipped
 from perdure.configuration.loader import ROOT_CONFIG, Loader
 from perdure.settings.schema import component
 from perdure.sweeps.launchers.base import Launcher
-from perdure.sweeps.launchers.local import LocalLauncher
-from perdure.sweeps.launchers.slots import Slots, gpu_ids
+from perdure.sweeps.launchers.local import LocalLauncher, gpu_ids
 from perdure.sweeps.manifest import Manifest, Recipe
 from perdure.sweeps.planning.planner import Planner
 from perdure.sweeps.search.sweeper import Sweeper
@@ -163,19 +161,3 @@ def test_devices_that_cannot_be_had_are_refused():
         gpu_ids([5], 2, {"CUDA_VISIBLE_DEVICES": "5,7"})
     with pytest.raises(InputError, match="different GPU numbers"):
         LocalLauncher(devices=[0, 0])
-
-
-@pytest.mark.parametrize("per_device", [1, 2])
-def test_slots_are_never_oversubscribed_and_never_refused_when_free(per_device):
-    slots, held, draw = Slots(list("abcd"), per_device), [], random.Random(0)
-    for _ in range(2000):
-        count = draw.randint(1, 3)
-        free = sum(sum(device in job for job in held) < per_device for device in "abcd")
-        taken = slots.take(count)
-        assert (taken is not None) == (free >= count)
-        if taken:
-            assert len(set(taken)) == count
-            held.append(taken)
-        assert all(sum(device in job for job in held) <= per_device for device in "abcd")
-        if held and draw.random() < 0.4:
-            slots.give_back(held.pop(draw.randrange(len(held))))

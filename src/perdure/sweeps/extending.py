@@ -41,7 +41,6 @@ def extend(path: Path, changes: list[str], trust: bool, config_dir: str | None =
             added[key] = list(dict.fromkeys([*added.get(key, ()), *texts_of(override)]))
         recipe = replace(manifest.recipe, added=added)
 
-        supervisor.warm_up(manifest.jobs)
         replanner = Replanner(manifest, trust)
         there = {Planned(job.swept, with_auto_restored(job.settings)).identity for job in manifest.jobs}
         new = [plan for plan in supervisor.distinct(replanner.plan(recipe)) if plan.identity not in there]

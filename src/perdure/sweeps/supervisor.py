@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +44,12 @@ def start(overrides: list[str], config_dir: str | None) -> Path:
         out = str(Path(str(out)).expanduser().absolute())
         check_unused(Path(out))
     sweeper, launcher = components(recipe)
-    planner = Planner(recipe)
-    if not recipe.sweeper.get("cases") and not planner.axes.keys() & {"experiment", "benchmark", "model", "init_from"}:
-        with suppress(InputError):  # all jobs need the same imports, which can go on while they are planned
-            warm_up(planner.plan([{}], strict=False))
     name = config.hydra.runtime.choices.get("sweep") or "sweep"
-    return run_new(recipe, sweeper, launcher, _new_jobs(sweeper, planner), out, name)
+    return run_new(recipe, sweeper, launcher, _new_jobs(sweeper, recipe), out, name)
 
 
-def _new_jobs(sweeper: Sweeper, planner: Planner) -> list[Planned]:
-    planned = sweeper.to_check(planner)
+def _new_jobs(sweeper: Sweeper, recipe: Recipe) -> list[Planned]:
+    planned = sweeper.to_check(Planner(recipe))
     for job in planned:
         refuse_old_rules(job.settings)
     return planned
@@ -77,7 +73,7 @@ def jobs_of(overrides: list[str], config_dir: str | None) -> tuple[list[Planned]
     """The jobs that `start` would check, and how many it would run."""
     _, recipe = _composed(overrides, config_dir)
     sweeper = sweeper_of(recipe)
-    planned = distinct(_new_jobs(sweeper, Planner(recipe)))
+    planned = distinct(_new_jobs(sweeper, recipe))
     return planned, sweeper.count_jobs(planned)
 
 
@@ -166,10 +162,6 @@ def change_launcher(recipe: Recipe, changes: list[str]) -> list[str]:
     return [line for line, o in zip(changes, parsed, strict=True) if not o.key_or_group.startswith(launcher_keys)]
 
 
-def warm_up(jobs: Sequence[Planned]) -> None:
-    forkserver.warm_up([job.settings[group]["_target_"] for job in jobs for group in ("benchmark", "model")])
-
-
 def distinct(jobs: Sequence[Planned]) -> list[Planned]:
     """The first of the jobs that would make the same run, which is the one that gets a folder."""
     first: dict[str, Planned] = {}
@@ -182,7 +174,7 @@ def check(jobs: Sequence[Planned], everything: Sequence[Planned], sweeper: Sweep
     """`everything` sizes the pool, so that a resumed sweep's jobs get the threads that they would have had."""
     if not jobs:
         return Findings()
-    warm_up(jobs)
+    forkserver.warm_up([job.settings[group]["_target_"] for job in jobs for group in ("benchmark", "model")])
     jobs = distinct(jobs)
     if len(jobs) >= _MANY_JOBS:
         say(f"Checking {len(jobs):,} jobs")

@@ -2,17 +2,16 @@
 
 import logging
 import os
-import signal
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 from perdure.sweeps.launchers import forkserver, worker
 from perdure.sweeps.launchers.base import Launcher
-from perdure.sweeps.launchers.slots import Slots, gpu_ids
-from perdure.sweeps.launchers.stalls import StallWatch, signal_group
+from perdure.sweeps.launchers.watched_job import WatchedJob
 from perdure.sweeps.manifest import Planned, SweepJob
 from perdure.system.errors import InputError, check_range
 from perdure.system.processes import cores
@@ -35,9 +34,7 @@ class LocalLauncher(Launcher):
         ):
             raise InputError(f"hydra.launcher.devices={wanted} must be a count, or different GPU numbers like [0,1].")
         self._queue: list[SweepJob] = []
-        self._active: dict[str, tuple[BaseProcess, list[str]]] = {}
-        self._watched: dict[str, tuple[SweepJob, StallWatch]] = {}
-        self._stopping = False
+        self._active: dict[str, tuple[WatchedJob, list[str]]] = {}  # with the devices that it has a slot on
         self._dropped: dict[str, str] = {}
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
@@ -51,14 +48,15 @@ class LocalLauncher(Launcher):
         self._gpus = [] if on_cpu else gpu_ids(self.devices, gpus, os.environ)
         asked_threads = int(os.environ.get("OMP_NUM_THREADS") or 0)
         workers = range(0) if self._gpus else range(self.devices or max(cores() // (asked_threads or 1), *needs))
-        self._slots = Slots(self._gpus or [f"cpu{number}" for number in workers], self.jobs_per_device)
-        if max(needs) > len(self._slots.load):
+        self._devices = self._gpus or [f"cpu{number}" for number in workers]
+        if max(needs) > len(self._devices):
             raise InputError(
-                f"A job asks for trainer.devices={max(needs)}, and the launcher has {len(self._slots.load)}. "
+                f"A job asks for trainer.devices={max(needs)}, and the launcher has {len(self._devices)}. "
                 "Lower it, or raise hydra.launcher.devices."
             )
-        self.capacity = len(self._slots) // max(needs)
-        sharing = len(self._slots) if open_ended else min(len(self._slots), sum(needs))
+        slots = len(self._devices) * self.jobs_per_device
+        self.capacity = slots // max(needs)
+        sharing = slots if open_ended else min(slots, sum(needs))
         self._threads = asked_threads or max(1, cores() // sharing)
 
     def submit(self, jobs: Sequence[SweepJob]) -> None:
@@ -68,22 +66,11 @@ class LocalLauncher(Launcher):
     def poll(self, timeout: float) -> dict[str, str]:
         self._fill()
         ended, self._dropped = self._dropped, {}
-        wait([process.sentinel for process, _ in self._active.values()], 0 if ended else timeout)
-        for name, (process, devices) in list(self._active.items()):
-            job, watch = self._watched[name]
-            stalled = process.exitcode is None and not self._stopping and watch.has_stalled()
-            if process.exitcode is None and not stalled:
-                continue
-            _kill(process)  # also ranks that outlive a killed job, which would sit on its devices
-            self._slots.give_back(devices)
-            del self._active[name]
-            if stalled and watch.may_retry:
-                log.warning("Job %s %s.", name, watch.explanation())
-                self.submit([job])
-            else:
-                ended[name] = watch.explanation() if stalled else worker.describe_exit(process.exitcode or 0)
-            if process.exitcode is not None:
-                process.close()
+        wait([job.process.sentinel for job, _ in self._active.values()], 0 if ended else timeout)
+        for name, (job, _) in list(self._active.items()):
+            if (status := job.poll()) is not None:
+                ended[name] = worker.describe_exit(status)
+                del self._active[name]
         return ended
 
     def running(self) -> set[str]:
@@ -91,31 +78,52 @@ class LocalLauncher(Launcher):
 
     def stop(self) -> None:
         self._dropped, self._queue = dict.fromkeys((job.name for job in self._queue), "not started"), []
-        self._stopping = True
-        for process, _ in self._active.values():
-            process.terminate()
-            signal_group(process.pid, signal.SIGCONT)  # a stopped process would never see the request
+        for job, _ in self._active.values():
+            job.ask_to_stop()
 
     def close(self) -> None:
-        for process, _ in self._active.values():
-            _kill(process)
+        for job, _ in self._active.values():
+            job.kill()
 
     def _fill(self) -> None:
         """Start every waiting job that fits, so that no slot stays idle while a job could use it."""
-        waiting = []
         for job in self._queue:
-            devices = self._slots.take(job.devices)
-            if devices is None:
-                waiting.append(job)
-                continue
-            visible = ",".join(devices) if self._gpus else ""
-            environment = {"CUDA_VISIBLE_DEVICES": visible, "OMP_NUM_THREADS": str(self._threads)}
-            self._watched.setdefault(job.name, (job, StallWatch(job.folder, self.stall_seconds)))[1].restart()
-            self._active[job.name] = forkserver.start(worker.run_forked, job.folder.path, environment), devices
-        self._queue = waiting
+            if len(devices := self._free_devices()[: job.devices]) == job.devices:
+                visible = ",".join(devices) if self._gpus else ""
+                environment = {"CUDA_VISIBLE_DEVICES": visible, "OMP_NUM_THREADS": str(self._threads)}
+                start = partial(forkserver.start, worker.run_forked, environment)
+                self._active[job.name] = WatchedJob(job.folder.path, self.stall_seconds, start), devices
+        self._queue = [job for job in self._queue if job.name not in self._active]
+
+    def _free_devices(self) -> list[str]:
+        """The devices that have a free slot, the least busy first."""
+        load = Counter(device for _, devices in self._active.values() for device in devices)
+        return sorted((device for device in self._devices if load[device] < self.jobs_per_device), key=load.__getitem__)
 
 
-def _kill(process: BaseProcess) -> None:
-    process.kill()
-    signal_group(process.pid, signal.SIGKILL)
-    process.join(1)  # one that is stuck in a driver may not even die
+def gpu_ids(wanted: Any, gpus: int, environment: Mapping[str, str]) -> list[str]:
+    """The GPUs for `hydra.launcher.devices`, as CUDA_VISIBLE_DEVICES names them. Empty means CPU workers.
+
+    Where that variable is set, numbers in `wanted` are positions in it, as they are for PyTorch.
+    """
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        visible = [str(index) for index in range(gpus)]
+    else:
+        visible = [name.strip() for name in listed.split(",") if name.strip() not in ("", "-1")]
+    if isinstance(wanted, list):
+        if listed is None and not gpus:
+            visible = [str(index) for index in range(max(wanted) + 1)]
+        if max(wanted) >= len(visible):
+            raise InputError(
+                f"hydra.launcher.devices={wanted}, but {len(visible)} GPUs are visible. "
+                "They are numbered from 0, within CUDA_VISIBLE_DEVICES if that is set."
+            )
+        visible = [visible[index] for index in wanted]
+    elif wanted is not None and visible:
+        if wanted > len(visible):
+            raise InputError(f"hydra.launcher.devices={wanted}, but only {len(visible)} GPUs are visible.")
+        visible = visible[:wanted]
+    if visible and not gpus:
+        log.warning("PyTorch sees no GPU. The jobs take turns on GPUs %s, but compute on the CPU.", ",".join(visible))
+    return visible

@@ -12,6 +12,7 @@ from typing import Any
 from perdure.storage.folder import locked
 from perdure.sweeps.launchers import worker
 from perdure.sweeps.launchers.base import Launcher
+from perdure.sweeps.launchers.watched_job import WatchedJob
 from perdure.sweeps.manifest import Planned, SweepJob
 from perdure.system.errors import InputError, check_range, import_extra
 
@@ -21,11 +22,11 @@ class Preempted(Exception):
 
 
 def _task(folder: str, stall_seconds: float | None, stop_seconds: float) -> int:
-    job = worker.WatchedJob(Path(folder), stall_seconds)
+    job = WatchedJob(Path(folder), stall_seconds)
     try:
         status = job.wait()
     finally:
-        job.stop(stop_seconds)
+        job.end_within(stop_seconds)
     if status in worker.ENDED_BY_SIGTERM:
         raise Preempted
     return status
@@ -47,7 +48,7 @@ class RayLauncher(Launcher):
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         os.environ.setdefault("RAY_worker_niceness", "0")
         self._ray = import_extra("ray", "ray", "hydra/launcher=ray")
-        self._tasks: dict[Any, tuple[SweepJob, int]] = {}  # with the size of the job's log when it was submitted
+        self._tasks: dict[Any, SweepJob] = {}  # by Ray's reference to the result
         self._deadline: float | None = None  # once it is stopping
 
     def prepare(self, jobs: Sequence[Planned], gpus: int, open_ended: bool) -> None:
@@ -82,13 +83,13 @@ class RayLauncher(Launcher):
                 retry_exceptions=[Preempted],
                 runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}},
             )
-            reference = task.remote(str(job.folder.path), self.stall_seconds, self.stop_seconds)
-            self._tasks[reference] = (job, _log_size(job))
+            job.folder.heartbeat.unlink(missing_ok=True)  # one that a killed attempt left would show it as running
+            self._tasks[task.remote(str(job.folder.path), self.stall_seconds, self.stop_seconds)] = job
 
     def poll(self, timeout: float) -> dict[str, str]:
         ended = {}
         for reference in self._ray.wait(list(self._tasks), timeout=timeout)[0]:
-            job, _ = self._tasks.pop(reference)
+            job = self._tasks.pop(reference)
             try:
                 ended[job.name] = worker.describe_exit(self._ray.get(reference))
             except self._ray.exceptions.RayError as error:
@@ -99,7 +100,7 @@ class RayLauncher(Launcher):
         return ended
 
     def running(self) -> set[str]:
-        return {job.name for job, size in self._tasks.values() if _log_size(job) > size}
+        return {job.name for job in self._tasks.values() if job.folder.heartbeat.exists()}
 
     def stop(self) -> None:
         self._deadline = time.monotonic() + self.stop_seconds
@@ -115,7 +116,3 @@ class RayLauncher(Launcher):
         on_gpu = trainer["accelerator"] in ("gpu", "cuda") or (trainer["accelerator"] == "auto" and self._has_gpus)
         share = devices if devices > 1 else 1 / self.jobs_per_device  # Ray splits only a single GPU
         return {"CPU": devices * self.cpus_per_device, "GPU": share if on_gpu else 0}
-
-
-def _log_size(job: SweepJob) -> int:
-    return job.folder.log.stat().st_size if job.folder.log.exists() else -1

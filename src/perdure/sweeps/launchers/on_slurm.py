@@ -13,6 +13,7 @@ from typing import Any
 from perdure.storage.files import write_atomically
 from perdure.sweeps.launchers import worker
 from perdure.sweeps.launchers.base import Launcher
+from perdure.sweeps.launchers.watched_job import WatchedJob
 from perdure.sweeps.manifest import Planned, SweepJob
 from perdure.sweeps.pausing import pause_after
 from perdure.system.errors import InputError, RunError, check_choice, check_range, import_extra
@@ -25,13 +26,13 @@ _SECONDS_FOR_SLURM_TO_ACT = 120.0
 class SlurmTask:
     """What Submitit runs on the node."""
 
-    job: worker.WatchedJob | None = None
+    job: WatchedJob | None = None
 
     def __init__(self, stall_seconds: float | None, seconds_to_save: float) -> None:
         self.stall_seconds, self.seconds_to_save = stall_seconds, seconds_to_save
 
     def __call__(self, folder: str) -> int:
-        self.job = worker.WatchedJob(Path(folder), self.stall_seconds)
+        self.job = WatchedJob(Path(folder), self.stall_seconds)
         status = self.job.wait()
         if status in worker.ENDED_BY_SIGTERM:
             # Slurm is pre-empting or cancelling the job. To exit now would count as having completed it.
@@ -43,7 +44,7 @@ class SlurmTask:
         from submitit.helpers import DelayedSubmission
 
         if self.job is not None:
-            self.job.stop(self.seconds_to_save)
+            self.job.end_within(self.seconds_to_save)
         return DelayedSubmission(SlurmTask(self.stall_seconds, self.seconds_to_save), folder)
 
 

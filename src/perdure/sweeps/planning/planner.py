@@ -17,6 +17,9 @@ from perdure.sweeps.manifest import Planned, Recipe
 from perdure.sweeps.progress import counted
 from perdure.system.errors import InputError
 
+#: For each key that a job was given, the error that says it has no such key, or None if it has.
+KeyErrors = dict[str, UnknownKey | None]
+
 
 class Planner:
     """`axes` are the overrides with several values, from the sweeper's `params` and then the command line."""
@@ -74,40 +77,38 @@ class Planner:
         that no job has is an error.
         """
         planned = []
-        self.unknown: list[dict[str, UnknownKey]] = []  # for each job, the keys that it lacks
+        self.key_errors: list[KeyErrors] = []  # of each job
         with chdir(self._working_dir):
             for point in counted(points, "Planned"):
-                config, missing = self._compose(point)
+                config, errors = self._compose(point)
                 if config.hydra.launcher != self._launcher:
                     raise InputError("A swept option sets hydra/launcher, which belongs to the whole sweep.")
-                swept = {
-                    key.lstrip("+"): value
-                    for key, value in {**self._named, **point}.items()
-                    if key.lstrip("+") not in missing
-                }
+                values = {key.lstrip("+"): value for key, value in {**self._named, **point}.items()}
+                swept = {key: value for key, value in values.items() if not errors.get(key)}
                 planned.append(Planned(swept, resolve(config, in_a_sweep=True) | {"out": None}))
-                self.unknown.append(missing)
+                self.key_errors.append(errors)
         if strict:
-            refuse_keys_that_no_job_has(self.unknown)
+            refuse_keys_that_no_job_has(self.key_errors)
         return planned
 
-    def _compose(self, point: Mapping[str, str]) -> tuple[DictConfig, dict[str, UnknownKey]]:
-        """A job's config, and the keys that were left out because it lacks them."""
+    def _compose(self, point: Mapping[str, str]) -> tuple[DictConfig, KeyErrors]:
+        """A job's config, from which the keys that it lacks are left out."""
         lines = self._fixed | {key.lstrip("+"): f"{key}={text}" for key, text in point.items()}
-        missing: dict[str, UnknownKey] = {}
+        errors: KeyErrors = dict.fromkeys(lines)
         while True:
             try:
-                return self._loader.compose([line for key, line in lines.items() if key not in missing]), missing
+                return self._loader.compose([line for key, line in lines.items() if not errors[key]]), errors
             except UnknownKey as error:
-                if error.key in missing or error.key not in lines:
+                if error.key not in lines or errors[error.key]:
                     raise
-                missing[error.key] = error
+                errors[error.key] = error
 
 
-def refuse_keys_that_no_job_has(unknown: Sequence[Mapping[str, UnknownKey]]) -> None:
-    for key in unknown[0]:
-        if all(key in missing for missing in unknown):
-            raise max((missing[key] for missing in unknown), key=lambda error: len(str(error)))  # the most help
+def refuse_keys_that_no_job_has(jobs: Sequence[KeyErrors]) -> None:
+    """Raise the error of a key that is unknown to every job that was given it."""
+    known = {key for job in jobs for key, error in job.items() if not error}
+    if errors := [error for job in jobs for key, error in job.items() if error and key not in known]:
+        raise max(errors, key=lambda error: len(str(error)))  # the most help
 
 
 def values_of(override: Override) -> list[str]:

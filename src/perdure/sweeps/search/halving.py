@@ -19,16 +19,6 @@ AnyJob = TypeVar("AnyJob", bound=Planned)
 
 
 @dataclass
-class Cut:
-    """The decision after `tasks` tasks. Settings go by their labels."""
-
-    tasks: int
-    scores: dict[str, float]  # best first
-    dropped: list[str]
-    failed: list[str]
-
-
-@dataclass
 class Halving(Grid):
     """All settings of a grid learn the first tasks, and only the better ones on validation data go on.
 
@@ -54,7 +44,7 @@ class Halving(Grid):
                 f"hydra.sweeper.after={self.after} is not valid: it must have a number of tasks, rising from 1 or "
                 f"more, for each share in hydra.sweeper.keep={self.keep}."
             )
-        self._cuts: list[Cut] = []
+        self._decisions: list[str] = []  # the lines of the conclusion
         self._promoted: set[tuple[str, int | None]] = set()  # so that a job that died on its way is not sent again
         self._has_ended = False
 
@@ -118,13 +108,11 @@ class Halving(Grid):
                 self._promoted.add((job.name, tasks))
             return behind
 
-        self._cuts, alive = [], list(self._settings)
+        self._decisions, alive = [], list(self._settings)
         for tasks, share in self._schedule.items():
             if behind := promote(alive, tasks):
                 return behind
-            cut = self._cut(tasks, share, {label: [results[j.name] for j in self._settings[label]] for label in alive})
-            self._cuts.append(cut)
-            alive = [label for label in alive if label not in (*cut.dropped, *cut.failed)]
+            alive = self._cut(tasks, share, {one: [results[job.name] for job in self._settings[one]] for one in alive})
         behind = promote(alive, None)
         self._has_ended = not behind
         return behind
@@ -133,20 +121,10 @@ class Halving(Grid):
         return not self._has_ended
 
     def conclusion(self) -> str:
-        lines, score = [], "accuracy on all classes" if self._over_rows else "average over the tasks"
-        for cut in self._cuts:
-            if cut.dropped or cut.failed:
-                lines.append(
-                    f"After task {cut.tasks}, {len(cut.scores) - len(cut.dropped)} of "
-                    f"{len(cut.scores) + len(cut.failed)} settings went on. "
-                    f"Dropped, with their validation {score} so far:"
-                )
-                lines += [f"  {cut.scores[label]:.4f}  {label}" for label in cut.dropped]
-                lines += [f"  failed  {label}" for label in cut.failed]
-        return "\n".join(lines)
+        return "\n".join(self._decisions)
 
-    def _cut(self, tasks: int, share: float, results: dict[str, list[dict[str, Any]]]) -> Cut:
-        """Rank the settings and drop the worse. Ties with the last one kept stay: after task 1, all strengths tie."""
+    def _cut(self, tasks: int, share: float, results: dict[str, list[dict[str, Any]]]) -> list[str]:
+        """The labels of the settings that go on. Ties with the last one kept do: after task 1, all strengths tie."""
         scores, failed = {}, []
         for label, own in results.items():
             if any(len(result.get("matrix", ())) < tasks for result in own):
@@ -161,7 +139,13 @@ class Halving(Grid):
         ranked = sorted(scores, key=lambda label: sign * scores[label])
         places = max(1, math.ceil(round(share * len(self._settings), 6)))
         dropped = [label for label in ranked[places:] if not math.isclose(scores[label], scores[ranked[places - 1]])]
-        return Cut(tasks, {label: scores[label] for label in ranked}, dropped, failed)
+        if dropped or failed:
+            what = "accuracy on all classes" if self._over_rows else "average over the tasks"
+            went_on = f"{len(scores) - len(dropped)} of {len(scores) + len(failed)} settings went on"
+            self._decisions.append(f"After task {tasks}, {went_on}. Dropped, with their validation {what} so far:")
+            self._decisions += [f"  {scores[label]:.4f}  {label}" for label in dropped]
+            self._decisions += [f"  failed  {label}" for label in failed]
+        return [label for label in results if label not in (*dropped, *failed)]
 
     def _score(self, validation: dict[str, Any], tasks: int) -> Score:
         if self._over_rows:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from perdure.configuration.loader import UnknownKey
 from perdure.sweeps.manifest import Manifest, Planned, SweepJob
 from perdure.sweeps.planning.checking import Findings
 from perdure.sweeps.planning.planner import Planner, refuse_keys_that_no_job_has
@@ -59,21 +58,15 @@ class Grid(Sweeper):
     def to_check(self, planner: Planner) -> list[Planned]:
         if not all(isinstance(case, dict) for case in self.cases or ()):
             raise InputError("Each of hydra.sweeper.cases must be a table of KEY: VALUES, like params.")
-        planned, unknown = [], []
-        lacking: dict[str, list[dict[str, UnknownKey]]] = {}  # by added key: of each job with it, whether it is unknown
+        planned, errors = [], []
         for case in _with_added_options(self.cases, planner) if self.cases else [{}]:
             if own := planner.within(case) if self.cases else planner:
-                points = _points(own)
-                planned += own.plan(points, strict=False)
-                refuse_keys_that_no_job_has([{k: e for k, e in job.items() if k in case} for job in own.unknown])
-                unknown += own.unknown
-                for point, missing in zip(points, own.unknown, strict=True):
-                    for key in (key.lstrip("+") for key in point if key in own.added):
-                        lacking.setdefault(key, []).append({key: missing[key]} if key in missing else {})
+                planned += own.plan(_points(own), strict=False)
+                refuse_keys_that_no_job_has([{k: e for k, e in job.items() if k in case} for job in own.key_errors])
+                errors += own.key_errors
         if not planned:
             raise InputError("The command line rules out every one of this sweep's cases.")
-        for jobs in (unknown, *lacking.values()):
-            refuse_keys_that_no_job_has(jobs)
+        refuse_keys_that_no_job_has(errors)
         return planned
 
     def begin(self, manifest: Manifest, checked: list[Planned] | None, findings: Findings) -> None:
@@ -81,14 +74,13 @@ class Grid(Sweeper):
 
 
 def _points(planner: Planner) -> list[dict[str, str]]:
-    for override in planner.axes.values():
+    axes: dict[str, list[str | None]] = {}
+    for key, override in planner.axes.items():
         if not override.is_discrete_sweep():
             raise InputError(f"{override.input_line} is no list of values. Search it with hydra/sweeper=tpe.")
-    values = {key: list(override.sweep_string_iterator()) for key, override in planner.axes.items()}
-    for key, options in values.items():
-        if not options:
-            raise InputError(f"{planner.axes[key].input_line} has no values.")
-    axes: dict[str, list[str | None]] = {key: [*options] for key, options in values.items()}
+        axes[key] = list(override.sweep_string_iterator())
+        if not axes[key]:
+            raise InputError(f"{override.input_line} has no values.")
     for key, added in planner.added.items():  # None leaves a key that was no axis as the first jobs have it
         axes[key] = list(dict.fromkeys([*axes.get(key, [None]), *added]))
     points = (zip(axes, point, strict=True) for point in product(*axes.values()))
