@@ -102,7 +102,7 @@ def compare(
             kept, repeat = run, kept
             seeds[run.repetition] = kept
         reason = f"the same settings and seed as {names[kept.folder]}"
-        if set(probes.probes_of(repeat.result)) != set(probes.probes_of(kept.result)):
+        if probes.curves(repeat.result).keys() != probes.curves(kept.result).keys():
             reason += ", but for its probes"
         skipped.append(Skipped(repeat.folder, "repeated", reason))
     tasks = {task for run in finished for task in run.result["tasks"]}

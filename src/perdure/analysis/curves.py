@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from perdure.analysis.groups import Group, Section, goes_with_its_option
-from perdure.analysis.runs import Run
+from perdure.analysis.groups import Group, Section, goes_with_its_option, grouped
 from perdure.analysis.statistics import Estimate
 from perdure.metrics.summary import Score, mean_of_all
 
@@ -34,13 +33,11 @@ def progress(results: Sequence[Result]) -> tuple[str, list[int]]:
 
 def scores_so_far(group: Group, over_classes: bool) -> list[Estimate]:
     """A group's test score on all the tasks so far, after each task."""
-
-    def so_far(run: Run, last: int) -> Score:
-        return run.result["seen"][last] if over_classes else mean_of_all(run.result["matrix"][last][: last + 1])
-
-    return [
-        Estimate.of([so_far(run, last) for run in group.runs]) for last in range(len(group.runs[0].result["tasks"]))
+    of_runs = [
+        result["seen"] if over_classes else [mean_of_all(row[: last + 1]) for last, row in enumerate(result["matrix"])]
+        for result in (run.result for run in group.runs)
     ]
+    return [Estimate.of(scores) for scores in zip(*of_runs, strict=True)]
 
 
 def mean_matrix(group: Group) -> tuple[list[list[Score]], list[str]]:
@@ -57,10 +54,8 @@ def lines_along(section: Section, key: str) -> tuple[list[list[Group]], bool]:
 
     If no two do, they are one scatter, or nothing if the number only goes with the method or another option.
     """
-    lines: dict[str, list[Group]] = {}
     numbered = [group for group in section.groups if type(group.setting.get(key)) in (int, float)]
-    for group in numbered:
-        lines.setdefault(repr(group.shown(other for other in section.keys if other != key)), []).append(group)
+    lines = grouped(numbered, lambda group: repr(group.shown(other for other in section.keys if other != key)))
     joined = [line for line in lines.values() if len(line) > 1]
     one_method = len({group.setting.get("method") for group in numbered}) == 1
     scatter = [numbered] if one_method and not goes_with_its_option(key, section.keys, numbered) else []

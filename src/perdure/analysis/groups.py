@@ -1,15 +1,26 @@
 """What a comparison is made of: groups of runs, their differences, and a section for each source of data."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from perdure.analysis import task_scores
 from perdure.analysis.probes import Probe, ProbeScores
 from perdure.analysis.runs import Run
 from perdure.analysis.statistics import Estimate
-from perdure.analysis.task_scores import ScoredTask, TaskScores
+
+Item = TypeVar("Item")
+
+
+class ScoredTask(NamedTuple):
+    name: str
+    metric: str
+
+
+@dataclass
+class TaskScores:
+    untrained: Estimate
+    final: Estimate
 
 
 @dataclass
@@ -70,7 +81,16 @@ class Group:
 
     @cached_property
     def tasks(self) -> dict[ScoredTask, TaskScores]:
-        return task_scores.pool([run.result for run in self.runs])
+        """Each task's test scores, matched by the task's name: a seed may change the order of the tasks."""
+        untrained, final = [], []
+        for result in (run.result for run in self.runs):
+            tasks = list(map(ScoredTask, result["tasks"], result["task_metrics"]))
+            untrained.append(dict(zip(tasks, result["untrained"], strict=True)))
+            final.append(dict(zip(tasks, result["matrix"][-1], strict=True)))
+        return {
+            task: TaskScores(*(Estimate.of([run.get(task) for run in scores]) for scores in (untrained, final)))
+            for task in dict.fromkeys(task for run in final for task in run)
+        }
 
     def is_a_share(self, metric: str) -> bool:
         """Whether the metric is of scores that are shares of a whole, as an accuracy is and a loss is not."""
@@ -113,20 +133,14 @@ class Section:
     @property
     def by_probes(self) -> list[list[Group]]:
         """The groups that have probe scores, with those that have the same probes together."""
-        alike: dict[frozenset[Probe], list[Group]] = {}
-        for group in self.groups:
-            if group.probes:
-                alike.setdefault(frozenset(group.probes), []).append(group)
-        return list(alike.values())
+        probed = (group for group in self.groups if group.probes)
+        return list(grouped(probed, lambda group: frozenset(group.probes)).values())
 
     @cached_property
     def keys_within_methods(self) -> dict[Any, list[str]]:
         """For each method, the keys that tell its groups apart. One that only some have is a last resort."""
-        by_method: dict[Any, list[Group]] = {}
-        for group in self.groups:
-            by_method.setdefault(group.setting.get("method"), []).append(group)
         found = {}
-        for method, kin in by_method.items():
+        for method, kin in grouped(self.groups, lambda group: group.setting.get("method")).items():
             keys = [key for key in self.keys if len({repr(g.setting[key]) for g in kin if key in g.setting}) > 1]
             if len({repr(group.shown(keys)) for group in kin}) < len({repr(group.shown(self.keys)) for group in kin}):
                 keys = [key for key in self.keys if len({repr(group.shown([key])) for group in kin}) > 1]
@@ -143,6 +157,14 @@ class Section:
         distances = {other: distance(other) for other in candidates if other.scenario == group.scenario}
         least = min(distances.values(), default=0)
         return [other for other, own in distances.items() if own == least]
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
+    """The items by their key. Both the keys and the items of each keep their order."""
+    found: dict[Any, list[Item]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return found
 
 
 def goes_with_its_option(key: str, keys: Sequence[str], groups: Sequence[Group]) -> bool:

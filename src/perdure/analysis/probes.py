@@ -32,20 +32,13 @@ class ProbeScores:
         return self.after[-1]
 
 
-def probes_of(result: Mapping[str, Any]) -> list[Probe]:
-    """The probes that a run's result records, if any."""
-    if not (stored := result.get("probes")):
-        return []
-    fields = (stored[key] for key in ("names", "metrics", "higher_is_better", "rows", "fingerprints"))
-    return [Probe(*values) for values in zip(*fields, strict=True)]
-
-
 def curves(result: Mapping[str, Any]) -> dict[Probe, list[Score]]:
-    """Each probe's score before training, and then after each finished task."""
-    if not (probes := probes_of(result)):
+    """For each probe that a run's result records, its score before training and then after each finished task."""
+    if not (stored := result.get("probes")):
         return {}
-    columns = zip(result["probes"]["untrained"], *result["probes"]["matrix"], strict=True)
-    return {probe: list(column) for probe, column in zip(probes, columns, strict=True)}
+    fields = (stored[key] for key in ("names", "metrics", "higher_is_better", "rows", "fingerprints"))
+    columns = zip(stored["untrained"], *stored["matrix"], strict=True)
+    return {Probe(*values): list(column) for column, *values in zip(columns, *fields, strict=True)}
 
 
 def pool(results: Sequence[Mapping[str, Any]]) -> dict[Probe, ProbeScores]:
@@ -53,7 +46,7 @@ def pool(results: Sequence[Mapping[str, Any]]) -> dict[Probe, ProbeScores]:
     scores = [curves(result) for result in results]
     if not scores[0] or any(other.keys() != scores[0].keys() for other in scores):
         return {}
-    changes = [dict(zip(probes_of(result), probe_changes(result["probes"]), strict=True)) for result in results]
+    changes = [dict(zip(curves(result), probe_changes(result["probes"]), strict=True)) for result in results]
     pooled = {}
     for probe in scores[0]:
         untrained, *after = (Estimate.of(seeds) for seeds in zip(*(run[probe] for run in scores), strict=True))

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from statistics import fmean
 
 import numpy as np
+from scipy.special import stdtr, stdtrit  # scipy.stats takes a second to import
 
 from perdure.metrics.summary import Score
 
@@ -38,24 +38,15 @@ class Estimate:
         if n == 1:
             return cls(values, mean)
         sd = math.sqrt(math.fsum((value - mean) ** 2 for value in known) / (n - 1))
-        margin = _t_quantile(n - 1) * sd / math.sqrt(n)
+        margin = float(stdtrit(n - 1, (1 + LEVEL) / 2)) * sd / math.sqrt(n)
         return cls(values, mean, mean - margin, mean + margin, sd)
 
     def p_value(self) -> float | None:
         """The two-sided t-test of whether the true mean is 0. None if the values have no spread."""
         if self.mean is None or self.sd is None or self.sd < _NO_SPREAD:
             return None
-        from scipy.special import stdtr  # scipy.stats takes a second to import
-
         n = len(self.values)
         return float(2 * stdtr(n - 1, -abs(self.mean) * math.sqrt(n) / self.sd))
-
-
-@cache
-def _t_quantile(degrees: int) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(degrees, (1 + LEVEL) / 2))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -112,11 +103,8 @@ class PairedTests:
 
     def _adjusted(self, seeds: np.ndarray, bad_luck: float) -> np.ndarray:
         found, usable = np.full(len(seeds), np.nan), (seeds >= FEWEST_SEEDS) & (self._spreads >= _NO_SPREAD)
-        if usable.any():
-            from scipy.special import stdtr
-
-            n, means, spreads = seeds[usable], self._means[usable], self._spreads[usable]
-            t = (np.abs(means) * np.sqrt(n) / spreads - bad_luck).clip(min=0)
-            sizes = means**2 + spreads**2 * (n - 1) / n
-            found[usable] = largest_first((2 * stdtr(n - 1, -t)).tolist(), sizes.tolist())
+        n, means, spreads = seeds[usable], self._means[usable], self._spreads[usable]
+        t = (np.abs(means) * np.sqrt(n) / spreads - bad_luck).clip(min=0)
+        sizes = means**2 + spreads**2 * (n - 1) / n
+        found[usable] = largest_first((2 * stdtr(n - 1, -t)).tolist(), sizes.tolist())
         return found

@@ -109,42 +109,27 @@ def edit_similarity(prediction: str, reference: str) -> float:
     return Indel.normalized_similarity(prediction.strip(), reference.strip())
 
 
-def sentence_bleu(prediction: str, references: Sequence[str], source: str) -> float:
-    """BLEU of one row, as sacrebleu's `sentence_bleu`: n-gram orders longer than the prediction are left out."""
-    import sacrebleu
+def _by_sacrebleu(name: str, **corpus_options: bool) -> TextMetric:
+    """sacrebleu's "bleu" (Papineni et al. 2002) or "chrf" (Popović 2015), with its defaults.
 
-    return _from_percent(sacrebleu.sentence_bleu(prediction, list(references)).score)
+    A split's score is from the n-gram counts of all rows together. A row's is that of `sentence_bleu` or
+    `sentence_chrf`, which leave out the n-gram orders that are longer than the prediction.
+    """
 
+    def score(function: str, *texts: object, **options: bool) -> float:
+        import sacrebleu
 
-def corpus_bleu(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """BLEU (Papineni et al. 2002) from the n-gram counts of all rows together, with sacrebleu's defaults."""
-    import sacrebleu
+        percent = getattr(sacrebleu, function)(*texts, **options).score
+        return min(percent / 100, 1.0)  # a perfect BLEU is rounded to 100.00000000000004
 
-    # `force` changes no score. It stops every evaluation from warning about text that looks tokenized.
-    return _from_percent(sacrebleu.corpus_bleu(list(predictions), _reference_streams(references), force=True).score)
+    def of_row(prediction: str, references: Sequence[str], source: str) -> float:
+        return score(f"sentence_{name}", prediction, list(references))
 
+    def of_corpus(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+        # sacrebleu's layout: every row's first reference, then every row's second, with None where a row has no more.
+        return score(f"corpus_{name}", list(predictions), list(zip_longest(*references)), **corpus_options)
 
-def sentence_chrf(prediction: str, references: Sequence[str], source: str) -> float:
-    """chrF of one row, as sacrebleu's `sentence_chrf`."""
-    import sacrebleu
-
-    return _from_percent(sacrebleu.sentence_chrf(prediction, list(references)).score)
-
-
-def corpus_chrf(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """chrF (Popović 2015) from the character n-gram counts of all rows together, with sacrebleu's defaults."""
-    import sacrebleu
-
-    return _from_percent(sacrebleu.corpus_chrf(list(predictions), _reference_streams(references)).score)
-
-
-def _reference_streams(references: Sequence[Sequence[str]]) -> list[Sequence[str]]:
-    """sacrebleu's layout: every row's first reference, then every row's second, with None where a row has no more."""
-    return list(zip_longest(*references))
-
-
-def _from_percent(score: float) -> float:
-    return min(score / 100, 1.0)  # a perfect BLEU is rounded to 100.00000000000004
+    return TextMetric(of_row, of_corpus)
 
 
 def sari(prediction: str, references: Sequence[str], source: str) -> float:
@@ -221,8 +206,9 @@ METRICS: dict[str, TextMetric] = {
     "number": _against_best_answer(number),
     "first_character": _against_best_answer(first_character),
     "edit_similarity": _against_best_answer(edit_similarity),
-    "bleu": TextMetric(sentence_bleu, corpus_bleu),
-    "chrf": TextMetric(sentence_chrf, corpus_chrf),
+    # `force` changes no score. It stops every evaluation from warning about text that looks tokenized.
+    "bleu": _by_sacrebleu("bleu", force=True),
+    "chrf": _by_sacrebleu("chrf"),
     "sari": TextMetric(sari),
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from perdure.analysis.groups import Group, Section
+from perdure.analysis.groups import Group, Section, grouped
 from perdure.reporting import text
 from perdure.reporting.cells import ReportTable, ranks, score_cell, setting_cells, spread_words
 
@@ -15,24 +15,19 @@ def shows_tasks(section: Section) -> bool:
     return (section.has_probes or section.result["metric"] == "mixed") and len(section.tasks) <= MOST_TASKS
 
 
-def task_table(section: Section, sd: bool = False) -> ReportTable:
-    tasks = section.tasks
-    untrained, final, high = dict[Group, list[str]](), dict[Group, list[str]](), section.result["higher_is_better"]
+def task_table(section: Section, sd: bool) -> ReportTable:
+    tasks, high = section.tasks, section.result["higher_is_better"]
+    untrained, final = dict[Group, list[str]](), dict[Group, list[str]]()
     for group in section.groups:
         scores = [group.tasks.get(task) for task in tasks]
         untrained[group] = [score_cell(own.untrained, sd, high) if own else "-" for own in scores]
         final[group] = [score_cell(own.final, sd, high, high) if own else "-" for own in scores]
     header = [text.printable(f"{task.name} ({task.metric})") for task in tasks]
-    return _table(
-        f"Each task's test score after the last task. {spread_words(section.groups, sd)}",
-        header,
-        section,
-        untrained,
-        final,
-    )
+    caption = f"Each task's test score after the last task. {spread_words(section.groups, sd)}"
+    return _table(caption, header, section, untrained, final)
 
 
-def probe_tables(section: Section, sd: bool = False) -> list[ReportTable]:
+def probe_tables(section: Section, sd: bool) -> list[ReportTable]:
     """One table for each set of probes, so that no column holds scores that measure different things."""
     made = []
     for groups in section.by_probes:
@@ -60,9 +55,7 @@ def _table(
     final: Mapping[Group, list[str]],
 ) -> ReportTable:
     """Settings may start from different models, so untrained scores are never averaged over them."""
-    starts: dict[tuple[str, ...], list[Group]] = {}
-    for group, cells in untrained.items():
-        starts.setdefault(tuple(cells), []).append(group)
+    starts = grouped(untrained, lambda group: tuple(untrained[group]))
     rows = [["#", *section.keys, *header]]
     for start, groups in starts.items():
         if set(start) == {"-"}:

@@ -78,20 +78,24 @@ def heat_map(
     across: tuple[str, Sequence[str]],
     down: tuple[str, Sequence[str]],
     first_row: int = 1,
+    higher_is_better: bool | None = None,
     **more: Any,
 ) -> tuple[list[Trace], dict[str, Any]]:
     """A heat map and its layout. `across` and `down` are each an axis's title and its names.
 
     Where there are too many names to show, the axes have numbers, from 1 and from `first_row`. Hovering has both.
+    `higher_is_better` is for scores. Shares are coloured from 0 to 1, so that a gap of one point does not look large.
     """
     (x, columns), (y, rows) = across, down
     hover = [[escaped(f"{y} {row}") + "<br>" + escaped(f"{x} {column}") for column in columns] for row in rows]
-    cells = {
+    cells: Trace = {
         "z": values,
         "hovertext": hover,
         "hoverongaps": False,
         "hovertemplate": "%{hovertext}<br>%{z:.4f}<extra></extra>",
     }
+    if higher_is_better is not None:
+        cells |= {"zmin": 0, "zmax": 1} if higher_is_better else {"reversescale": True}
     trace: Trace = {"type": "heatmap", "colorscale": "Cividis", "colorbar": {"thickness": 12}, **cells, **more}
     bare = {"showgrid": False, "showline": False}
     if max(len(columns), len(rows)) > _MOST_NAMES:
@@ -102,11 +106,6 @@ def heat_map(
     slanted = {"tickangle": 45, "ticklabeloverflow": "allow"} if max(map(len, columns), default=0) > 16 else {}
     xaxis, yaxis = named_ticks(columns, 20) | bare | slanted, named_ticks(rows) | bare | {"autorange": "reversed"}
     return [trace | {"xgap": 1, "ygap": 1, "texttemplate": "%{z:.2f}"}], axes(x, y, xaxis=xaxis, yaxis=yaxis)
-
-
-def score_scale(higher_is_better: bool) -> dict[str, Any]:
-    """A heat map's colour scale: from 0 to 1 for shares, so that a difference of one point does not look large."""
-    return {"zmin": 0, "zmax": 1} if higher_is_better else {"reversescale": True}
 
 
 def legend_below(traces: Sequence[Trace]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import io
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from perdure.analysis import curves
-from perdure.analysis.groups import Group, Section
+from perdure.analysis.groups import Group, Section, grouped
 from perdure.analysis.statistics import Estimate
 from perdure.reporting.figures import COLOURS, GREY, MOST_TICKS
 from perdure.reporting.names import in_words, paper_name
@@ -40,19 +40,15 @@ def draw(kind: str, section: Section, metric: str, key: str | None, width: float
     """The content of a "pdf", "svg" or "png" file, `width` inches wide."""
     with rc_context(_STYLE):
         drawing = _Drawing(section, metric, key, width)
-        kinds: dict[str, Callable[[], None]] = {
-            "curve": drawing.curve,
-            "matrix": drawing.matrix,
-            "tradeoff": drawing.tradeoff,
-            "sweep": drawing.sweep,
-        }
-        kinds[kind]()
+        getattr(drawing, kind)()
         file = io.BytesIO()
         drawing.figure.savefig(file, format=form, dpi=300)
     return file.getvalue()
 
 
 class _Drawing:
+    """One figure. Each public method draws the `--kind` of its name."""
+
     def __init__(self, section: Section, metric: str, key: str | None, width: float) -> None:
         self._section, self._metric, self._key, self._width = section, metric, key, width
         self.figure = Figure((width, min(0.72 * width, 3.2)), layout="constrained")
@@ -113,11 +109,8 @@ class _Drawing:
         groups = [group for group in self._section.groups if group.metrics["forgetting"].mean is not None]
         if not groups:
             raise InputError("--kind tradeoff needs forgetting, which takes two tasks in a row. Use --kind sweep.")
-        families: dict[str, list[Group]] = {}
-        for group in groups:
-            name = self._name(group) if len(groups) <= MOST_SERIES else paper_name(group, Section([group], []))
-            families.setdefault(name, []).append(group)
-        for number, (name, own) in enumerate(families.items()):
+        naming = self._section if len(groups) <= MOST_SERIES else Section(groups, [])  # or else by the method alone
+        for number, (name, own) in enumerate(grouped(groups, lambda group: paper_name(group, naming)).items()):
             (x, x_spreads), (y, y_spreads) = (self._of(own, metric) for metric in ("forgetting", "learning"))
             self._axes.errorbar(x, y, y_spreads, x_spreads, label=name, elinewidth=0.6, **_style(number, joined=False))
         (x, _), (y, _) = (self._of(groups, metric) for metric in ("forgetting", "learning"))

@@ -70,29 +70,21 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 def score_rows(result: Mapping[str, Any]) -> list[tuple[str, list[Score]]]:
     """The test matrix with a title for each row, led by the untrained scores if there are any."""
-    rows = [
-        (f"{i + 1} {result['tasks'][i]}", row)
-        for i, row in enumerate(result["matrix"])
-        if any(s is not None for s in row)
-    ]
-    scored = any(score is not None for score in result["untrained"])
-    return [("untrained", result["untrained"]), *rows] if scored else rows
+    titles = ["untrained", *(f"{index + 1} {task}" for index, task in enumerate(result["tasks"]))]
+    rows = zip(titles, [result["untrained"], *result["matrix"]], strict=False)
+    return [(title, row) for title, row in rows if any(score is not None for score in row)]
 
 
 def probe_rows(result: Mapping[str, Any]) -> list[list[str]]:
     """A table with a column for each probe, header first."""
     probes = result["probes"]
-    trained = [
-        [printable(f"{index + 1} {result['tasks'][index]}"), *map(number, row)]
-        for index, row in enumerate(probes["matrix"])
-        if any(score is not None for score in row)
-    ]
+    trained = score_rows({"tasks": result["tasks"], "untrained": [], "matrix": probes["matrix"]})
     rows = [
         ["after", *map(printable, probes["names"])],
         ["metric", *map(printable, probes["metrics"])],
         ["rows", *("-" if count is None else f"{count:,}" for count in probes["rows"])],
         ["untrained", *map(number, probes["untrained"])],
-        *trained,
+        *([printable(title), *map(number, row)] for title, row in trained),
     ]
     if trained:
         title = "change" if len(probes["matrix"]) == len(result["tasks"]) else "change so far"
@@ -124,16 +116,11 @@ def facts(result: Mapping[str, Any]) -> list[str]:
 
 def describe(result: Mapping[str, Any]) -> str:
     header = ["after", *(str(j + 1) for j in range(len(result["tasks"])))]
-    matrix = [[title, *map(number, row)] for title, row in score_rows(result)]
-    if "seen" in result:
-        seen = [
-            score
-            for score, row in zip(result["seen"], result["matrix"], strict=True)
-            if any(s is not None for s in row)
-        ]
+    if "seen" in result:  # as one more column of the matrix
         header.append("seen")
-        for line, score in zip(matrix, [*[None] * (len(matrix) - len(seen)), *seen], strict=True):
-            line.append(number(score))
+        rows = [[*row, seen] for row, seen in zip(result["matrix"], result["seen"], strict=True)]
+        result = {**result, "untrained": [*result["untrained"], None], "matrix": rows}
+    matrix = [[title, *map(number, row)] for title, row in score_rows(result)]
     if result["metric"] == "mixed":
         matrix.insert(0, ["metric", *result["task_metrics"], *([""] if "seen" in result else [])])
     probes = [PROBES_CAPTION, table(probe_rows(result))] if result.get("probes") else []

@@ -4,8 +4,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -44,20 +43,11 @@ class JobProgress:
 class Board:
     def __init__(self) -> None:
         self.entries: dict[str, JobProgress] = {}
-        self._live: Live | None = None
+        live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+        self._live = live if sys.stderr.isatty() else None
 
-    @contextmanager
-    def open(self) -> Iterator[None]:
-        if not sys.stderr.isatty():
-            yield
-            return
-        self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
-        self._live.start()
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # the terminal may have closed
-                self._live.stop()
+    def open(self) -> AbstractContextManager[object]:
+        return self._live or nullcontext()
 
     def named(self, *states: str) -> set[str]:
         return {name for name, entry in self.entries.items() if entry.state in states}
@@ -86,8 +76,7 @@ class Board:
 
     def refresh(self) -> None:
         if self._live is not None:
-            with suppress(OSError):
-                self._live.update(self._table(self._live.console), refresh=True)
+            self._live.update(self._table(self._live.console), refresh=True)
 
     def _table(self, console: Console) -> Table:
         counts = Counter(entry.state for entry in self.entries.values())

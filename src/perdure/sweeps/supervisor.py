@@ -9,6 +9,7 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from perdure.analysis.groups import grouped
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import quoted
@@ -164,10 +165,7 @@ def change_launcher(recipe: Recipe, changes: list[str]) -> list[str]:
 
 def distinct(jobs: Sequence[Planned]) -> list[Planned]:
     """The first of the jobs that would make the same run, which is the one that gets a folder."""
-    first: dict[str, Planned] = {}
-    for job in jobs:
-        first.setdefault(job.identity, job)
-    return list(first.values())
+    return [first for first, *_ in grouped(jobs, lambda job: job.identity).values()]
 
 
 def check(jobs: Sequence[Planned], everything: Sequence[Planned], sweeper: Sweeper, launcher: Launcher) -> Findings:

@@ -4,7 +4,6 @@ import math
 import shutil
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
 from perdure.analysis import runs
 from perdure.analysis.comparison import compare
@@ -20,12 +19,13 @@ from perdure.sweeps.pausing import has_reached_its_pause, pause_after, result_so
 from perdure.sweeps.progress import say
 from perdure.sweeps.search.sweeper import Sweeper
 from perdure.system.errors import Interrupted, RunError
-from perdure.system.processes import StopRequest
+from perdure.system.processes import StopRequest, outliving_readers
 from perdure.tracking.config import Tracker
 
 _POLL_SECONDS = 0.25
 
 
+@outliving_readers()  # a closed terminal or pipe must not end the jobs
 def watch(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: frozenset[str]) -> None:
     board, shared = Board(), manifest.path / SHARED_WORK
     prepare_sweep_reports(manifest.path)
@@ -72,11 +72,9 @@ def watch(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: f
     if not stop.signum and not board.named("failed"):
         shutil.rmtree(shared, ignore_errors=True)
     _conclude(manifest, sweeper, whole=not stop.signum)
-    if stop.signum and (board.named("stopped") or sweeper.has_more_to_do()):
-        raise Interrupted(
-            stop.signum,
-            f"{len(board.named('finished'))} of {len(board.entries)} jobs have finished. {advice}",
-        )
+    if stop.signum and (board.named("stopped", "paused") or sweeper.is_open_ended()):
+        finished = f"{len(board.named('finished'))} of {len(board.entries)} jobs have finished."
+        raise Interrupted(stop.signum, f"{finished} {advice}")
     if failed := [entry for entry in board.entries.values() if entry.state == "failed"]:
         lines = [f"  {entry.job.name}: {entry.detail}\n    log: {entry.job.folder.log}" for entry in failed]
         diverged = [has_diverged(result_so_far(entry.job.folder)) for entry in failed]
@@ -116,8 +114,7 @@ def _conclude(manifest: Manifest, sweeper: Sweeper, whole: bool) -> None:
     if not comparison.sections:
         return
     parts = [tables.plain(comparison).rstrip(), sweeper.conclusion(), f"Results: {manifest.path}"]
-    with suppress(OSError):  # after a hang-up there is no terminal
-        print("\n\n".join(filter(None, parts)), flush=True)
+    print("\n\n".join(filter(None, parts)), flush=True)
     trackers = [component("tracker", Tracker, job.settings["tracker"]) for job in manifest.jobs]
     if whole and (tracker := next((found for found in trackers if type(found) is not Tracker), None)):
         tracker.summarise(manifest.path)

@@ -3,7 +3,7 @@
 import json
 import threading
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -29,7 +29,7 @@ class Watcher(ThreadingHTTPServer):
         self.root = root
         self.lock = threading.Lock()
         self._history_of_log = lru_cache(_HISTORIES)(History)
-        self._read: dict[Path, tuple[runs.FileVersion | None, runs.Run | runs.Skipped]] = {}
+        self._read_version = cache(lambda path, version: runs.read(path))
 
     def page(self, run: str | None) -> Page | None:
         """The page of the run at this relative path, or None if there is none. Without a path, the page of all runs."""
@@ -61,12 +61,9 @@ class Watcher(ThreadingHTTPServer):
         return self._history_of_log(RunFolder(path).events).update()
 
     def _run(self, path: Path) -> runs.Run | runs.Skipped:
-        version = runs.file_version(RunFolder(path).result)
-        if version is None or path not in self._read or self._read[path][0] != version:
-            self._read[path] = version, runs.read(path)
-        found = self._read[path][1]
-        # The result does not say whether the run's process is still alive, so that is checked each time.
-        return runs.read(path) if getattr(found, "status", None) in ("running", "killed") else found
+        found = self._read_version(path, runs.file_version(RunFolder(path).result))
+        # The result does not say whether an unfinished run's process is still alive, so that is checked each time.
+        return found if isinstance(found, runs.Run) else runs.read(path)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from perdure.analysis import forgotten_rows, probes
@@ -12,18 +13,7 @@ from perdure.analysis.runs import flatten, sweep_jobs
 from perdure.metrics.summary import mean_of_all
 from perdure.reporting import of_growth, text
 from perdure.reporting.cells import ReportTable, value_text
-from perdure.reporting.figures import (
-    GREY,
-    Figure,
-    Trace,
-    axes,
-    escaped,
-    heat_map,
-    legend_below,
-    named_ticks,
-    score_scale,
-    series,
-)
+from perdure.reporting.figures import GREY, Figure, Trace, axes, escaped, heat_map, legend_below, named_ticks, series
 from perdure.reporting.pages import markup, of_classes, of_forgetting, of_predictions
 from perdure.reporting.pages.page import Page
 from perdure.storage.folder import RunFolder, advice_on_finishing
@@ -103,7 +93,7 @@ def matrix_figure(result: Mapping[str, Any]) -> Iterator[Figure]:
         if len(result["tasks"]) > _MOST_LINES and len(rows) == 2 and first_row == 0 and len(result["matrix"]) > 1:
             names, values, first_row = names[1:], values[1:], len(result["matrix"])  # trained at once: no rows between
         across, down = ("scored on", result["tasks"]), ("after training", names)
-        plot = heat_map(values, across, down, first_row, **score_scale(result["higher_is_better"]))
+        plot = heat_map(values, across, down, first_row, result["higher_is_better"])
         yield Figure("matrix", f"Test {text.metric_words(result['task_metrics'])} matrix", *plot)
 
 
@@ -121,10 +111,10 @@ def _scores(result: Mapping[str, Any], history: History) -> Iterator[Figure]:
     dense = any(len(curve.points()["step"]) > 30 for curve in history.scores.values())
     for number, task in enumerate(task for task in shown if task in history.scores):
         name = f"{task + 1} {tasks[task]}" if len(tasks) > _MOST_LINES else tasks[task]
-        *band, line = _curve(name, history.scores[task], number)
+        *band, line = _curve(name, history.scores[task], number, "lines+markers")
         if (untrained := result["untrained"][task]) is not None:
             line |= {"x": [0, *line["x"]], "y": [untrained, *line["y"]]}
-        traces += [*band, line | {"mode": "lines+markers", "marker": line["marker"] | {"size": 3 if dense else 7}}]
+        traces += [*band, line | {"marker": line["marker"] | {"size": 3 if dense else 7}}]
     layout = _over_steps(f"test {text.metric_words(result['task_metrics'])}", history)
     if len(tasks) > _MOST_LINES or max(map(len, tasks)) > 20:  # beside the plot, it would take half of its width
         layout |= legend_below([trace for trace in traces if "fill" not in trace])
@@ -172,29 +162,23 @@ def _growth(result: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _training(history: History) -> Iterator[Figure]:
-    curves = dict(history.training)
+    def alone(name: str, title: str, axis: str, curve: Curve) -> Figure:
+        return Figure(name, title, _curve(title, curve, 0), _over_steps(axis, history, showlegend=False))
+
+    curves = history.training
     if "loss" in curves:
-        traces = _curve("training", curves.pop("loss"), 0)
+        traces = _curve("training", curves["loss"], 0)
         for number, curve in enumerate(history.validation.values()):
-            shared = {"legendgroup": "validation", "showlegend": not number}
-            traces.append(
-                _curve("validation", curve, 1)[-1] | shared | {"mode": "lines+markers", "marker": {"size": 4}}
-            )
-        yield Figure("loss", "Loss", traces, _over_steps("task loss", history), _BAND * history.training["loss"].pooled)
+            shared = {"legendgroup": "validation", "showlegend": not number, "marker": {"size": 4}}
+            traces.append(_curve("validation", curve, 1, "lines+markers")[-1] | shared)
+        yield Figure("loss", "Loss", traces, _over_steps("task loss", history), _BAND * curves["loss"].pooled)
     singles = {"lr": "Learning rate", "grad_norm": "Gradient norm"}
-    if terms := [
-        trace for n, name in enumerate(c for c in curves if c not in singles) for trace in _curve(name, curves[name], n)
-    ]:
-        yield Figure(
-            "penalty", "Penalty and other terms", terms, _over_steps("added to the loss", history, showlegend=True)
-        )
-    for name, title in singles.items():
-        if name in curves:
-            yield Figure(
-                name, title, _curve(title, curves[name], 0), _over_steps(title.lower(), history, showlegend=False)
-            )
-    for name, curve in history.logged.items():
-        yield Figure(f"logged-{name}", name, _curve(name, curve, 0), _over_steps("logged", history, showlegend=False))
+    if terms := [name for name in curves if name not in ("loss", *singles)]:
+        traces = [trace for number, name in enumerate(terms) for trace in _curve(name, curves[name], number)]
+        layout = _over_steps("added to the loss", history, showlegend=True)
+        yield Figure("penalty", "Penalty and other terms", traces, layout)
+    yield from (alone(name, title, title.lower(), curves[name]) for name, title in singles.items() if name in curves)
+    yield from (alone(f"logged-{name}", name, "logged", curve) for name, curve in history.logged.items())
     if history.counts:
         points = {name: curve.points() for name, curve in history.counts.items()}
         traces = [
@@ -210,11 +194,8 @@ def _experts(history: History) -> Iterator[Figure]:
         ("sparsity", "Sparsity of each block", "share of weights at zero"),
         ("busiest", "Load of each block's busiest expert", "share of tokens"),
     ):
-        traces = [
-            t for block, curve in history.blocks[name].items() for t in _curve(f"block {block + 1}", curve, block)
-        ]
-        marked = [trace if "fill" in trace else trace | {"mode": "lines+markers"} for trace in traces]
-        yield Figure(name, title, marked, _over_steps(axis, history, showlegend=True))
+        traces = (_curve(f"block {n + 1}", curve, n, "lines+markers") for n, curve in history.blocks[name].items())
+        yield Figure(name, title, list(chain(*traces)), _over_steps(axis, history, showlegend=True))
     for name, title in (
         ("expert_share", "Experts' share of tokens"),
         ("expert_weight", "Experts' relative weight size"),
@@ -225,16 +206,16 @@ def _experts(history: History) -> Iterator[Figure]:
         yield Figure(name, title, *heat_map(values, ("expert", experts), ("block", blocks)), note)
 
 
-def _curve(name: str, curve: Curve, number: int) -> list[Trace]:
+def _curve(name: str, curve: Curve, number: int, mode: str = "lines") -> list[Trace]:
     """The traces of one curve: the band of its extremes if its points are pooled, and then its line."""
     points = curve.points()
-    line = series(name, points["step"], points["mean"], number, legendgroup=escaped(name))
+    line = series(name, points["step"], points["mean"], number, mode, legendgroup=escaped(name))
     line["line"]["width"] = 1.2 if len(points["step"]) > 200 else 1.8
     if not curve.pooled:
         return [line]
     outline = {"x": points["step"] + points["step"][::-1], "y": points["high"] + points["low"][::-1]}
     shading = {"fill": "toself", "fillcolor": line["line"]["color"], "opacity": 0.22, "line": {"width": 0}}
-    return [line | outline | shading | {"showlegend": False, "hoverinfo": "skip"}, line]
+    return [line | outline | shading | {"showlegend": False, "hoverinfo": "skip", "mode": "lines"}, line]
 
 
 def _over_steps(y: str, history: History, **more: Any) -> dict[str, Any]:

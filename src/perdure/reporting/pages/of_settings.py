@@ -9,18 +9,7 @@ from perdure.analysis.statistics import Estimate
 from perdure.metrics.classes import CLASS_METRICS
 from perdure.reporting import tables
 from perdure.reporting.cells import ranks, repetitions
-from perdure.reporting.figures import (
-    GREY,
-    Figure,
-    axes,
-    escaped,
-    heat_map,
-    legend_below,
-    named_ticks,
-    score_scale,
-    series,
-    ticks_at,
-)
+from perdure.reporting.figures import GREY, Figure, axes, escaped, heat_map, legend_below, named_ticks, series, ticks_at
 from perdure.reporting.names import short_name
 from perdure.reporting.text import metric_words, only_some
 
@@ -157,7 +146,7 @@ def _against_values(section: Section, metric: str) -> Iterator[Figure]:
 def _matrix(section: Section) -> Iterator[Figure]:
     best, result = section.groups[0], section.result
     cells, tasks = curves.mean_matrix(best)
-    plot = heat_map(cells, ("scored on", tasks), ("after training", tasks), **score_scale(result["higher_is_better"]))
+    plot = heat_map(cells, ("scored on", tasks), ("after training", tasks), higher_is_better=result["higher_is_better"])
     title = f"Test {metric_words(result['task_metrics'])} matrix of the first setting"
     yield Figure("matrix", title, *plot, f"{short_name(best, section)}; means over {repetitions([best])}.")
 

@@ -5,17 +5,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
+from perdure.analysis.groups import grouped
 from perdure.metrics.classes import has_base_task
 from perdure.metrics.summary import Score, mean_of_all
-from perdure.sweeps.manifest import REPETITION_KEYS, Manifest, Planned, SweepJob
+from perdure.sweeps.manifest import Manifest, Planned, SweepJob
 from perdure.sweeps.pausing import pause_file, result_so_far, set_pause
 from perdure.sweeps.planning.checking import Findings
 from perdure.sweeps.search.sweeper import Grid
 from perdure.system.errors import InputError, RunError, check_range
-
-AnyJob = TypeVar("AnyJob", bound=Planned)
 
 
 @dataclass
@@ -46,14 +45,13 @@ class Halving(Grid):
             )
         self._decisions: list[str] = []  # the lines of the conclusion
         self._promoted: set[tuple[str, int | None]] = set()  # so that a job that died on its way is not sent again
-        self._has_ended = False
 
     def check(self, jobs: Sequence[Planned], findings: Findings) -> None:
         if any(job.settings.get("init_from") or job.settings["train"]["open_ended"] for job in jobs):
             raise InputError(
                 "hydra/sweeper=halving does not work with init_from or train.open_ended. Use hydra/sweeper=grid."
             )
-        settings = _by_setting(jobs)
+        settings = grouped(jobs, _label)
         if len(settings) < 2:
             raise InputError(
                 "hydra/sweeper=halving needs settings to choose among, such as method.strength=1,10,100. "
@@ -76,7 +74,7 @@ class Halving(Grid):
 
     def begin(self, manifest: Manifest, checked: list[Planned] | None, findings: Findings) -> None:
         super().begin(manifest, checked, findings)
-        self._jobs, self._settings = manifest.jobs, _by_setting(manifest.jobs)
+        self._jobs, self._settings = manifest.jobs, grouped(manifest.jobs, _label)
         self._over_rows = all(has_base_task(job.settings) for job in manifest.jobs)
         results = [result for job in manifest.jobs if (result := job.folder.finished_result())]
         counts = [len(data.tasks) for data in findings.data.values()] + [len(result["tasks"]) for result in results]
@@ -113,12 +111,7 @@ class Halving(Grid):
             if behind := promote(alive, tasks):
                 return behind
             alive = self._cut(tasks, share, {one: [results[job.name] for job in self._settings[one]] for one in alive})
-        behind = promote(alive, None)
-        self._has_ended = not behind
-        return behind
-
-    def has_more_to_do(self) -> bool:
-        return not self._has_ended
+        return promote(alive, None)
 
     def conclusion(self) -> str:
         return "\n".join(self._decisions)
@@ -153,12 +146,9 @@ class Halving(Grid):
         return mean_of_all(validation["matrix"][tasks - 1][:tasks])
 
 
-def _by_setting(jobs: Sequence[AnyJob]) -> dict[str, list[AnyJob]]:
-    settings: dict[str, list[AnyJob]] = {}
-    for job in jobs:
-        label = " ".join(f"{key}={value}" for key, value in sorted(job.swept.items()) if key not in REPETITION_KEYS)
-        settings.setdefault(label, []).append(job)
-    return settings
+def _label(job: Planned) -> str:
+    """The name of its setting."""
+    return " ".join(f"{key}={value}" for key, value in sorted(job.setting))
 
 
 def _conditions(job: Planned, findings: Findings) -> tuple[object, ...]:

@@ -40,10 +40,6 @@ class Sweeper(ABC):
         """Whether it may add jobs to those in the manifest."""
         return False
 
-    def has_more_to_do(self) -> bool:
-        """Whether a sweep that was stopped while no job ran may be incomplete."""
-        return self.is_open_ended()
-
     def conclusion(self) -> str:
         """What to print under the comparison."""
         return ""
