@@ -11,7 +11,6 @@ from scipy import stats
 
 from made_up import HOSTILE, write_run
 from perdure import cli
-from perdure.analysis import forgotten_rows
 from perdure.analysis.comparison import compare_folders
 from perdure.analysis.history import History
 from perdure.reporting import text
@@ -271,7 +270,7 @@ def test_only_the_tasks_that_forgot_most_are_read_and_only_when_they_change(monk
         write_predictions(folder, 7, task, {0: 0})
     read, original = [], predictions.read
     monkeypatch.setattr(predictions, "read", lambda path: read.append(path) or original(path))
-    assert list(forgotten_rows.find(folder, folder.read_result()).tasks) == [1, 4, 3, 6, 5]
+    assert re.findall(r"(\w) accuracy 0.900 \S+ 1 1 0", page_text(folder)) == list("bedgf")
     assert "the 5 of 7 tasks" in page_text(folder) and len(read) == 10
     folder.predictions(7, "h", "b").write_text("{damaged")
     assert "b accuracy 0.900 0.100 - - -" in page_text(folder) and len(read) == 12

@@ -1,10 +1,13 @@
 """The arguments that `plan` and `fetch` share with `run`, and the jobs that they stand for."""
 
 import argparse
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from perdure.sweeps.manifest import Planned
+from hydra.types import RunMode
+
+from perdure.configuration.loader import Loader
+from perdure.configuration.quoting import quoted
+from perdure.configuration.settings import new_run
+from perdure.sweeps.manifest import Planned
 
 
 def parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -15,15 +18,9 @@ def parser(command: str, description: str) -> argparse.ArgumentParser:
     return made
 
 
-def jobs(flags: argparse.Namespace) -> tuple[list["Planned"], int]:
+def jobs(flags: argparse.Namespace) -> tuple[list[Planned], int]:
     """The jobs, and how many there will be: of a search, only some can be named beforehand."""
-    from hydra.types import RunMode
-
-    from perdure.configuration.loader import Loader
-    from perdure.configuration.quoting import quoted
-    from perdure.configuration.settings import new_run
     from perdure.sweeps import supervisor
-    from perdure.sweeps.manifest import Planned
 
     if not (flags.multirun or any(line.startswith(("sweep=", "hydra.mode=")) for line in flags.overrides)):
         config = Loader(flags.config_dir).compose(quoted(flags.overrides))

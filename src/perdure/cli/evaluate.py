@@ -1,15 +1,16 @@
 """`perdure evaluate`"""
 
-from perdure.cli import _stored
+from perdure._api import open_run
+from perdure.cli import _arguments
 from perdure.storage.files import absolute, to_json
 
 
 def main(arguments: list[str]) -> None:
-    parser = _stored.parser("evaluate", "Score every task and probe with the run's model, or with another adapter.")
+    parser = _arguments.of_model("evaluate", "Score every task and probe with the run's model or another adapter.")
     parser.add_argument("--adapter", metavar="DIR", type=absolute, help="a PEFT adapter to use instead")
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
     flags = parser.parse_intermixed_args(arguments)
-    folder, config = _stored.opened(flags)
+    folder, config = open_run(flags.run, flags.changes, flags.trust)
 
     from perdure.inference import loading
     from perdure.inference.evaluation import evaluate
@@ -22,14 +23,8 @@ def main(arguments: list[str]) -> None:
         return
     validation = scores["validation"]
     rows = list(zip(scores["tasks"], scores["task_metrics"], scores["scores"], validation["scores"], strict=True))
-    rows.append(
-        (
-            "average",
-            f"of {' and '.join(dict.fromkeys(scores['task_metrics']))}" if scores["metric"] == "mixed" else "",
-            scores["average"],
-            validation["average"],
-        )
-    )
+    mix = f"of {' and '.join(dict.fromkeys(scores['task_metrics']))}" if scores["metric"] == "mixed" else ""
+    rows.append(("average", mix, scores["average"], validation["average"]))
     rows += [(n.replace("_", " "), "", scores[n], validation[n]) for n in ("last_accuracy", "macro_f1") if n in scores]
     print(table([["task", "metric", "test", "validation"], *([t, m, number(a), number(b)] for t, m, a, b in rows)], 2))
     if probes := scores.get("probes"):

@@ -3,14 +3,15 @@
 import sys
 from pathlib import Path
 
-from perdure.cli import _stored
+from perdure._api import open_run
+from perdure.cli import _arguments
 from perdure.storage.files import readable_json
 from perdure.system.errors import InputError
 
 
 def main(arguments: list[str]) -> None:
     file = ("file", "a table with the task's input columns, a .txt with a row a line, an image or a folder of images")
-    parser = _stored.parser("predict", "Print one JSON line with a `prediction` for each row.", file)
+    parser = _arguments.of_model("predict", "Print one JSON line with a `prediction` for each row.", file)
     parser.add_argument("--task", metavar="NAME", help="whose head or prompt to use, where the tasks differ in that")
     parser.add_argument("--max-new-tokens", metavar="N", type=int, help="how much a language model may write")
     parser.add_argument(
@@ -18,7 +19,7 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="for sampling")
     flags = parser.parse_intermixed_args(arguments)
-    folder, config = _stored.opened(flags)
+    folder, config = open_run(flags.run, flags.changes, flags.trust)
 
     from perdure.inference import loading
     from perdure.system.seeding import reseed

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from perdure.analysis.runs import sweep_jobs
+from perdure.cli import _arguments
 from perdure.cli.run import train
 from perdure.configuration import changing
 from perdure.configuration.loader import Loader, parse_overrides
@@ -17,14 +18,10 @@ from perdure.system.errors import InputError
 
 
 def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "perdure rerun", description="Run the stored settings of a run or a sweep again, from the start."
-    )
-    parser.add_argument("folder", metavar="DIR", type=absolute, help="the folder of a run or of a sweep")
-    parser.add_argument("changes", metavar="KEY=VALUE", nargs="*", help="what is to differ, such as seed=1")
+    description = "Run the stored settings of a run or a sweep again, from the start."
+    parser = _arguments.of_stored("rerun", description, "what is to differ, such as seed=1")
     parser.add_argument("--out", metavar="NEW", type=absolute, required=True, help="the folder for the new results")
     parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own options")
-    parser.add_argument("--trust", action="store_true", help="import components that are not part of perdure")
     flags = parser.parse_intermixed_args(arguments)
     if (flags.folder / SWEEP_FILE).exists():
         from perdure.sweeps.rerunning import rerun

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
-from perdure.analysis import forgotten_rows, probes
+from perdure.analysis import probes
 from perdure.analysis.anonymity import Anonymiser
 from perdure.analysis.curves import forgetting_by_task
 from perdure.analysis.history import Curve, History
@@ -50,7 +50,7 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
             *_scores(result, history),
             of_forgetting.table(result["matrix"], result["tasks"], result["higher_is_better"]),
             *_probes(result),
-            *of_predictions.parts(forgotten_rows.find(folder, stored_result), result),
+            *of_predictions.parts(folder, stored_result["tasks"], result),
             *_growth(result),
             *_training(history),
             *_experts(history),
