@@ -12,7 +12,6 @@ from perdure.configuration.quoting import literal, quoted
 from perdure.configuration.stored import CHANGEABLE, from_the_start, stored_settings
 from perdure.storage.files import absolute, read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder, check_unused
-from perdure.sweeps.pausing import result_so_far
 from perdure.sweeps.progress import say
 from perdure.system.errors import InputError
 
@@ -34,7 +33,7 @@ def main(arguments: list[str]) -> None:
     if "online" in before:
         raise InputError(f"{folder.path} has learned online, from a stream that it did not keep. Use `perdure adapt`.")
     settings = _changed(folder, before, flags) if flags.changes else before
-    threads = result_so_far(folder).get("environment", {}).get("threads")
+    threads = folder.result_so_far().get("environment", {}).get("threads")
     train(from_the_start(settings) | {"out": str(flags.out)}, None, threads)
 
 

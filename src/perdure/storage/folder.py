@@ -177,13 +177,16 @@ class RunFolder:
         """None for a run that has not started."""
         return read_versioned(self.result, record.FORMAT) if self.result.exists() else None
 
+    def result_so_far(self) -> dict[str, Any]:
+        """Empty if the run has no result. A damaged one counts as none: resuming writes it again."""
+        with suppress(InputError):
+            return self.read_result() or {}
+        return {}
+
     def finished_result(self) -> dict[str, Any] | None:
-        """None unless the run has finished. A damaged result counts as none: resuming writes it again."""
-        try:
-            result = self.read_result()
-        except InputError:
-            return None
-        return result if result and result.get("status") == "finished" else None
+        """None unless the run has finished."""
+        result = self.result_so_far()
+        return result if result.get("status") == "finished" else None
 
     def status_now(self, result: Mapping[str, Any]) -> str:
         """The result's status; or "killed" if that is "running", and no process holds the folder's lock any more."""
@@ -207,10 +210,7 @@ class RunFolder:
 
     def how_to_finish(self) -> str:
         """A sentence of advice for a run that has not finished."""
-        try:
-            result = self.read_result() or {"status": "not started"}
-        except InputError:  # resuming writes a damaged result again
-            result = {"status": "damaged"}
+        result = self.result_so_far() or {"status": "not started"}
         if self.status_now(result) == "running":
             return "It is still running, so wait for it."
         return advice_on_finishing(self.path, result)

@@ -3,13 +3,10 @@
 It is a file so that it reaches the job on any launcher, and again after a retry or a pre-emption.
 """
 
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from perdure.storage.files import read_versioned, to_json, write_atomically
 from perdure.storage.folder import RunFolder
-from perdure.system.errors import InputError
 
 FORMAT = 1
 
@@ -27,16 +24,9 @@ def pause_after(folder: RunFolder) -> int | None:
     return read_versioned(pause_file(folder), FORMAT).get("after") if pause_file(folder).exists() else None
 
 
-def result_so_far(folder: RunFolder) -> dict[str, Any]:
-    """Empty if the job has none, or a damaged one."""
-    with suppress(InputError):
-        return folder.read_result() or {}
-    return {}
-
-
 def has_reached_its_pause(folder: RunFolder) -> bool:
     """A job that was told to go on, and died before it did, still says "paused" from the time before."""
     if (tasks := pause_after(folder)) is None:
         return False
-    result = result_so_far(folder)
+    result = folder.result_so_far()
     return result.get("status") == "paused" and len(result["matrix"]) >= tasks

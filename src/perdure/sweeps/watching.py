@@ -15,7 +15,7 @@ from perdure.storage.folder import SHARED_WORK, has_diverged, resume_command
 from perdure.sweeps.board import ENDED, Board, JobProgress
 from perdure.sweeps.launchers.base import Launcher
 from perdure.sweeps.manifest import Manifest, SweepJob
-from perdure.sweeps.pausing import has_reached_its_pause, pause_after, result_so_far
+from perdure.sweeps.pausing import has_reached_its_pause, pause_after
 from perdure.sweeps.progress import say
 from perdure.sweeps.search.sweeper import Sweeper
 from perdure.system.errors import Interrupted, RunError
@@ -77,7 +77,7 @@ def watch(manifest: Manifest, sweeper: Sweeper, launcher: Launcher, followers: f
         raise Interrupted(stop.signum, f"{finished} {advice}")
     if failed := [entry for entry in board.entries.values() if entry.state == "failed"]:
         lines = [f"  {entry.job.name}: {entry.detail}\n    log: {entry.job.folder.log}" for entry in failed]
-        diverged = [has_diverged(result_so_far(entry.job.folder)) for entry in failed]
+        diverged = [has_diverged(entry.job.folder.result_so_far()) for entry in failed]
         if any(diverged):
             lines.append("A job that has diverged needs other settings, which `perdure extend` can add to a grid.")
         if not all(diverged):
@@ -97,7 +97,7 @@ def _outcome(job: SweepJob, how: str, stopping: bool) -> tuple[str, str]:
         return "finished", f"average {number(result['metrics']['average'])}"
     if has_reached_its_pause(job.folder):
         return "paused", f"after task {pause_after(job.folder)}"
-    result = result_so_far(job.folder)
+    result = job.folder.result_so_far()
     if result.get("status") == "failed" and not how.startswith(("killed", "not started")):
         return "failed", result.get("error", how)
     if stopping:

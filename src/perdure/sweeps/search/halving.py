@@ -11,7 +11,7 @@ from perdure.analysis.groups import grouped
 from perdure.metrics.classes import has_base_task
 from perdure.metrics.summary import Score, mean_of_all
 from perdure.sweeps.manifest import Manifest, Planned, SweepJob
-from perdure.sweeps.pausing import pause_file, result_so_far, set_pause
+from perdure.sweeps.pausing import pause_file, set_pause
 from perdure.sweeps.planning.checking import Findings
 from perdure.sweeps.search.sweeper import Grid
 from perdure.system.errors import InputError, RunError, check_range
@@ -95,7 +95,7 @@ class Halving(Grid):
     def advance(self, ended: set[str], capacity: int) -> list[SweepJob]:
         if any(job.name not in ended for job in self._jobs):
             return []
-        results = {job.name: result_so_far(job.folder) for job in self._jobs}
+        results = {job.name: job.folder.result_so_far() for job in self._jobs}
 
         def promote(labels: list[str], tasks: int | None) -> list[SweepJob]:
             paused = [j for label in labels for j in self._settings[label] if results[j.name].get("status") == "paused"]
