@@ -10,7 +10,7 @@ _PLACES = "where data or the model now is, or trainer.accelerator"
 def of_stored(command: str, description: str, changes: str, *paths: tuple[str, str]) -> ArgumentParser:
     """For a command that reads stored settings. `changes` says which may change, and `paths` are (name, help)."""
     parser = ArgumentParser(f"perdure {command}", description=description)
-    for name, explanation in paths or [("folder", "the folder of a run or of a sweep")]:
+    for name, explanation in paths or [("dir", "the folder of a run or of a sweep")]:
         parser.add_argument(name, metavar=name.upper(), type=absolute, help=explanation)
     parser.add_argument("changes", metavar="KEY=VALUE", nargs="*", help=changes)
     parser.add_argument("--trust", action="store_true", help="run code that the folder names from outside perdure")

@@ -22,13 +22,13 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--out", metavar="NEW", type=absolute, required=True, help="the folder for the new results")
     parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own options")
     flags = parser.parse_intermixed_args(arguments)
-    if (flags.folder / SWEEP_FILE).exists():
+    if (flags.dir / SWEEP_FILE).exists():
         from perdure.sweeps.rerunning import rerun
 
-        rerun(flags.folder, flags.out, flags.changes, flags.trust, flags.config_dir)
+        rerun(flags.dir, flags.out, flags.changes, flags.trust, flags.config_dir)
         return
     check_unused(flags.out)
-    folder = RunFolder(flags.folder)
+    folder = RunFolder(flags.dir)
     before = stored_settings(folder, [], flags.trust)
     if "online" in before:
         raise InputError(f"{folder.path} has learned online, from a stream that it did not keep. Use `perdure adapt`.")

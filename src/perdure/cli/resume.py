@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> None:
     from perdure.storage.folder import SWEEP_FILE, RunFolder
     from perdure.sweeps import supervisor
 
-    if (flags.folder / SWEEP_FILE).exists():
-        supervisor.resume(flags.folder, flags.changes, flags.trust)
+    if (flags.dir / SWEEP_FILE).exists():
+        supervisor.resume(flags.dir, flags.changes, flags.trust)
     else:
-        train(stored_settings(RunFolder(flags.folder), flags.changes, flags.trust), flags.folder)
+        train(stored_settings(RunFolder(flags.dir), flags.changes, flags.trust), flags.dir)
