@@ -33,7 +33,7 @@ def test_converting_tensor_by_tensor_gives_what_transformers_loads(name, stored_
     built = []
     for placement in (Placement(), ELSEWHERE):
         torch.manual_seed(0)
-        built.append(model.build_for(shape, placement))
+        built.append(model.build(shape, placement))
     assert_close(tensors_of(built[1]), tensors_of(built[0]))
     assert fingerprint(built[1].backbone) == fingerprint(built[0].backbone) and built[1].base_dtype == torch.float32
 
@@ -63,7 +63,7 @@ def test_a_file_of_several_dtypes_or_in_shards_is_read_whole(tiny, tmp_path):
     model.model.norm.weight.data = precise = torch.rand(32)
     model.save_pretrained("model", max_shard_size="20KB")
     assert weight_files.stored_dtype("model") is None
-    assert torch.equal(HuggingFace("model").build_for(TEXT, ELSEWHERE).backbone.model.norm.weight, precise)
+    assert torch.equal(HuggingFace("model").build(TEXT, ELSEWHERE).backbone.model.norm.weight, precise)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is mapped")

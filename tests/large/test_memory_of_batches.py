@@ -53,7 +53,7 @@ def parts(capsys):
 
 
 def test_batches_hold_every_row_once_and_their_caches_fit(large):
-    network = HuggingFace(large()).build(DataShape("text", outputs="responses"), weights=False)
+    network = HuggingFace(large()).build(DataShape("text", outputs="responses"), placement=None)
     prompts = np.random.default_rng(0).integers(5, 1024, 200)
     rows = SequenceRows.of([TokenSequence(row, [5] * n, [6]) for row, n in enumerate(prompts)], network)
     sizing = ScoringBatches(network, 64, 2**33, 4)

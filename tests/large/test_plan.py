@@ -11,7 +11,6 @@ import transformers as hf
 
 import perdure
 from perdure.distributed import memory
-from perdure.models.hf.model import HuggingFace
 from perdure.preflight import memory_advice, memory_estimate
 from perdure.training.network_context import NetworkContext
 from support import QUICK, perdure_says, result
@@ -146,7 +145,7 @@ def test_a_gpu_and_its_host_each_get_the_advice_that_helps_them(plan, llama_3, m
 
 def test_a_run_that_cannot_fit_is_warned_of_before_its_weights_are_loaded(llama_3, warnings, monkeypatch):
     monkeypatch.setattr(memory, "host_capacity", lambda: 20 * 10**9)
-    monkeypatch.setattr(HuggingFace, "build_for", lambda *_: 1 / 0)
+    monkeypatch.setattr("perdure.models.loading.weight_files.stored_dtype", lambda name: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         perdure.run([*llama_3, "model.dtype=auto", "trainer.accelerator=cpu"])
     assert "This run needs" not in warnings()

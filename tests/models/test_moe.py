@@ -38,7 +38,7 @@ def test_the_balance_loss_is_one_when_even_and_the_number_of_experts_when_collap
 
 
 def test_ternary_weights_have_three_values_a_row_and_a_straight_gradient():
-    layer = experts.Projection(4, 1, True, 1.0)
+    layer = experts.WeightMatrix(4, 1, True, 1.0)
     layer.weight.data = torch.tensor([[0.1, -0.9, 2.4, 0.6]])
     torch.testing.assert_close(layer.effective_weight(), torch.tensor([[0.0, -1.0, 1.0, 1.0]]))
     layer(x := torch.tensor([1.0, 2.0, 3.0, 4.0])).backward()

@@ -65,7 +65,7 @@ def build(
     tasks: Sequence[TaskData] = (),
 ) -> Base:
     reseed(config.seed, "model")
-    network = config.model.build_for(shape, placement)
+    network = config.model.build(shape, placement)
     follow_dtype(config, network)
     network.heads.kind = config.head
     tokenizer = give_tokenizer(network, stored, tasks)
@@ -165,7 +165,7 @@ def add_adapter(network: Network, config: RunConfig) -> None:
     before = set(network.state_dict(keep_vars=True).values())
     reseed(config.seed, "adapter")
     config.adapter.apply(network.backbone, network.default_targets())
-    for parameter in network.frozen_by_user():
+    for parameter in network.frozen_by_user:
         parameter.requires_grad_(False)
     if isinstance(config.adapter, PromptAdapter):
         network.take_prompts()

@@ -107,7 +107,7 @@ def _without_weights(config: RunConfig, saved: AdapterFolder) -> Network | None:
         return None
     # Only its weights could show that a model which seems to write was used as an encoder.
     model = replace(config.model, quantize="none", head="linear" if saved.manifest.heads else config.model.head)
-    network = model.build(saved.shape, weights=False)
+    network = model.build(saved.shape, placement=None)
     if isinstance(network, LanguageNetwork):
         generation_settings.read_own(network)
     return network
@@ -143,7 +143,7 @@ def _write_heads(place: Path, saved: AdapterFolder, task: str | None, kind: Head
 
 def _classifier(network: HubNetwork, saved: AdapterFolder, heads: list[str]) -> Any:
     """The whole transformers model, with `heads` side by side as its final layer if it has one."""
-    if not heads or not getattr(network, "classifier", None):
+    if not heads or not (final := getattr(network, "classifier", None)):
         model = network.whole_model()
         if not network.generative:
             # With no labels, a classifier class of transformers gives no answer where it would give a random one.
@@ -159,8 +159,12 @@ def _classifier(network: HubNetwork, saved: AdapterFolder, heads: list[str]) -> 
         )
     layer = nn.Linear(network.width, len(joined["weight"]), bias="bias" in joined)
     layer.load_state_dict(joined)
-    network.backbone.config.problem_type = "single_label_classification"  # pipelines choose softmax by it
-    return network.whole_model(layer, [label for name in heads for label in saved.sequence.head_labels[name]])
+    model, labels = network.backbone, [label for name in heads for label in saved.sequence.head_labels[name]]
+    model.set_submodule(final, layer)
+    model.num_labels, model.config.id2label = len(labels), dict(enumerate(labels))
+    model.config.label2id = {label: index for index, label in enumerate(labels)}
+    model.config.problem_type = "single_label_classification"  # pipelines choose softmax by it
+    return model
 
 
 def _write_adapter(

@@ -18,16 +18,15 @@ def apply(model: Any, network: LanguageNetwork, tasks: Sequence[Task]) -> None:
     """Replace all of the base's settings in `model`, which is the network's `whole_model`."""
     from transformers import GenerationConfig
 
-    own = model.generation_config
     longest = max(getattr(task.kind, "max_new_tokens", 0) for task in tasks)
     model.generation_config = GenerationConfig(
         **_GREEDY,
         max_new_tokens=longest or _USUAL_LENGTH,
         use_cache=True,
-        bos_token_id=own.bos_token_id,
-        eos_token_id=own.eos_token_id,
+        bos_token_id=model.generation_config.bos_token_id,
+        eos_token_id=network.stop_ids if len(network.stop_ids) > 1 else network.stop_ids[0],
         pad_token_id=network.text.pad_id,
-        decoder_start_token_id=own.decoder_start_token_id if network.text.encoder_decoder else None,
+        decoder_start_token_id=network.start_id if network.text.encoder_decoder else None,
     )
     for name in ("task_specific_params", "prefix"):  # more settings for pipelines, as in GPT-2's and T5's configs
         vars(model.config).pop(name, None)

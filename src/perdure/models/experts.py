@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-class Projection(nn.Module):
+class WeightMatrix(nn.Module):
     """y = W·x. Not an nn.Linear, which LoRA would wrap and whose rows the Fisher would take for examples."""
 
     def __init__(self, inputs: int, outputs: int, ternary: bool, std: float) -> None:
@@ -32,8 +32,8 @@ class Projection(nn.Module):
 class Expert(nn.Module):
     def __init__(self, size: int, hidden: int, ternary: bool, std: float) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = (Projection(size, hidden, ternary, std) for _ in range(2))
-        self.down_proj = Projection(hidden, size, ternary, std)
+        self.gate_proj, self.up_proj = (WeightMatrix(size, hidden, ternary, std) for _ in range(2))
+        self.down_proj = WeightMatrix(hidden, size, ternary, std)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -44,7 +44,7 @@ class Experts(nn.Module):
 
     def __init__(self, size: int, hidden: int, experts: int, top_k: int, ternary: bool, std: float) -> None:
         super().__init__()
-        self.router = Projection(size, experts, False, std)
+        self.router = WeightMatrix(size, experts, False, std)
         self.experts = nn.ModuleList(Expert(size, hidden, ternary, std) for _ in range(experts))
         self.top_k = top_k
 

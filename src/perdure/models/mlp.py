@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from perdure.models.network import DataShape, Model, Network, Pretraining
+from perdure.models.network import DataShape, Model, Network, Placement, Pretraining
 from perdure.system.errors import InputError, check_choice, check_range
 
 _HEADS = "heads"
@@ -140,7 +140,7 @@ class MLP(Model):
         check_range("model.pretrain_lr", self.pretrain_lr, above=0)
         check_range("model.pretrain_batch_size", self.pretrain_batch_size, at_least=1)
 
-    def build(self, shape: DataShape, weights: bool = True) -> Network:
+    def build(self, shape: DataShape, placement: Placement | None = None) -> Network:
         if shape.features is None:
             raise InputError("model=mlp reads numbers or images, but this benchmark holds text. Use model=hf.")
         output = [] if shape.shared_outputs is None else [shape.shared_outputs]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from perdure.lora.layer import is_adaptable
 from perdure.models import pickling
-from perdure.models.network import DataShape, Model, Network, StopForward, let_norms_take_single_values
+from perdure.models.network import DataShape, Model, Network, Placement, StopForward, let_norms_take_single_values
 from perdure.system.errors import InputError, is_out_of_memory, one_line, suggest
 from perdure.system.warning_log import warn
 
@@ -28,7 +28,7 @@ class ModuleNetwork(Network):
     def __init__(self, module: nn.Module, source: str) -> None:
         super().__init__(module, 0)
         self.source, self.made = source, []
-        self._frozen_by_user = [parameter for parameter in module.parameters() if not parameter.requires_grad]
+        self.frozen_by_user = [parameter for parameter in module.parameters() if not parameter.requires_grad]
         self._stops_at: str | None = None  # the classifier's place, if the module does more after it
         self.image_inputs = _pixels
         let_norms_take_single_values(module)
@@ -53,9 +53,6 @@ class ModuleNetwork(Network):
 
     def default_targets(self) -> list[str]:
         return [f"^{re.escape(path)}$" for path, layer in self.backbone.named_modules() if is_adaptable(layer)]
-
-    def frozen_by_user(self) -> list[nn.Parameter]:
-        return self._frozen_by_user
 
     def feature_cache_key(self) -> str:
         return repr((self.source, self.width, self._stops_at))
@@ -98,7 +95,7 @@ class OwnModule(Model):
         if self.name is None:
             raise InputError("model=module is for perdure.run(model=…), which stores the module and sets model.name.")
 
-    def build(self, shape: DataShape, weights: bool = True) -> Network:
+    def build(self, shape: DataShape, placement: Placement | None = None) -> Network:
         if not self.trust_remote_code:
             raise InputError(
                 f"{self.name} is a pickled module, which is code. To run it, set model.trust_remote_code=true."

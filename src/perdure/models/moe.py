@@ -1,6 +1,6 @@
 """`model=moe`: a small causal transformer with experts for its feed-forward layers, trained from scratch."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from perdure.models import experts
 from perdure.models.hf.language import LanguageNetwork
-from perdure.models.network import DataShape, Model, Network
+from perdure.models.network import DataShape, Model, Network, Placement
 from perdure.system.errors import InputError, check_range
 
 _END = "<|end|>"
@@ -43,7 +43,7 @@ class MixtureOfExperts(Model):
         if self.size % (2 * self.heads):
             raise InputError(f"model.size={self.size} must be a multiple of twice model.heads={self.heads}.")
 
-    def build(self, shape: DataShape, weights: bool = True) -> Network:
+    def build(self, shape: DataShape, placement: Placement | None = None) -> Network:
         if shape.outputs != "text":
             raise InputError("model=moe models plain text. Use benchmark=corpus, or model=hf for labels and responses.")
         return MoENetwork(self)
@@ -63,7 +63,7 @@ class MoENetwork(LanguageNetwork):
         llama = LlamaForCausalLM(LlamaConfig(**_sizes(settings, settings.blocks, settings.expert_size)))
         for block in llama.model.layers:
             for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
-                setattr(block.self_attn, name, experts.Projection(size, size, ternary, _INITIAL_STD))
+                setattr(block.self_attn, name, experts.WeightMatrix(size, size, ternary, _INITIAL_STD))
             block.mlp = experts.Experts(
                 size, settings.expert_size, settings.experts, settings.top_k, ternary, _INITIAL_STD
             )
@@ -153,7 +153,7 @@ class MoENetwork(LanguageNetwork):
         }
 
     @torch.no_grad()
-    def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
+    def whole_model(self) -> Any:
         from transformers import MixtralConfig, MixtralForCausalLM
 
         settings, own = self.settings, self.backbone.config
@@ -162,7 +162,7 @@ class MoENetwork(LanguageNetwork):
         mixtral = MixtralForCausalLM(MixtralConfig(**sizes, **routing, rope_parameters=own.rope_parameters))
         weights = self.backbone.state_dict()
         for path, module in self.backbone.named_modules():
-            if isinstance(module, experts.Projection):
+            if isinstance(module, experts.WeightMatrix):
                 weights[f"{path}.weight"] = module.effective_weight()
         for block in range(own.num_hidden_layers):
             at = f"model.layers.{block}.mlp"
@@ -181,9 +181,9 @@ class MoENetwork(LanguageNetwork):
     def _expert_layers(self) -> list[Any]:
         return [block.mlp for block in self._blocks()]
 
-    def _projections(self, part: nn.Module) -> list[experts.Projection]:
+    def _projections(self, part: nn.Module) -> list[experts.WeightMatrix]:
         """The projections of attention and of the experts, without the routers."""
-        found = {path: module for path, module in part.named_modules() if isinstance(module, experts.Projection)}
+        found = {path: module for path, module in part.named_modules() if isinstance(module, experts.WeightMatrix)}
         return [module for path, module in found.items() if not path.endswith("router")]
 
     def _weights(self, part: nn.Module) -> Tensor:

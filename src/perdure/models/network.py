@@ -83,6 +83,8 @@ class Network(nn.Module, ABC):
     takes_tensors = False
     #: The dtype of its frozen base. Where that is not float32, the network must be run under autocast.
     base_dtype = torch.float32
+    #: The backbone's parameters that stay frozen under any adapter.
+    frozen_by_user: Sequence[nn.Parameter] = ()
     #: For one that prepares images itself: arrays of bytes to its inputs. Others get flat pixels from 0 to 1.
     image_inputs: Callable[[list[np.ndarray]], dict[str, Tensor]] | None = None
 
@@ -169,17 +171,13 @@ class Network(nn.Module, ABC):
         """The parts that are worth compiling or sharding."""
         return [self.backbone]
 
-    def frozen_by_user(self) -> list[nn.Parameter]:
-        """The backbone's parameters that stay frozen under any adapter."""
-        return []
-
     def output_layer(self) -> nn.Module | None:
         """The part of the backbone that stands in for a head, if it `has_output`."""
         return None
 
     def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor | None:
         """[examples, tokens]: which of the tokens that reach this layer are real. None if there is no padding."""
-        return None
+        return inputs.get("attention_mask")
 
     def one_batch(self) -> AbstractContextManager[None]:
         """A context in which all calls of `features` count as one batch, as the pieces of a mixed batch do."""
@@ -298,17 +296,19 @@ class Placement:
     sharded: bool = False
 
 
+ON_THE_CPU = Placement()
+
+
 class Model(ABC):
     reads_flat_rows: ClassVar[bool] = False
     takes_tensors: ClassVar[bool] = False
 
     @abstractmethod
-    def build(self, shape: DataShape, weights: bool = True) -> Network:
-        """The network. Without `weights` only its structure is wanted, so a large one need not be loaded."""
+    def build(self, shape: DataShape, placement: Placement | None = ON_THE_CPU) -> Network:
+        """The network. Without a `placement` only its structure is wanted, so a large one need not be loaded.
 
-    def build_for(self, shape: DataShape, placement: Placement) -> Network:
-        """`build`, for a model that is too large to be whole on the host. Any other is moved or sharded afterwards."""
-        return self.build(shape)
+        Only a model that is too large to be whole on the host need follow it. Any other is moved or sharded afterwards.
+        """
 
     def pretraining(self) -> Pretraining | None:
         return None

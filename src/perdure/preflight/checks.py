@@ -34,7 +34,7 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     """
     config.tracker.check()
     user_callbacks.check(config.callbacks)
-    network = config.model.build(shape_of(config, tasks), weights=False)
+    network = config.model.build(shape_of(config, tasks), placement=None)
     head_choice.choose(config, network, tasks)
     base_model.follow_dtype(config, network)
     compact = compact_base.parameters_of(config, network)

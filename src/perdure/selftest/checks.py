@@ -161,7 +161,7 @@ def _on_images(bench: Bench, *more: str) -> tuple[CheckRun, CheckRun]:
 def images(bench: Bench) -> str:
     """All of DINOv2 trains, under deterministic kernels."""
     ours, theirs = _on_images(bench)
-    network = HuggingFace(str(bench.folder / "dinov2")).build(DataShape("images"), weights=False)
+    network = HuggingFace(str(bench.folder / "dinov2")).build(DataShape("images"), placement=None)
     if frozen := dict(network.named_parameters()).keys() - theirs.checkpoint()["method"]["start"].keys():
         raise RunError(f"{min(frozen)} has not trained")
     return _same_changes(ours, theirs, 10 * _FLOAT32)  # cuDNN rounds a convolution's inputs to TF32

@@ -1,7 +1,7 @@
 """A Hugging Face causal or encoder-decoder model that answers in words."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -18,7 +18,6 @@ from perdure.models.hf.network import HubNetwork
 from perdure.models.network import TextFormat
 from perdure.settings.rules import RULES_VERSION
 from perdure.system.errors import InputError
-from perdure.system.seeding import borrowed_generators
 from perdure.system.warning_log import warn
 
 # The layers of an encoder-decoder that see the prompt's tokens: the encoder, and cross-attention's keys and values.
@@ -72,10 +71,10 @@ class LanguageNetwork(HubNetwork):
             start = start if used_start is None else used_start
         elif turn_end not in (None, ends[0]) or used_start not in (None, start):
             warn(f"model.rules_version=1 begins or ends a response with another token than {self.source} does itself.")
-        self.text.chat, self.text.end_id, self._start_id = chat, ends[0], start
+        self.text.chat, self.text.end_id, self.start_id = chat, ends[0], start
         self.check_tokens(np.array([self.text.end_id]))
         others = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
-        self._stops = [i for i in dict.fromkeys([*ends, *others]) if i is not None]
+        self.stop_ids = [i for i in dict.fromkeys([*ends, *others]) if i is not None]
 
     @contextmanager
     def reading_conversations(self) -> Iterator[None]:
@@ -96,13 +95,12 @@ class LanguageNetwork(HubNetwork):
         chat_template.note_start_of_answer(text, self.source, max(2, text.rules_version))
         return text
 
-    @torch.no_grad()
     def sees_ahead(self) -> bool:
         """Whether a later token changes an earlier one's logits, so that the model could read off its answer."""
         first, second, third = [i for i in range(min(self._embeddings, 100)) if i != self.text.pad_id][-3:]
         responses = torch.tensor([[second, first, second, second, first], [second, first, third, third, first]])
         prompt, logits = torch.tensor([[first, second]], device=self.device), []
-        with evaluation_mode(self), borrowed_generators(), self.in_its_own_precision():
+        with self._trial_pass():
             for response in responses.to(self.device).split(1):
                 masks = {"attention_mask": torch.ones_like(prompt), "response_mask": torch.ones_like(response)}
                 logits.append(self.features({"input_ids": prompt, "response_ids": response, **masks})[0].float())
@@ -151,14 +149,6 @@ class LanguageNetwork(HubNetwork):
         logits = self._logits(inputs, lambda states: states[real][None], share_prompts=True)
         return logits[real] if logits.shape[:2] == real.shape else logits[0]
 
-    def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
-        """The backbone, set to generate with the start and end tokens that it was trained with."""
-        settings = self.backbone.generation_config
-        settings.eos_token_id = self._stops if len(self._stops) > 1 else self._stops[0]
-        if self.text.encoder_decoder:
-            settings.decoder_start_token_id = self._start_id
-        return self.backbone
-
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         return self._logits(inputs, lambda states: states)
 
@@ -193,14 +183,9 @@ class LanguageNetwork(HubNetwork):
         if self.device.type == "meta":  # for a plan, which cannot try it
             return all(getattr(self._text_config(), key, None) in (None, 1) for key in _CHANGES_LOGITS)
         layer, outputs = self.backbone.get_submodule(self._output_layer), []
-        ones = torch.ones(1, 2, dtype=torch.long, device=layer.weight.device)
-        inputs = dict.fromkeys(("input_ids", "attention_mask", "response_ids", "response_mask"), ones)
-        with (
-            torch.no_grad(),
-            evaluation_mode(self),
-            layer.register_forward_hook(lambda *a: outputs.append(a[2].clone())),
-        ):
-            logits = self._logits(inputs, lambda states: states)
+        hook = layer.register_forward_hook(lambda _, __, own: outputs.append(own.clone()))
+        with hook, torch.no_grad(), evaluation_mode(self):
+            logits = self._logits(self.dummy_inputs(), lambda states: states)
         return len(outputs) == 1 and torch.equal(outputs[0].to(logits), logits)
 
     def _logits(
@@ -240,7 +225,7 @@ class LanguageNetwork(HubNetwork):
 
     def _encoder_and_decoder_inputs(self, inputs: Mapping[str, Tensor], share_prompts: bool) -> dict[str, Any]:
         prompt, mask, response = inputs["input_ids"], inputs["attention_mask"], inputs["response_ids"]
-        shifted = torch.cat([torch.full_like(response[:, :1], self._start_id), response[:, :-1]], dim=1)
+        shifted = torch.cat([torch.full_like(response[:, :1], self.start_id), response[:, :-1]], dim=1)
         if not share_prompts:
             return {"input_ids": prompt, "attention_mask": mask, "decoder_input_ids": shifted}
         distinct, owners = torch.cat([prompt, mask], dim=1).unique(dim=0, return_inverse=True)
@@ -258,14 +243,14 @@ class LanguageNetwork(HubNetwork):
         """Continue each prompt, and return the new texts. At a temperature of 0, decoding is greedy."""
         settings = {
             "max_new_tokens": max_new_tokens,
-            "eos_token_id": self._stops,
+            "eos_token_id": self.stop_ids,
             "pad_token_id": self.text.pad_id,
-            "decoder_start_token_id": self._start_id if self.text.encoder_decoder else None,
+            "decoder_start_token_id": self.start_id if self.text.encoder_decoder else None,
             **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
         }
         tokens, mask, texts = inputs["input_ids"], inputs["attention_mask"], []
         for row in decoding.continuations(self.backbone, tokens, mask, settings, share_beginning=self.packs):
-            end = next((position for position, token in enumerate(row) if token in self._stops), len(row))
+            end = next((position for position, token in enumerate(row) if token in self.stop_ids), len(row))
             text = self.tokenizer.decode(row[:end], skip_special_tokens=True)
             texts.append(_BEFORE_AN_ANSWER.sub("", text).rstrip())
         return texts

@@ -9,12 +9,11 @@ import torch
 
 from perdure.models.hf import chat_template, missing_weights
 from perdure.models.hf.language import LanguageNetwork
-from perdure.models.hf.loading import Loaded, chosen_dtype, load
 from perdure.models.hf.network import HubNetwork
 from perdure.models.hf.pooled import PooledNetwork, final_layer
 from perdure.models.loading import quantized, weight_files
-from perdure.models.loading.placement import Storage
-from perdure.models.network import DataShape, Model, Network, Placement
+from perdure.models.loading.placement import Loaded, Storage, chosen_dtype, load
+from perdure.models.network import ON_THE_CPU, DataShape, Model, Network, Placement
 from perdure.settings.rules import RULES_VERSION
 from perdure.storage import hub_access
 from perdure.system.errors import InputError, check_choice, check_range, is_out_of_memory, one_line
@@ -53,22 +52,16 @@ class HuggingFace(Model):
         check_range("model.image_size", self.image_size, at_least=1)
         check_range("model.rules_version", self.rules_version, at_least=1, at_most=RULES_VERSION)
 
-    def build(self, shape: DataShape, weights: bool = True) -> Network:
-        return self._build(shape, Placement() if weights else None)
-
-    def build_for(self, shape: DataShape, placement: Placement) -> Network:
-        return self._build(shape, placement)
-
     def fetch(self, shape: DataShape) -> None:
         """Download the weights that `build` would load. They are mapped into memory, and not read."""
-        self._build(shape, _AS_STORED)
+        self.build(shape, _AS_STORED)
 
-    def _build(self, shape: DataShape, placement: Placement | None) -> Network:
+    def build(self, shape: DataShape, placement: Placement | None = ON_THE_CPU) -> Network:
         """Build the network. Without a `placement` it has only its structure, on the meta device."""
         if shape.inputs == "numbers":
             raise InputError("model=hf reads text or images, but this benchmark holds rows of numbers. Use model=mlp.")
         if self.name == "auto":
-            return replace(self, name=DEFAULT_ENCODERS[shape.inputs])._build(shape, placement)
+            return replace(self, name=DEFAULT_ENCODERS[shape.inputs]).build(shape, placement)
         if self.quantize != "none":
             quantized.kernels(self.quantize)
         try:
@@ -177,7 +170,7 @@ class HuggingFace(Model):
 
         native = self.pooling == "native" and _classifier_class(config, shape.inputs)
         backbone, missing = self._backbone(native or transformers.AutoModel, config, placement)
-        tower = _TOWERS[shape.inputs] if all(hasattr(backbone, name) for name in _TOWERS.values()) else None
+        tower = _TOWERS[shape.inputs] if all(hasattr(backbone, name) for name in _TOWERS.values()) else ""
         network = PooledNetwork(backbone, self.name, self.pooling, final_layer(backbone) if native else None, tower)
         if shape.inputs == "images":
             network.read_images(self._image_processor(), self.image_size)
@@ -232,7 +225,7 @@ class HuggingFace(Model):
         if placement is None or placement is _AS_STORED:
             with torch.device("meta"):  # which `torch.FloatTensor` ignores, as in XLNet
                 return from_config(config, dtype).to("meta"), set()
-        if is_plain and (is_quantized or placement == Placement()):
+        if is_plain and (is_quantized or placement == ON_THE_CPU):
             return read(dtype)
         return load(read, stored, Storage(dtype, self.quantize, placement), from_config)
 

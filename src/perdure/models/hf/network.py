@@ -5,7 +5,7 @@ import json
 import math
 import re
 from abc import ABC
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cached_property, partial
@@ -37,6 +37,8 @@ _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 8 * torch.finfo(torch.bfloat16
 
 class HubNetwork(Network, ABC):
     backbone: Any
+    #: The path of the part that reads the inputs, in a model that has one for text and one for images.
+    tower = ""
 
     def __init__(self, backbone: Any, source: str, width: int) -> None:
         super().__init__(backbone, width)
@@ -52,7 +54,7 @@ class HubNetwork(Network, ABC):
         positions = getattr(self._text_config(), "max_position_embeddings", None)
         self.text.positions = positions if (positions or 0) > 0 else None  # XLNet says -1 for no limit
         self.text.max_length = min(filter(None, (max_length, tokenizer.model_max_length, self.text.positions)))
-        self._embeddings = self._text_tower().get_input_embeddings().weight.shape[0]
+        self._embeddings = self.backbone.get_submodule(self.tower).get_input_embeddings().weight.shape[0]
         if tokenizer.vocab_size > self._embeddings:
             raise InputError(f"The tokenizer of {self.source} has more tokens than the model has embeddings.")
         # Any id serves where a tokenizer has none, or one that was added without an embedding, as padding is masked.
@@ -113,9 +115,6 @@ class HubNetwork(Network, ABC):
         kinds = tuple(type(config) for config in configs if config is not None) if self.tokenizer else ()
         return [path for path, part in self.backbone.named_modules() if type(getattr(part, "config", None)) in kinds]
 
-    def _text_tower(self) -> Any:
-        return self.backbone
-
     def _text_config(self) -> Any:
         return getattr(self.backbone.config, "text_config", None) or self.backbone.config
 
@@ -127,11 +126,8 @@ class HubNetwork(Network, ABC):
     def peft_refuses(self, path: str) -> bool:
         return self.backbone.config.model_type in _MAMBAS and bool(re.search(r"\bout_proj$", path))
 
-    def token_mask(self, layer: str, inputs: Mapping[str, Tensor]) -> Tensor | None:
-        return inputs.get("attention_mask")
-
-    def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
-        """The backbone as transformers would load it, with `head` in place if its class has a place for one."""
+    def whole_model(self) -> Any:
+        """The backbone as transformers would load it."""
         return self.backbone
 
     def stacks(self) -> dict[str, nn.ModuleList]:

@@ -1,7 +1,7 @@
 """A Hugging Face text or vision model whose pooled states feed heads."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from typing import Any
@@ -31,14 +31,8 @@ class PooledNetwork(HubNetwork):
     takes_features = True
 
     def __init__(
-        self,
-        backbone: Any,
-        source: str,
-        pooling: str = "mean",
-        classifier: str | None = None,
-        tower: str | None = None,
+        self, backbone: Any, source: str, pooling: str = "mean", classifier: str | None = None, tower: str = ""
     ) -> None:
-        """`tower` names the part that reads the inputs, in a model that has one for text and one for images."""
         final: Any = backbone.get_submodule(classifier) if classifier else None
         config = backbone.get_submodule(tower).config if tower else backbone.config.get_text_config()
         super().__init__(backbone, source, getattr(config, "hidden_size", 0) if final is None else final.in_features)
@@ -46,7 +40,7 @@ class PooledNetwork(HubNetwork):
         self.classifier = classifier
         self.resized = False  # whether images come at another size than the model's own
         self.encoder_only = backbone.config.is_encoder_decoder and final is None
-        self._tower = tower
+        self.tower = tower
         self._is_timm = backbone.config.model_type == "timm_wrapper"
         self._pools_itself = bool(tower) or backbone.config.model_type.startswith(("clip", "siglip"))
         self._prompt_losses: list[dict[str, Tensor]] | None = None  # of each piece of the training batch under way
@@ -195,17 +189,10 @@ class PooledNetwork(HubNetwork):
         with torch.no_grad(), evaluation_mode(self), borrowed_generators(), self.in_its_own_precision():
             self.width = self._computed(self.dummy_inputs()).shape[1]
 
-    def whole_model(self, head: nn.Module | None = None, labels: Sequence[str] = ()) -> Any:
+    def whole_model(self) -> Any:
         for name, part in self._spare.items():
             setattr(self.backbone, name, part)
-        model: Any = self.backbone
-        if self.classifier and head is None:
-            return model.base_model
-        if self.classifier:
-            model.set_submodule(self.classifier, head)
-            model.num_labels, model.config.id2label = len(labels), dict(enumerate(labels))
-            model.config.label2id = {label: index for index, label in enumerate(labels)}
-        return model
+        return self.backbone.base_model if self.classifier else self.backbone
 
     def _pixel_values(self, images: list[np.ndarray]) -> dict[str, Tensor]:
         config = getattr(self.backbone.config, "vision_config", self.backbone.config)
@@ -215,10 +202,7 @@ class PooledNetwork(HubNetwork):
 
     def _body(self) -> Any:
         backbone: Any = self.backbone
-        return backbone.get_encoder() if self.encoder_only else backbone.get_submodule(self._tower or "")
-
-    def _text_tower(self) -> Any:
-        return self.backbone.get_submodule(self._tower or "")
+        return backbone.get_encoder() if self.encoder_only else backbone.get_submodule(self.tower)
 
 
 def _resize_timm(backbone: Any, processor: Any, size: int) -> None:

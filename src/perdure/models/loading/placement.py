@@ -1,13 +1,15 @@
-"""Taking a loaded model's weights from their file to their device, one at a time: cast, quantised or sharded."""
+"""Taking a transformers model's weights from their file to their device, one at a time: cast, quantised or sharded."""
 
+import copy
 import ctypes
 import platform
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from perdure.models.loading.fingerprint import digest, is_noted, note_digest
 from perdure.models.loading.quantized import QuantizedLinear, quantizable_layers
@@ -16,7 +18,10 @@ from perdure.models.loading.stacks import stacks_of
 from perdure.models.loading.weight_files import MappedFiles
 from perdure.models.network import Placement, running_statistics
 from perdure.system import heartbeat
+from perdure.system.warning_log import warn
 
+Loaded = tuple[Any, set[str]]  # a model, and the names of the tensors that its files lack
+Read = Callable[[torch.dtype], Loaded]
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of malloc.h
 
 
@@ -29,8 +34,48 @@ class Storage:
     placement: Placement
 
 
+def chosen_dtype(setting: str, own: torch.dtype | None, source: str) -> torch.dtype:
+    """What `model.dtype` means for a model that was saved in `own`."""
+    if setting != "auto":
+        return getattr(torch, setting)
+    if own == torch.float16:
+        warn(f"{source} is stored in float16, in which gradients underflow. model.dtype=auto takes it as bfloat16.")
+    return torch.bfloat16 if own in (torch.float16, torch.bfloat16) else torch.float32
+
+
+def load(read: Read, stored: torch.dtype | None, storage: Storage, from_config: Callable[[Any], Any]) -> Loaded:
+    """Load a model and place its weights. `read` has transformers load it in a dtype; its files hold `stored`.
+
+    transformers maps a file into memory and copies nothing, if it is asked for the dtype that the file has. Asked for
+    another, it converts the whole model on the host. So any converting is done here, a tensor at a time.
+    """
+    loaded_as, random_state = stored or storage.dtype, torch.get_rng_state()
+    model, missing = read(loaded_as)
+    if missing and loaded_as != storage.dtype == torch.float32:  # they must be drawn as on any other device
+        torch.set_rng_state(random_state)
+        model, missing = read(loaded_as := torch.float32)
+    if loaded_as not in (storage.dtype, torch.float32):
+        _recompute_buffers(model, from_config)
+    _place(model, storage, loaded_as, missing)
+    return model, missing
+
+
+def _recompute_buffers(model: Any, from_config: Callable[[Any], Any]) -> None:
+    """Recompute unstored buffers, such as Gemma's embedding scale, which loading rounded to the files' dtype."""
+
+    def without_storage(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(without_storage):
+        exact = from_config(copy.deepcopy(model.config))
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name not in stored and buffer.is_floating_point():
+            buffer.data = exact.get_buffer(name)
+
+
 @torch.no_grad()
-def place(model: Any, storage: Storage, loaded_as: torch.dtype, missing: Collection[str]) -> None:
+def _place(model: Any, storage: Storage, loaded_as: torch.dtype, missing: Collection[str]) -> None:
     """Cast, quantise or shard a model. A run stores the random `missing` tensors, so those are only cast and moved."""
     made = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in missing}
     placer = _Placer(model, storage, loaded_as, made)
