@@ -85,6 +85,19 @@ def test_a_classifiers_adapter_merges_with_an_encoders_and_shared_heads_are_aver
     assert_close(logits(peft.PeftModel.from_pretrained(classifier(), "out")), logits(expected), 1e-4)
 
 
+def test_a_convolution_that_only_an_encoders_adapter_has_merges_into_a_classifiers(tiny):
+    def classifier():
+        return hf.AutoModelForImageClassification.from_pretrained(tiny("resnet"))
+
+    first, second = (f"stages.{stage}.layers.0.layer.1.convolution" for stage in (0, 1))
+    plain = made_by_peft(hf.AutoModel.from_pretrained(tiny("resnet")), "a", r=2, target_modules=[first])
+    wrapped = made_by_peft(classifier(), "bb", r=2, target_modules=[second])
+    perdure.merge(["a", "bb"], "task_arithmetic", "out")
+    merged = peft.PeftModel.from_pretrained(classifier(), "out").base_model.model
+    for path, delta in ({f"resnet.{path}": delta for path, delta in plain.items()} | wrapped).items():
+        assert_close(merged.get_submodule(path).get_delta_weight("default").detach(), delta, 1e-5)
+
+
 SMALL = [*QUICK, "growth=none", "benchmark.n_tasks=3", "benchmark.scenario=task", "benchmark.max_train_rows=100"]
 
 

@@ -30,7 +30,7 @@ def merge_folders(places: Sequence[Path], rule: MergeRule, out: Path) -> MergeRe
     inputs = read_inputs(places)
     weights = rule.coefficients(len(inputs))
     manifest, heads = merged_manifest(inputs, weights)
-    updates = [one.updates for one in inputs]
+    updates = [one.adapter.updates for one in inputs]
     cuts: dict[str, Truncation] = {}
     for path in dict.fromkeys(path for own in updates for path in own):
         importances = [one.importance(path) for one in inputs] if rule.name == "fisher" else []
@@ -86,17 +86,13 @@ def _adapter_files(
         kernels={path: kernel for one in inputs for path, kernel in one.adapter.kernels.items()},
     )
     # PEFT wraps the model by its task type, and a classifier's wrapper expects the tensors of its head.
-    kinds = {
-        kind
-        for one in inputs
-        if (kind := one.adapter.config.get("task_type")) and (one.others or not any(o.others for o in inputs))
-        if not one.prefix
-    }
+    unprefixed = [one.adapter for one in inputs if not one.prefix]
+    others = [one.adapter.others for one in inputs]
+    kinds = {kind for own in unprefixed if (kind := own.config.get("task_type")) and (own.others or not any(others))}
     saved = sorted({name for names in given("modules_to_save") for name in names})
     config |= {"task_type": kinds.pop() if len(kinds) == 1 else None, "modules_to_save": saved or None}
     config["revision"] = next(iter(given("revision")), None)
     config["auto_mapping"] = None if any(one.prefix for one in inputs) else next(iter(given("auto_mapping")), None)
-    others = [one.others for one in inputs]
     for name in dict.fromkeys(name for own in others for name in own):
         found = [(own[name], weight) for own, weight in zip(others, weights, strict=True) if name in own]
         tensors[f"base_model.model.{name}"] = mean(*zip(*found, strict=True))

@@ -8,7 +8,6 @@ from pathlib import Path
 import safetensors
 from torch import Tensor
 
-from perdure.lora.peft_format import Update
 from perdure.lora.peft_reader import StoredAdapter, read_adapter, read_tensors
 from perdure.merging.importance import importance
 from perdure.merging.rules import Importance
@@ -22,7 +21,7 @@ class MergeInput:
     folder: Path
     adapter: StoredAdapter
     manifest: AdapterManifest | None  # if perdure wrote it
-    prefix: str = ""  # what its paths lack, where another input was made on a class that wraps the same model
+    prefix: str = ""  # what its paths lacked, where another input was made on a class that wraps the same model
 
     @classmethod
     def read(cls, place: Path) -> "MergeInput":
@@ -34,13 +33,12 @@ class MergeInput:
         manifest = AdapterManifest.read(folder) if (folder / MANIFEST_FILE).exists() else None
         return cls(folder, adapter, manifest)
 
-    @property
-    def updates(self) -> dict[str, Update]:
-        return {self.prefix + path: update for path, update in self.adapter.updates.items()}
-
-    @property
-    def others(self) -> dict[str, Tensor]:
-        return {self.prefix + name: tensor for name, tensor in self.adapter.others.items()}
+    def add_prefix(self, prefix: str) -> None:
+        """Name its modules and tensors as the class that wraps its model does."""
+        self.prefix, own = prefix, self.adapter
+        own.updates, own.others, own.kernels = (
+            {prefix + name: value for name, value in table.items()} for table in (own.updates, own.others, own.kernels)
+        )
 
     def head(self, described: HeadEntry) -> dict[str, Tensor]:
         start, stored = f"{described.tensors}.", read_tensors(self.folder / HEADS_FILE)
@@ -57,8 +55,7 @@ class MergeInput:
                 f"{self.folder} has no {FISHER_FILE}. Train it with an EWC method, or with method=separate "
                 "method.fisher=true; or merge by another method."
             )
-        update = self.adapter.updates.get(own) if path.startswith(self.prefix) else None
-        if update is None:
+        if (update := self.adapter.updates.get(path)) is None:
             return None
         try:
             with safetensors.safe_open(file, "pt") as stored:
@@ -69,8 +66,9 @@ class MergeInput:
 
 def read_inputs(places: Sequence[Path]) -> list[MergeInput]:
     inputs = [MergeInput.read(place) for place in places]
-    for one in inputs:
-        one.prefix = next(filter(None, (_missing_prefix(one, other) for other in inputs)), "")
+    prefixes = [next(filter(None, (_missing_prefix(one, other) for other in inputs)), "") for one in inputs]
+    for one, prefix in zip(inputs, prefixes, strict=True):
+        one.add_prefix(prefix)
     for first, second in combinations(inputs, 2):
         _check_same_base(first, second)
         ours, theirs = _shapes(first), _shapes(second)
@@ -93,8 +91,8 @@ def _missing_prefix(one: MergeInput, other: MergeInput) -> str:
 
 
 def _shapes(one: MergeInput) -> dict[str, str]:
-    shapes = {path: f"{len(update.b)}×{update.a.shape[1]}" for path, update in one.updates.items()}
-    return shapes | {name: "×".join(map(str, tensor.shape)) for name, tensor in one.others.items()}
+    shapes = {path: f"{len(update.b)}×{update.a.shape[1]}" for path, update in one.adapter.updates.items()}
+    return shapes | {name: "×".join(map(str, tensor.shape)) for name, tensor in one.adapter.others.items()}
 
 
 def _check_same_base(first: MergeInput, second: MergeInput) -> None:
