@@ -19,7 +19,7 @@ from perdure.heads.closed_form import ClosedFormHead, LinearDiscriminant, Neares
 from perdure.heads.fitted import is_fitted, is_temporary
 from perdure.inference import loading
 from perdure.lora import lora_layers
-from perdure.lora.inject import check_mergeable, remove
+from perdure.lora.inject import merge_layers, remove
 from perdure.lora.peft_format import CONFIG_FILE, WEIGHTS_FILE
 from perdure.lora.peft_reader import read_adapter, read_tensors
 from perdure.models.hf.language import LanguageNetwork
@@ -223,9 +223,7 @@ def _write_merged(
     """Write the merged model in float32, since bfloat16 would round much of a small update away."""
     network.float()
     added = {t: name for name, t in network.state_dict(keep_vars=True).items() if name in network.lineage.added}
-    check_mergeable(network.backbone)
-    for layer in lora_layers(network.backbone).values():
-        layer.merge()
+    merge_layers(network.backbone)
     remove(network.backbone)
     with torch.no_grad():
         adapter.merge(network.backbone)

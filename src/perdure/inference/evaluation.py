@@ -1,6 +1,5 @@
 """Scoring a trained model again, on the rows that its run was scored on."""
 
-from dataclasses import replace
 from typing import Any
 
 from perdure.building import components
@@ -9,13 +8,13 @@ from perdure.evaluation.probes.reading import read_probes
 from perdure.evaluation.probes.suite import ProbeSuite
 from perdure.inference.loading import adapter_after
 from perdure.inference.model import TrainedModel
-from perdure.metrics.classes import Confusions, macro_f1, seen_accuracies
-from perdure.metrics.summary import Score, mean_of_all, metric_name
-from perdure.runs.scores import confusions_of
+from perdure.metrics.classes import macro_f1, seen_accuracies
+from perdure.metrics.summary import mean_of_all, metric_name
+from perdure.runs.scores import TaskResult, score_splits
 from perdure.state.adapter_folder import AdapterFolder
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import InputError
-from perdure.tasks.sequence import Task
+from perdure.tasks.sequence import Task, TaskView
 from perdure.tasks.task_data import TaskData
 
 _SPLITS = ("test", "validation")
@@ -27,29 +26,22 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
     data = {task.name: task for task in components.load_tasks(config)}
     # The run's own description of each task, so that another adapter meets the same prompts.
     tasks = AdapterFolder.read(adapter_after(folder, after)).sequence.tasks
-    scores: dict[str, list[Score]] = {split: [] for split in _SPLITS}
-    confusions: dict[str, list[Confusions]] = {split: [] for split in _SPLITS}
+    results = []
     classes = [label for task in tasks for label in task.labels] if config.benchmark.scenario == "class" else []
     for task in tasks:
         if task.name not in result["environment"]["data"]:  # it was learned online, and no data set has it
-            for row in scores.values():
-                row.append(None)
+            results.append(TaskResult())
             continue
         found = data.get(task.name) or components.look_up(config, task.name)
         if found is None or found.fingerprint != result["environment"]["data"][task.name]:
             raise InputError(f"The data of task '{task.name}' has changed since the run, so scores would not compare.")
         model.serve(task.name)
         view = _view(model, task.with_rows(found, model.network, _SPLITS))
-        for split, row in scores.items():
-            if view is None or not classes:
-                row.append(None if view is None else model.scorer.score(view, split))
-                continue
-            score, answers = model.scorer.score_with_answers(view, split)
-            row.append(score)
-            confusions[split].append(confusions_of(answers.values(), classes, found.unsampled_rows.get(split)))
+        results.append(TaskResult() if view is None else score_splits(model.scorer, view, None, classes))
 
     def summary(split: str) -> dict[str, Any]:
-        row, counted = scores[split], confusions[split]
+        row = [getattr(one, split) for one in results]
+        counted = [one.confusions[split] for one in results if one.confusions]
         found: dict[str, Any] = {"scores": row, "average": mean_of_all(row)}
         if len(counted) == len(tasks):
             found["last_accuracy"] = seen_accuracies([row] * len(row), [own.rows for own in counted])[-1]
@@ -81,14 +73,10 @@ def _probes(
     return {"probes": suite.description() | {"scores": suite.scores(model.scorer, lambda name: None, None)}}
 
 
-def _view(model: TrainedModel, task: Task) -> Any:
-    known = model.saved.sequence
+def _view(model: TrainedModel, task: Task) -> TaskView | None:
     if model.network.generative:
-        return replace(known, tasks=[task]).scoring_view(0, 1)
-    if known.scenario == "task":
-        labels = known.head_labels.get(task.name, [])
-    else:
-        labels = [label for head in known.head_labels.values() for label in head]
-    if not set(task.labels) <= set(labels):
-        return None
-    return known.view_through(task, [task.name] if known.scenario == "task" else list(known.head_labels))
+        return TaskView(task)
+    known = model.saved.sequence
+    heads = [task.name] if known.scenario == "task" else list(known.head_labels)
+    labels = {label for head in heads for label in known.head_labels.get(head, ())}
+    return known.view_through(task, heads) if labels.issuperset(task.labels) else None

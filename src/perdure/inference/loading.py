@@ -10,11 +10,10 @@ from perdure.building import base_model
 from perdure.building.config import RunConfig
 from perdure.checkpointing import tensor_tree
 from perdure.checkpointing.checkpoints import Checkpoints
-from perdure.checkpointing.weights import load_weights
+from perdure.checkpointing.weights import frozen_names, load_weights
 from perdure.inference.model import TrainedModel
 from perdure.lora.inject import remove
-from perdure.lora.layer import is_adaptable
-from perdure.lora.peft_reader import check_base, fitted_layers, read_adapter, read_tensors, unplaced_tensors
+from perdure.lora.peft_reader import attach, check_base, read_adapter, read_tensors
 from perdure.metrics.text import METRICS
 from perdure.models.network import Network, Placement, running_statistics
 from perdure.state.adapter_folder import AdapterFolder
@@ -94,12 +93,12 @@ def _put_in_place(network: Network, described: AdapterFolder, place: Path, confi
         if described.path != place:  # otherwise the fingerprint has shown that it fits
             check_base(adapter, network.source)
         remove(backbone)
-        linear = {path: module for path, module in backbone.named_modules() if is_adaptable(module)}
-        layers, unplaced = fitted_layers(backbone, linear, adapter), unplaced_tensors(backbone, adapter)
+        unplaced = attach(backbone, adapter)
+        network.lineage.frozen = frozen_names(network)
         if unplaced and described.path != place:
             warn("%s also holds %s, which is not used: the heads are the run's own.", place, unplaced[0])
-        factors = {f"{path}.{name}": getattr(layers[path], name) for path in layers for name in ("lora_A", "lora_B")}
-        state = described.state(factors, {path: layer.scale for path, layer in layers.items()}, grown=False)
+        factors = {name: parameter for name, parameter in backbone.named_parameters() if parameter.requires_grad}
+        state = described.state(factors, {}, grown=False)
     state.apply(network)
     base_model.lower_precision(network, config.trainer.precision)
 

@@ -86,11 +86,14 @@ def lora_layers(model: nn.Module) -> dict[str, LoRALayer]:
     return {path: module for path, module in model.named_modules() if isinstance(module, LoRALayer)}
 
 
-def check_mergeable(model: nn.Module) -> None:
-    tied = tied_parameters(model)
-    for path, layer in lora_layers(model).items():
+def merge_layers(model: nn.Module) -> None:
+    """Fold every LoRA layer's update into its base weight, or none of them."""
+    layers, tied = lora_layers(model), tied_parameters(model)
+    for path, layer in layers.items():
         if layer.base.weight in tied:
             raise InputError(f"{path} shares its weight with another layer, which merging would change too.")
+    for layer in layers.values():
+        layer.merge()
 
 
 def remove(model: nn.Module) -> None:

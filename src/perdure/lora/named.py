@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from perdure.lora.inject import check_mergeable, lora_layers, select_layers
+from perdure.lora.inject import lora_layers, merge_layers, select_layers
 from perdure.lora.layer import LoRALayer, is_adaptable
 from perdure.lora.peft_reader import check_base, fitted_layers, name_in_model, read_adapter
 from perdure.lora.swap_lock import SwapLock
@@ -154,9 +154,7 @@ class Adapters:
     def merge(self) -> None:
         """Fold the active adapter into the base weights, until `unmerge` or a change of adapter."""
         with self._swap_lock.exclusive():
-            check_mergeable(self.model)
-            for layer in self._current().layers.values():
-                layer.merge()
+            merge_layers(self.model)
 
     def unmerge(self) -> None:
         """Undo `merge`. The base weights come back from a copy, so they are exactly as before."""

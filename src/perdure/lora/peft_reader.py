@@ -136,17 +136,10 @@ def attach(model: nn.Module, adapter: StoredAdapter, dropout: float = 0.0) -> li
     """Freeze `model` and wrap the layers that `adapter` updates, each with its own rank and scale.
 
     Returns the names of the adapter's other tensors that the model has no place for, such as a classifier.
+    One that would change the model is refused.
     """
     linear = {path: module for path, module in model.named_modules() if is_adaptable(module)}
-    layers, unplaced = fitted_layers(model, linear, adapter, dropout), unplaced_tensors(model, adapter)
-    model.requires_grad_(False)
-    for path, layer in layers.items():
-        model.set_submodule(path, layer)
-    return unplaced
-
-
-def unplaced_tensors(model: nn.Module, adapter: StoredAdapter) -> list[str]:
-    """The adapter's other tensors that `model` has no place for. One that would change the model is refused."""
+    layers = fitted_layers(model, linear, adapter, dropout)
     own, unplaced = model.state_dict(), []
     for name, tensor in adapter.others.items():
         ours = own.get(name_in_model(model, name, own) or "")
@@ -154,6 +147,9 @@ def unplaced_tensors(model: nn.Module, adapter: StoredAdapter) -> list[str]:
             unplaced.append(name)
         elif not ours.is_meta and (ours.shape != tensor.shape or not torch.equal(ours.to(tensor), tensor)):
             raise InputError(f"{adapter.source} also replaces {name} (modules_to_save), which is not supported.")
+    model.requires_grad_(False)
+    for path, layer in layers.items():
+        model.set_submodule(path, layer)
     return unplaced
 
 

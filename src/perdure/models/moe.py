@@ -92,9 +92,6 @@ class MoENetwork(LanguageNetwork):
         self.text.positions = None  # positions are rotary, so a sample may run on past the context
         self.choose_end_tokens(chat=False)
 
-    def default_targets(self) -> list[str]:
-        return []
-
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
         caught: list[Tensor] = []
         with ExitStack() as hooks:
@@ -138,7 +135,7 @@ class MoENetwork(LanguageNetwork):
     def telemetry(self) -> dict[str, Any]:
         settings, config, layers = self.settings, self.backbone.config, self._expert_layers()
         norms = [torch.stack([self._weights(expert).norm() for expert in layer.experts]) for layer in layers]
-        zeros = [self._weights(block).abs() <= (0 if settings.ternary else _NEAR_ZERO) for block in self._blocks()]
+        zeros = [self._weights(block).abs() <= (0 if settings.ternary else _NEAR_ZERO) for block in self.blocks()]
         return {
             "architecture": {
                 "blocks": config.num_hidden_layers,
@@ -175,11 +172,8 @@ class MoENetwork(LanguageNetwork):
         mixtral.load_state_dict(weights)
         return mixtral
 
-    def _blocks(self) -> Any:
-        return self.backbone.model.layers
-
     def _expert_layers(self) -> list[Any]:
-        return [block.mlp for block in self._blocks()]
+        return [block.mlp for block in self.blocks()]
 
     def _projections(self, part: nn.Module) -> list[experts.WeightMatrix]:
         """The projections of attention and of the experts, without the routers."""

@@ -36,15 +36,11 @@ def dumps(value: object, with_places: bool = True) -> bytes:
 
         def save(self, part: object, save_persistent_id: bool = True) -> None:
             if isinstance(part, CodeType) and not with_places:
-                part = _placeless(part)
+                part = part.replace(co_filename="", co_firstlineno=1, co_linetable=b"")
             super().save(part, save_persistent_id)
 
     Pickler(buffer := io.BytesIO(), recurse=True).dump(value)
     return buffer.getvalue()
-
-
-def _placeless(code: CodeType) -> CodeType:
-    return code.replace(co_filename="", co_firstlineno=1, co_linetable=b"")
 
 
 def loads(content: bytes) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure.data.texts import TextRows
 from perdure.distributed import ranks
+from perdure.evaluation.scoring import Scorer
 from perdure.lightning.module import TaskModule
 from perdure.method_api.method import Method
 from perdure.metrics.classes import Confusions
@@ -36,22 +37,23 @@ def score(
     """With `classes`, all that the model has learned, the confusions among them are counted too."""
     if view is None:
         return TaskResult()
-    scorer, answers = module.context.scorer, {}
     with method.serving(module, view.task.name) as able:
-        if not able:
-            return TaskResult()
-        if classes or save_to:
-            test, answers["test"] = scorer.score_with_answers(view, "test")
-        else:
-            test = scorer.score(view, "test")
-        if save_to:
-            save_predictions(save_to, view.task, answers["test"])
-        if not classes:
-            return TaskResult(test, scorer.score(view, "validation"))
-        validation, answers["validation"] = scorer.score_with_answers(view, "validation")
-    unsampled = view.task.unsampled_rows
-    confusions = {split: confusions_of(own.values(), classes, unsampled.get(split)) for split, own in answers.items()}
-    return TaskResult(test, validation, confusions)
+        return score_splits(module.context.scorer, view, save_to, classes) if able else TaskResult()
+
+
+def score_splits(scorer: Scorer, view: TaskView, save_to: Path | None, classes: Sequence[str]) -> TaskResult:
+    """The test and validation scores of the weights that are in place."""
+    scores, confusions = {}, {}
+    for split, file in (("test", save_to), ("validation", None)):
+        if not (classes or file):
+            scores[split] = scorer.score(view, split)
+            continue
+        scores[split], answers = scorer.score_with_answers(view, split)
+        if file:
+            save_predictions(file, view.task, answers)
+        if classes:
+            confusions[split] = confusions_of(answers.values(), classes, view.task.unsampled_rows.get(split))
+    return TaskResult(scores["test"], scores["validation"], confusions)
 
 
 def confusions_of(answers: Iterable[Answer], classes: Sequence[str], unsampled_rows: int | None = None) -> Confusions:
