@@ -52,5 +52,5 @@ for task in range(TASKS):
         method.loss_terms(context_of(model), torch.randn(*shape, WIDTH, device=device))
         method.after_step(context_of(model))
     method.on_task_end(model)
-    stored.append(method.state_bytes(model))
+    stored.append(method.state_size(context_of(model)))
 print(json.dumps({"first": stored[0], "last": stored[-1], "collecting": peak() - of_a_step}))

@@ -117,6 +117,17 @@ def test_it_keeps_the_first_task_better_than_fine_tuning(name, unprotected):
     assert first > unprotected + 0.05 and second > 0.5
 
 
+@pytest.mark.parametrize("kind", GROWTHS)
+def test_growth_keeps_to_the_limit_on_parameters(kind):
+    def size_after(limit):
+        learner = Own()
+        fit(learner, digits(0, 32), 4, growth=GROWTHS[kind](**AT_ONCE, max_parameters=limit))
+        return sum(parameter.numel() for parameter in learner.parameters())
+
+    grown = size_after(None)
+    assert size_after(grown) == grown > size_after(grown - 1) == sum(p.numel() for p in Own().parameters())
+
+
 def test_any_method_may_rehearse(unprotected):
     assert accuracies(Method(), replay_size=100)[0] > unprotected + 0.1
 
@@ -317,7 +328,7 @@ def test_a_copy_of_the_module_takes_no_trainer_along_and_learns_on_by_itself(dup
     assert_close(twin.state_dict(), learner.state_dict())
     twin.task_name = "c"
     fit(twin, digits(2, 32), method=method)
-    assert {entry["row"][0] for entry in context_of(twin).buffer.source.kept.values()} == {"a", "b", "c"}
+    assert {entry["row"][0] for entry in context_of(twin).buffer.kept.values()} == {"a", "b", "c"}
 
 
 class ThreeUses(nn.Module):

@@ -1,17 +1,31 @@
-"""The base class for someone's own Lightning module."""
+"""The base class for someone's own Lightning module, and the context through which methods see such a module."""
 
-from abc import ABC
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 
-from torch import Tensor
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from perdure.lightning.learner_base import LearnerBase
-from perdure.lightning.learner_context import LearnerContext
-from perdure.training.step import StepReport
+from perdure.checkpointing import weights
+from perdure.distributed import ranks
+from perdure.fisher.signals import Likelihoods, along_random_direction
+from perdure.lightning.loader_buffer import LoaderBuffer, Pieces, batch_size
+from perdure.system.errors import InputError
+from perdure.system.seeding import borrowed_generators, reseed
+from perdure.training.context import Context, TaskInfo
+from perdure.training.joint_pass import JointPass, batch_norms
+from perdure.training.step import StepReport, Term
+
+# `Context` has these as plain attributes, which no method sets.
+# mypy: disable-error-code="override"
 
 
-class Learner(LearnerBase, ABC):
+class Learner(LightningModule, ABC):
     """A Lightning module that methods, growth and the guard can work with.
 
     A subclass sets `network`, implements `log_likelihoods`, and returns `total_loss(…)` from `training_step`.
@@ -20,6 +34,8 @@ class Learner(LearnerBase, ABC):
         network: The model.
         task_name: The task under way. If it is left empty, the tasks are called "task 1", "task 2" and so on.
     """
+
+    network: nn.Module
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,20 +48,47 @@ class Learner(LearnerBase, ABC):
         """The step under way, or the last one: its `task_loss`, its `mean_terms`, and whether it was `skipped`."""
         return self._perdure_context.step
 
-    def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
-        """This rank's share of one pass over the task. By default, over its training loader.
+    @abstractmethod
+    def log_likelihoods(self, batch: object, sampled: bool) -> Likelihoods:
+        """Each example's log-likelihood.
 
         Args:
-            max_rows: Stop after the batch that reaches this many rows.
+            batch: One of the loader's, on the device.
+            sampled: Whether it is of a label that is drawn from the model, in place of the true one.
         """
-        rows = 0
-        for given in self._perdure_context.loader():
-            # As Lightning does before a training step, with the hooks of the module or of its data module.
-            batch = self._apply_batch_transfer_handler(self._on_before_batch_transfer(given))
-            yield batch
-            rows += len(tree_leaves(batch)[0]) if max_rows else 0
-            if max_rows and rows >= max_rows:
-                return
+
+    def logits_of(self, batch: object) -> Tensor:
+        """[examples, classes] or [examples, tokens, vocabulary], for the methods that distil.
+
+        By default, what `network` returns within `log_likelihoods`.
+
+        Args:
+            batch: One of the loader's, on the device.
+        """
+        outputs: list[object] = []
+        with self.network.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            self.log_likelihoods(batch, False)
+        if len(outputs) != 1 or not isinstance(logits := getattr(outputs[0], "logits", outputs[0]), Tensor):
+            raise InputError(f"This method needs a batch's logits. Give {type(self).__name__} logits_of(batch).")
+        return logits
+
+    def mean_loss_of(self, batch: object) -> Tensor:
+        """The loss that `training_step` gives to `total_loss`, for the methods that rehearse.
+
+        By default, minus the mean of `log_likelihoods`. Override it if yours is another, such as a mean over tokens.
+
+        Args:
+            batch: One of the loader's, on the device.
+        """
+        return -self.log_likelihoods(batch, False).values.mean()
+
+    def fisher_batches(self, batch: object) -> Sequence[object]:
+        """The parts that `log_likelihoods` must be given apart for their Fisher. By default, the whole batch.
+
+        Args:
+            batch: One of the loader's.
+        """
+        return [batch]
 
     def total_loss(self, task_loss: Tensor, examples: int, weight: float = 1.0) -> Tensor:
         """The loss to return from `training_step`: the task's, and the terms that have been added.
@@ -56,7 +99,175 @@ class Learner(LearnerBase, ABC):
             weight: What `task_loss` is multiplied by, where the batches of a step are unequal.
         """
         context = self._perdure_context
-        context.engine.continue_step(self.global_step)
-        total = context.engine.total_loss(task_loss, examples, weight)
+        context.step_loss.continue_step(self.global_step)
+        total = context.step_loss.total_loss(task_loss, examples, weight)
         context.end_training_pass()
         return total
+
+
+class LearnerContext(Context):
+    """The context for a `Learner`, whose batches perdure cannot look into."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__()
+        self._learner, self.seed = learner, torch.initial_seed()
+        self._earlier: list[TaskInfo] = []
+        self._ended: TaskInfo | None = None
+        #: The steps of this task's earlier fits.
+        self.steps_before_fit = 0
+        #: What `fit_task` has been given to train on, for a pass before the first fit.
+        self.coming: Iterable[object] | LightningDataModule | None = None
+        self._at_task_start: tuple[Trainer | None, int] = (None, 0)  # the module's trainer, and its steps
+        self.buffer = LoaderBuffer(learner, self)
+        self._joint_pass: JointPass | None = None  # of the training batch under way
+        self._joinable: dict[str, bool] = {}
+        self._coming_moments: weights.Moments | None = None  # for the optimiser of the next fit
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of a Lightning module has no Trainer, so its context has nothing of one either."""
+        own = {name: value for name, value in vars(self).items() if name != "optimizer"}
+        return own | {"coming": None, "_at_task_start": (None, 0)}
+
+    def note_task_end(self) -> None:
+        self._ended, self.coming, self._joinable = self.current_tasks[0], None, {}
+
+    def begin_fit(self) -> None:
+        """A task that has ended becomes an earlier one only now, so that every method's `end_task` sees the same."""
+        self.end_training_pass()  # which an error may have left open
+        if self._ended is not None:
+            self._earlier, self._ended, self.steps_before_fit = [*self._earlier, self._ended], None, 0
+            self._at_task_start = self._learner._trainer, self._learner.global_step
+
+    def moments(self) -> weights.Moments:
+        return weights.moments(self.network, self.optimizer) if self._coming_moments is None else self._coming_moments
+
+    def new_optimizer(self, moments: weights.Moments) -> None:
+        """The module makes it when the next fit starts, and `take_over` then gives it these `moments`."""
+        self._coming_moments = moments
+
+    def take_over(self, trainer: Trainer) -> None:
+        """When a fit starts to train."""
+        if trainer.precision in ("16-mixed", "16-true"):
+            raise InputError(
+                "In fp16 the gradients are scaled or too small, so penalties, the Fisher and the guard would be wrong. "
+                'Give the Trainer precision="bf16-mixed" or "32-true".'
+            )
+        self.begin_fit()
+        if self._coming_moments:
+            weights.load_moments(self.network, trainer.optimizers[0], self._coming_moments)
+        self.optimizer, self._coming_moments = trainer.optimizers[0], None
+
+    def _loader(self) -> Iterable[object]:
+        """The task's. Until its first fit starts, the module's trainer still has that of the task before."""
+        trainer = self._learner._trainer
+        if trainer is not None and (trainer.state.status == "running" or self.task_step):
+            return trainer.train_dataloader or ()
+        if self.coming is None:
+            raise InputError("The method makes a pass over the task before its first fit. Train with fit_task.")
+        if not isinstance(self.coming, LightningDataModule):
+            return self.coming
+        self.coming.prepare_data()
+        self.coming.setup("fit")
+        return self.coming.train_dataloader()
+
+    @property
+    def network(self) -> nn.Module:
+        return self._learner.network
+
+    @property
+    def device(self) -> torch.device:
+        return self._learner.device
+
+    @property
+    def task_name(self) -> str:
+        return self._learner.task_name or f"task {self.task_index + 1}"
+
+    @property
+    def task_index(self) -> int:
+        return len(self._earlier)
+
+    @property
+    def task_step(self) -> int:
+        trainer, earlier_steps = self._at_task_start
+        steps = self._learner.global_step - (earlier_steps if self._learner._trainer is trainer else 0)
+        return self.steps_before_fit + steps
+
+    def _tasks_so_far(self) -> list[TaskInfo]:
+        return [*self._earlier, TaskInfo(self.task_name)]
+
+    def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
+        learner, rows = self._learner, 0
+        for given in self._loader():
+            # As Lightning does before a training step, with the hooks of the module or of its data module.
+            batch = learner._apply_batch_transfer_handler(learner._on_before_batch_transfer(given))
+            yield batch
+            rows += len(tree_leaves(batch)[0]) if max_rows else 0
+            if max_rows and rows >= max_rows:
+                return
+
+    def loss(self, batch: object) -> Tensor:
+        means = [self._learner.mean_loss_of(piece) for piece in self._pieces(batch)]
+        if not isinstance(batch, Pieces):
+            return means[0]
+        sizes = [batch_size(piece) for _, piece in batch]
+        return torch.stack([mean * size for mean, size in zip(means, sizes, strict=True)]).sum() / sum(sizes)
+
+    def rehearsed(self, stored: object, term: Callable[[], Tensor]) -> Term:
+        if not (isinstance(stored, Pieces) and batch_norms(self.network)):
+            # DDP overwrites the buffers before `training_step`, which in torch 2.11 breaks a graph that exists by then.
+            return term if ranks.count() > 1 else term()
+        self._joint_pass = self._joint_pass or JointPass(self.network, self._joinable)
+        with self._learner.trainer.precision_plugin.forward_context():
+            for piece in self._pieces(stored):
+                self._joint_pass.note(self._learner.task_name, partial(self._learner.mean_loss_of, piece))
+        return term
+
+    def end_training_pass(self) -> None:
+        if self._joint_pass is not None:
+            self._joint_pass.close()
+        self._joint_pass = None
+
+    def log_likelihoods(self, batch: object, sampled: bool = False) -> Likelihoods:
+        found = [self._learner.log_likelihoods(piece, sampled) for piece in self._pieces(batch)]
+        return found[0] if len(found) == 1 else Likelihoods(torch.cat([piece.values for piece in found]))
+
+    def feature_likelihoods(self, batch: object) -> Likelihoods:
+        values = torch.stack([along_random_direction(logits).sum() for logits in self.logits(batch)])
+        with torch.no_grad():
+            return Likelihoods(values, self.log_likelihoods(batch).mask)
+
+    def logits(self, batch: object) -> list[Tensor]:
+        found = []
+        for piece in self._pieces(batch):
+            outputs, real = self._learner.logits_of(piece), None
+            if outputs.dim() == 3:
+                with torch.no_grad():
+                    real = self._learner.log_likelihoods(piece, False).mask_of("")
+            if real is not None and real.shape == outputs.shape[:2]:
+                found += [row[mask.bool()] for row, mask in zip(outputs, real, strict=True)]
+            else:
+                found += [row.reshape(-1, outputs.shape[-1]) for row in outputs]
+        return found
+
+    def fisher_batches(self, batch: object) -> Sequence[object]:
+        return [part for piece in self._pieces(batch) for part in self._learner.fisher_batches(piece)]
+
+    def log(self, name: str, value: float) -> None:
+        self._learner.log(self.log_prefix + name, value)
+
+    def _pieces(self, batch: object) -> Iterator[object]:
+        """While one of the buffer's is being used, the module has the name of the task that its rows are from."""
+        if not isinstance(batch, Pieces):
+            yield batch
+            return
+        current = self._learner.task_name
+        try:
+            for index, (task, piece) in enumerate(batch):
+                self._learner.task_name = task
+                # A joint pass computes a piece up to the trunk twice, which must draw the same dropout both times.
+                with borrowed_generators() if self._joint_pass else nullcontext():
+                    if self._joint_pass:
+                        reseed(self.seed, "stored rows", self.task_index, self.task_step, index)
+                    yield move_data_to_device(piece, self.device)
+        finally:
+            self._learner.task_name = current

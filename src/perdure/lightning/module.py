@@ -40,9 +40,6 @@ class TaskModule(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.context.optimizer  # it outlives each Trainer, so that growth can keep its moments
 
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch.to(device)
-
     def on_fit_start(self) -> None:
         self.train()  # Lightning leaves modes as they are, and pretrained models arrive in evaluation mode
         self.trainer.accumulate_grad_batches = self.context.accumulate
@@ -63,7 +60,7 @@ class TaskModule(LightningModule):
         note_rates_used(self.context.optimizer)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        self.context.engine.continue_step(self.global_step)
+        self.context.step_loss.continue_step(self.global_step)
         with replaced_forwards(self._compiled):
             total = self.context.training_loss(batch)
         unused = self.network.heads.parameters() if self.context.may_miss_heads else ()

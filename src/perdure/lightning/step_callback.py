@@ -1,4 +1,4 @@
-"""The adapter between Lightning and `training.loop`: a callback whose hooks call the phases of a step."""
+"""The adapter between Lightning and `training.loop`: a callback whose hooks call the phases of `take_step`."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -7,8 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from perdure.lightning.learner_context import LearnerContext
-from perdure.system.errors import InputError
+from perdure.lightning.learner import LearnerContext
 from perdure.training import loop
 from perdure.training.context import Context
 from perdure.training.loop import StepParticipant
@@ -25,15 +24,9 @@ class StepCallback(StepParticipant, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         context = context_of(pl_module)
-        context.engine.begin_step(-1)  # every Trainer counts its steps from 0
-        if not isinstance(context, LearnerContext):
-            return
-        if trainer.precision in ("16-mixed", "16-true"):
-            raise InputError(
-                "In fp16 the gradients are scaled or too small, so penalties, the Fisher and the guard would be wrong. "
-                'Give the Trainer precision="bf16-mixed" or "32-true".'
-            )
-        context.take_over(trainer.optimizers[0])
+        context.step_loss.begin_step(-1)  # every Trainer counts its steps from 0
+        if isinstance(context, LearnerContext):
+            context.take_over(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         loop.add_terms(context_of(pl_module), self._participants(), batch)

@@ -1,8 +1,8 @@
-"""Validation during a task, and the callbacks that listen to it."""
+"""The callbacks that listen to the validations during a task."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -10,12 +10,10 @@ from perdure.checkpointing.tensor_tree import snapshot
 from perdure.distributed import ranks
 from perdure.lightning.step_callback import StepCallback, context_of
 from perdure.training.context import Context
-from perdure.training.loop import StepParticipant
-from perdure.training.run_context import RunContext
 
 
 class ValidationListener(StepCallback):
-    """Told of each validation loss: by `Validator`, or under Lightning's own loop by the logged `val_loss`."""
+    """Told of each validation loss: by a run's loop, or under Lightning's own loop by the logged `val_loss`."""
 
     #: Whether it wants the fit to end.
     pending = False
@@ -38,28 +36,6 @@ class ValidationListener(StepCallback):
         steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf
         self.on_validation_loss(context_of(pl_module), summed / ranks.count(), steps_left)
         trainer.should_stop |= self.pending
-
-
-class _Listener(Protocol):
-    def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None: ...
-
-
-class Validator(StepParticipant):
-    """Validates at fixed steps of the task.
-
-    Lightning's own loop counts from the start of a fit, which growth and resuming would shift.
-    """
-
-    def __init__(self, listeners: Sequence[_Listener]) -> None:
-        self._listeners = listeners
-
-    def after_step(self, context: Context) -> None:
-        assert isinstance(context, RunContext)
-        step = context.cursor.step
-        if step % context.validation_interval == 0 or step == context.budget:
-            loss = context.validation_loss()
-            for listener in self._listeners:
-                listener.on_validation_loss(context, loss, context.budget - step)
 
 
 class KeepBest(ValidationListener):

@@ -58,9 +58,13 @@ class Combined(Method):
 
     def _in_turn(self, context: Context) -> Iterator[Method]:
         """Each member. Until the next is taken, the numbers that are logged are named `member/name`."""
-        for name, method in self.members.items():
-            with context.engine.owned_by(name):
+        outer = context.log_prefix
+        try:
+            for name, method in self.members.items():
+                context.log_prefix = f"{outer}{name}/"
                 yield method
+        finally:
+            context.log_prefix = outer
 
     def begin_task(self, context: Context) -> None:
         for method in self._in_turn(context):

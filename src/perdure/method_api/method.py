@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from perdure.checkpointing.tensor_tree import moved, size_in_bytes
 from perdure.growth.change import Change
-from perdure.lightning.learner_context import LearnerContext
+from perdure.lightning.learner import Learner
 from perdure.lightning.step_callback import StepCallback, context_of
 from perdure.method_api.planning import MemoryNeeds, RunTraits, trained_bytes
 from perdure.replay.buffer import Rehearsal, ReplaySettings
 from perdure.system.errors import InputError
 from perdure.training.context import Context
 
-#: Lightning's hooks and the calls for a Trainer's owner, none of which a method may override, and what replaces each.
+#: The hooks that a method may not override, Lightning's and those that are given a module, and what replaces each.
 _HOOKS_TO_USE_INSTEAD = {
     **{hook: "after_step or end_task" for hook in vars(Callback) if hook.startswith("on_") or hook == "teardown"},
     **dict.fromkeys(("setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_task_start"), "begin_task"),
@@ -277,44 +277,32 @@ class Method(StepCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         context = context_of(pl_module)
-        if isinstance(context, LearnerContext):
-            context.begin_fit()
-            if Need.REPLAY_BUFFER in self.needs and not context.buffer.size:
-                raise InputError(f"{type(self).__name__} needs a replay buffer, which fit_task keeps. Train with that.")
+        if Need.REPLAY_BUFFER in self.needs and not context.buffer.size:
+            raise InputError(f"{type(self).__name__} needs a replay buffer, which fit_task keeps. Train with that.")
         if self.without_dropout:
             getattr(context.network, "backbone", context.network).eval()
         self.move_to(context.device)
 
-    def on_task_start(self, learner: LightningModule) -> None:
+    def on_task_start(self, learner: Learner) -> None:
         """Call it before a task's first fit, if you do without `fit_task`.
 
         Args:
             learner: Your module.
         """
-        if isinstance(context := context_of(learner), LearnerContext):
-            context.begin_fit()
+        context = learner._perdure_context
+        context.begin_fit()
         self.begin_task(context)
 
-    def on_task_end(self, learner: LightningModule) -> None:
+    def on_task_end(self, learner: Learner) -> None:
         """Call it after a task's last fit, if you do without `fit_task`.
 
         Args:
             learner: Your module.
         """
-        context = context_of(learner)
+        context = learner._perdure_context
         self.move_to(context.device)  # Lightning moves a module to the CPU after a fit
         self.end_task(context)
-        if isinstance(context, LearnerContext):
-            context.note_task_end()
-
-    def on_growth(self, learner: LightningModule, change: Change) -> None:
-        """Call it after growth in depth or width, if you do without `fit_task`.
-
-        Args:
-            learner: Your module.
-            change: What the growth's `grow` returned.
-        """
-        self.after_growth(context_of(learner), change)
+        context.note_task_end()
 
     @contextmanager
     def serving(self, learner: LightningModule, task: str) -> Iterator[bool]:
@@ -327,11 +315,3 @@ class Method(StepCallback):
         stored = self.weights_for(task)
         with context_of(learner).borrowed_weights(stored) if stored else nullcontext():
             yield stored is not None
-
-    def state_bytes(self, learner: LightningModule) -> int:
-        """The bytes that it carries from one task to the next.
-
-        Args:
-            learner: Your module.
-        """
-        return self.state_size(context_of(learner))

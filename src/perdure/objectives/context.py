@@ -1,6 +1,6 @@
 """All that an objective may know of the model and the task."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
@@ -10,6 +10,9 @@ from perdure.data.rows import Batch
 from perdure.evaluation.scoring import Scorer
 from perdure.objectives.reference import ReferenceModel
 from perdure.tasks.sequence import TaskView
+
+#: By the `id` of a batch, what gives its features from a pass that others read too. Its first `outputs` take those.
+SharedPass = dict[int, Callable[[], Tensor]]
 
 
 class ObjectiveContext:
@@ -21,10 +24,12 @@ class ObjectiveContext:
         task_kind: What that task asks for: a class, numbers, a response or the next token.
     """
 
-    def __init__(self, scorer: Scorer, view: TaskView, reference: ReferenceModel) -> None:
+    def __init__(
+        self, scorer: Scorer, view: TaskView, reference: ReferenceModel, shared: SharedPass | None = None
+    ) -> None:
         self.network, self.task_name, self.task_kind = scorer.network, view.task.name, view.task.kind
         self._scorer, self._view, self._reference = scorer, view, reference
-        self._shared: dict[int, Callable[[], Tensor]] = {}  # features, by the `id` of their batch
+        self._shared = shared or {}
 
     def outputs(self, batch: Batch) -> Tensor:
         """The model's outputs in at least float32: [rows, outputs], or [rows, response tokens, vocabulary].
@@ -52,13 +57,3 @@ class ObjectiveContext:
 
     def _is_shared(self, batch: Batch) -> bool:
         return id(batch) in self._shared and torch.is_grad_enabled()
-
-    def share_pass(self, batch: Batch, features: Callable[[], Sequence[Tensor]], index: int) -> None:
-        """For perdure's own use: the first `outputs` of the batch read a pass that other rows take part in.
-
-        Args:
-            batch: The rows that the objective will be given.
-            features: Makes that pass once, and gives the features of each of its batches.
-            index: Which of those batches this is.
-        """
-        self._shared[id(batch)] = lambda: features()[index]

@@ -1,7 +1,7 @@
 """The interface of an objective, and how its losses for single rows become the loss of a batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -12,7 +12,6 @@ from perdure.data.rows import Batch
 from perdure.objectives.context import ObjectiveContext
 from perdure.system.errors import InputError
 from perdure.tasks.pool import Mixture
-from perdure.tasks.sequence import TaskView
 
 
 @dataclass
@@ -53,9 +52,9 @@ class Objective(ABC):
         return type(self).roll_out is not Objective.roll_out
 
 
-def rolled_out(objective: Objective, context_of: Callable[[TaskView], ObjectiveContext], batch: Mixture) -> Mixture:
+def rolled_out(objective: Objective, contexts: Sequence[ObjectiveContext], batch: Mixture) -> Mixture:
     """The rows that the objective makes of each task's. Each has the quality of the row that it was made from."""
-    pieces = [(view, objective.roll_out(context_of(view), piece)) for view, piece in batch.pieces]
+    pieces = [(view, objective.roll_out(own, piece)) for own, (view, piece) in zip(contexts, batch.pieces, strict=True)]
     if batch.qualities is None:
         return replace(batch, pieces=pieces)
     copies: list[int] = []

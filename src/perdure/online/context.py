@@ -1,4 +1,4 @@
-"""The context of a stream, and the rows of its replay buffer."""
+"""The context of a stream, and its replay buffer."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,8 +11,8 @@ from perdure.building.config import RunConfig
 from perdure.data.rows import Batch
 from perdure.evaluation.scoring import Scorer
 from perdure.online.examples import Example, StreamBatch, StreamTasks
-from perdure.replay.buffer import ReplayBuffer
-from perdure.replay.kept_rows import KeptRows
+from perdure.replay.buffer import Rehearsal
+from perdure.replay.kept_rows import KeptRowsBuffer
 from perdure.system.errors import UnmetNeed
 from perdure.system.warning_log import warn
 from perdure.tasks.sequence import TaskView
@@ -23,13 +23,14 @@ from perdure.training.network_context import NetworkContext
 class StreamContext(NetworkContext):
     """A stream has no ends of tasks. What a method sees as one task is all that comes between two consolidations."""
 
+    buffer: "StreamBuffer"
+
     def __init__(self, scorer: Scorer, config: RunConfig, seed: int, tasks: StreamTasks) -> None:
         super().__init__(scorer, config.optimizer, config.schedule, seed, config.objective)
         self._tasks, self.task_name, self.task_step = tasks, "", 0
         self.task_index = len(tasks.sequence.tasks)  # those that were known at the last consolidation
         self.view = self.training_view(tasks.current)
-        self.kept_rows = StreamRows(tasks, config.train.batch_size)
-        self.buffer = ReplayBuffer(config.method.rehearsal(config.replay), self.kept_rows, self)
+        self.buffer = StreamBuffer(config.method.rehearsal(config.replay), self, tasks, config.train.batch_size)
         #: The head and the position in it of every output, oldest first.
         self.outputs: list[tuple[str, int]] = []
         self.note_new_outputs()
@@ -49,15 +50,7 @@ class StreamContext(NetworkContext):
         at = {column: index for index, column in enumerate(columns)}
         return torch.cat(each, dim=1)[:, [at[output] for output in self.outputs if output in at]]
 
-    @property
-    def earlier_tasks(self) -> list[TaskInfo]:
-        return self._all_tasks()[: self.task_index]
-
-    @property
-    def current_tasks(self) -> list[TaskInfo]:
-        return self._all_tasks()[self.task_index :]
-
-    def _all_tasks(self) -> list[TaskInfo]:
+    def _tasks_so_far(self) -> list[TaskInfo]:
         sequence = self._tasks.sequence
         return [TaskInfo(view.task.name, view.heads) for view in sequence.stage(range(len(sequence.tasks))).seen]
 
@@ -73,10 +66,10 @@ class StreamContext(NetworkContext):
         warn("Online learning keeps no log, so the method's '%s' is not recorded.", name)
 
 
-class StreamRows(KeptRows):
-    def __init__(self, tasks: StreamTasks, batch_size: int) -> None:
-        super().__init__()
-        self._tasks, self._batch_size = tasks, batch_size
+class StreamBuffer(KeptRowsBuffer):
+    def __init__(self, rehearsal: Rehearsal, context: StreamContext, tasks: StreamTasks, batch_size: int) -> None:
+        super().__init__(rehearsal, context)
+        self._tasks, self._rows_per_batch = tasks, batch_size
 
     def split(self, batch: object) -> Iterator[tuple[Any, str]]:
         assert isinstance(batch, StreamBatch)
@@ -89,14 +82,14 @@ class StreamRows(KeptRows):
             row = {"task": example.task, "inputs": one.inputs, "targets": one.targets, "quality": example.quality}
             yield row, f"{example.task}/{one.targets.tolist() if has_classes else ''}"
 
-    def of_task(self) -> Iterator[np.ndarray]:
+    def _task_rows(self) -> Iterator[np.ndarray]:
         return iter(())  # each step has offered its own
 
-    def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
+    def _ordered_batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
         order = sorted(rows.tolist(), key=lambda number: self.kept[number]["row"]["task"])
         kept = [self.kept[number]["row"] for number in order]
         examples = [Example(row["task"], Batch(row["inputs"], row["targets"], 1), row["quality"]) for row in kept]
         return self._tasks.batch(examples, as_scored=True), order
 
-    def batch_size(self, batch: object) -> int:
-        return self._batch_size
+    def _batch_size(self, batch: object) -> int:
+        return self._rows_per_batch

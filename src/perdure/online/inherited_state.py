@@ -16,7 +16,7 @@ from perdure.models.network import Network
 from perdure.online.examples import Example, StreamTasks
 from perdure.online.stepping import Stepper
 from perdure.replay.pooled_rows import row_classes, row_priorities
-from perdure.replay.reservoir import Reservoir
+from perdure.replay.reservoir import reservoir_sample
 from perdure.runs.continuing import member_state, needed_state, new_members, usable_state
 from perdure.settings.combinations import member_sections
 from perdure.storage.folder import FISHER_FILE, RunFolder
@@ -93,9 +93,9 @@ def _fill_buffer(
     priorities = row_priorities(pool, stored["seed"] if stored else config.seed)
     classes = row_classes(views).__getitem__ if config.replay.balanced else None
     offered = stored["rows"].numpy() if stored and context.buffer.size <= stored_size else np.arange(len(pool))
-    rows = Reservoir(context.buffer.size).offered(offered, priorities.__getitem__, classes).rows
+    rows = reservoir_sample(offered, context.buffer.size, priorities.__getitem__, classes)
     for number in rows.tolist():
         ((view, batch),) = pool.mixture(np.array([number])).pieces
-        ((row, class_name),) = context.kept_rows.rows_of(Example(view.task.name, batch, 1.0))
-        context.kept_rows.add(number, row, float(priorities[number]), class_name)
+        ((row, class_name),) = context.buffer.rows_of(Example(view.task.name, batch, 1.0))
+        context.buffer.add(number, row, float(priorities[number]), class_name)
     context.buffer.keep(rows)

@@ -25,6 +25,7 @@ from perdure.storage.record import Record
 from perdure.system import heartbeat
 from perdure.system.errors import one_line
 from perdure.training.context import Context
+from perdure.training.guard import Verdict
 from perdure.training.loop import StepParticipant
 from perdure.training.run_context import RunContext
 
@@ -98,6 +99,8 @@ class Recorder(StepParticipant):
             self.event("skip", **fields, reason=verdict.skipped)
         else:
             self.event("step", **fields, clipped=verdict.clipped)
+        if run.network.reports:
+            self._add_to_telemetry(loss, verdict)
 
         before = self._steps_before[run.stage.tasks.start]
         after = self._steps_before[-1] - self._steps_before[run.stage.tasks.stop]
@@ -108,8 +111,35 @@ class Recorder(StepParticipant):
             total = before + run.budget + after
             self.display.step(f"{where}/{run.budget}", loss, run.lr, before + run.cursor.step, total)
 
-    def on_validation_loss(self, context: Context, loss: float, steps_left: float) -> None:
+    def _add_to_telemetry(self, loss: float, verdict: Verdict) -> None:
+        """The sums are kept in the record, so that an epoch is whole even if the run was resumed within it."""
+        run, sums = self._run, self.record.epoch
+        step = {
+            "taken": not verdict.skipped,
+            "skipped": bool(verdict.skipped),
+            "clipped": verdict.clipped,
+            "loss": 0 if verdict.skipped else loss,
+            "tokens": run.pool.terms(run.step_rows(run.cursor.step - 1)),
+        }
+        sums |= {name: sums.get(name, 0) + value for name, value in step.items()}
+
+    def note_validation(self, loss: float) -> None:
+        """A model that has something to say about itself then gets a `telemetry` event too."""
         self.event("validation", loss=loss)
+        run = self._run
+        if not run.network.reports:
+            return
+        run.scorer.probe(run.view)  # routing is reported for this batch, the same one every time
+        self.tick()
+        sums, now = self.record.epoch, self.record.seconds["train"]
+        self.event(
+            "telemetry",
+            **run.network.telemetry(),
+            loss=sums["loss"] / sums["taken"] if sums["taken"] else None,
+            **{name: sums[name] for name in ("taken", "clipped", "skipped")},
+            tokens_per_second=round(sums["tokens"] / (now - sums.get("began", 0))),
+        )
+        self.record.epoch = {"began": now}
 
     def title(self) -> str:
         stage = self._run.stage

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perdure.replay.reservoir import Reservoir
+from perdure.replay.reservoir import reservoir_sample
 from perdure.system.errors import InputError, check_range
 from perdure.system.seeding import numpy_stream
 from perdure.system.warning_log import warn
@@ -70,59 +70,6 @@ class Draw(NamedTuple):
     weight: float = 1.0
 
 
-class RowSource(ABC):
-    """Numbered rows, from which a buffer's batches are made."""
-
-    @abstractmethod
-    def priorities(self, rows: np.ndarray) -> np.ndarray:
-        """A fixed random number from 0 to 1 for each row."""
-
-    @abstractmethod
-    def classes(self, rows: np.ndarray) -> np.ndarray:
-        """For each row, a value that it shares with the rows of its task and class."""
-
-    @abstractmethod
-    def of_step(self, batch: object) -> np.ndarray:
-        """The rows of the step that `batch` is part of."""
-
-    @abstractmethod
-    def of_task(self) -> Iterator[np.ndarray]:
-        """The rows of the task that has just ended, in one piece or several."""
-
-    @abstractmethod
-    def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
-        """A batch of the sorted `rows`, and their order in it."""
-
-    @abstractmethod
-    def batch_size(self, batch: object) -> int:
-        """How many rows a training batch has, over all ranks."""
-
-    def step_size(self, batch: object) -> int:
-        """How many rows a step has, over its accumulated batches."""
-        return self.batch_size(batch)
-
-    def part(self, rows: np.ndarray, batch: object) -> Draw:
-        """The part of a step's drawn rows that goes with `batch`."""
-        return Draw(rows)
-
-    def labels(self, rows: np.ndarray) -> np.ndarray:
-        """For each row, the column of its class among the logits."""
-        raise InputError("This method needs the classes of stored rows, which perdure knows only in its own runs.")
-
-    def features(self, rows: np.ndarray) -> Tensor:
-        """For each of the sorted `rows`, what the heads read when it is scored."""
-        raise InputError("This method needs the features of stored rows, which perdure has only in its own runs.")
-
-    def retain(self, rows: np.ndarray) -> None:
-        """No other row will be asked for, unless it comes again."""
-
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
-
-
 class Rehearser(Protocol):
     """What a buffer needs of the `Context` that holds it."""
 
@@ -141,24 +88,26 @@ class Rehearser(Protocol):
     def rehearsed(self, stored: object, term: Callable[[], Tensor]) -> Tensor | Callable[[], Tensor]: ...
 
 
-class ReplayBuffer:
+class ReplayBuffer(ABC):
     """A uniform sample of the rows that it has been offered, known by their numbers. A method has it from its context.
 
-    Each row is seen as its task is scored.
+    Each row is seen as its task is scored. A subclass says where the rows come from.
+
+    Attributes:
+        rows: The numbers of the rows that it holds, sorted.
     """
 
-    def __init__(self, rehearsal: Rehearsal, source: RowSource, context: Rehearser) -> None:
-        self.rehearsal, self.source, self._context = rehearsal, source, context
-        self.size = rehearsal.settings.size
-        self._reservoir = Reservoir(self.size)
+    def __init__(self, rehearsal: Rehearsal, context: Rehearser) -> None:
+        self.rehearsal, self._context = rehearsal, context
+        self.rows = np.empty(0, np.int64)
 
     def __len__(self) -> int:
-        return len(self._reservoir)
+        return len(self.rows)
 
     @property
-    def rows(self) -> np.ndarray:
-        """The numbers of the rows that it holds, sorted."""
-        return self._reservoir.rows
+    def size(self) -> int:
+        """The most rows that it holds."""
+        return self.rehearsal.settings.size
 
     def draw(self, batch: object, purpose: str) -> Draw:
         """Draw `replay.batch_size` rows for the step. They are the same for any number of ranks.
@@ -167,20 +116,19 @@ class ReplayBuffer:
             batch: The training batch, which says which part of the drawn rows is wanted.
             purpose: Any name. Draws with different names are independent.
         """
-        rows = self.drawn_at(self._context.task_step, purpose, self._reservoir, self.source.step_size(batch))
-        return self.source.part(rows, batch)
+        return Draw(self.drawn_at(self._context.task_step, purpose, self._batch_size(batch)))
 
-    def drawn_at(self, step: int, purpose: str, held: Reservoir, step_size: int) -> np.ndarray:
-        """All rows that a step of the task draws. A method need not call it.
+    def drawn_at(self, step: int, purpose: str, step_size: int) -> np.ndarray:
+        """All rows that a step of the task draws, sorted and without repeats. A method need not call it.
 
         Args:
             step: Its number.
             purpose: As for `draw`.
-            held: What the buffer holds at that step.
             step_size: How many rows are drawn, unless `replay.batch_size` says so.
         """
         random = numpy_stream(self._context.seed, purpose, self._context.task_name, step)
-        return held.draw(self.rehearsal.settings.batch_size or step_size, random)
+        count = min(self.rehearsal.settings.batch_size or step_size, len(self))
+        return np.sort(random.choice(self.rows, count, replace=False))
 
     def rehearse(
         self,
@@ -200,7 +148,7 @@ class ReplayBuffer:
         context, drawn = self._context, self.draw(batch, purpose)
         if not drawn.weight:  # the step has drawn fewer rows than it has batches
             return torch.zeros(())
-        stored, order = self.source.batch(drawn.rows)
+        stored, order = self._ordered_batch(drawn.rows)
 
         def term() -> Tensor:
             return weight * drawn.weight * (loss(stored, order) if loss else context.loss(stored))
@@ -213,7 +161,7 @@ class ReplayBuffer:
         Args:
             rows: Sorted numbers, as `draw` gives them.
         """
-        return self.source.batch(rows)[0]
+        return self._ordered_batch(rows)[0]
 
     def logits(self, rows: np.ndarray) -> dict[int, Tensor]:
         """The model's logits for each row, by its number.
@@ -221,20 +169,20 @@ class ReplayBuffer:
         Args:
             rows: Sorted numbers, as `draw` gives them.
         """
-        batch, order = self.source.batch(rows)
+        batch, order = self._ordered_batch(rows)
         return dict(zip(order, self._context.logits(batch), strict=True))
 
     def task_rows(self) -> np.ndarray:
         """The numbers of all training rows of the task under way."""
-        return np.concatenate(list(self.source.of_task()))
+        return np.concatenate(list(self._task_rows()))
 
+    @abstractmethod
     def step_rows(self, batch: object) -> np.ndarray:
         """The numbers of the step's own rows, over all ranks and accumulated batches.
 
         Args:
             batch: A training batch of that step.
         """
-        return self.source.of_step(batch)
 
     def labels(self, rows: np.ndarray) -> np.ndarray:
         """The column of each row's class among the logits. Declare `Need.CLASS_INCREMENTAL` to use it.
@@ -242,15 +190,17 @@ class ReplayBuffer:
         Args:
             rows: Their numbers.
         """
-        return self.source.labels(rows)
+        raise InputError("This method needs the classes of stored rows, which perdure knows only in its own runs.")
 
     def features(self, rows: np.ndarray) -> Tensor:
-        """[rows, width], with no augmentation, dropout or gradient. Likewise, and every rank must call it.
+        """What the heads read when the rows are scored: [rows, width], with no augmentation, dropout or gradient.
+
+        Declare `Need.CLASS_INCREMENTAL` to use it. Every rank must call it.
 
         Args:
             rows: Sorted numbers.
         """
-        return self.source.features(rows)
+        raise InputError("This method needs the features of stored rows, which perdure has only in its own runs.")
 
     def chunks(self, rows: np.ndarray, batch: object) -> list[np.ndarray]:
         """Cut many rows into pieces that fit in memory.
@@ -259,7 +209,7 @@ class ReplayBuffer:
             rows: Their numbers.
             batch: A training batch, as a measure of how many rows do.
         """
-        size = self.source.batch_size(batch)
+        size = self._batch_size(batch)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def with_step_rows(self, batch: object) -> np.ndarray:
@@ -268,7 +218,7 @@ class ReplayBuffer:
         Args:
             batch: A training batch of that step.
         """
-        return self.after_offer(self._reservoir, self.step_rows(batch)).rows
+        return self._after_offer(self.step_rows(batch))
 
     def keep(self, rows: np.ndarray) -> None:
         """Hold these rows from now on.
@@ -276,13 +226,12 @@ class ReplayBuffer:
         Args:
             rows: As `with_step_rows` gave them.
         """
-        self._reservoir = Reservoir(self.size, rows)
-        self.source.retain(rows)
+        self.rows = rows
 
     def end_task(self) -> None:
         """Offer it the rows of the task that has ended, unless the method fills it."""
         if self.size and self.rehearsal.fills_itself:
-            for rows in self.source.of_task():
+            for rows in self._task_rows():
                 self.offer(rows)
 
     def offer(self, rows: np.ndarray) -> None:
@@ -291,21 +240,15 @@ class ReplayBuffer:
         Args:
             rows: Their numbers.
         """
-        self.keep(self.after_offer(self._reservoir, rows).rows)
+        self.keep(self._after_offer(rows))
 
-    def after_offer(self, held: Reservoir, rows: np.ndarray) -> Reservoir:
-        """What it would hold after an offer. A method need not call it.
-
-        Args:
-            held: What it holds before.
-            rows: The numbers of the offered rows.
-        """
-        classes = self.source.classes if self.rehearsal.settings.balanced else None
-        return held.offered(rows, self.source.priorities, classes)
+    def _after_offer(self, rows: np.ndarray) -> np.ndarray:
+        classes = self._classes if self.rehearsal.settings.balanced else None
+        return reservoir_sample(np.concatenate([self.rows, rows]), self.size, self._priorities, classes)
 
     def state_dict(self) -> dict[str, object]:
         """For a checkpoint. A method need not call it."""
-        return {"rows": torch.from_numpy(self.rows), **self.source.state_dict()} if len(self) else {}
+        return {"rows": torch.from_numpy(self.rows)} if len(self) else {}
 
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """The reverse of `state_dict`.
@@ -313,6 +256,26 @@ class ReplayBuffer:
         Args:
             state_dict: What that returned.
         """
-        self._reservoir = Reservoir(self.size, np.asarray(state_dict.get("rows", ()), np.int64))
-        if state_dict:
-            self.source.load_state_dict(state_dict)
+        self.rows = np.asarray(state_dict.get("rows", ()), np.int64)
+
+    # Where the rows come from.
+
+    @abstractmethod
+    def _priorities(self, rows: np.ndarray) -> np.ndarray:
+        """A fixed random number from 0 to 1 for each row."""
+
+    @abstractmethod
+    def _classes(self, rows: np.ndarray) -> np.ndarray:
+        """For each row, a value that it shares with the rows of its task and class."""
+
+    @abstractmethod
+    def _task_rows(self) -> Iterator[np.ndarray]:
+        """The rows of the task under way, in one piece or several."""
+
+    @abstractmethod
+    def _ordered_batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
+        """A batch of the sorted `rows`, and their order in it."""
+
+    @abstractmethod
+    def _batch_size(self, batch: object) -> int:
+        """How many rows a training batch has, over all ranks."""

@@ -1,15 +1,15 @@
 """Foreseeing which stored rows a later step will draw, so that worker processes can decode their images for it."""
 
 from collections.abc import Callable
+from copy import copy
 
 import numpy as np
 
 from perdure.replay.buffer import ReplayBuffer
-from perdure.replay.reservoir import Reservoir
 
 
 class ComingDraws:
-    """Follows the replay buffer from one step on, without changing it.
+    """Follows a copy of the replay buffer from one step on.
 
     The forecast can be wrong: a step that the guard skips offers the buffer nothing. So its batches are known by their
     rows, and a step makes any others itself.
@@ -19,15 +19,12 @@ class ComingDraws:
     """
 
     def __init__(self, buffer: ReplayBuffer, step: int, step_size: int, step_rows: Callable[[int], np.ndarray]) -> None:
-        self._buffer, self._step, self._step_size, self._step_rows = buffer, step, step_size, step_rows
-        self._held = Reservoir(buffer.size, buffer.rows)
+        self._buffer, self._step, self._step_size, self._step_rows = copy(buffer), step, step_size, step_rows
 
     def at(self, step: int) -> list[np.ndarray]:
         """The rows of each of a step's draws. Ask for the steps in rising order."""
         buffer = self._buffer
         while buffer.rehearsal.fills_at_each_step and self._step < step:
-            self._held = buffer.after_offer(self._held, self._step_rows(self._step))
+            buffer.offer(self._step_rows(self._step))
             self._step += 1
-        if not len(self._held):
-            return []
-        return [buffer.drawn_at(step, purpose, self._held, self._step_size) for purpose in buffer.rehearsal.draws]
+        return [buffer.drawn_at(step, purpose, self._step_size) for purpose in buffer.rehearsal.draws if len(buffer)]

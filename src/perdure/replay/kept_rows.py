@@ -1,4 +1,4 @@
-"""The rows of a replay buffer that has no data set to look them up in, and so keeps the rows themselves."""
+"""A replay buffer that has no data set to look its rows up in, and so keeps the rows themselves."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from perdure.checkpointing.tensor_tree import ImmutableState
-from perdure.replay.buffer import RowSource
+from perdure.replay.buffer import Rehearsal, Rehearser, ReplayBuffer
 
 _NUMBERS = 2**62
 
 
-class KeptRows(RowSource, ABC):
+class KeptRowsBuffer(ReplayBuffer, ABC):
     """A row's number and priority are a hash of its content, so one that comes again is not sampled again."""
 
-    def __init__(self) -> None:
+    def __init__(self, rehearsal: Rehearsal, context: Rehearser) -> None:
+        super().__init__(rehearsal, context)
         self.kept: dict[int, ImmutableState] = {}
 
     @abstractmethod
@@ -29,7 +30,7 @@ class KeptRows(RowSource, ABC):
     def add(self, number: int, row: Any, priority: float, class_name: str) -> None:
         self.kept.setdefault(number, ImmutableState(row=row, priority=priority, class_name=class_name))
 
-    def of_step(self, batch: object) -> np.ndarray:
+    def step_rows(self, batch: object) -> np.ndarray:
         numbers = []
         for row, class_name in self.split(batch):
             digest = hashlib.sha256()
@@ -41,17 +42,19 @@ class KeptRows(RowSource, ABC):
             self.add(numbers[-1], row, numbers[-1] / _NUMBERS, class_name)
         return np.array(numbers)
 
-    def priorities(self, rows: np.ndarray) -> np.ndarray:
+    def _priorities(self, rows: np.ndarray) -> np.ndarray:
         return np.array([self.kept[row]["priority"] for row in rows.tolist()])
 
-    def classes(self, rows: np.ndarray) -> np.ndarray:
+    def _classes(self, rows: np.ndarray) -> np.ndarray:
         return np.array([self.kept[row]["class_name"] for row in rows.tolist()])
 
-    def retain(self, rows: np.ndarray) -> None:
+    def keep(self, rows: np.ndarray) -> None:
+        super().keep(rows)
         self.kept = {row: self.kept[row] for row in rows.tolist()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kept": dict(self.kept)}
+        return super().state_dict() | {"kept": dict(self.kept)} if len(self) else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self.kept = {number: ImmutableState(entry) for number, entry in state_dict["kept"].items()}
+        super().load_state_dict(state_dict)
+        self.kept = {number: ImmutableState(entry) for number, entry in state_dict.get("kept", {}).items()}

@@ -1,1 +1,1 @@
-"""Building a run's components, and the loop over its tasks."""
+"""The loop over a run's tasks, and `fit_task` for someone's own module."""

@@ -12,13 +12,12 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer
 from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import Growth
 from perdure.lightning.guard_callback import GuardCallback
-from perdure.lightning.learner import Learner
-from perdure.lightning.learner_context import LearnerContext
+from perdure.lightning.learner import Learner, LearnerContext
 from perdure.lightning.step_callback import as_callbacks, context_of
 from perdure.lightning.validation import KeepBest
 from perdure.method_api.method import Method, Need
 from perdure.method_api.needs import check_method
-from perdure.replay.buffer import ReplayBuffer, ReplaySettings
+from perdure.replay.buffer import ReplaySettings
 from perdure.state import learning_state
 from perdure.system.errors import InputError
 from perdure.system.seeding import borrowed_generators
@@ -99,7 +98,6 @@ def fit_task(
         grown += 1
     method.on_task_end(learner)
     context.buffer.end_task()
-    context.note_task_end()
     return grown
 
 
@@ -121,9 +119,9 @@ def _prepare(
         growth.check(learner.network)
     if context.task_index and method.stage(context.task_index, context.task_index + 1).start == 0:
         warn(f"{name} trains all tasks at once, and fit_task uses only the loader that it is given. Put all into that.")
-    rows = context.buffer.state_dict()
-    context.buffer = ReplayBuffer(method.rehearsal(ReplaySettings(replay_size)), context.buffer.source, context)
-    context.buffer.load_state_dict(rows if context.buffer.size else {})
+    context.buffer.rehearsal = method.rehearsal(ReplaySettings(replay_size))
+    if not context.buffer.size:
+        context.buffer.load_state_dict({})
 
 
 def _new_trainer(make: Callable[..., Trainer], steps: int, ours: list[Callback]) -> Trainer:

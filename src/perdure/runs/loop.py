@@ -17,10 +17,8 @@ from perdure.features.frozen_features import remember_features
 from perdure.features.frozen_prefix import remember_prefix
 from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import PlateauGrowth
-from perdure.lightning.validation import Validator
 from perdure.metrics.summary import Score
 from perdure.preflight.memory_advice import explained_failures
-from perdure.recording.telemetry import Telemetry
 from perdure.runs import scores
 from perdure.runs.penalty_watch import PenaltyWatch
 from perdure.runs.shared_work import SharedWork
@@ -160,11 +158,8 @@ class TaskLoop(RunState, StepParticipant):
         config, context = self.config, self.context
         if config.auto_strength is not None:
             StrengthTrials(self, config.auto_strength, self._stop).set_strength(self._after_trial)
-        telemetry = [Telemetry(self.recorder, context)] if self.network.reports else []
-        validator = Validator([self.recorder, *telemetry, config.growth, self.best])
-        checkups = scores.Checkups(config.evaluation.every_n_steps, self._check_up)
         # The loop itself is last, so that a checkpoint holds the best state and the record of the step that has ended.
-        observers = [PenaltyWatch(context), checkups, *telemetry, validator, self]
+        observers = [PenaltyWatch(context), self]
         while context.cursor.step < context.budget:
             if isinstance(config.growth, PlateauGrowth) and config.growth.pending:
                 PendingGrowth(self, config.growth, self._stop).settle()
@@ -189,6 +184,8 @@ class TaskLoop(RunState, StepParticipant):
 
     def after_step(self, context: Context) -> None:
         heartbeat.beat()
+        self._check_up_if_due()
+        self._validate_if_due()
         out_of_patience = self._end_if_out_of_patience()
         due = self.config.checkpoint.due(self.recorder.record.step, time.monotonic() - self._saved_at)
         signum, save, ended = ranks.largest([self._stop.signum, due, out_of_patience or self._has_met_its_limit()])
@@ -198,6 +195,22 @@ class TaskLoop(RunState, StepParticipant):
         if save and not (signum or ended):
             self._checkpoint()
             self.recorder.publish("running")
+
+    def _check_up_if_due(self) -> None:
+        """Old tasks often dip after a switch and then recover (De Lange et al. 2023), which the matrix never shows."""
+        every, context = self.config.evaluation.every_n_steps, self.context
+        if every and context.task_index and context.task_step % every == 0:
+            self.recorder.check_up(*_by_split(self._score(context.stage.earlier, lambda: None)))
+
+    def _validate_if_due(self) -> None:
+        """Lightning's own validation counts from the start of a fit, which growth and resuming would shift."""
+        context = self.context
+        steps_left = context.budget - context.task_step
+        if context.task_step % context.validation_interval == 0 or not steps_left:
+            loss = context.validation_loss()
+            self.recorder.note_validation(loss)
+            self.config.growth.on_validation_loss(context, loss, steps_left)
+            self.best.on_validation_loss(context, loss, steps_left)
 
     def _end_if_out_of_patience(self) -> bool:
         """A growth that is due goes first. All ranks agree, as they have the same validation losses."""
@@ -283,9 +296,6 @@ class TaskLoop(RunState, StepParticipant):
             return suite.scores(
                 self.context.scorer, self.recorder.display.scoring, save if self.config.evaluation.predictions else None
             )
-
-    def _check_up(self) -> None:
-        self.recorder.check_up(*_by_split(self._score(self.context.stage.earlier, lambda: None)))
 
     def _score(
         self,

@@ -1,7 +1,7 @@
-"""Scoring the tasks: after each one, and at intervals within it."""
+"""Scoring a task, and saving its predictions."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,6 @@ from perdure.metrics.summary import Score
 from perdure.storage import predictions
 from perdure.tasks.kinds.base import Answer
 from perdure.tasks.sequence import Task, TaskView
-from perdure.training.context import Context
-from perdure.training.loop import StepParticipant
 
 _SHOWN = ("text", "text_pair", "prompt", "input")  # of a row, beside its prediction
 
@@ -83,17 +81,3 @@ def save_predictions(path: Path, task: Task, answers: Mapping[int, Answer]) -> N
             yield line
 
     ranks.on_first(lambda: predictions.write(path, lines()))
-
-
-class Checkups(StepParticipant):
-    """Calls `score_earlier_tasks` every N steps of a task that has earlier ones.
-
-    Old tasks often dip right after a switch and then recover (De Lange et al. 2023), which the matrix never shows.
-    """
-
-    def __init__(self, every_n_steps: int | None, score_earlier_tasks: Callable[[], None]) -> None:
-        self._every, self._score_earlier_tasks = every_n_steps, score_earlier_tasks
-
-    def after_step(self, context: Context) -> None:
-        if self._every and context.task_index and context.task_step % self._every == 0:
-            self._score_earlier_tasks()

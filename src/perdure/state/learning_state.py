@@ -5,7 +5,7 @@ from typing import Any
 from perdure.checkpointing.tensor_tree import snapshot
 from perdure.checkpointing.weights import Moments
 from perdure.growth.change import Change
-from perdure.lightning.learner_context import LearnerContext
+from perdure.lightning.learner import LearnerContext
 from perdure.method_api.method import Method
 from perdure.state.model_state import ModelState
 from perdure.training.network_context import NetworkContext

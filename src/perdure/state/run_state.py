@@ -18,14 +18,13 @@ from perdure.lightning.trainer import new_trainer
 from perdure.lightning.validation import KeepBest
 from perdure.lora import lora_layers
 from perdure.recording.recorder import Recorder
-from perdure.replay.buffer import ReplayBuffer
 from perdure.state import learning_state
 from perdure.storage.record import Record
 from perdure.system.errors import InputError
 from perdure.system.seeding import reseed
 from perdure.tasks.sequence import Stage
-from perdure.training.buffer_rows import PooledRows
 from perdure.training.loop import StepParticipant, in_order
+from perdure.training.run_buffer import RunBuffer
 from perdure.training.run_context import Cursor, RunContext
 
 CHECKPOINT_FORMAT = 1
@@ -54,8 +53,7 @@ class RunState:
             objective=config.objective,
         )
         context.heads_go_with_weights = config.method.adapter_per_task
-        self._buffer_rows = PooledRows(context)
-        context.buffer = ReplayBuffer(config.method.rehearsal(config.replay), self._buffer_rows, context)
+        self._buffer = context.buffer = RunBuffer(config.method.rehearsal(config.replay), context)
         self.module = TaskModule(context)
         self.recorder = Recorder(config, components, context, record, started, warnings)
         self.frozen_growth = FrozenGrowth()
@@ -75,11 +73,10 @@ class RunState:
         return self.config.method.stage(self.index, len(self.sequence.tasks))
 
     def _set_stage(self, cursor: Cursor) -> Stage:
-        stage, buffer = self.sequence.stage(self._next_stage()), self.context.buffer
+        stage = self.sequence.stage(self._next_stage())
         self._add_heads(begun=stage.tasks.stop)
-        self.context.set_stage(stage, cursor, all_heads=self.config.method.trains_all_heads or buffer.size > 0)
-        if buffer.size:
-            self._buffer_rows.set_stage()
+        self.context.set_stage(stage, cursor, all_heads=self.config.method.trains_all_heads or self._buffer.size > 0)
+        self._buffer.set_stage()
         return stage
 
     def fit(
@@ -147,7 +144,6 @@ class RunState:
         heads = {name: len(self.sequence.head_labels[name]) for name in self.sequence.heads(begun)}
         learning_state.restore_model(self.context, stored, heads)
         self.recorder.count_parameters()
-        self.context.buffer.load_state_dict(stored["replay"])  # before the stage, whose priorities come from its seed
         if self.phase != "waiting":
             self._set_stage(Cursor(**stored["cursor"]))
         learning_state.restore_learning(self.context, self.config.method, stored)

@@ -1,1 +1,1 @@
-"""The Lightning module, its callbacks, and the plain-PyTorch parts behind them."""
+"""The step in plain PyTorch, the context that a method sees, the guard, optimisers and schedules."""

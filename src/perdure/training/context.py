@@ -15,7 +15,7 @@ from perdure.replay.buffer import ReplayBuffer
 from perdure.system.errors import InputError
 from perdure.system.seeding import derive
 from perdure.tasks.kinds.base import Classification
-from perdure.training.step import StepEngine, StepReport, Term
+from perdure.training.step import StepLoss, StepReport, Term
 from perdure.training.unlabelled import UnlabelledText
 
 
@@ -55,24 +55,29 @@ class Context(ABC):
     seed: int
     writes_text = False
     n_tasks: int | None = None
+    #: What the names given to `log` now begin with.
+    log_prefix = ""
 
     def __init__(self) -> None:
-        self.engine = StepEngine()
+        self.step_loss = StepLoss()
 
     @property
     def step(self) -> StepReport:
         """The step under way, or the last one: its `task_loss`, its `mean_terms`, and whether it was `skipped`."""
-        return self.engine.report
+        return self.step_loss.report
 
     @property
-    @abstractmethod
     def earlier_tasks(self) -> list[TaskInfo]:
         """The tasks that were learned before, in order."""
+        return self._tasks_so_far()[: self.task_index]
 
     @property
-    @abstractmethod
     def current_tasks(self) -> list[TaskInfo]:
         """The task under way, or all of them where several are trained at once."""
+        return self._tasks_so_far()[self.task_index :]
+
+    @abstractmethod
+    def _tasks_so_far(self) -> list[TaskInfo]: ...
 
     @abstractmethod
     def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
@@ -210,13 +215,13 @@ class Context(ABC):
             batch: Any batch.
         """
 
-    @abstractmethod
     def trained_weights(self, with_task_heads: bool = True) -> dict[str, Tensor]:
         """The live tensors that training changes, buffers included, by their names in `network`.
 
         Args:
             with_task_heads: False leaves out the heads that belong to one task.
         """
+        return weights.trained_weights(self.network)
 
     def replace_weights(self, stored: Mapping[str, Tensor]) -> None:
         """Put other weights in place, between two tasks. LoRA layers take the stored ranks, and lose their moments.

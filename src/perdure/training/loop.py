@@ -1,7 +1,8 @@
 """The training step, and the order of all who take part in it. Runs, trials, `fit_task` and online learning share it.
 
-`take_step` is the step from top to bottom, and online learning calls it. Under a Trainer, Lightning makes the backward
-pass and the optimiser's step, and `lightning.step_callback` calls the three phases around them from its hooks.
+`take_step` gives the order of the phases, and `in_order` that of the participants within each. Online learning calls
+`take_step`. Under a Trainer, Lightning must make the backward pass and the optimiser's step, for DDP and accumulation.
+There `lightning.step_callback` calls each phase from the hook that Lightning has at that place.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -72,7 +73,7 @@ def in_order(
 
 def take_step(context: NetworkContext, participants: Sequence[StepParticipant], batch: Batch | Mixture) -> None:
     """One optimiser step on one batch."""
-    context.engine.begin_step(context.task_step)
+    context.step_loss.begin_step(context.task_step)
     add_terms(context, participants, batch)  # penalties, and the loss of rehearsed rows
     loss = context.training_loss(batch)  # the objective's, plus those terms
     loss.backward()
@@ -85,7 +86,7 @@ def take_step(context: NetworkContext, participants: Sequence[StepParticipant], 
 
 def add_terms(context: Context, participants: Iterable[StepParticipant], batch: object) -> None:
     for participant in participants:
-        context.engine.add_terms(participant.loss_terms(context, batch))
+        context.step_loss.add_terms(participant.loss_terms(context, batch))
 
 
 def transform_gradients(context: Context, participants: Iterable[StepParticipant]) -> None:

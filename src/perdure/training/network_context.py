@@ -13,7 +13,7 @@ from perdure.evaluation.scoring import Scorer
 from perdure.fisher.signals import Likelihoods, along_random_direction
 from perdure.heads.fitted import is_temporary
 from perdure.models.network import Network
-from perdure.objectives.context import ObjectiveContext
+from perdure.objectives.context import ObjectiveContext, SharedPass
 from perdure.objectives.objective import Objective, mean_loss, rolled_out
 from perdure.objectives.reference import ReferenceModel
 from perdure.system.seeding import numpy_stream
@@ -76,14 +76,14 @@ class NetworkContext(Context, ABC):
         rehearsed, self._rehearsed = self._rehearsed, []
         replaced, self._replaced_loss = self._replaced_loss, None
         if not batch.examples and wanted is None and self._may_skip_fillers():
-            return self.engine.total_loss(torch.zeros((), device=self.device, requires_grad=True), 0, 0.0)
+            return self.step_loss.total_loss(torch.zeros((), device=self.device, requires_grad=True), 0, 0.0)
         rows = self._rolled_out(batch)
         with self.network.one_batch():
             self._joint_features = self._in_one_pass([rows, *rehearsed]) if rehearsed else {}
             loss, unweighted = self._mean_loss(rows, wanted, replaced)
         of_batch, of_weights = self.network.own_losses()
-        self.engine.add_terms({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights)
-        total = self.engine.total_loss(loss, batch.examples, batch.weight, unweighted)
+        self.step_loss.add_terms({name: batch.weight * mean for name, mean in of_batch.items()} | of_weights)
+        total = self.step_loss.total_loss(loss, batch.examples, batch.weight, unweighted)
         self._joint_features = {}
         return total
 
@@ -114,8 +114,10 @@ class NetworkContext(Context, ABC):
     def _rolled_out(self, batch: Batch | Mixture) -> Batch | Mixture:
         if not self.objective.rolls_out:
             return batch
+        mixture = self._mixture(batch)
+        contexts = [ObjectiveContext(self.scorer, view, self.reference) for view, _ in mixture.pieces]
         with self.scorer.inference():
-            return rolled_out(self.objective, self._objective_context, self._mixture(batch))
+            return rolled_out(self.objective, contexts, mixture)
 
     def _mean_loss(
         self,
@@ -127,11 +129,11 @@ class NetworkContext(Context, ABC):
         mixture = self._mixture(batch)
         pieces = mixture.pieces
         features = cache(partial(self._features_of, batch, pieces))
-        contexts = [self._objective_context(view) for view, _ in pieces]
+        shared: SharedPass = {}
         # A language model's features are all of its logits, so they are computed only if something else needs them.
         if not self.network.generative or keep_features_in is not None or id(batch) in self._joint_features:
-            for index, (context, (_, piece)) in enumerate(zip(contexts, pieces, strict=True)):
-                context.share_pass(piece, features, index)
+            shared = {id(piece): partial(lambda at: features()[at], at) for at, (_, piece) in enumerate(pieces)}
+        contexts = [ObjectiveContext(self.scorer, view, self.reference, shared) for view, _ in pieces]
         if replaced is None:
             means = mean_loss(self.objective, contexts, mixture)
         else:
@@ -141,9 +143,6 @@ class NetworkContext(Context, ABC):
         if keep_features_in is not None:
             keep_features_in.append(_real_rows(pieces, features()))
         return means
-
-    def _objective_context(self, view: TaskView) -> ObjectiveContext:
-        return ObjectiveContext(self.scorer, view, self.reference)
 
     def features(self, batch: object) -> Tensor:
         pieces = self._pieces(batch)

@@ -76,6 +76,8 @@ class RunContext(NetworkContext):
         self.stage, self.view, self.cursor = stage, stage.views[0], cursor
         self.task_name, self.task_index = stage.name, stage.tasks.start
         self.pool = Pool(stage.views)
+        #: The rows that the replay buffer may hold: those of the earlier tasks, and then those of `pool`.
+        self.buffer_pool = Pool(stage.seen) if self.buffer.size else self.pool
         self.task_rows = TaskRows(
             len(self.pool),
             self.pool.epoch_size(),
@@ -97,13 +99,8 @@ class RunContext(NetworkContext):
     def task_step(self) -> int:  # type: ignore[override]
         return self.cursor.step
 
-    @property
-    def earlier_tasks(self) -> list[TaskInfo]:
-        return [TaskInfo(view.task.name, view.heads) for view in self.stage.earlier]
-
-    @property
-    def current_tasks(self) -> list[TaskInfo]:
-        return [TaskInfo(view.task.name, view.heads) for view in self.stage.seen[self.task_index :]]
+    def _tasks_so_far(self) -> list[TaskInfo]:
+        return [TaskInfo(view.task.name, view.heads) for view in self.stage.seen]
 
     @property
     def budget(self) -> int:
@@ -119,7 +116,7 @@ class RunContext(NetworkContext):
     def accumulate(self) -> int:
         """The batches in each step: fewer than `train.accumulate`, if neither its own nor its stored rows need them."""
         buffer, rehearsal = self.buffer, self.buffer.rehearsal
-        held = len(buffer) if rehearsal.fills_itself or not buffer.size else len(Pool(self.stage.seen))
+        held = len(buffer) if rehearsal.fills_itself else len(self.buffer_pool)
         drawn = min(held, buffer.size, rehearsal.settings.batch_size or self.step_size)
         largest = max(self._source.largest_step(), drawn)
         return min(self.settings.accumulate, math.ceil(largest / self.settings.batch_size))
@@ -142,6 +139,10 @@ class RunContext(NetworkContext):
         """The numbers in `pool` of a step's rows, over all ranks and accumulated batches."""
         return checked_rows(self._source, self.task_rows, step)
 
+    def step_rows_in_buffer(self, step: int) -> np.ndarray:
+        """The same rows, by their numbers in `buffer_pool`."""
+        return len(self.buffer_pool) - len(self.pool) + self.step_rows(step)
+
     def augmentation_draw(self, step: int) -> int:
         return derive(self.seed, "augmentation", self.task_name, step)
 
@@ -149,10 +150,9 @@ class RunContext(NetworkContext):
         """This rank's, for these steps."""
         accumulate, views = self.accumulate, {view.task.name: view for view in self.stage.seen}
         own_views = {view.task.name: view for view in self.pool.views}
-        parts, seen = accumulate * ranks.count(), Pool(self.stage.seen if self.buffer.size else self.stage.views)
+        parts, seen = accumulate * ranks.count(), self.buffer_pool
         workers = max(self.scorer.workers(self.pool), self.scorer.workers(seen))
-        first_row = len(seen) - len(self.pool)
-        draws = ComingDraws(self.buffer, steps.start, self.step_size, lambda step: first_row + self.step_rows(step))
+        draws = ComingDraws(self.buffer, steps.start, self.step_size, self.step_rows_in_buffer)
 
         def make(number: int) -> tuple[Any, dict[bytes, Any]]:
             step, part = steps[number // accumulate], number % accumulate * ranks.count() + ranks.rank()
@@ -199,7 +199,7 @@ class RunContext(NetworkContext):
         return self.view if task in (None, self.view.task.name) else self.stage.training_view(task)
 
     def log(self, name: str, value: float) -> None:
-        self.on_logged(self.engine.prefix + name, float(value))
+        self.on_logged(self.log_prefix + name, float(value))
 
 
 def _without_views(batch: Any) -> Any:

@@ -1,7 +1,6 @@
 """The terms that are added to a batch's loss, and the report on a step."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -58,14 +57,12 @@ class StepReport:
         return {id(t): float(t) for t in tensors if t.is_cpu} | dict(zip(map(id, away), copied, strict=True))
 
 
-class StepEngine:
+class StepLoss:
     """Gathers the terms of each batch's loss, and the report on the step."""
 
     def __init__(self) -> None:
         self.report = StepReport()
         self._terms: dict[str, Term] = {}
-        #: What the names of logged numbers now begin with.
-        self.prefix = ""
 
     def begin_step(self, number: int) -> None:
         """Start a new report, and drop any terms that an error has left behind."""
@@ -82,15 +79,6 @@ class StepEngine:
             while name in self._terms:
                 name += "+"
             self._terms[name] = term
-
-    @contextmanager
-    def owned_by(self, owner: str) -> Iterator[None]:
-        """Numbers that are logged within it are named `owner/name`."""
-        outer, self.prefix = self.prefix, f"{self.prefix}{owner}/"
-        try:
-            yield
-        finally:
-            self.prefix = outer
 
     def total_loss(self, task_loss: Tensor, examples: int, weight: float, reported: Tensor | None = None) -> Tensor:
         """`task_loss` × `weight` plus the added terms. The guard and the log see `reported` in its place, if given."""

@@ -46,8 +46,9 @@ class UnlabelledText:
             network: The model.
         """
         assert isinstance(network, Network)
-        for _ in self._conversations(self._rows, network) if self._has_prompts else ():
-            pass
+        if self._has_prompts:
+            for _ in self._conversations(self._rows, network):
+                pass
 
     def passages(self, count: int, network: Network, random: np.random.Generator) -> list[Passage]:
         """Of rows that are drawn at random. Of a long text, a stretch that starts anywhere.

@@ -1,16 +1,18 @@
-"""The rows of a replay buffer that come from someone's own loader."""
+"""A replay buffer whose rows come from someone's own loader."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-from perdure.lightning.learner_base import LearnerBase
-from perdure.replay.kept_rows import KeptRows
+from perdure.replay.buffer import Rehearsal, ReplaySettings
+from perdure.replay.kept_rows import KeptRowsBuffer
 from perdure.system.errors import InputError
+from perdure.training.context import Context
 
 
 class Pieces(list[tuple[str, object]]):
@@ -28,11 +30,13 @@ def batch_size(batch: object) -> int:
     return len(leaves[0])
 
 
-class LoaderRows(KeptRows):
+class LoaderBuffer(KeptRowsBuffer):
     """Rows are kept as `training_step` gets them, after the hooks that transfer a batch."""
 
-    def __init__(self, learner: LearnerBase) -> None:
-        super().__init__()
+    _context: Context
+
+    def __init__(self, learner: LightningModule, context: Context) -> None:
+        super().__init__(Rehearsal(ReplaySettings()), context)
         self._learner = learner
 
     def split(self, batch: object) -> Iterator[tuple[Any, str]]:
@@ -41,13 +45,13 @@ class LoaderRows(KeptRows):
             row = tree_map(lambda tensor, at=index: tensor[at : at + 1].to("cpu", copy=True).contiguous(), batch)
             yield (self._learner.task_name, row), ""
 
-    def batch_size(self, batch: object) -> int:
+    def _batch_size(self, batch: object) -> int:
         return batch_size(batch)
 
-    def of_task(self) -> Iterator[np.ndarray]:
-        return map(self.of_step, self._learner.task_batches())
+    def _task_rows(self) -> Iterator[np.ndarray]:
+        return map(self.step_rows, self._context.task_batches())
 
-    def batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
+    def _ordered_batch(self, rows: np.ndarray) -> tuple[object, Sequence[int]]:
         alike: dict[tuple[str, str], list[int]] = {}
         for number in rows.tolist():
             task, row = self.kept[number]["row"]
