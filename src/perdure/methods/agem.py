@@ -10,9 +10,12 @@ from perdure.extending import Context, Method, Need, Rehearsal, ReplaySettings, 
 
 @dataclass(eq=False)
 class AveragedGEM(Method):
-    """With r the gradient on a draw from the buffer, a step's gradient g becomes g − r·⟨g, r⟩/⟨r, r⟩ if ⟨g, r⟩ < 0.
+    """Projects a step's gradient so that, to first order, it does not raise the loss on stored rows:
 
-    The stored rows are never trained on.
+        g ← g − r·⟨g, r⟩/⟨r, r⟩    if ⟨g, r⟩ < 0
+
+    g is the step's gradient and r that of the mean loss on a draw from the buffer, each over all trained parameters as
+    one vector. The stored rows are never trained on.
     """
 
     needs = Need.REPLAY_BUFFER
@@ -23,19 +26,6 @@ class AveragedGEM(Method):
 
     def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
         return Rehearsal(settings, weight=0, draws=("reference",))
-
-    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
-        if not len(context.buffer):
-            return {}
-        drawn = context.buffer.draw(batch, "reference")
-        trained = {name: p for name, p in context.network.named_parameters() if p.requires_grad}
-        if drawn.weight:
-            loss = drawn.weight * context.loss(context.buffer.batch(drawn.rows))
-            gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
-        else:  # none of the drawn rows goes with this batch
-            gradients = tuple(map(torch.zeros_like, trained.values()))
-        self._reference = add_statistics(self._reference, dict(zip(trained, gradients, strict=True)))
-        return {}
 
     @torch.no_grad()
     def transform_gradients(self, context: Context) -> None:
@@ -51,3 +41,17 @@ class AveragedGEM(Method):
         share = torch.where(agreement < 0, agreement / length, 0)  # not an `if`, which would wait for a GPU
         for name, r in reference.items():
             parameters[name].grad = own[name].sub_(share * r)
+
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        # Measure r, and add nothing to the loss.
+        if not len(context.buffer):
+            return {}
+        drawn = context.buffer.draw(batch, "reference")
+        trained = {name: p for name, p in context.network.named_parameters() if p.requires_grad}
+        if drawn.weight:
+            loss = drawn.weight * context.loss(context.buffer.batch(drawn.rows))
+            gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+        else:  # none of the drawn rows goes with this batch
+            gradients = tuple(map(torch.zeros_like, trained.values()))
+        self._reference = add_statistics(self._reference, dict(zip(trained, gradients, strict=True)))
+        return {}

@@ -27,10 +27,13 @@ Memory = dict[str, Tensor]  # one row's "logits" [terms, width]; for a language 
 
 @dataclass(eq=False)
 class DarkReplay(Method):
-    """Adds α·mean((z − z*)²) on one draw from the buffer as "logits", and β × the loss on another as "replay".
+    """Adds two terms, each on a draw of its own from the buffer:
 
-    Rows enter the buffer as they are met, with the logits z* that the model gave just before that step. Classes that
-    came later have no stored logit, and are left out of the mean.
+        "logits" = α·mean((z − z*)²)        "replay" = β·loss
+
+    z [terms, classes] are a stored row's logits now, and z* those that the model gave just before the step at which the
+    row entered the buffer. A row has one term, or one for each token of its response. Classes that came later have no
+    stored logit, and are left out of the mean.
 
     Args:
         strength: α.
@@ -63,20 +66,6 @@ class DarkReplay(Method):
             return {}
         return {"logits": context.buffer.rehearse(batch, "logits", self.strength, partial(self._error, context))}
 
-    def _error(self, context: Context, stored: object, rows: Sequence[int]) -> Tensor:
-        """The mean squared difference between these rows' logits and those that were stored with them."""
-        pairs, errors = [], []
-        for row, logits in zip(rows, context.logits(stored), strict=True):
-            memory = self.memories.get(row) or {"logits": logits.detach()}  # a row that was taken over has none yet
-            pairs.append(
-                (logits.gather(1, memory["columns"].long()) if "columns" in memory else logits, memory["logits"])
-            )
-        # Rows of equal widths go together, as an operation for each would take longer than a small model's step.
-        for (_, width), alike in groupby(pairs, key=lambda pair: (pair[0].shape[1], pair[1].shape[1])):
-            now, stored = map(torch.cat, zip(*alike, strict=True))
-            errors.append((now[:, :width] - stored).square().mean(1))
-        return torch.cat(errors).mean()
-
     def after_step(self, context: Context) -> None:
         admitted, self._admitted = self._admitted, None
         if admitted is not None and not context.step.skipped:
@@ -84,21 +73,39 @@ class DarkReplay(Method):
             context.buffer.keep(rows)
             self.memories = {row: known[row] for row in rows.tolist()}
 
+    def _error(self, context: Context, stored: object, rows: Sequence[int]) -> Tensor:
+        """mean((z − z*)²) over these rows."""
+        pairs = [self._now_and_then(row, logits) for row, logits in zip(rows, context.logits(stored), strict=True)]
+        errors = []
+        # Rows of equal widths go together, as an operation for each would take longer than a small model's step.
+        for (_, width), alike in groupby(pairs, key=lambda pair: (pair[0].shape[1], pair[1].shape[1])):
+            now, then = map(torch.cat, zip(*alike, strict=True))
+            errors.append((now[:, :width] - then).square().mean(1))
+        return torch.cat(errors).mean()
+
     @torch.no_grad()
     def _admit(self, context: Context, batch: object) -> tuple[np.ndarray, dict[int, Memory]]:
-        """Every rank looks at all of the step's newcomers, which are few, so that all keep the same buffer."""
+        """The buffer's rows after this step, and z* for the new ones. Every rank computes all, as they are few."""
         rows, memories = context.buffer.with_step_rows(batch), {}
         # Not only the step's rows: a buffer that was taken over from another method has no logits yet.
         new = np.array([row for row in rows.tolist() if row not in self.memories])
         for chunk in context.buffer.chunks(new, batch):
             with evaluation_mode(context.network):
                 found = context.buffer.logits(chunk)
-            for row, logits in found.items():
-                memories[row] = {"logits": logits.clone()}
-                if context.writes_text or len(logits) > 1:
-                    top = logits.topk(min(self.top_logits, logits.shape[1]))
-                    memories[row] = {"logits": top.values, "columns": top.indices.int()}
+            memories |= {row: self._memory_of(logits, context.writes_text) for row, logits in found.items()}
         return rows, memories
+
+    # The paper stores all of a row's logits. Of tokens, the next two keep and compare only the top ones.
+
+    def _memory_of(self, logits: Tensor, writes_text: bool) -> Memory:
+        if not writes_text and len(logits) <= 1:
+            return {"logits": logits.clone()}
+        top = logits.topk(min(self.top_logits, logits.shape[1]))
+        return {"logits": top.values, "columns": top.indices.int()}
+
+    def _now_and_then(self, row: int, logits: Tensor) -> tuple[Tensor, Tensor]:
+        memory = self.memories.get(row) or {"logits": logits.detach()}  # a row that was taken over has none yet
+        return logits.gather(1, memory["columns"].long()) if "columns" in memory else logits, memory["logits"]
 
     def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
         return MemoryNeeds(teacher_logits=True)

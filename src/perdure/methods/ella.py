@@ -11,8 +11,9 @@ from perdure.methods.stacked import StackedAdapters, penalty_on_update, total
 
 @dataclass(eq=False)
 class ELLA(StackedAdapters):
-    """Adds λ·Σ (ΔW ⊙ W′)² over all entries and layers, where ΔW is the new update and W′ the sum of the earlier ones.
+    """Adds λ·Σ (ΔW ⊙ W′)², over all entries and layers.
 
+    ΔW = s·B·A [out, in] is the new update, and W′ [out, in] the sum of the earlier ones.
     W′ is formed from the frozen adapters for one layer at a time, and is never stored.
 
     Args:

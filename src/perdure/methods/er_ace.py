@@ -12,13 +12,15 @@ from perdure.extending import Context, Method, Need, Rehearsal, ReplaySettings, 
 
 @dataclass(eq=False)
 class AsymmetricReplay(Method):
-    """A new row's softmax is over the classes in its step alone, so it never pushes an old class down.
+    """Trains new and stored rows by different softmaxes, so that a new row never pushes an old class down:
 
-    Rows enter the buffer as they are met. Those drawn from it, old and new, have a softmax over all classes so far,
-    and add their loss as "replay". The first task is plain training.
+        loss = CE(z[:, classes in the step], y) on the new rows + λ·CE(z, y) on a draw from the buffer
+
+    z [rows, classes so far] are the logits, and the second term is logged as "replay". Rows enter the buffer as they
+    are met, so it holds the task's own too. The first task is plain training.
 
     Args:
-        strength: The weight of the stored rows' loss.
+        strength: λ, the weight of the stored rows' loss.
     """
 
     needs = Need.REPLAY_BUFFER | Need.CLASS_INCREMENTAL

@@ -23,7 +23,7 @@ from perdure.methods.stacked import StackedAdapters, penalty_on_update, total
 
 @dataclass(eq=False)
 class EWCLoRA(StackedAdapters):
-    """Adds λ/2·Σ F ⊙ ΔW², where ΔW = s·B·A is the new update, and F [out, in] the diagonal Fisher of the weight.
+    """Adds λ/2·Σ F ⊙ ΔW², where ΔW = s·B·A [out, in] is the new update, and F the diagonal Fisher of the weight.
 
     At a task's end F ← γ·F + the task's Fisher. Heads are not protected.
 
@@ -65,9 +65,8 @@ class EWCLoRA(StackedAdapters):
         return {"penalty": self.strength / 2 * total([self._distance(path, layer) for path, layer in layers])}
 
     def _distance(self, path: str, layer: LoRALayer) -> Tensor:
-        rows, columns = self.fisher[f"{path}/rows"], self.fisher[f"{path}/columns"]
-        shares = (rows / rows.sum(1, keepdim=True)).nan_to_num()
-        fisher = (shares[:, :, None] * columns[:, None, :]).flatten(0, 1)[: layer.out_features]
+        """Σ F ⊙ ΔW²."""
+        fisher = self._whole_fisher(path)[: layer.out_features]
         return penalty_on_update(layer, lambda update: 2 * fisher.mul_(update), degree=2)
 
     def end_task(self, context: Context) -> None:
@@ -76,11 +75,18 @@ class EWCLoRA(StackedAdapters):
         means = {key: value / sums["examples"] for key, value in sums.items() if key.endswith(("/rows", "/columns"))}
         self.fisher = add_statistics(self.fisher, means, self.gamma)
 
+    # The paper keeps all of F. The next two keep it in groups of rows, of which a small layer has one for each row.
+
     def _grouped(self, fisher: Tensor) -> dict[str, Tensor]:
         outputs, inputs = fisher.shape
         size = math.ceil(outputs / max(1, self.max_entries // inputs))
         groups = pad_to(fisher, (size * math.ceil(outputs / size), inputs)).view(-1, size, inputs)
         return {"rows": groups.sum(2), "columns": groups.sum(1)}
+
+    def _whole_fisher(self, path: str) -> Tensor:
+        rows, columns = self.fisher[f"{path}/rows"], self.fisher[f"{path}/columns"]
+        shares = (rows / rows.sum(1, keepdim=True)).nan_to_num()
+        return (shares[:, :, None] * columns[:, None, :]).flatten(0, 1)
 
     def _further_bytes(self, network: nn.Module) -> int:
         layers = lora_layers(network).values()

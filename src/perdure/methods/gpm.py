@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from perdure.extending import Context, InputError, Need, Term, check_range, measure_inputs, measured_input_bytes
 from perdure.lora import LoRALayer
 from perdure.methods.projection import (
-    Projection,
+    OrthogonalProjector,
     input_weight,
     projectable_layers,
     steps_along_gradient,
@@ -49,7 +49,7 @@ class GradientProjectionMemory(StackedAdapters):
         check_range("method.max_rows", self.max_rows, at_least=1)
         self.memory: dict[str, Tensor] = {}  # for each layer M [in, directions]
         self.settled: list[str] = []  # the parameters that have trained, and cannot be projected
-        self._projections: dict[str, Projection] = {}  # made from `memory` when they are first needed
+        self._projections: dict[str, OrthogonalProjector] = {}  # made from `memory` when they are first needed
         self._before: dict[str, Tensor] = {}  # the weights, during a step that must be projected
 
     def check(self, network: nn.Module) -> None:
@@ -111,9 +111,9 @@ class GradientProjectionMemory(StackedAdapters):
                 layer.eval()
         return {}
 
-    def _projection(self, path: str) -> Projection:
+    def _projection(self, path: str) -> OrthogonalProjector:
         if path not in self._projections:
-            self._projections[path] = Projection(self.memory[path])
+            self._projections[path] = OrthogonalProjector(self.memory[path])
         return self._projections[path]
 
     def _further_bytes(self, network: nn.Module) -> int:

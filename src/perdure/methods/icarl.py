@@ -25,8 +25,11 @@ from perdure.extending import (
 
 @dataclass(eq=False)
 class ICaRL(Method):
-    """Trains a sigmoid for each class: towards the label for new classes, and the last task's model for old ones.
+    """Trains a sigmoid for each class, on the task's rows and on the exemplars:
 
+        loss = BCE(σ(z), t), where t = σ(z′) for an old class, and for a new one 1 at the row's label and otherwise 0
+
+    z [rows, classes so far] are the logits, and z′ those of the model as the last task left it.
     The paper mixes the exemplars into the task's rows. Here each step draws some, and weighs their loss by their number
     over that of the task's rows, which gives the same gradient on average.
 
@@ -72,16 +75,6 @@ class ICaRL(Method):
         weight = len(context.buffer) / self.task_size
         return {"replay": context.buffer.rehearse(batch, "replay", weight, of_stored_rows)}
 
-    def _teacher_sigmoids(self, context: Context, batch: object) -> Tensor | None:
-        """[examples, old classes], or None in the first task."""
-        if not self.teacher:
-            return None
-        with context.borrowed_weights(self.teacher), evaluation_mode(context.network):
-            return torch.cat(context.logits(batch))[:, : self.old_classes].sigmoid()
-
-    def after_growth(self, context: Context, change: Change) -> None:
-        self.teacher = self.teacher and change.carry(self.teacher)
-
     def end_task(self, context: Context) -> None:
         buffer, self.teacher = context.buffer, {}
         rows = np.union1d(buffer.rows, buffer.task_rows())
@@ -101,6 +94,16 @@ class ICaRL(Method):
 
     def weights_for(self, task: str) -> Mapping[str, Tensor]:
         return self.means
+
+    def _teacher_sigmoids(self, context: Context, batch: object) -> Tensor | None:
+        """[examples, old classes], or None in the first task."""
+        if not self.teacher:
+            return None
+        with context.borrowed_weights(self.teacher), evaluation_mode(context.network):
+            return torch.cat(context.logits(batch))[:, : self.old_classes].sigmoid()
+
+    def after_growth(self, context: Context, change: Change) -> None:
+        self.teacher = self.teacher and change.carry(self.teacher)
 
     def unused_settings(self, run: RunTraits) -> dict[str, str]:
         return {"replay.balanced": "iCaRL always gives each class an equal share"}

@@ -15,8 +15,11 @@ _ROW_LENGTH = 3**-0.5  # that of LoRA's usual random rows
 
 @dataclass(eq=False)
 class InterferenceFreeLoRA(StackedAdapters):
-    """A new adapter's A is the top directions of the task's inputs outside the memory, and only its B trains.
+    """Fixes each new adapter's A [rank, in] so that its update does not act on earlier inputs, and trains only B:
 
+        A ∝ the top principal directions of X − M·Mᵀ·X
+
+    X [in, tokens] holds the task's inputs to the layer, and the memory M [in, directions] is an orthonormal basis.
     When task t of T (from 0) ends, the memory grows until it holds a share ε + (1 − ε)·t/T of that task's input energy.
     Outside a run T is unknown, and the share stays ε. Ranks that growth adds get the next directions.
 
@@ -52,10 +55,11 @@ class InterferenceFreeLoRA(StackedAdapters):
             self.designed[path] = 0
         self._design(context)
 
-    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
-        if any(layer.rank > self.designed[path] for path, layer in lora_layers(context.network).items()):
-            self._design(context)
-        return {}
+    def end_task(self, context: Context) -> None:
+        progress = context.task_index / context.n_tasks if context.n_tasks else 0
+        threshold = self.threshold + (1 - self.threshold) * progress
+        for path, inputs in self._inputs(context).items():
+            self.memory[path] = extended(self.memory.get(path), inputs, threshold)
 
     @torch.no_grad()
     def _design(self, context: Context) -> None:
@@ -70,15 +74,16 @@ class InterferenceFreeLoRA(StackedAdapters):
             a[done:] = _ROW_LENGTH * pad_to(rows, a[done:].shape)
             self.designed[path] = len(a)
 
-    def end_task(self, context: Context) -> None:
-        progress = context.task_index / context.n_tasks if context.n_tasks else 0
-        threshold = self.threshold + (1 - self.threshold) * progress
-        for path, inputs in self._inputs(context).items():
-            self.memory[path] = extended(self.memory.get(path), inputs, threshold)
+    def _inputs(self, context: Context) -> dict[str, Tensor]:
+        """For each layer, X as its principal directions, with their variances raised to `power`."""
+        roots = measure_inputs(context, context.task_batches(self.max_rows), lora_layers(context.network))
+        return {path: root * root.norm(dim=0) ** (self.power - 1) for path, root in roots.items()}
+
+    def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        # The paper has no growth. Ranks that one has added are designed before they train.
+        if any(layer.rank > self.designed[path] for path, layer in lora_layers(context.network).items()):
+            self._design(context)
+        return {}
 
     def _further_bytes(self, network: nn.Module) -> int:
         return measured_input_bytes(lora_layers(network))
-
-    def _inputs(self, context: Context) -> dict[str, Tensor]:
-        roots = measure_inputs(context, context.task_batches(self.max_rows), lora_layers(context.network))
-        return {path: root * root.norm(dim=0) ** (self.power - 1) for path, root in roots.items()}

@@ -22,8 +22,9 @@ from perdure.extending import (
 
 @dataclass(eq=False)
 class LearningWithoutForgetting(Method):
-    """Adds λ·Σ over earlier tasks of T²·KL(teacher ‖ model), on the new task's rows and that task's outputs.
+    """Adds λ·Σ over earlier tasks of T²·KL(softmax(z′/T) ‖ softmax(z/T)), as a mean over the new task's rows.
 
+    z [rows, outputs] are the logits of that earlier task's heads, and z′ the teacher's.
     The teacher is the model as the last task left it, in evaluation mode. Tasks that share their outputs each
     count, so the past weighs more as it grows.
 
@@ -51,22 +52,13 @@ class LearningWithoutForgetting(Method):
         self.teacher: dict[str, Tensor] = {}
         self.heads: list[str] = []  # those that the teacher has
 
-    def begin_task(self, context: Context) -> None:
-        if context.task_index and not self.teacher:  # the earlier tasks were learned by another method
-            self._take_teacher(context, context.earlier_tasks, unlearned=context.current_tasks)
-
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         if not context.counts(batch):
             return {"penalty": torch.zeros(())}
         training_features = context.training_features(batch)
         if not (self.teacher and self.strength):
             return {"penalty": torch.zeros(())}
-        lessons = []  # for each set of outputs: the heads to compare, the teacher's logits, and how many tasks share it
-        with context.borrowed_weights(self.teacher), evaluation_mode(context.network):
-            features = context.features(batch)
-            for heads, tasks in Counter(task.heads for task in context.earlier_tasks).items():
-                old = tuple(head for head in heads if head in self.heads)
-                lessons.append((old if self.softmax == "old" else heads, context.through_heads(features, old), tasks))
+        lessons = self._lessons(context, batch)
 
         def distillation() -> Tensor:
             features, terms = training_features(), []
@@ -79,17 +71,33 @@ class LearningWithoutForgetting(Method):
 
         return {"penalty": distillation}
 
-    def after_growth(self, context: Context, change: Change) -> None:
-        self.teacher = self.teacher and change.carry(self.teacher)
-
     def end_task(self, context: Context) -> None:
         self._take_teacher(context, [*context.earlier_tasks, *context.current_tasks], unlearned=[])
+
+    def _lessons(self, context: Context, batch: object) -> list[tuple[tuple[str, ...], Tensor, int]]:
+        """For each set of outputs: the model's heads to compare, the teacher's logits, and how many tasks share it."""
+        lessons = []
+        with context.borrowed_weights(self.teacher), evaluation_mode(context.network):
+            features = context.features(batch)
+            for heads, tasks in Counter(task.heads for task in context.earlier_tasks).items():
+                old = tuple(head for head in heads if head in self.heads)
+                lessons.append((old if self.softmax == "old" else heads, context.through_heads(features, old), tasks))
+        return lessons
 
     def _take_teacher(self, context: Context, learned: list[TaskInfo], unlearned: list[TaskInfo]) -> None:
         self.teacher = {name: tensor.clone() for name, tensor in context.trained_weights().items()}
         # A head is named after the task that brought it, unless it is the one that all share.
         heads = dict.fromkeys(head for task in learned for head in task.heads)
         self.heads = [head for head in heads if head not in {task.name for task in unlearned}]
+
+    # The paper neither takes over from another method nor grows. The next two hooks allow both.
+
+    def begin_task(self, context: Context) -> None:
+        if context.task_index and not self.teacher:  # the earlier tasks were learned by another method
+            self._take_teacher(context, context.earlier_tasks, unlearned=context.current_tasks)
+
+    def after_growth(self, context: Context, change: Change) -> None:
+        self.teacher = self.teacher and change.carry(self.teacher)
 
     @property
     def suppresses_new_classes(self) -> bool:

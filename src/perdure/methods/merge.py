@@ -43,10 +43,6 @@ class Merge(WeightsPerTask):
         self.fishers: dict[str, dict[str, Tensor]] = {}
         self.merged: dict[str, Tensor] = {}
 
-    def check_tasks(self, tasks: int) -> None:
-        if isinstance(self.weights, list) and len(self.weights) < tasks:
-            raise InputError(f"method.weights has {len(self.weights)} numbers for {tasks} tasks. Give one for each.")
-
     def begin_task(self, context: Context) -> None:
         super().begin_task(context)
         self.merged = self.merged or self.first
@@ -55,19 +51,24 @@ class Merge(WeightsPerTask):
         super().end_task(context)
         if self.rule == "fisher":
             self.fishers[context.task_name] = ImmutableState(task_fisher(context))
-        rule, tasks = self._rule, context.task_index + 1
-        if isinstance(self.weights, list):
-            rule = replace(rule, weights=self.weights[tasks - len(self.learned) : tasks])
-        elif self.weights is not None:
-            rule = replace(rule, weights=[self.weights] * len(self.learned))
         scales = {path: layer.scale for path, layer in lora_layers(context.network).items()}
-        self.merged, error = merge_weights(rule, self.first, self.learned, scales, self.fishers)
+        self.merged, error = merge_weights(self._rule_after(context), self.first, self.learned, scales, self.fishers)
         if error is not None and error > 1e-5:
             warn("The merge after '%s' is truncated, with a relative error of %.3g.", context.task_name, error)
         context.replace_weights(self.merged)
 
     def weights_for(self, task: str) -> Mapping[str, Tensor]:
         return self.merged
+
+    def _rule_after(self, context: Context) -> MergeRule:
+        """With a weight for each task that this method has learned, which under `init_from` may be only the last."""
+        if isinstance(self.weights, list):
+            return replace(self._rule, weights=self.weights[: context.task_index + 1][-len(self.learned) :])
+        return self._rule if self.weights is None else replace(self._rule, weights=[self.weights] * len(self.learned))
+
+    def check_tasks(self, tasks: int) -> None:
+        if isinstance(self.weights, list) and len(self.weights) < tasks:
+            raise InputError(f"method.weights has {len(self.weights)} numbers for {tasks} tasks. Give one for each.")
 
     def load_state_dict(self, state_dict: dict[str, object]) -> None:
         super().load_state_dict(state_dict)

@@ -12,7 +12,7 @@ from perdure.methods.stacked import StackedAdapters, penalty_on_update, total
 
 @dataclass(eq=False)
 class NonCollidingLoRA(StackedAdapters):
-    """Adds λ·Σ |ΔW| over all entries of each layer's new update ΔW = s·B·A, in the first task too.
+    """Adds λ·Σ |ΔW| over all entries of each layer's new update ΔW = s·B·A [out, in], in the first task too.
 
     Args:
         strength: λ.
@@ -30,14 +30,6 @@ class NonCollidingLoRA(StackedAdapters):
         check_range("method.strength", self.strength, at_least=0)
         check_choice("method.product", self.product, ("update", "reversed"))
 
-    def check(self, network: nn.Module) -> None:
-        for path, layer in lora_layers(network).items():
-            if self.product == "reversed" and layer.in_features != layer.out_features:
-                raise InputError(
-                    f"method.product=reversed needs square layers, and {path} has {layer.in_features} inputs and "
-                    f"{layer.out_features} outputs. Use method.product=update, or other adapter.targets."
-                )
-
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         return {"penalty": self.strength * total([self._norm(one) for one in lora_layers(context.network).values()])}
 
@@ -45,3 +37,11 @@ class NonCollidingLoRA(StackedAdapters):
         if self.product == "reversed":
             return (layer.lora_A @ layer.lora_B).abs().sum()
         return penalty_on_update(layer, torch.sign, degree=1)
+
+    def check(self, network: nn.Module) -> None:
+        for path, layer in lora_layers(network).items():
+            if self.product == "reversed" and layer.in_features != layer.out_features:
+                raise InputError(
+                    f"method.product=reversed needs square layers, and {path} has {layer.in_features} inputs and "
+                    f"{layer.out_features} outputs. Use method.product=update, or other adapter.targets."
+                )

@@ -9,8 +9,9 @@ from perdure.methods.stacked import StackedAdapters, total
 
 @dataclass(eq=False)
 class OrthogonalLoRA(StackedAdapters):
-    """Adds λ·Σ |A′·Aᵀ|ᵖ over all entries and layers, where A′ holds the rows of every earlier task's A.
+    """Adds λ·Σ |A′·Aᵀ|ᵖ, over all entries and layers.
 
+    A [rank, in] is the new adapter's, and A′ [earlier ranks, in] holds the rows of every earlier task's.
     The earlier adapters are frozen and stay active.
 
     Args:

@@ -10,7 +10,7 @@ from perdure.extending import is_adaptable, is_transposed
 from perdure.lora import LoRALayer
 
 
-class Projection:
+class OrthogonalProjector:
     """Removes from a layer's gradient or step the part that acts on the inputs in an orthonormal basis M [in, k]."""
 
     def __init__(self, basis: Tensor) -> None:

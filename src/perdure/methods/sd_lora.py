@@ -10,8 +10,9 @@ from perdure.methods.stacked import StackedAdapters
 
 @dataclass(eq=False)
 class MagnitudeDirectionLoRA(StackedAdapters):
-    """A layer's update is Σₖ αₖ·ΔWₖ/‖ΔWₖ‖ over the earlier tasks, plus a new adapter. That and every αₖ train.
+    """A layer's update [out, in] is Σₖ αₖ·ΔWₖ/‖ΔWₖ‖ + s·B·A, of which the numbers αₖ and the new B and A train.
 
+    ΔWₖ is the frozen update of the earlier task k.
     Each layer has its own αₖ, which a task takes over from the one before, so no output changes when a task begins.
     The authors' code shares them among the layers, and sets them to 0.8 for each task.
     """

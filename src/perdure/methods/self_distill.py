@@ -22,6 +22,7 @@ from perdure.extending import (
 class SelfDistillation(Method):
     """Adds λ × the mean over tokens of T²·KL(untuned ‖ model), between their distributions of the next token.
 
+    Both come from logits [positions, vocabulary], divided by T.
     The teacher is the model itself with every LoRA update at zero, so it takes no memory and there is nothing to
     store. It guards what the base model can do, and not what earlier tasks or `adapter.init` have taught it.
 
@@ -49,15 +50,6 @@ class SelfDistillation(Method):
         self.trained_on: str | None = None  # the fingerprint of the text so far
         self._text: UnlabelledText | None = None
 
-    def check(self, network: nn.Module) -> None:
-        if self.path is not None:
-            self._text = self._text or UnlabelledText(self.path)
-            self._text.check(network)
-
-    def begin_task(self, context: Context) -> None:
-        if not context.task_index and any(factor.any() for factor in _output_factors(context.network).values()):
-            warn("self_distill's teacher has no adapter, so it pulls back the one that the run starts from.")
-
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         text = self._current_text()
         is_wanted = self.strength and context.counts(batch)
@@ -74,9 +66,6 @@ class SelfDistillation(Method):
 
         return {"divergence": divergence}
 
-    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
-        return MemoryNeeds(teacher_logits=True)
-
     def _current_text(self) -> UnlabelledText | None:
         if self.path is None:
             return None
@@ -85,6 +74,18 @@ class SelfDistillation(Method):
             warn("The text at method.path is not the one that the run used before.")
         self.trained_on = self._text.fingerprint
         return self._text
+
+    def check(self, network: nn.Module) -> None:
+        if self.path is not None:
+            self._text = self._text or UnlabelledText(self.path)
+            self._text.check(network)
+
+    def begin_task(self, context: Context) -> None:
+        if not context.task_index and any(factor.any() for factor in _output_factors(context.network).values()):
+            warn("self_distill's teacher has no adapter, so it pulls back the one that the run starts from.")
+
+    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
+        return MemoryNeeds(teacher_logits=True)
 
 
 def _output_factors(network: nn.Module) -> dict[str, torch.Tensor]:

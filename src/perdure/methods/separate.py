@@ -30,19 +30,19 @@ class Separate(WeightsPerTask):
         super().__post_init__()
         self._last_fisher: dict[str, Tensor] = {}
 
-    def check(self, network: nn.Module) -> None:
-        if self.fisher and not lora_layers(network):
-            raise InputError("method.fisher=true is for merging LoRA adapters, which adapter=none and others lack.")
-
-    def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
-        return Rehearsal(settings).without_buffer("method=separate, which never changes an earlier adapter")
-
     def end_task(self, context: Context) -> None:
         super().end_task(context)
         self._last_fisher = task_fisher(context) if self.fisher else {}
 
     def weights_for(self, task: str) -> Mapping[str, Tensor] | None:
         return self.learned.get(task) if self.learned else {}
+
+    def check(self, network: nn.Module) -> None:
+        if self.fisher and not lora_layers(network):
+            raise InputError("method.fisher=true is for merging LoRA adapters, which adapter=none and others lack.")
+
+    def rehearsal(self, settings: ReplaySettings) -> Rehearsal:
+        return Rehearsal(settings).without_buffer("method=separate, which never changes an earlier adapter")
 
     def artifacts(self) -> dict[str, dict[str, Tensor]]:
         return {"fisher": self._last_fisher}

@@ -10,10 +10,13 @@ from perdure.extending import Change, Context, Method, QuadraticPenalty, Term, c
 
 @dataclass(eq=False)
 class SynapticIntelligence(Method):
-    """Adds λ/2·Σ Ω·(θ − θ*)² over the trained parameters.
+    """Adds λ/2·Σ Ω·(θ − θ*)² over the trained parameters θ, where θ* is their value after the last task, and
 
-    Each step adds −g·Δθ to a parameter's ω, with g the unclipped gradient of all but the penalty. At a task's
-    end Ω += max(ω, 0) / (Δ² + ξ), where Δ is how far the task moved it. A negative Ω would reward running away.
+        at each step       ω ← ω − g·Δθ
+        at a task's end    Ω ← Ω + max(ω, 0) / (Δ² + ξ)
+
+    Each has its parameter's shape. g is the unclipped gradient of all but the penalty, Δθ the step, and Δ how far the
+    task has moved it. A negative Ω would reward running away.
     Among a Trainer's callbacks it must come before the guard, which clips.
 
     Args:
@@ -41,17 +44,12 @@ class SynapticIntelligence(Method):
 
     @torch.no_grad()
     def transform_gradients(self, context: Context) -> None:
-        self._before = []
-        for name, parameter in context.network.named_parameters():
-            if parameter.grad is None:
-                continue
-            gradient = parameter.grad.clone()
-            if (anchor := self.elastic.anchor.get(name)) is not None:
-                old = tuple(map(slice, anchor.shape))
-                gradient[old].addcmul_(
-                    self.elastic.fisher[f"{name}/diagonal"], parameter[old] - anchor, value=-self.strength
-                )
-            self._before.append((name, parameter, parameter.clone(), gradient))
+        # Note θ and g before the step. The gradients stay as they are.
+        self._before = [
+            (name, parameter, parameter.clone(), self._without_penalty(name, parameter, parameter.grad))
+            for name, parameter in context.network.named_parameters()
+            if parameter.grad is not None
+        ]
 
     @torch.no_grad()
     def after_step(self, context: Context) -> None:
@@ -65,10 +63,6 @@ class SynapticIntelligence(Method):
             self.path[name].addcmul_(gradient, step, value=-1)
             self.moved[name].add_(step)
 
-    def after_growth(self, context: Context, change: Change) -> None:
-        self.elastic.follow_growth(context.network, change)
-        self.path, self.moved = change.follow(self.path), change.follow(self.moved)
-
     def end_task(self, context: Context) -> None:
         importances = {
             f"{name}/diagonal": path.clamp_min(0) / (self.moved[name].square() + self.damping)
@@ -76,6 +70,18 @@ class SynapticIntelligence(Method):
         }
         self.elastic.consolidate(context.network, importances | {"examples": torch.ones(())}, gamma=1.0)
         self.path, self.moved = {}, {}
+
+    def _without_penalty(self, name: str, parameter: Tensor, gradient: Tensor) -> Tensor:
+        """The `gradient` less λ·Ω·(θ − θ*). Entries that growth has added since have no anchor."""
+        gradient = gradient.clone()
+        if (anchor := self.elastic.anchor.get(name)) is not None:
+            old, importance = tuple(map(slice, anchor.shape)), self.elastic.fisher[f"{name}/diagonal"]
+            gradient[old].addcmul_(importance, parameter[old] - anchor, value=-self.strength)
+        return gradient
+
+    def after_growth(self, context: Context, change: Change) -> None:
+        self.elastic.follow_growth(context.network, change)
+        self.path, self.moved = change.follow(self.path), change.follow(self.moved)
 
     @property
     def penalty_space(self) -> str:
