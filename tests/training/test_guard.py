@@ -6,7 +6,7 @@ import torch
 
 import perdure
 from perdure.checkpointing import tensor_tree
-from perdure.training.guard import StepGuard
+from perdure.lightning.guard_callback import Guard
 from support import CONF, QUICK, assert_close, checkpoint, events, result
 
 
@@ -17,15 +17,15 @@ def review(guard, loss, examples=8, gradient=(0.3, 0.4)):
 
 
 def test_clipping_scales_the_gradient_to_the_limit():
-    verdict, gradient = review(StepGuard(), 1.0, gradient=(3.0, 4.0))
+    verdict, gradient = review(Guard(), 1.0, gradient=(3.0, 4.0))
     assert (verdict.grad_norm, verdict.clipped) == (5, True)
     torch.testing.assert_close(gradient, torch.tensor([0.6, 0.8]))
-    assert not review(StepGuard(), 1.0)[0].clipped
+    assert not review(Guard(), 1.0)[0].clipped
 
 
 @pytest.mark.parametrize(("chance", "limit"), [(1.0, 6.0), (5.0, 15.0)])
 def test_the_automatic_limit_is_three_times_chance_or_the_first_losses(chance, limit):
-    guard = StepGuard()
+    guard = Guard()
     guard.start_task(chance)
     assert not any(review(guard, loss)[0].skipped for loss in [0.1] * 19 + [2.0])
     assert not review(guard, limit)[0].skipped
@@ -36,8 +36,8 @@ def test_the_automatic_limit_is_three_times_chance_or_the_first_losses(chance, l
 
 
 def test_a_limit_that_is_set_applies_at_once_and_to_any_batch():
-    assert review(StepGuard(max_loss=2), 2.1, examples=1)[0].skipped
-    assert review(StepGuard(), math.inf, examples=1)[0].skipped
+    assert review(Guard(max_loss=2), 2.1, examples=1)[0].skipped
+    assert review(Guard(), math.inf, examples=1)[0].skipped
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

@@ -1,1 +1,1 @@
-"""The Lightning side of training: the module, the Trainer and the base of the callbacks."""
+"""The Lightning side of training: the modules, the Trainer, the base of the callbacks, and the guard."""

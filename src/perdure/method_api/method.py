@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import Flag, auto
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from perdure.checkpointing.tensor_tree import moved, size_in_bytes
 from perdure.growth.change import Change
-from perdure.lightning.learner import Learner
+from perdure.lightning.learner import LearnerContext
 from perdure.lightning.step_callback import StepCallback, context_of
 from perdure.method_api.planning import MemoryNeeds, RunTraits, trained_bytes
 from perdure.replay.buffer import Rehearsal, ReplaySettings
@@ -283,23 +283,23 @@ class Method(StepCallback):
             getattr(context.network, "backbone", context.network).eval()
         self.move_to(context.device)
 
-    def on_task_start(self, learner: Learner) -> None:
+    def on_task_start(self, learner: LightningModule) -> None:
         """Call it before a task's first fit, if you do without `fit_task`.
 
         Args:
             learner: Your module.
         """
-        context = learner._perdure_context
+        context = cast(LearnerContext, context_of(learner))
         context.begin_fit()
         self.begin_task(context)
 
-    def on_task_end(self, learner: Learner) -> None:
+    def on_task_end(self, learner: LightningModule) -> None:
         """Call it after a task's last fit, if you do without `fit_task`.
 
         Args:
             learner: Your module.
         """
-        context = learner._perdure_context
+        context = cast(LearnerContext, context_of(learner))
         self.move_to(context.device)  # Lightning moves a module to the CPU after a fit
         self.end_task(context)
         context.note_task_end()

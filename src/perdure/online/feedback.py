@@ -13,6 +13,7 @@ from typing import Any
 
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, open_bytes
 from perdure.data.reading.formats.json_records import json_value
+from perdure.lightning.guard_callback import TooManySkips
 from perdure.online.examples import RefusedLabel
 from perdure.online.learner import OnlineLearner
 from perdure.reporting.text import printable
@@ -20,7 +21,6 @@ from perdure.storage.files import cannot_write
 from perdure.system.errors import InputError, Interrupted, NotFinite, RunError, UnmetNeed, WriteFailed
 from perdure.system.processes import StopRequest
 from perdure.system.warning_log import warn
-from perdure.training.guard import TooManySkips
 
 _SECONDS_BETWEEN_LINES = 5.0
 _MOST_CAUSES = 5  # that the last message repeats

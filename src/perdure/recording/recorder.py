@@ -25,9 +25,9 @@ from perdure.storage.record import Record
 from perdure.system import heartbeat
 from perdure.system.errors import one_line
 from perdure.training.context import Context
-from perdure.training.guard import Verdict
 from perdure.training.loop import StepParticipant
 from perdure.training.run_context import RunContext
+from perdure.training.step import Verdict
 
 log = logging.getLogger(__name__)
 

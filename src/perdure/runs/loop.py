@@ -17,6 +17,7 @@ from perdure.features.frozen_features import remember_features
 from perdure.features.frozen_prefix import remember_prefix
 from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import PlateauGrowth
+from perdure.lightning.guard_callback import TooManySkips
 from perdure.metrics.summary import Score
 from perdure.preflight.memory_advice import explained_failures
 from perdure.runs import scores
@@ -34,7 +35,6 @@ from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Answer
 from perdure.tasks.sequence import Stage, Task, TaskView
 from perdure.training.context import Context
-from perdure.training.guard import TooManySkips
 from perdure.training.loop import StepParticipant
 from perdure.training.run_context import Cursor
 from perdure.trials.growth_trials import PendingGrowth

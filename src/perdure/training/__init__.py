@@ -1,1 +1,1 @@
-"""The step in plain PyTorch, the context that a method sees, the guard, optimisers and schedules."""
+"""The step in plain PyTorch, the context that a method sees, optimisers and schedules."""

@@ -8,10 +8,18 @@ import torch
 from torch import Tensor
 
 from perdure.distributed import ranks
-from perdure.training.guard import Verdict
 
 #: A scalar to add to the loss, or a function that computes it after the batch's forward pass.
 Term = Tensor | Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the guard has made of a step."""
+
+    grad_norm: float  # before clipping
+    clipped: bool = False
+    skipped: str | None = None  # the reason
 
 
 @dataclass

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from perdure.checkpointing.tensor_tree import snapshot
 from perdure.distributed import ranks
+from perdure.lightning.guard_callback import TooManySkips
 from perdure.state import learning_state
 from perdure.state.run_state import RunState
 from perdure.system import heartbeat
 from perdure.system.processes import StopRequest
 from perdure.training.context import Context
-from perdure.training.guard import TooManySkips
 from perdure.training.loop import StepParticipant
 
 
