@@ -36,9 +36,9 @@ class MergeInput:
     def add_prefix(self, prefix: str) -> None:
         """Name its modules and tensors as the class that wraps its model does."""
         self.prefix, own = prefix, self.adapter
-        own.updates, own.others, own.kernels = (
-            {prefix + name: value for name, value in table.items()} for table in (own.updates, own.others, own.kernels)
-        )
+        own.updates = {prefix + path: update for path, update in own.updates.items()}
+        own.kernels = {prefix + path: kernel for path, kernel in own.kernels.items()}
+        own.others = {prefix + name: tensor for name, tensor in own.others.items()}
 
     def head(self, described: HeadEntry) -> dict[str, Tensor]:
         start, stored = f"{described.tensors}.", read_tensors(self.folder / HEADS_FILE)
