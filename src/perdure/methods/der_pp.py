@@ -86,7 +86,7 @@ class DarkReplay(Method):
     @torch.no_grad()
     def _admit(self, context: Context, batch: object) -> tuple[np.ndarray, dict[int, Memory]]:
         """The buffer's rows after this step, and z* for the new ones. Every rank computes all, as they are few."""
-        rows, memories = context.buffer.with_step_rows(batch), {}
+        rows, memories = context.buffer.with_step_rows(batch), dict[int, Memory]()
         # Not only the step's rows: a buffer that was taken over from another method has no logits yet.
         new = np.array([row for row in rows.tolist() if row not in self.memories])
         for chunk in context.buffer.chunks(new, batch):
