@@ -70,7 +70,7 @@ def test_every_order_trains_on_the_same_rows(pictures):
     def trained(**settings):
         tasks = TaskFiles(path=str(pictures / "train"), scenario="class", **settings).tasks(None)
         assert all(len(task.validation) >= len(task.labels) for task in tasks)
-        return sorted(number for task in tasks for number in task.train.numbers())
+        return sorted(number for task in tasks for number in task.train.indices)
 
     assert trained(class_order=1, classes_per_task=2) == trained(class_order=2, classes_per_task=5)
     assert trained(class_order=1) != trained(class_order=1, seed=1)

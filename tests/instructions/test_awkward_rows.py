@@ -71,6 +71,12 @@ def test_lists_in_cells_read_as_in_json_lines(row, spelled, suffix):
     assert read([in_cells], suffix) == read([row]) and "[" not in read([row])[0]["response"]
 
 
+def test_lists_of_answers_are_found_beside_the_unnamed_index_of_pandas():
+    pd.DataFrame([{"prompt": "A colour?", "completion": ["red", "blue"]}]).to_csv("rows.csv")
+    (row,) = read_table(Path("rows.csv"), Columns()).arrow.to_pylist()
+    assert (row["response"], row["accepted"]) == ("red", '["blue"]')
+
+
 def test_an_answer_that_is_a_list_by_chance_stays_a_text(warnings):
     rows = [{"prompt": "a", "answer": answer} for answer in ("['b', 'c']", "d", "[1, 2]")]
     assert [row["response"] for row in read(rows, "csv")] == ["['b', 'c']", "d", "[1, 2]"]
@@ -92,7 +98,7 @@ def test_plain_pairs_have_a_system_prompt_and_an_input_also_when_predicted():
     row = {"system": "s", "prompt": "Add.", "input": "1 2", "response": "3"}
     asked = {"prompt": "Add.\n\n1 2", "turns": '[["system", "s"], ["user", null]]'}
     assert read([row]) == [asked | {"response": "3"}]
-    assert forms.question_of(row, {"prompt": "prompt"}, {name: name for name in row}, "") == asked
+    assert forms.Entry.of(row, {"prompt": "prompt"}, "", rules_version=3).question() == asked
 
 
 def test_beside_a_text_to_classify_only_sentences_are_named(warnings):

@@ -11,8 +11,8 @@ from sklearn.datasets import load_digits, load_wine
 from sklearn.preprocessing import StandardScaler
 
 import perdure
+from perdure.data.rows import TensorRows
 from perdure.data.standardisation import standardisation_for
-from perdure.data.tensors import TensorRows
 from perdure.models.mlp import MLP
 from perdure.models.module import OwnModule
 from support import perdure_says

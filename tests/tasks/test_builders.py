@@ -219,6 +219,14 @@ def test_shipped_tasks_from_a_stand_in_for_the_hub(monkeypatch):
     assert sorted(TextTasks.orders["olora4"]) == sorted(TextTasks.sources)
 
 
+@pytest.mark.parametrize(("rules_version", "answer"), [(2, "1"), (3, "  1")])
+def test_a_shipped_task_from_the_hub_keeps_a_stored_runs_rules(monkeypatch, rules_version, answer):
+    svamp = {"Body": list("abcd"), "Question": list("efgh"), "Answer": ["  1", "2", "3", "4"]}
+    stand_in(monkeypatch, {"ChilleD/SVAMP": svamp})
+    (task,) = GenerationTasks(order=["svamp"], rules_version=rules_version).tasks(None)
+    assert next(task.test.records())["response"] == answer
+
+
 def test_users_hub_ids_with_their_columns_and_hidden_test_labels(monkeypatch):
     kinds = datasets.Features({"body": datasets.Value("string"), "y": datasets.ClassLabel(names=["bad", "good"])})
 

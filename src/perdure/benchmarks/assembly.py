@@ -11,8 +11,7 @@ from perdure.data.reading.columns import COLUMN_KEYS, Columns
 from perdure.data.reading.conversations.forms import OPTIONAL_ROLES
 from perdure.data.reading.formats.pictures import from_column
 from perdure.data.reading.tables import Table, with_choices_counted_alike
-from perdure.data.rows import Rows
-from perdure.data.tensors import TensorRows
+from perdure.data.rows import Rows, TensorRows
 from perdure.data.texts import TextRows
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
@@ -111,7 +110,7 @@ def _left_out(name: str, tables: Mapping[str, Table]) -> dict[str, dict[str, dic
 
 
 def _rows(table: Table, labels: list[str], columns: Columns) -> Rows:
-    arrow, everything = table.arrow, np.arange(len(table.arrow))
+    arrow = table.arrow
     targets = torch.zeros(len(arrow), dtype=torch.long)
     if labels:
         targets = torch.from_numpy(labelling.class_numbers(table, labels))
@@ -121,8 +120,8 @@ def _rows(table: Table, labels: list[str], columns: Columns) -> Rows:
         return TensorRows(targets, table.tensors)
     if table.images is None:
         content = arrow.select([role for role in arrow.column_names if role in _CONTENT])
-        return TextRows(targets, content, everything, describe_place=table.where)
+        return TextRows(targets, content, describe_place=table.where)
     pictures = table.images
     if not isinstance(pictures, Pictures):
         pictures = from_column(pictures, table.source, columns.rules_version)
-    return ImageRows(targets, pictures, everything)
+    return ImageRows(targets, pictures)

@@ -26,6 +26,7 @@ from perdure.tasks.task_data import TaskData
 class Benchmark(ABC):
     #: Task orders that `order` can name. The one called "default" replaces the order of `task_names`.
     orders: ClassVar[dict[str, list[str]]] = {}
+    reads_files: ClassVar[bool] = True
 
     scenario: str = "task"
     train_logits: str = "auto"
@@ -84,9 +85,10 @@ class Benchmark(ABC):
 
     def unused_settings(self, used: Collection[str]) -> dict[str, str]:
         """Its keys, and `data_dir`, that had no effect, each with the reason. `used`: all tasks' `settings_used`."""
+        unused = {} if self.reads_files else {"data_dir": "this benchmark reads no files"}
         if "validation_fraction" in used:
-            return {}
-        unused = {"validation_fraction": "every task has validation rows of its own"}
+            return unused
+        unused["validation_fraction"] = "every task has validation rows of its own"
         sampled = self.max_train_rows or self.max_test_rows or self.max_validation_rows
         if not (sampled or self.order == "shuffled" or "seed" in used):
             unused["seed"] = "nothing is sampled, carved or shuffled"

@@ -10,8 +10,7 @@ from perdure.data.rows import fingerprint
 from perdure.system.errors import InputError, suggest
 from perdure.system.seeding import numpy_stream
 from perdure.system.warning_log import warn
-from perdure.tasks.carving import KnownInputs, input_ids
-from perdure.tasks.sampling import set_aside
+from perdure.tasks.carving import KnownInputs, carve, input_ids
 from perdure.tasks.task_data import TaskData
 
 AUTO_INCREMENTS = 5
@@ -70,7 +69,7 @@ def grouped(order: np.ndarray, first: int | None, each: int | str | None, n_task
 
 def with_validation_by_class(task: TaskData, fraction: float, seed: int, known: KnownInputs) -> TaskData:
     """`fraction` of each class's rows, and at least one, chosen so that it is no matter which task the class is in."""
-    targets, numbers = task.train.targets.numpy(), task.train.numbers()
+    targets, numbers = task.train.targets.numpy(), task.train.indices
     first_choices, others = [], []
     for target in np.unique(targets):
         rows = np.flatnonzero(targets == target)
@@ -81,7 +80,7 @@ def with_validation_by_class(task: TaskData, fraction: float, seed: int, known: 
     if not first_choices:
         return task
     order = np.array(first_choices + others)[::-1]
-    if not (held := set_aside(task, "validation", order, len(first_choices), input_ids(task.train), known)).any():
+    if not (held := carve(task, "validation", order, len(first_choices), input_ids(task.train), known)).any():
         return task
     return replace(
         task,

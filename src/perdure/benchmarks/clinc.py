@@ -37,4 +37,4 @@ class Clinc(Benchmark):
 
     @cached_property
     def _hub(self) -> TaskData:
-        return _SOURCE.read("clinc")
+        return _SOURCE.read("clinc", self.rules_version)

@@ -1,7 +1,6 @@
 """`benchmark=digits`: scikit-learn's 8×8 digits, with the pixels in another order for each task."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -20,6 +19,7 @@ _TRAINING_IMAGES = 1300
 
 @dataclass
 class PermutedDigits(Benchmark):
+    reads_files = False
     scenario: str = "domain"
 
     def task_names(self, data_dir: Path | None) -> list[str]:
@@ -34,9 +34,6 @@ class PermutedDigits(Benchmark):
         train, test = (replace(rows, x=rows.x[:, pixels]) for rows in (plain.train, plain.test))
         return replace(plain, name=name, train=train, test=test, transform=Transform(order=pixels.tolist()))
 
-    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
-        return super().unused_settings(used) | {"data_dir": "this benchmark reads no files"}
-
     def pretraining(self) -> TaskData:
         return self.split(self._plain)
 
@@ -48,7 +45,7 @@ class PermutedDigits(Benchmark):
         # The test images are the same for every seed, so tuning on some seeds never sees them.
         train, test = np.split(numpy_stream(0, "digits").permutation(len(rows)), [_TRAINING_IMAGES])
         # One stream for all tasks, or one task's validation images would be another's training images.
-        parts = rows.select(train), replace(rows.select(test), selected=None)  # with no file, they count from 0
+        parts = rows.select(train), NumberRows(rows.targets[test], rows.x[test])  # with no file, they count from 0
         return TaskData("plain", labels, *parts, fingerprint=fingerprint(labels, rows), stream="digits")
 
 

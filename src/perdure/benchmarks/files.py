@@ -30,18 +30,14 @@ class TaskFiles(Tabular):
     def _reader(self) -> FileReader:
         return FileReader(self.roles(), self.passage_length, self.test_split, self.test_fraction, self.known_inputs)
 
-    def whole(self, data_dir: Path | None) -> TaskData:
-        # Not the folder's name, which may change between a run and its resumption.
-        return self._reader.read("all", self._place, may_be_one_file=True)
-
-    def task_names(self, data_dir: Path | None) -> list[str]:
+    def separate_tasks(self) -> list[str]:
         if layout.is_data_set(self._place, self.rules_version):
-            return super().task_names(data_dir)
-        self.refuse_builders()
+            return []
         self._places = layout.task_places(self._place, join_shards=self.rules_version >= 3)
         return self.default_order(list(self._places))
 
-    def read(self, name: str, data_dir: Path | None) -> TaskData:
-        if name not in self._places:
-            return super().read(name, data_dir)
-        return self.padded(self._reader.read(name, self._places[name]))
+    def data_set(self, task: str | None) -> TaskData:
+        if task is None:
+            # Not the folder's name, which may change between a run and its resumption.
+            return self._reader.read("all", self._place, may_be_one_file=True)
+        return self._reader.read(task, self._places[task])

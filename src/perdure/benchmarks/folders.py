@@ -1,6 +1,8 @@
 """Reading one data set: from a folder with a file for each split, or from a single file."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from perdure.data.reading.decoding import decoded, suffix
 from perdure.data.reading.formats import records
 from perdure.data.reading.formats.pictures import read_idx, read_image_folder, visible
 from perdure.data.reading.formats.text_tables import format_of
-from perdure.data.reading.labels import reading_test_rows
+from perdure.data.reading.labels import read_test_rows
 from perdure.data.reading.passages import read_passages
 from perdure.data.reading.tables import Table, from_dataset, read_table
 from perdure.data.texts import TextRows
@@ -25,7 +27,7 @@ from perdure.tasks.task_data import TaskData
 
 _TEST_SHARE = 10  # every tenth passage of an unsplit text is for testing
 
-Source = tuple[list[Path], str | None]  # a file or its shards, and one of its `records.parts` if it has several
+Splits = Mapping[str, Callable[[], Table]]  # for each split, the function that reads it
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,17 @@ class FileReader:
     def _from_folder(self, name: str, place: Path, may_be_one_file: bool) -> tuple[TaskData, list[Path]]:
         """The task, and the files and folders that it was read from."""
         if self.columns.rules_version >= 3 and (found := layout.sharded_splits(place)):
-            task = self._one_file(name, found["train"]) if len(found) == 1 else self._from_splits(name, place, found)
+            task = self._one_file(name, found["train"]) if len(found) == 1 else self._from_files(name, place, found)
             return task, [path for parts in found.values() for path in parts]
         files, paths = layout.data_files(place), layout.split_files(place, self.columns.rules_version)
         if may_be_one_file and not paths and layout.is_image_folder(place) and not layout.is_table_of_images(place):
-            self._check_has_splits(place, {"train": ""})
-            return self.from_tables(name, {"train": self._table([place])}), list(filter(Path.is_dir, visible(place)))
+            task = self.from_splits(name, str(place), {"train": partial(self._table, [place])})
+            return task, list(filter(Path.is_dir, visible(place)))
         if len(files) == 1 and (not paths or (may_be_one_file and paths == {"train": files[0]})):
             return self._one_file(name, files), files
-        return self._from_splits(name, place, {split: [path] for split, path in paths.items()}), list(paths.values())
+        return self._from_files(name, place, {split: [path] for split, path in paths.items()}), list(paths.values())
 
-    def _from_splits(self, name: str, place: Path, paths: dict[str, list[Path]]) -> TaskData:
+    def _from_files(self, name: str, place: Path, paths: dict[str, list[Path]]) -> TaskData:
         for split in ("train", self.test_split):
             if split not in paths:
                 stand_in = split == "test" and "validation" in paths
@@ -70,25 +72,26 @@ class FileReader:
                     f"{place} has no {split}.* ({', '.join(layout.READABLE)}) and no {split}/ folder of images."
                     f"{advice or layout.unreadable_formats(place)}"
                 )
-        return self._from_sources(name, {split: (files, None) for split, files in paths.items()})
+        return self.from_splits(name, str(place), {split: partial(self._table, paths[split]) for split in paths})
 
-    def _from_sources(self, name: str, sources: dict[str, Source]) -> TaskData:
+    def from_splits(self, name: str, source: str, splits: Splits) -> TaskData:
+        """If there is no "test", its rows are carved out of "train". `source` names the data set in errors."""
+        if "train" not in splits:
+            raise InputError(f"{source} has {' and '.join(splits)} rows, but no training rows.")
         if self.test_split == "validation":
-            sources = {"train": sources["train"], "test": sources["validation"]}
-        tables = {split: self._table(*source) for split, source in sources.items() if split != "test"}
-        if "test" in sources:
-            answers = {"label": self.columns.label, "response": self.columns.response}
-            (file, *_), part = sources["test"]
-            with reading_test_rows(records.source_of(file, part), answers, "validation" in sources):
-                tables["test"] = self._table(*sources["test"])
-        return self.from_tables(name, tables)
-
-    def from_tables(self, name: str, tables: dict[str, Table]) -> TaskData:
-        """By split. If there is no "test", its rows are carved out of "train"."""
-        task = assemble(name, {"test": tables["train"]} | tables, self.columns, "validation" in tables)
-        if "test" in tables:
-            return task
-        return with_test_rows(task, self.test_fraction, tables["train"].source, self.known_inputs)
+            if "validation" not in splits:
+                raise InputError(f"benchmark.test_split=validation, but {source} has no validation rows.")
+            splits = {"train": splits["train"], "test": splits["validation"]}
+        tables = {split: read() for split, read in splits.items() if split != "test"}
+        has_validation = "validation" in splits
+        if "test" in splits:
+            test = read_test_rows(splits["test"], self.columns, has_validation)
+            return assemble(name, {"test": test} | tables, self.columns, has_validation)
+        train = tables["train"]
+        whole = assemble(name, {"test": train} | tables, self.columns, has_validation)
+        if train.unit == "passage":
+            return self._with_test_passages(whole, train.source)
+        return with_test_rows(whole, self.test_fraction, train.source, self.known_inputs)
 
     def _table(self, files: list[Path], part: str | None = None) -> Table:
         return shards.joined([self._shard(file, part) for file in files])
@@ -111,25 +114,12 @@ class FileReader:
         path = files[0]
         if path.is_file() and suffix(path) not in layout.READABLE:
             raise InputError(f"{path} is not one of the kinds of file that can be read: {', '.join(layout.READABLE)}.")
-        if path.is_file() and (parts := _parts_by_split(path)):
-            self._check_has_splits(path, parts)
-            return self._from_sources(name, {split: (files, part) for split, part in parts.items()})
-        if tables := self._divided_by_column(files):
-            self._check_has_splits(path, tables)
-            if self.test_split == "validation":
-                tables = {"train": tables["train"], "test": tables["validation"]}
-            return self.from_tables(name, tables)
-        table = self._table(files)
-        self._check_has_splits(path, {"train": table})
-        return self._unsplit_text(name, table) if table.unit == "passage" else self.from_tables(name, {"train": table})
+        parts = _parts_by_split(path) if path.is_file() else {}
+        splits: Splits = {split: partial(self._table, files, part) for split, part in parts.items()}
+        splits = splits or self._divided_by_column(files) or {"train": partial(self._table, files)}
+        return self.from_splits(name, str(path), splits)
 
-    def _check_has_splits(self, path: Path, found: dict[str, str] | dict[str, Table]) -> None:
-        if "train" not in found:
-            raise InputError(f"{path} has {' and '.join(found)} rows, but no training rows.")
-        if self.test_split == "validation" and "validation" not in found:
-            raise InputError(f"benchmark.test_split=validation, but {path} has no validation rows.")
-
-    def _divided_by_column(self, files: list[Path]) -> dict[str, Table]:
+    def _divided_by_column(self, files: list[Path]) -> Splits:
         """By a column `split` whose values all name splits. Empty if the file has none."""
         path = files[0]
         if suffix(path) == ".txt" or (self.columns.group or "").casefold() == "split":
@@ -151,23 +141,23 @@ class FileReader:
                 f"{table.where(row)}: the column 'split' has '{values[row]}', which is not train, validation or test. "
                 "Mend it, or rename the column if it means something else."
             )
-        tables = {}
-        for split in dict.fromkeys(splits.tolist()):
+
+        def rows_of(split: str) -> Table:
             rows = np.flatnonzero(splits == split)
-            tables[split] = replace(
+            return replace(
                 table,
                 arrow=table.arrow.drop_columns("split").take(rows),
                 images=table.images and table.images.select(rows),
                 left_out=table.left_out if split == "train" else {},
             )
-        return tables
 
-    def _unsplit_text(self, name: str, table: Table) -> TaskData:
+        return {split: partial(rows_of, split) for split in splits.tolist()}
+
+    def _with_test_passages(self, whole: TaskData, source: str) -> TaskData:
         """Test passages are spread through the file, since its end may be an index or a licence."""
-        whole = assemble(name, {"train": table, "test": table}, self.columns)
         if len(whole.train) < _TEST_SHARE:
             raise InputError(
-                f"{table.source} makes only {len(whole.train)} passages, and needs {_TEST_SHARE} to be split. "
+                f"{source} makes only {len(whole.train)} passages, and needs {_TEST_SHARE} to be split. "
                 "Use a longer text, or lower benchmark.passage_length."
             )
         held_out = np.arange(len(whole.train)) % _TEST_SHARE == _TEST_SHARE // 2
@@ -176,7 +166,7 @@ class FileReader:
             trained = {*ids[~held_out].tolist(), *(key for key in ids.tolist() if key in self.known_inputs)}
             held_out = np.array([self.known_inputs.get(key) == "test" or key not in trained for key in ids.tolist()])
             if not held_out.any() or held_out.all():
-                raise InputError(f"{table.source} cannot be split, as its passages repeat. Remove the repetitions.")
+                raise InputError(f"{source} cannot be split, as its passages repeat. Remove the repetitions.")
         return replace(
             whole, train=whole.train.select(np.flatnonzero(~held_out)), test=whole.test.select(np.flatnonzero(held_out))
         )

@@ -2,15 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 from perdure.benchmarks.assembly import assemble
 from perdure.benchmarks.tabular import Tabular
 from perdure.data.reading.columns import Columns
-from perdure.data.reading.labels import reading_test_rows
+from perdure.data.reading.labels import read_test_rows
 from perdure.data.reading.tables import Table, from_dataset, quiet_datasets
-from perdure.settings.rules import RULES_VERSION
 from perdure.storage import hub_access
 from perdure.system.errors import InputError, suggest
 from perdure.tasks.task_data import TaskData
@@ -28,13 +26,11 @@ class HubSource:
     validation_split: str | None = None
     label_names: Sequence[str] | None = None  # by class number, in place of the data set's own
 
-    def read(self, name: str, rules_version: int = RULES_VERSION) -> TaskData:
+    def read(self, name: str, rules_version: int) -> TaskData:
         columns = replace(self.columns, rules_version=rules_version)
         splits = {"train": self.train_split, "validation": self.validation_split}
         tables = {split: self._table(expression, columns) for split, expression in splits.items() if expression}
-        answers = {"label": columns.label, "response": columns.response}
-        with reading_test_rows(f"{self.id} ({self.test_split})", answers, has_validation=True):
-            tables["test"] = self._table(self.test_split, columns)
+        tables["test"] = read_test_rows(lambda: self._table(self.test_split, columns), columns, has_validation=True)
         return assemble(name, tables, columns)
 
     def _table(self, split: str, columns: Columns) -> Table:
@@ -57,6 +53,8 @@ def load_split(name: str, config: str | None, split: str) -> Any:
 
 @dataclass
 class Hub(Tabular):
+    skips_empty_rows = True  # nobody can mend a data set on the hub
+
     config: str | None = None
     train_split: str = "train"
     test_split: str = "test"
@@ -79,28 +77,14 @@ class Hub(Tabular):
         if len(set(splits)) < len(splits):
             raise InputError("The benchmark's train_split, test_split and validation_split must all differ.")
 
-    def whole(self, data_dir: Path | None) -> TaskData:
-        return self._source().read("all", self.rules_version)
+    def separate_tasks(self) -> list[str]:
+        return list(self.sources or ())
 
-    def task_names(self, data_dir: Path | None) -> list[str]:
-        if not self.sources:
-            return super().task_names(data_dir)
-        self.refuse_builders()
-        return list(self.sources)
-
-    def read(self, name: str, data_dir: Path | None) -> TaskData:
-        if not self.sources:
-            return super().read(name, data_dir)
-        return self.padded(replace(self, sources=None, **self.sources[name])._source().read(name, self.rules_version))
+    def data_set(self, task: str | None) -> TaskData:
+        own = self if task is None else replace(self, sources=None, **self.sources[task])
+        splits = own.train_split, own.test_split, own.validation_split
+        return HubSource(str(own.path), own.config, own.roles(), *splits).read(task or "all", self.rules_version)
 
     def unused_settings(self, used: Collection[str]) -> dict[str, str]:
         everywhere = set.intersection(*map(set, self.sources.values())) if self.sources else set()
         return super().unused_settings(used) | dict.fromkeys(everywhere, "each of benchmark.sources has its own")
-
-    def skips_empty_rows(self) -> bool:
-        return True  # nobody can mend a data set on the hub
-
-    def _source(self) -> HubSource:
-        return HubSource(
-            str(self.path), self.config, self.roles(), self.train_split, self.test_split, self.validation_split
-        )

@@ -1,6 +1,5 @@
 """`benchmark=linear_update`: regression onto a known linear map plus a known low-rank update."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +19,7 @@ _INPUTS, _OUTPUTS, _RANK = 4, 8, 2
 class LinearUpdate(Benchmark):
     """The base is pretrained on y = W·x; each task then asks for y = (W + Δ)·x with its own Δ of rank 2."""
 
+    reads_files = False
     scenario: str = "domain"
 
     def task_names(self, data_dir: Path | None) -> list[str]:
@@ -27,9 +27,6 @@ class LinearUpdate(Benchmark):
 
     def read(self, name: str, data_dir: Path | None) -> TaskData:
         return self._task(name, self.base() + self.update(name))
-
-    def unused_settings(self, used: Collection[str]) -> dict[str, str]:
-        return super().unused_settings(used) | {"data_dir": "this benchmark reads no files"}
 
     def pretraining(self) -> TaskData:
         return self.split(self._task("base", self.base()))

@@ -1,15 +1,16 @@
 """`benchmark=objects`: the tasks that `perdure.run` was given. Texts and images are read as any table's are."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from perdure.benchmarks import stored_tasks
 from perdure.benchmarks.files import TaskFiles
-from perdure.benchmarks.stored_tasks import StoredTasks, source_of
-from perdure.benchmarks.tabular import Tabular
+from perdure.benchmarks.stored_tasks import source_of
 from perdure.data.reading.columns import Columns, Header
 from perdure.data.reading.python_rows import Split
 from perdure.data.reading.tables import Table, from_dataset
@@ -28,48 +29,35 @@ class TaskObjects(TaskFiles):
             raise InputError("benchmark=objects is for perdure.run(tasks=…). For files, use benchmark=files.")
         super().__post_init__()
 
-    def whole(self, data_dir: Path | None) -> TaskData:
-        stored = StoredTasks(self._place)
-        return self._task(stored, stored.names[0])
+    def separate_tasks(self) -> list[str]:
+        names = list(stored_tasks.index(self._place))
+        return names if len(names) > 1 else []
 
-    def task_names(self, data_dir: Path | None) -> list[str]:
-        names = StoredTasks(self._place).names
-        if len(names) == 1:  # which a builder may divide
-            return Tabular.task_names(self, data_dir)
-        self.refuse_builders()
-        return names
-
-    def read(self, name: str, data_dir: Path | None) -> TaskData:
-        return self._built[name] if self._built else self.padded(self._task(StoredTasks(self._place), name))
-
-    def _task(self, stored: StoredTasks, name: str) -> TaskData:
-        splits = {split: split for split in stored.splits(name)}
-        if unread := stored.unread(name):
+    def data_set(self, task: str | None) -> TaskData:
+        index = stored_tasks.index(self._place)
+        name = task or next(iter(index))
+        if unread := index[name]["unread"]:
             warn(f"tasks[{name!r}] also holds {', '.join(map(repr, unread))}, which the run does not read.")
-        if self.test_split == "validation":
-            if "validation" not in splits:
-                raise InputError(f"benchmark.test_split=validation, but tasks[{name!r}] has no validation rows.")
-            splits = {"train": "train", "test": "validation"}
-        elif "validation" in splits and "test" not in splits:
+        given = stored_tasks.read(self._place, name)
+        if self.test_split == "test" and "validation" in given and "test" not in given:
             raise InputError(
                 f"tasks[{name!r}] has no split 'test'. To score on the validation rows, set "
                 "benchmark.test_split=validation."
             )
-        given = {role: stored.read(name, split) for role, split in splits.items()}
         columns = _with_label_column(self.roles(), given["train"])
         inputs = input_columns(given["train"], columns, source_of(name, "train"))
         if len(inputs) > 1:
             shown = ", ".join(inputs[:12]) + f" and {len(inputs) - 12} more" * (len(inputs) > 12)
             warn(f"The input of task '{name}' is the columns {shown}. Drop any that it must not see, such as an id.")
-        tables = {role: _table(given[role], columns, inputs, source_of(name, splits[role])) for role in given}
-        return replace(self._reader, columns=columns).from_tables(name, tables)
+        splits = {split: partial(_table, given[split], columns, inputs, source_of(name, split)) for split in given}
+        return replace(self._reader, columns=columns).from_splits(name, f"tasks[{name!r}]", splits)
 
 
 def kind_of_input(folder: Path, columns: Columns) -> str:
     """Whether the first of these stored tasks holds "numbers", "images" or "text"."""
-    stored = StoredTasks(folder)
-    split = stored.read(stored.names[0], "train")
-    if input_columns(split, _with_label_column(columns, split), source_of(stored.names[0], "train")):
+    name = next(iter(stored_tasks.index(folder)))
+    split = stored_tasks.read(folder, name)["train"]
+    if input_columns(split, _with_label_column(columns, split), source_of(name, "train")):
         return "numbers"
     return "images" if Header(split.table.column_names).find(columns.image) else "text"
 

@@ -29,7 +29,7 @@ class Mnist(Built):
 
     def whole(self, data_dir: Path | None) -> TaskData:
         if data_dir is None:
-            return HubSource("ylecun/mnist", "mnist").read("mnist")
+            return HubSource("ylecun/mnist", "mnist").read("mnist", self.rules_version)
         return FileReader().read("mnist", local_copy(data_dir, "mnist"))
 
 
@@ -56,13 +56,11 @@ class Cifar100(Built):
     class_order: Any = 1993
 
     def whole(self, data_dir: Path | None) -> TaskData:
-        if data_dir is None:
-            return HubSource("uoft-cs/cifar100", "cifar100", Columns(label="fine_label", image="img")).read("cifar100")
-        return FileReader().read("cifar100", local_copy(data_dir, "cifar100"))
-
-    def read(self, name: str, data_dir: Path | None) -> TaskData:
+        if data_dir is not None:
+            return FileReader().read("cifar100", local_copy(data_dir, "cifar100"))
+        source = HubSource("uoft-cs/cifar100", "cifar100", Columns(label="fine_label", image="img"))
         # `predict` takes the same column whichever source the images came from.
-        return replace(super().read(name, data_dir), columns={"image": "image"})
+        return replace(source.read("cifar100", self.rules_version), columns={"image": "image"})
 
 
 @dataclass
@@ -88,7 +86,7 @@ class Collection(Benchmark):
         if data_dir is not None:
             warn("'%s' is not in %s, so it comes from the hub.", name, data_dir / self.folder)
         # `predict` takes the same columns whichever source a task came from.
-        task = replace(source, columns=replace(source.columns, skip_empty=True)).read(name)
+        task = replace(source, columns=replace(source.columns, skip_empty=True)).read(name, self.rules_version)
         return replace(task, columns={role: role for role in task.columns})
 
 
@@ -167,9 +165,9 @@ class SuperNI(Benchmark):
     def task_names(self, data_dir: Path | None) -> list[str]:
         if data_dir is None:
             raise InputError("benchmark=superni needs data_dir, a folder that holds its tasks in superni/.")
-        self._places = task_places(data_dir / "superni") if (data_dir / "superni").is_dir() else {}
-        if not self._places:
+        if not (data_dir / "superni").is_dir():
             raise InputError(f"{data_dir / 'superni'} does not exist. Put a file or a folder for each task there.")
+        self._places = task_places(data_dir / "superni")
         return list(self._places)
 
     def read(self, name: str, data_dir: Path | None) -> TaskData:

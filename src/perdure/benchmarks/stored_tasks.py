@@ -59,32 +59,26 @@ def _write_task(name: str, splits: Mapping[str, object], folder: Path, number: i
     return entry
 
 
-class StoredTasks:
-    def __init__(self, folder: Path) -> None:
-        if not (folder / _INDEX).is_file():
-            raise InputError(
-                f"{folder} does not hold the tasks that perdure.run was given. If they have moved, say where with "
-                "benchmark.path."
-            )
-        self._folder = folder
-        self._entries = {entry["name"]: entry for entry in read_versioned(folder / _INDEX, _FORMAT)["tasks"]}
-        self.names = list(self._entries)
+def index(folder: Path) -> dict[str, dict[str, Any]]:
+    """By task, in their order: its "splits", and as "unread" the keys that name no split."""
+    if not (folder / _INDEX).is_file():
+        raise InputError(
+            f"{folder} does not hold the tasks that perdure.run was given. If they have moved, say where with "
+            "benchmark.path."
+        )
+    return {entry["name"]: entry for entry in read_versioned(folder / _INDEX, _FORMAT)["tasks"]}
 
-    def splits(self, task: str) -> list[str]:
-        return list(self._entries[task]["splits"])
 
-    def unread(self, task: str) -> list[str]:
-        """The keys that name no split."""
-        return self._entries[task]["unread"]
+def read(folder: Path, task: str) -> dict[str, Split]:
+    import datasets
 
-    def read(self, task: str, split: str) -> Split:
-        import datasets
-
-        stem = self._folder / f"{self.names.index(task) + 1}-{split}"
+    entries, splits = index(folder), {}
+    for split, notes in entries[task]["splits"].items():
+        stem = folder / f"{list(entries).index(task) + 1}-{split}"
         path = stem.with_suffix(".parquet")
         table = records.parquet(path) if path.exists() else datasets.Dataset.from_dict({})
         try:
-            tensors = safetensors.torch.load_file(stem.with_suffix(".safetensors"))
+            splits[split] = Split(table, safetensors.torch.load_file(stem.with_suffix(".safetensors")), **notes)
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(f"{stem}.safetensors is missing or damaged ({error}). Put it back.") from None
-        return Split(table, tensors, **self._entries[task]["splits"][split])
+    return splits

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -117,6 +117,9 @@ class Built(Benchmark, ABC):
 
 @dataclass
 class Tabular(Built, ABC):
+    #: Whether rows with an empty cell are left out when `skip_empty` is unset.
+    skips_empty_rows: ClassVar[bool] = False
+
     path: str | None = None
     text_column: str = "text"
     pair_column: str = "text_pair"
@@ -138,12 +141,42 @@ class Tabular(Built, ABC):
         if self.task_column is not None and self.builder != "class":
             raise InputError(f"benchmark.task_column cannot be combined with benchmark.builder={self.builder}.")
 
+    @abstractmethod
+    def separate_tasks(self) -> list[str]:
+        """Their names, if each is a data set of its own. Empty if there is one data set, which a builder may divide."""
+
+    @abstractmethod
+    def data_set(self, task: str | None) -> TaskData:
+        """That of one of the `separate_tasks`, or for None the only one."""
+
+    def whole(self, data_dir: Path | None) -> TaskData:
+        return self.data_set(None)
+
+    def task_names(self, data_dir: Path | None) -> list[str]:
+        if not (names := self.separate_tasks()):
+            return super().task_names(data_dir)
+        dividing = {
+            "builder": self.builder != "class",
+            "task_column": self.task_column is not None,
+            "shuffle_classes": self.shuffle_classes,
+            "first_task_classes": bool(self.first_task_classes),
+            "classes_per_task": type(self.classes_per_task) is int,
+            "class_order": self.class_order is not None,
+        }
+        if key := next((key for key, is_set in dividing.items() if is_set), None):
+            raise InputError(f"benchmark.{key} divides one data set, but these are several tasks already. Remove it.")
+        return names
+
+    def read(self, name: str, data_dir: Path | None) -> TaskData:
+        return self._built[name] if self._built else self.padded(self.data_set(name))
+
     def roles(self) -> Columns:
         """Which columns play which role, and which rows are left out."""
 
         def template(column: str) -> str:
             return column.replace("\\n", "\n") if FIELD.search(column) and self.rules_version > 1 else column
 
+        skips_empty = self.skips_empty_rows or self.unlabelled is not None
         return Columns(
             text=template(self.text_column),
             text_pair=template(self.pair_column),
@@ -154,7 +187,7 @@ class Tabular(Built, ABC):
             group=self.task_column,
             names=None if self.columns is None else tuple(self.columns),
             unlabelled=None if self.unlabelled is None else str(self.unlabelled),
-            skip_empty=self.skips_empty_rows() if self.skip_empty is None else self.skip_empty,
+            skip_empty=skips_empty if self.skip_empty is None else self.skip_empty,
             rules_version=self.rules_version,
         )
 
@@ -172,24 +205,8 @@ class Tabular(Built, ABC):
             del reasons["label_column"]
         return super().unused_settings(used) | {key: reason for key, reason in reasons.items() if key not in used}
 
-    def skips_empty_rows(self) -> bool:
-        """Whether it does so when `skip_empty` is unset."""
-        return self.unlabelled is not None
-
     def divide(self, whole: TaskData) -> list[TaskData]:
         if self.task_column is None:
             return super().divide(whole)
         tasks = {task.name: task for task in builders.by_column(whole, self.scenario)}
         return [tasks[name] for name in self.default_order(list(tasks))]
-
-    def refuse_builders(self) -> None:
-        dividing = {
-            "builder": self.builder != "class",
-            "task_column": self.task_column is not None,
-            "shuffle_classes": self.shuffle_classes,
-            "first_task_classes": bool(self.first_task_classes),
-            "classes_per_task": type(self.classes_per_task) is int,
-            "class_order": self.class_order is not None,
-        }
-        if key := next((key for key, is_set in dividing.items() if is_set), None):
-            raise InputError(f"benchmark.{key} divides one data set, but these are several tasks already. Remove it.")

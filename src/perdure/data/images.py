@@ -1,10 +1,10 @@
 """Rows of images, and the padding, rotation and permutation that make tasks of them."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -54,50 +54,34 @@ class Transform:
         return images
 
 
+@dataclass(eq=False)
 class Pictures:
     """The images of one split, opened on demand and shared by the tasks that are built from it.
 
     `hashes` identify their content. `white` is given for images that must be scaled like those of an earlier split.
     """
 
-    def __init__(
-        self,
-        open_row: Callable[[int], Any],
-        hashes: Sequence[bytes],
-        name: Callable[[int], str],
-        rules_version: int = RULES_VERSION,
-        white: int | None = None,
-    ) -> None:
-        self._open = open_row
-        self._name = name
-        self.rules_version = rules_version
-        #: The value that is white in images of more than 8 bits, whose files do not say. None until one is met.
-        self.white = white
-        self.hashes = hashes
-        #: For each image, something that is equal only for equal ones.
-        self.keys = hashes
-
-    @classmethod
-    def of_array(cls, pixels: np.ndarray, source: str) -> "Pictures":
-        hashes = [hashlib.sha256(image).digest()[:16] for image in pixels]
-        pictures = cls(lambda row: Image.fromarray(pixels[row]), hashes, lambda row: source)
-        pictures.array = pixels
-        return pictures
+    open: Callable[[int], Any]
+    hashes: list[bytes]
+    name: Callable[[int], str]
+    rules_version: int = RULES_VERSION
+    #: The value that is white in images of more than 8 bits, whose files do not say. None until one is met.
+    white: int | None = None
+    #: By row, for the images that have one. Their hashes leave it out, so two are equal only if it is too.
+    palettes: dict[int, bytes] = field(default_factory=dict)
 
     def select(self, rows: np.ndarray) -> "Pictures":
-        chosen = Pictures(
-            lambda row: self._open(int(rows[row])),
-            [self.hashes[row] for row in rows],
-            lambda row: self._name(int(rows[row])),
-            self.rules_version,
-            self.white,
+        return replace(
+            self,
+            open=lambda row: self.open(int(rows[row])),
+            hashes=[self.hashes[row] for row in rows],
+            name=lambda row: self.name(int(rows[row])),
+            palettes={at: self.palettes[row] for at, row in enumerate(rows) if row in self.palettes},
         )
-        chosen.keys = [self.keys[row] for row in rows]
-        return chosen
 
     def pixels(self, row: int) -> np.ndarray:
         """Bytes, grey or RGB, as a viewer shows the image."""
-        image = self._open(int(row))
+        image = self.open(int(row))
         if self.is_scaled(image) and self.white is None:
             self.white = self._least_white()
         if image.mode.startswith("I;16") and (self.rules_version < 3 or self.white == _WHITES[-1]):
@@ -121,11 +105,11 @@ class Pictures:
         """The least of the usual ranges that holds the values of all these images."""
         highest = 0.0
         for row in range(len(self.hashes)):
-            if self.is_scaled(image := self._open(row)):
+            if self.is_scaled(image := self.open(row)):
                 low, high = float(np.min(image)), float(np.max(image))
                 if not -_OVERSHOOT * max(1, high) <= low <= high <= _WHITES[-1]:
                     raise InputError(
-                        f"{self._name(row)} has values from {low:g} to {high:g}, so black and white are unknown. "
+                        f"{self.name(row)} has values from {low:g} to {high:g}, so black and white are unknown. "
                         "Save it with values from 0 to 1, 255 or 65,535."
                     )
                 needed = high if image.mode.startswith("I;16") else high / (1 + _OVERSHOOT)
@@ -140,7 +124,7 @@ class Pictures:
         for row, image in enumerate(images):
             if image.shape != images[0].shape:
                 raise InputError(
-                    f"{self._name(row)} has the shape {list(image.shape)}, and {self._name(0)} has "
+                    f"{self.name(row)} has the shape {list(image.shape)}, and {self.name(0)} has "
                     f"{list(images[0].shape)}. For model=mlp, for a module of your own, and to be permuted, "
                     "all images must have one shape."
                 )
@@ -160,24 +144,14 @@ def share_one_white(splits: Iterable[Rows]) -> int | None:
 class ImageRows(Rows):
     kind: ClassVar[str] = "images"
     pictures: Pictures
-    indices: np.ndarray
     transform: Transform = field(default_factory=Transform)
     augment: augmentation.Steps = ()
-
-    def select(self, indices: np.ndarray) -> Self:
-        return replace(self, targets=self.targets[indices], indices=self.indices[indices])
-
-    def numbers(self) -> np.ndarray:
-        return self.indices
 
     def content(self) -> Iterable[bytes]:
         return [b"".join(self.pictures.hashes[row] for row in self.indices)]
 
     def keys(self) -> Iterable[bytes]:
-        return (self.pictures.keys[row] for row in self.indices)
-
-    def width(self) -> int:
-        return self.transform.apply(self.pictures.array[:1]).size
+        return (self.pictures.hashes[row] + self.pictures.palettes.get(row, b"") for row in self.indices)
 
     def tensor_form(self) -> tuple[tuple[int, ...], str]:
         _, height, width, *colours = self.transform.apply(self.pictures.array[:1]).shape

@@ -4,10 +4,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 T = TypeVar("T")
 
@@ -18,27 +18,16 @@ def prefetched(make: Callable[[int], T], count: int, workers: int) -> Iterator[T
     """`make(0)`, `make(1)` and so on. It must depend on its number alone, and draw from no global generator."""
     if not workers or count < _FEWEST:
         return map(make, range(count))
-    loader = DataLoader(
-        _Made(make, count),
-        batch_size=None,
-        collate_fn=lambda made: made,
+    loader: DataLoader[T] = DataLoader(
+        range(count),  # type: ignore[arg-type]
+        batch_size=None,  # so that a worker calls `collate_fn` on each number
+        collate_fn=make,  # type: ignore[arg-type]
         num_workers=min(workers, count),
         worker_init_fn=_leave_signals_to_the_parent,
         multiprocessing_context="fork",  # the rows hold open files and closures, which cannot be pickled
         generator=torch.Generator(),  # or it would draw the workers' seeds from the one that dropout uses
     )
     return iter(loader)
-
-
-class _Made(Dataset[T], Generic[T]):
-    def __init__(self, make: Callable[[int], T], count: int) -> None:
-        self._make, self._count = make, count
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, index: int) -> T:
-        return self._make(index)
 
 
 def _leave_signals_to_the_parent(worker: int) -> None:

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import ClassVar, Self
 
@@ -23,12 +24,18 @@ class Rows(ABC):
 
     kind: ClassVar[str]  # "text", "images" or "numbers"
     targets: Tensor
+    #: Each row's position in its split as that was read, before any sampling or division into tasks. Unset, all.
+    indices: np.ndarray = field(default=None, kw_only=True)  # type: ignore[arg-type]
+
+    def __post_init__(self) -> None:
+        if self.indices is None:
+            self.indices = np.arange(len(self))
 
     def __len__(self) -> int:
         return len(self.targets)
 
-    @abstractmethod
-    def select(self, indices: np.ndarray) -> Self: ...
+    def select(self, indices: np.ndarray) -> Self:
+        return replace(self, targets=self.targets[indices], indices=self.indices[indices])
 
     @abstractmethod
     def content(self) -> Iterable[bytes]:
@@ -42,13 +49,9 @@ class Rows(ABC):
     def encode(self, network: Network) -> "Encoded":
         """The rows in the form that `network` reads."""
 
-    def numbers(self) -> np.ndarray:
-        """Each row's position in its split as that was read, before any sampling or division into tasks."""
-        return np.arange(len(self))
-
     def width(self) -> int | None:
         """How many numbers a row is, flattened. None for text."""
-        return None
+        return None if self.kind == "text" else math.prod(self.tensor_form()[0])
 
     def tensor_form(self) -> tuple[tuple[int, ...], str]:
         """The shape and the dtype in which a user's own module gets a row."""
@@ -92,10 +95,6 @@ class Encoded(ABC):
         """How many terms the loss of these rows is a mean of: one a row, or one for each token to predict."""
         return len(indices)
 
-    def scored_terms(self) -> int:
-        """How many sets of outputs it takes to score all rows."""
-        return self.terms(np.arange(len(self)))
-
     def lengths(self) -> np.ndarray | None:
         """Tokens in each row, if rows differ in length."""
         return None
@@ -114,7 +113,6 @@ class Batch:
         examples: How many rows count. 0 for the filler that keeps a rank in step when there are fewer rows than ranks.
         weight: What its mean loss is multiplied by, so that unequal parts of a step average to the step's mean.
         part: Which part of its step it is, counted over ranks and accumulated batches.
-        references: The right answers as text, where a model's own are scored against them.
         task: The task that its rows are from, whose head and loss they need whenever they are scored.
     """
 
@@ -123,7 +121,6 @@ class Batch:
     examples: int
     weight: float = 1.0
     part: int = 0
-    references: list[str] | None = None
     task: str | None = None
 
     def one_by_one(self) -> list["Batch"]:
@@ -139,8 +136,7 @@ class Batch:
                 length = int(inputs["response_mask"].sum())
                 inputs = {name: x[:, :length] if name.startswith("response_") else x for name, x in inputs.items()}
                 targets = targets[:, :length]
-            references = self.references and self.references[row : row + 1]
-            found.append(Batch(inputs, targets, min(self.examples, 1), references=references, task=self.task))
+            found.append(Batch(inputs, targets, min(self.examples, 1), task=self.task))
         return found
 
     def to(self, device: torch.device) -> "Batch":
@@ -166,22 +162,15 @@ class Batch:
 class NumberRows(Rows, Encoded):
     kind: ClassVar[str] = "numbers"
     x: Tensor  # [rows, features]
-    selected: np.ndarray | None = None  # their `numbers`, if they are not all that were read
 
     def select(self, indices: np.ndarray) -> Self:
-        return replace(self, targets=self.targets[indices], x=self.x[indices], selected=self.numbers()[indices])
-
-    def numbers(self) -> np.ndarray:
-        return super().numbers() if self.selected is None else self.selected
+        return replace(super().select(indices), x=self.x[indices])
 
     def content(self) -> Iterable[bytes]:
         return [self.x.numpy().tobytes()]
 
     def keys(self) -> Iterable[bytes]:
         return (hashlib.sha256(row.tobytes()).digest() for row in self.x.numpy())
-
-    def width(self) -> int:
-        return self.x.shape[1]
 
     def tensor_form(self) -> tuple[tuple[int, ...], str]:
         return tuple(self.x.shape[1:]), str(self.x.dtype).removeprefix("torch.")
@@ -191,6 +180,17 @@ class NumberRows(Rows, Encoded):
 
     def inputs(self, indices: np.ndarray) -> dict[str, Tensor]:
         return {"x": self.x.index_select(0, torch.from_numpy(indices))}
+
+
+@dataclass
+class TensorRows(NumberRows):
+    """Rows that are tensors of any one shape, which a user's own module gets as they are."""
+
+    def content(self) -> Iterable[bytes]:
+        return [repr((self.x.dtype, list(self.x.shape[1:]))).encode(), *super().content()]
+
+    def encode(self, network: Network) -> Encoded:
+        return self if network.takes_tensors else NumberRows(self.targets, self.x.flatten(1).float())
 
 
 def joined_inputs(pieces: Sequence[Mapping[str, Tensor]], pad_id: int) -> dict[str, Tensor]:

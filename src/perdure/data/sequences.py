@@ -84,8 +84,7 @@ class SequenceRows(Encoded):
     def batch(self, indices: np.ndarray) -> Batch:
         inputs = self.inputs(indices)
         targets = inputs["response_ids"].masked_fill(inputs["response_mask"] == 0, IGNORED)
-        references = self.references and [self.references[i] for i in indices]
-        return Batch(inputs, targets, len(indices), references=references)
+        return Batch(inputs, targets, len(indices))
 
     def terms(self, indices: np.ndarray) -> int:
         return int((self.responses.starts[indices + 1] - self.responses.starts[indices]).sum())
@@ -121,9 +120,6 @@ class ChoiceRows(Encoded):
 
     def terms(self, indices: np.ndarray) -> int:
         return self.every_choice.terms(self._right(indices))
-
-    def scored_terms(self) -> int:
-        return self.every_choice.scored_terms()
 
     def lengths(self) -> np.ndarray:
         return self.every_choice.lengths()[self._right(np.arange(len(self)))]

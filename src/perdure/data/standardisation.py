@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perdure.data.rows import Rows
-from perdure.data.tensors import TensorRows
+from perdure.data.rows import Rows, TensorRows
 from perdure.models.mlp import MLP
 from perdure.models.network import Model
 from perdure.system.warning_log import warn

@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ def records_of(chunk: Mapping[str, Sequence[str | None]]) -> list[dict[str, str]
 class TextRows(Rows):
     kind: ClassVar[str] = "text"
     table: Any  # a pyarrow.Table, usually memory-mapped: text and perhaps text_pair, or the roles of `forms.py`
-    indices: np.ndarray
     #: False for rows that are met once, whose tokens would only litter the cache.
     lasting: bool = True
     #: Gives the file and the line of a row of the table.
@@ -46,10 +45,7 @@ class TextRows(Rows):
         import pyarrow
 
         table = pyarrow.table(dict(columns))
-        return cls(torch.zeros(len(table), dtype=torch.long), table, np.arange(len(table)), lasting)
-
-    def select(self, indices: np.ndarray) -> Self:
-        return replace(self, targets=self.targets[indices], indices=self.indices[indices])
+        return cls(torch.zeros(len(table), dtype=torch.long), table, lasting)
 
     def chunks(self) -> Iterator[dict[str, list[str]]]:
         for start in range(0, len(self), _CHUNK):
@@ -64,9 +60,6 @@ class TextRows(Rows):
     def where(self, row: int) -> str:
         number = int(self.indices[row])
         return self.describe_place(number) if self.describe_place else f"Row {number + 1}"
-
-    def numbers(self) -> np.ndarray:
-        return self.indices
 
     def keys(self) -> Iterable[tuple[str, ...]]:
         for chunk in self.chunks():

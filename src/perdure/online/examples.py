@@ -14,7 +14,7 @@ from perdure.building import components
 from perdure.building.config import RunConfig
 from perdure.data.images import Transform
 from perdure.data.reading.columns import CONVERSATIONS, Header, cells
-from perdure.data.reading.conversations import forms
+from perdure.data.reading.conversations.conventions import answer_of
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch
 from perdure.data.texts import TextRows
@@ -177,7 +177,7 @@ class StreamTasks:
         if isinstance(task.kind, MultipleChoice):
             layout = header.choose([task.columns | {"choice": column}], "The example")
         if not isinstance(task.kind, Regression):
-            return forms.answer_of(row, layout, header.resolve(layout, "The example"), "The example")
+            return answer_of(row, layout, "The example")
         values = by_role({"x": _column(row, column)}, replace(task, columns={"x": "x"}), f"'{column}'")["x"]
         if len(values) != len(task.labels):
             raise InputError(f"'{column}' must be a list of {len(task.labels)} numbers.")

@@ -69,7 +69,7 @@ def save_predictions(path: Path, task: Task, answers: Mapping[int, Answer]) -> N
     assert rows is not None
 
     def lines() -> Iterator[dict[str, Any]]:
-        numbers, records = rows.numbers().tolist(), list(rows.records()) if isinstance(rows, TextRows) else None
+        numbers, records = rows.indices.tolist(), list(rows.records()) if isinstance(rows, TextRows) else None
         for position in sorted(answers, key=numbers.__getitem__):
             line = {"row": numbers[position], **answers[position]._asdict()}
             if records is not None:

@@ -25,11 +25,13 @@ def carve(task: TaskData, split: str, order: np.ndarray, count: int, ids: np.nda
 
     These are the last `count` rows of `order`, with three exceptions. Rows with equal `ids` go together or not at
     all. An input that an earlier task has keeps its split. No class loses its last training row.
+    Rules before version 3 have none of these exceptions.
     """
-    strata = task.train.targets.numpy() if task.labels else np.zeros(len(order), int)
-    if strata.dtype.kind == "f":  # the targets of a regression
-        strata = np.zeros(len(order), int)
-    strata = with_groups(strata, task)
+    if task.rules_version < 3:
+        return np.isin(np.arange(len(order)), order[-count:])
+    targets = task.train.targets.numpy()
+    has_classes = task.labels and targets.dtype.kind != "f"  # those of a regression are floats
+    strata = with_groups(targets if has_classes else np.zeros(len(order), int), task)
     held = _Carving(strata, order[-count:]).of(split, order, ids.tolist(), known)
     if not held.any() and not task.labels:
         # All rows may have one prompt, such as "Write a poem". It is then the responses that are held out.

@@ -12,12 +12,11 @@ from PIL import Image
 
 from perdure.data.images import ImageRows, Pictures
 from perdure.data.reading.columns import CONVERSATIONS, Columns, Header, cells
-from perdure.data.reading.conversations import forms
+from perdure.data.reading.conversations.forms import Entry
 from perdure.data.reading.decoding import decoded, lines, suffix
 from perdure.data.reading.formats import pictures, records
 from perdure.data.reading.formats.text_tables import without_fasttext_label
-from perdure.data.rows import NumberRows, Rows
-from perdure.data.tensors import TensorRows
+from perdure.data.rows import NumberRows, Rows, TensorRows
 from perdure.data.texts import TextRows
 from perdure.models.network import DataShape
 from perdure.settings.rules import RULES_VERSION
@@ -54,31 +53,29 @@ class Checked(dict[str, Any]):
 
 
 def new_rows(task: Task, rows: Sequence[Any], shape: DataShape, rules_version: int) -> Rows:
+    targets = torch.zeros(len(rows), dtype=torch.long)
     if shape.tensors is not None and shape.inputs == "numbers":
         x = torch.stack([_tensor(row, shape.tensors, f"Row {number}") for number, row in enumerate(rows, start=1)])
-        return TensorRows(torch.zeros(len(rows), dtype=torch.long), x)
+        return TensorRows(targets, x)
     given = [by_role(row, task, f"Row {number}", rules_version) for number, row in enumerate(rows, start=1)]
     if shape.inputs == "text":
         return TextRows.of_records(given)
-    targets = torch.zeros(len(rows), dtype=torch.long)
     if shape.inputs == "numbers":
-        x = torch.stack([row["x"] for row in given])
-        found: Rows = NumberRows(targets, x)
+        found: Rows = NumberRows(targets, torch.stack([row["x"] for row in given]))
     else:
-        images = [row["image"] for row in given]
         source = Pictures(
-            lambda row: _image(images[row]),
+            lambda row: _image(given[row]["image"]),
             [b""] * len(rows),
             lambda row: f"Image {row + 1}",
             rules_version,
             task.transform.white,
         )
-        found = ImageRows(targets, source, np.arange(len(rows)), task.transform)
+        found = ImageRows(targets, source, task.transform)
     if shape.features is not None and found.width() != shape.features:
         raise InputError(f"This model reads {shape.features} values a row, and these rows have {found.width()}.")
-    return (
-        NumberRows(targets, x[:, task.transform.order]) if shape.inputs == "numbers" and task.transform.order else found
-    )
+    if isinstance(found, NumberRows) and task.transform.order:
+        found.x = found.x[:, task.transform.order]
+    return found
 
 
 def _tensor(row: Any, form: Mapping[str, Any], where: str) -> torch.Tensor:
@@ -148,7 +145,7 @@ def _question(row: Any, task: Task, where: str, rules_version: int) -> dict[str,
         row = {"instruction": shared, **row}
     header = Header(row)
     layout = next((one for one in layouts if not header.missing(one)), None) or header.choose(layouts[:1], where)
-    return forms.question_of(row, layout, header.resolve(layout, where), where, rules_version)
+    return Entry.of(row, layout, where, rules_version).question()
 
 
 def _image(value: Any) -> Image.Image:

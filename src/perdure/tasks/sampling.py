@@ -49,7 +49,7 @@ def with_test_rows(whole: TaskData, fraction: float, source: str, known: KnownIn
         raise InputError(f"{source} has {len(rows)} rows, which are too few to be split.")
     order = balanced_order(with_groups(rows.targets.numpy(), whole), numpy_stream(0, "test rows"))
     count = min(max(1, round(len(rows) * fraction)), len(rows) - 2)
-    held = set_aside(whole, "test", order, count, input_ids(rows), known)
+    held = carve(whole, "test", order, count, input_ids(rows), known)
     if not held.any():
         raise InputError(
             f"{source} has too few different inputs to be split: any test row would be a class's last, or the same as "
@@ -65,15 +65,6 @@ def with_test_rows(whole: TaskData, fraction: float, source: str, known: KnownIn
     }
     train, test = rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))
     return replace(whole, train=train, test=test, groups=groups, settings_used=whole.settings_used | {"test_fraction"})
-
-
-def set_aside(
-    task: TaskData, split: str, order: np.ndarray, count: int, ids: np.ndarray, known: KnownInputs
-) -> np.ndarray:
-    """`carve`, by the task's version of the rules. The older ones take the last rows of `order`, whatever they hold."""
-    if task.rules_version < 3:
-        return np.isin(np.arange(len(order)), order[-count:])
-    return carve(task, split, order, count, ids, known)
 
 
 def with_validation(task: TaskData, fraction: float, random: np.random.Generator, known: KnownInputs) -> TaskData:
@@ -99,7 +90,7 @@ def with_validation(task: TaskData, fraction: float, random: np.random.Generator
         order = balanced_order(task.train.targets.numpy(), random)
         if drops_test_rows and train_in_test[order[-wanted:]].all():  # take the few others, if there are any
             order = order[np.argsort(~train_in_test[order], kind="stable")]
-        held = set_aside(task, "validation", order, wanted, ids["train"], known)
+        held = carve(task, "validation", order, wanted, ids["train"], known)
         kept = ~held
         if not held.any():
             warn(

@@ -42,8 +42,9 @@ class ScoringBatches:
             new_tokens: How many tokens the model may write for each row, if it is to write.
         """
         size, tokens = self.most_rows, rows.lengths()
-        if isinstance(rows, SequenceRows | ChoiceRows):
-            size = max(1, min(size, _SCORED_TOKENS * len(rows) // rows.scored_terms()))
+        scored = rows.every_choice if isinstance(rows, ChoiceRows) else rows
+        if isinstance(scored, SequenceRows):
+            size = max(1, min(size, _SCORED_TOKENS * len(rows) // len(scored.responses.flat)))
         if order is None:
             order = np.arange(len(rows)) if tokens is None else np.argsort(-tokens, kind="stable")
         if tokens is None:

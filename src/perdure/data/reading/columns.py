@@ -191,8 +191,12 @@ def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[st
             raise too_long(where)
         # An accent may be stored composed or apart, and a space in a name may be a non-breaking one.
         text = " ".join(text.split()) if role in ("label", "group") else text
-        row[role] = text if role == "file" else unicodedata.normalize("NFC", text)
+        row[role] = text if role == "file" else composed(text)
     return row
+
+
+def composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def cell_text(value: Any, column: str, where: str, keep_indent: bool = False) -> str:

@@ -3,13 +3,12 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from perdure.data.reading.columns import MissingColumn
+from perdure.data.reading.columns import Columns, MissingColumn
 from perdure.data.reading.tables import NoAnswers, Table
 from perdure.system.errors import InputError, suggest
 from perdure.system.warning_log import warn
@@ -101,15 +100,14 @@ def _unknown_label(table: Table, row: int, labels: list[str]) -> InputError:
     return InputError(f"{table.where(row)}: the label '{label}' is in no training row of this task. {advice}".strip())
 
 
-@contextmanager
-def reading_test_rows(source: str, columns: Mapping[str, str | None], has_validation: bool) -> Iterator[None]:
-    """Explain a test set that has no answers. `columns` holds the names of the label and the response."""
+def read_test_rows(read: Callable[[], Table], columns: Columns, has_validation: bool) -> Table:
+    """Explain a test set that has no answers."""
     try:
-        yield
-    except NoAnswers:
-        raise _hidden(source, "none of its rows has one", has_validation) from None
+        return read()
+    except NoAnswers as error:
+        raise _hidden(error.source, "none of its rows has one", has_validation) from None
     except MissingColumn as error:
-        if error.name not in columns.values():
+        if error.name not in (columns.label, columns.response):
             raise
         raise InputError(f"{error} If the test labels are hidden: {_remedy(has_validation)}") from None
 

@@ -32,8 +32,7 @@ def as_split(rows: Any, where: str) -> Split:
     if isinstance(rows, pandas.DataFrame):
         if not rows.columns.is_unique:
             raise InputError(f"{where} has two columns of one name. Rename one.")
-        cells = rows.astype(object).where(rows.notna(), None)
-        return _from_columns({str(name): cells[name].tolist() for name in rows.columns}, where)
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
         return _from_dataset(rows, where)
     if isinstance(rows, torch.utils.data.DataLoader):
@@ -49,8 +48,7 @@ def as_split(rows: Any, where: str) -> Split:
     is_indexed = is_indexed and not isinstance(rows, torch.utils.data.IterableDataset)
     given = (rows[index] for index in range(len(rows))) if is_indexed else rows
     records = [_record(row, f"{where}, row {number}") for number, row in enumerate(given, 1)]
-    names = dict.fromkeys(name for record in records for name in record)
-    split = _from_columns({name: [record.get(name) for record in records] for name in names}, where)
+    split = _from_records(records, where)
     if is_indexed:
         again = (_record(rows[index], where) for index in range(len(rows)))
         split.is_random = any(_differ(a, b) for a, b in islice(zip(records, again, strict=True), 8))
@@ -99,7 +97,10 @@ def _own(cell: Any) -> Any:
     if isinstance(cell, Tensor):
         cell = cell.detach().cpu()
         cell = (cell.float() if cell.dtype == torch.bfloat16 else cell).numpy()
-    return cell.copy() if isinstance(cell, np.ndarray) else cell
+    if isinstance(cell, np.generic | np.ndarray) and not cell.ndim:
+        return cell.item()
+    # Of an image that is not a copy, datasets would store the file's path, or compress it as a JPEG again.
+    return cell.copy() if isinstance(cell, np.ndarray | Image.Image) else cell
 
 
 def _differ(record: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
@@ -113,14 +114,14 @@ def _is_array(cell: Any) -> bool:
     return isinstance(cell, Tensor) or (isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf")
 
 
-def _from_columns(columns: Mapping[str, list[Any]], where: str) -> Split:
+def _from_records(records: list[dict[str, Any]], where: str) -> Split:
     import datasets
 
-    if not any(columns.values()):
+    if not any(records):
         raise InputError(f"{where} has no rows.")
     split, plain = Split(None), {}
-    for name, given in columns.items():
-        cells = [_plain(_own(cell) if isinstance(cell, Tensor) else cell) for cell in given]
+    for name in dict.fromkeys(name for record in records for name in record):
+        cells = [record.get(name) for record in records]
         if _is_array(next((cell for cell in cells if cell is not None), None)):
             _add_tensors(split, name, cells, where)
         else:
@@ -132,13 +133,6 @@ def _from_columns(columns: Mapping[str, list[Any]], where: str) -> Split:
             f"{where} cannot be made a table ({one_line(error)}). Give each column values of one kind."
         ) from None
     return split
-
-
-def _plain(cell: Any) -> Any:
-    if isinstance(cell, Image.Image):
-        return cell.copy()  # or datasets would store its file's path, or compress it as a JPEG again
-    is_scalar = isinstance(cell, np.generic) or (isinstance(cell, np.ndarray) and not cell.ndim)
-    return cell.item() if is_scalar else cell
 
 
 def _add_tensors(split: Split, name: str, cells: list[Any], where: str) -> None:

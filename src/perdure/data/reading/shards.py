@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from perdure.data.images import Pictures
 from perdure.data.reading.formats.pictures import visible
-from perdure.data.reading.tables import Table, quiet_datasets
+from perdure.data.reading.tables import PLACES_IN_A_SHARD, Table, quiet_datasets
 from perdure.system.errors import InputError, one_line
 
 #: As in train-00001-of-00004.parquet, which older uploads follow with a hash.
@@ -47,18 +47,6 @@ def saved_dataset(folder: Path) -> Any:
         ) from None
 
 
-@dataclass
-class _Joined(Table):
-    shards: tuple[Table, ...] = ()
-
-    def where(self, row: int) -> str:
-        shard = self.shards[self.arrow["place"][row].as_py() // _PLACES]
-        return f"{shard.source}, {shard.unit} {self.arrow['place'][row].as_py() % _PLACES}"
-
-
-_PLACES = 10**12  # a joined row's `place` is this times its shard's position, plus its place in that shard
-
-
 def joined(shards: list[Table]) -> Table:
     import datasets
     import pyarrow
@@ -69,19 +57,20 @@ def joined(shards: list[Table]) -> Table:
         return first
     if isinstance(first.images, Pictures):
         raise InputError(f"{first.source} names image files, and such a table cannot be in shards. Join them.")
-    arrows = []
+    arrows, doubtful = [], []
     for number, shard in enumerate(shards):
         if shard.form != first.form or ("label" in shard.arrow.column_names) != ("label" in first.arrow.column_names):
             raise InputError(f"{shard.source} has other columns than {first.source}. The shards of a split must agree.")
-        place = pyarrow.compute.add(shard.arrow["place"], number * _PLACES)
+        place = pyarrow.compute.add(shard.arrow["place"], number * PLACES_IN_A_SHARD)
         arrows.append(shard.arrow.drop_columns("place").append_column("place", place))
-    whole = replace(
+        doubtful += [number * PLACES_IN_A_SHARD + place for place in shard.doubtful_choices]
+    return replace(
         first,
         source=f"{first.source} with its other shards",
         arrow=pyarrow.concat_tables(arrows, promote_options="default"),
         images=first.images and datasets.concatenate_datasets([shard.images for shard in shards]),
         first_choice=min((shard.first_choice for shard in shards if shard.first_choice is not None), default=None),
-        doubtful_choices=[n * _PLACES + place for n, shard in enumerate(shards) for place in shard.doubtful_choices],
+        doubtful_choices=doubtful,
         left_out=dict(sum((Counter(shard.left_out) for shard in shards), Counter())),
+        shards=tuple(shard.source for shard in shards),
     )
-    return _Joined(**vars(whole), shards=tuple(shards))

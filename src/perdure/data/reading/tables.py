@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from perdure.data.reading import decoding
 from perdure.data.reading.columns import Columns, EmptyCell, Header, MissingColumn, form_of, same_label
 from perdure.data.reading.conversations import conventions, forms
-from perdure.data.reading.conversations.conventions import Entry
+from perdure.data.reading.conversations.forms import Entry
 from perdure.data.reading.conversations.unread import UNSUPPORTED_COLUMNS, Unread
 from perdure.data.reading.formats import pictures, records, workbook
 from perdure.data.reading.formats.grid import Layouts, Record
@@ -28,11 +29,11 @@ _ROLES = (
     *(*forms.OPTIONAL_ROLES, "group", "split"),
 )
 # Part of the cache key. Raise it whenever the same bytes would be read as other rows.
-_READER_VERSION = 5
+_READER_VERSION = 6
 _SOURCE = "\0"  # stands for the file's name in a cached warning, as another file may have the same content
 _REASONS = {"label": "unlabelled", "response": "unlabelled", "order": "out_of_order"}  # by an `EmptyCell`'s role
-_SKIP_EMPTY = "benchmark.skip_empty=true leaves such rows out."
 _NON_BREAKING = re.compile(r"[^ \xa0]+(\xa0[^ \xa0]+){2,}")  # a whole text without an ordinary space
+PLACES_IN_A_SHARD = 10**12  # a row's `place` is this times its shard's position, plus its place in that shard
 
 Rows = Iterator[dict[str, Any]]
 Notes = dict[str, Any]  # the fields of a `Table` that are known only once it has been read
@@ -40,6 +41,10 @@ Notes = dict[str, Any]  # the fields of a `Table` that are known only once it ha
 
 class NoAnswers(InputError):
     """No row of a table has a label or a response."""
+
+    def __init__(self, message: str, source: str = "") -> None:
+        super().__init__(message)
+        self.source = source
 
 
 @dataclass
@@ -55,56 +60,49 @@ class Table:
     first_choice: int | None = None  # the number by which its labels name the first of several choices, if they show it
     doubtful_choices: list[int] = field(default_factory=list)  # if not, the places whose labels are read from 0 for now
     typed_choices: bool = False  # whether those are numbers in their file, and not texts such as ARC's keys
+    shards: tuple[str, ...] = ()  # the source of each, for a table that was joined from several
 
     def where(self, row: int) -> str:
-        return f"{self.source}, {self.unit} {self.arrow['place'][row].as_py()}"
+        shard, place = divmod(self.arrow["place"][row].as_py(), PLACES_IN_A_SHARD)
+        return f"{self.shards[shard] if self.shards else self.source}, {self.unit} {place}"
 
 
 def read_table(path: Path, columns: Columns, kind: str | None = None, part: str | None = None) -> Table:
     """`kind` and `part` are as for `records.records`."""
     kind = kind or decoding.suffix(path)
     if kind == ".parquet":
-        return _with_named_images(_from_dataset(records.parquet(path), columns, str(path), None), path, columns)
+        return from_dataset(records.parquet(path), columns, str(path), path=path)
     layouts = columns.text_layouts()
     if not layouts:
         raise InputError(f"benchmark.image_column needs Parquet or the hub, and {path} cannot hold images.")
     source, unit = records.source_of(path, part), records.unit_of(path)
-
-    def generate(notes: Notes) -> Rows:
-        found = records.records(path, layouts, columns, kind, part)
-        return _rows(found, layouts, columns, source, unit, notes, kind in (".csv", ".tsv", *workbook.SUFFIXES))
-
+    entries = _entries(records.records(path, layouts, columns, kind, part), layouts, columns, f"{source}, {unit}")
+    generate = partial(_rows, entries, columns, source, lists_are_text=kind in (".csv", ".tsv", *workbook.SUFFIXES))
     arrow, notes = _cached((decoding.digest(path), kind, part, columns), generate, str(path))
     return _with_named_images(Table(source, unit, arrow, **notes), path, columns)
 
 
-def from_dataset(dataset: Any, columns: Columns, source: str, label_names: Sequence[str] | None = None) -> Table:
-    """From a datasets.Dataset. Integer class labels become their names. Paths start at the current folder."""
-    return _with_named_images(_from_dataset(dataset, columns, source, label_names), Path("rows"), columns)
-
-
-def _from_dataset(dataset: Any, columns: Columns, source: str, label_names: Sequence[str] | None) -> Table:
+def from_dataset(
+    dataset: Any, columns: Columns, source: str, label_names: Sequence[str] | None = None, path: Path = Path("rows")
+) -> Table:
+    """From a datasets.Dataset. Integer class labels become their names. Paths of images start at `path`'s folder."""
     header = Header(dataset.column_names)
     layout = header.choose(columns.layouts(), source, columns.text_pair)
     keys = header.resolve(layout, source)
     for role in layout.keys() & {"image", "file"}:
         holds_names = getattr(dataset.features.get(keys.get(layout[role])), "dtype", "").endswith("string")
         layout["file" if holds_names else "image"] = layout.pop(role)
-    images = dataset.select_columns(keys.pop(layout.pop("image"))) if "image" in layout else None
+    images = dataset.select_columns(keys.pop(layout["image"])) if "image" in layout else None
     others = _columns_that_may_matter(dataset) if images is None else []
     needed = dataset.select_columns(sorted({*keys.values(), *others}))
-    named = {keys[layout["label"]]: label_names} if label_names else None
-
-    def generate(notes: Notes) -> Rows:
-        found = records.dataset_records(needed, named)
-        if images is not None:
-            found = _with_an_image(found, images, columns, source, notes)
-        return _rows(found, [layout], columns, source, "row", notes)
-
+    found = records.dataset_records(needed, {keys[layout["label"]]: label_names} if label_names else None)
+    if images is not None:
+        found = _with_stand_ins(found, images, layout["image"])
+    generate = partial(_rows, _entries(found, [layout], columns, f"{source}, row"), columns, source)
     arrow, notes = _cached((dataset._fingerprint, columns, label_names), generate, source)
     if images is not None and notes["left_out"]:
         images = images.select(arrow["place"].to_numpy() - 1)
-    return Table(source, "row", arrow, images, **notes)
+    return _with_named_images(Table(source, "row", arrow, images, **notes), path, columns)
 
 
 def _columns_that_may_matter(dataset: Any) -> list[str]:
@@ -147,46 +145,31 @@ def with_choices_counted_alike(tables: Mapping[str, Table]) -> dict[str, Table]:
     return settled
 
 
-def _with_an_image(
-    found: Iterable[Record], images: Any, columns: Columns, source: str, notes: Notes
-) -> Iterator[Record]:
+def _with_stand_ins(found: Iterable[Record], images: Any, column: str) -> Iterator[Record]:
+    """The images stay on disk. A word stands in for each, so that a missing one is an empty cell like any other."""
     missing = (empty for chunk in images.with_format("arrow").iter(2000) for empty in chunk[0].is_null().to_pylist())
     for (place, record), empty in zip(found, missing, strict=True):
-        if not empty:
-            yield place, record
-        elif columns.skip_empty:
-            notes["left_out"]["empty"] += 1
-        else:
-            raise InputError(f"{source}, row {place}: '{columns.image}' is empty. {_SKIP_EMPTY}")
+        yield place, record | {column: None if empty else "image"}
 
 
-def _rows(
-    found: Iterable[Record],
-    layouts: Layouts,
-    columns: Columns,
-    source: str,
-    unit: str,
-    notes: Notes,
-    lists_are_text: bool = False,
-) -> Rows:
+def _rows(entries: Iterable[Entry], columns: Columns, source: str, notes: Notes, lists_are_text: bool = False) -> Rows:
     """Each record's cells by role, with its `place`. `notes` is filled on the way."""
     left_out = notes["left_out"] = Counter[str]()
     labels: set[str | None] = set()
     refusal: InputError | None = None
     warned, unread = False, Unread()
-    entries = _with_layouts(found, layouts, columns, f"{source}, {unit}")
     if columns.rules_version >= 3:
-        entries = conventions.settled(entries, f"{source}, {unit}", lists_are_text, notes)
+        entries = conventions.settled(entries, lists_are_text, notes)
     for entry in entries:
-        place, record, layout, keys = entry.place, entry.record, entry.layout, entry.keys
         if "form" not in notes:
-            notes |= {"form": form_of(layout), "named_by_user": tuple(record) == columns.names}
-        unread.look_at(record, layout, keys)
+            notes |= {"form": form_of(entry.layout), "named_by_user": tuple(entry.record) == columns.names}
+        unread.look_at(entry.record, entry.layout, entry.keys)
         if isinstance(entry.cell("label"), records.NoClass):
             left_out["unlabelled"] += 1
             continue
         try:
-            row = forms.row_of(record, layout, keys, f"{source}, {unit} {place}", columns, unread.turn_keys)
+            row = entry.row(columns.verbatim, may_end_earlier=True)
+            unread.turn_keys |= entry.unread_turn_keys
         except forms.NotToBeTrained:
             left_out["marked_bad"] += 1
             continue
@@ -194,7 +177,7 @@ def _rows(
             no_answer = _REASONS.get(error.role) == "unlabelled"
             left_out[_REASONS.get(error.role, "empty")] += 1
             if not columns.skip_empty:
-                refusal = refusal or InputError(f"{error} {_SKIP_EMPTY}")
+                refusal = refusal or InputError(f"{error} benchmark.skip_empty=true leaves such rows out.")
                 if labels or not no_answer:  # otherwise every answer may be hidden, which needs other advice
                     raise refusal from None
             continue
@@ -206,22 +189,22 @@ def _rows(
         if not warned and any("\xa0" in text and _NON_BREAKING.fullmatch(text) for text in row.values()):
             warned = True
             warn(
-                f"{source}, {unit} {place}: the words are joined by non-breaking spaces. Those are kept, and many "
+                f"{entry.where}: the words are joined by non-breaking spaces. Those are kept, and many "
                 "tokenizers do not take them for spaces."
             )
         labels.add(row.get("label"))
         if len(labels) > MAX_CLASSES:
             raise InputError(f"{source} has over {MAX_CLASSES:,} different labels. Is benchmark.label_column right?")
-        yield row | {"place": place}
+        yield row | {"place": entry.place}
     if not labels and left_out["unlabelled"]:
-        raise NoAnswers(f"{source} has no row with an answer.") if refusal is None else NoAnswers(str(refusal))
+        raise NoAnswers(str(refusal or f"{source} has no row with an answer."), source)
     if not labels:
         others = " but those whose answer is marked as bad" if left_out["marked_bad"] else ""
         raise InputError(f"{source} has no rows{others}.")
     unread.report(source)
 
 
-def _with_layouts(found: Iterable[Record], layouts: Layouts, columns: Columns, where: str) -> Iterator[Entry]:
+def _entries(found: Iterable[Record], layouts: Layouts, columns: Columns, where: str) -> Iterator[Entry]:
     """Each record with the layout, and its own keys of the layout's columns. The first record decides the layout."""
     names: Any = None
     first: dict[str, str] = {}
@@ -241,7 +224,7 @@ def _with_layouts(found: Iterable[Record], layouts: Layouts, columns: Columns, w
                 raise InputError(
                     f"{here}: some rows have '{columns.text_pair}' and some do not. Give it to all or none."
                 )
-        yield Entry(place, record, first, keys)
+        yield Entry(record, first, keys, f"{where} {place}", columns.rules_version, place)
 
 
 def _cached(key: tuple[Any, ...], generate: Callable[[Notes], Rows], name: str) -> tuple[Any, Notes]:
@@ -251,17 +234,16 @@ def _cached(key: tuple[Any, ...], generate: Callable[[Notes], Rows], name: str) 
     """
     import datasets
 
-    absent = dict.fromkeys(_ROLES)
+    features = {role: datasets.Value("string") for role in _ROLES} | {"place": datasets.Value("int64")}
     given: list[str] = []
 
     def rows_and_notes() -> Rows:
         notes: Notes = {}
         for row in generate(notes):
-            yield absent | row
+            yield {role: row.get(role) for role in features}
         notes["warnings"] = [message.replace(name, _SOURCE) for message in given]
-        yield absent | {"text": json.dumps(notes), "place": 0}
+        yield dict.fromkeys(features) | {"text": json.dumps(notes), "place": 0}
 
-    features = {role: datasets.Value("string") for role in _ROLES} | {"place": datasets.Value("int64")}
     fingerprint = f"perdure-{hashlib.sha256(repr((_READER_VERSION, key)).encode()).hexdigest()[:32]}"
     try:
         with quiet_datasets(), collected() as given:

@@ -150,10 +150,7 @@ class CrossEntropy(TaskKind, ABC):
 @dataclass
 class Classification(CrossEntropy):
     name: ClassVar[str] = "classification"
-
-    @property
-    def metric(self) -> str:
-        return "accuracy"
+    metric: ClassVar[str] = "accuracy"
 
     def score(self, scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
         return (scored.outputs.argmax(-1) == scored.batch.targets).sum(), len(scored.indices)
@@ -172,11 +169,8 @@ class Regression(TaskKind):
     """Mean squared error. The likelihood is a Gaussian of unit variance around each output."""
 
     name: ClassVar[str] = "regression"
+    metric: ClassVar[str] = "mse"
     higher_is_better: ClassVar[bool] = False
-
-    @property
-    def metric(self) -> str:
-        return "mse"
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs - targets).square().mean(-1)

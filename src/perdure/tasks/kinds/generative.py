@@ -21,7 +21,7 @@ from perdure.models.hf.language import LanguageNetwork
 from perdure.models.network import Network
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
-from perdure.tasks.kinds import prompts, thoughts
+from perdure.tasks.kinds import prompts
 from perdure.tasks.kinds.base import Answer, CrossEntropy, Prediction, ScoredBatch
 from perdure.tasks.kinds.prompter import BadRow, Prompt, Prompter, earlier_exchanges
 
@@ -133,11 +133,22 @@ class Generation(Prompted):
         return [text for spelled, text in pairs if is_same(spelled, text) < 1]
 
     def _response_tokens(self, texts: list[str], network: Network) -> list[list[int]]:
-        trained = [thoughts.as_trained(text, network.text) for text in texts] if self.thinks else texts
-        return prompts.response_tokens(network, trained, self.template)
+        """Each has its thought laid out as the model's chat template has it. Without one, the thought is empty."""
+        if self.thinks and network.text.around_thought is not None:
+            before, between = network.text.around_thought
+            texts = [
+                before + thought.strip().removeprefix(THINK).lstrip() + between + answer.lstrip("\n")
+                for thought, _, answer in (text.rpartition(END_THINK) for text in texts)
+            ]
+        return prompts.response_tokens(network, texts, self.template)
 
     def _scored_parts(self, texts: list[str], network: Network) -> list[str]:
-        return [thoughts.as_scored(text, network.text) for text in texts] if self.thinks else texts
+        """What follows each thought. Where decoding drops `</think>` as a special token, the thought counts too."""
+        if not self.thinks:
+            return texts
+        if END_THINK in network.tokenizer.all_special_tokens:
+            return [text.replace(THINK, "").replace(END_THINK, "").strip() for text in texts]
+        return [text.rpartition(END_THINK)[2].strip() for text in texts]
 
     def encode(self, rows: Rows, network: Network) -> Encoded:
         texts = texts_of(rows)
@@ -199,13 +210,10 @@ class LanguageModelling(CrossEntropy):
     """Every token after a row's first is predicted. The score is the mean loss of a token, in nats."""
 
     name: ClassVar[str] = "language_modelling"
+    metric: ClassVar[str] = "loss"
     higher_is_better: ClassVar[bool] = False
     max_new_tokens: int = 48  # of a continuation, for `predict`
     random_windows: bool = False  # train on windows that start anywhere in a row
-
-    @property
-    def metric(self) -> str:
-        return "loss"
 
     def encode(self, rows: Rows, network: Network) -> Encoded:
         encoded = SequenceRows.build(self.name, texts_of(rows), network, self._windows(texts_of(rows), network))

@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
 from perdure.data.reading.columns import Header, JsonInteger, form_of
+from perdure.data.reading.conversations.forms import Entry
 from perdure.data.reading.conversations.lists import as_list
+from perdure.settings.rules import RULES_VERSION
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 
@@ -20,45 +21,26 @@ _SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", 
 _ENOUGH_NUMBERS = 8  # to conclude that JSON numbers count from 1, and not that one of them is a slip
 
 
-@dataclass
-class Entry:
-    """A record with its line or row number, its layout, and its own keys of that layout's columns."""
-
-    place: int
-    record: dict[str, Any]
-    layout: dict[str, str]
-    keys: dict[str, str]
-
-    def cell(self, role: str) -> Any:
-        return self.record.get(self.key(role))
-
-    def key(self, role: str) -> str:
-        return self.keys.get(self.layout.get(role, ""), "")
-
-    def answer_role(self) -> str | None:
-        return next((role for role in ("response", "completion", "messages") if role in self.layout), None)
-
-
-def settled(entries: Iterable[Entry], where: str, lists_are_text: bool, notes: dict[str, Any]) -> Iterator[Entry]:
+def settled(entries: Iterable[Entry], lists_are_text: bool, notes: dict[str, Any]) -> Iterator[Entry]:
     """The entries, spelled so that each can be read alone, and less those whose answer is marked as bad.
 
-    They are held in memory only from the first one that is in doubt. `where` is as in "train.csv, line".
+    They are held in memory only from the first one that is in doubt.
     """
     held: list[Entry] = []
     total = 0
     for entry in entries:
         total += 1
         if lists_are_text and entry.cell("label") in _SPREADSHEET_ERRORS:
-            entry.record[entry.key("label")] = ""
+            entry.rewrite(entry.layout["label"], "")
         if held or "choice" in entry.layout or _verdicts(entry) or (lists_are_text and _listed_answers(entry)):
             held.append(entry)
         else:
             yield entry
     if held and "choice" in held[0].layout:
-        notes |= _count_choices_from_zero(held, where)
+        notes |= _count_choices_from_zero(held)
     if lists_are_text:
-        _read_listed_answers(held, total, where)
-    bad = _marked_as_bad(held, where)
+        _read_listed_answers(held, total)
+    bad = _marked_as_bad(held)
     notes["left_out"].update("marked_bad" for _ in bad)
     yield from (entry for entry in held if entry.place not in bad)
 
@@ -67,7 +49,7 @@ def _spelling(cell: Any) -> str:
     return re.sub(r"\.0*$", "", str(cell).strip().casefold()).replace(" ", "_").replace("s-", "s_")
 
 
-def _count_choices_from_zero(entries: list[Entry], where: str) -> dict[str, Any]:
+def _count_choices_from_zero(entries: list[Entry]) -> dict[str, Any]:
     """Rewrite labels that count from 1, as ARC's do. Returns the `Table`'s `first_choice` or `doubtful_choices`."""
     positions: list[tuple[Entry, int, int]] = []  # each with its label, and its number of choices
     has_letters, typed, names_no_choice = False, False, False
@@ -86,7 +68,7 @@ def _count_choices_from_zero(entries: list[Entry], where: str) -> dict[str, Any]
     zero = next((entry for entry, label, _ in positions if label == 0), None)
     if zero and has_letters and not typed:
         raise InputError(
-            f"{where} {zero.place}: the label is '0', but others are letters, beside which numbers count from 1. "
+            f"{zero.where}: the label is '0', but others are letters, beside which numbers count from 1. "
             "Give every label as a letter."
         )
     if zero:
@@ -95,52 +77,63 @@ def _count_choices_from_zero(entries: list[Entry], where: str) -> dict[str, Any]
         return {"doubtful_choices": [entry.place for entry, _, _ in positions], "typed_choices": typed}
     for entry, label, count in positions:
         if label <= count:
-            entry.record[entry.key("choice")] = label - 1
+            entry.rewrite(entry.layout["choice"], label - 1)
     return {"first_choice": 1}
 
 
 def _listed_answers(entry: Entry) -> list[str] | None:
-    listed = as_list(entry.cell("response") or entry.cell("completion"))
+    listed = as_list(entry.value(entry.answer_column()))
     return listed if listed and all(isinstance(answer, str) for answer in listed) else None
 
 
-def _read_listed_answers(entries: list[Entry], total: int, where: str) -> None:
+def _read_listed_answers(entries: list[Entry], total: int) -> None:
     """An answer may be a list by chance, as when it is code. So most answers must be lists for any to be one."""
     listed = [(entry, answers) for entry in entries if (answers := _listed_answers(entry))]
     if not listed:
         return
     are_lists = 2 * len(listed) >= total
     for entry, answers in listed if are_lists else ():
-        entry.record[entry.key("response") or entry.key("completion")] = answers
+        entry.rewrite(str(entry.answer_column()), answers)
     meaning = "as several right answers, of which the first is trained" if are_lists else "as one text"
     warn(
-        f"{where} {listed[0][0].place}: {len(listed):,} of the {total:,} answers look like lists, and each is read "
+        f"{listed[0][0].where}: {len(listed):,} of the {total:,} answers look like lists, and each is read "
         f"{meaning}. JSON Lines can tell a list from a text."
     )
 
 
-def verdicts(record: Mapping[str, Any], read: Iterable[str]) -> dict[str, str]:
-    """By column, what may be a row's verdict on its answer. The columns that are `read` mean something else."""
+def answer_of(record: Mapping[str, Any], layout: Mapping[str, str], where: str) -> str:
+    """The label, the first response or the position of the right choice. `layout` may name that column alone."""
+    entry = Entry.of(record, layout, where, RULES_VERSION)
+    row = entry.answers() if layout.keys() == {"response"} else entry.row()
+    if "response" not in row:
+        return row["choice" if "choice" in row else "label"]
+    for key, verdict in _verdicts(entry).items():
+        if _is_thumbs_down(verdict, row["response"]):
+            raise InputError(f"{where}: '{key}' marks the answer as bad, so there is nothing to train towards.")
+    return row["response"]
+
+
+def _verdicts(entry: Entry) -> dict[str, str]:
+    """By column, what may be a row's verdict on its answer. The columns that are read mean something else."""
+    if not entry.layout.keys() & {"response", "completion", "messages"}:
+        return {}
+    record, read = entry.record, entry.keys.values()
     keys = (key for key in record if str(key).strip().casefold() in VERDICT_COLUMNS and key not in read)
     return {key: _spelling(record[key]) for key in keys if record[key] not in (None, "")}
 
 
-def is_thumbs_down(verdict: str, answer: Any) -> bool:
+def _is_thumbs_down(verdict: str, answer: Any) -> bool:
     """A label that only repeats the answer, as `false` does "No", is no verdict on it."""
     return verdict in _BAD_WORDS and _spelling(answer) not in (*_BAD_WORDS, *_BAD_NUMBERS, "negative")
 
 
-def _verdicts(entry: Entry) -> dict[str, str]:
-    return verdicts(entry.record, entry.keys.values()) if entry.answer_role() else {}
-
-
 def _last_answer(entry: Entry) -> str:
-    cell = entry.cell(entry.answer_role() or "")
+    cell = entry.value(entry.answer_column() or entry.layout["messages"])
     last = (as_list(cell) or [cell])[-1]
     return str(last.get("content", last.get("value")) if isinstance(last, Mapping) else last)
 
 
-def _marked_as_bad(entries: list[Entry], where: str) -> set[int]:
+def _marked_as_bad(entries: list[Entry]) -> set[int]:
     """Their places. A column that has numbers other than 0, 1 and -1 is taken to say something else."""
     columns: dict[str, list[tuple[Entry, str]]] = {}
     for entry in entries:
@@ -156,10 +149,10 @@ def _marked_as_bad(entries: list[Entry], where: str) -> set[int]:
             low = [entry for entry, verdict in marks if verdict in _BAD_NUMBERS]
             if low and Header([key]).find("label") and form_of(low[0].layout) not in ("completion", "messages"):
                 raise InputError(
-                    f"{where} {low[0].place}: the column '{key}' may mark this answer as bad, or may be its class. "
+                    f"{low[0].where}: the column '{key}' may mark this answer as bad, or may be its class. "
                     "Write true and false there to leave out the bad answers, or rename it to train on all."
                 )
             bad |= {entry.place for entry in low}
-        elif any(is_thumbs_down(verdict, answer) for verdict, answer in pairs):
+        elif any(_is_thumbs_down(verdict, answer) for verdict, answer in pairs):
             bad |= {entry.place for entry, verdict in marks if verdict in _BAD_WORDS}
     return bad

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from perdure.data.reading.columns import EmptyCell, cell_text
+from perdure.data.reading.columns import EmptyCell, cell_text, composed
 from perdure.data.reading.conversations.unread import REASONING, has_content
 from perdure.system.errors import InputError
 
@@ -31,12 +31,6 @@ class Turn(NamedTuple):
     trained: bool = True  # for the assistant's turns, as no other is ever trained
 
 
-def turns_of(given: Sequence[Any], where: str, rules_version: int, unread: set[str]) -> list[Turn]:
-    """`unread` gains the keys that these turns have, and that mean nothing here."""
-    numbered = enumerate(given, start=1)
-    return [_turn(entry, f"{where}, turn {number}", rules_version, unread) for number, entry in numbered]
-
-
 def check_order(turns: Sequence[Turn], where: str) -> None:
     """A system turn comes first, and then the user and the assistant in turn. Other roles are the template's affair."""
     before = None
@@ -60,7 +54,8 @@ def _out_of_order(role: str, before: str | None) -> str | None:
     return f"the {role} speaks twice in a row" if role == before and role in ("user", "assistant") else None
 
 
-def _turn(entry: Any, where: str, rules_version: int, unread: set[str]) -> Turn:
+def read_turn(entry: Any, where: str, rules_version: int, unread: set[str]) -> Turn:
+    """`unread` gains the keys that this turn has, and that mean nothing here."""
     fields = {key: value for key, value in entry.items() if value is not None} if isinstance(entry, Mapping) else {}
     role = fields.pop("role", fields.pop("from", None))
     if not isinstance(role, str) or not entry.keys() & {"content", "value", *_UNSUPPORTED}:
@@ -71,7 +66,7 @@ def _turn(entry: Any, where: str, rules_version: int, unread: set[str]) -> Turn:
         _refuse_more_than_text(role, content, fields, where)
         trained = _is_trained(fields, role, where)
     unread.update(key for key, value in fields.items() if value != "" and value != [])
-    text = cell_text(_joined(content, where), role, where, keep_indent=rules_version >= 3)
+    text = composed(cell_text(_joined(content, where), role, where, keep_indent=rules_version >= 3))
     return Turn(role, text if role == "assistant" else text.rstrip(), trained)
 
 

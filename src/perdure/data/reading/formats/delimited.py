@@ -29,8 +29,6 @@ def delimited(text: str, path: Path, layouts: Layouts, columns: Columns) -> Iter
     where = f"{path}, line"
     delimiter = _delimiter(first_rows, layouts, columns.names)
     start, header = grid.find_header(first_rows[delimiter], layouts, columns.names, where)
-    if not start:
-        grid.check_width(first_rows[delimiter], header, where)
     body = _Body(text, path, start, delimiter, header, header.choose(layouts, where))
     is_strict = columns.rules_version > 1
     advice = f"Put double quotes round a text that holds {delimiter!r}."

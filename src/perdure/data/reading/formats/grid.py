@@ -46,6 +46,12 @@ def find_header(
                 f"missing. Add one, or {remedy}"
             ) from None
         raise InputError(f"{error} If the header is missing, {remedy}") from None
+    # Names that are too few or too many for the table would land on the wrong columns.
+    if not number and all(len(header.names) not in (len(cells), _width(cells)) for _, cells in first_rows):
+        number, cells = first_rows[0]
+        raise InputError(
+            f"{where} {number}: {len(cells)} fields, but benchmark.columns names {len(header.names)}. Name them all."
+        )
     return number, header
 
 
@@ -75,18 +81,7 @@ def grid_records(rows: Sequence[Row], layouts: Layouts, names: Sequence[str] | N
     filled = [row for row in rows if any(map(_is_filled, row[1]))]
     if filled:
         start, header = find_header(filled[:TITLE_LINES], layouts, names, where)
-        if not start:
-            check_width(filled[:TITLE_LINES], header, where)
         yield from keyed((row for row in filled if row[0] > start), header, layouts, where)
-
-
-def check_width(first_rows: Sequence[Row], names: Header, where: str) -> None:
-    """Refuse names that are too few or too many for the table: they would land on the wrong columns."""
-    if all(len(names.names) not in (len(cells), _width(cells)) for _, cells in first_rows):
-        number, cells = first_rows[0]
-        raise InputError(
-            f"{where} {number}: {len(cells)} fields, but benchmark.columns names {len(names.names)}. Name them all."
-        )
 
 
 def _is_filled(cell: Any) -> bool:

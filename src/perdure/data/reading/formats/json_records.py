@@ -22,7 +22,7 @@ def json_records(
 
     `part` picks one of a document's `lists_of_rows`.
     """
-    values = _line_by_line(text, path) if _is_json_lines(text, path) else _document_rows(text, path, part)
+    values = _values(text, path, part)
     first = list(islice(values, 1))
     kind = list if first and isinstance(first[0][1], list) else dict
     rows = (_checked(number, value, kind, where) for number, value in chain(first, values))
@@ -52,12 +52,10 @@ def _is_json_lines(text: str, path: Path) -> bool:
     return named_so and not start.startswith("[")
 
 
-def _line_by_line(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    numbered = enumerate(lines(text, path), start=1)
-    return ((number, _decode(line, path, number)) for number, line in numbered if line.strip())
-
-
-def _document_rows(text: str, path: Path, part: str | None) -> Iterator[tuple[int, Any]]:
+def _values(text: str, path: Path, part: str | None) -> Iterator[tuple[int, Any]]:
+    if _is_json_lines(text, path):
+        numbered = enumerate(lines(text, path), start=1)
+        return ((number, _decode(line, path, number)) for number, line in numbered if line.strip())
     content = _decode(text, path, None)
     if isinstance(content, dict):
         content = _rows_in(content, path) if part is None else content[part]

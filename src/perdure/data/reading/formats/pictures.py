@@ -1,10 +1,11 @@
 """Labelled images from a folder of class folders, from MNIST's idx files, or from a table."""
 
+# ruff: noqa: PTH113 (Path.is_file raises for a name that is too long)
 import hashlib
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +50,14 @@ def open_image(path: Path) -> Image.Image:
 
 def from_files(paths: Sequence[Path], rules_version: int = RULES_VERSION) -> Pictures:
     """Each is decoded once now, so that a damaged one does not end the run hours in."""
-    hashes: list[bytes] = []
-    pictures = Pictures(lambda row: open_image(paths[row]), hashes, lambda row: str(paths[row]), rules_version)
-    keys, scaled = [], []
+    pictures = Pictures(lambda row: open_image(paths[row]), [], lambda row: str(paths[row]), rules_version)
+    scaled = []
     for row, image in enumerate(map(open_image, paths)):
-        hashes.append(hashlib.sha256(image.tobytes()).digest()[:16])
-        keys.append(hashes[-1] + bytes(image.getpalette() or ()) if image.mode == "P" else hashes[-1])
+        pictures.hashes.append(hashlib.sha256(image.tobytes()).digest()[:16])
+        if image.mode == "P":
+            pictures.palettes[row] = bytes(image.getpalette() or ())
         if pictures.is_scaled(image):
             scaled.append(row)
-    pictures.keys = keys
     if scaled:
         pictures.pixels(scaled[0])  # which checks the range of them all
     elif rules_version >= 3 and all(map(_is_dark_16_bit_colour, paths)):
@@ -83,7 +83,7 @@ def from_names(names: Sequence[str], table: Path, where: Callable[[int], str]) -
     relative = [Path(name.replace("\\", "/")) for name in names]
     folder = _folder_that_holds(relative[0], table)
     for row, name in enumerate(relative):
-        if not _is_file(folder / name):
+        if not os.path.isfile(folder / name):
             raise InputError(
                 f"{where(row)} names the image '{names[row]:.200}', which is not in {folder.resolve()}. "
                 "Put it there, or give its path from that folder."
@@ -91,22 +91,16 @@ def from_names(names: Sequence[str], table: Path, where: Callable[[int], str]) -
     return from_files([folder / name for name in relative])
 
 
-def _is_file(path: Path) -> bool:
-    with suppress(OSError):  # for a name that is too long
-        return path.is_file()
-    return False
-
-
 def _folder_that_holds(name: Path, table: Path) -> Path:
     """The table's own folder, or else a folder in it, such as images/, or else the one above it."""
     own = table.parent
-    if _is_file(own / name):
+    if os.path.isfile(own / name):
         return own
-    inside = [child for child in visible(own) if _is_file(child / name)]
+    inside = [child for child in visible(own) if os.path.isfile(child / name)]
     inside = [child for child in inside if child.name.startswith(table.name.partition(".")[0])] or inside
     if len(inside) > 1:
         raise InputError(f"{table} names '{name}', which is in both {inside[0]} and {inside[1]}. Give its path.")
-    return next((folder for folder in (*inside, own.resolve().parent) if _is_file(folder / name)), own)
+    return next((folder for folder in (*inside, own.resolve().parent) if os.path.isfile(folder / name)), own)
 
 
 def read_image_folder(folder: Path, rules_version: int = RULES_VERSION) -> tuple[Pictures, list[str]]:
@@ -145,7 +139,10 @@ def read_idx(images: Path, labels: Path) -> tuple[Pictures, list[str]]:
     pixels, classes = _idx(images, dimensions=3), _idx(labels, dimensions=1)
     if len(pixels) != len(classes):
         raise InputError(f"{images} has {len(pixels):,} images, but {labels} has {len(classes):,} labels.")
-    return Pictures.of_array(pixels, str(images)), [str(label) for label in classes]
+    hashes = [hashlib.sha256(image).digest()[:16] for image in pixels]
+    pictures = Pictures(lambda row: Image.fromarray(pixels[row]), hashes, lambda row: str(images))
+    pictures.array = pixels
+    return pictures, [str(label) for label in classes]
 
 
 def _idx(path: Path, dimensions: int) -> np.ndarray:

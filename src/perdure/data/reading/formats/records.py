@@ -29,17 +29,18 @@ def records(
     """
     kind = kind or decoding.suffix(path)
     if kind == ".parquet":
-        return dataset_records(parquet(path), None)
-    if kind in workbook.SUFFIXES:
-        return workbook.workbook_records(path, layouts, columns.names, part)
-    text = decoding.decoded(path)
-    if kind == "fasttext":
-        return fasttext_records(text, path)
-    if kind == "images":
-        return image_list_records(text, path)
-    if kind in (".csv", ".tsv"):
-        return delimited(text, path, layouts, columns)
-    return json_records(text, path, f"{source_of(path, part)}, {unit_of(path)}", layouts, columns.names, part)
+        yield from dataset_records(parquet(path), None)
+    elif kind in workbook.SUFFIXES:
+        yield from workbook.workbook_records(path, layouts, columns.names, part)
+    elif kind == "fasttext":
+        yield from fasttext_records(decoding.decoded(path), path)
+    elif kind == "images":
+        yield from image_list_records(decoding.decoded(path), path)
+    elif kind in (".csv", ".tsv"):
+        yield from delimited(decoding.decoded(path), path, layouts, columns)
+    else:
+        where = f"{source_of(path, part)}, {unit_of(path)}"
+        yield from json_records(decoding.decoded(path), path, where, layouts, columns.names, part)
 
 
 def parts(path: Path) -> list[str]:
