@@ -130,6 +130,13 @@ def test_the_weights_that_separate_keeps_for_each_task_are_in_main_memory(plan, 
         assert separate == {"host": plain["host"] + (1 + 5) * copy, "device": plain["device"]}
 
 
+@pytest.mark.parametrize("setting", ["method.rule=fisher", "method.rank=3"])
+def test_the_plan_of_merge_has_all_that_it_keeps(setting, plan):
+    settings = [*QUICK, "growth=none", "train.steps_per_task=2", "benchmark.scenario=task", "method=merge", setting]
+    kept = perdure.run(settings)["cost"]["state_bytes"]
+    assert plan(*settings, "trainer.accelerator=cpu")["memory_parts"]["earlier tasks"] == pytest.approx(kept, rel=0.1)
+
+
 def test_a_gpu_and_its_host_each_get_the_advice_that_helps_them(plan, llama_3, monkeypatch):
     overrides = [*llama_3, "trainer.accelerator=gpu"]
     monkeypatch.setattr(memory, "host_capacity", lambda: 10**9)

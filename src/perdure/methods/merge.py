@@ -3,9 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from perdure.extending import Context, ImmutableState, InputError, MergeRule, Need, check_range, merge_weights, warn
+from perdure.extending import (
+    Context,
+    ImmutableState,
+    InputError,
+    MemoryNeeds,
+    MergeRule,
+    Need,
+    check_range,
+    merge_weights,
+    warn,
+)
 from perdure.lora import lora_layers
 from perdure.methods.per_task import WeightsPerTask, task_fisher
 
@@ -56,6 +66,14 @@ class Merge(WeightsPerTask):
         if error is not None and error > 1e-5:
             warn("The merge after '%s' is truncated, with a relative error of %.3g.", context.task_name, error)
         context.replace_weights(self.merged)
+
+    def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
+        # For each of a layer's features, the merge has a number for each rank, and a task's Fisher has 17.
+        fishers, kept = 17 * tasks if self.rule == "fisher" else 0, super().memory_needs(network, tasks).set_aside
+        for layer in lora_layers(network).values():
+            rank = min(self.rank or tasks * layer.rank, tasks * layer.rank)
+            kept += 4 * (layer.in_features + layer.out_features) * (rank + fishers)
+        return MemoryNeeds(set_aside=kept)
 
     def weights_for(self, task: str) -> Mapping[str, Tensor]:
         return self.merged
