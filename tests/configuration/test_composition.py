@@ -149,6 +149,15 @@ def test_users_own_configs():
         perdure.run([], "conf")
 
 
+def test_any_methods_path_becomes_absolute_if_it_names_a_file():
+    Path("conf/method").mkdir(parents=True)
+    Path("conf/method/mine.yaml").write_text("_target_: mine.Mine\npath: layers.0")
+    Path("my text").touch()
+    assert settings("method=mine", config_dir="conf")["method"]["path"] == "layers.0"
+    combined = settings(*quoted(["method=si+mine", "method.mine.path=my text"]), config_dir="conf")
+    assert combined["method"]["mine"]["path"] == str(Path("my text").absolute())
+
+
 def test_it_runs_inside_another_hydra_app(tmp_path):
     (tmp_path / "theirs.yaml").write_text("answer: 42")
     with initialize_config_dir(str(tmp_path), version_base=None):

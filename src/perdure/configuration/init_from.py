@@ -6,6 +6,7 @@ from typing import Any
 
 from perdure.configuration.inherited import InheritedSettings, inherit
 from perdure.settings.task_keys import key_of
+from perdure.storage.files import absolute
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import InputError
 
@@ -62,7 +63,7 @@ def inherited_settings(given: Mapping[str, Any], has_option: Callable[[str, str]
 def _reads_other_data(given: Mapping[str, Any], benchmark: Mapping[str, Any]) -> bool:
     if (path := given.get("benchmark.path")) is None:
         return any(key.startswith("benchmark.sources") for key in given)
-    return benchmark.get("path") not in (path, str(Path(str(path)).expanduser().absolute()))
+    return benchmark.get("path") not in (path, str(absolute(str(path))))
 
 
 def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, str]:

@@ -38,7 +38,7 @@ def quoted(overrides: Iterable[str], in_a_sweep: bool = False) -> list[str]:
         if of_a_task := task_keys.KEY.fullmatch(key):
             spelled = f"{spelled.removesuffix(key)}per_task.{task_keys.key_of(of_a_task[1])}.{of_a_task[2]}"
             key = of_a_task[2]
-        key = "method.path" if key == "method.self_distill.path" else key
+        key = re.sub(r"^method\.\w+\.path$", "method.path", key)  # of a combination's member
         lines.append(spelled + equals + (literal(value) if equals and _is_one_text(key, value, in_a_sweep) else value))
     return lines
 

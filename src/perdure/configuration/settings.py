@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
@@ -16,6 +15,7 @@ from perdure.configuration.quoting import PATH_KEYS
 from perdure.settings import task_keys
 from perdure.settings.combinations import member_sections
 from perdure.settings.moved import rename_targets
+from perdure.storage.files import absolute
 from perdure.system.errors import InputError
 
 
@@ -85,18 +85,17 @@ def slot(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
 
 
 def make_paths_absolute(settings: dict[str, Any]) -> None:
-    probes, method = slot(settings, "probes.lm_eval")[0], slot(settings, "method.path")[0]
+    """A name that may be the hub's counts as a path only if there is such a folder. So does a method's, for a file."""
+    probes = slot(settings, "probes.lm_eval")[0]
     if tasks := probes.get("lm_eval"):  # each a name, or a task's file
         names = map(str, tasks if isinstance(tasks, list) else [tasks])
-        probes["lm_eval"] = [
-            str(Path(n).expanduser().absolute()) if n.endswith((".yaml", ".yml")) else n for n in names
-        ]
+        probes["lm_eval"] = [str(absolute(name)) if name.endswith((".yaml", ".yml")) else name for name in names]
     slots = [(key, *slot(settings, key)) for key in PATH_KEYS if key != "method.path"]
-    # Only of a shipped method: another's `path` may be anything.
-    shipped = [m for m in member_sections(method).values() if str(m.get("_target_")).startswith("perdure.")]
-    for key, section, name in [*slots, *(("method.path", member, "path") for member in shipped)]:
+    members = member_sections(slot(settings, "method.path")[0]).values()
+    for key, section, name in [*slots, *(("method.path", member, "path") for member in members)]:
         if isinstance(section.get(name), str | int):
-            path = Path(str(section[name])).expanduser()
+            path = absolute(str(section[name]))
             from_hub = key == "model.name" or str(section.get("_target_")).endswith(".Hub")
-            if not from_hub or path.is_dir():
-                section[name] = str(path.absolute())
+            is_a_path = path.is_file() if key == "method.path" else path.is_dir() or not from_hub
+            if is_a_path:
+                section[name] = str(path)

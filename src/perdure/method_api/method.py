@@ -179,6 +179,11 @@ class Method(StepCallback):
         """Whether one of its terms has a softmax over all classes so far, in which only old ones are ever right."""
         return False
 
+    @property
+    def reads_own_text(self) -> bool:
+        """Whether it reads an `UnlabelledText`, which may need the chat template where the tasks do not."""
+        return False
+
     def set_strength(self, strength: float) -> None:
         """Change its `strength` between steps, as `method.strength=auto` and online learning do.
 

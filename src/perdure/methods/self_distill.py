@@ -66,6 +66,10 @@ class SelfDistillation(Method):
 
         return {"divergence": divergence}
 
+    @property
+    def reads_own_text(self) -> bool:
+        return self.path is not None
+
     def _current_text(self) -> UnlabelledText | None:
         if self.path is None:
             return None

@@ -125,9 +125,7 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
         yield "model.pooling", "a model that answers in words pools nothing"
     if getattr(config.model, "chat_template", None) and not network.text.chat:
         yield "model.chat_template", "no prompt is answered in words"
-    uses_conversations = config.probes.wanted or any(
-        getattr(member, "path", None) for member in members_of(config.method).values()
-    )
+    uses_conversations = config.probes.wanted or any(one.reads_own_text for one in members_of(config.method).values())
     if not (network.text.chat or (network.text.may_chat and uses_conversations) or config.probes.chat_template):
         yield "model.template_args model.template_date", "no chat template is used"
     elif not chat_template.mentions(network.tokenizer, "strftime_now"):
