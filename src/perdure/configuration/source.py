@@ -1,6 +1,7 @@
 """The search path: Hydra's own configs, the user's `--config-dir`, then the shipped ones."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -19,7 +20,10 @@ from perdure.system.errors import InputError
 
 
 class ShippedSource(ConfigSource):
-    """`conf/`, with `experiments/` and `sweeps/` appearing in it as the groups `experiment` and `sweep`."""
+    """`conf/`, with `experiments/` and `sweeps/` appearing in it as the groups `experiment` and `sweep`.
+
+    It also makes the options `method=a+b` from their members' files. So its path is the user's `--config-dir`, if any.
+    """
 
     _parsed: ClassVar[dict[str, ConfigResult]] = {}
 
@@ -40,6 +44,8 @@ class ShippedSource(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         """Each file is parsed once, which halves the time of a composition."""
+        if members := self._members(config_path):
+            return self._combination(members)
         place = self._place(config_path)
         if place not in self._parsed:
             self._parsed[place] = self._files.load_config(place)
@@ -49,7 +55,7 @@ class ShippedSource(ConfigSource):
         return self._files.is_group(self._place(config_path))
 
     def is_config(self, config_path: str) -> bool:
-        return self._files.is_config(self._place(config_path))
+        return self._files.is_config(self._place(config_path)) or bool(self._members(config_path))
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         names = self._files.list(self._place(config_path), results_filter)
@@ -57,32 +63,15 @@ class ShippedSource(ConfigSource):
             names += shipped.TOP_LEVEL
         return sorted(name for name in names if not name.startswith("_"))
 
-
-class CombinationSource(ConfigSource):
-    """The options `method=a+b`, made from their members' files. Its path is the user's `--config-dir`, if any."""
-
-    @staticmethod
-    def scheme() -> str:
-        return "perdure-combinations"
-
-    def available(self) -> bool:
-        return True
-
-    def is_group(self, config_path: str) -> bool:
-        return False
-
-    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        return []
-
-    def is_config(self, config_path: str) -> bool:
+    def _members(self, config_path: str) -> Sequence[str]:
+        """The methods that an option combines. Empty for any other option, or if one of them does not exist."""
         group, _, option = config_path.removesuffix(".yaml").partition("/")
-        if group != "method" or "+" not in option:
-            return False
-        repository = ConfigLoaderImpl(search_path(self.path or None)).repository
-        return all(repository.config_exists(f"method/{name}") for name in option.split("+"))
+        names = option.split("+") if group == "method" and "+" in option else []
+        folders = [shipped.CONF, self.path] if self.path else [shipped.CONF]
+        exist = all(any(Path(folder, group, f"{name}.yaml").is_file() for folder in folders) for name in names)
+        return names if exist else []
 
-    def load_config(self, config_path: str) -> ConfigResult:
-        names = config_path.removesuffix(".yaml").partition("/")[2].split("+")
+    def _combination(self, names: Sequence[str]) -> ConfigResult:
         if len(set(names)) < len(names):
             raise InputError(f"method={'+'.join(names)} names a method twice.")
         loader = ConfigLoaderImpl(search_path(self.path or None))
@@ -97,25 +86,23 @@ class CombinationSource(ConfigSource):
 
 def search_path(config_dir: str | None) -> ConfigSearchPath:
     """Built for each app, not by a search-path plugin, which would put our groups into every Hydra app there is."""
-    for source in (ShippedSource, CombinationSource):
-        Plugins.instance().register(source)
+    Plugins.instance().register(ShippedSource)
+    folder = "" if config_dir is None else Path(config_dir).absolute()
     path = ConfigSearchPathImpl()
     path.append("hydra", "pkg://hydra.conf")
-    path.append("perdure", "perdure://conf")
-    if config_dir is not None:
-        folder = Path(config_dir).absolute()
-        if not folder.is_dir():
-            raise InputError(f"--config-dir {config_dir} is not a folder.")
-        _refuse_shadowed(folder)
+    path.append("perdure", f"perdure://{folder}")
+    if folder:
+        _check_own_folder(folder)
         path.append("command-line", f"file://{folder}")
-    path.append("combinations", f"{CombinationSource.scheme()}://{folder if config_dir is not None else ''}")
     path.append("schema", "structured://")
     return path
 
 
-def _refuse_shadowed(folder: Path) -> None:
-    """Hydra would silently use the shipped file. Preferring the user's would make one name mean two things."""
-    source = ShippedSource("perdure", "perdure://conf")
+def _check_own_folder(folder: Path) -> None:
+    """Of two files with one name, Hydra would silently use the shipped one. Nor should a name mean two things."""
+    if not folder.is_dir():
+        raise InputError(f"--config-dir {folder} is not a folder.")
+    source = ShippedSource("perdure", f"perdure://{folder}")
     for file in sorted(folder.glob("*/*.yaml")):
         if source.is_config(file.relative_to(folder).as_posix()):
             raise InputError(f"{file} has the name of the shipped option {file.parent.name}={file.stem}. Rename it.")
