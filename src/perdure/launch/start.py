@@ -1,9 +1,9 @@
 """Giving a job its processes: this one, ranks that PyTorch starts here, or ranks that torchrun or Slurm started."""
 
-import json
 import logging
 import math
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -117,33 +117,31 @@ def _start_ranks(job: Job, count: int, start_method: str) -> EndedJob:
             for process in group.processes:
                 process.kill()
                 process.join()
-        reports = sorted((json.loads(path.read_text()) for path in Path(scratch).glob("*.json")), key=lambda r: r["at"])
+        outcomes = [pickle.loads(path.read_bytes()) for path in sorted(Path(scratch).glob("*.outcome"))]
         folders = {Path(os.fsdecode(path.read_bytes())) for path in Path(scratch).glob("*.folder")} - {Path()}
     try:
-        return _ending_of_ranks(reports, death, stop.signum)
+        return _ending_of_ranks(outcomes, death, stop.signum)
     except RunError as error:
         for folder in folders:  # rank 0 could record only that it had lost a peer
             RunFolder(folder).mark_failed(one_line(error))
         raise
 
 
-def _ending_of_ranks(reports: list[dict[str, Any]], death: Any, signum: int) -> EndedJob:
+def _ending_of_ranks(outcomes: list[Any], death: Any, signum: int) -> EndedJob:
     """Raises the first thing that went wrong, as the other ranks' errors only say that they lost their peer."""
-    failure = next((report for report in reports if report["status"]), None)
-    if failure is None and death is None and reports:
-        return EndedJob(Path(reports[0]["folder"]), reports[0]["result"])
-    if failure and failure["status"] > 128:
-        raise Interrupted(signum or failure["status"] - 128, failure["message"])
+    failure = next((outcome for outcome in outcomes if isinstance(outcome, BaseException)), None)
+    if failure is None and death is None and outcomes:
+        return outcomes[0]
+    if isinstance(failure, KeyboardInterrupt):
+        raise Interrupted(signum or exit_status(failure) - 128, getattr(failure, "advice", ""))
     if signum:
         raise Interrupted(signum)
     if failure is None or (death is not None and death.signal_name):
         how = death.signal_name or f"exit status {death.exit_code}"
         hint = " If memory ran out, `perdure plan` says what the run needs." if how == "SIGKILL" else ""
         raise RunError(f"Rank {death.error_index} was ended by {how}.{hint}")
-    if failure["traceback"]:
-        print(failure["traceback"], end="", file=sys.stderr)
-        raise RunError(f"Rank {failure['rank']} failed: {failure['message']}")
-    raise (InputError if failure["status"] == 2 else RunError)(failure["message"])
+    sys.stderr.writelines(getattr(failure, "__notes__", ()))
+    raise failure
 
 
 def _rank(rank: int, job: Job, count: int, threads: int, scratch: Path) -> None:
@@ -154,21 +152,18 @@ def _rank(rank: int, job: Job, count: int, threads: int, scratch: Path) -> None:
     torch.set_num_threads(threads)
     print_warnings()
     avoid_leaked_semaphores()
-    report: dict[str, Any] = {"rank": rank, "status": 0}
+    outcome: EndedJob | BaseException
     try:
         with _process_group(parse(job.settings).trainer, (scratch / "rendezvous").as_uri()):
-            ended = execute(job, lambda folder: (scratch / f"{rank}.folder").write_bytes(bytes(folder)))
-        report |= {"folder": str(ended.folder), "result": ended.result}
+            outcome = execute(job, lambda folder: (scratch / f"{rank}.folder").write_bytes(bytes(folder)))
+    except (InputError, RunError, KeyboardInterrupt) as error:
+        outcome = error
     except BaseException as error:
-        known = isinstance(error, InputError | RunError | KeyboardInterrupt)
-        report |= {
-            "status": exit_status(error),
-            "message": getattr(error, "advice", str(error) if known else one_line(error)),
-            "traceback": None if known else traceback.format_exc(),
-        }
+        outcome = RunError(f"Rank {rank} failed: {one_line(error)}")
+        outcome.add_note(traceback.format_exc())
     with suppress(OSError):  # the parent, and its folder, may be gone
-        partial = scratch / f"{rank}.partial"
-        partial.write_text(json.dumps(report | {"at": time.time()}))
-        partial.replace(partial.with_suffix(".json"))
+        partial = scratch / f"{time.time_ns()}-{rank}"  # so that they sort by when they ended
+        partial.write_bytes(pickle.dumps(outcome))
+        partial.replace(partial.with_suffix(".outcome"))
     # At once: after a failure, an orderly exit would wait for peers that wait for this rank.
-    os._exit(1 if 0 < report["status"] < 128 else 0)
+    os._exit(1 if isinstance(outcome, Exception) else 0)
