@@ -36,8 +36,10 @@ def with_objects(overrides: list[str], tasks: Any, model: Any, callbacks: Any) -
     place, lines, inputs = _place(given.get("out")), [], None
     if tasks is not None:
         folder = store(place, partial(stored_tasks.write, tasks))
-        columns = {role: given[f"benchmark.{key}"] for role, key in COLUMN_KEYS.items() if f"benchmark.{key}" in given}
-        inputs = kind_of_input(folder, _columns(columns, given.get("benchmark.task_column")))
+        columns = {
+            role: name for role, key in COLUMN_KEYS.items() if (name := given.get(f"benchmark.{key}")) is not None
+        }
+        inputs = kind_of_input(folder, Columns(**columns, group=given.get("benchmark.task_column")))
         lines += ["benchmark=objects", f"benchmark.path={literal(str(folder))}"]
     if model is not None:
         lines += _of_the_model(model, inputs, place, given)
@@ -45,10 +47,6 @@ def with_objects(overrides: list[str], tasks: Any, model: Any, callbacks: Any) -
         lines += _default_model(inputs, given)
     with nullcontext(None) if callbacks is None else callback_objects.lent(callbacks, place) as entries:
         yield [*lines, *([f"callbacks={literal(entries)}"] if entries else []), *overrides]
-
-
-def _columns(named: dict[str, Any], group: Any) -> Columns:
-    return Columns(**{role: name for role, name in named.items() if name is not None}, group=group)
 
 
 def _place(out: Any) -> Path:

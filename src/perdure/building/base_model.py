@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,19 +50,14 @@ class GeneratedBaseWeights:
             write_atomically(folder.base, flat_bytes(self.tensors))
 
 
-class Base(NamedTuple):
-    network: Network
-    made: GeneratedBaseWeights
-    fingerprint: str
-
-
 def build(
     config: RunConfig,
     shape: DataShape,
     stored: GeneratedBaseWeights | None,
     placement: Placement,
     tasks: Sequence[TaskData] = (),
-) -> Base:
+) -> tuple[Network, GeneratedBaseWeights, str]:
+    """Also gives what the run made of it, and its fingerprint."""
     reseed(config.seed, "model")
     network = config.model.build(shape, placement)
     follow_dtype(config, network)
@@ -78,7 +72,7 @@ def build(
     made = GeneratedBaseWeights(
         {name: tensor.to("cpu", copy=True) for name, tensor in _made(network).items()}, tokenizer
     )
-    base = Base(network, made, fingerprint(network.backbone))
+    base = (network, made, fingerprint(network.backbone))
     if placement.sharded and not sharding.is_active():  # a model that was built whole
         shards = sharding.ShardedBase(placement.device)
         for block in network.to(placement.device).blocks():

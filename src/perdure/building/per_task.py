@@ -62,8 +62,3 @@ class PerTaskSettings:
 
     def names_others_than(self, tasks: Collection[str]) -> list[str]:
         return sorted(self._settings.keys() - set(map(key_of, tasks)))
-
-    def check_names(self, offered: Collection[str]) -> None:
-        """A name that no benchmark offers is a slip. One that the run only leaves out is not."""
-        if unknown := self.names_others_than(offered):
-            raise InputError(f"per_task names '{unknown[0]}', which is not a task. {suggest(unknown[0], offered)}")

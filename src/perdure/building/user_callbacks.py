@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LambdaCallback, LearningRateMonitor
 from omegaconf.errors import OmegaConfBaseException
 
@@ -66,7 +66,10 @@ class UserCallbacks:
         tensor_tree.to_bytes({"callbacks": self.state_dict()})  # now, and not at the first checkpoint
 
     def of_a_fit(self) -> list[Callback]:
-        return [*self._callbacks, _KeepGoing()] if self._callbacks else []
+        keep_going = LambdaCallback(
+            on_train_start=_keep_going, on_train_epoch_start=_keep_going, on_train_batch_end=_keep_going
+        )
+        return [*self._callbacks, keep_going] if self._callbacks else []
 
     def state_dict(self) -> dict[str, Any]:
         return {callback.state_key: callback.state_dict() for callback in self._callbacks if _has_state(callback)}
@@ -93,21 +96,8 @@ def _built(entry: Entry) -> Any:
         ) from None
 
 
-class _KeepGoing(Callback):
+def _keep_going(trainer: Trainer, *_: object) -> None:
     """A fit that a callback ended would only start again, and on one rank it would leave the others waiting."""
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._overrule(trainer)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
-    ) -> None:
-        self._overrule(trainer)
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._overrule(trainer)
-
-    def _overrule(self, trainer: Trainer) -> None:
-        if trainer.should_stop:
-            trainer.should_stop = False
-            warn("A callback set trainer.should_stop, which has no effect. To end tasks early, use train.patience.")
+    if trainer.should_stop:
+        trainer.should_stop = False
+        warn("A callback set trainer.should_stop, which has no effect. To end tasks early, use train.patience.")

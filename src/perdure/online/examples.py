@@ -77,7 +77,8 @@ def quality_of(row: Any) -> float:
 
 
 def task_name(given: Any) -> str:
-    return _cell({"task": given}, "task", "label")
+    """It is read as a label is."""
+    return cells({"task": given}, {"label": "task"}, {"task": "task"}, "The example")["label"]
 
 
 class StreamTasks:
@@ -275,11 +276,6 @@ def _letters(name: str) -> str:
 
 def _column(row: Mapping[str, Any], name: str) -> Any:
     return next((row[key] for key in Header(row).find(name)), None)
-
-
-def _cell(row: Mapping[str, Any], column: str, role: str) -> str:
-    layout = {role: column}
-    return cells(row, layout, Header(row).resolve(layout, "The example"), "The example")[role]
 
 
 def _input(batch: Batch, key: str) -> Tensor:

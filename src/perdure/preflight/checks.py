@@ -12,7 +12,7 @@ from perdure.heads.base import CosineHead
 from perdure.method_api.combined import members_of
 from perdure.models.network import Network
 from perdure.preflight import advice
-from perdure.system.errors import InputError
+from perdure.system.errors import InputError, suggest
 from perdure.system.seeding import borrowed_generators
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Classification
@@ -83,6 +83,8 @@ def _check_per_task(config: RunConfig, tasks: list[TaskData]) -> None:
     learned = [task.name for task in tasks]
     if config.per_task.names_others_than(learned):
         offered = [name for one in (config.benchmark, *config.earlier) for name in one.task_names(config.data_path)]
-        config.per_task.check_names(offered)
+        # A name that no benchmark offers is a slip. One that the run only leaves out is not.
+        if unknown := config.per_task.names_others_than(offered):
+            raise InputError(f"per_task names '{unknown[0]}', which is not a task. {suggest(unknown[0], offered)}")
     for name in learned:
         config.training_of(name)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,7 +90,8 @@ class _Sizes:
         self._text: Any = getattr(network.backbone, "config", None)
         self._text = self._text and getattr(self._text, "get_text_config", lambda: self._text)()
         self.trained = trained_bytes(network)
-        self._extents_by_shape: dict[torch.Size, dict[nn.Module, _Extent]] = {}
+        # The pass is slow, and the images of all tasks usually have one shape.
+        self._extents = cache(partial(_extents_by_layer, network))
 
     def base(self) -> float:
         config, compact = self._config, self._compact
@@ -158,7 +160,8 @@ class _Sizes:
 
     def _kept_by_blocks(self, batch: "_LongestBatch", training: bool) -> list[float]:
         """For one row, what each block keeps for the backward pass."""
-        extents, usual, kept = self._extents(batch), _Extent(batch.tokens, batch.tokens), []
+        extents = self._extents(batch.inputs["pixel_values"].shape) if "pixel_values" in batch.inputs else {}
+        usual, kept = _Extent(batch.tokens, batch.tokens), []
         on_a_cpu = not self._config.trainer.wants_gpu()
         padded = "attention_mask" in batch.inputs and not self._network.generative
         for block in self._blocks:
@@ -169,14 +172,6 @@ class _Sizes:
             attention = self._footprint.of_attention(first.positions, first.window, on_a_cpu and training, padded)
             kept.append(_KEPT_AN_OUTPUT * outputs * self._number + norms + attention)
         return kept
-
-    def _extents(self, batch: "_LongestBatch") -> dict[nn.Module, "_Extent"]:
-        """Only a vision model has them. Its pass is slow, and the images of all tasks usually have one shape."""
-        if (pixels := batch.inputs.get("pixel_values")) is None:
-            return {}
-        if pixels.shape not in self._extents_by_shape:
-            self._extents_by_shape[pixels.shape] = _extents_by_layer(self._network, pixels)
-        return self._extents_by_shape[pixels.shape]
 
 
 class _LongestBatch:
@@ -207,7 +202,7 @@ class _Extent(NamedTuple):
     window: int  # how many of them attend to each other
 
 
-def _extents_by_layer(network: Any, pixels: torch.Tensor) -> dict[nn.Module, _Extent]:
+def _extents_by_layer(network: Any, pixels: torch.Size) -> dict[nn.Module, _Extent]:
     """Of a vision model, from a pass without weights."""
     found: dict[nn.Module, _Extent] = {}
 
@@ -220,5 +215,5 @@ def _extents_by_layer(network: Any, pixels: torch.Tensor) -> dict[nn.Module, _Ex
         for layer in network.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 hooks.enter_context(layer.register_forward_hook(note))
-        network.features({"pixel_values": pixels.to(network.device, network.base_dtype)})
+        network.features({"pixel_values": torch.zeros(pixels, device=network.device, dtype=network.base_dtype)})
     return found

@@ -190,14 +190,9 @@ class RunFolder:
 
     def status_now(self, result: Mapping[str, Any]) -> str:
         """The result's status; or "killed" if that is "running", and no process holds the folder's lock any more."""
-        if result["status"] != "running":
+        if result["status"] != "running" or _is_locked(self.path):
             return str(result["status"])
-        try:
-            with filelock.FileLock(self.path / _LOCK, timeout=0):
-                status = (self.read_result() or result)["status"]  # it may have ended since `result` was read
-        except (filelock.Timeout, OSError):  # in a folder that cannot be written to, there is no telling
-            return "running"
-        return "killed" if status == "running" else "running"
+        return "killed" if self.has_status("running") else "running"  # it may have ended since `result` was read
 
     def has_status(self, status: str) -> bool:
         return (self.read_result() or {}).get("status") == status

@@ -1,6 +1,5 @@
 """The errors that users see, and the checks that word them."""
 
-import difflib
 import importlib
 import math
 import re
@@ -80,16 +79,16 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def _likeness(word: str, option: str) -> float:
     """From 0 to 1. A section that two dotted names share does not make them alike, and nor does a digit."""
+    from rapidfuzz.distance import OSA, LCSseq
+
     word, option = word.casefold(), option.casefold()
-    if word.partition(".")[0] == option.partition(".")[0] and "." in word and "." in option:
-        return _likeness(word.partition(".")[2], option.partition(".")[2]) if word[0].isalpha() else 0.0
+    if "." in word and option.startswith(section := word[: word.index(".") + 1]):
+        return _likeness(word.removeprefix(section), option.removeprefix(section))
     if not any(map(str.isalpha, word)):
         return 0.0
-    ratio = difflib.SequenceMatcher(None, word, option).ratio()
-    letters_swapped = sorted(word) == sorted(option)
-    abbreviated = word[0] == option[:1] and ratio >= 0.6
-    a_part = " " not in option and (word in re.split(r"[._]", option) or option.endswith(f".{word}"))
-    return max(ratio, _ALIKE) if letters_swapped or abbreviated or a_part else ratio
+    abbreviated = word[0] == option[:1] and LCSseq.similarity(word, option) == len(word) > len(option) / 3
+    a_part = word in re.split(r"[._]", option) or option.endswith(f".{word}")
+    return max(OSA.normalized_similarity(word, option), _ALIKE if abbreviated or a_part else 0.0)
 
 
 def _shortened(text: str) -> str:
