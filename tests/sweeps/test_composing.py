@@ -7,6 +7,7 @@ from perdure import InputError
 from perdure.configuration.loader import Loader
 from perdure.sweeps import progress, supervisor
 from perdure.sweeps.planning import checking
+from support import perdure_says
 
 
 def plan(overrides):
@@ -62,3 +63,9 @@ def test_values_cost_no_composition_and_a_long_wait_shows_progress(monkeypatch, 
 def test_a_bad_value_of_a_later_job_is_found(overrides, message):
     with pytest.raises(InputError, match=message):
         checking.check(plan(overrides))
+
+
+@pytest.mark.parametrize("command", ["run", "plan"])
+def test_hydras_own_key_asks_for_a_sweep_as_its_flag_does(command, capsys):
+    said = perdure_says(capsys, command, "hydra.mode=MULTIRUN", "method.strenght=1,2", status=2)
+    assert "Did you mean 'method.strength'" in said  # and not that it has several values

@@ -18,11 +18,16 @@ def parser(command: str, description: str) -> argparse.ArgumentParser:
     return made
 
 
+def asks_for_a_sweep(flags: argparse.Namespace) -> bool:
+    """Whether the command line does. An experiment's file may also, which shows only once that is composed."""
+    return flags.multirun or any(line.startswith(("sweep=", "hydra.mode=MULTIRUN")) for line in flags.overrides)
+
+
 def jobs(flags: argparse.Namespace) -> tuple[list[Planned], int]:
     """The jobs, and how many there will be: of a search, only some can be named beforehand."""
     from perdure.sweeps import supervisor
 
-    if not (flags.multirun or any(line.startswith(("sweep=", "hydra.mode=")) for line in flags.overrides)):
+    if not asks_for_a_sweep(flags):
         config = Loader(flags.config_dir).compose(quoted(flags.overrides))
         if config.hydra.mode != RunMode.MULTIRUN:
             return [Planned({}, new_run(config))], 1

@@ -9,7 +9,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from perdure.cli import plan
+from perdure.cli import _jobs, plan
 from perdure.configuration.hydra_internals import Hydra, get_args_parser
 from perdure.configuration.loader import ROOT_CONFIG, Loader, parse_overrides
 from perdure.configuration.quoting import quoted
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
         return
     if flags.json:
         raise InputError("--json is for --dry-run. A run's own JSON is result.json, in its folder.")
-    sweeping = flags.multirun or any(line.startswith(("sweep=", "hydra.mode=")) for line in flags.overrides)
+    sweeping = _jobs.asks_for_a_sweep(flags)
     typed, flags.overrides = flags.overrides, quoted(flags.overrides, sweeping)
     loader = Loader(flags.config_dir)
     earlier = HydraConfig.instance().cfg
@@ -41,14 +41,13 @@ def main(arguments: list[str]) -> None:
             return
     finally:  # Hydra keeps the config that it shows, and a later run in this process would read ${hydra:…} from it
         HydraConfig.instance().cfg = earlier
-    keys = {override.key_or_group: override for override in parse_overrides(flags.overrides)}
-    config = None if flags.multirun or "sweep" in keys else loader.compose(flags.overrides)
+    config = None if sweeping else loader.compose(flags.overrides)
     if config is None or config.hydra.mode == RunMode.MULTIRUN:
         from perdure.sweeps import supervisor
 
         supervisor.start(quoted(typed, in_a_sweep=True), flags.config_dir)
         return
-    for key in keys:
+    for key in (override.key_or_group for override in parse_overrides(flags.overrides)):
         if key.startswith(("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweeper")):
             raise InputError(f"{key} applies to sweeps, and this run would ignore it. Add -m, even for one job.")
     settings = new_run(config)

@@ -32,17 +32,14 @@ def escaped(text: Any) -> str:
     return escape(str(text), quote=False)
 
 
-def style(number: int) -> dict[str, Any]:
-    """The line and marker of a series. Colour is never all that tells two apart."""
+def series(name: str, x: Sequence[Any], y: Sequence[Any], number: int, mode: str = "lines", **more: Any) -> Trace:
+    """A series, whose `number` chooses its line and marker. Colour is never all that tells two apart."""
     colour, lap = COLOURS[number % len(COLOURS)], number // len(COLOURS)
-    return {
+    style = {
         "line": {"color": colour, "dash": _DASHES[lap % len(_DASHES)], "width": 1.8},
         "marker": {"color": colour, "symbol": _SYMBOLS[number % len(_SYMBOLS)], "size": 7},
     }
-
-
-def series(name: str, x: Sequence[Any], y: Sequence[Any], number: int, mode: str = "lines", **more: Any) -> Trace:
-    return {"type": "scatter", "mode": mode, "name": escaped(name), "x": list(x), "y": list(y), **style(number), **more}
+    return {"type": "scatter", "mode": mode, "name": escaped(name), "x": list(x), "y": list(y), **style, **more}
 
 
 def _axis_title(title: str) -> str:

@@ -45,9 +45,9 @@ def parts(folder: RunFolder, stored_names: Sequence[str], result: Mapping[str, A
     files, falls = {}, {}
     for index in range(last):
         paths = (folder.predictions(after, stored_names[after], stored_names[index]) for after in (index, last))
-        then, now = map(file_version, paths)
-        if then and now and None not in (matrix[index][index], matrix[last][index]):
-            files[index] = then, now
+        earlier, later = map(file_version, paths)
+        if earlier and later and None not in (matrix[index][index], matrix[last][index]):
+            files[index] = earlier, later
             falls[index] = sign * (matrix[index][index] - matrix[last][index])
     if not files:
         return
