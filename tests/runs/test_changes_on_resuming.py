@@ -24,8 +24,9 @@ def test_economies_change_no_result_and_the_run_stays_in_its_group(on_text):
     assert perdure.load("whole", overrides=["train.eval_batch_size=3"]).scorer.batch_size == 3
 
 
-def test_the_scoring_batch_cannot_change_where_growth_depends_on_it():
-    interrupt([*TINY, "growth.trial=true", "out=run"], step=1)
+@pytest.mark.parametrize("careful", ["growth.trial=true", "method=si"])  # under which a trial is the default
+def test_the_scoring_batch_cannot_change_where_growth_depends_on_it(careful):
+    interrupt([*TINY, careful, "out=run"], step=1)
     with pytest.raises(perdure.InputError, match="one validation batch"):
         perdure.resume("run", ["train.eval_batch_size=5"])
 

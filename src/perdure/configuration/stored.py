@@ -40,23 +40,12 @@ def stored_settings(folder: RunFolder, changes: Sequence[str], trust: bool) -> d
                 + " To train again with another setting, use `perdure rerun`."
             )
         if key in _SAVE_MEMORY and section[name] != override.value():
-            _check_changes_no_result(key, settings, folder)
             # So that a comparison still counts the run among the other seeds of its setting.
             settings.setdefault("user_settings", {}).setdefault("began_with", {}).setdefault(key, section[name])
         section[name] = override.value()
     make_paths_absolute(settings)
     _follow_moved_objects(settings, folder.path)
     return settings
-
-
-def _check_changes_no_result(key: str, settings: dict[str, Any], folder: RunFolder) -> None:
-    growth = slot(settings, "growth.start")[0]
-    along_gradient = (growth.get("start") or ("gradient" if growth.get("trial") else "random")) == "gradient"
-    if key == "train.eval_batch_size" and along_gradient and folder.finished_result() is None:
-        raise InputError(
-            f"{key} cannot change in this run: a growth that starts along the gradient sizes its new ranks on one "
-            "validation batch. Resume it as it is, or start a new run."
-        )
 
 
 def _follow_moved_objects(settings: dict[str, Any], run: Path) -> None:

@@ -27,6 +27,12 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
             f"growth={config.growth.kind} cannot copy or widen the layers that adapter={config.choices.get('adapter')} "
             "adds. Use growth=none."
         )
+    began_with = config.user_settings.get("began_with", {}).get("train.eval_batch_size", config.train.eval_batch_size)
+    if began_with != config.train.eval_batch_size and getattr(config.growth, "along_gradient", False):
+        raise InputError(
+            "train.eval_batch_size cannot change in this run: a growth that starts along the gradient sizes its new "
+            f"ranks on one validation batch. Leave it at {began_with}, or start a new run."
+        )
     if config.train.open_ended:
         if len(config.method.stage(0, tasks)) < tasks:
             raise InputError(f"train.open_ended=true trains one task, and there are {tasks}. Set benchmark.n_tasks=1.")
