@@ -29,7 +29,9 @@ _REPLACED_KEYS = {
 @contextmanager
 def with_objects(overrides: list[str], tasks: Any, model: Any, callbacks: Any) -> Iterator[list[str]]:
     """`overrides`, which must be quoted, after those that name the objects. An object that is None is not given."""
-    given = {one.key_or_group: None if one.is_sweep_override() else one.value() for one in parse_overrides(overrides)}
+    given: dict[str, Any] = {
+        one.key_or_group: None if one.is_sweep_override() else one.value() for one in parse_overrides(overrides)
+    }
     for argument, value in (("tasks", tasks), ("model", model), ("callbacks", callbacks)):
         if value is not None and (keys := [key for key in _REPLACED_KEYS[argument] if key in given]):
             raise InputError(f"The argument {argument} and the override {keys[0]}=… both choose that. Give only one.")

@@ -39,7 +39,7 @@ def _with_choices(settings: Mapping[str, Any], config: RunConfig) -> dict[str, A
 
     `user_settings.automatic` keeps what they replaced, so that a run which is derived from this one can choose again.
     """
-    chosen, automatic = dict(settings), {}
+    chosen, automatic = dict(settings), dict[str, Any]()
     if settings.get("choices", {}).get("head") == AUTO:
         automatic |= {"choices": {"head": AUTO}, "head": dict(settings["head"])}
         chosen["choices"] = {**settings["choices"], "head": config.choices["head"]}

@@ -67,8 +67,8 @@ class ShippedSource(ConfigSource):
         """The methods that an option combines. Empty for any other option, or if one of them does not exist."""
         group, _, option = config_path.removesuffix(".yaml").partition("/")
         names = option.split("+") if group == "method" and "+" in option else []
-        folders = [shipped.CONF, self.path] if self.path else [shipped.CONF]
-        exist = all(any(Path(folder, group, f"{name}.yaml").is_file() for folder in folders) for name in names)
+        folders = [shipped.CONF, Path(self.path)] if self.path else [shipped.CONF]
+        exist = all(any((folder / group / f"{name}.yaml").is_file() for folder in folders) for name in names)
         return names if exist else []
 
     def _combination(self, names: Sequence[str]) -> ConfigResult:
@@ -87,10 +87,10 @@ class ShippedSource(ConfigSource):
 def search_path(config_dir: str | None) -> ConfigSearchPath:
     """Built for each app, not by a search-path plugin, which would put our groups into every Hydra app there is."""
     Plugins.instance().register(ShippedSource)
-    folder = "" if config_dir is None else Path(config_dir).absolute()
+    folder = None if config_dir is None else Path(config_dir).absolute()
     path = ConfigSearchPathImpl()
     path.append("hydra", "pkg://hydra.conf")
-    path.append("perdure", f"perdure://{folder}")
+    path.append("perdure", f"perdure://{folder or ''}")
     if folder:
         _check_own_folder(folder)
         path.append("command-line", f"file://{folder}")
