@@ -142,10 +142,10 @@ class LearnerContext(Context):
         return weights.moments(self.network, self.optimizer) if self._coming_moments is None else self._coming_moments
 
     def new_optimizer(self, moments: weights.Moments) -> None:
-        """The module makes it when the next fit starts, and `take_over` then gives it these `moments`."""
+        """The module makes it when the next fit starts, and `follow_trainer` then gives it these `moments`."""
         self._coming_moments = moments
 
-    def take_over(self, trainer: Trainer) -> None:
+    def follow_trainer(self, trainer: Trainer) -> None:
         """When a fit starts to train."""
         if trainer.precision in ("16-mixed", "16-true"):
             raise InputError(

@@ -26,7 +26,7 @@ class StepCallback(StepParticipant, Callback):
         context = context_of(pl_module)
         context.step_loss.begin_step(-1)  # every Trainer counts its steps from 0
         if isinstance(context, LearnerContext):
-            context.take_over(trainer)
+            context.follow_trainer(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         loop.add_terms(context_of(pl_module), self._participants(), batch)
