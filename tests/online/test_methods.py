@@ -165,6 +165,14 @@ def test_a_run_without_its_checkpoints_passes_on_its_fisher(run, rows, warnings)
     assert "latest.safetensors is missing" in warnings()
 
 
+def test_so_does_a_combination_without_its_checkpoints(rows):
+    perdure.run([*QUICK, "method=lwf+ewc_pp", "out=run"])
+    whole = fed(OnlineLearner("run", ["method=ewc_pp"]), rows(3)).statistics()
+    shutil.rmtree("run/checkpoints")
+    assert fed(OnlineLearner("run", ["method=ewc_pp"]), rows(3)).statistics() == whole
+    assert whole["penalty"] > 0
+
+
 def test_the_runs_own_method_can_be_changed_without_its_config_dir():
     perdure.run([*QUICK, "method=faulty+lwf", "method.faulty.start=7", "out=run"], CONF)
     OnlineLearner("run", ["method.faulty.strength=9"], trust=True).save("out")

@@ -31,16 +31,21 @@ def state_of_a_run(folder: RunFolder, adapter: Path, network: Network) -> dict[s
     checkpoint, file = Checkpoints(folder.checkpoints).latest, adapter / FISHER_FILE
     if checkpoint.exists() or network.heads.are_fitted:
         return needed_state(checkpoint, "Online learning")
-    warn(f"{checkpoint} is missing, so of its method's state and its buffer only a Fisher in {adapter} goes on.")
-    space = folder.read_config()["method"].get("space")
-    if not (space and file.exists()):
+    warn(
+        f"{checkpoint} is missing, so its method's state and its buffer are lost. Only a Fisher in {adapter} goes on, "
+        "which for method=ewc is that of the last task alone."
+    )
+    spaces = {name: own["space"] for name, own in member_sections(folder.read_config()["method"]).items() if "space" in own}
+    if not (spaces and file.exists()):
         return {"method": {}}
     fisher = read_tensors(file)
     try:
         anchor = {name: network.get_parameter(name).detach() for name in anchored_names(fisher, network)}
     except AttributeError:
         raise InputError(f"{file} belongs to another adapter.") from None
-    return {"method": {"space": space, "terms": [tensor_tree.snapshot({"fisher": fisher, "anchor": anchor})]}}
+    member = next(iter(spaces))  # in a combination, the file is the first one's
+    state = {"space": spaces[member], "terms": [tensor_tree.snapshot({"fisher": fisher, "anchor": anchor})]}
+    return {"method": {member: state} if member else state}
 
 
 def take_over(
