@@ -12,7 +12,9 @@ from perdure.configuration import shipped
 from perdure.configuration.loader import COMPONENT_GROUPS, Loader
 from perdure.configuration.quoting import quoted
 from perdure.configuration.settings import resolve
+from perdure.configuration.stored import stored_settings
 from perdure.distributed.hardware import Hardware
+from perdure.storage.folder import RunFolder
 from perdure.training.settings import Training
 from support import QUICK
 
@@ -156,6 +158,11 @@ def test_any_methods_path_becomes_absolute_if_it_names_a_file():
     assert settings("method=mine", config_dir="conf")["method"]["path"] == "layers.0"
     combined = settings(*quoted(["method=si+mine", "method.mine.path=my text"]), config_dir="conf")
     assert combined["method"]["mine"]["path"] == str(Path("my text").absolute())
+
+    RunFolder(Path("run")).write_config(combined)
+    Path("my text").rename("moved")
+    moved = stored_settings(RunFolder(Path("run")), ["method.mine.path=moved"], trust=True)
+    assert moved["method"]["mine"]["path"] == str(Path("moved").absolute())
 
 
 def test_it_runs_inside_another_hydra_app(tmp_path):

@@ -8,7 +8,7 @@ from perdure.cli import _arguments
 from perdure.cli.run import train
 from perdure.configuration import changing
 from perdure.configuration.loader import Loader, parse_overrides
-from perdure.configuration.quoting import literal, quoted
+from perdure.configuration.quoting import as_if_alone, literal, quoted
 from perdure.configuration.stored import CHANGEABLE, from_the_start, stored_settings
 from perdure.storage.files import absolute, read_versioned
 from perdure.storage.folder import SWEEP_FILE, SWEEP_FORMAT, RunFolder, check_unused
@@ -47,7 +47,7 @@ def _changed(folder: RunFolder, before: dict[str, Any], flags: argparse.Namespac
             raise InputError(f"{override.input_line} is no setting of the run. Leave it out; --out names the folder.")
     sweep = _sweep_file_of(folder)
     lacks_files = changing.missing_options(before, loader) or (sweep and not loader.has_option("sweep", sweep))
-    if lacks_files and all(override.key_or_group in CHANGEABLE for override in overrides):
+    if lacks_files and all(as_if_alone(override.key_or_group) in CHANGEABLE for override in overrides):
         settings = stored_settings(folder, flags.changes, flags.trust)
     else:
         before = changing.with_auto_restored(before)

@@ -38,9 +38,14 @@ def quoted(overrides: Iterable[str], in_a_sweep: bool = False) -> list[str]:
         if of_a_task := task_keys.KEY.fullmatch(key):
             spelled = f"{spelled.removesuffix(key)}per_task.{task_keys.key_of(of_a_task[1])}.{of_a_task[2]}"
             key = of_a_task[2]
-        key = re.sub(r"^method\.\w+\.path$", "method.path", key)  # of a combination's member
-        lines.append(spelled + equals + (literal(value) if equals and _is_one_text(key, value, in_a_sweep) else value))
+        is_text = equals and _is_one_text(as_if_alone(key), value, in_a_sweep)
+        lines.append(spelled + equals + (literal(value) if is_text else value))
     return lines
+
+
+def as_if_alone(key: str) -> str:
+    """The path of a combination's member, such as `method.self_distill.path`, is treated as `method.path` is."""
+    return re.sub(r"^method\.\w+\.path$", "method.path", key)
 
 
 def _is_one_text(key: str, value: str, in_a_sweep: bool) -> bool:

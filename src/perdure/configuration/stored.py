@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from perdure.configuration.loader import parse_overrides
-from perdure.configuration.quoting import PATH_KEYS, quoted
+from perdure.configuration.quoting import PATH_KEYS, as_if_alone, quoted
 from perdure.configuration.settings import make_paths_absolute, slot
 from perdure.storage.folder import RunFolder
 from perdure.storage.objects import found_near
 from perdure.system.errors import InputError, suggest
 
 # What may change when a run is resumed: where things are, and what it runs on. Nothing that it would learn from.
-RELOCATABLE = (*(key for key in PATH_KEYS if key != "out"), "method.self_distill.path")
+RELOCATABLE = tuple(key for key in PATH_KEYS if key != "out")
 # These trade memory for time, and change no result beyond rounding.
 _SAVE_MEMORY = ("train.eval_batch_size", "train.cache_prefix", "model.gradient_checkpointing")
 CHANGEABLE = (
@@ -33,7 +33,7 @@ def stored_settings(folder: RunFolder, changes: Sequence[str], trust: bool) -> d
     for override in parse_overrides(quoted(changes)):
         key = override.key_or_group
         section, name = slot(settings, key)
-        if key not in CHANGEABLE or name not in section or override.is_sweep_override():
+        if as_if_alone(key) not in CHANGEABLE or name not in section or override.is_sweep_override():
             usable = [known for known in CHANGEABLE if slot(settings, known)[1] in slot(settings, known)[0]]
             raise InputError(
                 f"{override.input_line} cannot be applied to a run that has begun. {suggest(key, usable)}".strip()

@@ -24,7 +24,7 @@ from perdure.system.errors import InputError, check_range, suggest
 from perdure.system.warning_log import warn
 
 # What `perdure adapt` may change: where the run is, and how it learns. Its other settings stay as they are.
-_OF_THE_RUN = (*RELOCATABLE, "trainer.accelerator")
+_OF_THE_RUN = (*(key for key in RELOCATABLE if key != "method.path"), "trainer.accelerator")
 _SECTIONS = (*OF_A_PRESET, "method", "replay", "checkpoint")
 _SINGLE_KEYS = (*_OF_THE_RUN, *OF_A_PRESET, "method", "objective", "preset", "train.batch_size", "seed")
 

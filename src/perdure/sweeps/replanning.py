@@ -7,7 +7,7 @@ from hydra.core.override_parser.types import Override
 
 from perdure.configuration.changing import derive, leaves, with_auto_restored
 from perdure.configuration.loader import Loader, parse_overrides
-from perdure.configuration.quoting import PATH_KEYS, literal, quoted
+from perdure.configuration.quoting import PATH_KEYS, as_if_alone, literal, quoted
 from perdure.configuration.stored import CHANGEABLE, RELOCATABLE, check_shipped
 from perdure.storage.folder import SWEEP_FILE
 from perdure.sweeps import supervisor
@@ -35,7 +35,7 @@ def apply_placement(manifest: Manifest, changes: list[str], config_dir: str | No
 
 def _from_any_folder(override: Override) -> str:
     """A recipe's relative paths start from where the sweep was started, and those typed now from here."""
-    if override.key_or_group not in PATH_KEYS or override.is_delete() or override.value() is None:
+    if as_if_alone(override.key_or_group) not in PATH_KEYS or override.is_delete() or override.value() is None:
         return override.input_line or ""
     values = [parse_overrides([f"key={text}"])[0].value() for text in texts_of(override)]
     places = [Path(str(value)).expanduser() for value in values]
@@ -53,9 +53,9 @@ def texts_of(override: Override) -> list[str]:
 def _only_places(override: Override, jobs: Sequence[SweepJob]) -> bool:
     """One path for data or a model is a move if the stored one is gone, and otherwise another value to run."""
     key = override.key_or_group
-    if key not in CHANGEABLE or override.is_sweep_override() or override.is_delete():
+    if as_if_alone(key) not in CHANGEABLE or override.is_sweep_override() or override.is_delete():
         return False
-    if key not in RELOCATABLE or key == "data_dir":
+    if as_if_alone(key) not in RELOCATABLE or key == "data_dir":
         return True
     stored = {str(leaves(job.settings).get(key)) for job in jobs}
     return len(stored) == 1 and all(Path(place).is_absolute() and not Path(place).exists() for place in stored)
@@ -111,11 +111,11 @@ class Replanner:
 
     def _refuse_a_difference(self, job: SweepJob) -> None:
         both = with_auto_restored(job.settings), self._today[job.name].settings
-        own = {key for settings in both for key in settings.get("user_settings", {}).get("given", ())} - {*CHANGEABLE}
+        own = {key for settings in both for key in settings.get("user_settings", {}).get("given", ())}
         stored, today = map(leaves, both)
         for key, value in today.items():
             known = key in stored or key.startswith("per_task.")
-            if known and key in own and stored.get(key) != value:
+            if known and key in own and as_if_alone(key) not in CHANGEABLE and stored.get(key) != value:
                 raise self._changed(f"job {job.name} has {key}={stored.get(key)}, and they now give {value}")
 
     def _changed(self, detail: str) -> InputError:
