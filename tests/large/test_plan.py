@@ -130,9 +130,16 @@ def test_the_weights_that_separate_keeps_for_each_task_are_in_main_memory(plan, 
         assert separate == {"host": plain["host"] + (1 + 5) * copy, "device": plain["device"]}
 
 
-@pytest.mark.parametrize("setting", ["method.rule=fisher", "method.rank=3"])
-def test_the_plan_of_merge_has_all_that_it_keeps(setting, plan):
-    settings = [*QUICK, "growth=none", "train.steps_per_task=2", "benchmark.scenario=task", "method=merge", setting]
+@pytest.mark.parametrize(
+    "method",
+    [
+        "benchmark.scenario=task method=merge method.rule=fisher",
+        "benchmark.scenario=task method=merge method.rank=3",
+        "benchmark.scenario=domain method=separate",  # whose output layer has a LoRA too
+    ],
+)
+def test_the_plan_has_all_that_a_method_sets_aside(method, plan):
+    settings = [*QUICK, "growth=none", "train.steps_per_task=2", *method.split()]
     kept = perdure.run(settings)["cost"]["state_bytes"]
     assert plan(*settings, "trainer.accelerator=cpu")["memory_parts"]["earlier tasks"] == pytest.approx(kept, rel=0.1)
 

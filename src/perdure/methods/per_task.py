@@ -14,7 +14,6 @@ from perdure.extending import (
     Method,
     Need,
     QuadraticPenalty,
-    head_parameters,
     measure_fisher,
 )
 from perdure.methods.fisher_method import checked_fisher
@@ -41,7 +40,8 @@ class WeightsPerTask(Method):
         self.learned[context.task_name] = _set_aside(context.trained_weights(with_task_heads=False))
 
     def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
-        trained = {weight for weight in network.parameters() if weight.requires_grad} - head_parameters(network)
+        # An output layer that stands in for the heads is part of the backbone, and is kept with it.
+        trained = [p for name, p in network.named_parameters() if p.requires_grad and not name.startswith("heads.")]
         return MemoryNeeds(set_aside=(1 + tasks) * 4 * sum(weight.numel() for weight in trained))
 
     def move_to(self, device: torch.device) -> None:
