@@ -60,7 +60,6 @@ def build(
     """Also gives what the run made of it, and its fingerprint."""
     reseed(config.seed, "model")
     network = config.model.build(shape, placement)
-    follow_dtype(config, network)
     network.heads.kind = config.head
     tokenizer = give_tokenizer(network, stored, tasks)
     if config.train.pack and isinstance(network, LanguageNetwork):
@@ -91,12 +90,6 @@ def give_tokenizer(network: Network, stored: GeneratedBaseWeights | None, tasks:
         except Exception as error:  # tokenizers raises nothing narrower
             raise InputError(f"The run's tokenizer.json is missing or damaged ({error}).") from None
     return tokenizer
-
-
-def follow_dtype(config: RunConfig, network: Network) -> None:
-    """A bfloat16 base meets float32 adapters and heads, so the run computes under autocast."""
-    if network.base_dtype != torch.float32 and config.trainer.precision == "32-true":
-        config.trainer.precision = "bf16-mixed"
 
 
 def _training_texts(tasks: Sequence[TaskData]) -> Iterator[str]:

@@ -78,6 +78,7 @@ def build(
     benchmark, shape = config.benchmark, shape_of(config, tasks)
     placement = Placement(config.trainer.device(), config.trainer.shards)
     network, made, fingerprint = base_model.build(config, shape, stored_base, placement, tasks)
+    config.trainer = config.trainer.for_base(network.base_dtype)
     base_model.add_adapter(network, config)
     network.to(placement.device)
 

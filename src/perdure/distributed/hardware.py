@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -48,6 +48,10 @@ class Hardware:
     @property
     def shards(self) -> bool:
         return self.strategy == "fsdp" and self.world_size > 1
+
+    def for_base(self, dtype: torch.dtype) -> "Hardware":
+        """A bfloat16 base meets float32 adapters and heads, so it computes under autocast."""
+        return replace(self, precision="bf16-mixed") if dtype != torch.float32 and self.precision == "32-true" else self
 
     def wants_gpu(self) -> bool:
         return self.accelerator != "cpu" and (self.accelerator != "auto" or torch.cuda.is_available())

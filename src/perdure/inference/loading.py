@@ -1,6 +1,7 @@
 """Rebuilding a run's trained model from its folder, without its data."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -61,6 +62,7 @@ def load(
     _check_metrics(own, config)
     with borrowed_generators():
         network, _, found = base_model.build(config, own.shape, base_model.GeneratedBaseWeights.read(folder), placement)
+        config = replace(config, trainer=config.trainer.for_base(network.base_dtype))
         base_model.check_unchanged(own.manifest.base, found)
         if described.manifest.base != found:
             raise InputError(f"{adapter} was trained on another base model than {folder.path}.")

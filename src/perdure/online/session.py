@@ -52,7 +52,7 @@ class Session:
             )
         _check_needs(config)
         model = loading.load(folder, config, device=config.trainer.device())
-        self.network = model.network
+        self.network, config.trainer = model.network, model.scorer.hardware  # whose precision follows the base
         settle_base(self.network, config.method.prepare, watch_parameters=not config.method.leaves_base_alone)
         config.check_method(self.network)
         if not any(parameter.requires_grad for parameter in self.network.parameters()):

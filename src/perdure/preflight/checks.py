@@ -30,13 +30,13 @@ class Outline:
 def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     """Try the model's structure against the tasks and the other components, without loading its weights.
 
-    This also chooses the head, if `config` leaves that open.
+    This also settles in `config` what depends on the model: the head if that is left open, and the precision.
     """
     config.tracker.check()
     user_callbacks.check(config.callbacks)
     network = config.model.build(shape_of(config, tasks), placement=None)
     head_choice.choose(config, network, tasks)
-    base_model.follow_dtype(config, network)
+    config.trainer = config.trainer.for_base(network.base_dtype)
     compact = compact_base.parameters_of(config, network)
     network.heads.kind = config.head
     if network.generative and not network.heads.are_linear:
