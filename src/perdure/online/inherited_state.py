@@ -35,7 +35,8 @@ def state_of_a_run(folder: RunFolder, adapter: Path, network: Network) -> dict[s
         f"{checkpoint} is missing, so its method's state and its buffer are lost. Only a Fisher in {adapter} goes on, "
         "which for method=ewc is that of the last task alone."
     )
-    spaces = {name: own["space"] for name, own in member_sections(folder.read_config()["method"]).items() if "space" in own}
+    sections = member_sections(folder.read_config()["method"])
+    spaces = {name: own["space"] for name, own in sections.items() if "space" in own}
     if not (spaces and file.exists()):
         return {"method": {}}
     fisher = read_tensors(file)
