@@ -195,12 +195,16 @@ class TensorRows(NumberRows):
 
 def joined_inputs(pieces: Sequence[Mapping[str, Tensor]], pad_id: int) -> dict[str, Tensor]:
     """The inputs of several batches as those of one. Tokens are padded on the right."""
-    joined = {}
-    for name in pieces[0]:
-        longest = max(piece[name].shape[-1] for piece in pieces)
-        fill = pad_id if name == "input_ids" else 0
-        joined[name] = torch.cat([F.pad(p[name], (0, longest - p[name].shape[-1]), value=fill) for p in pieces])
-    return joined
+    fills = {"input_ids": pad_id, "response_ids": pad_id}
+    return {name: joined_rows([piece[name] for piece in pieces], fills.get(name, 0)) for name in pieces[0]}
+
+
+def joined_rows(tensors: Sequence[Tensor], fill: int) -> Tensor:
+    """The rows of all. Those that are shorter than others are padded on the right."""
+    if tensors[0].dim() == 1:
+        return torch.cat(list(tensors))
+    longest = max(tensor.shape[-1] for tensor in tensors)
+    return torch.cat([F.pad(tensor, (0, longest - tensor.shape[-1]), value=fill) for tensor in tensors])
 
 
 def fingerprint(labels: Iterable[str], *splits: Rows | None) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from perdure.building import components
 from perdure.building.config import RunConfig
@@ -16,7 +15,7 @@ from perdure.data.images import Transform
 from perdure.data.reading.columns import CONVERSATIONS, Header, cells
 from perdure.data.reading.conversations.conventions import answer_of
 from perdure.data.reading.labels import respelled
-from perdure.data.rows import Batch
+from perdure.data.rows import Batch, joined_inputs, joined_rows
 from perdure.data.texts import TextRows
 from perdure.models.network import DataShape, Network
 from perdure.system.errors import InputError, UnmetNeed, suggest
@@ -29,7 +28,6 @@ from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, TaskView
 from perdure.tasks.task_data import TaskData
 
-_TOKENS = ("input_ids", "response_ids")
 _FIXED_OUTPUTS = "its output layer cannot gain any. Train a run whose data has them."
 _MOST_WINDOWS = 32  # of one text, which all go into one batch
 
@@ -143,11 +141,8 @@ class StreamTasks:
         pieces, qualities = [], []
         for name in dict.fromkeys(example.task for example in examples):
             own, view = [example for example in examples if example.task == name], self.view(name, as_scored)
-            inputs = {
-                key: _stacked([_input(e.batch, key) for e in own], self._network.text.pad_id if key in _TOKENS else 0)
-                for key in dict.fromkeys(key for example in own for key in example.batch.inputs)
-            }
-            targets = _stacked([example.batch.targets for example in own], IGNORED)
+            inputs = joined_inputs(_with_the_same_names([one.batch.inputs for one in own]), self._network.text.pad_id)
+            targets = joined_rows([example.batch.targets for example in own], IGNORED)
             pieces.append(
                 (view, Batch(inputs, targets if view.columns is None else view.columns[targets], len(targets)))
             )
@@ -278,14 +273,8 @@ def _column(row: Mapping[str, Any], name: str) -> Any:
     return next((row[key] for key in Header(row).find(name)), None)
 
 
-def _input(batch: Batch, key: str) -> Tensor:
+def _with_the_same_names(inputs: list[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
     """Only a conversation with earlier answers has a `trained_mask`."""
-    return batch.inputs[key] if key in batch.inputs else torch.zeros_like(batch.inputs["attention_mask"])
-
-
-def _stacked(tensors: Sequence[Tensor], fill: int) -> Tensor:
-    """Rows of tokens are padded on the right."""
-    if tensors[0].dim() != 2 or tensors[0].is_floating_point():
-        return torch.cat(list(tensors))
-    longest = max(tensor.shape[1] for tensor in tensors)
-    return torch.cat([F.pad(tensor, (0, longest - tensor.shape[1]), value=fill) for tensor in tensors])
+    if not any("trained_mask" in own for own in inputs):
+        return inputs
+    return [{"trained_mask": torch.zeros_like(own["attention_mask"])} | own for own in inputs]

@@ -1,12 +1,16 @@
 """Refusing, before a sweep's first job starts, what any of its jobs would refuse at its own start."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perdure.sweeps.manifest import Planned
 from perdure.sweeps.progress import counted
+
+if TYPE_CHECKING:
+    from perdure.building.config import RunConfig
+    from perdure.tasks.task_data import TaskData
 
 # No check of a model reads these keys, or reads them only through the data.
 _UNCHECKED = ("seed", "out", "user_settings", "benchmark")
@@ -30,42 +34,47 @@ class Findings:
 
 
 def check(jobs: Sequence[Planned]) -> Findings:
-    """Each data set is read only once. It imports torch, so call it in a process of its own."""
+    """It imports torch, so call it in a process of its own."""
     import torch
 
-    from perdure.building import components
-    from perdure.building.config import parse
     from perdure.evaluation.probes.harness import Harness
     from perdure.evaluation.probes.reading import read_probes
     from perdure.preflight import checks
     from perdure.runs.shared_work import first_task_key
 
-    tasks: dict[str, Any] = {}
-    described: dict[str, Data] = {}
     checked, read = set(), set()
     leaders: dict[str | None, str] = {}
-    followers, data_of = set(), {}
-    for job in counted(jobs, "Checked"):
-        settings, identity = job.settings, job.identity
-        data, probes = data_key(settings), json.dumps(settings.get("probes"))
+    followers, data_of, higher_is_better = set(), {}, []
+    for job, config, tasks in with_tasks(counted(jobs, "Checked")):
+        settings, identity, probes = job.settings, job.identity, json.dumps(job.settings.get("probes"))
         with job.named_in_errors():
-            config = parse(settings)
             if (key := first_task_key(settings, config)) and leaders.setdefault(key, identity) != identity:
                 followers.add(identity)
-            if data not in tasks:
-                tasks[data] = components.load_tasks(config)
-                described[data] = _described(tasks[data])
             if (structure := _structure_key(settings)) not in checked:
-                checks.check(config, tasks[data])
+                checks.check(config, tasks)
                 checked.add(structure)
             if probes not in read:
-                read_probes(config.probes, tasks[data], config.benchmark.rules_version)
+                read_probes(config.probes, tasks, config.benchmark.rules_version)
                 if config.probes.lm_eval:
                     Harness(config.probes)
                 read.add(probes)
-        data_of[identity] = described[data]
-    higher_is_better = next(iter(tasks.values()))[0].kind.higher_is_better
-    return Findings(torch.cuda.device_count(), higher_is_better, frozenset(followers), data_of)
+        data_of[identity] = _described(tasks)
+        higher_is_better.append(tasks[0].kind.higher_is_better)
+    return Findings(torch.cuda.device_count(), higher_is_better[0], frozenset(followers), data_of)
+
+
+def with_tasks(jobs: Iterable[Planned]) -> Iterator[tuple[Planned, "RunConfig", list["TaskData"]]]:
+    """Each job with its config and its tasks. Each data set is read only once."""
+    from perdure.building import components
+    from perdure.building.config import parse
+
+    loaded = {}
+    for job in jobs:
+        with job.named_in_errors():
+            config = parse(job.settings)
+            if (key := data_key(job.settings)) not in loaded:
+                loaded[key] = components.load_tasks(config)
+        yield job, config, loaded[key]
 
 
 def data_key(settings: Mapping[str, Any]) -> str:

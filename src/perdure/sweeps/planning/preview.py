@@ -1,20 +1,18 @@
 """The jobs that some overrides stand for, without starting any: what they would need, and downloading it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from perdure.building import components
-from perdure.building.config import RunConfig, parse
 from perdure.evaluation.probes.harness import Harness
 from perdure.models.hf.model import HuggingFace
 from perdure.preflight import checks
 from perdure.preflight.plan import plan
 from perdure.storage import hub_access
 from perdure.sweeps.manifest import Planned
-from perdure.sweeps.planning.checking import data_key
+from perdure.sweeps.planning.checking import with_tasks
 from perdure.system.seeding import borrowed_generators
-from perdure.tasks.task_data import TaskData
 
 # Sweeps mostly vary these, and they change no size.
 _OF_NO_SIZE = {"seed", "lr", "strength", "schedule", "tracker", "user_settings", "choices"}
@@ -24,7 +22,7 @@ def plan_jobs(jobs: Sequence[Planned], count: int) -> dict[str, Any]:
     """The plan of the job that needs most memory, and a line for each. A search has more jobs than it can name."""
     plans: dict[str, dict[str, Any]] = {}
     by_job = []
-    for job, config, tasks in _with_tasks(jobs):
+    for job, config, tasks in with_tasks(jobs):
         if (key := _key(job.settings)) not in plans:
             with job.named_in_errors(), borrowed_generators():
                 plans[key] = {"job": job.label} | plan(config, tasks)
@@ -41,7 +39,7 @@ def fetch(jobs: Sequence[Planned]) -> list[str]:
     """Returns the names of the models and data sets that came from the hub."""
     done = set()
     with hub_access.fetching() as fetched:
-        for job, config, tasks in _with_tasks(jobs):
+        for job, config, tasks in with_tasks(jobs):
             with job.named_in_errors(), borrowed_generators():
                 if (key := _key(job.settings)) not in done:
                     checks.check(config, tasks)
@@ -51,16 +49,6 @@ def fetch(jobs: Sequence[Planned]) -> list[str]:
                         Harness(config.probes)
                 done.add(key)
     return fetched
-
-
-def _with_tasks(jobs: Sequence[Planned]) -> Iterator[tuple[Planned, RunConfig, list[TaskData]]]:
-    loaded: dict[str, list[TaskData]] = {}
-    for job in jobs:
-        with job.named_in_errors():
-            config = parse(job.settings)
-            if (key := data_key(job.settings)) not in loaded:
-                loaded[key] = components.load_tasks(config)
-        yield job, config, loaded[key]
 
 
 def _key(settings: Any) -> str:
