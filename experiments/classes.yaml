@@ -3,7 +3,7 @@
 defaults:
   - override /benchmark: files
   - override /model: hf
-  - override /head: lda
+  - override /head: kda
 
 benchmark: {scenario: class}
 model: {name: auto}

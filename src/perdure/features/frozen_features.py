@@ -23,7 +23,7 @@ from perdure.lora import lora_layers
 from perdure.models.network import Network
 from perdure.tasks.sequence import TaskSequence
 
-_BUDGET_BYTES = 2**32  # of main memory: ImageNet on ViT-B fits
+BUDGET_BYTES = 2**32  # of main memory: ImageNet on ViT-B fits
 _BATCHES_A_FILE = 24  # few enough for jobs to divide the work, and enough for workers to get ahead
 
 
@@ -35,14 +35,14 @@ def remember_features(sequence: TaskSequence, scorer: Scorer, without_dropout: b
     forget_prefix(sequence)
     splits = [(task, name) for task in sequence.tasks for name in task.splits]
     size = 4 * scorer.network.width * sum(len(task.splits[name]) for task, name in splits)
-    if not scorer.network.takes_features or size > _BUDGET_BYTES:
+    if not scorer.network.takes_features or size > BUDGET_BYTES:
         return
     for_training = without_dropout or repeats_in_training(scorer, sequence.tasks[0].splits["train"])
     table = _FeatureTable([task.splits[name] for task, name in splits], scorer, on_disk)
     sizes = np.diff(table.rows.starts).tolist()
     for (task, name), features in zip(splits, table.features().split(sizes), strict=True):
         rows = task.splits[name]
-        task.splits[name] = _Features(rows.targets, rows, features, for_training)
+        task.splits[name] = KnownFeatures(rows.targets, rows, features, for_training)
 
 
 class _Joined(Encoded):
@@ -120,7 +120,7 @@ def _effective_tensors(network: Network) -> Iterable[Tensor]:
 
 
 @dataclass
-class _Features(Precomputed):
+class KnownFeatures(Precomputed):
     features: Tensor
     for_training: bool
 

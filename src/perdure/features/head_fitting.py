@@ -1,18 +1,23 @@
 """Fitting closed-form and aligned heads: taking the sums over a task's rows, and keeping them up to date."""
 
+import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from perdure.checkpointing.tensor_tree import ImmutableState, map_tensors, size_in_bytes
 from perdure.data.rows import Encoded
 from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
+from perdure.features.feature_memo import features_of_split
 from perdure.heads import fitted
+from perdure.heads.closed_form import ClosedFormHead
 from perdure.heads.sums import ClassSums, estimate_drift
 from perdure.system.errors import NotFinite
 from perdure.system.seeding import numpy_stream
@@ -81,7 +86,14 @@ class HeadFitter:
         """The backbone will not change during this task after all."""
         self._before = None
 
-    def end_tasks(self, tasks: Sequence[Task]) -> None:
+    def copy(self) -> Self:
+        """One whose `add_tasks` leaves this one as it is. They share the tensors, which that never changes."""
+        other = copy.copy(self)
+        other._sums, other._means, other._stored = dict(self._sums), dict(self._means), dict(self._stored)
+        other._unsolved = set(self._unsolved)
+        return other
+
+    def add_tasks(self, tasks: Sequence[Task]) -> None:
         """Move the earlier sums with the features, and add these tasks' rows. Every rank must call it."""
         for task in tasks:
             own, sample = self._sums_of(task)
@@ -92,7 +104,6 @@ class HeadFitter:
             self._replace(group, self._sums[group].plus(own) if group in self._sums else own)
             means = self._sums_for_means(task, sample.rows, after)
             self._means[group] = self._means[group].plus(means) if group in self._means else means
-        self.solve()
 
     def add_rows(self, task: str, features: Tensor, labels: Sequence[str], numbers: Tensor, weights: Tensor) -> None:
         """For a stream. `numbers` count its rows, and say which are held out."""
@@ -101,12 +112,30 @@ class HeadFitter:
         sums.add(self._heads.expanded(features.double()), sums.rows_of(labels), self._parts(numbers), weights)
         self._replace(group, sums)
 
-    def solve(self) -> None:
-        """Bring the heads' fitted weights up to date with the sums."""
+    def solve(self) -> dict[str, float]:
+        """Bring the heads' fitted weights up to date with the sums. Returns the settings that the last one chose."""
+        chosen = {}
         for group in sorted(self._unsolved):
             names, labels = self._heads_of(group)
-            fitted.fit(self._heads.kind, self._heads.fitted_layers(names), labels, self._sums[group])
+            chosen = fitted.fit(self._heads.kind, self._heads.fitted_layers(names), labels, self._sums[group])
         self._unsolved = set()
+        return chosen
+
+    def validation_logits(self, tasks: Sequence[Task]) -> list[tuple[Tensor, Tensor]]:
+        """What a closed-form head from these sums would give, while the model's own heads stay as they are.
+
+        For each task, the logits [rows, classes] of its validation rows and their right columns. Every rank must ask.
+        """
+        kind, found = self._heads.kind, []
+        assert isinstance(kind, ClosedFormHead)
+        solved = {group: kind.solve(self._sums[group]) for group in {self._group(task.name) for task in tasks}}
+        for task in tasks:
+            rows, group = task.splits["validation"], self._group(task.name)
+            (weight, bias), sums = solved[group], self._sums[group]
+            features = features_of_split(self._scorer, rows).to(weight)
+            logits = F.linear(self._heads.expanded(features), weight, bias).masked_fill(sums.counts() == 0, -math.inf)
+            found.append((logits.cpu(), sums.rows_of(task.labels).cpu()[rows.targets]))
+        return found
 
     def state_dict(self) -> dict[str, Any]:
         self._stored = {
@@ -117,8 +146,8 @@ class HeadFitter:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         def loaded(groups: Mapping[str, Any]) -> dict[str, ClassSums]:
-            copy = partial(Tensor.to, device=self._scorer.device, copy=True)
-            return {group: ClassSums(**map_tensors(own, copy)) for group, own in groups.items()}
+            copied = partial(Tensor.to, device=self._scorer.device, copy=True)
+            return {group: ClassSums(**map_tensors(own, copied)) for group, own in groups.items()}
 
         self._sums, self._means = loaded(state["sums"]), loaded(state["means"])
         self._stored, self._before = {}, state["before"]
@@ -155,6 +184,8 @@ class HeadFitter:
         return ((numbers % every == 0).long() if every else torch.zeros_like(numbers)).to(self._scorer.device)
 
     def _follow_drift(self, before: Tensor, after: Tensor) -> None:
+        if before.equal(after):
+            return
         drift = estimate_drift(*(self._heads.expanded(features.double()) for features in (before, after)))
         for group, sums in list(self._sums.items()):
             self._replace(group, sums.moved(drift))

@@ -1,7 +1,9 @@
-"""`head=ncm`, `lda` and `ranpac`: linear classifiers that are solved from `ClassSums`, with no training."""
+"""`head=ncm`, `lda`, `kda` and `ranpac`: classifiers that are solved from `ClassSums`, with no training."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import ClassVar
 
@@ -12,13 +14,16 @@ from torch.nn import functional as F
 
 from perdure.heads.base import Head
 from perdure.heads.sums import ClassSums
-from perdure.system.errors import InputError, check_range
+from perdure.system.errors import InputError, check_choice, check_range
 
 # Cosines and one-hot regressions lie within ±1, where a softmax is nearly flat. This changes no prediction.
 SHARPNESS = 16.0
 # Relative to the mean eigenvalue of the Gram matrix.
 RIDGES = tuple(10 ** (exponent / 2) for exponent in range(2, -11, -1))
 _USUAL_RIDGE = RIDGES[4]  # 0.1
+SHRINKAGES = (0.99, 0.97, 0.9, 0.75, 0.5, 0.25, 0.1, 0.03, 0.01, 0.003, 0.001)
+_USUAL_SHRINKAGE = 0.25
+_MOST_RANDOM_FEATURES, _RANDOM_FEATURES_FOR_EACH = 2048, 16  # `kda`'s width, where that is unset
 
 
 @dataclass
@@ -31,8 +36,10 @@ class ClosedFormHead(Head, ABC):
 
     align: bool = False
     drift: bool = True
+    keep_training: str = field(default="always", kw_only=True)
 
     def __post_init__(self) -> None:
+        check_choice("head.keep_training", self.keep_training, ("always", "if_better"))
         if self.align:
             raise InputError(
                 "head.align=true retrains a trained head on the stored class statistics, and this head is solved from "
@@ -43,8 +50,16 @@ class ClosedFormHead(Head, ABC):
         return nn.Linear(width, outputs)
 
     def projection(self, width: int) -> Tensor | None:
-        """[width, more]: a matrix P, if the head reads ReLU(features · P) in place of the features."""
+        """[width, more]: the random matrix that `expand` needs, or None if the head reads the features themselves."""
         return None
+
+    def expand(self, features: Tensor, projection: Tensor) -> Tensor:
+        """What a head with a `projection` sums and reads, in place of `features` [rows, width]."""
+        return (features @ projection).relu()
+
+    def choose_settings(self, sums: ClassSums) -> dict[str, float]:
+        """The values that `solve` takes for those of the head's settings that are unset."""
+        return {}
 
     @abstractmethod
     def solve(self, sums: ClassSums) -> tuple[Tensor, Tensor]:
@@ -67,16 +82,44 @@ class NearestMean(ClosedFormHead):
 class LinearDiscriminant(ClosedFormHead):
     """Gaussians with one covariance Σ: w = Σ⁻¹μ and b = −½·μᵀΣ⁻¹μ + log(the class's share of the rows)."""
 
-    shrinkage: float = 0.5
+    shrinkage: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("head.shrinkage", self.shrinkage, above=0, at_most=1)
 
+    def choose_settings(self, sums: ClassSums) -> dict[str, float]:
+        return {"shrinkage": best_shrinkage(sums)} if self.shrinkage is None else {}
+
     def solve(self, sums: ClassSums) -> tuple[Tensor, Tensor]:
         means, counts = sums.means(), sums.counts()
-        weight = torch.linalg.solve(sums.covariance(self.shrinkage), means.T).T
+        weight = _ridge_solution(sums.covariance(self.shrinkage or best_shrinkage(sums)), means.T, 0.0).T
         return weight, (counts / counts.sum()).log() - (weight * means).sum(1) / 2
+
+
+@dataclass
+class KernelDiscriminant(LinearDiscriminant):
+    """`lda` on [u, |u·P|], where u is the features at unit length and P is a Gaussian matrix of variance 1 / `width`.
+
+    As 2·ReLU(t) = t + |t|, that is RanPAC's kernel with its linear half exact, and every random feature spent on the
+    other half. Each random feature varies little, so the heavy shrinkage that few rows call for leaves a linear head,
+    and the light shrinkage of many rows a nonlinear one. With a `width` of 0 it is `lda`.
+    """
+
+    width: int | None = None
+    keep_training: str = field(default="if_better", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("head.width", self.width, at_least=0)
+
+    def projection(self, width: int) -> Tensor | None:
+        more = min(_MOST_RANDOM_FEATURES, _RANDOM_FEATURES_FOR_EACH * width) if self.width is None else self.width
+        return _gaussian_matrix(width, more) / math.sqrt(more) if more else None
+
+    def expand(self, features: Tensor, projection: Tensor) -> Tensor:
+        unit = F.normalize(features, dim=-1)
+        return torch.cat([unit, (unit @ projection).abs()], dim=-1)
 
 
 @dataclass
@@ -94,51 +137,93 @@ class RanPAC(ClosedFormHead):
         check_range("head.ridge", self.ridge, above=0)
 
     def projection(self, width: int) -> Tensor:
-        # Runs do not store it. NumPy promises that its legacy generator will always give these numbers.
-        return torch.from_numpy(np.random.RandomState(0).standard_normal((width, self.width)).astype(np.float32))
+        return _gaussian_matrix(width, self.width)
+
+    def choose_settings(self, sums: ClassSums) -> dict[str, float]:
+        return {"ridge": self._chosen_ridge(sums)} if self.ridge is None else {}
 
     def solve(self, sums: ClassSums) -> tuple[Tensor, Tensor]:
         assert sums.outer is not None
-        grams, targets = sums.outer[:, :-1, :-1], sums.by_class[..., :-1].mT
-        gram = grams.sum(0)
-        if self.ridge is not None:
-            ridge = self.ridge
-        elif (sums.by_class[..., -1].sum(1) > 0).all():
-            ridge = best_ridge(grams, targets, _mean_eigenvalue(gram))
-        else:  # too few rows to hold any out
-            ridge = _USUAL_RIDGE * _mean_eigenvalue(gram)
-        weight = _ridge_solution(gram, targets.sum(0), ridge).T
+        gram, targets = sums.outer[:, :-1, :-1].sum(0), sums.by_class[..., :-1].mT.sum(0)
+        weight = _ridge_solution(gram, targets, self.ridge or self._chosen_ridge(sums)).T
         return SHARPNESS * weight, weight.new_zeros(len(weight))
+
+    def _chosen_ridge(self, sums: ClassSums) -> float:
+        assert sums.outer is not None
+        grams, targets = sums.outer[:, :-1, :-1], sums.by_class[..., :-1].mT
+        unit = _mean_eigenvalue(grams.sum(0))
+        holds_out_rows = (sums.by_class[..., -1].sum(1) > 0).all()
+        return best_ridge(grams, targets, unit) if holds_out_rows else _USUAL_RIDGE * unit
+
+
+def best_shrinkage(sums: ClassSums) -> float:
+    """The one of `SHRINKAGES` under which the labels are most likely (the evidence; MacKay 1992). It needs no rows.
+
+    LDA with the shrinkage s has the directions of a ridge regression of the one-hot labels Y on the centred features
+    H, at λ = n·v·s / (1 − s), where v is the mean variance within a class (Hastie et al. 1995). Read as a Bayesian
+    model whose noise is fitted too, that regression has, for each class and up to a constant,
+
+        −2·log p(Y) = (n − 1)·log(‖Y‖² − tr(YᵀH·(HᵀH + λI)⁻¹·HᵀY)) + log det(I + HᵀH / λ).
+    """
+    assert sums.outer is not None
+    counts, means = sums.counts(), sums.means()
+    rows = float(counts.sum())
+    centre = counts @ means / rows
+    scatter = sums.outer[:, :-1, :-1].sum(0).addr_(centre, centre, alpha=-rows)
+    targets, unexplained = ((means - centre) * counts[:, None]).T, rows - float(counts.square().sum()) / rows
+    unit = rows * sums.mean_variance()
+
+    def cost(shrinkage: float) -> float:
+        ridge = unit * shrinkage / (1 - shrinkage)
+        if (factor := _cholesky(scatter, ridge)) is None:
+            return math.inf
+        residual = unexplained - float(torch.linalg.solve_triangular(factor, targets, upper=False).square().sum())
+        return (rows - 1) * math.log(max(residual, 1e-12)) + float((factor.diagonal().square() / ridge).log().sum())
+
+    return _descend(SHRINKAGES, _USUAL_SHRINKAGE, cost)
 
 
 def best_ridge(grams: Tensor, targets: Tensor, unit: float) -> float:
     """The λ among `unit` × `RIDGES` whose fit to the first part has the least squared error on the second.
 
     With G = HᵀH and C = HᵀY of the held-out rows, ‖HW − Y‖² = tr(WᵀGW) − 2·tr(WᵀC) + a constant, so sums suffice.
-    Each λ costs a factorisation, so the search starts at the usual one and goes on only while the error falls.
     """
 
-    @cache
-    def error(place: int) -> float:
-        weight = _ridge_solution(grams[0], targets[0], RIDGES[place] * unit)
+    def error(ridge: float) -> float:
+        weight = _ridge_solution(grams[0], targets[0], ridge * unit)
         return float((weight * (grams[1] @ weight - 2 * targets[1])).sum())
 
-    best = RIDGES.index(_USUAL_RIDGE)
+    return _descend(RIDGES, _USUAL_RIDGE, error) * unit
+
+
+def _descend(candidates: Sequence[float], usual: float, cost: Callable[[float], float]) -> float:
+    """Each cost takes a factorisation, so the search starts at the `usual` value and goes on only while costs fall."""
+    cost, best = cache(cost), candidates.index(usual)
     for step in (-1, 1):
-        while 0 <= best + step < len(RIDGES) and error(best + step) < error(best):
+        while 0 <= best + step < len(candidates) and cost(candidates[best + step]) < cost(candidates[best]):
             best += step
-    return RIDGES[best] * unit
+    return candidates[best]
+
+
+def _gaussian_matrix(rows: int, columns: int) -> Tensor:
+    # Runs do not store it. NumPy promises that its legacy generator will always give these numbers.
+    return torch.from_numpy(np.random.RandomState(0).standard_normal((rows, columns)).astype(np.float32))
 
 
 def _mean_eigenvalue(gram: Tensor) -> float:
     return max(float(gram.diagonal().mean()), 1e-30)
 
 
-def _ridge_solution(gram: Tensor, targets: Tensor, ridge: float) -> Tensor:
+def _cholesky(gram: Tensor, ridge: float) -> Tensor | None:
+    """The lower factor of `gram` + λI, or None if rounding has left that just short of positive definite."""
     # In place, and in LAPACK's layout: the copies that torch would otherwise make add half to the time.
     factor, failed = _regularised(gram, ridge).mT, gram.new_zeros((), dtype=torch.int32)
     torch.linalg.cholesky_ex(factor, out=(factor, failed))
-    if failed:  # rounding can leave a tiny λ's matrix just short of positive definite
+    return None if failed else factor
+
+
+def _ridge_solution(gram: Tensor, targets: Tensor, ridge: float) -> Tensor:
+    if (factor := _cholesky(gram, ridge)) is None:
         return torch.linalg.solve(_regularised(gram, ridge), targets)
     halfway = torch.linalg.solve_triangular(factor, targets, upper=False)
     return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,12 +48,16 @@ class FittedLayer(nn.Module):
 
 
 @torch.no_grad()
-def fit(head: Head, layers: Sequence[FittedLayer], labels: Sequence[str], sums: ClassSums) -> None:
-    """Give `layers`, whose outputs side by side are `labels`, the weights that `sums` call for."""
-    rows = sums.rows_of(labels)
+def fit(head: Head, layers: Sequence[FittedLayer], labels: Sequence[str], sums: ClassSums) -> dict[str, float]:
+    """Give `layers`, whose outputs side by side are `labels`, the weights that `sums` call for.
+
+    Returns the settings that the head chose for itself.
+    """
+    rows, chosen = sums.rows_of(labels), dict[str, Any]()
     known = sums.counts()[rows] > 0
     if isinstance(head, ClosedFormHead):
-        weight, bias = (part[rows] for part in head.solve(sums))
+        chosen = head.choose_settings(sums)
+        weight, bias = (part[rows] for part in replace(head, **chosen).solve(sums))
     else:
         copies = [copy.deepcopy(layer.temporary).requires_grad_() for layer in layers]
         alignment.align(copies, sums.means()[rows], sums.covariance(alignment.SHRINKAGE), known)
@@ -61,6 +67,7 @@ def fit(head: Head, layers: Sequence[FittedLayer], labels: Sequence[str], sums: 
     for layer, own_weight, own_bias in zip(layers, weight.split(sizes), bias.split(sizes), strict=True):
         layer.weight.copy_(own_weight)
         layer.bias.copy_(own_bias)
+    return chosen
 
 
 @torch.no_grad()

@@ -60,7 +60,10 @@ class NamedHeads(nn.ModuleList):
 
     def expanded(self, features: Tensor) -> Tensor:
         """What fitted weights read."""
-        return features if self.projection is None else (features @ self.projection.to(features.dtype)).relu()
+        if self.projection is None:
+            return features
+        assert isinstance(self.kind, ClosedFormHead)
+        return self.kind.expand(features, self.projection.to(features.dtype))
 
     def fitted_layers(self, names: Sequence[str]) -> list[FittedLayer]:
         by_name = {name: head for name, head in zip(self.sizes, self, strict=True) if isinstance(head, FittedLayer)}
@@ -72,7 +75,7 @@ class NamedHeads(nn.ModuleList):
             projection = self.kind.projection(width)
             self.projection = None if projection is None else projection.to(device)
         if self.are_fitted:
-            head = FittedLayer(head, width if self.projection is None else self.projection.shape[1], outputs)
+            head = FittedLayer(head, self.expanded(torch.zeros(1, width, device=device)).shape[1], outputs)
         return head.to(device)
 
     def add(self, name: str, width: int, outputs: int, device: torch.device) -> None:

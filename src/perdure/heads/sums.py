@@ -72,12 +72,17 @@ class ClassSums:
         """[width, width]: of the rows round their own class's mean, shrunk towards a multiple of the identity."""
         assert self.outer is not None
         means, counts, outer = self.means(), self.counts(), self.outer.sum(0)[:-1, :-1]
-        within = (outer - means.T @ (means * counts[:, None])) / counts.sum()
-        # With one row a class there is no spread at all, but for rounding.
-        variance = within.diagonal().mean().clamp_min(1e-6 * outer.diagonal().mean() / counts.sum()).clamp_min(1e-30)
-        shrunk = (1 - shrinkage) * within
-        shrunk.diagonal().add_(shrinkage * variance)
+        shrunk = (outer - means.T @ (means * counts[:, None])) * ((1 - shrinkage) / counts.sum())
+        shrunk.diagonal().add_(shrinkage * self.mean_variance())
         return shrunk
+
+    def mean_variance(self) -> float:
+        """Of a feature round its own class's mean."""
+        assert self.outer is not None
+        counts, squares = self.counts(), self.outer.diagonal(dim1=1, dim2=2).sum(0)[:-1].mean()
+        within = squares - counts @ self.means().square().mean(1)
+        # With one row a class there is no spread at all, but for rounding.
+        return max(float(within.clamp_min(1e-6 * squares) / counts.sum()), 1e-30)
 
 
 def with_ones(features: Tensor) -> Tensor:

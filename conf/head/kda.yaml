@@ -1,0 +1,6 @@
+# In closed form: lda on the features at unit length, together with nonlinear random features of them.
+defaults: [_common, _self_]
+_target_: perdure.heads.closed_form.KernelDiscriminant
+shrinkage: null  # as for lda; the more there is, the nearer the head is to a linear one
+width: null      # how many random features; unset, 16 for each of the backbone's and at most 2048, but none with model.pooling=native
+keep_training: if_better  # always, or if_better to undo a task's training of the backbone unless the validation rows gain by it
