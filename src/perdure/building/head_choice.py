@@ -10,7 +10,7 @@ from typing import Any
 
 from perdure.building.config import RunConfig
 from perdure.heads.base import is_plain_linear
-from perdure.heads.closed_form import LinearDiscriminant
+from perdure.heads.closed_form import KernelDiscriminant
 from perdure.heads.fitted import is_fitted
 from perdure.method_api.method import Need
 from perdure.models.network import Network
@@ -27,7 +27,10 @@ def choose(config: RunConfig, network: Network, tasks: Sequence[TaskData]) -> No
     if config.choices.get("head") == AUTO:
         config.choices["head"] = "linear"
         if class_incremental and is_plain_linear(config.head) and not _needs_a_trained_head(config):
-            config.choices["head"], config.head = "lda", LinearDiscriminant(drift=vars(config.head)["drift"])
+            config.choices["head"], config.head = "kda", KernelDiscriminant(drift=vars(config.head)["drift"])
+    is_native = getattr(config.model, "pooling", None) == "native"  # whose classifier must end in a linear layer
+    if isinstance(config.head, KernelDiscriminant) and config.head.width is None and is_native:
+        config.head.width = 0
     if config.benchmark.train_logits == AUTO:
         own_classes_only = class_incremental and _nothing_speaks_for_old_classes(config)
         config.benchmark.train_logits = "current" if own_classes_only else "seen"
@@ -43,9 +46,9 @@ def _with_choices(settings: Mapping[str, Any], config: RunConfig) -> dict[str, A
     if settings.get("choices", {}).get("head") == AUTO:
         automatic |= {"choices": {"head": AUTO}, "head": dict(settings["head"])}
         chosen["choices"] = {**settings["choices"], "head": config.choices["head"]}
-        if config.choices["head"] == "lda":
-            target = f"{LinearDiscriminant.__module__}.{LinearDiscriminant.__name__}"
-            chosen["head"] = {"_target_": target, **asdict(config.head)}  # type: ignore[call-overload]
+    if type(config.head) is KernelDiscriminant:
+        target = f"{KernelDiscriminant.__module__}.{KernelDiscriminant.__name__}"
+        chosen["head"] = {"_target_": target, **asdict(config.head)}
     if settings["benchmark"].get("train_logits") == AUTO:
         automatic["benchmark"] = {"train_logits": AUTO}
         chosen["benchmark"] = {**settings["benchmark"], "train_logits": config.benchmark.train_logits}

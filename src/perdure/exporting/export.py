@@ -15,7 +15,7 @@ from perdure.building.config import RunConfig
 from perdure.checkpointing.tensor_tree import flat_bytes
 from perdure.exporting import generation_settings
 from perdure.heads.base import CosineHead, Head, LinearHead
-from perdure.heads.closed_form import ClosedFormHead, LinearDiscriminant, NearestMean
+from perdure.heads.closed_form import ClosedFormHead, KernelDiscriminant, LinearDiscriminant, NearestMean
 from perdure.heads.fitted import is_fitted, is_temporary
 from perdure.inference import loading
 from perdure.lora import lora_layers
@@ -57,7 +57,10 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
         _check_is_an_adapter(saved, config)
     heads = _chosen_heads(saved, task)
     native = getattr(config.model, "pooling", None) == "native"
-    if heads and native and type(config.head) not in (LinearHead, NearestMean, LinearDiscriminant):
+    is_linear = type(config.head) in (LinearHead, NearestMean, LinearDiscriminant) or (
+        type(config.head) is KernelDiscriminant and config.head.width == 0
+    )
+    if heads and native and not is_linear:
         raise InputError(
             f"transformers' classifiers end in a linear layer, which head={config.choices['head']} is not."
         )

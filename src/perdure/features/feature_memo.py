@@ -16,7 +16,7 @@ from perdure.features.frozen_features import BUDGET_BYTES, KnownFeatures
 from perdure.models.network import Network
 from perdure.tasks.sequence import Task
 
-_BACKBONES = 3  # whose features are kept: the untrained one, the one that a task began with, and the one that it trained
+_BACKBONES = 3  # whose features are kept: the untrained one, and those from before and after a task's training
 
 
 def backbone_weights(network: Network) -> dict[str, Tensor]:

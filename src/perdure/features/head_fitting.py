@@ -89,9 +89,14 @@ class HeadFitter:
     def copy(self) -> Self:
         """One whose `add_tasks` leaves this one as it is. They share the tensors, which that never changes."""
         other = copy.copy(self)
-        other._sums, other._means, other._stored = dict(self._sums), dict(self._means), dict(self._stored)
-        other._unsolved = set(self._unsolved)
+        other.take_sums_of(self)
+        other._before = self._before
         return other
+
+    def take_sums_of(self, other: "HeadFitter") -> None:
+        """The backbone has become the one that those were taken with."""
+        self._sums, self._means, self._stored = dict(other._sums), dict(other._means), dict(other._stored)
+        self._unsolved, self._before = set(self._sums), None
 
     def add_tasks(self, tasks: Sequence[Task]) -> None:
         """Move the earlier sums with the features, and add these tasks' rows. Every rank must call it."""

@@ -65,6 +65,12 @@ class NamedHeads(nn.ModuleList):
         assert isinstance(self.kind, ClosedFormHead)
         return self.kind.expand(features, self.projection.to(features.dtype))
 
+    def fitted_width(self, width: int) -> int:
+        """How many inputs the fitted weights have, on a backbone of this width."""
+        if not isinstance(self.kind, ClosedFormHead) or (projection := self.kind.projection(width)) is None:
+            return width
+        return self.kind.expand(projection.new_zeros(1, width), projection).shape[1]
+
     def fitted_layers(self, names: Sequence[str]) -> list[FittedLayer]:
         by_name = {name: head for name, head in zip(self.sizes, self, strict=True) if isinstance(head, FittedLayer)}
         return [by_name[name] for name in names]
@@ -75,7 +81,7 @@ class NamedHeads(nn.ModuleList):
             projection = self.kind.projection(width)
             self.projection = None if projection is None else projection.to(device)
         if self.are_fitted:
-            head = FittedLayer(head, self.expanded(torch.zeros(1, width, device=device)).shape[1], outputs)
+            head = FittedLayer(head, self.fitted_width(width), outputs)
         return head.to(device)
 
     def add(self, name: str, width: int, outputs: int, device: torch.device) -> None:

@@ -111,7 +111,8 @@ class _Sizes:
         saved = (1 + (2 if hasattr(self._config.optimizer, "betas") else 1)) * self.trained
         saved += sum(needs.state for needs in self.methods)
         heads = self._network.heads
-        sums = 2 * getattr(heads.kind, "width", self._network.width) ** 2 * heads.are_fitted
+        # Two sets: the held-out rows' or the untrained backbone's, beside the others.
+        sums = 2 * heads.fitted_width(self._network.width) ** 2 * heads.are_fitted
         return saved + 8 * sums
 
     def training(self, rows: Encoded) -> float:

@@ -147,7 +147,7 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
     if not network.backbone_trains():
         frozen = "the method trains nothing in the backbone"
         yield "adapter.rank adapter.alpha adapter.rslora adapter.targets model.gradient_checkpointing", frozen
-        yield "head.drift", frozen
+        yield "head.drift head.keep_training", frozen
         if network.generative or network.heads.are_closed_form:
             yield "optimizer schedule guard replay growth", "nothing trains"
             yield "benchmark.augment benchmark.train_logits", "nothing trains"

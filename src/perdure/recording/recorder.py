@@ -162,6 +162,12 @@ class Recorder(StepParticipant):
         metric = metric_words([record.task_metrics[index] for index in tasks])
         self.display.say(f"{self.title()}  done: test {metric} {number(own)}")
 
+    def note_head_settings(self, chosen: dict[str, float]) -> None:
+        """Those that a closed-form head has chosen for itself."""
+        if chosen:
+            self.record.head_settings[self._run.task_name] = chosen
+            self.display.say("  ".join([self.title(), *(f"head.{key}={value:g}" for key, value in chosen.items())]))
+
     def note_confusions(self, by_task: Sequence[Mapping[str, classes.Confusions]]) -> None:
         """By split, for each task so far. They are empty outside the class scenario."""
         record, tasks = self.record, self._components.sequence.tasks[: len(by_task)]

@@ -34,7 +34,14 @@ _IN_PAPERS = {
         "separate": "Separate adapters",
         "si": "SI",
     },
-    "head": {"cosine": "cosine head", "lda": "LDA", "linear": "linear head", "ncm": "NCM", "ranpac": "RanPAC"},
+    "head": {
+        "cosine": "cosine head",
+        "kda": "KDA",
+        "lda": "LDA",
+        "linear": "linear head",
+        "ncm": "NCM",
+        "ranpac": "RanPAC",
+    },
     "adapter": {"coda_prompt": "CODA-Prompt", "l2p": "L2P", "lora": "LoRA", "none": "all weights"},
     "growth": {"depth": "depth growth", "none": "no growth", "rank": "rank growth", "width": "width growth"},
 }

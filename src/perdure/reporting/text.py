@@ -107,6 +107,9 @@ def facts(result: Mapping[str, Any]) -> list[str]:
     lines += of_growth.summary(result)
     if any(strengths := result.get("strengths", ())):
         lines.append(f"Strength found for each task: {', '.join(f'{s:g}' if s else '-' for s in strengths)}.")
+    if training := list(result.get("training", {}).values()):
+        kept = f"Training was kept on {sum(own['outcome'] == 'kept' for own in training)} of {len(training)} tasks"
+        lines.append(kept + ("." if training[-1].get("backbone") == "trained" else "; the backbone ends untrained."))
     cost = result["cost"]
     if cost["state_bytes"] or cost["stored_examples"]:
         lines.append(f"The method keeps {size(cost['state_bytes'])} and {cost['stored_examples']:,} examples.")

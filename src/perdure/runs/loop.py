@@ -39,6 +39,7 @@ from perdure.training.loop import StepParticipant
 from perdure.training.run_context import Cursor
 from perdure.trials.growth_trials import PendingGrowth
 from perdure.trials.strength_trials import StrengthTrials
+from perdure.trials.training_trials import TrainingTrials
 
 
 class TaskLoop(RunState, StepParticipant):
@@ -59,6 +60,15 @@ class TaskLoop(RunState, StepParticipant):
         self._always_frozen, self._has_features = not self.network.backbone_trains(), False
         if self._may_remember and not self._always_frozen:
             remember_prefix(self.sequence, self.context.scorer, config.method.without_dropout)
+        self._trials = TrainingTrials(self, self._may_remember)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"training_trials": self._trials.state_dict()}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        super().load_state_dict(stored)
+        if "training_trials" in stored:
+            self._trials.load_state_dict(stored["training_trials"])
 
     def _remember_features(self) -> None:
         """Once the backbone is frozen. If it has trained in this run, no other run could use them."""
@@ -129,8 +139,9 @@ class TaskLoop(RunState, StepParticipant):
         if config.method.adapter_per_task or not stage.tasks.start:
             self.head_fitter.forget()
         if self.network.heads.are_fitted and not config.method.adapter_per_task and not self._is_frozen():
-            with self._serving_the_newest(self.index):
-                self.head_fitter.begin_tasks([view.task for view in stage.views], not config.method.replaces_weights)
+            tasks = [view.task for view in stage.views]
+            with self._serving_the_newest(self.index), self._trials.features.standing_in(tasks, "train"):
+                self.head_fitter.begin_tasks(tasks, not config.method.replaces_weights)
         reseed(config.seed, "task start", stage.name)
         config.method.begin_task(self.context)
         if self.network.backbone_trains() != trained:  # which decides whether there are steps to take
@@ -152,6 +163,7 @@ class TaskLoop(RunState, StepParticipant):
         self.best.reset()
         config.guard.start_task(self.context.scorer.chance_loss(stage.views))
         config.growth.start_task(len(stage.views))
+        self._trials.begin()
         self.phase = "training"
 
     def _train_task(self) -> None:
@@ -235,20 +247,27 @@ class TaskLoop(RunState, StepParticipant):
     def _consolidate(self) -> None:
         if self.config.train.restore_best:
             self.roll_back()
+        self._trials.settle()
         method, stage, fits = self.config.method, self.context.stage, self.network.heads.are_fitted
-        tasks = [view.task for view in stage.views]
         if fits and method.adapter_per_task:  # before the method sets this task's weights aside
-            self.head_fitter.end_tasks(tasks)
+            self._fit_heads()
         reseed(self.config.seed, "task end", self.context.task_name)
         method.move_to(self.context.device)
         method.end_task(self.context)
         if fits and not method.adapter_per_task:  # after it has merged or averaged them
             with self._serving_the_newest(stage.tasks.stop):
-                self.head_fitter.end_tasks(tasks)
+                self._fit_heads()
         self.context.buffer.end_task()
         self.phase = "scoring"
         if self.components.probes is not None or self.network.generative:  # whose scoring is long, and may fail
             self._checkpoint()
+
+    def _fit_heads(self) -> None:
+        tasks = [view.task for view in self.context.stage.views]
+        with self._trials.features.standing_in(tasks, "train"):
+            self.head_fitter.add_tasks(tasks)
+        self._trials.features.forget_training_rows()
+        self.recorder.note_head_settings(self.head_fitter.solve())
 
     def _serving_the_newest(self, begun: int) -> AbstractContextManager[object]:
         """The weights that score the last of the `begun` tasks."""
@@ -266,6 +285,7 @@ class TaskLoop(RunState, StepParticipant):
         recorder.count_state(
             method.state_size(self.context)
             + self.head_fitter.size_in_bytes()
+            + self._trials.size_in_bytes()
             + size_in_bytes(self.context.buffer.state_dict()),
             self.context.pool.epoch_size() if len(stage.views) > 1 else len(self.context.buffer),
         )
@@ -304,14 +324,14 @@ class TaskLoop(RunState, StepParticipant):
         place_of_predictions: Callable[[str], Path] | None = None,
         classes: Sequence[str] = (),
     ) -> list[scores.TaskResult]:
-        found = []
+        found, memo = [], self._trials.features
         with self.recorder.timing("evaluate"), evaluation_mode(self.network):  # once, and not for every task
             for view in views:
                 pause()
                 if view is not None:
                     self.recorder.display.scoring(view.task.name)
                 save_to = place_of_predictions(view.task.name) if view and place_of_predictions else None
-                found.append(scores.score(self.module, self.config.method, view, save_to, classes))
+                found.append(scores.score(self.module, self.config.method, view, memo, save_to, classes))
         return found
 
     def _stop_if_asked(self) -> None:

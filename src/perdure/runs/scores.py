@@ -9,6 +9,7 @@ from typing import Any
 from perdure.data.texts import TextRows
 from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
+from perdure.features.feature_memo import FeatureMemo
 from perdure.lightning.module import TaskModule
 from perdure.method_api.method import Method
 from perdure.metrics.classes import Confusions
@@ -30,12 +31,17 @@ class TaskResult:
 
 
 def score(
-    module: TaskModule, method: Method, view: TaskView | None, save_to: Path | None = None, classes: Sequence[str] = ()
+    module: TaskModule,
+    method: Method,
+    view: TaskView | None,
+    memo: FeatureMemo,
+    save_to: Path | None = None,
+    classes: Sequence[str] = (),
 ) -> TaskResult:
     """With `classes`, all that the model has learned, the confusions among them are counted too."""
     if view is None:
         return TaskResult()
-    with method.serving(module, view.task.name) as able:
+    with method.serving(module, view.task.name) as able, memo.standing_in([view.task], "test", "validation"):
         return score_splits(module.context.scorer, view, save_to, classes) if able else TaskResult()
 
 

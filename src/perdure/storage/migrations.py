@@ -7,6 +7,7 @@ from perdure.settings.moved import rename_targets
 _BUILDER_KEYS = {"first_task_classes": None, "classes_per_task": None, "class_order": None, "random_angles": False}
 _TABLE_KEYS = _BUILDER_KEYS | {"columns": None, "unlabelled": None, "skip_empty": None}
 _FISHER_METHODS = ("ewc.EWC", "ewc_pp.EWCPlusPlus", "online_ewc.OnlineEWC")
+_LDA = "perdure.heads.closed_form.LinearDiscriminant"
 _GROWTHS = ("rank.RankGrowth", "depth.DepthGrowth", "width.WidthGrowth")
 _GROWTH_KEYS = {"trial": False, **dict.fromkeys(("every", "trial_steps", "min_gain", "place", "start", "freeze"))}
 #: The keys that format 2 added, by the class that has them, at the values that change nothing.
@@ -54,6 +55,8 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
                 _fill(section, _ADDED_IN_FORMAT_2.get(str(section.get("_target_")), {}))
     if stored["format"] <= 2:
         _fill(settings.get("train"), {"equal_steps": False})
+        if isinstance(head := settings.get("head"), dict) and ".heads.closed_form." in str(head.get("_target_")):
+            _fill(head, {"keep_training": "always"} | ({"shrinkage": 0.5} if head["_target_"] == _LDA else {}))
         _fill(settings, {"stream": {"_target_": "perdure.streams.epochs.Epochs"}})
         _fill(settings, {"objective": {"_target_": "perdure.objectives.supervised.Supervised"}})
         _fill(settings.get("choices"), {"stream": "none", "objective": "auto"})

@@ -56,6 +56,10 @@ class Record:
     strength_searches: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: The growths that did not pay in their trial. `growth` has only those that the model has.
     undone_growth: list[dict[str, Any]] = field(default_factory=list)
+    #: By task, the settings that a closed-form head chose for itself.
+    head_settings: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: By task, what `head.keep_training=if_better` made of its training, and why.
+    training: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -106,6 +110,8 @@ class Record:
             "steps": self.steps,
             "growth": self.growth,
             "undone_growth": self.undone_growth,
+            **({"head_settings": self.head_settings} if self.head_settings else {}),
+            **({"training": self.training} if self.training else {}),
             "seconds": {name: round(value, 3) for name, value in self.seconds.items()},
             "cost": {
                 "trainable_parameters": self.parameters.get("trainable"),

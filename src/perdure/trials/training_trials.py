@@ -97,17 +97,20 @@ class TrainingTrials:
         run, context = self._run, self._run.context
         if self._wanted and not self._possible and not context.task_index:
             run.recorder.display.say(f"Every task's training is kept, as {why_training_stays(run.config)}.")
-        judges = self._possible and context.budget > 0
-        if not (judges and context.task_index):
+        if not (self._judges() and context.task_index):
             self._state, self._unchanged = _State(), None
             self._untrained_sums.forget()
-        if not judges:
+        if not self._judges():
             return
         if reason := ranks.from_first(self._why_no_trial()):
             context.cursor.end = 0
             run.recorder.record.training[context.task_name] = {"outcome": reason}
         else:
             self._state.start = snapshot(learning_state.capture(context, run.config.method))
+
+    def _judges(self) -> bool:
+        """A method may freeze the backbone after some tasks."""
+        return self._possible and self._run.network.backbone_trains()
 
     def _why_no_trial(self) -> str | None:
         state = self._state
@@ -125,7 +128,7 @@ class TrainingTrials:
     def settle(self) -> None:
         """After the task's last step, and before it is consolidated. It leaves the model with the best backbone."""
         run, state = self._run, self._state
-        if not self._possible or run.context.task_name not in run.recorder.record.training and state.start is None:
+        if not self._judges():
             return
         found = self._candidates()
         entry = run.recorder.record.training.setdefault(run.context.task_name, {})
@@ -176,7 +179,7 @@ class TrainingTrials:
             self._untrained_sums = untrained.fitter
             return
         load_weights(backbone_weights(run.network), weights)
-        run.head_fitter.load_state_dict(self._untrained_sums.state_dict())
+        run.head_fitter.take_sums_of(self._untrained_sums)
         self._untrained_sums.forget()
         state.untrained, state.leads, state.given_up = None, {}, True
 
