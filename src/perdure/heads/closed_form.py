@@ -103,7 +103,11 @@ class KernelDiscriminant(LinearDiscriminant):
 
     As 2·ReLU(t) = t + |t|, that is RanPAC's kernel with its linear half exact, and every random feature spent on the
     other half. Each random feature varies little, so the heavy shrinkage that few rows call for leaves a linear head,
-    and the light shrinkage of many rows a nonlinear one. With a `width` of 0 it is `lda`.
+    and the light shrinkage of many rows a nonlinear one.
+
+    LDA is the better classifier of these features where a class has few rows, and RanPAC's ridge regression where
+    similar classes have many. So the logits are the mean of both, scaled to the same spread over the training rows.
+    With a `width` of 0 it is `lda` alone.
     """
 
     width: int | None = None
@@ -120,6 +124,15 @@ class KernelDiscriminant(LinearDiscriminant):
     def expand(self, features: Tensor, projection: Tensor) -> Tensor:
         unit = F.normalize(features, dim=-1)
         return torch.cat([unit, (unit @ projection).abs()], dim=-1)
+
+    def solve(self, sums: ClassSums) -> tuple[Tensor, Tensor]:
+        if self.width == 0:
+            return super().solve(sums)
+        shrinkage = self.shrinkage or best_shrinkage(sums)
+        discriminant = LinearDiscriminant(shrinkage=shrinkage).solve(sums)
+        regression = _CentredRegression(sums).solve(shrinkage)
+        scale = _spread(*discriminant, sums) / _spread(*regression, sums)
+        return (discriminant[0] + scale * regression[0]) / 2, (discriminant[1] + scale * regression[1]) / 2
 
 
 @dataclass
@@ -156,31 +169,53 @@ class RanPAC(ClosedFormHead):
         return best_ridge(grams, targets, unit) if holds_out_rows else _USUAL_RIDGE * unit
 
 
-def best_shrinkage(sums: ClassSums) -> float:
-    """The one of `SHRINKAGES` under which the labels are most likely (the evidence; MacKay 1992). It needs no rows.
+class _CentredRegression:
+    """Ridge regression of the one-hot labels Y on the features H, both centred.
 
-    LDA with the shrinkage s has the directions of a ridge regression of the one-hot labels Y on the centred features
-    H, at λ = n·v·s / (1 − s), where v is the mean variance within a class (Hastie et al. 1995). Read as a Bayesian
-    model whose noise is fitted too, that regression has, for each class and up to a constant,
-
-        −2·log p(Y) = (n − 1)·log(‖Y‖² − tr(YᵀH·(HᵀH + λI)⁻¹·HᵀY)) + log det(I + HᵀH / λ).
+    At λ = n·v·s / (1 − s), where v is the mean variance within a class, it has the directions of LDA with the
+    shrinkage s (Hastie et al. 1995).
     """
-    assert sums.outer is not None
-    counts, means = sums.counts(), sums.means()
-    rows = float(counts.sum())
-    centre = counts @ means / rows
-    scatter = sums.outer[:, :-1, :-1].sum(0).addr_(centre, centre, alpha=-rows)
-    targets, unexplained = ((means - centre) * counts[:, None]).T, rows - float(counts.square().sum()) / rows
-    unit = rows * sums.mean_variance()
 
-    def cost(shrinkage: float) -> float:
-        ridge = unit * shrinkage / (1 - shrinkage)
-        if (factor := _cholesky(scatter, ridge)) is None:
+    def __init__(self, sums: ClassSums) -> None:
+        assert sums.outer is not None
+        counts, means = sums.counts(), sums.means()
+        self._rows, self._variance = float(counts.sum()), sums.mean_variance()
+        self._shares = counts / self._rows
+        self._centre = self._shares @ means
+        self._gram = sums.outer[:, :-1, :-1].sum(0).addr_(self._centre, self._centre, alpha=-self._rows)  # HᵀH
+        self._targets = ((means - self._centre) * counts[:, None]).T  # HᵀY
+
+    def solve(self, shrinkage: float) -> tuple[Tensor, Tensor]:
+        weight = _ridge_solution(self._gram, self._targets, self._ridge(shrinkage)).T
+        return weight, self._shares - weight @ self._centre
+
+    def surprise(self, shrinkage: float) -> float:
+        """−2·log p(Y | H) for each class, up to a constant, with Gaussian weights and noise of a fitted size:
+
+        (n − 1)·log(‖Y‖² − tr(YᵀH·(HᵀH + λI)⁻¹·HᵀY)) + log det(I + HᵀH / λ)
+        """
+        ridge = self._ridge(shrinkage)
+        if (factor := _cholesky(self._gram, ridge)) is None:
             return math.inf
-        residual = unexplained - float(torch.linalg.solve_triangular(factor, targets, upper=False).square().sum())
-        return (rows - 1) * math.log(max(residual, 1e-12)) + float((factor.diagonal().square() / ridge).log().sum())
+        explained = torch.linalg.solve_triangular(factor, self._targets, upper=False).square().sum()
+        residual = (self._rows * (1 - self._shares.square().sum()) - explained).clamp_min(1e-12)
+        return float((self._rows - 1) * residual.log() + (factor.diagonal().square() / ridge).log().sum())
 
-    return _descend(SHRINKAGES, _USUAL_SHRINKAGE, cost)
+    def _ridge(self, shrinkage: float) -> float:
+        return self._rows * self._variance * shrinkage / max(1 - shrinkage, 1e-6)
+
+
+def best_shrinkage(sums: ClassSums) -> float:
+    """The one of `SHRINKAGES` under which the labels are most likely (MacKay 1992). It needs no held-out rows."""
+    return _descend(SHRINKAGES, _USUAL_SHRINKAGE, _CentredRegression(sums).surprise)
+
+
+def _spread(weight: Tensor, bias: Tensor, sums: ClassSums) -> float:
+    """The norm of the logits of all summed rows, each row's taken round their own mean."""
+    assert sums.outer is not None
+    affine = torch.cat([weight, bias[:, None]], dim=1)[sums.counts() > 0]
+    affine = affine - affine.mean(0)
+    return math.sqrt(max(float(((affine @ sums.outer).sum(0) * affine).sum()), 1e-30))
 
 
 def best_ridge(grams: Tensor, targets: Tensor, unit: float) -> float:
