@@ -171,7 +171,7 @@ class TaskLoop(RunState, StepParticipant):
         if config.auto_strength is not None:
             StrengthTrials(self, config.auto_strength, self._stop).set_strength(self._after_trial)
         # The loop itself is last, so that a checkpoint holds the best state and the record of the step that has ended.
-        observers = [PenaltyWatch(context), self]
+        observers = [self] if self._trials.has_skipped_every_earlier_task() else [PenaltyWatch(context), self]
         while context.cursor.step < context.budget:
             if isinstance(config.growth, PlateauGrowth) and config.growth.pending:
                 PendingGrowth(self, config.growth, self._stop).settle()

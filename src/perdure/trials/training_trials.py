@@ -26,14 +26,13 @@ from perdure.heads.brier import brier_scores, is_clear_gain
 from perdure.state import learning_state
 from perdure.state.run_state import RunState
 from perdure.tasks.sequence import Task
-from perdure.training.run_context import Cursor
 
 _MOST_GAIN = 0.5  # the share of its Brier score that a task can hope to lose by training
 _OUTCOMES = {
     "kept": "its training is kept",
-    "undone": "its training did not pay, and is undone",
+    "undone": "its training brought no clear gain, and is undone",
     "nothing_to_gain": "not trained, as too few of its validation rows are wrong to show a gain",
-    "resting": "not trained, as the last training did not pay",
+    "resting": "not trained, as the last training was undone",
     "no_earlier_rows": "not trained, as an earlier task has no validation rows to show the harm",
     "given_up": "not trained, as the untrained backbone was better",
 }
@@ -78,7 +77,7 @@ def why_training_stays(config: RunConfig) -> str | None:
 
 
 class TrainingTrials:
-    """The method is told nothing: a task that is skipped or undone reaches it as one without steps.
+    """The method is told nothing: a task that is not trained has no steps, and one that is undone is rolled back.
 
     Every rank must call `begin` and `settle`.
     """
@@ -107,6 +106,10 @@ class TrainingTrials:
             run.recorder.record.training[context.task_name] = {"outcome": reason}
         else:
             self._state.start = snapshot(learning_state.capture(context, run.config.method))
+
+    def has_skipped_every_earlier_task(self) -> bool:
+        """Then the method has had nothing to learn from, and only the trial protects those tasks."""
+        return self._judges() and self._run.recorder.record.step == self._run.context.task_step
 
     def _judges(self) -> bool:
         """A method may freeze the backbone after some tasks."""
@@ -166,7 +169,6 @@ class TrainingTrials:
             state.untrained = state.untrained or ImmutableState(self._backbone_in(start))
             return "kept"
         learning_state.restore(run.context, run.config.method, start)
-        run.context.cursor = Cursor(end=0)
         state.failures += 1
         state.rest = 2**state.failures
         return "undone"
