@@ -52,7 +52,8 @@ def numbers_of(release, settings):
     Path("corpus").mkdir(exist_ok=True)
     shutil.copy(STORED / "format1/extending.md", "corpus/page.txt")
     untried = ["growth.trial=false"] if GROWING in settings else []
-    result = perdure.run([*RELEASED_DEFAULTS.split(), *untried, *settings.split()])
+    shrunk = ["head.shrinkage=0.5"] if "head=lda" in settings else []
+    result = perdure.run([*RELEASED_DEFAULTS.split(), *untried, *shrunk, *settings.split()])
     scores = [] if release == "format1" else result["matrix"][-1]
     return [round(number, 6) for number in (*losses(result["folder"]), *scores)]
 

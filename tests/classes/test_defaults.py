@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 @pytest.fixture
 def on_an_mlp(pictures):
     data = ["benchmark=files", f"benchmark.path={pictures}", "benchmark.scenario=class", "benchmark.n_tasks=5"]
-    return [*data, "model=mlp", "model.hidden=[64]", "train.steps_per_task=4"]
+    return [*data, "model=mlp", "model.hidden=[32]", "train.steps_per_task=4"]
 
 
 def choices(folder):
@@ -36,7 +36,7 @@ def test_the_default_is_level_with_a_frozen_lda_and_far_above_a_trained_head(on_
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ("method=replay replay.size=10", ("lda", "seen")),
+        ("method=replay replay.size=10", ("kda", "seen")),
         ("method=er_ace replay.size=10", ("linear", "seen")),
         ("head=linear", ("linear", "current")),
         ("head=cosine method=finetune", ("cosine", "current")),
@@ -68,7 +68,7 @@ def test_a_run_resumes_with_its_choice_and_a_derived_one_chooses_again(on_an_mlp
     assert_same_run("stopped", "whole")
     perdure_says(capsys, "rerun", "whole", "--out", "icarl", "method=icarl")
     perdure_says(capsys, "rerun", "icarl", "--out", "again", "method=ewc_pp")
-    assert [choices(name)[0] for name in ("whole", "icarl", "again")] == ["lda", "linear", "lda"]
+    assert [choices(name)[0] for name in ("whole", "icarl", "again")] == ["kda", "linear", "kda"]
     assert result("again")["matrix"] == result("whole")["matrix"]
 
 
@@ -76,7 +76,7 @@ def test_each_job_of_an_extended_sweep_has_the_head_of_its_method(on_an_mlp, che
     perdure.sweep([*on_an_mlp, "benchmark.n_tasks=2", IN_THIS_PROCESS, "method=er_ace,finetune", "out=sweep"])
     perdure_says(capsys, "extend", "sweep", "method=icarl,ewc_pp", "--trust")
     heads = {job.name.partition("=")[2]: choices(job)[0] for job in Path("sweep").glob("0*")}
-    assert heads == {"er_ace": "linear", "finetune": "lda", "icarl": "linear", "ewc_pp": "lda"}
+    assert heads == {"er_ace": "linear", "finetune": "kda", "icarl": "linear", "ewc_pp": "kda"}
 
 
 def test_an_experiment_that_reproduces_a_paper_names_that_papers_settings(capsys):

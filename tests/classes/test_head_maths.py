@@ -3,13 +3,23 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import multivariate_normal
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import cosine_similarity
 
 from perdure.heads import alignment, fitted
 from perdure.heads.base import CosineHead, LinearHead
-from perdure.heads.closed_form import RIDGES, SHARPNESS, LinearDiscriminant, NearestMean, RanPAC, best_ridge
+from perdure.heads.closed_form import (
+    RIDGES,
+    SHARPNESS,
+    SHRINKAGES,
+    KernelDiscriminant,
+    LinearDiscriminant,
+    NearestMean,
+    RanPAC,
+    best_ridge,
+)
 from perdure.heads.named import NamedHeads
 from perdure.heads.sums import DRIFT_RIDGE, ClassSums, estimate_drift, with_ones
 
@@ -48,6 +58,37 @@ def test_lda_is_scikit_learns(seed, shrinkage):
     np.testing.assert_allclose(
         scores(LinearDiscriminant(shrinkage=shrinkage), sums_of(x, classes), x), theirs, atol=1e-3
     )
+
+
+def ridge_of(shrinkage, x, classes):
+    within = x - np.array([x[classes == c].mean(0) for c in range(5)])[classes]
+    return len(x) * (within**2).mean() * shrinkage / (1 - shrinkage)
+
+
+@pytest.mark.parametrize(("seed", "noise"), [(0, 0), (1, 20), (2, 80)])
+def test_the_shrinkage_is_the_one_under_which_the_labels_are_most_likely(seed, noise):
+    """By the density of a Gaussian process over the rows, in the directions that centring leaves."""
+    x, classes = rows(seed, 60)
+    x = np.hstack([x, np.random.default_rng(seed).normal(size=(60, noise))])
+    basis = np.linalg.svd(np.ones((1, 60)))[2][1:]
+    h, y = basis @ x, basis @ np.eye(5)[classes]
+
+    def likelihood(shrinkage):
+        kernel = np.eye(59) + h @ h.T / ridge_of(shrinkage, x, classes)
+        return multivariate_normal(cov=kernel * (y * np.linalg.solve(kernel, y)).mean()).logpdf(y.T).sum()
+
+    assert LinearDiscriminant().choose_settings(sums_of(x, classes)) == {"shrinkage": max(SHRINKAGES, key=likelihood)}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_kda_is_the_mean_of_an_lda_and_a_ridge_regression_on_linear_and_random_features(seed):
+    (x, classes), head = rows(seed), KernelDiscriminant(shrinkage=0.2, width=40)
+    unit = x / np.linalg.norm(x, axis=1, keepdims=True)
+    h = np.hstack([unit, np.abs(unit @ head.projection(7).double().numpy())])
+    lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.2).fit(h, classes).decision_function(h)
+    ridge = Ridge(ridge_of(0.2, h, classes)).fit(h, np.eye(5)[classes]).predict(h)
+    expected = (lda + ridge * np.sqrt(lda.var(1).sum() / ridge.var(1).sum())) / 2
+    np.testing.assert_allclose(scores(head, sums_of(h, classes), x), expected, atol=1e-2)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -109,10 +150,12 @@ def test_moved_sums_are_those_of_the_moved_rows_and_the_drift_is_a_ridge_regress
     assert estimate_drift(torch.tensor(new), torch.tensor(new)).equal(torch.eye(8).double())
 
 
-@pytest.mark.parametrize("kind", [NearestMean(), LinearDiscriminant(), RanPAC(width=40), LinearHead(align=True)])
+@pytest.mark.parametrize(
+    "kind", [NearestMean(), LinearDiscriminant(), KernelDiscriminant(), RanPAC(width=40), LinearHead(align=True)]
+)
 def test_one_row_a_class_is_enough_and_a_class_without_rows_is_never_chosen(kind):
     x = np.eye(7)[:4] * 5
-    h = np.maximum(x @ kind.projection(7).numpy(), 0) if isinstance(kind, RanPAC) else x
+    h = kind.expand(torch.tensor(x).float(), kind.projection(7)) if hasattr(kind, "width") else x
     found = scores(kind, sums_of(h, range(4), [0] * 4 if isinstance(kind, RanPAC) else None), np.vstack([x, -x]))
     assert found.argmax(1)[:4].tolist() == [0, 1, 2, 3] and 4 not in found.argmax(1)
 

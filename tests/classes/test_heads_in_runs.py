@@ -12,12 +12,11 @@ from PIL import Image
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import perdure
-from perdure.heads.closed_form import LinearDiscriminant
 from perdure.online import OnlineLearner
 from support import QUICK, Command, assert_close, assert_same_run, checkpoint, events, interrupt, perdure_says, result
 
 pytestmark = pytest.mark.usefixtures("no_report")
-CLOSED_FORM = {"ncm": [], "lda": [], "ranpac": ["head.width=64"]}
+CLOSED_FORM = {"ncm": [], "lda": [], "kda": ["head.width=64"], "ranpac": ["head.width=64"]}
 
 
 def files(pictures, split, classes=range(10)):
@@ -42,7 +41,7 @@ def logits(run, paths):
 
 
 def lda_of(x, paths):
-    lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=LinearDiscriminant.shrinkage)
+    lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.5)
     return lda.fit(x, [path.parent.name for path in paths])
 
 
@@ -73,7 +72,7 @@ def test_two_ranks_give_the_same_head_and_the_same_drift(on_pictures, pictures):
 
 
 def test_a_tasks_sums_are_taken_at_its_end_and_drift_brings_them_nearer_to_the_truth(on_pictures, pictures):
-    settings = [*on_pictures, "head=lda", "method=finetune"]
+    settings = [*on_pictures, "head=lda", "head.shrinkage=0.5", "method=finetune"]
     perdure.run([*settings, "head.drift=false", "out=stale"])
     perdure.run([*settings, "out=moved"])
     old, new, test = files(pictures, "train", range(5)), files(pictures, "train", range(5, 10)), files(pictures, "test")
@@ -92,7 +91,7 @@ def test_a_tasks_sums_are_taken_at_its_end_and_drift_brings_them_nearer_to_the_t
 def test_first_task_trains_once_and_its_head_stays_exact(on_pictures, pictures):
     # With LoRA on the last block alone, the states of the first are remembered too.
     settings = ["method=first_task", "head=lda", "benchmark.n_tasks=3", "adapter.targets=layers.1.*.q_proj"]
-    found = perdure.run([*on_pictures, *settings, "out=run"])
+    found = perdure.run([*on_pictures, *settings, "head.shrinkage=0.5", "out=run"])
     first, *_, last = (safetensors.torch.load_file(p) for p in sorted(Path("run").glob("adapters/*/adapter_model*")))
     assert_close(last, first)
     assert found["steps"]["taken"] == 4 and all(tensor.any() for tensor in first.values())
@@ -187,7 +186,7 @@ def test_a_stream_of_new_classes_gives_the_head_of_one_run(head, on_pictures, pi
 
 
 def test_an_export_has_an_ordinary_classifier(on_pictures, pictures, capsys):
-    found = perdure.run([*on_pictures, "head=lda", "model.pooling=native", "out=run"])
+    found = perdure.run([*on_pictures, "head=kda", "head.keep_training=always", "model.pooling=native", "out=run"])
     perdure_says(capsys, "export", "run", "--merged", "--out", "merged")
     model, test = transformers.AutoModelForImageClassification.from_pretrained("merged"), files(pictures, "test")
     assert_close(model(**pixels(perdure.load("run"), test)).logits.detach(), logits("run", test), 1e-2)
@@ -200,14 +199,16 @@ def test_an_export_has_an_ordinary_classifier(on_pictures, pictures, capsys):
     assert found["steps"]["taken"] == len(events("run", "step")) == 8
 
 
-@pytest.mark.parametrize("head", ["ranpac", "cosine"])
+@pytest.mark.parametrize("head", ["ranpac", "kda", "cosine"])
 def test_an_exported_head_that_is_not_linear_is_as_the_manual_says(head, on_pictures, pictures, capsys):
     found = perdure.run([*on_pictures, f"head={head}", *CLOSED_FORM.get(head, []), "out=run"])
     perdure_says(capsys, "export", "run", "--out", "export")
     heads, test = safetensors.torch.load_file("export/heads.safetensors"), files(pictures, "test")
     x = torch.tensor(features("run", test)).float()
     wide = (x @ heads["projection"]).relu() if head == "ranpac" else x / x.norm(dim=1, keepdim=True)
-    assert_close(wide @ torch.cat([heads["0.weight"], heads["1.weight"]]).T, logits("run", test), 1e-3)
+    bias = torch.cat([heads["0.bias"], heads["1.bias"]]) if head == "kda" else 0
+    wide = torch.cat([wide, (wide @ heads["projection"]).abs()], dim=1) if head == "kda" else wide
+    assert_close(wide @ torch.cat([heads["0.weight"], heads["1.weight"]]).T + bias, logits("run", test), 1e-2)
     again = json.loads(perdure_says(capsys, "evaluate", "run", "--adapter", "export", "--json"))
     assert again["scores"] == found["matrix"][-1]
 

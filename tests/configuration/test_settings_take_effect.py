@@ -115,7 +115,7 @@ OTHER = {
     },
     "adapter": {"dropout": 0.3, "targets": "[layers.0]", "init": "usual/adapters/01-perm1", "rank": 2, "alpha": 3}
     | {"pool": 8, "length": 2, "layers": "[1]", "per_task": 3, "orthogonality": 9},
-    "head": {"ridge": 1e-3, "width": 16},
+    "head": {"ridge": 1e-3, "width": 16, "shrinkage": 0.6, "keep_training": "if_better"},
     "method": {
         "space": "product",
         "labels": "observed",
@@ -248,6 +248,8 @@ def test_every_key(group, option, data, keys, on_text, on_corpus, image_tasks, t
     if option in NEEDS_DATA or (data == "digits" and option is not None):
         settings = [*settings, f"{group}={option}", *GROWING * (group == "growth")]
     settings = [*settings, *{"coda_prompt": ["adapter.layers=[0]"], "ranpac": ["head.width=32"]}.get(option, [])]
+    if option == "kda":  # whose keys another head would otherwise have been tested with
+        settings = [*settings, "head.keep_training=always"]
     if option == "er_ace":
         settings = [*settings, "benchmark.scenario=class", "benchmark.repeated_labels=apart"]
     if option == "ewc_lora":
