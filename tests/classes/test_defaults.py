@@ -63,7 +63,7 @@ def test_a_language_model_goes_on_writing_its_labels(on_text, tiny):
 def test_a_run_resumes_with_its_choice_and_a_derived_one_chooses_again(on_an_mlp, capsys):
     settings = [*on_an_mlp, "benchmark.n_tasks=2"]
     perdure.run([*settings, "out=whole"])
-    interrupt([*settings, "out=stopped"], step=6)
+    interrupt([*settings, "out=stopped"], step=2)
     perdure.resume("stopped")
     assert_same_run("stopped", "whole")
     perdure_says(capsys, "rerun", "whole", "--out", "icarl", "method=icarl")

@@ -106,7 +106,8 @@ def test_a_backbone_that_stays_as_it_is_sees_each_row_once(on_pictures, monkeypa
     monkeypatch.setattr("perdure.trials.training_trials.is_clear_gain", lambda gains: False)
     monkeypatch.setattr(PooledNetwork, "features", counted)
     found = perdure.run([*on_pictures, "benchmark.n_tasks=3"])
-    assert sum(encoded) == sum(rows for own in found["rows"].values() for rows in own.values())
+    rows = sum(count for own in found["rows"].values() for count in own.values())
+    assert rows <= sum(encoded) <= rows + 2  # and the probes of a run's start
 
 
 def test_remembered_features_change_nothing(on_pictures, monkeypatch):

@@ -115,7 +115,7 @@ OTHER = {
     },
     "adapter": {"dropout": 0.3, "targets": "[layers.0]", "init": "usual/adapters/01-perm1", "rank": 2, "alpha": 3}
     | {"pool": 8, "length": 2, "layers": "[1]", "per_task": 3, "orthogonality": 9},
-    "head": {"ridge": 1e-3, "width": 16, "shrinkage": 0.6, "keep_training": "if_better"},
+    "head": {"ridge": 1e-3, "width": 16, "shrinkage": 0.6, "nonlinear": True, "keep_training": "if_better"},
     "method": {
         "space": "product",
         "labels": "observed",

@@ -18,7 +18,7 @@ _PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")  # which depend
 _MAY_DIFFER = {
     "model": {"name", "gradient_checkpointing", "trust_remote_code"},
     "adapter": {"dropout", "init"},
-    "head": {"drift", "shrinkage", "ridge", "keep_training"},
+    "head": {"drift", "shrinkage", "ridge", "nonlinear", "keep_training"},
 }
 
 

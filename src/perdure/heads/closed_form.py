@@ -23,6 +23,7 @@ RIDGES = tuple(10 ** (exponent / 2) for exponent in range(2, -11, -1))
 _USUAL_RIDGE = RIDGES[4]  # 0.1
 SHRINKAGES = (0.99, 0.97, 0.9, 0.75, 0.5, 0.25, 0.1, 0.03, 0.01, 0.003, 0.001)
 _USUAL_SHRINKAGE = 0.25
+_STRONG_EVIDENCE = 6.0  # in 2·log of a ratio of likelihoods (Kass and Raftery 1995)
 _MOST_RANDOM_FEATURES, _RANDOM_FEATURES_FOR_EACH = 2048, 16  # `kda`'s width, where that is unset
 
 
@@ -102,15 +103,17 @@ class KernelDiscriminant(LinearDiscriminant):
     """`lda` on [u, |u·P|], where u is the features at unit length and P is a Gaussian matrix of variance 1 / `width`.
 
     As 2·ReLU(t) = t + |t|, that is RanPAC's kernel with its linear half exact, and every random feature spent on the
-    other half. Each random feature varies little, so the heavy shrinkage that few rows call for leaves a linear head,
-    and the light shrinkage of many rows a nonlinear one.
+    other half. One set of sums then holds two heads:
 
-    LDA is the better classifier of these features where a class has few rows, and RanPAC's ridge regression where
-    similar classes have many. So the logits are the mean of both, scaled to the same spread over the training rows.
-    With a `width` of 0 it is `lda` alone.
+    - The linear one is `lda` on u alone.
+    - The `nonlinear` one reads all features. On these, LDA is the better classifier where a class has few rows, and
+      RanPAC's ridge regression where similar classes have many. So it takes the mean of their logits, at equal spread.
+
+    With a `width` of 0 it is `lda`, on the features as they are.
     """
 
     width: int | None = None
+    nonlinear: bool | None = None
     keep_training: str = field(default="if_better", kw_only=True)
 
     def __post_init__(self) -> None:
@@ -125,14 +128,31 @@ class KernelDiscriminant(LinearDiscriminant):
         unit = F.normalize(features, dim=-1)
         return torch.cat([unit, (unit @ projection).abs()], dim=-1)
 
+    def choose_settings(self, sums: ClassSums) -> dict[str, float]:
+        """The nonlinear head only if the labels are far more likely under it."""
+        if self.width == 0 or self.nonlinear is not None:
+            return super().choose_settings(sums if self.nonlinear else self._linear_part(sums))
+        shrinkages, surprises = {}, {}
+        for nonlinear, own in ((False, self._linear_part(sums)), (True, sums)):
+            shrinkages[nonlinear], surprises[nonlinear] = _CentredRegression(own).most_likely(self.shrinkage)
+        nonlinear = surprises[True] < surprises[False] - _STRONG_EVIDENCE
+        return {"nonlinear": nonlinear} | ({} if self.shrinkage else {"shrinkage": shrinkages[nonlinear]})
+
     def solve(self, sums: ClassSums) -> tuple[Tensor, Tensor]:
-        if self.width == 0:
-            return super().solve(sums)
-        shrinkage = self.shrinkage or best_shrinkage(sums)
-        discriminant = LinearDiscriminant(shrinkage=shrinkage).solve(sums)
-        regression = _CentredRegression(sums).solve(shrinkage)
+        chosen = {"nonlinear": self.nonlinear, "shrinkage": self.shrinkage} | self.choose_settings(sums)
+        lda = LinearDiscriminant(shrinkage=chosen["shrinkage"])
+        if self.width == 0 or not chosen["nonlinear"]:
+            weight, bias = lda.solve(self._linear_part(sums))
+            return F.pad(weight, (0, sums.width - weight.shape[1])), bias
+        assert lda.shrinkage is not None
+        discriminant, regression = lda.solve(sums), _CentredRegression(sums).solve(lda.shrinkage)
         scale = _spread(*discriminant, sums) / _spread(*regression, sums)
         return (discriminant[0] + scale * regression[0]) / 2, (discriminant[1] + scale * regression[1]) / 2
+
+    def _linear_part(self, sums: ClassSums) -> ClassSums:
+        if self.width is not None:
+            return sums.of_first(sums.width - self.width)
+        return sums.of_first(max(sums.width - _MOST_RANDOM_FEATURES, sums.width // (_RANDOM_FEATURES_FOR_EACH + 1)))
 
 
 @dataclass
@@ -189,6 +209,15 @@ class _CentredRegression:
         weight = _ridge_solution(self._gram, self._targets, self._ridge(shrinkage)).T
         return weight, self._shares - weight @ self._centre
 
+    def most_likely(self, given: float | None = None) -> tuple[float, float]:
+        """The `given` shrinkage, or else that under which the labels are most likely (MacKay 1992), and its `surprise`.
+
+        That needs no held-out rows, so it works with a few rows for each class, and after the rows are gone.
+        """
+        surprise = cache(self.surprise)
+        shrinkage = given or _descend(SHRINKAGES, _USUAL_SHRINKAGE, surprise)
+        return shrinkage, surprise(shrinkage)
+
     def surprise(self, shrinkage: float) -> float:
         """−2·log p(Y | H) for each class, up to a constant, with Gaussian weights and noise of a fitted size:
 
@@ -206,8 +235,7 @@ class _CentredRegression:
 
 
 def best_shrinkage(sums: ClassSums) -> float:
-    """The one of `SHRINKAGES` under which the labels are most likely (MacKay 1992). It needs no held-out rows."""
-    return _descend(SHRINKAGES, _USUAL_SHRINKAGE, _CentredRegression(sums).surprise)
+    return _CentredRegression(sums).most_likely()[0]
 
 
 def _spread(weight: Tensor, bias: Tensor, sums: ClassSums) -> float:

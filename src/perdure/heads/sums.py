@@ -60,6 +60,16 @@ class ClassSums:
         outer = None if self.outer is None else drift.T @ self.outer @ drift
         return ClassSums(self.labels, self.by_class @ drift, outer)
 
+    @property
+    def width(self) -> int:
+        return self.by_class.shape[-1] - 1
+
+    def of_first(self, width: int) -> "ClassSums":
+        """The sums that the same rows would give with only their first `width` features."""
+        kept = [*range(width), self.width]
+        outer = None if self.outer is None else self.outer[:, kept][:, :, kept]
+        return ClassSums(self.labels, self.by_class[..., kept], outer)
+
     def counts(self) -> Tensor:
         """[classes]"""
         return self.by_class[..., -1].sum(0)

@@ -166,7 +166,11 @@ class Recorder(StepParticipant):
         """Those that a closed-form head has chosen for itself."""
         if chosen:
             self.record.head_settings[self._run.task_name] = chosen
-            self.display.say("  ".join([self.title(), *(f"head.{key}={value:g}" for key, value in chosen.items())]))
+            words = (
+                f"head.{key}={value:g}" if type(value) is float else f"head.{key}={value}"
+                for key, value in chosen.items()
+            )
+            self.display.say(f"{self.title()}  {' '.join(words).lower()}")
 
     def note_confusions(self, by_task: Sequence[Mapping[str, classes.Confusions]]) -> None:
         """By split, for each task so far. They are empty outside the class scenario."""
