@@ -5,6 +5,6 @@ hydra:
   sweeper:
     params: {experiment: cifar_small, seed: "0,1,2"}
     cases:
-      - {method: frozen, head: "ncm,lda,ranpac"}
-      - {method: first_task}
-      - {method: ewc_pp, method.curvature: "features,labels"}
+      - {method: frozen, head: "ncm,ranpac"}
+      - {method: "frozen,first_task", head: lda, head.shrinkage: 0.5}
+      - {method: ewc_pp, method.curvature: "features,labels", head: lda, head.shrinkage: 0.5}

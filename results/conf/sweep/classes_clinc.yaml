@@ -5,9 +5,9 @@ hydra:
   sweeper:
     params: {experiment: clinc_classes, seed: "0,1,2"}
     cases:
-      - {method: ewc_pp, head.drift: "true,false"}
+      - {method: ewc_pp, head.drift: "true,false", head: lda, head.shrinkage: 0.5}
       - {method: frozen, head: ncm}
       - {method: frozen, head: lda, head.shrinkage: 0.8}
       - {method: frozen, head: ranpac, head.width: 4096}
-      - {method: "first_task,joint"}
-      - {method: ewc_pp, method.curvature: labels}
+      - {method: "first_task,joint", head: lda, head.shrinkage: 0.5}
+      - {method: ewc_pp, method.curvature: labels, head: lda, head.shrinkage: 0.5}

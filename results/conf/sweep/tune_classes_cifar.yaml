@@ -4,6 +4,8 @@ hydra:
   sweeper:
     params:
       experiment: cifar_small
+      head: lda
+      head.shrinkage: 0.5
       seed: 100
       trainer.precision: bf16-true
       benchmark.n_tasks: 2
