@@ -1,4 +1,4 @@
-# In closed form: lda on the features at unit length, and on nonlinear random features of them where those help.
+# In closed form: lda on the features' direction and size, and on nonlinear random features of them where those help.
 defaults: [_common, _self_]
 _target_: perdure.heads.closed_form.KernelDiscriminant
 shrinkage: null  # as for lda

@@ -60,6 +60,11 @@ def test_lda_is_scikit_learns(seed, shrinkage):
     )
 
 
+def log_polar(x):
+    length = np.linalg.norm(x, axis=1, keepdims=True)
+    return np.hstack([x / length, np.log(length / np.sqrt(x.shape[1]))])
+
+
 def ridge_of(shrinkage, x, classes):
     within = x - np.array([x[classes == c].mean(0) for c in range(5)])[classes]
     return len(x) * (within**2).mean() * shrinkage / (1 - shrinkage)
@@ -84,7 +89,7 @@ def test_the_shrinkage_is_the_one_under_which_the_labels_are_most_likely(seed, n
 def test_kda_is_the_mean_of_an_lda_and_a_ridge_regression_on_linear_and_random_features(seed):
     (x, classes), head = rows(seed), KernelDiscriminant(shrinkage=0.2, width=40, nonlinear=True)
     unit = x / np.linalg.norm(x, axis=1, keepdims=True)
-    h = np.hstack([unit, np.abs(unit @ head.projection(7).double().numpy())])
+    h = np.hstack([log_polar(x), np.abs(unit @ head.projection(7).double().numpy())])
     lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.2).fit(h, classes).decision_function(h)
     ridge = Ridge(ridge_of(0.2, h, classes)).fit(h, np.eye(5)[classes]).predict(h)
     expected = (lda + ridge * np.sqrt(lda.var(1).sum() / ridge.var(1).sum())) / 2
@@ -96,15 +101,15 @@ def test_kda_is_linear_unless_the_labels_call_for_more(width):
     head, draw = KernelDiscriminant(width=width), np.random.default_rng(0)
     classes = np.arange(100) % 5
     x = 3 * np.eye(30)[classes] + draw.normal(size=(100, 30))
-    mirrored = x * draw.choice([-1, 1], size=(100, 1))
+    mirrored = (x + 20 * np.eye(30)[classes]) * draw.choice([-1, 1], size=(100, 1))
 
     def sums(rows):
         return sums_of(head.expand(torch.tensor(rows), head.projection(30).double()), classes)
 
-    chosen, unit = head.choose_settings(sums(x)), x / np.linalg.norm(x, axis=1, keepdims=True)
+    chosen = head.choose_settings(sums(x))
     assert not chosen["nonlinear"] and head.choose_settings(sums(mirrored))["nonlinear"]
-    lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=chosen["shrinkage"]).fit(unit, classes)
-    np.testing.assert_allclose(scores(head, sums(x), x), lda.decision_function(unit), atol=1e-3)
+    lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=chosen["shrinkage"]).fit(log_polar(x), classes)
+    np.testing.assert_allclose(scores(head, sums(x), x), lda.decision_function(log_polar(x)), atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(3))

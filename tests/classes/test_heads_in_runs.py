@@ -207,7 +207,11 @@ def test_an_exported_head_that_is_not_linear_is_as_the_manual_says(head, on_pict
     x = torch.tensor(features("run", test)).float()
     wide = (x @ heads["projection"]).relu() if head == "ranpac" else x / x.norm(dim=1, keepdim=True)
     bias = torch.cat([heads["0.bias"], heads["1.bias"]]) if head == "kda" else 0
-    wide = torch.cat([wide, (wide @ heads["projection"]).abs()], dim=1) if head == "kda" else wide
+    wide = (
+        torch.cat([wide, x.square().mean(1, keepdim=True).sqrt().log(), (wide @ heads["projection"]).abs()], dim=1)
+        if head == "kda"
+        else wide
+    )
     assert_close(wide @ torch.cat([heads["0.weight"], heads["1.weight"]]).T + bias, logits("run", test), 1e-2)
     again = json.loads(perdure_says(capsys, "evaluate", "run", "--adapter", "export", "--json"))
     assert again["scores"] == found["matrix"][-1]

@@ -109,6 +109,7 @@ def test_the_figures_are_scikit_learns_on_the_saved_predictions(on_pictures):
 
 def test_with_a_base_task_halving_ranks_over_rows_as_the_comparison_does(on_pictures, checks_in_this_process, capsys):
     protocol = ["benchmark.first_task_classes=6", "benchmark.n_tasks=3", "method=finetune", "optimizer.lr=1e-6,1e-2"]
+    protocol += ["head=lda", "head.shrinkage=0.5"]
     others = [setting for setting in on_pictures if not setting.startswith(("benchmark.n_tasks", "optimizer.lr"))]
     halving = ["hydra/sweeper=halving", "hydra.sweeper.after=[2]", "hydra.sweeper.keep=[0.5]", IN_THIS_PROCESS]
     out = perdure_says(capsys, "run", "-m", *others, *protocol, *halving, "out=sweep")

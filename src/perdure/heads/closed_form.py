@@ -100,12 +100,13 @@ class LinearDiscriminant(ClosedFormHead):
 
 @dataclass
 class KernelDiscriminant(LinearDiscriminant):
-    """`lda` on [u, |u·P|], where u is the features at unit length and P is a Gaussian matrix of variance 1 / `width`.
+    """`lda` on [u, log rms(h), |u·P|], where u = h / ‖h‖ for the features h, and P is a Gaussian matrix.
 
+    A long row then weighs no more than a short one, and nothing of h is lost. P's variance is 1 / `width`.
     As 2·ReLU(t) = t + |t|, that is RanPAC's kernel with its linear half exact, and every random feature spent on the
     other half. One set of sums then holds two heads:
 
-    - The linear one is `lda` on u alone.
+    - The linear one is `lda` without the random features.
     - The `nonlinear` one reads all features. On these, LDA is the better classifier where a class has few rows, and
       RanPAC's ridge regression where similar classes have many. So it takes the mean of their logits, at equal spread.
 
@@ -126,7 +127,8 @@ class KernelDiscriminant(LinearDiscriminant):
 
     def expand(self, features: Tensor, projection: Tensor) -> Tensor:
         unit = F.normalize(features, dim=-1)
-        return torch.cat([unit, (unit @ projection).abs()], dim=-1)
+        size = features.square().mean(-1, keepdim=True).clamp_min(1e-12).log() / 2
+        return torch.cat([unit, size, (unit @ projection).abs()], dim=-1)
 
     def choose_settings(self, sums: ClassSums) -> dict[str, float]:
         """The nonlinear head only if the labels are far more likely under it."""
@@ -152,7 +154,7 @@ class KernelDiscriminant(LinearDiscriminant):
     def _linear_part(self, sums: ClassSums) -> ClassSums:
         if self.width is not None:
             return sums.of_first(sums.width - self.width)
-        return sums.of_first(max(sums.width - _MOST_RANDOM_FEATURES, sums.width // (_RANDOM_FEATURES_FOR_EACH + 1)))
+        return sums.of_first(max(sums.width - _MOST_RANDOM_FEATURES, sums.width // (_RANDOM_FEATURES_FOR_EACH + 1) + 1))
 
 
 @dataclass
