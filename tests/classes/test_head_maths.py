@@ -71,7 +71,7 @@ def ridge_of(shrinkage, x, classes):
 
 
 @pytest.mark.parametrize(("seed", "noise"), [(0, 0), (1, 20), (2, 80)])
-def test_the_shrinkage_is_the_one_under_which_the_labels_are_most_likely(seed, noise):
+def test_the_shrinkage_is_the_largest_that_the_labels_do_not_speak_against(seed, noise):
     """By the density of a Gaussian process over the rows, in the directions that centring leaves."""
     x, classes = rows(seed, 60)
     x = np.hstack([x, np.random.default_rng(seed).normal(size=(60, noise))])
@@ -82,7 +82,9 @@ def test_the_shrinkage_is_the_one_under_which_the_labels_are_most_likely(seed, n
         kernel = np.eye(59) + h @ h.T / ridge_of(shrinkage, x, classes)
         return multivariate_normal(cov=kernel * (y * np.linalg.solve(kernel, y)).mean()).logpdf(y.T).sum()
 
-    assert LinearDiscriminant().choose_settings(sums_of(x, classes)) == {"shrinkage": max(SHRINKAGES, key=likelihood)}
+    best = max(map(likelihood, SHRINKAGES))
+    plausible = [shrinkage for shrinkage in SHRINKAGES if 2 * (best - likelihood(shrinkage)) / 5 < 6]
+    assert LinearDiscriminant().choose_settings(sums_of(x, classes)) == {"shrinkage": max(plausible)}
 
 
 @pytest.mark.parametrize("seed", range(3))

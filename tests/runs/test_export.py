@@ -173,13 +173,14 @@ def test_a_native_classifier_loads_in_transformers_with_its_labels(name, scenari
     config = hf.AutoConfig.from_pretrained("adapter/classifier")
     base = classifier.from_pretrained(tiny(name), config=config)
     at_once = classifier.from_pretrained("adapter", config=config).eval()
-    assert torch.allclose(at_once(**inputs).logits, expected, rtol=0, atol=1e-4) != warned
+    tolerance = max(1e-4, 1e-6 * float(expected.abs().max()))  # a discriminant's logits are in the hundreds
+    assert torch.allclose(at_once(**inputs).logits, expected, rtol=0, atol=tolerance) != warned
     assert list(at_once.config.id2label.values()) == ours.labels("animals")
     auto = peft.AutoPeftModelForSequenceClassification.from_pretrained(
         "adapter", id2label=config.id2label, pad_token_id=config.pad_token_id
     )
     for model in (classifier.from_pretrained("merged"), auto, peft.PeftModel.from_pretrained(base, "adapter")):
-        assert_close(model.eval()(**inputs).logits.detach(), expected, 1e-4)
+        assert_close(model.eval()(**inputs).logits.detach(), expected, tolerance)
         assert list(model.config.id2label.values()) == ours.labels("animals")
     assert ours.labels("animals") == ["bird", "cat", "dog"] + ["rain", "sun"] * (scenario == "class")
     scores = json.loads(perdure_says(capsys, "evaluate", "run", "--adapter", "adapter", "--json"))["scores"]

@@ -61,7 +61,7 @@ def test_the_fused_penalty_of_many_terms_is_their_plain_sum(monkeypatch):
         return found
 
     monkeypatch.setattr(FusedPenalty, "__call__", compared)
-    classes = ["benchmark.scenario=class", "benchmark.repeated_labels=apart"]
+    classes = ["benchmark.scenario=class", "benchmark.repeated_labels=apart", "head=lda"]
     perdure.run([*SHORT, *classes, "method=ewc", "benchmark.n_tasks=19"])
     assert set(checked) == {2, 17, 18}
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -58,7 +58,7 @@ class ClosedFormHead(Head, ABC):
         """What a head with a `projection` sums and reads, in place of `features` [rows, width]."""
         return (features @ projection).relu()
 
-    def choose_settings(self, sums: ClassSums) -> dict[str, float]:
+    def choose_settings(self, sums: ClassSums) -> dict[str, Any]:
         """The values that `solve` takes for those of the head's settings that are unset."""
         return {}
 
@@ -89,7 +89,7 @@ class LinearDiscriminant(ClosedFormHead):
         super().__post_init__()
         check_range("head.shrinkage", self.shrinkage, above=0, at_most=1)
 
-    def choose_settings(self, sums: ClassSums) -> dict[str, float]:
+    def choose_settings(self, sums: ClassSums) -> dict[str, Any]:
         return {"shrinkage": best_shrinkage(sums)} if self.shrinkage is None else {}
 
     def solve(self, sums: ClassSums) -> tuple[Tensor, Tensor]:
@@ -130,7 +130,7 @@ class KernelDiscriminant(LinearDiscriminant):
         size = features.square().mean(-1, keepdim=True).clamp_min(1e-12).log() / 2
         return torch.cat([unit, size, (unit @ projection).abs()], dim=-1)
 
-    def choose_settings(self, sums: ClassSums) -> dict[str, float]:
+    def choose_settings(self, sums: ClassSums) -> dict[str, Any]:
         """The nonlinear head only if the labels are far more likely under it."""
         if self.width == 0 or self.nonlinear is not None:
             return super().choose_settings(sums if self.nonlinear else self._linear_part(sums))
@@ -174,7 +174,7 @@ class RanPAC(ClosedFormHead):
     def projection(self, width: int) -> Tensor:
         return _gaussian_matrix(width, self.width)
 
-    def choose_settings(self, sums: ClassSums) -> dict[str, float]:
+    def choose_settings(self, sums: ClassSums) -> dict[str, Any]:
         return {"ridge": self._chosen_ridge(sums)} if self.ridge is None else {}
 
     def solve(self, sums: ClassSums) -> tuple[Tensor, Tensor]:
@@ -212,13 +212,19 @@ class _CentredRegression:
         return weight, self._shares - weight @ self._centre
 
     def most_likely(self, given: float | None = None) -> tuple[float, float]:
-        """The `given` shrinkage, or else that under which the labels are most likely (MacKay 1992), and its `surprise`.
+        """The shrinkage to use, unless one is `given`, and the lowest `surprise` (MacKay 1992). It needs no rows.
 
-        That needs no held-out rows, so it works with a few rows for each class, and after the rows are gone.
+        With a few rows for each class, the labels are about as likely under many shrinkages. So it takes the largest
+        that there is no strong evidence against.
         """
+        if given:
+            return given, self.surprise(given)
         surprise = cache(self.surprise)
-        shrinkage = given or _descend(SHRINKAGES, _USUAL_SHRINKAGE, surprise)
-        return shrinkage, surprise(shrinkage)
+        place = SHRINKAGES.index(_descend(SHRINKAGES, _USUAL_SHRINKAGE, surprise))
+        lowest = surprise(SHRINKAGES[place])
+        while place and surprise(SHRINKAGES[place - 1]) < lowest + _STRONG_EVIDENCE:
+            place -= 1
+        return SHRINKAGES[place], lowest
 
     def surprise(self, shrinkage: float) -> float:
         """−2·log p(Y | H) for each class, up to a constant, with Gaussian weights and noise of a fitted size:

@@ -53,7 +53,8 @@ def fit(head: Head, layers: Sequence[FittedLayer], labels: Sequence[str], sums: 
 
     Returns the settings that the head chose for itself.
     """
-    rows, chosen = sums.rows_of(labels), dict[str, Any]()
+    rows = sums.rows_of(labels)
+    chosen: dict[str, Any] = {}
     known = sums.counts()[rows] > 0
     if isinstance(head, ClosedFormHead):
         chosen = head.choose_settings(sums)
