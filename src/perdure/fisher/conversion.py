@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from perdure.fisher.covariance import Covariance
+from perdure.fisher.layers import as_weight, weight_name
 from perdure.fisher.statistics import add_statistics
-from perdure.lora.layer import LoRALayer, is_transposed
+from perdure.lora.layer import LoRALayer
 
 
 @torch.no_grad()
@@ -16,6 +17,7 @@ def as_factors(fisher: Mapping[str, Tensor], network: nn.Module, anchor: Mapping
 
     Kronecker:  F_A = s²·diag(BᵀGB) ⊗ diag(X),  F_B = s²·diag(G) ⊗ diag(AXAᵀ).
     Product:    F_A = s²·(B²)ᵀ·F,               F_B = s²·F·(A²)ᵀ.
+    A layer without LoRA gets diag(G) ⊗ diag(X).
     """
     converted = {}
     for key, value in fisher.items():
@@ -27,7 +29,7 @@ def as_factors(fisher: Mapping[str, Tensor], network: nn.Module, anchor: Mapping
             g, x = (Covariance(fisher[f"{name}/{side}_root"], fisher[f"{name}/{side}_rest"]) for side in "gx")
         if not isinstance(layer, LoRALayer):
             whole = g.diagonal().outer(x.diagonal())
-            converted[f"{name}.weight/diagonal"] = whole.T.contiguous() if is_transposed(layer) else whole
+            converted[f"{weight_name(name)}/diagonal"] = as_weight(layer, whole).contiguous()
             continue
         a, b = anchor[f"{name}.lora_A"], anchor[f"{name}.lora_B"]
         if kind == "product":

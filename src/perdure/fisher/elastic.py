@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from perdure.fisher import penalties
 from perdure.fisher.covariance import Covariance, combine, from_sketch
+from perdure.fisher.layers import as_matrix, layer_shape, weight_name
 from perdure.fisher.statistics import add_statistics, pad_to
-from perdure.lora.layer import LoRALayer, is_transposed
+from perdure.lora.layer import LoRALayer
 
 KRONECKER_PARTS = ("g_root", "g_rest", "x_root", "x_rest", "x_weight")
 
@@ -29,6 +30,7 @@ class ElasticWeights:
     @torch.no_grad()
     def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int = 16) -> None:
         """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights."""
+        self._pad_factors(network)
         entrywise = ("/diagonal", "/product")
         fisher = add_statistics(
             {key: value for key, value in self.fisher.items() if key.endswith(entrywise)},
@@ -59,10 +61,19 @@ class ElasticWeights:
                 g, x = self.covariance(name, "g"), self.covariance(name, "x")
                 if isinstance(layer := network.get_submodule(name), LoRALayer):
                     terms.append(penalties.kronecker_penalty(*self._change(network, name), g, x))
-                else:
-                    change = layer.get_parameter("weight") - self.anchor[f"{name}.weight"]
-                    terms.append(penalties.dense_kronecker_penalty(change.T if is_transposed(layer) else change, g, x))
+                elif (weight := layer.get_parameter("weight")).requires_grad:
+                    anchor = self.anchor[weight_name(name)]
+                    change = as_matrix(layer, penalties.leading(weight, anchor.shape) - anchor)
+                    terms.append(penalties.dense_kronecker_penalty(change, g, x))
         return torch.stack(terms).sum() / 2 if terms else None
+
+    def _pad_factors(self, network: nn.Module) -> None:
+        """A user's module may have given a layer more outputs or inputs. The earlier tasks leave those free."""
+        self.fisher = dict(self.fisher)
+        for name in _names(self.fisher, "g_root"):
+            for side, width in zip("gx", layer_shape(network.get_submodule(name)), strict=True):
+                for key in (f"{name}/{side}_root", f"{name}/{side}_rest"):
+                    self.fisher[key] = pad_to(self.fisher[key], (width, *self.fisher[key].shape[1:]))
 
     def _change(self, network: nn.Module, name: str) -> tuple[Tensor, Tensor]:
         layer = network.get_submodule(name)
@@ -103,7 +114,7 @@ def anchored_names(fisher: Mapping[str, Tensor], network: nn.Module) -> list[str
     """The parameters that `fisher` protects."""
     names = _names(fisher, "diagonal")
     for layer in _names(fisher, "product") + _names(fisher, "g_root"):
-        names += factor_names(layer) if isinstance(network.get_submodule(layer), LoRALayer) else [f"{layer}.weight"]
+        names += factor_names(layer) if isinstance(network.get_submodule(layer), LoRALayer) else [weight_name(layer)]
     return list(dict.fromkeys(names))
 
 

@@ -42,5 +42,5 @@ def kronecker_penalty(u: Tensor, v: Tensor, g: Covariance, x: Covariance) -> Ten
 
 
 def dense_kronecker_penalty(change: Tensor, g: Covariance, x: Covariance) -> Tensor:
-    """The same for a whole ΔW [out, in]: that of a layer which growth added, and which trains without LoRA."""
+    """The same for a whole ΔW [out, in], of a layer that trains without LoRA."""
     return g.squares(change @ x.root).sum() + g.squares(change) @ x.rest

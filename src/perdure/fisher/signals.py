@@ -103,7 +103,7 @@ def catch_signals(
 
     def receive(name: str, x: Tensor, g: Tensor) -> None:
         if listening:
-            if isinstance(base := getattr(layers[name], "base", None), nn.Conv2d):  # each position is a token
+            if isinstance(base := getattr(layers[name], "base", layers[name]), nn.Conv2d):  # a position is a token
                 x, g = patches(base, x), g.flatten(2).mT
             arrived.setdefault(name, []).append(_by_example(name, x, g, result))
             if len(arrived[name]) == expected[name]:

@@ -10,7 +10,6 @@ Statistics are a flat dict of tensors, keyed "<parameter or layer name>/<kind>":
 with the number of examples under "examples". All are sums, so batches and ranks simply add.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
@@ -19,11 +18,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from perdure.fisher.covariance import sketch
+from perdure.fisher.layers import kronecker_layers, layer_shape, measured_layers
 from perdure.fisher.signals import LayerSignals, Likelihoods, catch_signals, evaluation_mode, has_examples_first
-from perdure.lora.layer import LoRALayer, is_linear, is_transposed
+from perdure.lora.layer import LoRALayer, is_transposed
 
 SPACES = ("kronecker", "product", "factors")
-_AS_ADAPTER = "_measured_as_adapter"
 _CHUNK_ELEMENTS = 2**24  # per-example gradients are formed this many numbers at a time
 
 Statistics = dict[str, Tensor]
@@ -35,16 +34,21 @@ def measure(
 ) -> Statistics:
     """The statistics of one batch for every trainable parameter of `network`.
 
-    LoRA layers, and those given to `measure_as_adapter`, are measured in `space`. Every other parameter gets its
-    diagonal Fisher. `compress` turns a layer's "product" into smaller statistics before the next layer's is formed.
+    LoRA layers are measured in `space`, and in "kronecker" so are all `kronecker_layers`. Every other parameter gets
+    its diagonal Fisher. `compress` turns a layer's "product" into smaller sums before the next layer's is formed.
     """
-    layers, others = _coverage(network)
+    layers = measured_layers(network, space)
+    served = {parameter for layer in layers.values() for parameter in layer.parameters(recurse=False)}
+    others = {name: p for name, p in network.named_parameters() if p.requires_grad and p not in served}
+    factored = kronecker_layers(network) if space == "kronecker" else {}
     found: dict[str, Statistics] = {}
 
     @torch.no_grad()
     def take(name: str, signals: LayerSignals) -> None:
-        layer = layers[name]
-        found[name] = _lora(layer, signals, space) if isinstance(layer, LoRALayer) else _linear(layer, signals, space)
+        if isinstance(layer := layers[name], LoRALayer):
+            found[name] = _lora(layer, signals, space)
+        else:
+            found[name] = _whole(layer, signals, name in factored)
         if compress is not None and "/product" in found[name]:
             found[name] = {f"/{kind}": value for kind, value in compress(found[name]["/product"]).items()}
 
@@ -68,7 +72,7 @@ def rows_are_examples(network: nn.Module, likelihoods: Callable[[int], Likelihoo
     """
     shapes: list[tuple[str, torch.Size]] = []
     with ExitStack() as hooks, evaluation_mode(network), torch.no_grad():
-        for name, layer in _coverage(network)[0].items():
+        for name, layer in measured_layers(network, "kronecker").items():
             hooks.enter_context(
                 layer.register_forward_pre_hook(lambda _, inputs, name=name: shapes.append((name, inputs[0].shape)))
             )
@@ -78,11 +82,6 @@ def rows_are_examples(network: nn.Module, likelihoods: Callable[[int], Likelihoo
                 return False
             shapes.clear()
     return True
-
-
-def measure_as_adapter(layer: nn.Module) -> None:
-    """For a linear layer that trains whole beside LoRA. A diagonal Fisher would leave it far freer than they are."""
-    vars(layer)[_AS_ADAPTER] = True
 
 
 def add_statistics(total: Mapping[str, Tensor], batch: Mapping[str, Tensor], discount: float = 1.0) -> Statistics:
@@ -112,27 +111,10 @@ def pad_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return F.pad(tensor, [pad for old, new in sizes for pad in (0, new - old)])
 
 
-def _coverage(network: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Parameter]]:
-    """Split the trainable parameters into the layers that hooks can serve, and the rest."""
-    owners = Counter(id(p) for module in network.modules() for p in module.parameters(recurse=False))
-    layers: dict[str, nn.Module] = {}
-    served: set[int] = set()
-    for name, module in network.named_modules():
-        own = [id(p) for p in module.parameters(recurse=False) if p.requires_grad]
-        if own and (isinstance(module, LoRALayer) or is_linear(module)) and all(owners[p] == 1 for p in own):
-            layers[name] = module
-            served.update(own)
-    others = {name: p for name, p in network.named_parameters() if p.requires_grad and id(p) not in served}
-    return layers, others
-
-
 def _silence(layer: nn.Module) -> LayerSignals:
     """The signals of a layer that the batch did not reach. Every rank must report the same keys."""
-    if isinstance(layer, LoRALayer):
-        like, (outputs, inputs) = layer.lora_A, (layer.out_features, layer.in_features)
-    else:
-        like = layer.get_parameter("weight")
-        outputs, inputs = like.T.shape if is_transposed(layer) else like.shape
+    like = layer.get_parameter("lora_A" if isinstance(layer, LoRALayer) else "weight")
+    outputs, inputs = layer_shape(layer)
     return LayerSignals(like.new_zeros(1, 1, inputs), like.new_zeros(1, 1, outputs), like.new_zeros(()))
 
 
@@ -147,14 +129,15 @@ def _squared_gradient(g: Tensor, x: Tensor) -> Tensor:
     return total
 
 
-def _linear(layer: nn.Module, signals: LayerSignals, space: str) -> Statistics:
+def _whole(layer: nn.Module, signals: LayerSignals, factored: bool) -> Statistics:
     x, g = signals.x, signals.g
     trainable = {name for name, p in layer.named_parameters() if p.requires_grad}
     sums = {}
-    if "weight" in trainable and space == "kronecker" and getattr(layer, _AS_ADAPTER, False):
+    if factored:
         sums = _kronecker(signals)
     elif "weight" in trainable:
-        sums[".weight/diagonal"] = _squared_gradient(x, g) if is_transposed(layer) else _squared_gradient(g, x)
+        squares = _squared_gradient(x, g) if is_transposed(layer) else _squared_gradient(g, x)
+        sums[".weight/diagonal"] = squares.view_as(layer.get_parameter("weight"))
     if "bias" in trainable:
         sums[".bias/diagonal"] = g.sum(1).square().sum(0)
     return sums

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from perdure.fisher.statistics import measure_as_adapter
+from perdure.fisher.layers import measure_as_adapter
 from perdure.growth.change import Change
 from perdure.lora import LoRALayer, lora_layers
 from perdure.lora.inject import remove

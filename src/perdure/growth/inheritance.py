@@ -74,11 +74,20 @@ class _GrownFisher:
         for path, source in change.columns.items():
             if (fisher := self.fisher.get(f"{path}.weight/diagonal")) is not None:
                 fisher[:, -len(source) :] = factor * fisher[:, : -len(source)].mean(1, keepdim=True)
+            self._make_average(path, "x", len(source), factor)
         for path, source in change.rows.items():
             for name in {f"{path}.weight", f"{path}.bias"} & self.anchor.keys():
                 self.anchor[name][-len(source) :] = 0
                 if (fisher := self.fisher.get(f"{name}/diagonal")) is not None:
                     fisher[-len(source) :] = factor * fisher[: -len(source)].mean(0)
+            self._make_average(path, "g", len(source), factor)
+
+    def _make_average(self, path: str, side: str, units: int, factor: float) -> None:
+        """The last `units` of a Kronecker factor get the others' mean diagonal, and are correlated with none."""
+        if f"{path}/g_root" in self.fisher:
+            covariance = self.term.covariance(path, side)
+            covariance.rest[-units:] = factor * covariance.diagonal()[:-units].mean()
+            covariance.root[-units:] = 0
 
     def pull_back(self, path: str, consumers: list[str]) -> None:
         """An identity layer sees the inputs X of the layer W that it feeds, and the gradients Wᵀ·G·W.

@@ -12,6 +12,8 @@ from perdure.fisher.conversion import as_factors
 from perdure.fisher.covariance import SKETCH_COLUMNS
 from perdure.fisher.elastic import ElasticWeights
 from perdure.fisher.fused import FusedPenalty
+from perdure.fisher.layers import kronecker_layers
+from perdure.fisher.step_limit import StepLimit
 from perdure.growth.change import Change
 from perdure.growth.inheritance import inherited
 from perdure.lora import lora_layers
@@ -32,7 +34,8 @@ def measure_fisher(
     Args:
         context: The model and the task.
         batches: This rank's.
-        space: "kronecker", "product" or "factors", for LoRA layers. Other weights get a diagonal.
+        space: "kronecker", "product" or "factors", for LoRA layers. Without LoRA, "kronecker" is for all linear layers
+            and convolutions but the heads. Other weights get a diagonal.
         sampled: Whether labels are drawn from the model, in place of the true ones.
         curvature: "labels" for the Fisher of `Context.log_likelihoods`, or "features" for `feature_likelihoods`.
         compress: With "product", a linear function from a layer's sums [out, in] to smaller ones, by any names. They
@@ -76,7 +79,7 @@ class QuadraticPenalty:
     def __init__(self, space: str = "factors", term_per_task: bool = False) -> None:
         self.space, self._term_per_task = space, term_per_task
         self.terms = [ElasticWeights()]
-        self._fused = FusedPenalty()
+        self._fused, self._step_limit = FusedPenalty(), StepLimit()
         self._immutable: list[ImmutableState] = []
 
     @property
@@ -98,6 +101,16 @@ class QuadraticPenalty:
         """
         found = self._fused(self.terms, network) if strength else None
         return torch.zeros(()) if found is None else strength * found
+
+    def limit_step(self, context: Context, strength: float) -> None:
+        """For `transform_gradients`: keep SGD from overshooting where a Kronecker penalty on whole weights is steep.
+
+        Args:
+            context: The model and its optimiser.
+            strength: As for `value`.
+        """
+        if self.space == "kronecker":
+            self._step_limit(self.terms, context.network, context.optimizer, strength)
 
     def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int = 16) -> None:
         """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights.
@@ -129,8 +142,10 @@ class QuadraticPenalty:
             tasks: How many the run has.
         """
         layers, anchor = lora_layers(network).values(), trained_bytes(network)
+        factored = kronecker_layers(network)
+        whole = sum(outputs * inputs for outputs, inputs in factored.values())  # what else trains has a diagonal
         fisher = {
-            "kronecker": 4 * SKETCH_COLUMNS * sum(layer.in_features + layer.out_features for layer in layers),
+            "kronecker": 4 * SKETCH_COLUMNS * sum(map(sum, factored.values())) + max(0, anchor - 4 * whole),
             "product": 4 * sum(layer.in_features * layer.out_features for layer in layers),
             "factors": anchor,
         }[self.space]

@@ -42,8 +42,8 @@ class FisherMethod(Method):
         self.elastic = QuadraticPenalty(self.space, self.term_per_task)
 
     def check(self, network: nn.Module) -> None:
-        if self.space != "factors" and not lora_layers(network):
-            raise InputError(f"method.space={self.space} needs LoRA. With any other adapter, use method.space=factors.")
+        if self.space == "product" and not lora_layers(network):
+            raise InputError("method.space=product needs LoRA. Use method.space=kronecker, or factors for a diagonal.")
         if self.curvature == "features" and getattr(network, "generative", False):
             raise InputError(
                 "method.curvature=features guards what a head reads, and this model answers in words. "
@@ -52,6 +52,9 @@ class FisherMethod(Method):
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
         return {"penalty": self.elastic.value(context.network, self.strength)}
+
+    def transform_gradients(self, context: Context) -> None:
+        self.elastic.limit_step(context, self.strength)
 
     def after_growth(self, context: Context, change: Change) -> None:
         self.elastic.follow_growth(context.network, change)

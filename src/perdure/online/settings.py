@@ -152,8 +152,8 @@ def _values_of_a_penalty(
     """
     family = [section for section in member_sections(run["method"]).values() if "space" in section]
     if not family:
-        lora = str(run["adapter"]["_target_"]).endswith("LoRA")
-        return {"tuned.space": "kronecker"} if lora and not named_preset else {}
+        has_matrices = str(run["adapter"]["_target_"]).endswith(("LoRA", "NoAdapter"))
+        return {"tuned.space": "kronecker"} if has_matrices and not named_preset else {}
     before = max(family, key=lambda section: section["_target_"] == option["_target_"])
     shared = option.keys() & before.keys() - {"_target_", "strength", "space"}
     values = {f"{key}.{name}": before[name] for name in shared}
