@@ -73,7 +73,7 @@ def test_each_space_looks_up_its_own_strength_and_the_command_line_wins():
     assert settings("method.space=product")["method"]["strength"] == 100
     assert settings("experiment=clinc")["method"]["strength"] == 100
     assert settings("method.space=product", "method.strength=3")["method"]["strength"] == 3
-    assert settings("adapter=none")["method"]["space"] == "factors"
+    assert settings("adapter=none")["method"]["space"] == "kronecker"
 
 
 def test_an_experiments_settings_do_not_follow_another_option():

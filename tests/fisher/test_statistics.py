@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, BertConfig, GPT2Con
 from perdure.fisher import statistics
 from perdure.fisher.signals import Likelihoods
 from perdure.lora import inject, lora_layers
+from perdure.lora.layer import is_linear
 from perdure.models.hf.pooled import PooledNetwork, final_layer
 from support import assert_close
 
@@ -93,17 +94,21 @@ def test_product_equals_the_loop_over_the_whole_weight(architecture, size):
 
 @every_size
 @every_architecture
-def test_kronecker_factors_equal_the_loop(architecture, size):
-    problem = Problem(architecture)
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
+def test_kronecker_factors_equal_the_loop(architecture, size, lora):
+    problem = Problem(architecture, lora)
     measured = problem.batched("kronecker", size)
     problem.network.eval()
-    for name, layer in lora_layers(problem.network).items():
+    modules = problem.network.backbone.named_modules(prefix="backbone")
+    layers = lora_layers(problem.network) or {name: layer for name, layer in modules if is_linear(layer)}
+    assert {key.removesuffix("/tokens") for key in measured if key.endswith("/tokens")} == layers.keys()
+    for name, layer in layers.items():
         calls = []
         with layer.register_forward_hook(lambda _, x, y, calls=calls: calls.append((x[0], y))):
             values = [problem.likelihoods([row]).values for row in range(len(LENGTHS))]
-        x = torch.cat([x.detach().reshape(-1, layer.in_features) for x, _ in calls])
+        x = torch.cat([x.detach().flatten(0, -2) for x, _ in calls])
         gradients = [torch.autograd.grad(value, y)[0] for value, (_, y) in zip(values, calls, strict=True)]
-        g = torch.cat([g.reshape(-1, layer.out_features) for g in gradients])
+        g = torch.cat([g.flatten(0, -2) for g in gradients])
         assert measured[f"{name}/tokens"] == len(x) == (len(LENGTHS) if "pooler" in name else sum(LENGTHS))
         assert_close(measured[f"{name}/x_sketch"], x.T @ x, 1e-9)
         assert_close(measured[f"{name}/g_sketch"], g.T @ g, 1e-9)

@@ -35,9 +35,9 @@ def mlp(lora):
     return network, {"x": torch.randn(50, 5)}
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
-def test_an_inserted_layer_inherits_the_kronecker_fisher_that_measuring_would_give_with_twice_the_diagonal(lora):
-    network, inputs = mlp(lora=True)
+@pytest.mark.parametrize(("adapter", "lora"), [(True, False), (True, True), (False, False)])
+def test_an_inserted_layer_inherits_the_kronecker_fisher_that_measuring_gives_with_twice_the_diagonal(adapter, lora):
+    network, inputs = mlp(adapter)
     term = measured(network, inputs, "kronecker")
     change = structure.apply(network, {"kind": "depth", "clone": False, "lora": lora})
     heir, layer = inherited(term, network, change, "kronecker"), network.backbone.inserted[0]
@@ -70,7 +70,9 @@ def test_from_a_diagonal_fisher_it_inherits_one_of_the_right_size(space, lora):
     assert 1 / 4 < heir.fisher[key].sum() / measured(network, inputs, space).fisher[key].sum() < 4
 
 
-@pytest.mark.parametrize(("space", "lora"), [("factors", False), ("product", True), ("kronecker", True)])
+@pytest.mark.parametrize(
+    ("space", "lora"), [("factors", False), ("product", True), ("kronecker", True), ("kronecker", False)]
+)
 def test_new_inputs_inherit_exactly_and_widening_costs_no_penalty(space, lora):
     network, inputs = mlp(lora)
     term = measured(network, inputs, space)
@@ -86,9 +88,23 @@ def test_new_inputs_inherit_exactly_and_widening_costs_no_penalty(space, lora):
     torch.testing.assert_close(ours, true, rtol=1e-3, atol=1e-3)
 
 
+def test_fresh_units_inherit_the_mean_diagonal_of_each_kronecker_factor_and_no_correlation():
+    network, inputs = mlp(lora=False)
+    term = measured(network, inputs, "kronecker")
+    heir = inherited(term, network, structure.apply(network, {"kind": "width", "units": 4, "fresh": True}), "kronecker")
+    for layer, side in (("backbone.layers.0", "g"), ("backbone.layers.1", "x")):
+        old = term.covariance(layer, side).quadratic(torch.eye(6))
+        expected = torch.block_diag(old, old.diag().mean() * torch.eye(4))
+        torch.testing.assert_close(heir.covariance(layer, side).quadratic(torch.eye(10)), expected)
+
+
 @pytest.mark.parametrize(
     ("space", "adapter", "lora"),
-    [*((s, True, lora) for s in statistics.SPACES for lora in (False, True)), ("factors", False, False)],
+    [
+        *((s, True, lora) for s in statistics.SPACES for lora in (False, True)),
+        ("factors", False, False),
+        ("kronecker", False, False),
+    ],
 )
 def test_every_weight_of_a_new_block_is_protected(space, adapter, lora, tiny):
     torch.manual_seed(0)

@@ -30,7 +30,11 @@ def quadratic_form(naive, task, space):
     if space == "product":
         return {layer: mean_squares[f"{layer}.base.weight"] for layer in naive.layers}
     second_moment = lambda rows: torch.stack(rows).T @ torch.stack(rows) / ROWS  # noqa: E731
-    return {layer: (second_moment(g_rows[layer]), second_moment(x_rows[layer])) for layer in naive.layers}
+    factors = {layer: (second_moment(g_rows[layer]), second_moment(x_rows[layer])) for layer in naive.layers}
+    if "backbone.layers.0.weight" not in naive.w:
+        return factors
+    biases = {f"{layer}.bias": mean_squares[f"{layer}.bias"] for layer in naive.layers}
+    return {f"{layer}.weight": pair for layer, pair in factors.items()} | biases
 
 
 def distance(naive, fisher, w, anchor):
@@ -42,14 +46,15 @@ def distance(naive, fisher, w, anchor):
 
 
 @pytest.mark.parametrize("method", ["ewc", "online_ewc"])
-@pytest.mark.parametrize("space", ["kronecker", "product", "factors", "adapter=none"])
-def test_ewc(method, space):
-    chosen = space if "=" in space else f"method.space={space}"
-    strength = 3 if "=" in space else 60
+@pytest.mark.parametrize("case", ["kronecker lora", "product lora", "factors lora", "factors none", "kronecker none"])
+def test_ewc(method, case):
+    space, adapter = case.split()
+    strength = {"factors none": 3, "kronecker none": 0.5}.get(case, 60)
     online = ["method.gamma=0.5"] if method == "online_ewc" else []
     naive = Naive(
         f"method={method}",
-        chosen,
+        f"method.space={space}",
+        f"adapter={adapter}",
         f"method.strength={strength}",
         "method.labels=observed",
         "method.directions=64",
@@ -60,9 +65,9 @@ def test_ewc(method, space):
         naive.fit(
             lambda w: naive.loss(w, task) + strength / 2 * sum(distance(naive, f, w, anchor) for f, anchor in terms)
         )
-        fisher = quadratic_form(naive, task, "factors" if "=" in space else space)
+        fisher = quadratic_form(naive, task, space)
         for name, old in terms.pop()[0].items() if online and terms else ():
-            if space == "kronecker":  # only the second task's fold is ever used, so the first weighs 1
+            if isinstance(old, tuple):  # only the second task's fold is ever used, so the first weighs 1
                 fisher[name] = 0.5 * old[0] + fisher[name][0], (0.5 * old[1] + fisher[name][1]) / 1.5
             else:
                 fisher[name] = 0.5 * old + fisher[name]

@@ -30,6 +30,7 @@ def assert_matches_one_rank(folder, overrides):
     [
         [*EXACT, "model.hidden=[256,256]", "model.pretrain_steps=300"],
         [*EXACT, "model.hidden=[300]", "method.space=kronecker", "train.accumulate=2", "train.batch_size=31"],
+        [*EXACT, "model.hidden=[300]", "adapter=none", "optimizer=sgd", "optimizer.lr=0.03", "guard=none"],
         # An epoch ends in a step of one row, which leaves the second rank without any.
         [
             *EXACT,
@@ -37,7 +38,7 @@ def assert_matches_one_rank(folder, overrides):
             *("benchmark.max_train_rows=65", "train.equal_steps=false"),
         ],
     ],
-    ids=["digits", "sketched and accumulated", "a rank without rows"],
+    ids=["digits", "sketched and accumulated", "whole weights", "a rank without rows"],
 )
 def test_two_ranks_match_one(overrides):
     command = two_ranks(*overrides).expect(0)

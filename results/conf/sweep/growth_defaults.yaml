@@ -5,5 +5,5 @@ hydra:
     params: {seed: "0,1,2"}
     cases:
       - {experiment: digits, growth: "none,rank,width,depth"}
-      - {experiment: mnist_plateaus, adapter: none, growth: "none,width,depth"}
+      - {experiment: mnist_plateaus, adapter: none, method.space: factors, growth: "none,width,depth"}
       - {experiment: mnist_plateaus, method: replay, growth: "none,rank,width,depth"}
