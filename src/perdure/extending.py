@@ -18,6 +18,7 @@ from perdure.objectives.context import ObjectiveContext
 from perdure.objectives.objective import Objective
 from perdure.objectives.supervised import Supervised
 from perdure.replay.buffer import Rehearsal, ReplayBuffer, ReplaySettings
+from perdure.routing.router import Router
 from perdure.streams.source import BatchSource, TaskRows
 from perdure.system.errors import InputError, RunError, check_choice, check_range
 from perdure.system.warning_log import warn
@@ -43,6 +44,7 @@ __all__ = [
     "Rehearsal",
     "ReplayBuffer",
     "ReplaySettings",
+    "Router",
     "RunError",
     "RunTraits",
     "Supervised",

@@ -51,6 +51,7 @@ SCENARIOS = [
     *(f"mlp method={name}" for name in ("ewc", "si", "lwf", "der_pp", "olora", "separate", "joint")),
     *(f"mlp method={name}" for name in ("ewc_lora", "inflora", "sd_lora", "n_lora", "ella", "agem")),
     "mlp method=gpm adapter=none",
+    *(f"{model} method=routed method.width=16" for model in ("mlp benchmark.scenario=task", "llama")),
     "resnet adapter=none optimizer=sgd method.strength=1e6",
     *(f"mlp method={name} benchmark.scenario=class benchmark.repeated_labels=apart" for name in ("er_ace", "icarl")),
     "mlp method=merge method.rule=fisher",

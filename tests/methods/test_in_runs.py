@@ -13,7 +13,7 @@ from perdure.distributed import memory
 from support import GROWING, QUICK, Command, assert_close, assert_same_run, checkpoint, events, interrupt, result
 
 METHODS = ["ewc", "online_ewc", "si", "lwf", "replay", "der_pp", "olora", "frozen", "separate", "joint", "merge"]
-METHODS += ["ewc_lora", "inflora", "sd_lora", "n_lora", "ella", "gpm", "agem", "er_ace", "icarl"]
+METHODS += ["ewc_lora", "inflora", "sd_lora", "n_lora", "ella", "gpm", "agem", "er_ace", "icarl", "routed"]
 FOR_CLASSES = ("er_ace", "icarl")
 TERMS = {method: {"penalty"} for method in ("ewc", "online_ewc", "si", "lwf", "olora", "ewc_lora", "n_lora", "ella")}
 TERMS |= {"replay": {"replay"}, "der_pp": {"replay", "logits"}, "er_ace": {"replay"}, "icarl": {"replay"}}
@@ -27,7 +27,8 @@ SHARED = [*LEARNS, "benchmark.scenario=domain"]
 
 
 def chosen(method):
-    return f"method={method} {CLASSES if method in FOR_CLASSES else ''}".split()
+    more = CLASSES if method in FOR_CLASSES else "method.width=64" if method == "routed" else ""
+    return f"method={method} {more}".split()
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ from perdure.storage.folder import RunFolder
 from perdure.system.errors import InputError, check_choice, suggest
 
 FORMAT = 1
-_VALIDATED = (*METRICS, "worst_case", *CLASS_METRICS)  # probes have only test rows
+_VALIDATED = (*METRICS, "worst_case", "routing_accuracy", *CLASS_METRICS)  # probes have only test rows
 SCORES = (*_VALIDATED, "probe_change")
 COSTS = (
     *("trainable_parameters", "state_bytes", "stored_examples", "train_seconds", "train_cpu_seconds"),

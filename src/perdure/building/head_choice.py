@@ -60,6 +60,7 @@ def _with_choices(settings: Mapping[str, Any], config: RunConfig) -> dict[str, A
 def _needs_a_trained_head(config: RunConfig) -> bool:
     return (
         Need.CLASS_INCREMENTAL in config.method.needs
+        or config.method.adapter_per_task  # each of which has its own
         or config.growth.kind == "width"
         or config.benchmark.train_logits == "current"  # a setting for a head that is scored as it trained
     )

@@ -25,7 +25,8 @@ def main(arguments: list[str]) -> None:
     rows = list(zip(scores["tasks"], scores["task_metrics"], scores["scores"], validation["scores"], strict=True))
     mix = f"of {' and '.join(dict.fromkeys(scores['task_metrics']))}" if scores["metric"] == "mixed" else ""
     rows.append(("average", mix, scores["average"], validation["average"]))
-    rows += [(n.replace("_", " "), "", scores[n], validation[n]) for n in ("last_accuracy", "macro_f1") if n in scores]
+    more = [name for name in ("last_accuracy", "macro_f1", "routing_accuracy") if name in scores]
+    rows += [(name.replace("_", " "), "", scores[name], validation[name]) for name in more]
     print(table([["task", "metric", "test", "validation"], *([t, m, number(a), number(b)] for t, m, a, b in rows)], 2))
     if probes := scores.get("probes"):
         lines = zip(probes["names"], probes["metrics"], map(number, probes["scores"]), strict=True)

@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> None:
     model = loading.load(folder, config, flags.after, device=config.trainer.device())
     names = getattr(config.benchmark, "columns", None)
     # All at once, so that a bad one is refused before any output.
-    rows = list(read_new_rows(flags.file, model.view(flags.task).task, names, config.benchmark.rules_version))
+    rows = list(read_new_rows(flags.file, model.rows_view(flags.task).task, names, config.benchmark.rules_version))
     if not rows:
         raise InputError(f"{flags.file} has no rows.")
     reseed(flags.seed, "predict")

@@ -26,6 +26,9 @@ from perdure.tasks.pool import Pool
 from perdure.tasks.scoring_batches import ScoringBatches, tokens_written
 from perdure.tasks.sequence import TaskView
 
+#: Gives a batch's sum and count.
+Measure = Callable[[ScoredBatch], tuple[Any, Any]]
+
 
 @dataclass
 class Scorer:
@@ -152,6 +155,10 @@ class Scorer:
         score, answers = self._scored(view, split, with_answers=True)
         return score, view.task.kind.answers_by_row(view.task.splits[split], answers)
 
+    def routing_accuracy(self, view: TaskView, split: str) -> float | None:
+        """The share of the rows that get their own task's adapter, where something chooses one for each."""
+        return None
+
     def _scored(self, view: TaskView, split: str, with_answers: bool) -> tuple[float, list[Answer]]:
         """Refuses outputs that are not numbers, whose argmax would pass for a prediction."""
         kind, own = view.task.kind, dict[int, Answer]()
@@ -189,13 +196,18 @@ class Scorer:
         with evaluation_mode(self.network):
             return self.outputs(view, batch.to(self.device))
 
-    def _mean(
-        self, view: TaskView, split: str, measure: Callable[[ScoredBatch], tuple[Any, Any]], as_trained: bool
-    ) -> float:
+    def _mean(self, view: TaskView, split: str, measure: Measure, as_trained: bool) -> float:
         """The ratio of the two totals that `measure` gives for the split's batches, over all ranks."""
-        sums, rows = [0.0, 0.0], view.task.splits[split]
+        summed, count = ranks.total(self._totals(view, split, measure, as_trained).tolist())
+        return summed / count
+
+    def _totals(
+        self, view: TaskView, split: str, measure: Measure, as_trained: bool, order: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Those two totals over this rank's share of the rows in `order`, which by default are all."""
+        sums, rows = np.zeros(2), view.task.splits[split]
         new_tokens = 0 if as_trained else tokens_written(view.task.kind)
-        own = self.batches(rows, new_tokens=new_tokens)[ranks.rank() :: ranks.count()]
+        own = self.batches(rows, order, new_tokens)[ranks.rank() :: ranks.count()]
         batches = prefetched(lambda number: view.batch_of(rows, own[number]), len(own), self.workers(rows))
         with self.inference():
             for indices, prepared in zip(own, batches, strict=True):
@@ -203,9 +215,8 @@ class Scorer:
                 batch = prepared.to(self.device)
                 outputs = partial(self._checked_outputs, view, batch, as_trained)
                 values = measure(ScoredBatch(view.task.kind, self.network, rows, indices, batch, view.labels, outputs))
-                sums = [total + float(value) for total, value in zip(sums, values, strict=True)]
-        summed, count = ranks.total(sums)
-        return summed / count
+                sums += [float(value) for value in values]
+        return sums
 
     def _checked_outputs(self, view: TaskView, batch: Batch, as_trained: bool) -> Tensor:
         """A loss may be infinite or NaN, which shows. A score of such outputs would not."""

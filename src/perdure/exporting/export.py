@@ -49,6 +49,12 @@ def export(folder: RunFolder, config: RunConfig, out: Path, after: str | None, t
     saved = AdapterFolder.read(loading.adapter_after(folder, after))
     if saved.manifest.adapter_per_task and len(saved.sequence.tasks) > 1:
         names = [known.name for known in saved.sequence.tasks]
+        if config.method.router is not None and task is None:
+            raise InputError(
+                f"{config.method_name} chooses an adapter for each row, which neither PEFT nor transformers can do. "
+                "Use the run with perdure.load or `perdure predict`. "
+                f"Or export one task's adapter with --task: {', '.join(names)}."
+            )
         if (task or after) not in names:
             raise InputError(f"Each task has its own adapter, so name one with --task: {', '.join(names)}.")
         task = after = task or after

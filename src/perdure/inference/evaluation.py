@@ -37,12 +37,14 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
             raise InputError(f"The data of task '{task.name}' has changed since the run, so scores would not compare.")
         model.serve(task.name)
         view = _view(model, task.with_rows(found, model.network, _SPLITS))
-        results.append(TaskResult() if view is None else score_splits(model.scorer, view, None, classes))
+        results.append(TaskResult() if view is None else score_splits(model.split_scorer, view, None, classes))
 
     def summary(split: str) -> dict[str, Any]:
         row = [getattr(one, split) for one in results]
         counted = [one.confusions[split] for one in results if one.confusions]
         found: dict[str, Any] = {"scores": row, "average": mean_of_all(row)}
+        if (routing := mean_of_all([one.routing.get(split) for one in results])) is not None:
+            found["routing_accuracy"] = routing
         if len(counted) == len(tasks):
             found["last_accuracy"] = seen_accuracies([row] * len(row), [own.rows for own in counted])[-1]
             found["macro_f1"] = macro_f1(counted)

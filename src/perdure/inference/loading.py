@@ -13,12 +13,13 @@ from perdure.checkpointing import tensor_tree
 from perdure.checkpointing.checkpoints import Checkpoints
 from perdure.checkpointing.weights import frozen_names, load_weights
 from perdure.inference.model import TrainedModel
+from perdure.inference.routed_model import RoutedModel
 from perdure.lora.inject import remove
 from perdure.lora.peft_reader import attach, check_base, read_adapter, read_tensors
 from perdure.metrics.text import METRICS
 from perdure.models.network import Network, Placement, running_statistics
 from perdure.state.adapter_folder import AdapterFolder
-from perdure.storage.folder import BACKBONE_FILE, RunFolder
+from perdure.storage.folder import BACKBONE_FILE, ROUTER_FILE, RunFolder
 from perdure.storage.manifest import MANIFEST_FILE
 from perdure.system.errors import InputError, suggest
 from perdure.system.seeding import borrowed_generators
@@ -82,7 +83,10 @@ def load(
 
     separate = own.sequence.tasks if own.manifest.adapter_per_task and adapter is None else []
     folders = {task.name: partial(serve, folder.adapter(index, task.name)) for index, task in enumerate(separate)}
-    return TrainedModel(network, described, config, folders).to(placement.device)
+    if (router := config.method.router) is None or not folders:
+        return TrainedModel(network, described, config, folders).to(placement.device)
+    router.load_weights(read_tensors(own.path / ROUTER_FILE), len(folders))
+    return RoutedModel(router, network, described, config, folders).to(placement.device)
 
 
 def _put_in_place(network: Network, described: AdapterFolder, place: Path, config: RunConfig) -> None:

@@ -1,6 +1,6 @@
 """A run's trained model, rebuilt from its folder without its data."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from perdure.building.config import RunConfig
+from perdure.data.rows import Encoded, Rows
 from perdure.evaluation.scoring import Scorer
 from perdure.models.network import Network
 from perdure.state.adapter_folder import AdapterFolder
@@ -116,7 +117,7 @@ class TrainedModel(nn.Module):
         """
         if isinstance(rows, str | Mapping):
             raise InputError("predict takes a list of rows. Put a single row in a list.")
-        view, source, truncated = self.view(task), iter(rows), 0
+        view, source, truncated = self.rows_view(task), iter(rows), 0
         check_range("max_new_tokens", max_new_tokens, at_least=1)
         check_range("temperature", temperature, at_least=0)
         if max_new_tokens or temperature:
@@ -129,16 +130,36 @@ class TrainedModel(nn.Module):
             length = max_new_tokens or kind.max_new_tokens
             view.task = replace(view.task, kind=replace(kind, max_new_tokens=length, temperature=temperature))
         while chunk := list(islice(source, _ROWS_AT_A_TIME)):
-            self.serve(task)  # another call may have come between two chunks
             given = new_rows(view.task, chunk, self.saved.shape, self._config.benchmark.rules_version)
-            encoded = view.task.kind.encode(given, self.network)
-            truncated += encoded.truncated_rows()
-            for indices in self.scorer.batches(encoded, np.arange(len(encoded)), tokens_written(view.task.kind)):
-                with self.scorer.inference():
-                    answers = view.task.kind.predict(self.scorer.batch_to_score(view, encoded, indices))
-                yield from answers
+            truncated += yield from self._predict(view, given, task)
         if truncated:
             warn("%d rows were truncated to fit model.max_length.", truncated)
+
+    def _predict(self, view: TaskView, rows: Rows, task: str | None) -> Generator[Prediction, None, int]:
+        """Yields the rows' predictions, and returns how many were truncated."""
+        encoded = view.task.kind.encode(rows, self.network)
+        yield from self._predict_encoded(view, encoded, task)
+        return encoded.truncated_rows()
+
+    def _predict_encoded(self, view: TaskView, encoded: Encoded, task: str | None) -> Iterator[Prediction]:
+        for indices in self.scorer.batches(encoded, np.arange(len(encoded)), tokens_written(view.task.kind)):
+            self.serve(task)  # another call may have come between two batches
+            with self.scorer.inference():
+                answers = view.task.kind.predict(self.scorer.batch_to_score(view, encoded, indices))
+            yield from answers
+
+    @property
+    def split_scorer(self) -> Scorer:
+        """What scores a task's rows as the run did, once that task is served."""
+        return self.scorer
+
+    def rows_view(self, task: str | None) -> TaskView:
+        """The `view` by which `predict` reads new rows.
+
+        Args:
+            task: Its name. It need not be given if all tasks' rows are read alike.
+        """
+        return self.view(task)
 
     def view(self, task: str | None) -> TaskView:
         """The task's heads, prompt and columns, as they apply to new rows.
@@ -146,18 +167,24 @@ class TrainedModel(nn.Module):
         Args:
             task: Its name. It need not be given if all tasks are treated alike.
         """
-        sequence = self.saved.sequence
-        views = {t.name: sequence.scoring_view(i, len(sequence.tasks)) for i, t in enumerate(sequence.tasks)}
-        usable = {name: replace(v, task=_for_new_rows(v.task)) for name, v in views.items() if v is not None}
+        usable = self._views()
         if task is not None:
             if task not in usable:
                 raise InputError(f"This model has not learned a task '{task}'. {suggest(task, usable)}")
             self.serve(task)
             return usable[task]
         self.serve(None)
-        if len({repr(_input_and_output_format(view)) for view in usable.values()}) > 1:
-            raise InputError(f"This model treats its tasks differently, so name one with --task: {', '.join(usable)}.")
-        return max(usable.values(), key=lambda view: getattr(view.task.kind, "max_new_tokens", 0))
+        return self._common_view(usable)
+
+    def _views(self) -> dict[str, TaskView]:
+        sequence = self.saved.sequence
+        views = {t.name: sequence.scoring_view(i, len(sequence.tasks)) for i, t in enumerate(sequence.tasks)}
+        return {name: replace(v, task=_for_new_rows(v.task)) for name, v in views.items() if v is not None}
+
+    def _common_view(self, views: Mapping[str, TaskView]) -> TaskView:
+        if len({repr(_input_and_output_format(view)) for view in views.values()}) > 1:
+            raise InputError(f"This model treats its tasks differently, so name one with --task: {', '.join(views)}.")
+        return max(views.values(), key=lambda view: getattr(view.task.kind, "max_new_tokens", 0))
 
     def serve(self, task: str | None) -> None:
         """Put this task's weights in place, if each task has its own.

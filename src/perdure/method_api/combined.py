@@ -163,6 +163,8 @@ def _check_compatible(members: Mapping[str, Method]) -> None:
         reason, stale = None, f"replaces the weights between tasks, so what {other_name} keeps of them would be wrong"
         if has_own(one, "stage"):
             reason = "chooses which tasks are trained at once"
+        elif one.router is not None:
+            reason = "chooses an adapter for each row"
         elif has_own(one, "rehearsal") and has_own(other, "rehearsal"):
             reason = f"and {other_name} each use the one replay buffer in their own way"
         elif one.replaces_weights and (other.regulariser or other.replaces_weights):

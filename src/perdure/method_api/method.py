@@ -15,6 +15,7 @@ from perdure.lightning.learner import LearnerContext
 from perdure.lightning.step_callback import StepCallback, context_of
 from perdure.method_api.planning import MemoryNeeds, RunTraits, trained_bytes
 from perdure.replay.buffer import Rehearsal, ReplaySettings
+from perdure.routing.router import Router
 from perdure.system.errors import InputError
 from perdure.training.context import Context
 
@@ -69,6 +70,7 @@ class Method(StepCallback):
         trains_all_heads: Whether the heads of earlier tasks go on training.
         replaces_weights: Whether it sets weights aside between tasks, so that another method's copy of them is void.
         adapter_per_task: Whether each task is served by the weights that were saved after it, and not by the latest.
+        router: If it has an `adapter_per_task` and is not told a row's task, the `Router` that chooses one.
         keeps_architecture: Whether growth in depth or width would defeat its purpose.
         without_dropout: Whether the backbone trains in evaluation mode.
         freezes_after_first_task: Whether nothing in the backbone trains from the second task on.
@@ -91,6 +93,7 @@ class Method(StepCallback):
     freezes_after_first_task: ClassVar[bool] = False
     leaves_base_alone: ClassVar[bool] = False
     survives_replaced_weights: ClassVar[bool] = False
+    router: Router | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -20,6 +20,8 @@ def check_method(method: Method, name: str, network: nn.Module, replay: ReplaySe
         raise InputError(
             f"{name} needs the classes of rows, which perdure knows only in its own runs. Use perdure.run."
         )
+    if method.router is not None and not isinstance(network, Network):
+        raise InputError(f"{name} chooses an adapter for each row, which only a whole run can do. Use perdure.run.")
     if Need.REPLAY_BUFFER in method.needs and not replay.size:
         raise InputError(f"{name} needs a buffer, and replay.size is 0. Raise it.")
     method.check(network)

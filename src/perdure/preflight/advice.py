@@ -64,10 +64,10 @@ def _check_class_incremental(config: RunConfig, network: Network, name: str) -> 
 
 def _check_class_scenario(config: RunConfig, network: Network, name: str) -> None:
     benchmark = config.benchmark
-    if config.method.adapter_per_task:
+    if config.method.adapter_per_task and config.method.router is None:
         raise InputError(
             f"{name} cannot work with benchmark.scenario=class: it must be told each row's task, which that "
-            "scenario withholds. Use benchmark.scenario=task."
+            "scenario withholds. Use benchmark.scenario=task, or method=routed."
         )
     if network.heads.are_fitted:  # what follows is about the heads that train
         return

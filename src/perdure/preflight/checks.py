@@ -11,7 +11,7 @@ from perdure.growth.callback import RunFacts
 from perdure.heads.base import CosineHead
 from perdure.method_api.combined import members_of
 from perdure.models.network import Network
-from perdure.preflight import advice
+from perdure.preflight import advice, routing
 from perdure.system.errors import InputError, suggest
 from perdure.system.seeding import borrowed_generators
 from perdure.system.warning_log import warn
@@ -62,7 +62,7 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     config.growth.enter_run(network, _facts_for_growth(config, len(tasks)))
     advice.check(config, network, tasks)
     _check_per_task(config, tasks)
-    attach_task_kinds(config, tasks, network)
+    routing.check(config, network, attach_task_kinds(config, tasks, network))
     config.probes.check(network)
     if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")

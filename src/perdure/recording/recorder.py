@@ -180,6 +180,12 @@ class Recorder(StepParticipant):
                 scores.macro_f1 = classes.macro_f1([own[split] for own in by_task])
             record.note_errors(classes.Errors.of([own["test"] for own in by_task], [t.labels for t in tasks]))
 
+    def note_routing(self, by_task: Sequence[Mapping[str, Score]]) -> None:
+        """For each task and split, the share of its rows that got its own adapter. None without a router."""
+        for split, scores in (("test", self.record.test), ("validation", self.record.validation)):
+            shares = [own.get(split) for own in by_task]
+            scores.routing = shares if any(share is not None for share in shares) else []
+
     def note_probes(self, scores: list[float], begun: int) -> None:
         """Their scores once `begun` tasks have been learned."""
         if not (probes := self.record.probes):

@@ -29,6 +29,7 @@ _IN_PAPERS = {
         "olora": "O-LoRA",
         "online_ewc": "Online EWC",
         "replay": "Replay",
+        "routed": "Routed adapters",
         "sd_lora": "SD-LoRA",
         "self_distill": "Self-distillation",
         "separate": "Separate adapters",

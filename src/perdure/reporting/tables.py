@@ -50,6 +50,7 @@ COLUMNS: dict[str, Callable[[Group, Comparison], str]] = {
     **{name: _score(name) for name in CLASS_METRICS},
     **{name: _score(name) for name in ("average", "learning", "forgetting", "worst_case", "intransigence")},
     "probe_change": _score("probe_change"),
+    "routing": _score("routing_accuracy"),
     "backward": _score("backward_transfer"),
     "forward": _score("forward_transfer"),
     "seeds": lambda group, comparison: " ".join(map(text.number, group.metrics[comparison.metric].values)),

@@ -1,6 +1,7 @@
 """A run's result as plain text."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from perdure.metrics.summary import Score, probe_changes
@@ -110,6 +111,13 @@ def facts(result: Mapping[str, Any]) -> list[str]:
     if training := list(result.get("training", {}).values()):
         kept = f"Training was kept on {sum(own['outcome'] == 'kept' for own in training)} of {len(training)} tasks"
         lines.append(kept + ("." if training[-1].get("backbone") == "trained" else "; the backbone ends untrained."))
+    shares = zip(result.get("routing", ()), result["tasks"], strict=False)
+    if routed := [(share, task) for share, task in shares if share is not None]:
+        share, task = min(routed)
+        lines.append(
+            f"The router chose the right adapter for {fmean(share for share, _ in routed):.1%} of a task's test rows "
+            f"on average, and for {share:.1%} at worst ({printable(task)})."
+        )
     cost = result["cost"]
     if cost["state_bytes"] or cost["stored_examples"]:
         lines.append(f"The method keeps {size(cost['state_bytes'])} and {cost['stored_examples']:,} examples.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure.checkpointing import tensor_tree
 from perdure.checkpointing.checkpoints import Checkpoints
+from perdure.method_api.combined import members_of
 from perdure.method_api.method import Method
 from perdure.settings.combinations import member_key, member_sections
 from perdure.settings.schema import defaults
@@ -96,6 +97,12 @@ def final_state(folder: RunFolder, settings: Mapping[str, Any], method: Method) 
         raise InputError(
             f"init_from used method={before['choices']['method']}. A run with an adapter for each task and a run "
             "with one for all cannot continue each other. Keep the method."
+        )
+    starts_afresh = map(member_key, new_members(before["method"], settings["method"]))
+    if any(members_of(method)[key].adapter_per_task for key in starts_afresh):
+        raise InputError(
+            f"init_from used method={before['choices']['method']}, and no other method can take over the adapters "
+            "that it keeps for its tasks. Keep the method."
         )
     old_size, size = before["replay"]["size"], settings["replay"]["size"]
     if size and old_size and size != old_size:

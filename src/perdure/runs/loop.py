@@ -281,6 +281,7 @@ class TaskLoop(RunState, StepParticipant):
         self._save_adapter(self._folder.adapter(last, self.sequence.tasks[last].name))
         recorder.finish_stage(*_by_split(found))
         recorder.note_confusions([own.confusions for own in found[: last + 1]])
+        recorder.note_routing([own.routing for own in found])
         recorder.note_probes(probes, begun=last + 1)
         recorder.count_state(
             method.state_size(self.context)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from perdure.lightning.module import TaskModule
 from perdure.method_api.method import Method
 from perdure.metrics.classes import Confusions
 from perdure.metrics.summary import Score
+from perdure.routing.scoring import RoutedScorer
 from perdure.storage import predictions
 from perdure.tasks.kinds.base import Answer
 from perdure.tasks.sequence import Task, TaskView
@@ -28,6 +30,7 @@ class TaskResult:
     test: Score = None
     validation: Score = None
     confusions: dict[str, Confusions] = field(default_factory=dict)  # by split, if they were asked for
+    routing: dict[str, Score] = field(default_factory=dict)  # by split: see `Scorer.routing_accuracy`
 
 
 def score(
@@ -41,8 +44,11 @@ def score(
     """With `classes`, all that the model has learned, the confusions among them are counted too."""
     if view is None:
         return TaskResult()
+    scorer = module.context.scorer
+    if method.router is not None and method.router.n_tasks:
+        scorer = RoutedScorer(scorer, method.router, module.context.stage.sequence, partial(method.serving, module))
     with method.serving(module, view.task.name) as able, memo.standing_in([view.task], "test", "validation"):
-        return score_splits(module.context.scorer, view, save_to, classes) if able else TaskResult()
+        return score_splits(scorer, view, save_to, classes) if able else TaskResult()
 
 
 def score_splits(scorer: Scorer, view: TaskView, save_to: Path | None, classes: Sequence[str]) -> TaskResult:
@@ -57,7 +63,8 @@ def score_splits(scorer: Scorer, view: TaskView, save_to: Path | None, classes: 
             save_predictions(file, view.task, answers)
         if classes:
             confusions[split] = confusions_of(answers.values(), classes, view.task.unsampled_rows.get(split))
-    return TaskResult(scores["test"], scores["validation"], confusions)
+    routing = {split: scorer.routing_accuracy(view, split) for split in scores}
+    return TaskResult(scores["test"], scores["validation"], confusions, routing)
 
 
 def confusions_of(answers: Iterable[Answer], classes: Sequence[str], unsampled_rows: int | None = None) -> Confusions:

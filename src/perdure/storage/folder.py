@@ -24,6 +24,7 @@ SHARED_WORK = ".shared"  # in a sweep's folder, until its jobs have finished
 HEADS_FILE = "heads.safetensors"
 BACKBONE_FILE = "backbone.safetensors"
 FISHER_FILE = "fisher.safetensors"
+ROUTER_FILE = "router.safetensors"
 LEARNER_FILE = "learner.safetensors"
 DEFAULT_PARENT = Path("results/runs")
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where libyaml is there

@@ -19,6 +19,8 @@ class Scores:
     matrix: list[list[Score]] = field(default_factory=list)
     worst: list[Score] = field(default_factory=list)  # of each task since it was learned, if there are checkups
     macro_f1: Score = None  # in the class scenario, after the latest task
+    #: With a router, after the latest task: the share of each task's rows that got its own adapter.
+    routing: list[Score] = field(default_factory=list)
 
 
 @dataclass
@@ -134,6 +136,9 @@ class Record:
         summary = {"untrained": untrained, "matrix": scores.matrix, "metrics": metrics}
         if scores.worst:
             metrics["worst_case"] = worst_case(scores.matrix, scores.worst, len(self.tasks))
+        if scores.routing:
+            summary["routing"] = scores.routing
+            metrics["routing_accuracy"] = mean_of_all(scores.routing) if len(scores.matrix) == len(self.tasks) else None
         if self.class_incremental:
             rows = [(self.rows[task] | self.unsampled_rows.get(task, {}))[split] for task in self.tasks]
             seen = classes.seen_accuracies(scores.matrix, rows)

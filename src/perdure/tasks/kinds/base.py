@@ -20,6 +20,7 @@ from perdure.models.network import Network
 class Prediction(TypedDict):
     prediction: str | list[float]  # a class's name, a text, or a regression's numbers
     probability: NotRequired[float]  # of that class
+    task: NotRequired[str]  # whose adapter a router has chosen
 
 
 class Answer(NamedTuple):

@@ -1,0 +1,60 @@
+"""What a run must be like for a router to choose each row's adapter."""
+
+from collections.abc import Sequence
+
+from perdure.building.config import RunConfig
+from perdure.models.network import Network
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
+from perdure.tasks.kinds.base import Regression
+from perdure.tasks.kinds.generative import LanguageModelling, Prompted
+from perdure.tasks.sequence import Task
+
+
+def check(config: RunConfig, network: Network, tasks: Sequence[Task]) -> None:
+    if config.method.router is None:
+        return
+    name, first = config.method_name, tasks[0]
+    if config.probes.wanted:
+        raise InputError(f"{name} has no adapter for a probe, which is none of its tasks. Leave the probes out.")
+    for task in tasks:
+        if isinstance(task.kind, LanguageModelling):
+            raise InputError(
+                f"{name} chooses an adapter by the prompt, and '{task.name}' is plain text, which has none. "
+                "Use method=separate or ewc_pp."
+            )
+        is_regression = [isinstance(one.kind, Regression) for one in (first, task)]
+        if any(is_regression) and not (all(is_regression) and task.labels == first.labels):
+            raise InputError(
+                f"{name} may give a row of '{first.name}' to the head of '{task.name}', whose outputs are not the same "
+                "numbers. Use method=separate."
+            )
+    if config.benchmark.scenario == "class" and not network.generative:
+        _check_class_scenario(config, network, tasks)
+    _warn_of_prompts_that_tell_the_task(name, tasks)
+
+
+def _check_class_scenario(config: RunConfig, network: Network, tasks: Sequence[Task]) -> None:
+    name, labels = config.method_name, [label for task in tasks for label in task.labels]
+    if network.heads.are_fitted:
+        raise InputError(
+            f"{name} trains a head with each adapter, and {config.head_name} is fitted to all classes on one backbone. "
+            "Use head=linear."
+        )
+    if len(set(labels)) < len(labels):
+        raise InputError(
+            f"{name} trains a head with each adapter, so no two tasks may share a class. "
+            "Use benchmark.repeated_labels=apart, or benchmark.scenario=domain."
+        )
+
+
+def _warn_of_prompts_that_tell_the_task(name: str, tasks: Sequence[Task]) -> None:
+    wordings: dict[frozenset[str], tuple[str, str | None]] = {}  # by the roles of a task's columns
+    for task in tasks:
+        if isinstance(task.kind, Prompted):
+            wording = task.kind.template, task.kind.system_prompt
+            if wordings.setdefault(frozenset(task.columns), wording) != wording:
+                warn(
+                    f"'{task.name}' has a prompt or a system prompt of its own, which tells the router of {name} "
+                    "the task. Give all tasks the same, to see what it finds out itself."
+                )
