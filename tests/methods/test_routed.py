@@ -110,7 +110,7 @@ def test_the_router_sees_neither_a_tasks_name_nor_its_options(rows, on_text, tex
 @pytest.mark.parametrize("name", ["gpt2", "t5", "mamba", "gemma3", "opt", "bart"])
 @pytest.mark.sampled(2)
 def test_a_prompts_features_do_not_depend_on_its_padding(name, tiny):
-    network = HuggingFace(str(tiny(name))).build(DataShape("text", outputs="text")).eval()
+    network = HuggingFace(str(tiny(name)), head="lm").build(DataShape("text")).eval()
     tokens, mask = torch.tensor([[5, 9, 7, 8], [6, 5, 0, 0]]), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
     together = _prompt_features(network, tokens, mask)
     assert_close(together[1:], _prompt_features(network, tokens[1:, :2], mask[1:, :2]), 1e-4)
@@ -148,7 +148,7 @@ def test_what_it_cannot_do_is_refused(settings, message):
 def test_plain_text_and_probes_are_refused_and_a_tasks_own_prompt_is_warned_of(on_text, corpus, tiny, capsys):
     model = f"model.name='{tiny('llama')}'"
     with pytest.raises(perdure.InputError, match="is plain text"):
-        perdure.run([*ROUTED, model, "benchmark=corpus", f"benchmark.path='{corpus}'"])
+        perdure.run([*ROUTED, "model=hf", model, "benchmark=corpus", f"benchmark.path='{corpus}'"])
     Path("probes/one").mkdir(parents=True)
     Path("probes/one/test.jsonl").write_text('{"prompt": "the", "response": "cat"}')
     with pytest.raises(perdure.InputError, match="no adapter for a probe"):

@@ -63,7 +63,8 @@ def probe_changes(probes: Mapping[str, Any]) -> list[Score]:
 
 def is_better_high(metric: str, higher_is_better: bool) -> bool:
     """`higher_is_better` is that of the scores. Forgetting, transfers, changes and routing have their own signs."""
-    return metric.endswith(("_transfer", "_change", "routing_accuracy")) or (metric != "forgetting" and higher_is_better)
+    always_high = metric.endswith(("_transfer", "_change")) or metric == "routing_accuracy"
+    return always_high or (metric != "forgetting" and higher_is_better)
 
 
 def mean_of_all(values: Sequence[Score]) -> Score:
