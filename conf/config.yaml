@@ -86,6 +86,7 @@ online:                    # for `perdure adapt`
 # a table by scenario will do: {class: 10, other: 100}.
 tuned:
   space: kronecker
+  ewc_space: ${tuned.space}  # that of ewc and online_ewc, which an experiment may have to take from a paper
   curvature: labels
   classes_per_task: null
   peak: null

@@ -17,6 +17,7 @@ train: {epochs: 1, batch_size: 128, eval_batch_size: 1024, equal_steps: false}
 evaluation: {future_tasks: false}
 tuned:  # that paper's, whose λ and c are half of our strengths
   replay_size: 200
+  ewc_space: factors
   ewc_pp: {factors: 1.4}
   ewc: {factors: 1.4}
   online_ewc: {factors: 1.4}

@@ -14,6 +14,7 @@ optimizer: {lr: 1.0e-3}
 train: {epochs: 4, batch_size: 128, eval_batch_size: 1024, equal_steps: false}
 tuned:
   replay_size: 1100
+  ewc_space: factors  # as in that paper
   ewc: {factors: {task: 1.0e+5, domain: 1.0e+4, class: 1.0e+5}}
   online_ewc: {factors: {task: 1.0e+5, domain: 1.0e+7, class: 1.0e+5}}
   si: {task: 1.0e+3, domain: 1.0e+5, class: 10.0}

@@ -9,7 +9,7 @@ hydra:
     params: {seed: "0,1,2"}
     cases:
       - {experiment: "permuted_mnist_der,rotated_mnist", method: "finetune,joint", optimizer.lr: 0.2}
-      - {experiment: "permuted_mnist_der,rotated_mnist,split_mnist_der", method: online_ewc, method.space: factors, method.labels: observed, method.max_rows: 6000}
+      - {experiment: "permuted_mnist_der,rotated_mnist,split_mnist_der", method: online_ewc, method.labels: observed, method.max_rows: 6000}
       - {experiment: "permuted_mnist_der,rotated_mnist", method: "si,replay,agem,der_pp"}
       - {experiment: split_mnist_der, method: "finetune,joint"}
       - {experiment: split_mnist_der, method: "si,icarl", optimizer.lr: 0.1}

@@ -3,3 +3,4 @@ defaults: [_fisher, _self_]
 _target_: perdure.methods.ewc.EWC
 strength: ${perdure.tuned_fisher:ewc,${method.space},${method.curvature}}  # λ, the weight of the penalty
 max_rows: null  # rows of a task that the Fisher is measured on; unset, all of its training rows
+space: ${tuned.ewc_space}

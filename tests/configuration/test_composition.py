@@ -74,6 +74,8 @@ def test_each_space_looks_up_its_own_strength_and_the_command_line_wins():
     assert settings("experiment=clinc")["method"]["strength"] == 100
     assert settings("method.space=product", "method.strength=3")["method"]["strength"] == 3
     assert settings("adapter=none")["method"]["space"] == "kronecker"
+    of_a_paper = [settings("experiment=permuted_mnist_der", f"method={name}") for name in ("online_ewc", "ewc_pp")]
+    assert [one["method"]["space"] for one in of_a_paper] == ["factors", "kronecker"]
 
 
 def test_an_experiments_settings_do_not_follow_another_option():
