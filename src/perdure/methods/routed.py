@@ -1,7 +1,7 @@
 """`method=routed`: an adapter for each task, and a router that chooses among them for each row."""
 
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -50,4 +50,4 @@ class Routed(WeightsPerTask):
 
     def load_state_dict(self, state_dict: dict[str, object]) -> None:
         super().load_state_dict(state_dict)
-        self.router.load_state_dict(cast(dict[str, Any], state_dict["router"]))
+        self.router.load_state_dict(cast(dict[str, object], state_dict["router"]))

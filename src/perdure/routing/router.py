@@ -1,7 +1,7 @@
 """A closed-form head whose classes are the tasks."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -111,20 +111,21 @@ class Router:
                 f"The saved router is not one for {tasks} tasks and method.width={self._head.width}. "
                 "It is damaged, or was made with another width, which cannot change."
             )
-        self._weight = weight
+        self._weight = weight.cpu()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """Its sums and its weights."""
         return {"sums": self._sums, **self.weights()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """The reverse of `state_dict`.
 
         Args:
             state: What that returned.
         """
-        self.load_weights(state, len(state["weight"]))
-        self._sums = state["sums"]
+        weight = cast(Tensor, state["weight"])
+        self.load_weights({"weight": weight}, len(weight))
+        self._sums = cast(ImmutableState | None, state["sums"])
 
     def _chosen(self, features: Tensor) -> np.ndarray:
         check_finite(features)
