@@ -6,6 +6,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import perdure
+from perdure.extending import QuadraticPenalty
 from perdure.fisher import statistics
 from perdure.fisher.conversion import as_factors
 from perdure.fisher.elastic import ElasticWeights
@@ -14,7 +15,7 @@ from perdure.fisher.layers import kronecker_layers
 from perdure.fisher.signals import Likelihoods
 from perdure.fisher.step_limit import StepLimit
 from perdure.lora import inject
-from support import QUICK, assert_close, checkpoint
+from support import QUICK, assert_close, assert_same_run, checkpoint, interrupt
 
 EXAMPLES = 9
 LAYERS = {
@@ -134,13 +135,23 @@ def test_sgd_never_passes_the_minimum_of_a_steep_penalty_and_is_left_alone_under
     assert sizes[-1] < sizes[0] / 10
 
 
-def test_a_run_under_plain_sgd_learns_at_a_strength_at_which_its_penalty_alone_would_diverge(monkeypatch):
+def test_a_plan_counts_the_factors_and_the_diagonals_of_all_else():
+    settings = [*QUICK, "adapter=none", "growth=none", "method=online_ewc", "method.directions=16", "out=run"]
+    kept = perdure.run(settings)["cost"]["state_bytes"]
+    planned = QuadraticPenalty("kronecker").planned_bytes(perdure.load("run").network.requires_grad_(), tasks=2)
+    assert kept <= planned < 4 * kept  # a plan also counts the sums that are being measured
+
+
+def test_a_run_under_plain_sgd_learns_and_resumes_at_a_strength_that_would_make_it_diverge(monkeypatch):
     settings = [*QUICK, "adapter=none", "growth=none", "guard=none", "schedule=constant", "method.strength=300"]
     settings += ["optimizer=sgd", "optimizer.momentum=0", "optimizer.lr=0.2", "train.steps_per_task=80"]
     run = perdure.run(settings)
     assert "backbone.layers.0/g_root" in checkpoint(run["folder"])["method"]["terms"][0]["fisher"]
     assert run["metrics"]["forgetting"] < 0.05
     assert run["matrix"][1][1] > run["matrix"][0][1] + 0.1
+    interrupt([*settings, "out=run"], step=120)
+    perdure.resume("run")
+    assert_same_run("run", run["folder"])
     monkeypatch.setattr(StepLimit, "__call__", lambda *_: None)
     with pytest.raises(perdure.RunError, match="finite"):
         perdure.run(settings)

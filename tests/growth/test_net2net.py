@@ -201,7 +201,7 @@ def overrides_for(name, request):
 RUNS = {
     "mlp depth": "growth=depth method=si",
     "mlp width": "growth=width growth.amount=4 method=ewc",
-    "mlp whole": "growth=depth adapter=none optimizer=sgd method.strength=1e4",
+    "mlp whole": "growth=depth adapter=none",
     "moe depth": "growth=depth",
     "moe width": "growth=width growth.amount=4 model.ternary=true",
     "llama": "growth=depth growth.train=lora method=olora",
