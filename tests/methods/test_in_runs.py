@@ -215,8 +215,8 @@ WEIGHTS = 64 * 32 + 32 + 32 * 32 + 32 + 32 * 10 + 10
     [
         ("finetune", WEIGHTS, 0, 0),
         ("frozen", 330, 0, 0),
-        ("online_ewc", WEIGHTS, 2 * 4 * WEIGHTS, 0),
-        ("ewc", WEIGHTS, 2 * 2 * 4 * WEIGHTS, 0),
+        ("online_ewc method.space=factors", WEIGHTS, 2 * 4 * WEIGHTS, 0),
+        ("ewc method.space=factors", WEIGHTS, 2 * 2 * 4 * WEIGHTS, 0),
         ("der_pp replay.size=70", WEIGHTS, 70 * (8 + 4 * 10), 70),
         ("joint", WEIGHTS, 0, 2 * 1170),
     ],
