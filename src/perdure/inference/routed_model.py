@@ -45,7 +45,7 @@ class RoutedModel(TrainedModel):
             chosen = replace(view.task, kind=prompted_as(view.task.kind, views[name].task.kind))
             encoded = chosen.kind.encode(rows.select(numbers), self.network)
             answers = self._predict_encoded(replace(views[name], task=chosen, columns=None), encoded, name)
-            found |= {number: answer | {"task": name} for number, answer in zip(numbers, answers, strict=True)}
+            found |= {int(at): answer | {"task": name} for at, answer in zip(numbers, answers, strict=True)}
             truncated += encoded.truncated_rows()
         yield from (found[number] for number in range(len(rows)))
         return truncated
