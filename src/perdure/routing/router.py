@@ -135,7 +135,7 @@ class Router:
     def _expanded(self, features: Tensor) -> Tensor:
         if self._projection is None:
             self._projection = self._head.projection(features.shape[1])
-        return (features @ self._projection.to(features.device)).relu().double()
+        return self._head.expand(features, self._projection.to(features.device)).double()
 
 
 def _own_share(scorer: Scorer, rows: Encoded) -> Iterator[tuple[np.ndarray, Tensor]]:
