@@ -39,6 +39,7 @@ train:
   equal_steps: true      # spread an epoch's rows evenly over its steps; false leaves a smaller last step, as PyTorch's loaders do
   group_by_length: false # batch texts of similar length together, which saves padding but can raise the loss
   pack: null             # lay a causal model's rows end to end; unset, wherever that is exact, unless group_by_length is true
+  auto_sees_earlier_tasks: true  # judge the trials of method.strength=auto by all tasks' validation rows so far; false, by the new task's alone
   cache_prefix: true     # cache each row's output of the frozen first blocks of the backbone, in up to 1 GB
 
 replay:
@@ -91,9 +92,9 @@ tuned:
   classes_per_task: null
   peak: null
   replay_size: 500
-  ewc_pp: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
-  ewc: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
-  online_ewc: {kronecker: 100.0, product: 2000.0, factors: 1000.0}
+  ewc_pp: {kronecker: 20.0, product: 2000.0, factors: 1000.0}
+  ewc: {kronecker: 20.0, product: 2000.0, factors: 1000.0}
+  online_ewc: {kronecker: 20.0, product: 2000.0, factors: 1000.0}
   features: {kronecker: 0.02, product: 0.4, factors: 0.2}  # for all three, with method.curvature=features
   si: 1.0
   si_damping: 0.1

@@ -12,4 +12,3 @@ train: {epochs: 2, batch_size: 16}
 tuned:
   classes_per_task: auto
   curvature: features
-  ewc_pp: {kronecker: 10.0}  # for method.curvature=labels

@@ -7,7 +7,7 @@ defaults:
 optimizer: {lr: 2.0e-3}
 train: {epochs: 2, batch_size: 16}
 tuned:
-  ewc_pp: {kronecker: 100.0, factors: 1000.0}
+  ewc_pp: {factors: 1000.0}
   olora: 0.05
   ewc_lora: 1.0e+4
   n_lora: 1.0e-4

@@ -12,9 +12,9 @@ train: {epochs: 21, batch_size: 64, eval_batch_size: 512}
 growth: {patience: 2, min_delta: 0.05, max_events_per_task: 2}
 tuned:
   replay_size: 200
-  ewc_pp: {kronecker: 20.0, product: 100.0, factors: 400.0}
-  online_ewc: {kronecker: 80.0, product: 100.0, factors: 400.0}
-  ewc: {kronecker: 80.0, product: 100.0, factors: 1600.0}
+  ewc_pp: {product: 100.0, factors: 400.0}
+  online_ewc: {product: 100.0, factors: 400.0}
+  ewc: {product: 100.0, factors: 1600.0}
   si: 6.4
   lwf: 0.08
   olora: 2.5

@@ -12,7 +12,7 @@ train: {epochs: 1, batch_size: 12, eval_batch_size: 150}
 evaluation: {future_tasks: false}
 tuned:
   replay_size: 90
-  ewc_pp: {kronecker: 15.0, product: 6.0, factors: 15.0}
+  ewc_pp: {product: 6.0, factors: 15.0}
   ewc_lora: 40.0
   olora: 0.2
   n_lora: 3.0e-3

@@ -10,4 +10,4 @@ train: {epochs: 1, batch_size: 8, eval_batch_size: 32}
 evaluation: {predictions: true}
 probes: {path: "${data_dir}/probes"}
 tuned:
-  ewc_pp: {kronecker: 30.0, factors: 3000.0}  # the second as tuned for text_tasks
+  ewc_pp: {factors: 3000.0}  # as tuned for text_tasks

@@ -9,5 +9,5 @@ model: {name: google/flan-t5-small}
 optimizer: {lr: 1.0e-3}
 train: {epochs: 1, batch_size: 16, eval_batch_size: 32}
 tuned:
-  ewc_pp: {kronecker: 30.0, factors: 3000.0}
+  ewc_pp: {factors: 3000.0}
   olora: 0.005

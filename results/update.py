@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import growth_tables
 import provenance
@@ -99,18 +99,16 @@ def reproduced(folder: Path) -> str:
 
 
 def strengths(folder: Path) -> str:
-    """`auto` beside fixed strengths. Time is the CPU time of training, over the median of the fixed runs."""
+    """The default and `auto` beside fixed strengths. Time is the CPU time of training, over that of the default."""
     runs, rows = runs_by_setting(folder), []
     for (experiment, _, strength), results in sorted(runs.items(), key=lambda item: (item[0][0], _size(item[0][2]))):
         fixed = [own for setting, own in runs.items() if setting[0] == experiment and setting[2] != "auto"]
         best = max(fmean(result["metrics"]["average"] for result in own) for own in fixed)
-        usual = median(result["cost"]["train_cpu_seconds"] for own in fixed for result in own)
         averages = [result["metrics"]["average"] for result in results]
         used = "; ".join(" ".join(f"{s:g}" for s in result.get("strengths", ()) if s) for result in results)
-        time = fmean(result["cost"]["train_cpu_seconds"] for result in results) / usual
-        name = f"**auto**: {used}" if strength == "auto" else f"{strength:g}"
-        cells = [*with_seeds(averages), f"{100 * (fmean(averages) - best):+.1f}", f"{time:.2f}×"]
-        rows.append([f"`{experiment}`", name, *cells])
+        name = {"auto": f"**auto**: {used}", 20: "**20, the default**"}.get(strength) or f"{strength:g}"
+        time = f"{_cpu_time(results) / _cpu_time(runs[experiment, 'ewc_pp', 20]):.2f}×" if strength == "auto" else ""
+        rows.append([f"`{experiment}`", name, *with_seeds(averages), f"{100 * (fmean(averages) - best):+.1f}", time])
     return grid(["Experiment", "Strength", "Average", "Seeds", "Points from the best fixed", "Training time"], rows)
 
 
@@ -118,15 +116,8 @@ def _size(strength: float | str) -> float:
     return 0 if isinstance(strength, str) else strength
 
 
-def steering(folder: Path) -> str:
-    """The validation average of each experiment at each budget."""
-    cells: dict[str, dict[float, float]] = {}
-    for run in (RunFolder(file.parent) for file in sorted(folder.rglob("result.json"))):
-        config, score = run.read_config(), run.finished_result()["validation"]["metrics"]["average"]
-        cells.setdefault(config["choices"]["experiment"], {})[config["method"]["budget"]] = score
-    budgets = sorted({budget for row in cells.values() for budget in row})
-    rows = [[f"`{name}`", *(text.number(row[budget]) for budget in budgets)] for name, row in cells.items()]
-    return grid(["Budget in nats", *(f"{budget:g}" for budget in budgets)], rows)
+def _cpu_time(results: list[dict]) -> float:
+    return fmean(result["cost"]["train_cpu_seconds"] for result in results)
 
 
 def logged(folder: Path) -> str:
@@ -293,13 +284,13 @@ def rewritten(block: re.Match) -> str:
     if not (RUNS / folder).exists():
         return block[0]
     source = RUNS / folder
-    if kind not in ("merges", "streams", "reproduced", "strengths", "steering", "logged"):
+    if kind not in ("merges", "streams", "reproduced", "strengths", "logged"):
         source = compare_folders([source], baseline=arguments[1:] if kind == "compare" else ())
     return f"<!-- {block[1]} -->\n{KINDS[kind](source, *arguments)}\n<!-- end -->"
 
 
 KINDS = {kind.__name__: kind for kind in (compare, published, reproduced, strengths, trials, probes, growths)}
-KINDS |= {kind.__name__: kind for kind in (curves, figure, merges, streams, steering, logged)}
+KINDS |= {kind.__name__: kind for kind in (curves, figure, merges, streams, logged)}
 KINDS |= {kind.__name__: kind for kind in (gains, growth_defaults, growths_by_task, equal_compute)}
 TABLE = re.compile(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", flags=re.S)
 PAGES = sorted(HERE.glob("*.md"))

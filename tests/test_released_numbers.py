@@ -43,6 +43,11 @@ FORMAT_2 = [
 ]
 SETTINGS = {"format1": FORMAT_1, "format2": FORMAT_2}
 RELEASED_DEFAULTS = "train.equal_steps=false train.group_by_length=true head=linear benchmark.train_logits=seen"
+RELEASED_FISHER = {
+    "ewc_pp": "method.every=10 method.directions=16 method.shrinkage=0",
+    "ewc": "method.directions=16 method.shrinkage=0 method.calibrate=false method.strength=80",
+    "online_ewc": "method.directions=16 method.shrinkage=0 method.calibrate=false method.strength=80",
+}
 
 
 def numbers_of(release, settings):
@@ -53,7 +58,10 @@ def numbers_of(release, settings):
     shutil.copy(STORED / "format1/extending.md", "corpus/page.txt")
     untried = ["growth.trial=false"] if GROWING in settings else []
     shrunk = ["head.shrinkage=0.5"] if "head=lda" in settings else []
-    result = perdure.run([*RELEASED_DEFAULTS.split(), *untried, *shrunk, *settings.split()])
+    method = next((word[7:] for word in settings.split() if word.startswith("method=")), "ewc_pp")
+    fisher = RELEASED_FISHER.get(method, "") if "moe_growth" not in settings else ""
+    fisher += " method.strength=100" if fisher and settings.startswith(TEXT) else ""
+    result = perdure.run([*RELEASED_DEFAULTS.split(), *untried, *shrunk, *fisher.split(), *settings.split()])
     scores = [] if release == "format1" else result["matrix"][-1]
     return [round(number, 6) for number in (*losses(result["folder"]), *scores)]
 

@@ -14,7 +14,7 @@ PAGE = """```sh
 perdure run CONF sweep=methods data_dir=DIR out=runs/mine    # an hour
 ```
 
-<!-- steering mine -->
+<!-- strengths mine -->
 the published table
 <!-- end -->
 """
@@ -39,7 +39,7 @@ def make_results(monkeypatch):
 
 def test_the_named_sweep_rewrites_its_table_wherever_it_ran(make_results):
     make_results("sweep=methods data_dir=/data out=/elsewhere hydra.launcher.jobs=2")
-    assert "Budget in nats" in Path("page.md").read_text()
+    assert "Points from the best fixed" in Path("page.md").read_text()
 
 
 @pytest.mark.parametrize(

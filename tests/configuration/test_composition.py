@@ -71,7 +71,7 @@ def test_bad_input_is_named_and_leaves_nothing_behind(overrides, message):
 def test_each_space_looks_up_its_own_strength_and_the_command_line_wins():
     assert settings()["method"]["strength"] == 20
     assert settings("method.space=product")["method"]["strength"] == 100
-    assert settings("experiment=clinc")["method"]["strength"] == 100
+    assert settings("experiment=clinc", "method.space=factors")["method"]["strength"] == 1000
     assert settings("method.space=product", "method.strength=3")["method"]["strength"] == 3
     assert settings("adapter=none")["method"]["space"] == "kronecker"
     of_a_paper = [settings("experiment=permuted_mnist_der", f"method={name}") for name in ("online_ewc", "ewc_pp")]

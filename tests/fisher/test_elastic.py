@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from perdure.fisher import covariance, statistics
+from perdure.fisher.covariance import Directions
 from perdure.fisher.elastic import ElasticWeights
 from perdure.fisher.signals import Likelihoods
 from perdure.lora import LoRALayer
@@ -90,7 +91,10 @@ def test_the_penalty_is_exactly_zero_at_the_anchor_even_after_growth(space):
 def test_a_narrow_matrix_keeps_its_top_eigenvectors_and_its_diagonal():
     torch.manual_seed(0)
     rows = torch.randn(50, 12).double()
-    stored, (values, vectors) = covariance.from_sketch(*covariance.sketch(rows), 3), torch.linalg.eigh(rows.T @ rows)
+    stored, (values, vectors) = (
+        covariance.from_sketch(*covariance.sketch(rows), Directions(3)),
+        torch.linalg.eigh(rows.T @ rows),
+    )
     torch.testing.assert_close(stored.root @ stored.root.T, vectors[:, -3:] * values[-3:] @ vectors[:, -3:].T)
     torch.testing.assert_close(stored.diagonal(), rows.square().sum(0))
 
@@ -101,15 +105,35 @@ def test_a_wide_matrix_is_recovered_from_its_sketch(seed):
     rows = torch.randn(500, 10) @ torch.randn(10, 400) + 0.1 * torch.randn(500, 400)
     sketched, diagonal = covariance.sketch(rows)
     assert sketched.shape == (400, covariance.SKETCH_COLUMNS)
-    exact, stored = rows.T @ rows, covariance.from_sketch(sketched, diagonal, 16)
+    exact, stored = rows.T @ rows, covariance.from_sketch(sketched, diagonal, Directions(16))
     assert (dense(stored) - exact).norm() / exact.norm() < 0.005
     torch.testing.assert_close(stored.diagonal(), exact.diagonal())
 
 
+@pytest.mark.parametrize(("total_width", "kept"), [(400, 55), (300_000, 49)])
+def test_the_directions_follow_the_spectrum_within_a_budget(total_width, kept):
+    torch.manual_seed(0)
+    basis, values = torch.linalg.qr(torch.randn(400, 400)).Q, torch.cat([torch.linspace(9, 1, 55), torch.zeros(345)])
+    directions = Directions.chosen(None, total_width)
+    stored = covariance.from_sketch(*covariance.sketch((basis * values.sqrt()).T, directions.columns), directions)
+    assert stored.root.shape == (400, kept) and 4 * total_width * (kept + 1) <= covariance.BUDGET_BYTES
+    torch.testing.assert_close(stored.diagonal(), basis.square() @ values)
+    if kept == 55:
+        torch.testing.assert_close(stored.root.square().sum(0), values[:55], atol=1e-3, rtol=0)
+
+
+def test_shrinkage_spreads_a_share_of_the_trace_over_all_directions():
+    torch.manual_seed(0)
+    stored = covariance.Covariance(torch.randn(6, 2), torch.rand(6))
+    expected = 0.6 * dense(stored) + 0.4 * dense(stored).trace() / 6 * torch.eye(6)
+    torch.testing.assert_close(dense(stored.shrunk(0.4)), expected)
+
+
+@pytest.mark.parametrize("directions", [16, None])
 @pytest.mark.parametrize("rows", [torch.zeros(3, 300), torch.ones(1, 300), torch.zeros(3, 5)])
-def test_a_degenerate_matrix_stays_finite(rows):
-    stored = covariance.from_sketch(*covariance.sketch(rows), 16)
-    torch.testing.assert_close(dense(stored), rows.T @ rows, atol=1e-4, rtol=0)
+def test_a_degenerate_matrix_stays_finite(rows, directions):
+    stored = covariance.from_sketch(*covariance.sketch(rows), Directions.chosen(directions, 300))
+    torch.testing.assert_close(dense(stored), rows.T @ rows, atol=1e-4 if directions else 1e-3, rtol=0)
 
 
 def test_the_probe_that_checkpoints_depend_on_has_not_changed():

@@ -137,8 +137,8 @@ def test_it_refuses_what_cuda_refuses_and_no_more(mistake):
 
 
 def test_it_catches_a_mistake_planted_within_the_fishers_backward_pass(monkeypatch):
-    monkeypatch.setattr(covariance, "random_probe", lambda width, dtype, device: torch.ones(width, 48, dtype=dtype))
-    overrides = [*DIGITS, "model.hidden=[300]"]
+    monkeypatch.setattr(covariance, "random_probe", lambda width, dtype, device, n: torch.ones(width, n, dtype=dtype))
+    overrides = [*DIGITS, "model.hidden=[300]", "method.directions=16"]
     assert perdure.run(overrides)["status"] == "finished"
     with pretend_gpu(), pytest.raises(DeviceError, match="same device"):
         perdure.run(overrides)

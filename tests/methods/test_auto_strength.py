@@ -10,6 +10,7 @@ import perdure
 from perdure.callbacks import EWCPlusPlus
 from perdure.online import OnlineLearner
 from perdure.tasks.sequence import TaskView
+from perdure.trials.strength_by_score import SearchByScore
 from perdure.trials.strength_search import NO_STRENGTH, StrengthSearch, Trial
 from perdure.trials.strength_trials import StrengthTrials
 from perdure.trials.trial_fit import TrialFit
@@ -64,6 +65,38 @@ def test_a_penalty_that_stays_zero_gets_no_strength_at_first_and_later_the_defau
     assert (found.strength, found.estimate, len(found.trials)) == (strength, None, 1)
 
 
+def search_by_score(score, earlier=(), affordable=99, **settings):
+    found = SearchByScore(2.0, steps=10, **settings)
+    while (strength := found.next_strength(earlier, 100.0, affordable)) is not None:
+        is_free = strength == NO_STRENGTH
+        found.trials.append(Trial(strength, 1.0, strength) if is_free else Trial(strength, None, 1.0, score(strength)))
+    return found
+
+
+@pytest.mark.parametrize("best", [0.7, 15, 31, 400])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("calibrated", [20, None])
+def test_with_the_earlier_tasks_rows_it_finds_the_best_mean_score(best, sign, calibrated):
+    found = search_by_score(
+        lambda strength: -sign * math.log(strength / best) ** 2, calibrated=calibrated, higher_is_better=sign > 0
+    )
+    assert found.trials[0].strength == (calibrated or NO_STRENGTH)
+    assert found.estimate == pytest.approx(best, rel=0.02 if len(found.trials) < 7 else 0.5)
+    assert found.strength == pytest.approx(((calibrated or found.estimate) * found.estimate**2) ** (1 / 3), rel=0.01)
+
+
+def test_by_score_it_keeps_the_default_on_a_plateau_avoids_divergence_and_saves_up_for_three_trials():
+    flat = search_by_score(lambda strength: 0.5, calibrated=20)
+    assert (flat.strength, flat.estimate, len(flat.trials)) == (20, None, 3)
+    assert search_by_score(lambda strength: None if strength > 1 else strength, calibrated=20).estimate <= 1
+    later = search_by_score(math.log, [flat], affordable=2, calibrated=20)
+    assert (later.strength, later.trials) == (20, [])
+
+
+def test_without_the_earlier_tasks_rows_it_starts_from_the_calibrated_strength():
+    assert search(costing_a_sixth_at(40), calibrated=320).trials[1].strength == 320
+
+
 @pytest.mark.parametrize("method", ["ewc_pp", "si", "olora", "ewc_pp+lwf replay.size=20"])
 def test_trials_leave_no_trace(method):
     key = "method.lwf.strength" if "+" in method else "method.strength"
@@ -82,10 +115,11 @@ def test_it_protects_the_first_task_and_learns_the_second_within_its_budget(caps
     )
     assert min(result("a")["matrix"][-1]) > 0.8 > perdure.run([*overrides, "method=finetune"])["matrix"][-1][0] + 0.2
     assert checkpoint("a")["record"]["strength_searches"]["perm2"]["chance_loss"] == math.log(10)
-    assert 33 * sum(map(len, result("a")["strength_trials"])) <= 1.25 * 200
+    assert 50 * sum(map(len, result("a")["strength_trials"])) <= 1.4 * 200
 
 
-def test_trials_see_only_the_new_tasks_training_and_validation_rows(monkeypatch):
+@pytest.mark.parametrize(("may", "judge"), [(True, "all tasks"), (False, "new task")])
+def test_trials_see_no_test_row_and_of_earlier_tasks_only_validation_rows(may, judge, monkeypatch):
     seen, batch_of, set_strength = set(), TaskView.batch_of, StrengthTrials.set_strength
 
     def noting(view, rows, indices):
@@ -98,8 +132,8 @@ def test_trials_see_only_the_new_tasks_training_and_validation_rows(monkeypatch)
             set_strength(*arguments)
 
     monkeypatch.setattr(StrengthTrials, "set_strength", watched)
-    perdure.run(AUTO)
-    assert seen == {("perm2", "train"), ("perm2", "validation")}
+    assert perdure.run([*AUTO, f"train.auto_sees_earlier_tasks={may}"])["strength_judged_by"] == [None, judge]
+    assert seen == {("perm2", "train"), ("perm2", "validation"), *[("perm1", "validation")] * may}
 
 
 def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished_run(monkeypatch):
@@ -108,7 +142,7 @@ def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished
 
     def counting(trials, context):
         steps.append(context.task_step)
-        if len(steps) == 10:  # the third of the second trial
+        if len(steps) == 13:  # the third of the second trial
             signal.raise_signal(signal.SIGTERM)
         after_step(trials, context)
 
@@ -116,7 +150,7 @@ def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished
     with pytest.raises(perdure.Interrupted):
         perdure.run([*three, "out=in_trial"])
     perdure.resume("in_trial")
-    assert len(steps) == 3 + 7 * sum(map(len, whole["strength_trials"]))
+    assert len(steps) == 3 + 10 * sum(map(len, whole["strength_trials"]))
     interrupt([*three, "out=in_task"], step=30)
     perdure.resume("in_task")
     for folder in ("in_trial", "in_task"):
@@ -125,15 +159,15 @@ def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished
     continued = perdure.run([f"init_from={perdure.run(AUTO)['folder']}", "benchmark.n_tasks=3"])
     assert continued["strengths"] == whole["strengths"]
     other = perdure.run([f"init_from={whole['folder']}", "benchmark.n_tasks=4", "method=lwf", "method.strength=auto"])
-    assert other["strength_trials"][3][1]["strength"] != whole["strengths"][-1]  # as it would be for the same method
+    assert other["strength_trials"][3][0]["strength"] == NO_STRENGTH  # the strengths of another method are no guide
     assert OnlineLearner(whole["folder"]).strength == whole["strengths"][-1]
     with pytest.raises(perdure.InputError, match="which a stream lacks"):
         OnlineLearner(whole["folder"], ["method.strength=auto"])
 
 
 def test_with_checkpoints_by_steps_a_crash_costs_no_finished_trial(monkeypatch):
-    def crashing(trials, strength, steps, attempt=StrengthTrials._try):
-        return attempt(trials, strength, steps) if strength == NO_STRENGTH else 1 / 0
+    def crashing(trials, strength, search, attempt=StrengthTrials._try):
+        return 1 / 0 if search.trials else attempt(trials, strength, search)
 
     monkeypatch.setattr(StrengthTrials, "_try", crashing)
     with pytest.raises(ZeroDivisionError):
@@ -152,7 +186,7 @@ def test_two_ranks_find_what_one_does():
 
 def test_a_task_that_trials_cannot_learn_is_named():
     found = perdure.run([*AUTO, "optimizer.lr=1e-7"])
-    assert found["strengths"][1] > 100 and "found nothing on 'perm2'" in found["warnings"][0]
+    assert found["strengths"][1] == 20 and "found nothing on 'perm2'" in found["warnings"][0]
 
 
 @pytest.mark.parametrize(

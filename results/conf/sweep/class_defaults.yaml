@@ -1,5 +1,6 @@
 # @package _global_
 # An lda that keeps all training, beside trained heads. Give it a benchmark.path.
+defaults: [_uncalibrated, _self_]
 benchmark: {scenario: class, max_validation_rows: 20}
 evaluation: {future_tasks: false}
 hydra:

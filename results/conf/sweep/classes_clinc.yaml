@@ -1,6 +1,7 @@
 # @package _global_
 # As tuned by tune_classes_clinc.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 10.0}}
 hydra:
   sweeper:
     params: {experiment: clinc_classes, seed: "0,1,2"}

@@ -1,6 +1,7 @@
 # @package _global_
 # Layers inserted on digits at rank 16, where capacity does not bind.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 20.0}}
 hydra:
   sweeper:
     params: {experiment: digits, adapter.rank: 16, adapter.alpha: 32, seed: "0,1,2,3,4"}

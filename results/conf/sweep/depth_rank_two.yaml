@@ -1,6 +1,7 @@
 # @package _global_
 # Layers inserted on digits at rank 2, where capacity binds.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 20.0}}
 hydra:
   sweeper:
     params: {experiment: digits, adapter.rank: 2, adapter.alpha: 4, seed: "0,1,2,3,4"}

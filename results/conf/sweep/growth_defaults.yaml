@@ -1,5 +1,7 @@
 # @package _global_
 # Each kind of growth with none of its keys given, beside no growth.
+defaults: [_uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 20.0}}
 hydra:
   sweeper:
     params: {seed: "0,1,2"}

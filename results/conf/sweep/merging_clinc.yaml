@@ -1,6 +1,6 @@
 # @package _global_
 # The adapters that results/merging.py merges, and what it sets them beside.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
 hydra:
   sweeper:
     params: {experiment: clinc_small, seed: "0,1,2"}

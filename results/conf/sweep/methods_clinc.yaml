@@ -1,6 +1,6 @@
 # @package _global_
 # As tuned by tune_clinc and tune_rivals_clinc.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
 hydra:
   sweeper:
     params: {experiment: clinc_class, seed: "0,1,2"}

@@ -1,6 +1,7 @@
 # @package _global_
 # Every method, as tuned by tune_digits.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 20.0}, ewc: {kronecker: 80.0}, online_ewc: {kronecker: 80.0}}
 hydra:
   sweeper:
     params: {experiment: digits, growth.trial: false, evaluation.every_n_steps: 10, seed: "0,1,2"}

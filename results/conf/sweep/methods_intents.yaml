@@ -1,6 +1,7 @@
 # @package _global_
 # As tuned by tune_intents.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 15.0}}
 hydra:
   sweeper:
     params: {experiment: intents, benchmark.max_test_rows: 300, benchmark.max_validation_rows: 150, seed: "0,1,2"}

@@ -1,6 +1,7 @@
 # @package _global_
 # As tuned by tune_text.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 30.0}}
 hydra:
   sweeper:
     params: {experiment: text_small, seed: "0,1,2"}

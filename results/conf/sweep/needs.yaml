@@ -1,6 +1,7 @@
 # @package _global_
 # An easy task, a hard one and the hard one again, from rank 2. Needs results/ on the PYTHONPATH.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 20.0}}
 hydra:
   sweeper:
     params:

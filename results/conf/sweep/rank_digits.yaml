@@ -1,6 +1,7 @@
 # @package _global_
 # Digits from rank 4: at fixed ranks, at every plateau, by trial, and on a timetable.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 20.0}}
 hydra:
   sweeper:
     params: {experiment: digits, seed: "0,1,2,3,4"}

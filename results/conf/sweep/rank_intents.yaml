@@ -1,6 +1,7 @@
 # @package _global_
 # LoRA on a transformer: at rank 1, at rank 16, and grown from rank 1 by trial and on a timetable.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 15.0}}
 hydra:
   sweeper:
     params: {experiment: intents_rank_one, seed: "0,1"}

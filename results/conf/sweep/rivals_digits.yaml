@@ -1,6 +1,7 @@
 # @package _global_
 # As tuned by tune_rivals_digits, and EWC++ to compare with.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
+tuned: {ewc_pp: {kronecker: 20.0}}
 hydra:
   sweeper:
     params: {experiment: digits, growth.trial: false, seed: "0,1,2"}

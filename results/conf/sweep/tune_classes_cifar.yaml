@@ -1,5 +1,5 @@
 # @package _global_
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
 hydra:
   sweeper:
     params:

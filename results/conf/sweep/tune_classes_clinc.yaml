@@ -1,5 +1,5 @@
 # @package _global_
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
 hydra:
   sweeper:
     params: {experiment: clinc_classes, seed: 100, benchmark.max_validation_rows: 300, benchmark.max_test_rows: 15, train.validate_every: 1000}

@@ -1,6 +1,6 @@
 # @package _global_
 # Four trials for each method, on all three tasks. ELLA has six, as its first four had no effect.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
 hydra:
   sweeper:
     params: {experiment: intents, benchmark.max_test_rows: 15, seed: 100}

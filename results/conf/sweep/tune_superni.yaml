@@ -1,5 +1,6 @@
 # @package _global_
 # Three trials for each method, without the probes.
+defaults: [_uncalibrated, _self_]
 train: {equal_steps: false}
 hydra:
   sweeper:

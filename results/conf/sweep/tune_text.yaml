@@ -1,6 +1,6 @@
 # @package _global_
 # Four trials for each method, on the first two tasks. With no heads, frozen has nothing to tune.
-defaults: [_measured, _self_]
+defaults: [_measured, _uncalibrated, _self_]
 hydra:
   sweeper:
     params:

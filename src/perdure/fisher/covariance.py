@@ -8,6 +8,10 @@ from torch import Tensor
 
 EXACT_WIDTH = 256  # up to here a d×d buffer is small enough to keep whole
 SKETCH_COLUMNS = 48
+#: What all layers' factors may take, where their number of directions is not given.
+BUDGET_BYTES = 60 * 10**6
+_MOST_DIRECTIONS = 64  # with shrunk factors, more have cost time and gained nothing
+_NEGLIGIBLE = 0.1  # of the mean eigenvalue
 _CUTOFF = 1e-6  # eigenvalues this far under the largest are float32 rounding, and must not be inverted
 _PULLED_BACK_DIRECTIONS = 16  # at least
 
@@ -21,6 +25,14 @@ class Covariance(NamedTuple):
     def diagonal(self) -> Tensor:
         return self.root.square().sum(1) + self.rest
 
+    def scaled(self, factor: float) -> "Covariance":
+        return Covariance(factor**0.5 * self.root, factor * self.rest)
+
+    def shrunk(self, share: float) -> "Covariance":
+        """(1 − share)·C + share·(tr C / d)·I, which has the same trace and leaves no direction free."""
+        root, rest = self.scaled(1 - share)
+        return Covariance(root, rest + share * self.diagonal().mean())
+
     def quadratic(self, u: Tensor) -> Tensor:
         """uᵀ·C·u for u [d, m], without forming C."""
         projected = self.root.mT @ u
@@ -31,6 +43,25 @@ class Covariance(NamedTuple):
         return (self.root.T @ u).square().sum(0) + self.rest @ u.square()
 
 
+class Directions(NamedTuple):
+    """Which eigenvectors of a factor are kept. What is cut off stays in its diagonal."""
+
+    most: int
+    #: Those whose eigenvalue is under this share of the mean are dropped. From twice as much they are kept whole.
+    negligible: float = 0.0
+    #: Of the sketch that is wide enough to find them.
+    columns: int = SKETCH_COLUMNS
+
+    @classmethod
+    def chosen(cls, given: int | None, total_width: int) -> "Directions":
+        """The `given` number, or else as many as the spectrum needs and `BUDGET_BYTES` allows for these widths."""
+        if given is not None:
+            return cls(given)
+        affordable = BUDGET_BYTES // (4 * max(1, total_width)) - 1  # one column is the diagonal's
+        most = min(max(affordable, 4), _MOST_DIRECTIONS)
+        return cls(most, _NEGLIGIBLE, max(SKETCH_COLUMNS, most * 3 // 2))
+
+
 @lru_cache(maxsize=32)
 def random_probe(width: int, dtype: torch.dtype, device: torch.device, columns: int = SKETCH_COLUMNS) -> Tensor:
     """Ω [d, columns]. It is part of the checkpoint format: a stored sketch means nothing under another Ω."""
@@ -39,20 +70,28 @@ def random_probe(width: int, dtype: torch.dtype, device: torch.device, columns: 
     return signs.to(device, dtype)
 
 
-def sketch(rows: Tensor) -> tuple[Tensor, Tensor]:
+def sketch_columns(width: int, columns: int) -> int:
+    """Those that `sketch` gives a layer of this width."""
+    return width if width <= max(EXACT_WIDTH, columns) else columns
+
+
+def sketch(rows: Tensor, columns: int = SKETCH_COLUMNS) -> tuple[Tensor, Tensor]:
     """C·Ω and diag(C) for C = Σ r·rᵀ over `rows` [n, d]; for a narrow layer Ω is the identity.
 
     Both are linear in C, so they can be summed, discounted and all-reduced.
     """
     width = rows.shape[1]
-    probed = rows if width <= EXACT_WIDTH else rows @ random_probe(width, rows.dtype, rows.device)
+    is_exact = sketch_columns(width, columns) == width
+    probed = rows if is_exact else rows @ random_probe(width, rows.dtype, rows.device, columns)
     return rows.T @ probed, rows.square().sum(0)
 
 
-def from_sketch(sketched: Tensor, diagonal: Tensor, directions: int) -> Covariance:
+def from_sketch(sketched: Tensor, diagonal: Tensor, directions: Directions) -> Covariance:
     """The top directions of what `sketch` has summed."""
-    width = len(sketched)
-    probe = None if width <= EXACT_WIDTH else random_probe(width, torch.float64, sketched.device)
+    width, columns = sketched.shape
+    if columns == width:
+        return _leading(_orthogonal_root(sketched), diagonal.double(), directions, sketched.dtype)
+    probe = random_probe(width, torch.float64, sketched.device, columns)
     return _cut(_nystrom_root(sketched, probe), diagonal.double(), directions, sketched.dtype)
 
 
@@ -73,7 +112,7 @@ def _nystrom_root(sketched: Tensor, probe: Tensor | None) -> Tensor:
     return y @ (vectors * torch.where(values > _CUTOFF * values[-1].clamp_min(0), values.rsqrt(), 0))
 
 
-def combine(first: Covariance, a: float, second: Covariance, b: float, directions: int) -> Covariance:
+def combine(first: Covariance, a: float, second: Covariance, b: float, directions: Directions) -> Covariance:
     """a·first + b·second, cut to `directions` again."""
     root = torch.cat([a**0.5 * first.root.double(), b**0.5 * second.root.double()], dim=1)
     diagonal = a * first.diagonal().double() + b * second.diagonal().double()
@@ -83,13 +122,28 @@ def combine(first: Covariance, a: float, second: Covariance, b: float, direction
 def pulled_back(covariance: Covariance, weight: Tensor) -> Covariance:
     """Wᵀ·C·W, for `weight` [d, d′]."""
     root = weight.double().T @ torch.cat([covariance.root, covariance.rest.sqrt().diag()], dim=1).double()
-    return _cut(
-        root, root.square().sum(1), max(_PULLED_BACK_DIRECTIONS, covariance.root.shape[1]), covariance.root.dtype
-    )
+    directions = Directions(max(_PULLED_BACK_DIRECTIONS, covariance.root.shape[1]))
+    return _cut(root, root.square().sum(1), directions, covariance.root.dtype)
 
 
-def _cut(root: Tensor, diagonal: Tensor, directions: int, dtype: torch.dtype) -> Covariance:
-    left, singular, _ = torch.linalg.svd(root, full_matrices=False)
-    kept = left[:, :directions] * singular[:directions]
+def _cut(root: Tensor, diagonal: Tensor, directions: Directions, dtype: torch.dtype) -> Covariance:
+    """From any root [d, m]. The eigenvectors of its smaller Gram matrix take a fraction of the time of its SVD."""
+    if root.shape[1] < len(root):
+        return _leading(root @ torch.linalg.eigh(root.T @ root).eigenvectors, diagonal, directions, dtype)
+    return _leading(_orthogonal_root(root @ root.T), diagonal, directions, dtype)
+
+
+def _orthogonal_root(matrix: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrix.double())
+    return vectors * values.clamp_min(0).sqrt()
+
+
+def _leading(root: Tensor, diagonal: Tensor, directions: Directions, dtype: torch.dtype) -> Covariance:
+    """From a root whose columns are orthogonal, and the longest last."""
+    kept = root.flip(1)[:, : directions.most]
+    if directions.negligible:
+        # A direction fades out and is not just dropped, so that rounding cannot tip the result.
+        shares = (kept.square().sum(0) / (directions.negligible * diagonal.mean()) - 1).nan_to_num(0).clamp(0, 1)
+        kept = (kept * shares.sqrt())[:, : max(1, int(shares.count_nonzero()))]
     rest = (diagonal - kept.square().sum(1)).clamp_min(0)
     return Covariance(kept.to(dtype).contiguous(), rest.to(dtype))

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from perdure.fisher import penalties
-from perdure.fisher.covariance import Covariance, combine, from_sketch
-from perdure.fisher.layers import as_matrix, layer_shape, weight_name
+from perdure.fisher.covariance import Covariance, Directions, combine, from_sketch
+from perdure.fisher.layers import as_matrix, kronecker_layers, layer_shape, weight_name
 from perdure.fisher.statistics import add_statistics, pad_to
 from perdure.lora.layer import LoRALayer
 
 KRONECKER_PARTS = ("g_root", "g_rest", "x_root", "x_rest", "x_weight")
+_ENTRYWISE = ("/diagonal", "/product")
+#: X is shrunk by this share of G's shrinkage. It is a mean over all tokens, while a few uncertain rows make most of G.
+_SHRINKAGE_OF_X = 0.25
 
 
 @dataclass(eq=False)
@@ -27,19 +30,46 @@ class ElasticWeights:
     fisher: dict[str, Tensor] = field(default_factory=dict)
     anchor: dict[str, Tensor] = field(default_factory=dict)
 
+    @classmethod
     @torch.no_grad()
+    def of_task(
+        cls, network: nn.Module, sums: Mapping[str, Tensor], directions: int | None, shrinkage: float = 0.0
+    ) -> "ElasticWeights":
+        """The mean of one task's `sums`, anchored at the present weights."""
+        fisher = {key: value / sums["examples"] for key, value in sums.items() if key.endswith(_ENTRYWISE)}
+        kept = directions_of(network, directions)
+        for name in _names(sums, "g_sketch"):
+            if sums[f"{name}/tokens"] > 0:
+                g, x = (
+                    from_sketch(sums[f"{name}/{side}_sketch"] / n, sums[f"{name}/{side}_diagonal"] / n, kept)
+                    for side, n in (("g", sums["examples"]), ("x", sums[f"{name}/tokens"]))
+                )
+                fisher |= _kronecker_parts(name, g.shrunk(shrinkage), x.shrunk(_SHRINKAGE_OF_X * shrinkage), 1.0)
+        term = cls()
+        term._anchor_here(network, fisher)
+        return term
+
     def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int = 16) -> None:
         """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights."""
+        self.add(network, self.of_task(network, sums, directions), gamma, 1.0, directions)
+
+    @torch.no_grad()
+    def add(
+        self, network: nn.Module, task: "ElasticWeights", gamma: float, weight: float, directions: int | None
+    ) -> None:
+        """F ← γ·F + `weight` × the task's Fisher, and the anchor moves to the present weights."""
         self._pad_factors(network)
-        entrywise = ("/diagonal", "/product")
         fisher = add_statistics(
-            {key: value for key, value in self.fisher.items() if key.endswith(entrywise)},
-            {key: value / sums["examples"] for key, value in sums.items() if key.endswith(entrywise)},
+            {key: value for key, value in self.fisher.items() if key.endswith(_ENTRYWISE)},
+            {key: weight * value for key, value in task.fisher.items() if key.endswith(_ENTRYWISE)},
             gamma,
         )
-        for name in dict.fromkeys(_names(self.fisher, "g_root") + _names(sums, "g_sketch")):
-            fisher.update(self._kronecker_update(name, sums, gamma, directions))
+        kept = directions_of(network, directions)
+        for name in dict.fromkeys(_names(self.fisher, "g_root") + _names(task.fisher, "g_root")):
+            fisher |= self._kronecker_sum(name, task, gamma, weight, kept)
+        self._anchor_here(network, fisher)
 
+    def _anchor_here(self, network: nn.Module, fisher: dict[str, Tensor]) -> None:
         parameters = dict(network.named_parameters())
         self.anchor = {name: parameters[name].detach().clone() for name in anchored_names(fisher, network)}
         for name in _names(fisher, "diagonal"):
@@ -84,30 +114,31 @@ class ElasticWeights:
     def covariance(self, name: str, side: str) -> Covariance:
         return Covariance(self.fisher[f"{name}/{side}_root"], self.fisher[f"{name}/{side}_rest"])
 
-    def _kronecker_update(
-        self, name: str, sums: Mapping[str, Tensor], gamma: float, directions: int
+    def _kronecker_sum(
+        self, name: str, task: "ElasticWeights", gamma: float, weight: float, directions: Directions
     ) -> dict[str, Tensor]:
-        """G ← γ·G + G′, while X is the mean of the tasks' X′ under the same discount.
+        """G ← γ·G + weight·G′, while X is the mean of the tasks' X′ under the same discount.
 
         Summing both would make the penalty grow with the square of the number of tasks.
         """
-        stored = f"{name}/g_root" in self.fisher
-        weight = gamma * float(self.fisher[f"{name}/x_weight"]) if stored else 0.0
-        if sums.get(f"{name}/tokens", 0) > 0:
-            g, x = (
-                from_sketch(sums[f"{name}/{side}_sketch"] / n, sums[f"{name}/{side}_diagonal"] / n, directions)
-                for side, n in (("g", sums["examples"]), ("x", sums[f"{name}/tokens"]))
-            )
-            if stored:
-                g = combine(self.covariance(name, "g"), gamma, g, 1, directions)
-                x = combine(self.covariance(name, "x"), weight / (weight + 1), x, 1 / (weight + 1), directions)
-            weight += 1
-        elif stored:  # this task never used the layer
-            g, x = self.covariance(name, "g"), self.covariance(name, "x")
-            g = Covariance(gamma**0.5 * g.root, gamma * g.rest)
-        else:
-            return {}
-        return {f"{name}/{k}": t for k, t in zip(KRONECKER_PARTS, (*g, *x, g.rest.new_tensor(weight)), strict=True)}
+        if f"{name}/g_root" not in self.fisher:
+            return _kronecker_parts(name, task.covariance(name, "g").scaled(weight), task.covariance(name, "x"), 1.0)
+        g, x = self.covariance(name, "g"), self.covariance(name, "x")
+        tasks = gamma * float(self.fisher[f"{name}/x_weight"])
+        if f"{name}/g_root" not in task.fisher:  # the task never used the layer
+            return _kronecker_parts(name, g.scaled(gamma), x, tasks)
+        g = combine(g, gamma, task.covariance(name, "g"), weight, directions)
+        x = combine(x, tasks / (tasks + 1), task.covariance(name, "x"), 1 / (tasks + 1), directions)
+        return _kronecker_parts(name, g, x, tasks + 1)
+
+
+def directions_of(network: nn.Module, given: int | None) -> Directions:
+    """Those that each of the network's Kronecker factors keeps."""
+    return Directions.chosen(given, sum(map(sum, kronecker_layers(network).values())))
+
+
+def _kronecker_parts(name: str, g: Covariance, x: Covariance, tasks: float) -> dict[str, Tensor]:
+    return {f"{name}/{part}": t for part, t in zip(KRONECKER_PARTS, (*g, *x, g.rest.new_tensor(tasks)), strict=True)}
 
 
 def anchored_names(fisher: Mapping[str, Tensor], network: nn.Module) -> list[str]:

@@ -87,15 +87,22 @@ class FusedPenalty:
             for name, _, kind in (key.rpartition("/") for key in term.fisher):
                 if kind == "g_root" and isinstance(layer := network.get_submodule(name), LoRALayer) and name:
                     together = name if len(self._plain) >= _MANY_TERMS else number
-                    stacks[together, layer.scale, *(tensor.shape for tensor in _parts(term, name))].append((term, name))
+                    anchor_a, anchor_b, *_ = _parts(term, name)
+                    stacks[together, layer.scale, anchor_a.shape, anchor_b.shape].append((term, name))
         self._stacks = []
         for members in stacks.values():
             if len(members) > 1:
                 columns = zip(*(_parts(term, name) for term, name in members), strict=True)
                 names = list(dict.fromkeys(name for _, name in members))
-                self._stacks.append((names, len(members), [torch.stack(column) for column in columns]))
+                self._stacks.append((names, len(members), [_stacked(column) for column in columns]))
                 for term, name in members:
                     del term.fisher[f"{name}/g_root"]
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """Layers of one shape may keep different numbers of directions. Columns of zeros add nothing."""
+    shape = max(tensor.shape for tensor in tensors)
+    return torch.stack([pad_to(tensor, shape) for tensor in tensors])
 
 
 def _parts(term: ElasticWeights, name: str) -> tuple[Tensor, ...]:

@@ -200,8 +200,11 @@ def has_examples_first(layer: str, shape: torch.Size, result: Likelihoods) -> bo
 def _by_example(name: str, x: Tensor, g: Tensor, result: Likelihoods) -> LayerSignals:
     examples, mask = len(result.values), result.mask_of(name)
     if isinstance(result, PackedLikelihoods) and mask is not None and result.is_packed(name, x.shape):
-        x, g = (t.new_zeros(*mask.shape, t.shape[-1]).masked_scatter(mask.bool()[..., None], t) for t in (x, g))
-    elif examples > 1 and not has_examples_first(name, x.shape, result):  # a single example owns every row
+        real, dtype = mask.bool().nonzero(as_tuple=True), torch.promote_types(x.dtype, torch.float32)
+        x, g = (t.flatten(0, -2).to(dtype) for t in (x, g))
+        x, g = (t.new_zeros(*mask.shape, t.shape[-1]).index_put_(real, t) for t in (x, g))
+        return LayerSignals(x, g, mask.sum().to(dtype))
+    if examples > 1 and not has_examples_first(name, x.shape, result):  # a single example owns every row
         raise RunError(
             f"Layer {name} gets an input of shape {list(x.shape)} for a batch of {examples}, so its rows "
             "cannot be told apart by example for its Fisher. Give it batches of one example, or no LoRA."

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from perdure.fisher.covariance import sketch
+from perdure.fisher.covariance import SKETCH_COLUMNS, sketch
 from perdure.fisher.layers import kronecker_layers, layer_shape, measured_layers
 from perdure.fisher.signals import LayerSignals, Likelihoods, catch_signals, evaluation_mode, has_examples_first
 from perdure.lora.layer import LoRALayer, is_transposed
@@ -30,12 +30,17 @@ Compression = Callable[[Tensor], Mapping[str, Tensor]]
 
 
 def measure(
-    network: nn.Module, likelihoods: Callable[[], Likelihoods], space: str, compress: Compression | None = None
+    network: nn.Module,
+    likelihoods: Callable[[], Likelihoods],
+    space: str,
+    compress: Compression | None = None,
+    columns: int = SKETCH_COLUMNS,
 ) -> Statistics:
     """The statistics of one batch for every trainable parameter of `network`.
 
     LoRA layers are measured in `space`, and in "kronecker" so are all `kronecker_layers`. Every other parameter gets
     its diagonal Fisher. `compress` turns a layer's "product" into smaller sums before the next layer's is formed.
+    `columns` are those of a wide Kronecker factor's sketch.
     """
     layers = measured_layers(network, space)
     served = {parameter for layer in layers.values() for parameter in layer.parameters(recurse=False)}
@@ -46,9 +51,9 @@ def measure(
     @torch.no_grad()
     def take(name: str, signals: LayerSignals) -> None:
         if isinstance(layer := layers[name], LoRALayer):
-            found[name] = _lora(layer, signals, space)
+            found[name] = _lora(layer, signals, space, columns)
         else:
-            found[name] = _whole(layer, signals, name in factored)
+            found[name] = _whole(layer, signals, name in factored, columns)
         if compress is not None and "/product" in found[name]:
             found[name] = {f"/{kind}": value for kind, value in compress(found[name]["/product"]).items()}
 
@@ -129,12 +134,12 @@ def _squared_gradient(g: Tensor, x: Tensor) -> Tensor:
     return total
 
 
-def _whole(layer: nn.Module, signals: LayerSignals, factored: bool) -> Statistics:
+def _whole(layer: nn.Module, signals: LayerSignals, factored: bool, columns: int) -> Statistics:
     x, g = signals.x, signals.g
     trainable = {name for name, p in layer.named_parameters() if p.requires_grad}
     sums = {}
     if factored:
-        sums = _kronecker(signals)
+        sums = _kronecker(signals, columns)
     elif "weight" in trainable:
         squares = _squared_gradient(x, g) if is_transposed(layer) else _squared_gradient(g, x)
         sums[".weight/diagonal"] = squares.view_as(layer.get_parameter("weight"))
@@ -143,7 +148,7 @@ def _whole(layer: nn.Module, signals: LayerSignals, factored: bool) -> Statistic
     return sums
 
 
-def _lora(layer: LoRALayer, signals: LayerSignals, space: str) -> Statistics:
+def _lora(layer: LoRALayer, signals: LayerSignals, space: str, columns: int) -> Statistics:
     x, g = signals.x, signals.g
     if space == "factors":
         return {
@@ -152,11 +157,11 @@ def _lora(layer: LoRALayer, signals: LayerSignals, space: str) -> Statistics:
         }
     if space == "product":
         return {"/product": _squared_gradient(g, x)}
-    return _kronecker(signals)
+    return _kronecker(signals, columns)
 
 
-def _kronecker(signals: LayerSignals) -> Statistics:
+def _kronecker(signals: LayerSignals, columns: int) -> Statistics:
     sums = {"/tokens": signals.tokens}
-    sums["/x_sketch"], sums["/x_diagonal"] = sketch(signals.x.flatten(0, 1))
-    sums["/g_sketch"], sums["/g_diagonal"] = sketch(signals.g.flatten(0, 1))
+    sums["/x_sketch"], sums["/x_diagonal"] = sketch(signals.x.flatten(0, 1), columns)
+    sums["/g_sketch"], sums["/g_diagonal"] = sketch(signals.g.flatten(0, 1), columns)
     return sums

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -194,6 +195,11 @@ class LearnerContext(Context):
 
     def _tasks_so_far(self) -> list[TaskInfo]:
         return [*self._earlier, TaskInfo(self.task_name)]
+
+    @property
+    def has_task_batches(self) -> bool:
+        trainer = self._learner._trainer
+        return trainer is not None and sized_len(trainer.train_dataloader) is not None
 
     def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
         learner, rows = self._learner, 0

@@ -56,6 +56,10 @@ class Combined(Method):
     def suppresses_new_classes(self) -> bool:
         return any(method.suppresses_new_classes for method in self.members.values())
 
+    @property
+    def fisher_scales(self) -> list[float]:
+        return next((one.fisher_scales for one in self.members.values() if one.fisher_scales), [])
+
     def _in_turn(self, context: Context) -> Iterator[Method]:
         """Each member. Until the next is taken, the numbers that are logged are named `member/name`."""
         outer = context.log_prefix

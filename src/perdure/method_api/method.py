@@ -187,6 +187,11 @@ class Method(StepCallback):
         """Whether it reads an `UnlabelledText`, which may need the chat template where the tasks do not."""
         return False
 
+    @property
+    def fisher_scales(self) -> list[float]:
+        """What calibration has multiplied each task's Fisher by. With any, `strength=auto` starts from the default."""
+        return []
+
     def set_strength(self, strength: float) -> None:
         """Change its `strength` between steps, as `method.strength=auto` and online learning do.
 

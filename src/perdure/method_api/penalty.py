@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from perdure.checkpointing.tensor_tree import ImmutableState, map_tensors
 from perdure.fisher import statistics
 from perdure.fisher.conversion import as_factors
-from perdure.fisher.covariance import SKETCH_COLUMNS
-from perdure.fisher.elastic import ElasticWeights
+from perdure.fisher.covariance import SKETCH_COLUMNS, sketch_columns
+from perdure.fisher.elastic import ElasticWeights, directions_of
 from perdure.fisher.fused import FusedPenalty
 from perdure.fisher.layers import kronecker_layers
 from perdure.fisher.step_limit import StepLimit
 from perdure.growth.change import Change
 from perdure.growth.inheritance import inherited
 from perdure.lora import lora_layers
+from perdure.method_api.calibration import fisher_scale
 from perdure.method_api.planning import trained_bytes
 from perdure.training.context import Context
 
@@ -28,6 +29,7 @@ def measure_fisher(
     sampled: bool,
     curvature: str = "labels",
     compress: statistics.Compression | None = None,
+    directions: int | None = 16,
 ) -> dict[str, Tensor]:
     """Sums of per-example Fisher statistics, over the batches of all ranks. Every rank must call it.
 
@@ -40,12 +42,14 @@ def measure_fisher(
         curvature: "labels" for the Fisher of `Context.log_likelihoods`, or "features" for `feature_likelihoods`.
         compress: With "product", a linear function from a layer's sums [out, in] to smaller ones, by any names. They
             are summed in its place, as "<layer>/<name>", so that only one layer's product is ever held.
+        directions: As `QuadraticPenalty.consolidate` will be given them. With None, wide layers get a larger sketch.
 
     Returns:
         The sums, with their count under "examples". A batch whose sums are not finite is left out, as the guard leaves
         it out of training. Empty if no batch is left.
     """
     sums: statistics.Statistics = {}
+    columns = SKETCH_COLUMNS if directions else directions_of(context.network, None).columns
     for batch in (part for whole in batches for part in context.fisher_batches(whole)):
         if sums and not context.counts(batch):  # a first filler is measured, to give this rank sums to add
             continue
@@ -53,7 +57,7 @@ def measure_fisher(
             likelihoods = partial(context.feature_likelihoods, batch)
         else:
             likelihoods = partial(context.log_likelihoods, batch, sampled)
-        measured = statistics.measure(context.network, likelihoods, space, compress)
+        measured = statistics.measure(context.network, likelihoods, space, compress, columns)
         if not (context.counts(batch) and _are_finite(measured)):
             measured = map_tensors(measured, torch.zeros_like)
         if sums.keys() == measured.keys():  # in place, as a pass over a task has hundreds of batches
@@ -112,18 +116,36 @@ class QuadraticPenalty:
         if self.space == "kronecker":
             self._step_limit(self.terms, context.network, context.optimizer, strength)
 
-    def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int = 16) -> None:
-        """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights.
+    def consolidate(
+        self,
+        network: nn.Module,
+        sums: Mapping[str, Tensor],
+        gamma: float,
+        directions: int | None = 16,
+        shrinkage: float = 0.0,
+        calibration: tuple[Context, Mapping[str, Tensor]] | None = None,
+    ) -> float:
+        """F ← γ·F + c × the mean of `sums`, and the anchor moves to the present weights.
 
         Args:
             network: The model.
             sums: As `measure_fisher` gives them.
             gamma: γ.
-            directions: How many eigenvectors of each Kronecker factor are kept.
+            directions: How many eigenvectors of each Kronecker factor are kept. With None, as many as its spectrum
+                needs, up to 64 and within 60 MB for all layers.
+            shrinkage: The share of each G that is spread evenly over all directions. Of each X it is a quarter of that.
+            calibration: A context that `has_task_batches`, and the parameters as they were before its task. Then c is
+                such that a strength of 20 predicts what going back to those costs. Every rank must give it, or none.
+
+        Returns:
+            c, which is 1 without `calibration`.
         """
+        task = ElasticWeights.of_task(network, sums, directions, shrinkage)
+        scale = fisher_scale(calibration[0], task, calibration[1]) if calibration else 1.0
         if self._term_per_task and self.fisher:
             self.terms.append(ElasticWeights())
-        self.terms[-1].consolidate(network, sums, gamma, directions)
+        self.terms[-1].add(network, task, gamma, scale, directions)
+        return scale
 
     def follow_growth(self, network: nn.Module, change: Change) -> None:
         """Give new weights a Fisher from their neighbours, and anchor them where they start.
@@ -134,22 +156,26 @@ class QuadraticPenalty:
         """
         self.terms = [inherited(term, network, change, self.space) for term in self.terms]
 
-    def planned_bytes(self, network: nn.Module, tasks: int) -> int:
+    def planned_bytes(self, network: nn.Module, tasks: int, directions: int | None = 16) -> int:
         """The size of its Fishers and anchors at the end of a run, with that of the Fisher that is being measured.
 
         Args:
             network: The model. It may be on the meta device.
             tasks: How many the run has.
+            directions: As for `consolidate`.
         """
         layers, anchor = lora_layers(network).values(), trained_bytes(network)
-        factored = kronecker_layers(network)
-        whole = sum(outputs * inputs for outputs, inputs in factored.values())  # what else trains has a diagonal
-        fisher = {
-            "kronecker": 4 * SKETCH_COLUMNS * sum(map(sum, factored.values())) + max(0, anchor - 4 * whole),
-            "product": 4 * sum(layer.in_features * layer.out_features for layer in layers),
-            "factors": anchor,
-        }[self.space]
-        return (tasks if self._term_per_task else 1) * (fisher + anchor) + fisher
+        if self.space == "kronecker":
+            shapes, kept = kronecker_layers(network).values(), directions_of(network, directions)
+            widths = [width for shape in shapes for width in shape]
+            diagonals = max(0, anchor - 4 * sum(outputs * inputs for outputs, inputs in shapes))  # of what else trains
+            stored = diagonals + 4 * sum(width * (min(width, kept.most) + 1) for width in widths)
+            sums = diagonals + 4 * sum(width * (sketch_columns(width, kept.columns) + 1) for width in widths)
+        elif self.space == "product":
+            stored = sums = 4 * sum(layer.in_features * layer.out_features for layer in layers)
+        else:
+            stored = sums = anchor
+        return (tasks if self._term_per_task else 1) * (stored + anchor) + sums
 
     def stored_terms(self) -> list[dict[str, dict[str, Tensor]]]:
         """For a method's `state_dict`. A task's own term stays as it is, so checkpoints write it only once."""

@@ -14,8 +14,10 @@ class EWC(FisherMethod):
         strength: λ, the weight of the penalty.
         space: "kronecker", "product" or "factors": what the Fisher of a LoRA layer is over.
         labels: For the Fisher: "sampled" from the model, or "observed".
-        directions: How many eigenvectors of each Kronecker factor are kept.
+        directions: How many eigenvectors of each Kronecker factor are kept. By default, as its spectrum needs.
         curvature: What the Fisher guards: the likelihood of the "labels", or the backbone's "features".
+        shrinkage: The share of each G that is spread evenly over all directions. Of each X it is a quarter of that.
+        calibrate: Whether each task's Fisher is scaled to predict its loss. By default, for Kronecker factors.
         max_rows: In the Fisher's pass. By default, all of the task's training rows.
     """
 
@@ -30,4 +32,4 @@ class EWC(FisherMethod):
         check_range("method.max_rows", self.max_rows, at_least=1)
 
     def end_task(self, context: Context) -> None:
-        self._consolidate(context, self._measure(context, context.task_batches(self.max_rows)), gamma=0.0)
+        self._consolidate_by_a_pass(context, self.max_rows, gamma=0.0)

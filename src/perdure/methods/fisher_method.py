@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from torch import Tensor, nn
 
@@ -27,11 +27,13 @@ from perdure.lora import lora_layers
 class FisherMethod(Method):
     regulariser = True
     term_per_task: ClassVar[bool] = False
-    strength: float = 100.0
+    strength: float = 20.0  # which a calibrated Fisher is scaled for
     space: str = "kronecker"
     labels: str = "sampled"
-    directions: int = 16
+    directions: int | None = None
     curvature: str = field(default="labels", kw_only=True)
+    shrinkage: float = field(default=0.4, kw_only=True)
+    calibrate: bool | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_choice("method.space", self.space, ("kronecker", "product", "factors"))
@@ -39,7 +41,23 @@ class FisherMethod(Method):
         check_choice("method.curvature", self.curvature, ("labels", "features"))
         check_range("method.strength", self.strength, at_least=0)
         check_range("method.directions", self.directions, at_least=1)
+        check_range("method.shrinkage", self.shrinkage, at_least=0, at_most=1)
+        if self.calibrate and self.curvature == "features":
+            raise InputError("method.calibrate scales a Fisher of the labels. Leave it unset with curvature=features.")
         self.elastic = QuadraticPenalty(self.space, self.term_per_task)
+        self._scales: list[float] = []
+        self._first_weights: dict[str, Tensor] = {}  # before the first task; later ones start from the anchor
+
+    @property
+    def fisher_scales(self) -> list[float]:
+        return self._scales
+
+    def _calibrates(self, context: Context) -> bool:
+        wanted = self._calibrates_by_default() if self.calibrate is None else self.calibrate
+        return wanted and context.has_task_batches
+
+    def _calibrates_by_default(self) -> bool:
+        return (self.space, self.curvature) == ("kronecker", "labels")
 
     def check(self, network: nn.Module) -> None:
         if self.space == "product" and not lora_layers(network):
@@ -51,6 +69,12 @@ class FisherMethod(Method):
             )
 
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
+        if not (self._first_weights or self.elastic.anchor) and self._calibrates(context):
+            shared = context.trained_weights(with_task_heads=False)
+            parameters = context.network.named_parameters()
+            self._first_weights = {
+                name: p.detach().clone() for name, p in parameters if p.requires_grad and name in shared
+            }
         return {"penalty": self.elastic.value(context.network, self.strength)}
 
     def transform_gradients(self, context: Context) -> None:
@@ -59,23 +83,31 @@ class FisherMethod(Method):
     def after_growth(self, context: Context, change: Change) -> None:
         self.elastic.follow_growth(context.network, change)
 
-    def _measure(self, context: Context, batches: Iterable[object]) -> dict[str, Tensor]:
-        return measure_fisher(context, batches, self.space, self.labels == "sampled", self.curvature)
+    def _measure(self, context: Context, batches: Iterable[object], directions: int | None) -> dict[str, Tensor]:
+        sampled = self.labels == "sampled"
+        return measure_fisher(context, batches, self.space, sampled, self.curvature, directions=directions)
+
+    def _consolidate_by_a_pass(self, context: Context, rows: int | None, gamma: float) -> None:
+        self._consolidate(context, self._measure(context, context.task_batches(rows), self.directions), gamma)
 
     def _consolidate(self, context: Context, sums: Mapping[str, Tensor], gamma: float) -> None:
-        self.elastic.consolidate(context.network, checked_fisher(sums, context), gamma, self.directions)
+        sums = checked_fisher(sums, context)
+        calibration = (context, self.elastic.anchor or self._first_weights) if self._calibrates(context) else None
+        scale = self.elastic.consolidate(context.network, sums, gamma, self.directions, self.shrinkage, calibration)
+        if calibration:
+            self._scales, self._first_weights = [*self._scales, scale], {}
 
     @property
     def penalty_space(self) -> str:
         return self.space
 
     def memory_needs(self, network: nn.Module, tasks: int) -> MemoryNeeds:
-        return MemoryNeeds(state=self.elastic.planned_bytes(network, tasks), fisher_pass=True)
+        return MemoryNeeds(state=self.elastic.planned_bytes(network, tasks, self.directions), fisher_pass=True)
 
     def unused_settings(self, run: RunTraits) -> dict[str, str]:
         unused = {}
         if self.space != "kronecker":
-            unused["method.directions"] = "it is for method.space=kronecker"
+            unused["method.directions"] = unused["method.shrinkage"] = "it is for method.space=kronecker"
         if self.curvature == "features":
             unused["method.labels"] = "method.curvature=features needs no labels"
         return unused
@@ -84,13 +116,16 @@ class FisherMethod(Method):
         return {"fisher": self.elastic.fisher}
 
     def state_dict(self) -> dict[str, object]:
-        return {"space": self.space, "terms": self.elastic.stored_terms()} | super().state_dict()
+        calibration = {"scales": self._scales, "first_weights": self._first_weights}
+        return {"space": self.space, "terms": self.elastic.stored_terms(), **calibration} | super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, object]) -> None:
         if state_dict["space"] != self.space:
             raise InputError(f"The saved Fisher is for method.space={state_dict['space']}, not {self.space}.")
         super().load_state_dict(state_dict)
         self.elastic.load_terms(state_dict["terms"])
+        self._scales = list(cast(list[float], state_dict.get("scales", ())))
+        self._first_weights = cast(dict[str, Tensor], state_dict.get("first_weights", {}))
 
 
 def checked_fisher(sums: Mapping[str, Tensor], context: Context) -> Mapping[str, Tensor]:

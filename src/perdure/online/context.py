@@ -57,6 +57,10 @@ class StreamContext(NetworkContext):
     def training_view(self, task: str | None) -> TaskView:
         return self._tasks.view(task or self._tasks.current, as_scored=False)
 
+    @property
+    def has_task_batches(self) -> bool:
+        return False
+
     def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
         raise UnmetNeed(
             "The method asked for a pass over the task, which a stream does not have. Choose another method."

@@ -213,6 +213,8 @@ def _of_training(config: RunConfig, tasks: Sequence[TaskData], network: Network)
         yield "train.epochs train.steps_per_task", "an open-ended run has no length"
     if config.train.steps_per_task:
         yield "train.epochs", "train.steps_per_task replaces it"
+    if config.auto_strength is None:
+        yield "train.auto_sees_earlier_tasks", "no strength is auto"
     if network.tokenizer is None:
         yield "train.group_by_length", "the rows are all of one length"
     if config.checkpoint.every_n_steps:

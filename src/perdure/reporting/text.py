@@ -111,6 +111,9 @@ def facts(result: Mapping[str, Any]) -> list[str]:
     if training := list(result.get("training", {}).values()):
         kept = f"Training was kept on {sum(own['outcome'] == 'kept' for own in training)} of {len(training)} tasks"
         lines.append(kept + ("." if training[-1].get("backbone") == "trained" else "; the backbone ends untrained."))
+    if scales := result.get("fisher_scales"):
+        listed = ", ".join(f"{scale:.3g}" for scale in scales)
+        lines.append(f"Calibration scaled each task's Fisher by {listed}, to suit a strength of 20.")
     shares = zip(result.get("routing", ()), result["tasks"], strict=False)
     if routed := [(share, task) for share, task in shares if share is not None]:
         share, task = min(routed)

@@ -254,6 +254,7 @@ class TaskLoop(RunState, StepParticipant):
         reseed(self.config.seed, "task end", self.context.task_name)
         method.move_to(self.context.device)
         method.end_task(self.context)
+        self.recorder.record.fisher_scales = method.fisher_scales
         if fits and not method.adapter_per_task:  # after it has merged or averaged them
             with self._serving_the_newest(stage.tasks.stop):
                 self._fit_heads()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from perdure.settings.combinations import auto_strength_keys, member_sections
 from perdure.settings.moved import rename_targets
 
 _BUILDER_KEYS = {"first_task_classes": None, "classes_per_task": None, "class_order": None, "random_angles": False}
@@ -54,13 +55,23 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
             if isinstance(section, dict):
                 _fill(section, _ADDED_IN_FORMAT_2.get(str(section.get("_target_")), {}))
     if stored["format"] <= 2:
-        _fill(settings.get("train"), {"equal_steps": False})
         if isinstance(head := settings.get("head"), dict) and ".heads.closed_form." in str(head.get("_target_")):
             _fill(head, {"keep_training": "always"} | ({"shrinkage": 0.5} if head["_target_"] == _LDA else {}))
+        sees_earlier_tasks = not auto_strength_keys(settings.get("method"))  # the default, where it has no effect
+        _fill(settings.get("train"), {"equal_steps": False, "auto_sees_earlier_tasks": sees_earlier_tasks})
+        for section in member_sections(settings["method"]).values() if isinstance(settings.get("method"), dict) else ():
+            if _is_of_the_ewc_family(section):
+                _fill(section, {"shrinkage": 0.0, "calibrate": False, "max_rows": None})
         _fill(settings, {"stream": {"_target_": "perdure.streams.epochs.Epochs"}})
         _fill(settings, {"objective": {"_target_": "perdure.objectives.supervised.Supervised"}})
         _fill(settings.get("choices"), {"stream": "none", "objective": "auto"})
     return settings
+
+
+def _is_of_the_ewc_family(section: Any) -> bool:
+    """A user's subclass of one of its methods has the same keys."""
+    keys = {"strength", "space", "labels", "directions"}
+    return isinstance(section, dict) and keys <= section.keys() and bool({"every", "max_rows"} & section.keys())
 
 
 def _fill(section: Any, defaults: dict[str, Any]) -> None:

@@ -56,6 +56,8 @@ class Record:
     finds_strength: bool = False
     #: By task, the trials of `method.strength=auto` and the `strength` that came of them.
     strength_searches: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: What calibration has multiplied the Fisher by, for each task that has one.
+    fisher_scales: list[float] = field(default_factory=list)
     #: The growths that did not pay in their trial. `growth` has only those that the model has.
     undone_growth: list[dict[str, Any]] = field(default_factory=list)
     #: By task, the settings that a closed-form head chose for itself.
@@ -103,6 +105,7 @@ class Record:
             "validation": self._summary(self.validation, "validation"),
             **({"predictions_format": self.predictions_format} if self.predictions_format else {}),
             **(self._strengths() if self.finds_strength or self.strength_searches else {}),
+            **({"fisher_scales": self.fisher_scales} if self.fisher_scales else {}),
             "rows": self.rows,
             **({"unsampled_rows": self.unsampled_rows} if self.unsampled_rows else {}),
             "truncated": self.truncated,
@@ -128,6 +131,7 @@ class Record:
         return {
             "strengths": [search.get("strength") for search in searches],
             "strength_trials": [search.get("trials", []) for search in searches],
+            "strength_judged_by": [search.get("judged_by", "new task") if search else None for search in searches],
         }
 
     def _summary(self, scores: Scores, split: str) -> dict[str, Any]:

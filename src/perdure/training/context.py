@@ -79,6 +79,16 @@ class Context(ABC):
     @abstractmethod
     def _tasks_so_far(self) -> list[TaskInfo]: ...
 
+    @property
+    def trains_among_own_classes(self) -> bool:
+        """Whether the task's loss is over its own classes, though the same head is then scored against all others."""
+        return False
+
+    @property
+    def has_task_batches(self) -> bool:
+        """Whether `task_batches` can be used. A stream has none, and a loader without a length may not start again."""
+        return True
+
     @abstractmethod
     def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
         """This rank's share of one pass over the task's training rows. Declare `Need.TASK_PASS` to use it.

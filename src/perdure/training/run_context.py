@@ -103,6 +103,12 @@ class RunContext(NetworkContext):
         return [TaskInfo(view.task.name, view.heads) for view in self.stage.seen]
 
     @property
+    def trains_among_own_classes(self) -> bool:
+        sequence = self.stage.sequence
+        has_trained_heads = bool(sequence.head_labels) and not self.network.heads.are_fitted
+        return has_trained_heads and (sequence.scenario, sequence.train_logits) == ("class", "current")
+
+    @property
     def budget(self) -> int:
         """The steps that the stage gets."""
         return self._budget if self.cursor.end is None else self.cursor.end

@@ -22,6 +22,7 @@ class Training:
     cache_prefix: bool = True
     patience: int | None = None
     equal_steps: bool = True
+    auto_sees_earlier_tasks: bool = True
 
     def __post_init__(self) -> None:
         if self.pack is None:  # packed batches are random, so packing would overrule a wish to group by length

@@ -3,20 +3,27 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from statistics import fmean
+from typing import Any
 
+from perdure.method_api.calibration import CALIBRATED_STRENGTH
 from perdure.method_api.combined import members_of
 from perdure.settings.schema import defaults
 from perdure.state.run_state import RunState
+from perdure.system.errors import NotFinite
 from perdure.system.processes import StopRequest
 from perdure.system.warning_log import warn
-from perdure.trials.strength_search import TRIAL_BUDGET, TRIAL_LENGTH, StrengthSearch, Trial
+from perdure.trials.strength_by_score import SearchByScore
+from perdure.trials.strength_search import NO_STRENGTH, StrengthSearch, Trial
 from perdure.trials.trial_fit import TrialStopped, trial
+
+_SCORED_ROWS_PER_TRAINED_ROW = 2  # in the same time
 
 
 class StrengthTrials:
     """A trial takes the task's first steps, with the whole schedule squeezed into them and without growth.
 
-    It sees the task's training and validation rows and what the method keeps, and nothing else.
+    It trains on the task's training rows and what the method keeps. It is judged on validation rows alone.
     """
 
     def __init__(self, run: RunState, key: str, stop: StopRequest) -> None:
@@ -32,42 +39,74 @@ class StrengthTrials:
         if context.task_name not in records:
             if not context.budget or (not context.task_index and "strength" in self._method.after_first_task):
                 return
-            steps = min(max(2, round(TRIAL_LENGTH * context.budget)), context.budget)  # a penalty starts at zero
-            chance = context.scorer.chance_loss(context.stage.views)
-            search = StrengthSearch(context.validation_loss(), steps, not context.task_index, chance_loss=chance)
-            records[context.task_name] = search.state_dict()
-        *earlier, search = map(StrengthSearch.from_state_dict, records.values())
+            records[context.task_name] = self._new_search().state_dict()
+        *earlier, search = map(_stored_search, records.values())
         if not search.ended:
             self._search(search, earlier, after_trial)
         self._method.set_strength(search.strength or 0.0)
 
+    def _new_search(self) -> StrengthSearch:
+        context = self._run.context
+        kind = SearchByScore if self._can_score_earlier_tasks() else StrengthSearch
+        steps = min(max(2, round(kind.trial_length * context.budget)), context.budget)  # a penalty starts at zero
+        search = kind(context.validation_loss(), steps, not context.task_index)
+        search.chance_loss = context.scorer.chance_loss(context.stage.views)
+        search.calibrated = CALIBRATED_STRENGTH if self._method.fisher_scales else None
+        if isinstance(search, SearchByScore):
+            rows = sum(len(view.task.splits["validation"]) for view in context.stage.seen)
+            search.scoring_steps = round(rows / (_SCORED_ROWS_PER_TRAINED_ROW * context.step_size))
+            search.higher_is_better = context.view.task.kind.higher_is_better
+        return search
+
+    def _can_score_earlier_tasks(self) -> bool:
+        """A fitted head cannot score a task until that has ended."""
+        context = self._run.context
+        has_rows = [bool(view.task.splits.get("validation")) for view in context.stage.earlier]
+        may = self._run.config.train.auto_sees_earlier_tasks and not context.network.heads.are_fitted
+        return may and bool(has_rows) and all(has_rows)
+
     def _search(self, search: StrengthSearch, earlier: list[StrengthSearch], after_trial: Callable[[], None]) -> None:
         context, recorder = self._run.context, self._run.recorder
-        spent = sum(one.steps * len(one.trials) for one in earlier)
-        affordable = int((TRIAL_BUDGET * (recorder.record.step + context.budget) - spent) / search.steps)
+        spent = sum((one.steps + one.scoring_steps) * len(one.trials) for one in earlier)
+        allowed = search.budget * (recorder.record.step + context.budget) - spent
+        affordable = int(allowed / (search.steps + search.scoring_steps))
         default = defaults(type(self._method)).get("strength") or 1.0
         while (strength := search.next_strength(earlier, default, affordable)) is not None:
             with suppress(TrialStopped):  # `after_trial` then ends the run
-                search.trials.append(self._try(strength, search.steps))
+                search.trials.append(self._try(strength, search))
                 recorder.record.strength_searches[context.task_name] = search.state_dict()
             after_trial()
         recorder.record.strength_searches[context.task_name] = search.state_dict()
         if search.strength is not None:
             recorder.display.say(f"{recorder.title()}  {self._key}.strength={search.strength:g}")
-            if search.estimate is None:
+            if search.trials and search.estimate is None:
                 warn(
-                    f"{self._key}.strength=auto found nothing on '%s': in a trial of {search.steps} steps, its "
-                    "validation loss did not fall or the penalty stayed zero. "
-                    f"It has a guessed strength of {search.strength:g}.",
+                    f"{self._key}.strength=auto found nothing on '%s': in a trial of {search.steps} steps, "
+                    f"{search.failure}. It has a guessed strength of {search.strength:g}.",
                     context.task_name,
                 )
 
-    def _try(self, strength: float, steps: int) -> Trial:
+    def _try(self, strength: float, search: StrengthSearch) -> Trial:
         self._method.set_strength(strength)
         with trial(self._run, self._stop, f"trial of strength {round(strength, 10):g}") as fit:
-            if not fit.take(steps):
+            if not fit.take(search.steps):
                 return Trial(strength, None, None)
-            return Trial(strength, _finite(self._run.context.validation_loss()), _finite(fit.penalties.get(self._term)))
+            penalty = _finite(fit.penalties.get(self._term))
+            if isinstance(search, SearchByScore) and strength != NO_STRENGTH:
+                return Trial(strength, None, penalty, self._mean_score())
+            return Trial(strength, _finite(self._run.context.validation_loss()), penalty)
+
+    def _mean_score(self) -> float | None:
+        context = self._run.context
+        try:
+            return fmean(context.scorer.score(view, "validation") for view in context.stage.seen)
+        except NotFinite:
+            return None
+
+
+def _stored_search(state: dict[str, Any]) -> StrengthSearch:
+    kind = SearchByScore if state.get("judged_by") == SearchByScore.judged_by else StrengthSearch
+    return kind.from_state_dict(state)
 
 
 def _finite(number: float | None) -> float | None:

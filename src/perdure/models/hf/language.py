@@ -25,6 +25,7 @@ _SEES_PROMPT = re.compile(r"(^|\.)encoder\.|(EncDecAttention|encoder_attn|cross_
 # Blank lines, or the one space that sets an answer off from its prompt. An indent is part of the answer.
 _BEFORE_AN_ANSWER = re.compile(r"\A(\s*\n| (?![ \t]))")
 MANY_LOGITS = 2**25  # in a batch, from which on they are computed in chunks
+_MANY_TOKENS = 2**13  # in a vocabulary
 _CHANGES_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling", "lm_head_multiplier")  # in configs
 _ROUNDING = 1e-4  # of the change that a token makes to the logits after it
 
@@ -165,7 +166,9 @@ class LanguageNetwork(HubNetwork):
     def quick_losses(self, inputs: Mapping[str, Tensor], sampled: bool) -> Tensor | None:
         """[examples]: the cross-entropy of the responses, or of sampled ones, where logits can be avoided."""
         layer, real = self.backbone.get_submodule(self._output_layer), inputs["response_mask"].bool()
-        if not self.chunks_logits(real.numel()):
+        # Chunks also sample from a large vocabulary several times faster. Older runs keep the draws that they had.
+        samples_faster = sampled and self.width > _MANY_TOKENS and self.text.rules_version > 2
+        if not self.chunks_logits(MANY_LOGITS if samples_faster else real.numel()):
             return None
         caught: list[Tensor] = []
 
