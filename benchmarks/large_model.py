@@ -32,7 +32,9 @@ FEW_ROWS = ["train.steps_per_task=1", "train.batch_size=2", "benchmark.max_train
 
 def perdure(*arguments: str) -> str:
     command = [sys.executable, "-m", "perdure", *arguments, "benchmark=files", "trainer.accelerator=cpu"]
-    command += ["train.equal_steps=false", "train.group_by_length=true"]  # as docs/large-models.md was measured
+    # As docs/large-models.md was measured:
+    command += ["train.equal_steps=false", "train.group_by_length=true"]
+    command += ["model.default_targets=attention", "model.max_length=256"]
     done = subprocess.run(command, capture_output=True, text=True)
     return done.stdout if done.returncode == 0 else sys.exit(done.stderr)
 

@@ -25,12 +25,12 @@ callbacks: []    # your own Lightning callbacks, each a _target_ with its argume
 per_task: null   # settings that differ for one task, such as +per_task.NAME.train.epochs=5
 
 train:
-  epochs: 3              # passes over each task's training rows
+  epochs: null           # passes over each task's training rows; unset, 3, or for a small task with short answers as many as make 200 steps, up to 30
   steps_per_task: null   # optimiser steps for each task; when set, it replaces epochs
   batch_size: 16         # the most rows in a batch, over all devices together
   accumulate: 1          # batches whose gradients are accumulated into one optimiser step
   eval_batch_size: 64    # the most rows in a batch that is validated or scored; long rows and large models get fewer
-  validate_every: null   # steps between validations; unset, once an epoch
+  validate_every: null   # steps between validations; unset, once an epoch, or about ten times in a small task whose epochs are unset
   patience: null         # end a task after this many validations in a row without a lower loss
   restore_best: false    # end each task on the weights of its lowest validation loss, not on its last
   keep_optimizer: false  # carry the optimiser's moments from one task to the next

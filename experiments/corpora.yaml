@@ -4,6 +4,6 @@ defaults:
   - override /benchmark: corpora
   - override /model: hf
 
-model: {name: HuggingFaceTB/SmolLM2-135M}
+model: {name: HuggingFaceTB/SmolLM2-135M, default_targets: attention}
 optimizer: {lr: 1.0e-3}
 train: {epochs: 1, batch_size: 8}

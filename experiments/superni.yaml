@@ -4,7 +4,7 @@ defaults:
   - override /benchmark: superni
   - override /model: hf
 
-model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, max_length: 512}
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, max_length: 512, default_targets: attention}
 optimizer: {lr: 2.0e-3}
 train: {epochs: 1, batch_size: 8, eval_batch_size: 32}
 evaluation: {predictions: true}

@@ -5,7 +5,7 @@ defaults:
   - override /model: hf
 
 benchmark: {max_train_rows: 2000, max_test_rows: 1000}
-model: {name: google/flan-t5-small}
+model: {name: google/flan-t5-small, max_length: 256, default_targets: attention}
 optimizer: {lr: 1.0e-3}
 train: {epochs: 1, batch_size: 16, eval_batch_size: 32}
 tuned:

@@ -59,6 +59,13 @@ def a_broken_estimate_fails(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def few_steps_need_not_learn(request, monkeypatch):
+    """Most tests train too briefly to learn. Their runs still judge that, and warn only under `checks_learning`."""
+    if not request.node.get_closest_marker("checks_learning"):
+        monkeypatch.setattr("perdure.runs.learning_check.warn", lambda text: None)
+
+
+@pytest.fixture(autouse=True)
 def one_fork_server(monkeypatch):
     """A process has only one. If `perdure.sweep` starts it, it must still import what every `Command` needs."""
     from support import PRELOADED

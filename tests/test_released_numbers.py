@@ -58,10 +58,11 @@ def numbers_of(release, settings):
     shutil.copy(STORED / "format1/extending.md", "corpus/page.txt")
     untried = ["growth.trial=false"] if GROWING in settings else []
     shrunk = ["head.shrinkage=0.5"] if "head=lda" in settings else []
+    narrow = ["model.default_targets=attention"] if "model.name=llama" in settings else []
     method = next((word[7:] for word in settings.split() if word.startswith("method=")), "ewc_pp")
     fisher = RELEASED_FISHER.get(method, "") if "moe_growth" not in settings else ""
     fisher += " method.strength=100" if fisher and settings.startswith(TEXT) else ""
-    result = perdure.run([*RELEASED_DEFAULTS.split(), *untried, *shrunk, *fisher.split(), *settings.split()])
+    result = perdure.run([*RELEASED_DEFAULTS.split(), *untried, *shrunk, *narrow, *fisher.split(), *settings.split()])
     scores = [] if release == "format1" else result["matrix"][-1]
     return [round(number, 6) for number in (*losses(result["folder"]), *scores)]
 

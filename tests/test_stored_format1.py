@@ -99,6 +99,8 @@ def test_a_newer_seed_is_pooled_with_those_of_the_release(capsys):
     config = yaml.safe_load(Path("encoder_olora/config.yaml").read_text())
     settings = ["benchmark=files", *MOVED, "adapter.rank=2", "train.steps_per_task=16", "train.batch_size=8"]
     Path("inputs/tasks/weather/eval.csv").unlink()
+    settings += ["train.epochs=3", "model.max_length=256", "model.default_targets=attention"]
+    settings += ["model.gradient_checkpointing=false"]
     perdure.run([*settings, "optimizer.lr=2e-2", "method=olora", "seed=1", "out=newer", *OLD_BATCHES])
     config["model"]["name"] = str(Path("inputs/bert").absolute())
     Path("encoder_olora/config.yaml").write_text(yaml.safe_dump(config))

@@ -112,6 +112,7 @@ OTHER = {
         "l1": 0.1,
         "dtype": "bfloat16",
         "quantize": "nf4",
+        "default_targets": "attention",
     },
     "adapter": {"dropout": 0.3, "targets": "[layers.0]", "init": "usual/adapters/01-perm1", "rank": 2, "alpha": 3}
     | {"pool": 8, "length": 2, "layers": "[1]", "per_task": 3, "orthogonality": 9},
@@ -158,7 +159,7 @@ OTHER = {
     "optimizer": {"weight_decay": 0.1, "betas": "[0.5,0.9]", "eps": 1e-3},
     "schedule": {"warmup": 3, "floor": 2.9e-3, "every": 2, "milestones": "[1]", "peak": 0.1, "cycle": 2},
     "train": {"steps_per_task": 2, "batch_size": 3, "accumulate": 2, "validate_every": 2, "max_seconds": 5}
-    | {"patience": 1, "pack": True},
+    | {"patience": 1, "pack": True, "epochs": 1},
     "replay": {"size": 9, "batch_size": 2},
     "evaluation": {"every_n_steps": 1, "max_new_tokens": 1},
     "probes": {"path": "gone", "max_rows": 1, "metric": "accuracy_norm", "shots": 1},

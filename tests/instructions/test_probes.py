@@ -69,6 +69,7 @@ def test_every_row_is_scored_as_the_harness_scores_it(template, metric, chat, on
     write_rows("tasks/one/test.jsonl", [{"prompt": "a", "response": "purr"}])
     settings = [f"model.name={model}", "model.chat_template=false", "benchmark.prompt={prompt}", "benchmark.n_tasks=1"]
     settings += [f"probes.metric={metric.replace('acc', 'accuracy')}", f"probes.chat_template={chat}"]
+    settings += ["model.default_targets=attention"]  # with which every case has a score that moves
     found = perdure.run([*on_chats, *probes, *settings, "train.steps_per_task=15", "out=run"])["probes"]
     assert found["names"] == ["choose", "go_on"] and found["untrained"] != found["matrix"][0]
     greedy = GREEDY | {"doc_to_target": "{{response}}"} if chat else GREEDY

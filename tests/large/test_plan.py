@@ -32,7 +32,7 @@ def llama_3(tiny, briefly, monkeypatch):
     monkeypatch.setattr(memory, "resident_bytes", lambda: 10**9)
     hf.AutoTokenizer.from_pretrained(tiny("llama")).save_pretrained("llama-3")
     hf.LlamaConfig(**LLAMA_3_8B).save_pretrained("llama-3")
-    return briefly("llama-3")
+    return [*briefly("llama-3"), "model.default_targets=attention"]  # as in the manual's recipe
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_the_row_is_shown_as_it_is_trained(plan, tiny, capsys):
 
 
 def test_a_sweep_names_its_jobs_and_describes_the_largest(plan, on_text, capsys):
-    sweep = ["-m", *on_text, "train.batch_size=64,2", "seed=0,1", "train.eval_batch_size=2"]
+    sweep = ["-m", *on_text, "train.batch_size=64,2", "seed=0,1", "train.eval_batch_size=2", "train.epochs=3"]
     planned = plan(*sweep)
     assert (planned["jobs"], planned["job"]) == (4, "train.batch_size=64 seed=0")
     assert [job["steps"] for job in planned["by_job"]] == [12, 12, 246, 246]

@@ -2,6 +2,7 @@
 # An lda that keeps all training, beside trained heads. Give it a benchmark.path.
 defaults: [_uncalibrated, _self_]
 benchmark: {scenario: class, max_validation_rows: 20}
+train: {epochs: 3}
 evaluation: {future_tasks: false}
 hydra:
   sweeper:

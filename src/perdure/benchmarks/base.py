@@ -10,16 +10,19 @@ from perdure.benchmarks.task_order import in_time_order
 from perdure.data import augmentation
 from perdure.data.images import ImageRows
 from perdure.data.rows import fingerprint
-from perdure.metrics.text import text_metric
+from perdure.metrics.text import METRICS, text_metric
 from perdure.settings.rules import RULES_VERSION
 from perdure.system.errors import InputError, check_choice, check_range, suggest
 from perdure.system.seeding import numpy_stream
 from perdure.tasks import sampling
 from perdure.tasks.carving import KnownInputs
 from perdure.tasks.kinds.base import TaskKind
-from perdure.tasks.kinds.generative import Generation
+from perdure.tasks.kinds.default_metric import default_metric
+from perdure.tasks.kinds.generative import Generation, ResponseLoss, texts_of
 from perdure.tasks.kinds.likelihood import CHOICE_METRICS, MultipleChoice
 from perdure.tasks.task_data import TaskData
+
+_LOSS = "loss"
 
 
 @dataclass
@@ -55,8 +58,10 @@ class Benchmark(ABC):
         check_range("benchmark.validation_fraction", self.validation_fraction, above=0, below=1)
         check_range("benchmark.rules_version", self.rules_version, at_least=1, at_most=RULES_VERSION)
         augmentation.parse(self.augment)
-        if self.metric is not None and self.metric not in CHOICE_METRICS:
+        if self.metric is not None and "." in self.metric:
             text_metric(self.metric)
+        elif self.metric is not None:
+            check_choice("benchmark.metric", self.metric, (*METRICS, _LOSS, *CHOICE_METRICS))
         if self.repeated_labels is not None:
             check_choice("benchmark.repeated_labels", self.repeated_labels, ("shared", "apart"))
             if self.repeated_labels == {"task": "shared", "domain": "apart"}.get(self.scenario):
@@ -144,13 +149,21 @@ class Benchmark(ABC):
             splits["train"] = replace(splits["train"], augment=steps)
         return replace(
             carved,
-            kind=task.kind if self.metric is None else _scored_by(task, self.metric),
+            kind=self._kind_with_metric(task),
             system_prompt=self.system_prompt and self.system_prompt.replace("\\n", "\n"),
             prompt=self.prompt,
             fingerprint=task.fingerprint or fingerprint(task.labels, task.train, task.validation, task.test),
             unsampled_rows=unsampled if self.rules_version >= 3 else {},
             **splits,
         )
+
+    def _kind_with_metric(self, task: TaskData) -> TaskKind:
+        """A default metric is chosen from all rows, before they are sampled, so that it is the same for every seed."""
+        if self.metric is not None:
+            return _scored_by(task, self.metric)
+        if task.kind == Generation() and self.rules_version >= 3:
+            return Generation(default_metric(map(texts_of, task.splits().values())))
+        return task.kind
 
     def default_order(self, names: list[str]) -> list[str]:
         """Of tasks that are named by the user's files or cells, and come in natural order."""
@@ -185,4 +198,4 @@ def _scored_by(task: TaskData, metric: str) -> TaskKind:
             "multiple choice, and the others for responses. "
             f"Give it its own, with +per_task.{task.name}.benchmark.metric."
         )
-    return replace(kind, scored_by=metric)
+    return ResponseLoss(**vars(kind)) if metric == _LOSS else replace(kind, scored_by=metric)

@@ -100,6 +100,8 @@ def build(
 def encode_tasks(config: RunConfig, tasks: list[TaskData], network: Network) -> list[Task]:
     encoded = []
     for task, data in zip(attach_task_kinds(config, tasks, network), tasks, strict=True):
+        if isinstance(task.kind, Prompted):
+            task.kind = task.kind.with_room_for_prompts(list(data.splits().values()), network)
         if isinstance(task.kind, Generation):
             task.kind = task.kind.sized(list(data.splits().values()), network)
         encoded.append(task.with_rows(data, network, SPLITS))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -56,6 +57,10 @@ class TextRows(Rows):
     def records(self) -> Iterator[dict[str, str]]:
         """Each row by role, without the roles that only other rows have."""
         return (record for chunk in self.chunks() for record in records_of(chunk))
+
+    def spread(self, count: int) -> "TextRows":
+        """At most `count` of the rows, evenly spaced."""
+        return self.select(np.arange(0, len(self), math.ceil(len(self) / count)))
 
     def where(self, row: int) -> str:
         number = int(self.indices[row])

@@ -16,7 +16,7 @@ from perdure.state.adapter_folder import AdapterFolder
 from perdure.system.errors import InputError, check_range, suggest
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Prediction
-from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted
+from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted, ResponseLoss
 from perdure.tasks.new_rows import new_rows
 from perdure.tasks.scoring_batches import tokens_written
 from perdure.tasks.sequence import Task, TaskView
@@ -184,7 +184,11 @@ class TrainedModel(nn.Module):
     def _common_view(self, views: Mapping[str, TaskView]) -> TaskView:
         if len({repr(_input_and_output_format(view)) for view in views.values()}) > 1:
             raise InputError(f"This model treats its tasks differently, so name one with --task: {', '.join(views)}.")
-        return max(views.values(), key=lambda view: getattr(view.task.kind, "max_new_tokens", 0))
+        view = max(views.values(), key=lambda view: getattr(view.task.kind, "max_new_tokens", 0))
+        if isinstance(kind := view.task.kind, Prompted):  # a row may be like those of any task
+            longest = max(getattr(other.task.kind, "max_length", 0) for other in views.values())
+            view.task = replace(view.task, kind=replace(kind, max_length=longest))
+        return view
 
     def serve(self, task: str | None) -> None:
         """Put this task's weights in place, if each task has its own.
@@ -205,6 +209,8 @@ class TrainedModel(nn.Module):
 def _for_new_rows(task: Task) -> Task:
     if isinstance(task.kind, LanguageModelling):
         return replace(task, kind=task.kind.continuation(), columns={"prompt": task.columns["text"]})
+    if isinstance(task.kind, ResponseLoss):
+        return replace(task, kind=task.kind.writing())
     return task
 
 

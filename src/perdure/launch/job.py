@@ -21,7 +21,7 @@ from perdure.lightning.trainer import quiet_lightning
 from perdure.models.loading import sharding
 from perdure.preflight import advice, checks
 from perdure.preflight.memory_advice import explained_failures
-from perdure.preflight.plan import warn_if_too_large
+from perdure.preflight.plan import check_memory
 from perdure.preflight.unused_settings import warn_of_unused_settings
 from perdure.runs import continuing
 from perdure.runs.loop import TaskLoop
@@ -98,7 +98,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
 
         tasks = components.load_tasks(config)
         probes = read_probes(config.probes, tasks, config.benchmark.rules_version)
-        warn_if_too_large(config, checks.check(config, tasks), tasks)
+        check_memory(config, checks.check(config, tasks), tasks)
         shared_work, copied = held.enter_context(closing(SharedWork())), None
         # Another job of the sweep may have done the first steps already, and then leaves a checkpoint in this folder.
         if job.shared is not None and job.folder is not None and stored is None:

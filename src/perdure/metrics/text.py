@@ -53,10 +53,15 @@ def rouge_l(prediction: str, reference: str) -> float:
 
     On English it equals the rouge-score package, which drops every letter outside a to z.
     """
-    ours, theirs = (_WORD.findall(_composed(text.lower())) for text in (prediction, reference))
+    ours, theirs = words(prediction), words(reference)
     if not theirs:  # a reference such as "+"
         return exact_match(prediction, reference)
     return 2 * LCSseq.similarity(ours, theirs) / (len(ours) + len(theirs))
+
+
+def words(text: str) -> list[str]:
+    """In lower case. In a script that is written without spaces, each character counts as one."""
+    return _WORD.findall(_composed(text.lower()))
 
 
 def _composed(text: str) -> str:

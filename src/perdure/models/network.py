@@ -27,6 +27,7 @@ class TextFormat:
     tokenizer_id: str = ""  # a hash of all that the tokenizer's output depends on
     pad_id: int = 0
     max_length: int = 0  # tokens in a text or a prompt
+    longest_prompt: int = 0  # if it is over `max_length`, a task with long prompts may raise its own limit so far
     positions: int | None = None  # tokens in a prompt and its response together, if the model has a limit
     # For one that answers in words:
     encoder_decoder: bool = False

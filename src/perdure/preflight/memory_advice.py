@@ -20,11 +20,20 @@ def shortfalls(config: RunConfig, needed: MemoryEstimate) -> list[str]:
     if on_the_host > (there_is := memory.host_capacity()):
         remedy = "Ask for more, or use fewer devices on each machine." if needed.device else remedies(config)
         found.append(f"{size(on_the_host)} of main memory, and this machine has {size(there_is)}. {remedy}")
-    if needed.device:
-        there_is = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        if needed.device > there_is:
-            found.append(f"{size(needed.device)} on each GPU, which has {size(there_is)}. {remedies(config)}")
+    if needed.device and needed.device > (there_is := _gpu_capacity()):
+        found.append(f"{size(needed.device)} on each GPU, which has {size(there_is)}. {remedies(config)}")
     return [f"This run needs about {text}" for text in found]
+
+
+def exceeds_its_device(config: RunConfig, needed: MemoryEstimate) -> bool:
+    """Whether the memory in which the model computes is too small: a GPU's, or on a CPU the main memory."""
+    if not needed.device:
+        return needed.host * config.trainer.devices > memory.host_capacity()
+    return torch.cuda.is_available() and needed.device > _gpu_capacity()
+
+
+def _gpu_capacity() -> int:
+    return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
 
 
 def remedies(config: RunConfig) -> str:

@@ -9,15 +9,20 @@ import numpy as np
 
 from perdure.building import base_model, components
 from perdure.building.config import RunConfig
+from perdure.distributed import ranks
 from perdure.evaluation.probes.reading import read_probes
 from perdure.evaluation.probes.suite import encoded_probe
 from perdure.evaluation.scoring import Scorer
 from perdure.lora import lora_layers
+from perdure.models.hf.model import HuggingFace
+from perdure.models.hf.network import recomputable_blocks
 from perdure.models.network import Network
 from perdure.preflight import checks, memory_advice
-from perdure.preflight.memory_estimate import estimate
+from perdure.preflight.memory_estimate import MemoryEstimate, estimate
 from perdure.recording.recorder import parameter_counts
+from perdure.reporting.text import size
 from perdure.system.warning_log import collected, warn
+from perdure.tasks.kinds.generative import Prompted
 from perdure.tasks.sequence import Task, plan_heads
 from perdure.tasks.task_data import TaskData
 from perdure.training.run_context import RunContext
@@ -34,14 +39,13 @@ def plan(config: RunConfig, data: list[TaskData]) -> dict[str, Any]:
         tasks = components.encode_tasks(config, data, network)
         _complete(config, network, data)
         probes = read_probes(config.probes, data, config.benchmark.rules_version)
-        needed = estimate(config, outline, tasks, [encoded_probe(probe, network) for probe in probes])
-        for text in memory_advice.shortfalls(config, needed):
-            warn(text)
+        needed = _fit_in_memory(config, outline, tasks, [encoded_probe(probe, network) for probe in probes])
     return {
         "tasks": [
-            {"name": task.name, "rows": {split: len(rows) for split, rows in task.splits().items()}, "steps": steps}
-            for task, steps in zip(data, _steps(config, network, tasks), strict=True)
+            _of_a_task(config, network, own, task, steps)
+            for own, task, steps in zip(data, tasks, _steps(config, network, tasks), strict=True)
         ],
+        "lora_targets": list(dict.fromkeys(path.rpartition(".")[2] for path in lora_layers(network.backbone))),
         "parameters": parameter_counts(network),
         "device": "gpu" if config.trainer.wants_gpu() else "cpu",
         "ranks": config.trainer.world_size,
@@ -52,15 +56,36 @@ def plan(config: RunConfig, data: list[TaskData]) -> dict[str, Any]:
     }
 
 
-def warn_if_too_large(config: RunConfig, outline: checks.Outline, data: list[TaskData]) -> None:
+def check_memory(config: RunConfig, outline: checks.Outline, data: list[TaskData]) -> None:
     """Before a pretrained model is loaded. The tokens are cached, so the run does not compute them twice."""
     if outline.network.device.type != "meta":
         return
     # An estimate must not stand between an unusual architecture and its run, which raises any real error itself.
     with suppress(Exception):
-        needed = estimate(config, outline, components.encode_tasks(config, data, outline.network))
-        for text in memory_advice.shortfalls(config, needed):
-            warn(text)
+        _fit_in_memory(config, outline, components.encode_tasks(config, data, outline.network))
+
+
+def _fit_in_memory(
+    config: RunConfig, outline: checks.Outline, tasks: Sequence[Task], probes: Sequence[Task] = ()
+) -> MemoryEstimate:
+    """Turn gradient checkpointing on if that is left open and needed, and warn if the run is still too large.
+
+    It changes no result, and the next machine may not need it. So it stays unset in the run's stored settings.
+    """
+    needed, model = estimate(config, outline, tasks, probes), config.model
+    is_open = isinstance(model, HuggingFace) and model.gradient_checkpointing is None
+    if is_open and outline.network.backbone_trains() and recomputable_blocks(outline.network.backbone):
+        (too_large,) = ranks.largest([memory_advice.exceeds_its_device(config, needed)])
+        if too_large:
+            warn(
+                f"The longest rows could need {size(needed.device or needed.host)}, so the run turns on "
+                "model.gradient_checkpointing, which takes longer. To do without, set it to false."
+            )
+            vars(model)["gradient_checkpointing"] = True
+            needed = estimate(config, outline, tasks, probes)
+    for text in memory_advice.shortfalls(config, needed):
+        warn(text)
+    return needed
 
 
 def _complete(config: RunConfig, network: Network, data: list[TaskData]) -> None:
@@ -86,6 +111,23 @@ def _steps(config: RunConfig, network: Network, tasks: Sequence[Task]) -> list[i
     if config.method.freezes_after_first_task and (network.generative or network.heads.are_closed_form):
         steps[1:] = [0] * (len(tasks) - 1)
     return steps
+
+
+def _of_a_task(config: RunConfig, network: Network, data: TaskData, task: Task, steps: int | None) -> dict[str, Any]:
+    """Its size, and the settings that it will have, whether the user set them or they follow from its rows."""
+    step_size = config.train.batch_size * config.train.accumulate
+    steps_per_epoch = config.stream.steps_per_epoch(task.splits["train"].epoch_size(), step_size)
+    max_length = task.kind.prompt_limit(network) if isinstance(task.kind, Prompted) else network.text.max_length
+    return {
+        "name": task.name,
+        "rows": {split: len(rows) for split, rows in data.splits().items()},
+        "steps": steps,
+        "epochs": None if steps is None else round(steps / steps_per_epoch, 2),
+        "lr": config.training_of(task.name).optimizer.lr,
+        "metric": task.kind.metric,
+        "max_length": max_length or None,
+        "truncated": sum(rows.truncated_rows() for rows in task.splits.values()),
+    }
 
 
 def _example(task: Task, network: Network) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from perdure.adapters.base import NoAdapter
 from perdure.building.config import RunConfig
 from perdure.evaluation.probes.reading import ProbeData
 from perdure.growth.callback import PlateauGrowth
@@ -119,10 +120,14 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
         yield "model.max_length model.chat_template", "the rows are not text"
     else:
         yield "model.image_size", "the rows are not images"
-    if network.text.max_length < getattr(config.model, "max_length", 0):
+    if network.text.max_length < (getattr(config.model, "max_length", None) or 0):
         yield "model.max_length", f"the model itself takes at most {network.text.max_length} tokens"
     if network.generative:
         yield "model.pooling", "a model that answers in words pools nothing"
+    else:
+        yield "model.default_targets", "it is for a model that answers in words"
+    if isinstance(config.adapter, NoAdapter) or any(getattr(config.adapter, key, None) for key in ("targets", "init")):
+        yield "model.default_targets", "the adapter's settings say which layers train"
     if getattr(config.model, "chat_template", None) and not network.text.chat:
         yield "model.chat_template", "no prompt is answered in words"
     uses_conversations = config.probes.wanted or any(one.reads_own_text for one in members_of(config.method).values())

@@ -126,6 +126,7 @@ class Recorder(StepParticipant):
     def note_validation(self, loss: float) -> None:
         """A model that has something to say about itself then gets a `telemetry` event too."""
         self.event("validation", loss=loss)
+        self.record.note_validation_loss(loss)
         run = self._run
         if not run.network.reports:
             return

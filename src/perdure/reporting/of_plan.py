@@ -1,6 +1,6 @@
 """What `perdure plan` prints."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from perdure.reporting.text import printable, size, table
@@ -8,14 +8,29 @@ from perdure.reporting.text import printable, size, table
 
 def describe_plan(plan: Mapping[str, Any]) -> str:
     blocks = [_jobs(plan)] if len(plan["by_job"]) > 1 or plan["jobs"] > 1 else []
+    return "\n\n".join([*blocks, _tasks(plan["tasks"]), _parameters(plan), _memory(plan), _example(plan["example"])])
+
+
+def _tasks(tasks: Sequence[Mapping[str, Any]]) -> str:
     rows = [
-        [printable(task["name"]), *(f"{count:,}" for count in task["rows"].values()), _count(task["steps"])]
-        for task in plan["tasks"]
+        {
+            "task": printable(task["name"]),
+            **{split: f"{count:,}" for split, count in task["rows"].items()},
+            "steps": _count(task["steps"]),
+            "epochs": "open" if task["epochs"] is None else f"{task['epochs']:g}",
+            "lr": f"{task['lr']:g}",
+            "metric": printable(task["metric"]),
+            **({"max_length": f"{task['max_length']:,}"} if task["max_length"] else {}),
+        }
+        for task in tasks
     ]
-    parameters = plan["parameters"]
-    blocks.append(table([["task", *plan["tasks"][0]["rows"], "steps"], *rows]))
-    blocks.append(f"Parameters: {parameters['total']:,}, of which {parameters['trainable']:,} train.")
-    return "\n\n".join([*blocks, _memory(plan), _example(plan["example"])])
+    return table([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def _parameters(plan: Mapping[str, Any]) -> str:
+    counts = f"Parameters: {plan['parameters']['total']:,}, of which {plan['parameters']['trainable']:,} train."
+    targets = ", ".join(map(printable, plan["lora_targets"]))
+    return f"{counts}\nLoRA adapts the layers named {targets}." if targets else counts
 
 
 def _count(steps: int | None) -> str:

@@ -20,7 +20,7 @@ from perdure.growth.callback import PlateauGrowth
 from perdure.lightning.guard_callback import TooManySkips
 from perdure.metrics.summary import Score
 from perdure.preflight.memory_advice import explained_failures
-from perdure.runs import scores
+from perdure.runs import learning_check, scores
 from perdure.runs.penalty_watch import PenaltyWatch
 from perdure.runs.shared_work import SharedWork
 from perdure.state import adapter_folder
@@ -161,6 +161,7 @@ class TaskLoop(RunState, StepParticipant):
             warn("train.keep_optimizer has no effect: no weight that the new task trains has moments to keep.")
         self.recorder.count_parameters()
         self.best.reset()
+        learning_check.note_first_loss(config, self.context, self.recorder.record)
         config.guard.start_task(self.context.scorer.chance_loss(stage.views))
         config.growth.start_task(len(stage.views))
         self._trials.begin()
@@ -281,6 +282,7 @@ class TaskLoop(RunState, StepParticipant):
         probes = self._score_probes(begun=last + 1)
         self._save_adapter(self._folder.adapter(last, self.sequence.tasks[last].name))
         recorder.finish_stage(*_by_split(found))
+        learning_check.warn_if_not_learned(self.config, self.context, recorder.record)
         recorder.note_confusions([own.confusions for own in found[: last + 1]])
         recorder.note_routing([own.routing for own in found])
         recorder.note_probes(probes, begun=last + 1)

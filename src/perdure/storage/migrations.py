@@ -11,6 +11,7 @@ _FISHER_METHODS = ("ewc.EWC", "ewc_pp.EWCPlusPlus", "online_ewc.OnlineEWC")
 _LDA = "perdure.heads.closed_form.LinearDiscriminant"
 _GROWTHS = ("rank.RankGrowth", "depth.DepthGrowth", "width.WidthGrowth")
 _GROWTH_KEYS = {"trial": False, **dict.fromkeys(("every", "trial_steps", "min_gain", "place", "start", "freeze"))}
+_HUGGING_FACE = "perdure.models.hf.model.HuggingFace"
 #: The keys that format 2 added, by the class that has them, at the values that change nothing.
 _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     "perdure.benchmarks.files.TaskFiles": _TABLE_KEYS | {"test_split": "test", "test_fraction": 0.2},
@@ -20,7 +21,7 @@ _ADDED_IN_FORMAT_2: dict[str, dict[str, Any]] = {
     **{f"perdure.methods.{name}": {"curvature": "labels"} for name in _FISHER_METHODS},
     **{f"perdure.growth.{name}": _GROWTH_KEYS for name in _GROWTHS},
     "perdure.models.mlp.MLP": {"bias": True, "init": "default"},
-    "perdure.models.hf.model.HuggingFace": {
+    _HUGGING_FACE: {
         "rules_version": 1,
         "template_args": None,
         "template_date": "2024-07-26",
@@ -55,6 +56,9 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
             if isinstance(section, dict):
                 _fill(section, _ADDED_IN_FORMAT_2.get(str(section.get("_target_")), {}))
     if stored["format"] <= 2:
+        _fill(settings.get("train"), {"epochs": 3})
+        if isinstance(model := settings.get("model"), dict) and model.get("_target_") == _HUGGING_FACE:
+            _fill(model, {"max_length": 256, "default_targets": "attention"})
         if isinstance(head := settings.get("head"), dict) and ".heads.closed_form." in str(head.get("_target_")):
             _fill(head, {"keep_training": "always"} | ({"shrinkage": 0.5} if head["_target_"] == _LDA else {}))
         sees_earlier_tasks = not auto_strength_keys(settings.get("method"))  # the default, where it has no effect

@@ -43,6 +43,8 @@ class Record:
     cost: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_MEASURED_COSTS, 0))
     #: Sums since the last telemetry event.
     epoch: dict[str, float] = field(default_factory=dict)
+    #: Of a language model's task under way: at its "start", and the "lowest" and "last" since.
+    validation_losses: dict[str, float] = field(default_factory=dict)
     left_out: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     #: The probes' `names`, `metrics`, `higher_is_better`, `rows`, `fingerprints`, and `untrained` and `matrix` scores.
@@ -69,6 +71,10 @@ class Record:
     def step(self) -> int:
         """Steps spent so far over all tasks, whether taken, skipped or rolled back."""
         return self.steps["taken"] + self.steps["skipped"]
+
+    def note_validation_loss(self, loss: float) -> None:
+        if self.validation_losses:
+            self.validation_losses |= {"lowest": min(loss, self.validation_losses.get("lowest", loss)), "last": loss}
 
     def note_worst(self, test: list[Score], validation: list[Score]) -> None:
         """Scores of the first tasks, all of which have been learned."""

@@ -15,12 +15,15 @@ from perdure.data.rows import Batch, Encoded, Rows
 from perdure.models.network import Network
 from perdure.system.errors import InputError
 from perdure.tasks.kinds.base import Classification, Regression, TaskKind
-from perdure.tasks.kinds.generative import Generation, LanguageModelling
+from perdure.tasks.kinds.generative import Generation, LanguageModelling, ResponseLoss
 from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.task_data import TaskData
 
 SHARED_HEAD = "shared"
-_KINDS = {kind.name: kind for kind in (Classification, Regression, Generation, LanguageModelling, MultipleChoice)}
+_KINDS = {
+    kind.name: kind
+    for kind in (Classification, Regression, Generation, ResponseLoss, LanguageModelling, MultipleChoice)
+}
 
 
 @dataclass

@@ -30,6 +30,7 @@ from perdure.training.schedules import Schedule
 from perdure.training.settings import Training
 
 ENDLESS = 10**12  # the budget of an open-ended task
+_VALIDATIONS = 10  # that are enough for a task whose length the user has not set
 
 
 @dataclass
@@ -115,8 +116,12 @@ class RunContext(NetworkContext):
 
     @property
     def validation_interval(self) -> int:
-        """In steps."""
-        return self.settings.validate_every or self._source.steps_per_epoch(self.task_rows.epoch_size, self.step_size)
+        """In steps. The many short epochs that a small task gets by default do not each end in a validation."""
+        steps = self._source.steps_per_epoch(self.task_rows.epoch_size, self.step_size)
+        own = [self._by_task[view.task.name].settings for view in self.stage.views]
+        if not any(settings.epochs or settings.steps_per_task or settings.open_ended for settings in own):
+            steps *= max(1, self._budget // steps // _VALIDATIONS)
+        return self.settings.validate_every or steps
 
     @property
     def accumulate(self) -> int:
@@ -138,8 +143,10 @@ class RunContext(NetworkContext):
             return sum(self.budget_for([task]) for task in tasks)
         if own[0].steps_per_task:
             return own[0].steps_per_task * len(tasks)
-        rows = sum(task.splits["train"].epoch_size() for task in tasks)
-        return own[0].epochs * self._source.steps_per_epoch(rows, self.step_size)
+        splits = [task.splits["train"] for task in tasks]
+        steps = self._source.steps_per_epoch(sum(rows.epoch_size() for rows in splits), self.step_size)
+        terms_per_row = fmean(rows.terms(np.arange(rows.epoch_size())) / rows.epoch_size() for rows in splits)
+        return own[0].epochs_for(steps, terms_per_row, len(tasks)) * steps
 
     def step_rows(self, step: int) -> np.ndarray:
         """The numbers in `pool` of a step's rows, over all ranks and accumulated batches."""

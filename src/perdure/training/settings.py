@@ -1,13 +1,19 @@
 """The `train` config section."""
 
+import math
 from dataclasses import dataclass
 
 from perdure.system.errors import InputError, check_range
 
+# With train.epochs unset:
+_USUAL_EPOCHS, _MOST_EPOCHS = 3, 30
+_ENOUGH_STEPS = 200  # for each task. A new adapter learns by the step, however few the rows are.
+_LONG_ANSWER = 32  # trained tokens in the average row
+
 
 @dataclass
 class Training:
-    epochs: int = 3
+    epochs: int | None = None
     steps_per_task: int | None = None
     batch_size: int = 16
     accumulate: int = 1
@@ -40,3 +46,14 @@ class Training:
         check_range("train.max_seconds", self.max_seconds, at_least=0)
         if self.max_seconds is not None and not self.open_ended:
             raise InputError("train.max_seconds is the limit of an open-ended run. Add train.open_ended=true.")
+
+    def epochs_for(self, steps_per_epoch: int, terms_per_row: float, tasks: int = 1) -> int:
+        """`epochs`, or if that is unset three, and more for `tasks` so small that three would give too few steps.
+
+        Long answers and long texts get no more, as a model that goes over them many times learns them by heart.
+        """
+        if self.epochs is not None:
+            return self.epochs
+        if terms_per_row > _LONG_ANSWER:
+            return _USUAL_EPOCHS
+        return min(max(_USUAL_EPOCHS, math.ceil(_ENOUGH_STEPS * tasks / steps_per_epoch)), _MOST_EPOCHS)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from perdure.fisher.signals import evaluation_mode
 from perdure.models.chunked_loss import token_losses
-from perdure.models.hf import architectures, attention, chat_template, decoding, packing, special_tokens
+from perdure.models.hf import architectures, attention, chat_template, decoding, lora_targets, packing, special_tokens
 from perdure.models.hf.network import HubNetwork
 from perdure.models.network import TextFormat
 from perdure.settings.rules import RULES_VERSION
@@ -41,8 +41,9 @@ class LanguageNetwork(HubNetwork):
 
     generative = True
 
-    def __init__(self, backbone: Any, source: str) -> None:
+    def __init__(self, backbone: Any, source: str, adapts_all_layers: bool = True) -> None:
         super().__init__(backbone, source, backbone.get_output_embeddings().weight.shape[0])
+        self._adapts_all_layers = adapts_all_layers
         self.text.encoder_decoder = backbone.config.is_encoder_decoder
         head = backbone.get_output_embeddings()
         self._output_layer = next(path for path, module in backbone.named_modules() if module is head)
@@ -52,6 +53,12 @@ class LanguageNetwork(HubNetwork):
         if getattr(backbone.config, "rescale_every", 0):
             # For float16, RWKV halves some weights in evaluation mode. It would not halve their adapters.
             backbone.config.rescale_every = 0
+
+    def default_targets(self) -> list[str]:
+        """All linear layers of its blocks. Through attention alone, a model learns new answers far more slowly."""
+        if self._adapts_all_layers:
+            return lora_targets.layers_of_blocks(self.backbone, self.blocks())
+        return super().default_targets()
 
     def choose_end_tokens(self, chat: bool, rules_version: int = RULES_VERSION) -> None:
         """Settle the tokens with which a response begins and ends. Call it after `read_text`."""

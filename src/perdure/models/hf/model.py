@@ -30,23 +30,25 @@ _Built = tuple[HubNetwork, set[str]]  # with the names of the tensors that its f
 class HuggingFace(Model):
     name: str = "sentence-transformers/all-MiniLM-L6-v2"
     pooling: str = "mean"
-    max_length: int = 256
+    max_length: int | None = None
     head: str = "auto"
     chat_template: bool | None = None
     template_args: dict[str, Any] | None = None
     template_date: str = "2024-07-26"
     image_size: int | None = None
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None
     trust_remote_code: bool = False
     rules_version: int = RULES_VERSION
     dtype: str = "float32"
     quantize: str = "none"
+    default_targets: str = "all"
 
     def __post_init__(self) -> None:
         check_choice("model.pooling", self.pooling, ("mean", "cls", "native"))
         check_choice("model.head", self.head, ("auto", "linear", "lm"))
         check_choice("model.dtype", self.dtype, ("float32", "bfloat16", "auto"))
         check_choice("model.quantize", self.quantize, ("none", "nf4", "int8"))
+        check_choice("model.default_targets", self.default_targets, ("all", "attention"))
         chat_template.check_settings(self.template_args, self.template_date)
         check_range("model.max_length", self.max_length, at_least=4)
         check_range("model.image_size", self.image_size, at_least=1)
@@ -141,7 +143,7 @@ class HuggingFace(Model):
 
         loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         backbone, missing = self._backbone(loader, config, placement)
-        network, tokenizer = LanguageNetwork(backbone, self.name), self._tokenizer()
+        network, tokenizer = LanguageNetwork(backbone, self.name, self.default_targets == "all"), self._tokenizer()
         if self.chat_template and not tokenizer.chat_template:
             raise InputError(f"model.chat_template=true, but the tokenizer of {self.name} has none.")
         if shape.outputs == "text" and network.text.encoder_decoder:

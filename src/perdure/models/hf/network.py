@@ -17,21 +17,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from perdure.fisher.signals import evaluation_mode
-from perdure.lora.layer import is_linear
-from perdure.models.hf import architectures, attention
+from perdure.models.hf import architectures, attention, lora_targets
 from perdure.models.loading.stacks import stacks_of
 from perdure.models.network import Network
 from perdure.system.errors import InputError
 from perdure.system.seeding import borrowed_generators
 
-# What the architectures call their query, key and value projections.
-_ATTENTION_INPUTS = frozenset(
-    {"query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj", "q_lin", "k_lin", "v_lin"}
-    | {"query_proj", "key_proj", "value_proj", "c_attn", "query_key_value", "qkv_proj", "qkv", "Wqkv"}
-)
-# Not out_proj, which PEFT refuses to load on these models.
-_MIXER_INPUTS = frozenset({"in_proj", "x_proj"})
-_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+# With model.max_length unset: the tokens in a text, and the most to which a task's prompts may raise that.
+_USUAL_LENGTH, _LONGEST_PROMPT = 256, 4096
 _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 8 * torch.finfo(torch.bfloat16).eps}  # relative, of the outputs
 
 
@@ -49,11 +42,13 @@ class HubNetwork(Network, ABC):
         if attention.kernel_of(backbone.config) == "sdpa" and attention.groups_queries(backbone):
             attention.replace_attention(backbone)
 
-    def read_text(self, tokenizer: Any, max_length: int) -> None:
+    def read_text(self, tokenizer: Any, max_length: int | None) -> None:
         self.text.tokenizer = tokenizer
         positions = getattr(self._text_config(), "max_position_embeddings", None)
         self.text.positions = positions if (positions or 0) > 0 else None  # XLNet says -1 for no limit
-        self.text.max_length = min(filter(None, (max_length, tokenizer.model_max_length, self.text.positions)))
+        own_limits = list(filter(None, (tokenizer.model_max_length, self.text.positions)))
+        self.text.max_length = min([max_length or _USUAL_LENGTH, *own_limits])
+        self.text.longest_prompt = min([max_length or _LONGEST_PROMPT, *own_limits])
         self._embeddings = self.backbone.get_submodule(self.tower).get_input_embeddings().weight.shape[0]
         if tokenizer.vocab_size > self._embeddings:
             raise InputError(f"The tokenizer of {self.source} has more tokens than the model has embeddings.")
@@ -119,12 +114,10 @@ class HubNetwork(Network, ABC):
         return getattr(self.backbone.config, "text_config", None) or self.backbone.config
 
     def default_targets(self) -> list[str]:
-        names = {path.rpartition(".")[2] for path, module in self.backbone.named_modules() if is_linear(module)}
-        mixers = _MIXER_INPUTS if self.backbone.config.model_type in _MAMBAS else frozenset()
-        return sorted(names & (_ATTENTION_INPUTS | mixers))
+        return lora_targets.attention_inputs(self.backbone)
 
     def peft_refuses(self, path: str) -> bool:
-        return self.backbone.config.model_type in _MAMBAS and bool(re.search(r"\bout_proj$", path))
+        return self.backbone.config.model_type in lora_targets.MAMBAS and bool(re.search(r"\bout_proj$", path))
 
     def whole_model(self) -> Any:
         """The backbone as transformers would load it."""

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple, NotRequired, TypedDict
@@ -119,6 +120,10 @@ class TaskKind(ABC):
         """The loss of a model that knows nothing, or 0 if that depends on the data."""
         return 0.0
 
+    def chance_score(self, splits: Sequence[Encoded]) -> float | None:
+        """What a model that ignores its input can score on these rows, if the score is a share of right answers."""
+        return None
+
 
 @dataclass
 class CrossEntropy(TaskKind, ABC):
@@ -164,6 +169,9 @@ class Classification(CrossEntropy):
         best, probabilities = scored.outputs.argmax(-1).tolist(), scored.outputs.softmax(-1).amax(-1).tolist()
         return [{"prediction": scored.labels[i], "probability": p} for i, p in zip(best, probabilities, strict=True)]
 
+    def chance_score(self, splits: Sequence[Encoded]) -> float | None:
+        return share_of_commonest(label for rows in splits for label in rows.targets.tolist())
+
 
 @dataclass
 class Regression(TaskKind):
@@ -184,6 +192,11 @@ class Regression(TaskKind):
 
     def divergence(self, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
         return self.losses(outputs, teacher)
+
+
+def share_of_commonest(answers: Iterable[Hashable]) -> float:
+    counts = Counter(answers)
+    return max(counts.values()) / counts.total()
 
 
 def real_rows(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Kinds of task for a language model: generating a response or a label, and modelling plain text."""
 
 import json
+import math
 from abc import ABC
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, groupby
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from torch import Tensor
@@ -22,8 +23,10 @@ from perdure.models.network import Network
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds import prompts
-from perdure.tasks.kinds.base import Answer, CrossEntropy, Prediction, ScoredBatch
+from perdure.tasks.kinds.base import Answer, CrossEntropy, Prediction, ScoredBatch, share_of_commonest
 from perdure.tasks.kinds.prompter import BadRow, Prompt, Prompter, earlier_exchanges
+
+_MEASURED_PROMPTS = 2000  # of each split, to choose a task's limit
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Prompted(CrossEntropy, ABC):
     template: str = "{prompt}"
     constants: dict[str, str] = field(default_factory=dict)  # for the template's {task} and {options}
     system_prompt: str | None = None
+    max_length: int = field(default=0, kw_only=True)  # of a prompt in tokens; 0 for the network's own
 
     @property
     def metric(self) -> str:
@@ -41,6 +45,35 @@ class Prompted(CrossEntropy, ABC):
 
     def score(self, scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
         return sum(answer.score for answer in scored.answers), len(scored.answers)
+
+    def uses_chat_template(self, network: Network) -> bool:
+        return network.text.chat
+
+    def prompt_limit(self, network: Network) -> int:
+        return self.max_length or network.text.max_length
+
+    def with_room_for_prompts(self, splits: Sequence[Rows], network: Network) -> Self:
+        """With the `max_length` that these rows need, unless the user has set `model.max_length`.
+
+        That is twice the length that 99% of the prompts stay within, rounded up to a multiple of 256. So ordinary
+        rows stay whole, as do new ones like them, and a few huge rows are cut before they exhaust the memory.
+        """
+        text = network.text
+        if text.longest_prompt <= text.max_length:
+            return self
+        lengths = [self._prompt_lengths(texts_of(rows).spread(_MEASURED_PROMPTS), network) for rows in splits]
+        wanted = 256 * math.ceil(2 * np.percentile(np.concatenate(lengths), 99, method="lower") / 256)
+        return replace(self, max_length=min(wanted, text.longest_prompt)) if wanted > text.max_length else self
+
+    def _prompt_lengths(self, rows: TextRows, network: Network) -> np.ndarray:
+        chat = self.uses_chat_template(network)
+
+        def measure() -> Arrays:
+            chunks = self.prompts(rows, network, math.inf, chat)
+            return {"lengths": np.array([len(prompt.tokens) for chunk in chunks for _, _, prompt in chunk])}
+
+        settings = json.dumps(["prompt lengths", asdict(self), network.text.tokenizer_id, chat]).encode()
+        return cached(chain([settings], rows.content()), measure, rows.lasting)["lengths"]
 
     def prompts(
         self, rows: TextRows, network: Network, limit: float, chat: bool, thinks: bool = False
@@ -166,7 +199,7 @@ class Generation(Prompted):
         return self.encode(rows, network)
 
     def _sequences(self, rows: TextRows, labels: list[str] | None, network: Network) -> Iterator[list[TokenSequence]]:
-        limit = network.text.max_length
+        limit = self.prompt_limit(network)
         if network.text.positions is not None and not network.text.encoder_decoder:
             limit = min(limit, network.text.positions - max(self.max_new_tokens, self.longer_response))
         thinks = self.thinks and network.text.around_thought is not None
@@ -203,6 +236,34 @@ class Generation(Prompted):
             scored.batch.inputs, self.max_new_tokens, self.temperature
         )
         return [{"prediction": text} for text in written]
+
+    def chance_score(self, splits: Sequence[Encoded]) -> float | None:
+        if self.metric not in ("accuracy", "exact_match"):
+            return None
+        answers = (rows.references or [row["response"] for row in rows.records] for rows in map(sequences_of, splits))
+        return share_of_commonest(chain.from_iterable(answers))
+
+
+@dataclass
+class ResponseLoss(Generation):
+    """`benchmark.metric=loss`: trained as `Generation` is, and scored by the mean loss of a trained token, in nats."""
+
+    name: ClassVar[str] = "response_loss"
+    higher_is_better: ClassVar[bool] = False
+
+    @property
+    def metric(self) -> str:
+        return "loss"
+
+    def score(self, scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
+        return self.summed_loss(scored)
+
+    def answer(self, scored: ScoredBatch) -> list[Answer]:
+        return _likeliest_tokens(self, scored)
+
+    def writing(self) -> Generation:
+        """What new rows are given to: they have no response to score, and the model writes one."""
+        return Generation(**vars(self))
 
 
 @dataclass
@@ -243,12 +304,7 @@ class LanguageModelling(CrossEntropy):
             done += len(chunk["text"])
 
     def answer(self, scored: ScoredBatch) -> list[Answer]:
-        """The prediction is the likeliest token at each position, given the true ones before it."""
-        outputs, targets, decode = scored.outputs, scored.batch.targets, scored.network.tokenizer.decode
-        rows = zip(targets, outputs.argmax(-1), targets != IGNORED, self.losses(outputs, targets).tolist(), strict=True)
-        return [
-            Answer(decode(true[real]), decode(best[real]), loss / int(real.sum())) for true, best, real, loss in rows
-        ]
+        return _likeliest_tokens(self, scored)
 
     def answers_by_row(self, rows: Encoded, answers: list[Answer]) -> dict[int, Answer]:
         owners, lengths, joined = sequences_of(rows).owners, sequences_of(rows).responses.lengths(), {}
@@ -275,6 +331,13 @@ class AnswerLoss(LanguageModelling):
         as_if_trained = Generation(template=self.template, constants={"task": "a probe"})
         with as_language_network(network).reading_conversations():
             return as_if_trained.sized([rows], network).encode(rows, network)
+
+
+def _likeliest_tokens(kind: CrossEntropy, scored: ScoredBatch) -> list[Answer]:
+    """Each prediction is the likeliest token at each position, given the true ones before it. Its score is its loss."""
+    outputs, targets, decode = scored.outputs, scored.batch.targets, scored.network.tokenizer.decode
+    rows = zip(targets, outputs.argmax(-1), targets != IGNORED, kind.losses(outputs, targets).tolist(), strict=True)
+    return [Answer(decode(true[real]), decode(best[real]), loss / int(real.sum())) for true, best, real, loss in rows]
 
 
 def _accepted(record: Mapping[str, str], network: Network) -> list[str]:

@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import ClassVar
 
@@ -34,13 +34,16 @@ class Continuations(Prompted, ABC):
     @abstractmethod
     def continuations(self, record: Mapping[str, str]) -> list[str]: ...
 
+    def uses_chat_template(self, network: Network) -> bool:
+        return self.chat
+
     def encode(self, rows: Rows, network: Network) -> Encoded:
         texts = texts_of(rows)
         every = SequenceRows.build([self.name, asdict(self)], texts, network, self._sequences(texts, network))
         return ChoiceRows(rows.targets, every)
 
     def _sequences(self, rows: TextRows, network: Network) -> Iterator[list[TokenSequence]]:
-        limit = math.inf if self.whole_prompts else network.text.max_length
+        limit = math.inf if self.whole_prompts else self.prompt_limit(network)
         for chunk in self.prompts(rows, network, limit, self.chat):
             sequences = []
             for row, record, prompt in chunk:
@@ -69,6 +72,10 @@ class MultipleChoice(Continuations):
 
     def continuations(self, record: Mapping[str, str]) -> list[str]:
         return json.loads(record["choices"])
+
+    def chance_score(self, splits: Sequence[Encoded]) -> float | None:
+        choices = [np.diff(rows.starts) for rows in splits if isinstance(rows, ChoiceRows)]
+        return float(np.mean(1 / np.concatenate(choices)))
 
     def answer(self, scored: ScoredBatch) -> list[Answer]:
         rows, found = _choice_rows(scored), []
