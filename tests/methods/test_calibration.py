@@ -1,10 +1,12 @@
 """The Fisher from a pass at a task's end, and the strength that is calibrated on it."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 from lightning.pytorch import Trainer
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import perdure
 from perdure.callbacks import EWCPlusPlus, Learner, Likelihoods
@@ -86,9 +88,31 @@ def test_the_pass_has_a_budget_of_rows(rows, measured):
     assert module.measured_rows == measured
 
 
-def test_a_loader_that_cannot_start_again_gets_the_moving_average():
+@dataclass
+class Rows:
+    x: torch.Tensor
+    labels: torch.Tensor
+
+    def __getitem__(self, index):
+        return (self.x, self.labels)[index]
+
+
+@pytest.mark.parametrize(
+    "packed",
+    [Rows, lambda x, y: {"task": 1, 0: x, 1: y}, lambda x, y: {"text": len(x) * [100 * "a"], 0: x, 1: y}],
+    ids=["dataclass", "number first", "text first"],
+)
+def test_the_pass_counts_the_rows_of_any_batch(packed):
+    module, rows = Logistic(), task(0, rows=160)[1].dataset
+    loader = DataLoader(rows, 32, collate_fn=lambda some: packed(*default_collate(some)))
+    learn(module, EWCPlusPlus(), loader, epochs=1)
+    assert module.measured_rows == 96
+
+
+@pytest.mark.parametrize("once", [iter, lambda loader: (batch for batch in loader)], ids=["iterator", "generator"])
+def test_a_loader_that_cannot_start_again_gets_the_moving_average(once):
     module, method = Logistic(), EWCPlusPlus()
-    learn(module, method, (batch for batch in task(0, rows=96)[1]), epochs=1)
+    learn(module, method, once(task(0, rows=96)[1]), epochs=1)
     assert (module.measured_rows, method.fisher_scales) == (16, [])
     assert method.elastic.fisher
 

@@ -1,8 +1,9 @@
 """The base class for someone's own Lightning module, and the context through which methods see such a module."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import fields, is_dataclass
 from functools import partial
 
 import torch
@@ -10,7 +11,6 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from perdure.checkpointing import weights
 from perdure.distributed import ranks
@@ -199,7 +199,8 @@ class LearnerContext(Context):
     @property
     def has_task_batches(self) -> bool:
         trainer = self._learner._trainer
-        return trainer is not None and sized_len(trainer.train_dataloader) is not None
+        loader = trainer and trainer.train_dataloader
+        return sized_len(loader) is not None and not isinstance(loader, Iterator)  # a DataLoader's has a length too
 
     def task_batches(self, max_rows: int | None = None) -> Iterator[object]:
         learner, rows = self._learner, 0
@@ -207,7 +208,7 @@ class LearnerContext(Context):
             # As Lightning does before a training step, with the hooks of the module or of its data module.
             batch = learner._apply_batch_transfer_handler(learner._on_before_batch_transfer(given))
             yield batch
-            rows += len(tree_leaves(batch)[0]) if max_rows else 0
+            rows += _rows_in(batch) or 1  # where no tensor tells, the pass is rather too long than too short
             if max_rows and rows >= max_rows:
                 return
 
@@ -277,3 +278,13 @@ class LearnerContext(Context):
                     yield move_data_to_device(piece, self.device)
         finally:
             self._learner.task_name = current
+
+
+def _rows_in(batch: object) -> int:
+    """The length of its first tensor, or 0 if it has none. A batch may also hold texts and plain numbers."""
+    if isinstance(batch, Tensor):
+        return len(batch) if batch.dim() else 0
+    if is_dataclass(batch):
+        batch = [getattr(batch, field.name) for field in fields(batch)]
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next(filter(None, map(_rows_in, parts)), 0)
