@@ -16,6 +16,8 @@ from perdure.callbacks import Combined, DarkReplay, Frozen, Learner, Method, fit
 from perdure.heads.base import LinearHead
 from perdure.lightning.trainer import quiet_lightning
 from perdure.online import OnlineLearner
+from perdure.settings.schema import component
+from perdure.storage.migrations import migrated_config
 from support import CONF, QUICK, assert_close, assert_same_run, checkpoint, events, interrupt, perdure_says
 
 
@@ -121,6 +123,34 @@ def test_a_copy_of_a_shipped_method_learns_the_same_from_outside(name, monkeypat
     target = yaml.safe_load(Path(shipped, "config.yaml").read_text())["method"]["_target_"]
     copied = perdure.run([*settings, f"method._target_={target.replace('perdure.methods.', 'copied_')}"])
     assert_same_run(copied["folder"], shipped)
+
+
+RELEASED_COPY = """
+from dataclasses import dataclass
+from perdure.methods.fisher_method import FisherMethod
+
+@dataclass(eq=False)
+class Copied(FisherMethod):
+    gamma: float = 1.0
+    decay: float = 0.999
+    every: int = 10
+
+    def end_task(self, context):
+        self._consolidate(context, self._measure(context, context.task_batches()), self.gamma)
+"""
+
+
+def test_a_copy_of_a_released_fisher_method_takes_its_stored_settings_and_measures(monkeypatch):
+    Path("copied_fisher.py").write_text(RELEASED_COPY)
+    monkeypatch.syspath_prepend(Path.cwd())
+    stored = yaml.safe_load((Path(__file__).parents[1] / "stored/format1/finished/config.yaml").read_text())
+    stored["method"]["_target_"] = "copied_fisher.Copied"
+    method = component("method", Method, migrated_config(stored)["method"])
+    assert (method.calibrate, method.shrinkage) == (False, 0)
+    Path("mine/method").mkdir(parents=True)
+    Path("mine/method/copied.yaml").write_text("_target_: copied_fisher.Copied")
+    run = perdure.run([*QUICK, "method=copied"], config_dir="mine")
+    assert checkpoint(run["folder"])["method"]["terms"][0]["fisher"]
 
 
 def test_a_subclass_must_make_its_parents_promises_itself():

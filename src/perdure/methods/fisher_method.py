@@ -83,12 +83,13 @@ class FisherMethod(Method):
     def after_growth(self, context: Context, change: Change) -> None:
         self.elastic.follow_growth(context.network, change)
 
-    def _measure(self, context: Context, batches: Iterable[object], directions: int | None) -> dict[str, Tensor]:
-        sampled = self.labels == "sampled"
+    def _measure(self, context: Context, batches: Iterable[object], directions: int | None = None) -> dict[str, Tensor]:
+        """Sums that are wide enough for `directions`, which by default are the method's own."""
+        sampled, directions = self.labels == "sampled", directions or self.directions
         return measure_fisher(context, batches, self.space, sampled, self.curvature, directions=directions)
 
     def _consolidate_by_a_pass(self, context: Context, rows: int | None, gamma: float) -> None:
-        self._consolidate(context, self._measure(context, context.task_batches(rows), self.directions), gamma)
+        self._consolidate(context, self._measure(context, context.task_batches(rows)), gamma)
 
     def _consolidate(self, context: Context, sums: Mapping[str, Tensor], gamma: float) -> None:
         sums = checked_fisher(sums, context)

@@ -65,7 +65,9 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
         _fill(settings.get("train"), {"equal_steps": False, "auto_sees_earlier_tasks": sees_earlier_tasks})
         for section in member_sections(settings["method"]).values() if isinstance(settings.get("method"), dict) else ():
             if _is_of_the_ewc_family(section):
-                _fill(section, {"shrinkage": 0.0, "calibrate": False, "max_rows": None})
+                _fill(section, {"shrinkage": 0.0, "calibrate": False})
+                if str(section.get("_target_")).startswith("perdure."):  # a user's copy of ewc_pp.py has no such key
+                    _fill(section, {"max_rows": None})
         _fill(settings, {"stream": {"_target_": "perdure.streams.epochs.Epochs"}})
         _fill(settings, {"objective": {"_target_": "perdure.objectives.supervised.Supervised"}})
         _fill(settings.get("choices"), {"stream": "none", "objective": "auto"})
