@@ -136,6 +136,11 @@ def test_trials_see_no_test_row_and_of_earlier_tasks_only_validation_rows(may, j
     assert seen == {("perm2", "train"), ("perm2", "validation"), *[("perm1", "validation")] * may}
 
 
+def test_earlier_tasks_that_have_weights_of_their_own_do_not_judge_a_trial(monkeypatch):
+    monkeypatch.setattr(EWCPlusPlus, "weights_for", lambda method, task: method.elastic.anchor)
+    assert perdure.run(AUTO)["strength_judged_by"] == [None, "new task"]
+
+
 def test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished_run(monkeypatch):
     three, steps, after_step = [*AUTO, "benchmark.n_tasks=3"], [], TrialFit.after_step
     whole = perdure.run(three)

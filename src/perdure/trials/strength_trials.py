@@ -59,8 +59,10 @@ class StrengthTrials:
         return search
 
     def _can_score_earlier_tasks(self) -> bool:
-        """A fitted head cannot score a task until that has ended."""
+        """A fitted head cannot score a task until that has ended. Nor can a trial harm one with weights of its own."""
         context = self._run.context
+        if any(self._run.config.method.weights_for(view.task.name) for view in context.stage.earlier):
+            return False
         has_rows = [bool(view.task.splits.get("validation")) for view in context.stage.earlier]
         may = self._run.config.train.auto_sees_earlier_tasks and not context.network.heads.are_fitted
         return may and bool(has_rows) and all(has_rows)
