@@ -14,7 +14,7 @@ from perdure.heads.fitted import is_temporary
 from perdure.models.hf.pooled import PooledNetwork
 from perdure.trials.training_trials import TrainingTrials
 from pretend_gpu import pretend_gpu
-from support import Command, assert_close, assert_same_run, checkpoint, interrupt, result
+from support import Command, assert_close, assert_same_run, checkpoint, interrupt, perdure_says, result
 
 pytestmark = pytest.mark.usefixtures("no_report")
 STEPS, ROWS = 20, 60
@@ -89,6 +89,10 @@ def test_training_that_gains_nothing_is_undone_and_is_tried_ever_less_often(sett
     assert [outcome for outcome, _ in outcomes(found)] == ["undone", "resting", "resting", "undone", "resting"]
     assert found["steps"]["taken"] == 2 * STEPS and "is undone" in capsys.readouterr().err
     assert_ends_as_a_frozen_run("run", settings)
+    assert "No training was kept in 1 of the 1 runs" in perdure_says(capsys, "compare", "run", "frozen")
+    paper = perdure_says(capsys, "compare", "run", "frozen", "--latex", "-")
+    assert "EWC++, no training kept &" in paper and "Frozen backbone &" in paper
+    assert "training of EWC++ was kept only if" in paper
 
 
 def test_a_task_that_is_solved_already_is_not_trained(tmp_path):

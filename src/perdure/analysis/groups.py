@@ -75,6 +75,19 @@ class Group:
         return self.setting.get("method") == "finetune" and self.setting.get("adapter") in ("coda_prompt", "l2p")
 
     @property
+    def judges_training(self) -> bool:
+        """Whether a task's training was kept only if it paid, as under `head.keep_training=if_better`."""
+        return self.setting.get("head.keep_training") == "if_better" and all(
+            run.result.get("training") for run in self.runs
+        )
+
+    @property
+    def untrained_runs(self) -> int:
+        """How many of its runs kept no training in the end, so that their last scores owe nothing to the method."""
+        lasts = ([*run.result["training"].values()][-1] for run in self.runs if self.judges_training)
+        return sum(last.get("backbone") == "untrained" for last in lasts)
+
+    @property
     def has_class_orders(self) -> bool:
         """Whether its runs differ by their class order."""
         return len({run.repetition[1:] for run in self.runs}) > 1

@@ -66,11 +66,14 @@ def _usual_columns(comparison: Comparison, section: Section) -> list[str]:
 def _table(table: ReportTable, section: Section) -> str:
     first = ["Method"]
     for row, group in zip(table.rows[1:], table.groups, strict=True):
-        first.append(_escaped(names.paper_name(group, section) if group else _untrained(row, section)))
+        first.append(_escaped(names.row_name(group, section) if group else _untrained(row, section)))
     columns = [_column(header, cells) for header, *cells in list(zip(*table.rows, strict=True))[table.left :]]
     caption = re.sub(r"#(\d+)", lambda rank: _name_at(rank, section), table.caption)
     if head := names.common_head(section):
         caption += f" All rows use the {head}."
+    if judged := [names.paper_name(group, section) for group in section.groups if group.judges_training]:
+        whose = "" if len(judged) == len(section.groups) else f" of {', '.join(judged)}"
+        caption += f" A task's training{whose} was kept only if the validation rows of all tasks so far gained by it."
     if len(counts := {len(group.runs) for group in section.groups}) == 1:
         caption += f" Runs for each row: {counts.pop()}."
     for metric in {

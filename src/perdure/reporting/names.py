@@ -76,6 +76,14 @@ def paper_name(group: Group, section: Section) -> str:
     return f"{method} ({', '.join(details.values())})" if details else method
 
 
+def row_name(group: Group, section: Section) -> str:
+    """Its `paper_name`, with a remark if its scores are those of an untrained backbone and not of that method."""
+    name, untrained, runs = paper_name(group, section), group.untrained_runs, len(group.runs)
+    if not untrained:
+        return name
+    return f"{name}, no training kept" + (f" in {untrained} of {runs} runs" if untrained < runs else "")
+
+
 def common_head(section: Section) -> str:
     """The head that all its settings have, as in "LDA head". Empty if they differ in it, or have the usual one."""
     head = section.groups[0].setting.get("head", _USUAL["head"])

@@ -15,7 +15,7 @@ from perdure.analysis import curves
 from perdure.analysis.groups import Group, Section, grouped
 from perdure.analysis.statistics import Estimate
 from perdure.reporting.figures import COLOURS, GREY, MOST_TICKS
-from perdure.reporting.names import in_words, paper_name
+from perdure.reporting.names import in_words, paper_name, row_name
 from perdure.reporting.pages.of_settings import MOST_SERIES
 from perdure.reporting.text import metric_words, only_some, printable
 from perdure.system.errors import InputError, suggest
@@ -110,7 +110,7 @@ class _Drawing:
         if not groups:
             raise InputError("--kind tradeoff needs forgetting, which takes two tasks in a row. Use --kind sweep.")
         naming = self._section if len(groups) <= MOST_SERIES else Section(groups, [])  # or else by the method alone
-        for number, (name, own) in enumerate(grouped(groups, lambda group: paper_name(group, naming)).items()):
+        for number, (name, own) in enumerate(grouped(groups, lambda group: row_name(group, naming)).items()):
             (x, x_spreads), (y, y_spreads) = (self._of(own, metric) for metric in ("forgetting", "learning"))
             self._axes.errorbar(x, y, y_spreads, x_spreads, label=name, elinewidth=0.6, **_style(number, joined=False))
         (x, _), (y, _) = (self._of(groups, metric) for metric in ("forgetting", "learning"))
@@ -159,7 +159,7 @@ class _Drawing:
         self._label(what, "", self._spread_words("Bars", groups))
 
     def _name(self, group: Group) -> str:
-        return paper_name(group, self._section)
+        return row_name(group, self._section)
 
     def _of(self, groups: Sequence[Group], metric: str) -> tuple[np.ndarray, np.ndarray]:
         return self._numbers([group.metrics[metric] for group in groups])

@@ -179,6 +179,12 @@ def notes(comparison: Comparison) -> list[str]:
         lines.append("Some runs that are pooled differ in their rules_version, which may have changed their results.")
     for section in comparison.sections:
         where = _where(comparison, section)
+        if untrained := [group for group in section.groups if group.untrained_runs]:
+            count, runs = sum(group.untrained_runs for group in untrained), sum(len(group.runs) for group in untrained)
+            lines.append(
+                f"No training was kept in {count} of the {runs} runs of {ranks(untrained)}{where}, which therefore end "
+                "as method=frozen does. To compare the methods themselves, set head.keep_training=always."
+            )
         if unpooled := [group for group in section.groups if group.has_probes and not group.probes]:
             lines.append(
                 f"The runs of {ranks(unpooled)}{where} do not all have the same probes (by name, metric and data), "
