@@ -95,6 +95,13 @@ def test_training_that_gains_nothing_is_undone_and_is_tried_ever_less_often(sett
     assert "training of EWC++ was kept only if" in paper
 
 
+def test_a_comparison_counts_the_training_of_a_run_that_is_continued(settings, capsys):
+    perdure.run([*settings, "head.keep_training=always", "benchmark.n_tasks=1", "out=first"])
+    changes = ["benchmark.n_tasks=2", "head.keep_training=if_better", "optimizer.lr=1e-9"]
+    assert outcomes(perdure.run(["init_from=first", *changes, "out=run"])) == [("undone", "untrained")]
+    assert "No training was kept" not in perdure_says(capsys, "compare", "run")
+
+
 def test_a_task_that_is_solved_already_is_not_trained(tmp_path):
     found = perdure.run([*tasks_on(tmp_path / "easy", 0, 6, noise=1), "model.hidden=[24]"])
     assert outcomes(found) == [("nothing_to_gain", "untrained")] * 2 and found["steps"]["taken"] == 0

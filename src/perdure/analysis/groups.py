@@ -84,8 +84,7 @@ class Group:
     @property
     def untrained_runs(self) -> int:
         """How many of its runs kept no training in the end, so that their last scores owe nothing to the method."""
-        lasts = ([*run.result["training"].values()][-1] for run in self.runs if self.judges_training)
-        return sum(last.get("backbone") == "untrained" for last in lasts)
+        return sum(_kept_no_training(run.result) for run in self.runs) if self.judges_training else 0
 
     @property
     def has_class_orders(self) -> bool:
@@ -170,6 +169,12 @@ class Section:
         distances = {other: distance(other) for other in candidates if other.scenario == group.scenario}
         least = min(distances.values(), default=0)
         return [other for other, own in distances.items() if own == least]
+
+
+def _kept_no_training(result: dict[str, Any]) -> bool:
+    """A run that began to judge at a later task has the training of its `init_from`, whatever it has undone since."""
+    judged = list(result["training"])
+    return judged[0] not in result["tasks"][1:] and result["training"][judged[-1]].get("backbone") == "untrained"
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:

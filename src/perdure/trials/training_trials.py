@@ -108,7 +108,7 @@ class TrainingTrials:
             self._state.start = snapshot(learning_state.capture(context, run.config.method))
 
     def has_skipped_every_earlier_task(self) -> bool:
-        """Then the method has had nothing to learn from, and only the trial protects those tasks."""
+        """Whether no earlier task had a step. A penalty is then rightly zero, and only the trial protects them."""
         return self._judges() and self._run.recorder.record.step == self._run.context.task_step
 
     def _judges(self) -> bool:
