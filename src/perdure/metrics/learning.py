@@ -68,7 +68,7 @@ def _at_chance(evidence: LearningEvidence) -> str | None:
 def _no_better_than_before(evidence: LearningEvidence) -> str | None:
     """A loss alone cannot show that, as it also rises when a model gets more answers right but grows too sure."""
     before, score, losses = evidence.score_before, evidence.score, evidence.losses
-    of_the_loss = losses and f"its validation loss went from {losses.start:.3f} to {losses.last:.3f}"
+    of_the_loss = f"its validation loss went from {losses.start:.3f} to {losses.last:.3f}" if losses else None
     if before is None:
         fall = _FALL if evidence.higher_is_better else _FALL_AS_A_SCORE
         is_mastered = evidence.higher_is_better and score >= _MASTERED
