@@ -73,9 +73,8 @@ def search_by_score(score, earlier=(), affordable=99, **settings):
     return found
 
 
-@pytest.mark.parametrize("best", [0.7, 15, 31, 400])
+@pytest.mark.parametrize(("best", "calibrated"), [(31, 20), (400, 20), (0.7, None), (15, None), (400, None)])
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("calibrated", [20, None])
 def test_with_the_earlier_tasks_rows_it_finds_the_best_mean_score(best, sign, calibrated):
     found = search_by_score(
         lambda strength: -sign * math.log(strength / best) ** 2, calibrated=calibrated, higher_is_better=sign > 0
@@ -83,6 +82,12 @@ def test_with_the_earlier_tasks_rows_it_finds_the_best_mean_score(best, sign, ca
     assert found.trials[0].strength == (calibrated or NO_STRENGTH)
     assert found.estimate == pytest.approx(best, rel=0.02 if len(found.trials) < 7 else 0.5)
     assert found.strength == pytest.approx(((calibrated or found.estimate) * found.estimate**2) ** (1 / 3), rel=0.01)
+
+
+@pytest.mark.parametrize(("rows", "estimate"), [(0, 18), (1000, 18 / 3**0.5), (10**12, 6)])
+def test_a_calibrated_strength_is_lowered_by_one_factor_at_most_and_less_on_few_rows(rows, estimate):
+    found = search_by_score(lambda strength: -strength, calibrated=18, scored_rows=rows)
+    assert (len(found.trials), found.estimate) == (3, pytest.approx(estimate))
 
 
 def test_by_score_it_keeps_the_default_on_a_plateau_avoids_divergence_and_saves_up_for_three_trials():

@@ -8,6 +8,7 @@ from typing import ClassVar
 from perdure.trials.strength_search import MOST_TRIALS, NO_STRENGTH, StrengthSearch, Trial, pooled, rounded
 
 _FACTOR = 3  # between one trial's strength and the next
+_CONVINCING_ROWS = 1000  # with so many scored rows, a calibrated strength goes halfway down to the best trial's
 
 
 @dataclass
@@ -19,6 +20,7 @@ class SearchByScore(StrengthSearch):
     budget: ClassVar[float] = 1.4
     judged_by: str = "all tasks"
     higher_is_better: bool = True
+    scored_rows: int = 0  # in each trial
 
     def next_strength(self, earlier: Sequence[StrengthSearch], default: float, affordable: int) -> float | None:
         known = self._known(earlier)
@@ -27,6 +29,9 @@ class SearchByScore(StrengthSearch):
         first = pooled(known) if known else self._first_guess(default)
         tried = sorted((trial for trial in self.trials if trial.strength != NO_STRENGTH), key=lambda one: one.strength)
         untried, self.estimate = self._walk_to_the_best(tried, first)
+        has_diverged = any(trial.score is None for trial in tried)
+        if self.calibrated and self.estimate and self.estimate < first and len(tried) >= 3 and not has_diverged:
+            untried, self.estimate = None, self._lowered_with_caution(first, self.estimate)
         # Fewer than three trials tell little. So a later task without the steps for them saves its own for the next.
         room = min(affordable, MOST_TRIALS) if any(search.trials for search in earlier) else max(affordable, 3)
         if untried is not None and room >= 3 and len(self.trials) < min(room, MOST_TRIALS):
@@ -52,6 +57,15 @@ class SearchByScore(StrengthSearch):
         if below + above == math.inf:
             return None, strength
         return None, strength * _FACTOR ** ((below - above) / (below + above) / 2)
+
+    def _lowered_with_caution(self, first: float, estimate: float) -> float:
+        """Trials favour a weak penalty: they are short, and cannot show what the tasks to come will make it forget.
+
+        So from a calibrated strength, which is seldom far off, the search goes down by one factor at most, and by less
+        the fewer rows have been scored.
+        """
+        trust = self.scored_rows / (self.scored_rows + _CONVINCING_ROWS)
+        return first * max(estimate / first, 1 / _FACTOR) ** trust
 
     def _merit(self, trial: Trial) -> float:
         if trial.score is None:

@@ -55,6 +55,7 @@ class StrengthTrials:
         if isinstance(search, SearchByScore):
             rows = sum(len(view.task.splits["validation"]) for view in context.stage.seen)
             search.scoring_steps = round(rows / (_SCORED_ROWS_PER_TRAINED_ROW * context.step_size))
+            search.scored_rows = rows
             search.higher_is_better = context.view.task.kind.higher_is_better
         return search
 
