@@ -165,7 +165,8 @@ def text_tasks(tmp_path_factory):
 @pytest.fixture
 def on_text(tiny_bert, text_tasks):
     """Overrides for a quick run of the tiny transformer."""
-    return ["benchmark=files", f"benchmark.path='{text_tasks}'", f"model.name='{tiny_bert}'", "optimizer.lr=1e-2"]
+    inputs = ["benchmark=files", f"benchmark.path='{text_tasks}'", f"model.name='{tiny_bert}'"]
+    return [*inputs, "optimizer.lr=1e-2", "train.epochs=3"]
 
 
 @pytest.fixture(scope="session")

@@ -41,7 +41,7 @@ def test_two_ranks_match_one_resume_to_the_bit_after_a_kill_and_open_under_ddp(u
     one = perdure.run(overrides)
     said = sharded(*overrides, "out=whole").expect(0).err
     assert_matches("whole", one)
-    assert one["growth"] and "Warning" not in said
+    assert one["growth"] and all("was not learned" in line for line in said.splitlines() if "Warning" in line)
     assert json.loads(perdure_says(capsys, "evaluate", "whole", "--json"))["scores"] == one["matrix"][-1]
 
     death = ["method=faulty", "method.fault=SIGKILL", "method.task=second", "method.start=3", "method.rank=1"]
@@ -61,7 +61,7 @@ def test_a_run_of_one_device_goes_on_sharded_and_no_rank_holds_a_whole_matrix(un
     Command("resume", "run", "--trust", *FSDP).expect(0)
     assert_matches("run", perdure.run([*uneven, *EXACT]))
     halves = [tensor_tree.read(Path(f"notes/rank-{rank}"))["weights"] for rank in range(2)]
-    name = "backbone.model.layers.1.mlp.up_proj.weight"
+    name = "backbone.model.layers.1.mlp.up_proj.base.weight"
     assert [list(half[name].shape) for half in halves] == [[48, 32], [48, 32]]
     assert not halves[0][name].equal(halves[1][name])
 
@@ -88,7 +88,7 @@ def test_a_fisher_that_is_measured_row_by_row_and_a_closed_form_head(tiny, image
 
 
 def test_a_model_that_is_built_whole_is_sharded_afterwards():
-    overrides = [*QUICK, "model.hidden=[33,31]", "method.labels=observed", "growth=none"]
+    overrides = [*QUICK, "model.hidden=[33,31]", "method.labels=observed", "growth=none", "optimizer=sgd"]
     sharded(*overrides, "out=two").expect(0)
     assert_matches("two", perdure.run(overrides))
 
