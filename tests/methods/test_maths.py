@@ -58,6 +58,7 @@ def test_ewc(method, case):
         f"method.strength={strength}",
         "method.labels=observed",
         "method.directions=64",
+        *("method.shrinkage=0", "method.calibrate=false"),  # each has tests of its own
         *online,
     )
     terms = []
