@@ -20,6 +20,9 @@ Side = Callable[[], dict]
 Row = tuple[str, str, str, str, bool, str]  # work, against, target, measured, met, the evidence
 #: The batches with which the figures in docs/speed.md were measured. The peers leave a smaller last batch too.
 _BATCHES = ("train.equal_steps=false", "train.group_by_length=true")
+#: And their Fisher. That of EWC++ was a moving average.
+_FACTORS = ("method.directions=16", "method.shrinkage=0")
+_EWC_PP = ("method.every=10", *_FACTORS)
 
 
 @dataclass
@@ -166,15 +169,14 @@ def mnist(bench: Bench) -> Iterator[Row]:
 
 
 _CLINC = ["experiment=clinc", "benchmark.max_test_rows=150", "benchmark.max_validation_rows=15"]
+_CLINC_EWC_PP = [*_EWC_PP, "method.strength=100"]
 
 
 def ewc(bench: Bench) -> Iterator[Row]:
     settings = [*_CLINC, "benchmark.n_tasks=4", "benchmark.max_train_rows=480"]
     ours, plain = bench.alternate(
-        *(
-            lambda m=method: bench.run("train", *settings, f"method={m}", mixed=True)
-            for method in ("ewc_pp", "finetune")
-        )
+        lambda: bench.run("train", *settings, "method=ewc_pp", *_CLINC_EWC_PP, mixed=True),
+        lambda: bench.run("train", *settings, "method=finetune", mixed=True),
     )
     value, text = ratio(ours, plain)
     scores = [middle(runs, "average") for runs in (ours, plain)]
@@ -202,10 +204,10 @@ def sweep(bench: Bench) -> Iterator[Row]:
     def timed(basic: bool) -> dict:
         out, began = bench.folder(), time.perf_counter()
         if basic:
-            settings = (f"+{line}" for line in (strengths, f"out={out}", *_BATCHES, *bench.hardware()))
+            settings = (f"+{line}" for line in (strengths, f"out={out}", *_BATCHES, *_EWC_PP, *bench.hardware()))
             bench.call(sys.executable, SIDES / "hydra_basic.py", "-m", *settings, f"hydra.sweep.dir={bench.folder()}")
         else:
-            settings = (f"method.{strengths}", f"out={out}", *_BATCHES, *bench.hardware())
+            settings = (f"method.{strengths}", f"out={out}", *_BATCHES, *_EWC_PP, *bench.hardware())
             bench.call(sys.executable, "-m", "perdure", "run", "-m", two, *settings)
         seconds = time.perf_counter() - began
         scores = [json.loads(file.read_text())["metrics"]["average"] for file in out.glob("*/result.json")]
@@ -227,9 +229,8 @@ def frozen(bench: Bench) -> Iterator[Row]:
         bench.call(sys.executable, *command, HF_DATASETS_CACHE=str(bench.folder()))
         return {"seconds": time.perf_counter() - began}
 
-    swept, alone = bench.alternate(
-        lambda: timed("-m", "head=ncm,lda,ranpac", "benchmark.class_order=1993,1994,1995"), lambda: timed("head=ncm")
-    )
+    grid = ["head=ncm,lda,ranpac", "head.shrinkage=0.5", "benchmark.class_order=1993,1994,1995"]
+    swept, alone = bench.alternate(lambda: timed("-m", *grid), lambda: timed("head=ncm"))
     value, text = ratio(swept, alone)
     yield (
         *("Three heads × three class orders, frozen", "its first job alone", "at most 1.5× the time", text),
@@ -248,9 +249,10 @@ def merge(bench: Bench) -> Iterator[Row]:
 
 
 def scaling(bench: Bench) -> Iterator[Row]:
+    clinc = [*_CLINC, *_CLINC_EWC_PP, "benchmark.n_tasks=2", "train.epochs=1"]
     for work, settings, key, usual in (
-        ("rows (CLINC150, 1,440)", [*_CLINC, "benchmark.n_tasks=2", "train.epochs=1"], "max_train_rows", 144),
-        ("tasks (digits, 50)", ["growth=none", "train.epochs=7"], "n_tasks", 5),
+        ("rows (CLINC150, 1,440)", clinc, "max_train_rows", 144),
+        ("tasks (digits, 50)", [*_EWC_PP, "growth=none", "train.epochs=7"], "n_tasks", 5),
     ):
         sizes = ([*settings, f"benchmark.{key}={size}"] for size in (10 * usual, usual))
         large, small = bench.alternate(*(lambda s=size: bench.run("train", *s) for size in sizes))
@@ -264,10 +266,10 @@ def scaling(bench: Bench) -> Iterator[Row]:
 
 def tasks(bench: Bench) -> Iterator[Row]:
     classes = ["method=ewc", "benchmark.scenario=class", "benchmark.repeated_labels=apart"]
-    classes += ["head=linear", "benchmark.train_logits=seen"]
+    classes += ["head=linear", "benchmark.train_logits=seen", *_FACTORS, "method.calibrate=false", "method.strength=80"]
     for work, more in (
-        ("EWC++, one head", []),
-        ("EWC++, a head for each", ["benchmark.scenario=task"]),
+        ("EWC++, one head", _EWC_PP),
+        ("EWC++, a head for each", [*_EWC_PP, "benchmark.scenario=task"]),
         ("EWC, class-incremental, 128 rows", [*classes, "benchmark.max_train_rows=128"]),
     ):
         short = ["growth=none", "train.epochs=2", "benchmark.max_test_rows=50", *more]

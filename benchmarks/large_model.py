@@ -35,6 +35,7 @@ def perdure(*arguments: str) -> str:
     # As docs/large-models.md was measured:
     command += ["train.equal_steps=false", "train.group_by_length=true"]
     command += ["model.default_targets=attention", "model.max_length=256"]
+    command += ["method.every=10", "method.directions=16", "method.shrinkage=0", "method.strength=100"]
     done = subprocess.run(command, capture_output=True, text=True)
     return done.stdout if done.returncode == 0 else sys.exit(done.stderr)
 

@@ -19,6 +19,8 @@ import psutil
 from perdure.analysis.comparison import compare_folders
 
 RUN = [sys.executable, "-m", "perdure", "run", "-m", "tracker=none", "hydra.launcher.devices=1"]
+#: With which the table on halving in docs/sweeps.md was measured.
+AS_MEASURED = ["train.equal_steps=false", "method.every=10", "method.directions=16", "method.shrinkage=0"]
 LARGE_SWEEPS = {
     "1,000 seeds": ["seed=range(1000)"],
     "200 strengths of 5 methods": ["method=ewc_pp,ewc,online_ewc,si,lwf", "method.strength=range(1,201)"],
@@ -54,7 +56,7 @@ def planning(scratch: Path) -> None:
 def halving(scratch: Path) -> None:
     for sweeper in ("halving", "grid"):
         before, out = cpu_seconds_of_ended_processes(), scratch / sweeper
-        subprocess.run([*RUN, "sweep=halving", f"hydra/sweeper={sweeper}", f"out={out}"], check=True)
+        subprocess.run([*RUN, "sweep=halving", *AS_MEASURED, f"hydra/sweeper={sweeper}", f"out={out}"], check=True)
         seconds = cpu_seconds_of_ended_processes() - before
         (section,) = compare_folders([out]).sections
         winner, best = section.groups[0], max(group.metrics["average"].mean for group in section.groups)

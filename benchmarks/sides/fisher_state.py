@@ -43,7 +43,7 @@ def peak() -> int:
     return memory.peak_gpu_bytes(device) or memory.peak_bytes()
 
 
-model, method, stored = Model().to(device), EWCPlusPlus(every=1), []
+model, method, stored = Model().to(device), EWCPlusPlus(every=1, directions=16, shrinkage=0), []
 model.log_likelihoods(torch.randn(*BATCH, WIDTH, device=device), False).values.sum().backward()
 of_a_step = peak()
 for task in range(TASKS):

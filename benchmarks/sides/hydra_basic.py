@@ -8,7 +8,8 @@ import perdure
 
 @hydra.main(config_path=None, version_base=None)
 def main(config: DictConfig) -> None:
-    settings = [f"{part}.{key}={value}" for part in ("train", "trainer") for key, value in config[part].items()]
+    parts = ("method", "train", "trainer")
+    settings = [f"{part}.{key}={value}" for part in parts for key, value in config[part].items()]
     perdure.run([f"method.strength={config.strength}", f"out={config.out}/{config.strength}", *settings])
 
 
