@@ -101,7 +101,7 @@ def _held_here(network):
 
 PLACES = {
     "growth": (LoRALayer, "grow"),
-    "consolidation": (ElasticWeights, "_kronecker_update"),
+    "consolidation": (ElasticWeights, "_kronecker_sum"),
     "scoring": (Scorer, "score"),
     "rename": (Path, "replace"),
 }

@@ -155,3 +155,16 @@ def test_a_run_under_plain_sgd_learns_and_resumes_at_a_strength_that_would_make_
     monkeypatch.setattr(StepLimit, "__call__", lambda *_: None)
     with pytest.raises(perdure.RunError, match="finite"):
         perdure.run(settings)
+
+
+@pytest.mark.parametrize("space", ["kronecker", "factors"])
+def test_a_linear_layer_with_its_own_forward_gets_its_exact_diagonal(space):
+    class Tripled(nn.Linear):
+        def forward(self, x):
+            return super().forward(3 * x)
+
+    torch.manual_seed(0)
+    network, x = nn.Sequential(Tripled(4, 3)).double(), torch.randn(EXAMPLES, 4).double()
+    sums = statistics.measure(network, lambda: Likelihoods(likelihoods(network, x)), space)
+    gradients = [torch.autograd.grad(likelihoods(network, row[None]), network[0].weight)[0] for row in x]
+    torch.testing.assert_close(sums["0.weight/diagonal"], torch.stack(gradients).square().sum(0))

@@ -105,7 +105,7 @@ def test_texts_score_as_their_files_do(on_text, text_tasks):
         for task in sorted(text_tasks.iterdir())
     }
     from_files = perdure.run([*on_text, *SHORT])
-    given = perdure.run([*on_text[2:], *SHORT], tasks=frames)
+    given = perdure.run([*on_text[2:4], *SHORT], tasks=frames)
     assert given["matrix"] == from_files["matrix"] and given["environment"] == from_files["environment"]
     assert not given["warnings"]
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch import Tensor, nn
 
-from perdure.lora.layer import LoRALayer, is_adaptable, is_linear, is_transposed, matrix_shape
+from perdure.lora.layer import LoRALayer, is_convolution, is_linear, is_transposed, matrix_shape
 
 _GROWN_BESIDE_LORA = "_measured_as_adapter"
 _HEADS = "heads."  # where a `Network` keeps them
@@ -27,11 +27,17 @@ def measured_layers(network: nn.Module, space: str) -> dict[str, nn.Module]:
     for name, module in network.named_modules():
         own = {key: p for key, p in module.named_parameters(recurse=False) if p.requires_grad}
         # A convolution with other parameters computes its weight from them, as under spectral normalisation.
-        convolution = with_convolutions and is_adaptable(module) and own.keys() in ({"weight"}, {"weight", "bias"})
-        is_matrix = isinstance(module, LoRALayer) or is_linear(module) or convolution
+        convolution = with_convolutions and is_convolution(module) and own.keys() in ({"weight"}, {"weight", "bias"})
+        is_matrix = isinstance(module, LoRALayer) or _is_plain_linear(module) or convolution
         if own and is_matrix and all(owners[id(p)] == 1 for p in own.values()):
             layers[name] = module
     return layers
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """A subclass with a `forward` of its own may change its input or its weight first, which no hook would see."""
+    is_known = is_transposed(module) or getattr(module, _GROWN_BESIDE_LORA, False)
+    return is_linear(module) and (is_known or type(module).forward is nn.Linear.forward)
 
 
 def kronecker_layers(network: nn.Module) -> dict[str, tuple[int, int]]:
