@@ -119,7 +119,7 @@ def test_the_adapter_trains_only_its_gains_and_merges_into_a_plain_model(command
     torch.testing.assert_close(plain(**inputs).logits, ours(task="weather", **inputs))
 
 
-@pytest.mark.parametrize("setting", ["method=olora", "method=merge", "growth=rank", "method.space=kronecker"])
+@pytest.mark.parametrize("setting", ["method=olora", "method=merge", "growth=rank", "method.space=product"])
 def test_what_needs_lora_is_refused_with_another_adapter(setting, command):
     with pytest.raises(perdure.InputError, match=r"(?i)lora"):
         perdure.run([*QUICK, "adapter=gains", "growth=none", "tuned.space=factors", setting], "mine")

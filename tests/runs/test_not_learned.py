@@ -60,7 +60,7 @@ def unlearned(found):
 
 
 def test_a_penalty_that_is_too_strong_is_named_everywhere_also_after_resuming(on_text, tiny, capsys):
-    settings = [*on_text, f"model.name={tiny('llama')}", "benchmark.prompt={text} :", "train.steps_per_task=30"]
+    settings = [*on_text[:4], f"model.name={tiny('llama')}", "benchmark.prompt={text} :", "train.steps_per_task=30"]
     assert not perdure.run([*settings, "method=finetune"])["warnings"]
     settings += ["method=si", "method.strength=1e9", "train.validate_every=5"]
     printed = perdure_says(capsys, "run", *settings, "out=run")

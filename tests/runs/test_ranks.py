@@ -43,7 +43,8 @@ def assert_matches_one_rank(folder, overrides):
 def test_two_ranks_match_one(overrides):
     command = two_ranks(*overrides).expect(0)
     assert command.out.count("Results:") == command.err.count("Starting in") == 1
-    assert all(line.startswith(("Starting in", "task ", "scoring ")) for line in command.err.splitlines()), command.err
+    lines = [line for line in command.err.splitlines() if "was not learned" not in line]  # in 20 steps
+    assert all(line.startswith(("Starting in", "task ", "scoring ")) for line in lines), command.err
     assert result("two")["environment"]["ranks"] == 2
     assert_matches_one_rank("two", overrides)
 
