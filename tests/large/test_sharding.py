@@ -88,7 +88,7 @@ def test_a_fisher_that_is_measured_row_by_row_and_a_closed_form_head(tiny, image
 
 
 def test_a_model_that_is_built_whole_is_sharded_afterwards():
-    overrides = [*QUICK, "model.hidden=[33,31]", "method.labels=observed", "growth=none", "optimizer=sgd"]
+    overrides = [*QUICK, "model.hidden=[33,31]", "method.labels=observed", "growth=none"]
     sharded(*overrides, "out=two").expect(0)
     assert_matches("two", perdure.run(overrides))
 

@@ -103,8 +103,7 @@ def test_lora_demo_learns_the_update_and_moves_only_its_factors(monkeypatch):
 
 def test_accumulation_equals_one_large_batch():
     # 1170 = 18 × 64 + 18, so an epoch's last step is small and splits unevenly.
-    # With SGD, as Adam turns the rounding of a dead unit's penalty into whole steps.
-    common = [*QUICK, "method.labels=observed", "optimizer=sgd", "optimizer.lr=0.05"]
+    common = [*QUICK, "method.labels=observed"]
     whole, split = perdure.run(common), perdure.run([*common, "train.batch_size=16", "train.accumulate=4"])
     assert_close(checkpoint(split["folder"])["weights"], checkpoint(whole["folder"])["weights"], 1e-5)
     for key in ("loss", "penalty"):

@@ -140,7 +140,8 @@ def _orthogonal_root(matrix: Tensor) -> Tensor:
 
 def _leading(root: Tensor, diagonal: Tensor, directions: Directions, dtype: torch.dtype) -> Covariance:
     """From a root whose columns are orthogonal, and the longest last."""
-    kept = root.flip(1)[:, : directions.most]
+    # A dead unit's row is exactly zero. Adam would blow its rounding up, differently for each number of ranks.
+    kept = root.flip(1)[:, : directions.most] * (diagonal > 0)[:, None]
     if directions.negligible:
         # A direction fades out and is not just dropped, so that rounding cannot tip the result.
         shares = (kept.square().sum(0) / (directions.negligible * diagonal.mean()) - 1).nan_to_num(0).clamp(0, 1)
