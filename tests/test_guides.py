@@ -58,7 +58,7 @@ def test_configuration(capsys):
 
 def test_a_first_run(tiny_bert, capsys):
     stand_in("sentence-transformers/all-MiniLM-L6-v2", tiny_bert)
-    follow("first-run.md", capsys, FEW_STEPS)
+    follow("first-run.md", capsys, ["train.steps_per_task=8"])  # enough for seeds to differ
     listed = re.findall(r"^\| `([\w.]+)/?` \| (?:the|every|what)", (ROOT / "docs/first-run.md").read_text(), re.M)
     assert len(listed) == 5 and all(Path("runs/first", name).exists() for name in listed)
 

@@ -46,6 +46,7 @@ def test_a_bad_step_changes_no_weight_moment_or_fisher(fault, accumulate, tmp_pa
     # Step 30 is one at which the Fisher is measured.
     faulty = ["method=faulty", f"method.fault={fault}", "method.start=30", "method.notes=notes"]
     rest = [
+        "method.every=10",
         "train.steps_per_task=35",
         "optimizer.weight_decay=0.1",
         "guard.max_grad_norm=0.3",
