@@ -123,6 +123,8 @@ OTHER = {
         "curvature": "features",
         "directions": 1,
         "max_rows": 2,
+        "calibrate": False,
+        "decay": 0.5,
         "softmax": "seen",
         "power": 1.5,
         "product": "reversed",
@@ -169,6 +171,7 @@ OTHER = {
 ALONGSIDE = {
     "method.weights": ("method.rule=weighted", "method.weights=[1,1]"),
     "method.product": ("adapter.targets=[layers.1]",),
+    "method.calibrate": ("benchmark.scenario=class", "benchmark.repeated_labels=apart", "head=linear"),
     "train.equal_steps": ("train.batch_size=7",),
     "benchmark.response_column": ("benchmark.prompt_column=text", "benchmark.response_column=label"),
 }
