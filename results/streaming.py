@@ -50,6 +50,7 @@ for seed in map(int, sys.argv[3:]):
     place, found = RUNS / str(seed), {}
     overrides = ["experiment=clinc_small", "benchmark.n_tasks=3", f"data_dir={DATA}", f"seed={seed}"]
     overrides += ["train.equal_steps=false", "train.group_by_length=true"]
+    overrides += ["method.every=10", "method.directions=16", "method.shrinkage=0", "method.strength=100"]
     before = perdure.run([*overrides, f"out={place / 'run'}"], Path(__file__).parent / "conf")["metrics"]["average"]
     for number, (name, changes) in enumerate(SETTINGS.items()):
         ignored = {"quality": 1} if name == "scores ignored" else {}
