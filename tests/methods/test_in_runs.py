@@ -137,7 +137,7 @@ def test_on_a_transformer_and_on_a_quantised_one(method, model, on_text, tiny, c
     scenario = "class" if model == "bert" and method != "separate" else "task"
     overrides = [*on_text, f"model.name='{tiny(model)}'", f"benchmark.scenario={scenario}", f"method={method}"]
     overrides += ["model.quantize=int8"] * (model == "bert")
-    overrides += ["head=lda"] * (scenario == "class" and method not in FOR_CLASSES)  # which keeps all training
+    overrides += ["head=lda"] * (scenario == "class" and method not in (*FOR_CLASSES, "routed"))  # keeps all training
     run = perdure.run(
         [*overrides, "train.steps_per_task=4", "benchmark.max_train_rows=32", "benchmark.max_test_rows=6"]
     )
