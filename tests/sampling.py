@@ -23,6 +23,13 @@ RELEASE_ONLY = {
     # test_ranks.py, and the tests of two ranks for each method, each kind of growth and the closed-form heads.
     "methods/test_combined.py::test_two_ranks_match_one_through_growth",
     "sweeps/test_local.py::test_one_failing_rank_fails_its_own_job_alone",
+    "instructions/test_probes.py::test_two_ranks_find_what_one_does",
+    "python_api/test_callbacks.py::test_a_sweep_s_jobs_and_two_ranks_each_get_a_copy",
+    "runs/test_ranks.py::test_under_torchrun",
+    # The rest of their files, and the tests that kill and resume a run or a sweep.
+    "large/test_fetch.py::test_after_a_fetch_a_sweep_makes_no_request_even_from_a_copy_of_the_cache",
+    "large/test_sharding.py::test_two_ranks_match_one_resume_to_the_bit_after_a_kill_and_open_under_ddp",
+    "sweeps/test_tpe.py::test_a_killed_search_resumes_and_optimises_validation_over_all_seeds",
     # The rest of test_plan.py, and the estimate that every run of a pretrained model makes.
     "large/test_plan.py::test_every_architecture_has_an_estimate_for_its_batch",
 }
