@@ -73,7 +73,8 @@ class HeadFitter:
             known = self._means[group].labels if group in self._means else []
             layers = self._heads.fitted_layers(names)
             kept = [
-                self._sequence.head_labels[name][0] in known and layer.temporary.get_parameter("weight").requires_grad
+                any(label in known for label in self._sequence.head_labels[name])
+                and layer.temporary.get_parameter("weight").requires_grad
                 for name, layer in zip(names, layers, strict=True)
             ]
             fitted.start_from_means(layers, kept, labels, means[group], spread)
@@ -81,6 +82,12 @@ class HeadFitter:
     def forget(self) -> None:
         """Before a task with a backbone of its own, or a stage that has all earlier rows again."""
         self._sums, self._means, self._stored = {}, {}, {}
+
+    def relabel(self, names: Mapping[str, str | None]) -> None:
+        """As `ClassSums.regrouped`. The next `solve` gives the heads their new weights."""
+        for group, sums in list(self._sums.items()):
+            self._replace(group, sums.regrouped(names))
+        self._means = {group: sums.regrouped(names) for group, sums in self._means.items()}
 
     def ignore_drift(self) -> None:
         """The backbone will not change during this task after all."""

@@ -1,6 +1,6 @@
 """Sums over rows of features, from which a head is solved, and their correction when the features drift."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -54,6 +54,25 @@ class ClassSums:
         rows = total.rows_of(other.labels)
         total.by_class.index_add_(1, rows, other.by_class)
         return total
+
+    def regrouped(self, names: Mapping[str, str | None]) -> "ClassSums":
+        """The sums after some classes have got other `names`. Those with one name merge, and one with None is retired.
+
+        A merge is exact. `outer` does not say which rows it has from a retired class. So that class's mean is taken out
+        exactly, and its spread round the mean as if it were that of all classes, whose covariance then stays as it was.
+        """
+        new = [names.get(label, label) for label in self.labels]
+        kept = [at for at, label in enumerate(new) if label is not None]
+        regrouped = ClassSums([], self.by_class[:, :0], self.outer)
+        rows = regrouped.rows_of([label for label in new if label is not None]).long()
+        regrouped.by_class.index_add_(1, rows, self.by_class[:, kept])
+        if self.outer is not None and len(kept) < len(new):
+            counts = self.by_class[..., -1]
+            scaled = self.by_class / counts.clamp_min(1e-30).sqrt()[..., None]  # √n·[μ, 1] for each class
+            share = counts[:, kept].sum(1) / counts.sum(1).clamp_min(1e-30)
+            within = self.outer - scaled.mT @ scaled
+            regrouped.outer = within * share[:, None, None] + scaled[:, kept].mT @ scaled[:, kept]
+        return regrouped
 
     def moved(self, drift: Tensor) -> "ClassSums":
         """The sums that the same rows would give if each z were z·`drift`."""

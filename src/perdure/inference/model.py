@@ -179,7 +179,8 @@ class TrainedModel(nn.Module):
     def _views(self) -> dict[str, TaskView]:
         sequence = self.saved.sequence
         views = {t.name: sequence.scoring_view(i, len(sequence.tasks)) for i, t in enumerate(sequence.tasks)}
-        return {name: replace(v, task=_for_new_rows(v.task)) for name, v in views.items() if v is not None}
+        usable = {name: view.without_spare_outputs() for name, view in views.items() if view is not None}
+        return {name: replace(view, task=_for_new_rows(view.task)) for name, view in usable.items()}
 
     def _common_view(self, views: Mapping[str, TaskView]) -> TaskView:
         if len({repr(_input_and_output_format(view)) for view in views.values()}) > 1:

@@ -55,7 +55,7 @@ class RoutedModel(TrainedModel):
         sequence, views = self.saved.sequence, super()._views()
         if self.network.generative or sequence.scenario != "class":
             return views
-        return {name: sequence.view_through(view.task, [name]) for name, view in views.items()}
+        return {name: sequence.view_through(view.task, [name]).without_spare_outputs() for name, view in views.items()}
 
     def _without_task(self, view: TaskView) -> TaskView:
         """A task's permutation, rotation or instruction is part of what tells its rows apart, so they must bring it."""

@@ -53,6 +53,7 @@ class RoutedScorer(Scorer):
         if self._sequence.scenario == "domain":  # each adapter has its own copy of the shared head
             return view
         # A label that the chosen head lacks is numbered after its outputs, so that no prediction can equal it.
-        labels = list(dict.fromkeys([*chosen.labels, *task.labels]))
-        columns = None if labels == task.labels else torch.tensor([labels.index(label) for label in task.labels])
-        return TaskView(task, (chosen.name,), labels, None, columns)
+        own = self._sequence.view_through(chosen, [chosen.name])
+        labels = [*own.labels, *(label for label in task.labels if label not in own.labels)]
+        column = {label: at for at, label in enumerate(labels)}
+        return replace(own, task=task, labels=labels, columns=torch.tensor([column[label] for label in task.labels]))

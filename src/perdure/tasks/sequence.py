@@ -12,6 +12,7 @@ from torch import Tensor
 from perdure.data.images import Transform
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch, Encoded, Rows
+from perdure.heads.regrouping import RETIRED, Regrouping
 from perdure.models.network import Network
 from perdure.system.errors import InputError
 from perdure.tasks.kinds.base import Classification, Regression, TaskKind
@@ -66,6 +67,19 @@ class TaskView:
     labels: list[str] = field(default_factory=list)  # of the outputs
     kept: Tensor | None = None  # the columns of those heads that are outputs, if not all are
     columns: Tensor | None = None  # for each of the task's classes its output, if that is not its own number
+    regrouping: Regrouping | None = None  # of the heads' columns when they are scored, after a merge or a retirement
+
+    @property
+    def merged(self) -> bool:
+        """Whether a label is scored by several rows of a trained head, so that no single linear layer gives it."""
+        return bool(self.regrouping and self.regrouping.merged)
+
+    def without_spare_outputs(self) -> "TaskView":
+        """For new rows, which have no targets: one output for each label that can be predicted."""
+        if self.regrouping is None:
+            return self
+        kept = [row for row in range(len(self.labels)) if row not in self.regrouping.spare]
+        return replace(self, labels=[self.labels[row] for row in kept], kept=torch.tensor(kept), columns=None)
 
     def batch(self, split: str, indices: np.ndarray, draw: int | None = None) -> Batch:
         """With a `draw`, the rows are augmented."""
@@ -85,6 +99,8 @@ class TaskView:
     def read(self, network: Network, features: Tensor, as_trained: bool = True) -> Tensor:
         """A closed-form or an aligned head has one set of weights that trains, and one that is scored."""
         outputs = (network.through_heads if as_trained else network.scores)(features, self.heads)
+        if self.regrouping is not None and not as_trained:
+            outputs = self.regrouping.apply(outputs)
         outputs = outputs if self.kept is None else outputs[:, self.kept]
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
@@ -182,7 +198,7 @@ class TaskSequence:
     scenario: str
     train_logits: str = "seen"
     #: The labels of the heads that were last asked for, which in the class scenario serve every task in turn.
-    _outputs: tuple[Any, list[str], list[str], dict[str, int]] | None = field(default=None, init=False, repr=False)
+    _outputs: tuple[Any, ...] | None = field(default=None, init=False, repr=False)
 
     def heads(self, begun: int) -> list[str]:
         """The heads that exist once `begun` tasks have begun."""
@@ -197,7 +213,7 @@ class TaskSequence:
         counts = []
         for task in self.tasks:
             seen.update(task.labels)
-            counts.append(len(seen))
+            counts.append(len(seen - {RETIRED}))
         return counts
 
     def scoring_view(self, index: int, begun: int) -> TaskView | None:
@@ -227,7 +243,9 @@ class TaskSequence:
     def view_through(self, task: Task, heads: list[str]) -> TaskView:
         if (known := self._outputs) is None or known[0] is not self.head_labels or known[1] != heads:
             labels = [label for head in heads for label in self.head_labels[head]]
-            known = self._outputs = self.head_labels, heads, labels, {label: at for at, label in enumerate(labels)}
-        *_, labels, column = known
-        columns = None if labels == task.labels else torch.tensor([column[label] for label in task.labels])
-        return TaskView(task, tuple(heads), labels, None, columns)
+            column = {label: at for at, label in enumerate(labels)}
+            known = self._outputs = self.head_labels, heads, labels, column, Regrouping.of(labels)
+        *_, labels, column, regrouping = known
+        in_order = labels == task.labels and regrouping is None
+        columns = None if in_order else torch.tensor([column[label] for label in task.labels])
+        return TaskView(task, tuple(heads), labels, None, columns, regrouping)
