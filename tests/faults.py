@@ -19,6 +19,7 @@ import sklearn.datasets  # noqa: F401
 import transformers.models.bert.modeling_bert  # noqa: F401
 
 from perdure.checkpointing import tensor_tree
+from perdure.data import cache
 from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
 from perdure.fisher.elastic import ElasticWeights
@@ -142,4 +143,6 @@ def arrange_death(place, count):
 
 
 def use_cache(folder):
+    """For all data, however small."""
+    cache.LARGE_BYTES = 0
     datasets.config.HF_DATASETS_CACHE = Path(folder).absolute()

@@ -21,6 +21,8 @@ CHECKS = 5  # single rows, by which a run finds the width, proves the model and 
 def computed(monkeypatch, tmp_path):
     """Gives how many rows a run sends through its backbone, with a cache that starts empty."""
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("perdure.data.cache.MANY_IMAGES", 0)
+    monkeypatch.setattr("perdure.data.cache.LARGE_BYTES", 0)
     counts, output = [], PooledNetwork._output
 
     def counting(self, inputs):

@@ -1,7 +1,6 @@
 """Tables in every format and state give the same task as the clean JSON Lines file."""
 
 import csv
-import errno
 import gzip
 import io
 import json
@@ -15,7 +14,6 @@ from perdure import InputError
 from perdure.data.reading import tables
 from perdure.data.reading.columns import Columns
 from perdure.data.reading.passages import read_passages
-from perdure.system.errors import RunError
 
 ROWS = [("café, €5; cheap", "NA"), ('"So" she said\n\nand left', "01"), ("a|b\\n", "None"), ("007", "1.0"), ("e", "NA")]
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]
@@ -115,26 +113,12 @@ def test_what_is_wrong_or_ambiguous_is_refused_with_its_place(name, content, mes
 
 def test_a_damaged_utf8_file_is_shown_as_it_is_read(warnings):
     read("t.csv", "text,label\ncafé,x\n".encode() + b"\xff,y\n")
-    assert "read as Windows-1252" in warnings() and "cafÃ©,x" in warnings()
+    assert "read as Windows-1252" in warnings() and "If 'Ã©' in line 2 looks wrong" in warnings()
 
 
 @pytest.mark.parametrize("text", ["ÉTÉ ½ ©™", "∑∫√≤", "😂😂 ¯\\_(ツ)_/¯", "£5", '<meta charset="koi8-r"> é'])
 def test_no_guess_overrules_valid_utf8(text, warnings):
     assert read("t.csv", table([(text, "x")])) == [(text, "x")] and not warnings()
-
-
-@pytest.mark.parametrize("full", ["write", "finalize", "folder"])
-def test_a_full_disk_gives_a_message_and_leaves_nothing_that_is_trusted(full, monkeypatch, tmp_path):
-    def fail(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    with monkeypatch.context() as patch:
-        patch.setattr(*(("os.makedirs",) if full == "folder" else (datasets.arrow_writer.ArrowWriter, full)), fail)
-        with pytest.raises(RunError, match=r"t.csv could not be cached in .*cache: No space left.*HF_DATASETS_CACHE"):
-            read("t.csv", table())
-    assert not list(tmp_path.rglob("*.arrow"))
-    assert read("t.csv", table()) == ROWS
 
 
 def test_too_many_classes_are_refused_before_the_rest_is_read(monkeypatch):

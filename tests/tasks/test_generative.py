@@ -3,7 +3,6 @@ import random
 from functools import cache, partial
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -12,7 +11,6 @@ import faults
 import perdure
 from chat_models import write_task
 from perdure import InputError
-from perdure.data import array_cache
 from perdure.data.texts import TextRows
 from perdure.metrics.text import exact_match, rouge_l
 from perdure.models.hf.model import HuggingFace
@@ -104,18 +102,6 @@ def test_rouge_l_against_the_recursive_definition():
 )
 def test_vowel_signs_and_accents_count(one, other, score):
     assert (rouge_l(one, other), exact_match(one, other)) == (pytest.approx(score), float(score == 1))
-
-
-def test_the_array_cache_computes_once_and_survives_damage():
-    calls = []
-
-    def fetch(key):
-        return array_cache.cached([key], lambda: calls.append(key) or {"a": np.arange(3)})["a"].tolist()
-
-    assert [fetch(b"one"), fetch(b"one"), fetch(b"two"), calls] == [[0, 1, 2]] * 3 + [[b"one", b"two"]]
-    for path in Path(datasets.config.HF_DATASETS_CACHE).glob("perdure-tokens/*.safetensors"):
-        path.write_bytes(b"cut short")
-    assert (fetch(b"one"), len(calls)) == ([0, 1, 2], 3)
 
 
 def test_jobs_that_start_together_on_an_empty_cache_agree(on_text):

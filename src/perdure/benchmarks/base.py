@@ -30,6 +30,8 @@ class Benchmark(ABC):
     #: Task orders that `order` can name. The one called "default" replaces the order of `task_names`.
     orders: ClassVar[dict[str, list[str]]] = {}
     reads_files: ClassVar[bool] = True
+    #: Whether its rows are published ones, and not the user's. Their frozen features are then cached, however few.
+    is_public: ClassVar[bool] = False
 
     scenario: str = "task"
     train_logits: str = "auto"
@@ -120,7 +122,7 @@ class Benchmark(ABC):
                 if own is not self:
                     own.known_inputs = self.known_inputs
                     own.task_names(data_dir)
-                tasks[name] = own.split(own.read(name, data_dir))
+                tasks[name] = replace(own.split(own.read(name, data_dir)), is_public=self.is_public)
             return [tasks[name] for name in chosen]
         finally:
             self.known_inputs = {}

@@ -21,6 +21,8 @@ _SOURCE = HubSource("clinc/clinc_oos", "plus", Columns(label="intent"), validati
 
 @dataclass
 class Clinc(Benchmark):
+    is_public = True
+
     def task_names(self, data_dir: Path | None) -> list[str]:
         return list(DOMAINS)
 

@@ -94,11 +94,11 @@ class FileReader:
         return with_test_rows(whole, self.test_fraction, train.source, self.known_inputs)
 
     def _table(self, files: list[Path], part: str | None = None) -> Table:
-        return shards.joined([self._shard(file, part) for file in files])
+        return shards.joined([self._shard(file, part, len(files)) for file in files])
 
-    def _shard(self, path: Path, part: str | None) -> Table:
+    def _shard(self, path: Path, part: str | None, count: int) -> Table:
         if shards.is_saved_dataset(path):
-            return from_dataset(shards.saved_dataset(path), self.columns, str(path))
+            return from_dataset(shards.saved_dataset(path), self.columns, str(path), shards=count)
         if path.is_dir():
             return labelled_pictures(str(path), *read_image_folder(path, self.columns.rules_version))
         if idx := layout.IDX.fullmatch(path.name.lower()):
@@ -107,7 +107,9 @@ class FileReader:
                 raise InputError(f"{path} has no {idx[1]}-labels-idx1-ubyte beside it.")
             return labelled_pictures(str(path), *read_idx(path, labels[0]))
         kind = format_of(decoded(path), path, self.columns) if suffix(path) == ".txt" else suffix(path)
-        return read_passages(path, self.passage_length) if kind is None else read_table(path, self.columns, kind, part)
+        if kind is None:
+            return read_passages(path, self.passage_length)
+        return read_table(path, self.columns, kind, part, count)
 
     def _one_file(self, name: str, files: list[Path]) -> TaskData:
         """Its splits may be its sheets, the keys of its JSON object, or the values of a column `split`."""

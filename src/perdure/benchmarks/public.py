@@ -24,6 +24,8 @@ def local_copy(data_dir: Path, name: str) -> Path:
 
 @dataclass
 class Mnist(Built):
+    is_public = True
+
     n_tasks: int | None = 5
     pad: int = 2  # to 32×32, as in the published protocols
 
@@ -51,6 +53,8 @@ class RotatedMnist(Mnist):
 
 @dataclass
 class Cifar100(Built):
+    is_public = True
+
     scenario: str = "class"
     classes_per_task: Any = 10
     class_order: Any = 1993
@@ -65,6 +69,7 @@ class Cifar100(Built):
 
 @dataclass
 class Collection(Benchmark):
+    is_public = True
     folder: ClassVar[str]
     #: Every task, with its place on the hub if it has one.
     sources: ClassVar[dict[str, HubSource | None]]

@@ -29,6 +29,7 @@ _COMMANDS = {
     "export": "write a run's model as a PEFT adapter or a Hugging Face model",
     "merge": "merge LoRA adapters into one",
     "adapt": "go on learning from a stream of scored examples",
+    "clean": "list and remove the copies of data that perdure has cached",
     "list": "the experiments, sweeps, methods, models and other options",
 }
 _NOT_FOR_THEIR_OUTPUT = ("run", "resume", "extend", "rerun", "plot", "adapt", "sync", "export", "merge", "watch")

@@ -1,4 +1,4 @@
-"""Arrays on disk, so that the jobs of a sweep compute tokens and frozen features once between them."""
+"""Arrays on disk, so that the jobs of a sweep compute large data's tokens and frozen features once between them."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +9,7 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
+from perdure.data import cache
 from perdure.storage.files import write_atomically
 from perdure.system import heartbeat
 from perdure.system.errors import RunError
@@ -21,18 +22,23 @@ Arrays = dict[str, np.ndarray]
 #: A key, which must hold everything that some arrays depend on, and the function that computes them.
 Entry = tuple[Iterable[bytes], Callable[[], Arrays]]
 
-
-def cached(key: Iterable[bytes], compute: Callable[[], Arrays], wanted: bool = True) -> Arrays:
-    """One entry of tokens."""
-    return shared("perdure-tokens", [(key, compute)])[0] if wanted else compute()
+_small_arrays = cache.InMemory[Arrays]()
 
 
-def shared(folder: str, entries: Sequence[Entry]) -> list[Arrays]:
+def cached(key: Iterable[bytes], compute: Callable[[], Arrays], on_disk: bool) -> Arrays:
+    """One entry of tokens. Unless it is `on_disk`, only this process remembers it."""
+    if on_disk:
+        cache.announce("The data is large, so its tokens are", "tokens")
+        return shared("tokens", [(key, compute)])[0]
+    if (arrays := _small_arrays.get(digest := _digest(key))) is None:
+        arrays = compute()
+        _small_arrays.keep(digest, arrays, sum(array.nbytes for array in arrays.values()))
+    return {name: array.copy() for name, array in arrays.items()}
+
+
+def shared(kind: str, entries: Sequence[Entry]) -> list[Arrays]:
     """Each entry's arrays. Processes that want the same ones divide the work: each skips what another is computing."""
-    import datasets
-
-    place = Path(datasets.config.HF_DATASETS_CACHE) / folder
-    files = [place / f"{_digest(key)}.safetensors" for key, _ in entries]
+    files = [cache.folder(kind) / f"{_digest(key)}.safetensors" for key, _ in entries]
     found: dict[int, Arrays] = {}
     patience = 0.0
     while len(found) < len(entries):

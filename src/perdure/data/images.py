@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from perdure.data import augmentation
+from perdure.data import augmentation, cache
 from perdure.data.rows import Encoded, Rows
 from perdure.models.network import Network
 from perdure.settings.rules import RULES_VERSION
@@ -152,6 +152,9 @@ class ImageRows(Rows):
 
     def keys(self) -> Iterable[bytes]:
         return (self.pictures.hashes[row] + self.pictures.palettes.get(row, b"") for row in self.indices)
+
+    def is_large(self) -> bool:
+        return len(self.pictures.hashes) >= cache.MANY_IMAGES
 
     def tensor_form(self) -> tuple[tuple[int, ...], str]:
         _, height, width, *colours = self.transform.apply(self.pictures.array[:1]).shape

@@ -49,6 +49,10 @@ class Rows(ABC):
     def encode(self, network: Network) -> "Encoded":
         """The rows in the form that `network` reads."""
 
+    def is_large(self) -> bool:
+        """Whether the split that these rows are from is so large that what is computed from it is kept on disk."""
+        return False
+
     def width(self) -> int | None:
         """How many numbers a row is, flattened. None for text."""
         return None if self.kind == "text" else math.prod(self.tensor_form()[0])

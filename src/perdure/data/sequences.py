@@ -52,7 +52,7 @@ class SequenceRows(Encoded):
         model = [text.tokenizer_id, text.max_length, text.positions, text.chat, text.encoder_decoder, text.end_id]
         settings = [json.dumps([key, model, text.before_answer]).encode(), rows.targets.numpy().tobytes()]
         built = cls._from_arrays(
-            cached(chain(settings, rows.content()), lambda: _arrays(chunks), rows.lasting), network
+            cached(chain(settings, rows.content()), lambda: _arrays(chunks), rows.is_large()), network
         )
         built.texts = rows
         return built

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perdure.data import cache
 from perdure.data.array_cache import Arrays, cached
 from perdure.data.rows import Encoded, Rows
 from perdure.models.network import Network
@@ -29,7 +30,7 @@ def records_of(chunk: Mapping[str, Sequence[str | None]]) -> list[dict[str, str]
 @dataclass
 class TextRows(Rows):
     kind: ClassVar[str] = "text"
-    table: Any  # a pyarrow.Table, usually memory-mapped: text and perhaps text_pair, or the roles of `forms.py`
+    table: Any  # a pyarrow.Table, memory-mapped if large: text and perhaps text_pair, or the roles of `forms.py`
     #: False for rows that are met once, whose tokens would only litter the cache.
     lasting: bool = True
     #: Gives the file and the line of a row of the table.
@@ -74,9 +75,12 @@ class TextRows(Rows):
     def content(self) -> Iterable[bytes]:
         return (json.dumps(chunk, sort_keys=True).encode() for chunk in self.chunks())
 
+    def is_large(self) -> bool:
+        return self.lasting and self.table.nbytes >= cache.LARGE_BYTES
+
     def encode(self, network: Network) -> Encoded:
         key = chain([network.text.tokenizer_id.encode(), b"classify %d" % network.text.max_length], self.content())
-        arrays = cached(key, lambda: self._tokenise(network), self.lasting)
+        arrays = cached(key, lambda: self._tokenise(network), self.is_large())
         tokens = {name: Ragged(flat, arrays["starts"]) for name, flat in arrays.items() if name.endswith("_ids")}
         network.check_tokens(tokens["input_ids"].flat)
         return TokenRows(self.targets, tokens, network.text.pad_id, int(arrays["truncated"][0]))

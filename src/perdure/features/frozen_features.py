@@ -1,4 +1,4 @@
-"""The features of a backbone that does not train: computed once, and kept on disk for other runs.
+"""The features of a backbone that does not train: computed once, and for large or public data kept on disk.
 
 All rows of a run are put in an order that depends on their content alone, and are computed in that order. So runs that
 divide the same rows differently into tasks and splits get the same files, and a run's numbers are the same to the bit
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perdure.data import array_cache
+from perdure.data import array_cache, cache
 from perdure.data.rows import Encoded, joined_inputs
 from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
@@ -27,10 +27,11 @@ BUDGET_BYTES = 2**32  # of main memory: ImageNet on ViT-B fits
 _BATCHES_A_FILE = 24  # few enough for jobs to divide the work, and enough for workers to get ahead
 
 
-def remember_features(sequence: TaskSequence, scorer: Scorer, without_dropout: bool, on_disk: bool) -> None:
+def remember_features(sequence: TaskSequence, scorer: Scorer, without_dropout: bool, may_share: bool) -> None:
     """Let the tasks' splits give features in place of their inputs. Every rank must call it.
 
-    Training batches get them too if the method trains `without_dropout`, or the backbone has none.
+    Training batches get them too if the method trains `without_dropout`, or the backbone has none. If other runs
+    `may_share` them they are kept on disk, but not those of a user's small data: they can give its rows away.
     """
     forget_prefix(sequence)
     splits = [(task, name) for task in sequence.tasks for name in task.splits]
@@ -38,6 +39,10 @@ def remember_features(sequence: TaskSequence, scorer: Scorer, without_dropout: b
     if not scorer.network.takes_features or size > BUDGET_BYTES:
         return
     for_training = without_dropout or repeats_in_training(scorer, sequence.tasks[0].splits["train"])
+    own = [task for task in sequence.tasks if task.splits and not task.is_public]
+    on_disk = may_share and all(task.is_large for task in own)
+    if on_disk and own:
+        cache.announce("The data is large, so its frozen features are", "features")
     table = _FeatureTable([task.splits[name] for task, name in splits], scorer, on_disk)
     sizes = np.diff(table.rows.starts).tolist()
     for (task, name), features in zip(splits, table.features().split(sizes), strict=True):
@@ -88,7 +93,7 @@ class _FeatureTable:
                 ([identity, *(keys[row] for row in np.concatenate(chunk))], partial(self._compute, chunk))
                 for chunk in chunks
             ]
-            found = array_cache.shared("perdure-features", entries)
+            found = array_cache.shared("features", entries)
         else:
             own = {at: self._compute(chunks[at]) for at in range(ranks.rank(), len(chunks), ranks.count())}
             everyone = {at: arrays for part in ranks.from_all(own) for at, arrays in part.items()}

@@ -76,8 +76,8 @@ class TaskLoop(RunState, StepParticipant):
             self._has_features = True
             without_dropout = self.config.method.without_dropout or not self._always_frozen
             # A rank that waited for another's file could not give its slices of a sharded base.
-            on_disk = self._always_frozen and not self.config.trainer.shards
-            remember_features(self.sequence, self.context.scorer, without_dropout, on_disk)
+            may_share = self._always_frozen and not self.config.trainer.shards
+            remember_features(self.sequence, self.context.scorer, without_dropout, may_share)
 
     def _is_frozen(self) -> bool:
         """Whether the features stay as they are. A method without that promise might change even a frozen weight."""

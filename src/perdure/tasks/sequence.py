@@ -37,6 +37,8 @@ class Task:
     transform: Transform = field(default_factory=Transform)
     test_rows: Rows | None = None  # as they were read, for the saved predictions
     unsampled_rows: dict[str, int] = field(default_factory=dict)  # as in `TaskData`
+    is_public: bool = False  # as in `TaskData`
+    is_large: bool = False  # as `Rows.is_large` says of its training rows
 
     def description(self) -> dict[str, Any]:
         """All but the rows, as JSON: what it takes to use a trained model on this task."""
@@ -55,7 +57,14 @@ class Task:
         for split in splits:
             encode = self.kind.encode_training if split == "train" else self.kind.encode
             encoded[split] = encode(data.splits()[split], network)
-        return replace(self, splits=encoded, test_rows=data.test, unsampled_rows=data.unsampled_rows)
+        return replace(
+            self,
+            splits=encoded,
+            test_rows=data.test,
+            unsampled_rows=data.unsampled_rows,
+            is_public=data.is_public,
+            is_large=data.train.is_large(),
+        )
 
 
 @dataclass

@@ -39,6 +39,7 @@ class TaskData:
     #: How many rows its test and validation sets had before they were sampled, for those that were.
     unsampled_rows: dict[str, int] = field(default_factory=dict)
     rules_version: int = RULES_VERSION  # of its benchmark
+    is_public: bool = False  # whether its benchmark is a published one
 
     def splits(self) -> dict[str, Rows]:
         rows = {"train": self.train, "validation": self.validation, "test": self.test}

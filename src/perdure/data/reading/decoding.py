@@ -31,9 +31,10 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def digest(path: Path) -> str:
+def digest_and_size(path: Path) -> tuple[str, int]:
+    """Of its bytes, after any decompression."""
     with open_bytes(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
 
 
 def decoded(path: Path) -> str:
@@ -51,10 +52,15 @@ def decoded(path: Path) -> str:
         raise InputError(
             f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark. Save it as UTF-8."
         )
-    if encoding == "windows-1252":
-        sample = next((word[:60] for word in text.split(" ") if not word.isascii()), "")
-        warn(f"{path} is not UTF-8, and is read as Windows-1252. If {sample!r} looks wrong, save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Only a few letters are shown, as a warning is kept with the run and a row must not be.
+    if encoding == "windows-1252" and (letters := re.search(r"[^\0-\x7f]{1,4}", text)):
+        line = text.count("\n", 0, letters.start()) + 1
+        warn(
+            f"{path} is not UTF-8, and is read as Windows-1252. If {letters[0]!r} in line {line} looks wrong, "
+            "save it as UTF-8."
+        )
+    return text
 
 
 def lines(text: str, path: Path) -> Iterator[str]:

@@ -1,10 +1,8 @@
-"""Any tabular source as one cached, memory-mapped `datasets` table, with a column for each role."""
+"""Any tabular source as one pyarrow table, with a column for each role."""
 
-import hashlib
-import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,8 +18,9 @@ from perdure.data.reading.conversations.forms import Entry
 from perdure.data.reading.conversations.unread import UNSUPPORTED_COLUMNS, Unread
 from perdure.data.reading.formats import pictures, records, workbook
 from perdure.data.reading.formats.grid import Layouts, Record
-from perdure.system.errors import InputError, RunError
-from perdure.system.warning_log import collected, warn
+from perdure.data.reading.table_cache import Notes, Rows, RowSource, table_and_notes
+from perdure.system.errors import InputError
+from perdure.system.warning_log import warn
 
 MAX_CLASSES = 100_000
 _ROLES = (
@@ -30,13 +29,9 @@ _ROLES = (
 )
 # Part of the cache key. Raise it whenever the same bytes would be read as other rows.
 _READER_VERSION = 6
-_SOURCE = "\0"  # stands for the file's name in a cached warning, as another file may have the same content
 _REASONS = {"label": "unlabelled", "response": "unlabelled", "order": "out_of_order"}  # by an `EmptyCell`'s role
 _NON_BREAKING = re.compile(r"[^ \xa0]+(\xa0[^ \xa0]+){2,}")  # a whole text without an ordinary space
 PLACES_IN_A_SHARD = 10**12  # a row's `place` is this times its shard's position, plus its place in that shard
-
-Rows = Iterator[dict[str, Any]]
-Notes = dict[str, Any]  # the fields of a `Table` that are known only once it has been read
 
 
 class NoAnswers(InputError):
@@ -67,23 +62,32 @@ class Table:
         return f"{self.shards[shard] if self.shards else self.source}, {self.unit} {place}"
 
 
-def read_table(path: Path, columns: Columns, kind: str | None = None, part: str | None = None) -> Table:
-    """`kind` and `part` are as for `records.records`."""
+def read_table(
+    path: Path, columns: Columns, kind: str | None = None, part: str | None = None, shards: int = 1
+) -> Table:
+    """`kind` and `part` are as for `records.records`. `shards` is how many such files its split has."""
     kind = kind or decoding.suffix(path)
     if kind == ".parquet":
-        return from_dataset(records.parquet(path), columns, str(path), path=path)
+        return from_dataset(records.parquet(path), columns, str(path), path=path, shards=shards)
     layouts = columns.text_layouts()
     if not layouts:
         raise InputError(f"benchmark.image_column needs Parquet or the hub, and {path} cannot hold images.")
     source, unit = records.source_of(path, part), records.unit_of(path)
     entries = _entries(records.records(path, layouts, columns, kind, part), layouts, columns, f"{source}, {unit}")
     generate = partial(_rows, entries, columns, source, lists_are_text=kind in (".csv", ".tsv", *workbook.SUFFIXES))
-    arrow, notes = _cached((decoding.digest(path), kind, part, columns), generate, str(path))
+    digest, size = decoding.digest_and_size(path)
+    key = (_READER_VERSION, digest, kind, part, columns)
+    arrow, notes = table_and_notes(RowSource(str(path), key, size * shards, _ROLES, generate))
     return _with_named_images(Table(source, unit, arrow, **notes), path, columns)
 
 
 def from_dataset(
-    dataset: Any, columns: Columns, source: str, label_names: Sequence[str] | None = None, path: Path = Path("rows")
+    dataset: Any,
+    columns: Columns,
+    source: str,
+    label_names: Sequence[str] | None = None,
+    path: Path = Path("rows"),
+    shards: int = 1,
 ) -> Table:
     """From a datasets.Dataset. Integer class labels become their names. Paths of images start at `path`'s folder."""
     header = Header(dataset.column_names)
@@ -99,7 +103,8 @@ def from_dataset(
     if images is not None:
         found = _with_stand_ins(found, images, layout["image"])
     generate = partial(_rows, _entries(found, [layout], columns, f"{source}, row"), columns, source)
-    arrow, notes = _cached((dataset._fingerprint, columns, label_names), generate, source)
+    key = (_READER_VERSION, dataset._fingerprint, columns, label_names)
+    arrow, notes = table_and_notes(RowSource(source, key, needed.data.nbytes * shards, _ROLES, generate))
     if images is not None and notes["left_out"]:
         images = images.select(arrow["place"].to_numpy() - 1)
     return _with_named_images(Table(source, "row", arrow, images, **notes), path, columns)
@@ -225,46 +230,6 @@ def _entries(found: Iterable[Record], layouts: Layouts, columns: Columns, where:
                     f"{here}: some rows have '{columns.text_pair}' and some do not. Give it to all or none."
                 )
         yield Entry(record, first, keys, f"{where} {place}", columns.rules_version, place)
-
-
-def _cached(key: tuple[Any, ...], generate: Callable[[Notes], Rows], name: str) -> tuple[Any, Notes]:
-    """The rows as a pyarrow.Table, and the notes on them. Warnings from reading them are given every time.
-
-    The library locks its cache, so jobs that start together read a file once.
-    """
-    import datasets
-
-    features = {role: datasets.Value("string") for role in _ROLES} | {"place": datasets.Value("int64")}
-    given: list[str] = []
-
-    def rows_and_notes() -> Rows:
-        notes: Notes = {}
-        for row in generate(notes):
-            yield {role: row.get(role) for role in features}
-        notes["warnings"] = [message.replace(name, _SOURCE) for message in given]
-        yield dict.fromkeys(features) | {"text": json.dumps(notes), "place": 0}
-
-    fingerprint = f"perdure-{hashlib.sha256(repr((_READER_VERSION, key)).encode()).hexdigest()[:32]}"
-    try:
-        with quiet_datasets(), collected() as given:
-            made = datasets.Dataset.from_generator(rows_and_notes, datasets.Features(features), fingerprint=fingerprint)
-    except (datasets.exceptions.DatasetGenerationError, OSError) as error:
-        cause = error if isinstance(error, OSError) else error.__cause__
-        if isinstance(cause, InputError):
-            raise cause from None
-        if not isinstance(cause, OSError):
-            raise
-        reason = cause.strerror or str(cause).partition(".")[0]
-        raise RunError(
-            f"{name} could not be cached in {datasets.config.HF_DATASETS_CACHE}: {reason}. Make room there, or set "
-            "the variable HF_DATASETS_CACHE to another folder."
-        ) from None
-    stored = made.data.table
-    arrow, notes = stored.slice(0, len(stored) - 1), json.loads(stored["text"][-1].as_py())
-    for message in notes.pop("warnings"):
-        if not given:
-            warn(message.replace(_SOURCE, name))
-    return arrow.select([role for role in arrow.column_names if arrow[role].null_count < len(arrow)]), notes
 
 
 @contextmanager

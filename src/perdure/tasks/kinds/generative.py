@@ -73,7 +73,7 @@ class Prompted(CrossEntropy, ABC):
             return {"lengths": np.array([len(prompt.tokens) for chunk in chunks for _, _, prompt in chunk])}
 
         settings = json.dumps(["prompt lengths", asdict(self), network.text.tokenizer_id, chat]).encode()
-        return cached(chain([settings], rows.content()), measure, rows.lasting)["lengths"]
+        return cached(chain([settings], rows.content()), measure, rows.is_large())["lengths"]
 
     def prompts(
         self, rows: TextRows, network: Network, limit: float, chat: bool, thinks: bool = False
@@ -109,7 +109,7 @@ class Generation(Prompted):
         name, text, positions = self.constants["task"], network.text, network.text.positions
         settings = [asdict(self), text.tokenizer_id, text.chat, text.encoder_decoder, text.before_answer]
         key = chain([json.dumps([*settings, text.rules_version]).encode()], *(rows.content() for rows in splits))
-        found = cached(key, lambda: self._survey(splits, network), texts_of(splits[0]).lasting)
+        found = cached(key, lambda: self._survey(splits, network), splits[0].is_large())
         longest, unwritable, earlier_answers, thinks = found["found"].tolist()
         if thinks and text.around_thought is None and END_THINK in text.before_answer[0]:
             raise InputError(

@@ -78,7 +78,8 @@ def parquet(path: Path) -> Any:
     import pyarrow.parquet
 
     try:
+        digest, _ = decoding.digest_and_size(path)
         with decoding.open_bytes(path) as file:
-            return datasets.Dataset(pyarrow.parquet.read_table(file), fingerprint=decoding.digest(path)[:32])
+            return datasets.Dataset(pyarrow.parquet.read_table(file), fingerprint=digest[:32])
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
