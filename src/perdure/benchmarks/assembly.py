@@ -36,10 +36,13 @@ def labelled_pictures(source: str, pictures: Pictures, labels: list[str]) -> Tab
     return Table(source, "image", pyarrow.table({"label": labels, "place": np.arange(1, len(labels) + 1)}), pictures)
 
 
-def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_validation: bool = True) -> TaskData:
+def assemble(
+    name: str, tables: Mapping[str, Table], columns: Columns, has_validation: bool = True, to_train_on: bool = True
+) -> TaskData:
     """`tables` has "train" and "test", and may have "validation".
 
     `has_validation` says whether the source has validation rows that could stand in for hidden test labels.
+    Rows that are not `to_train_on` may have any labels.
     """
     train = tables["train"]
     roles = _required_roles(train)
@@ -47,8 +50,9 @@ def assemble(name: str, tables: Mapping[str, Table], columns: Columns, has_valid
         if _required_roles(table) != roles:
             has, wanted = (", ".join(_required_roles(t)) for t in (table, train))
             raise InputError(f"{table.source} has {has}, but {train.source} has {wanted}. They must agree.")
-    labels = labelling.classes(train, columns.rules_version) if "label" in roles else []
-    if labels:
+    labels = sorted(train.arrow["label"].unique().to_pylist()) if "label" in roles else []
+    if labels and to_train_on:
+        labels = labelling.classes(train, columns.rules_version)
         labelling.check_test_labels(tables["test"], train, has_validation, columns.rules_version)
     rows = {split: _rows(table, labels, columns) for split, table in with_choices_counted_alike(tables).items()}
     groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}

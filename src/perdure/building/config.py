@@ -23,6 +23,7 @@ from perdure.models.network import Model, Network
 from perdure.objectives.objective import Objective
 from perdure.objectives.supervised import Supervised
 from perdure.replay.buffer import ReplaySettings
+from perdure.settings import updating
 from perdure.settings.combinations import (
     COMBINED,
     auto_strength_keys,
@@ -31,6 +32,7 @@ from perdure.settings.combinations import (
     with_auto_strength_as,
 )
 from perdure.settings.schema import component, defaults, typed
+from perdure.settings.updating import GateSettings, LabelEdits
 from perdure.streams.source import BatchSource
 from perdure.system.errors import InputError, suggest
 from perdure.tracking.config import Tracker
@@ -73,6 +75,11 @@ class RunConfig(_Scalars):
     per_task: PerTaskSettings = field(default_factory=PerTaskSettings)
     #: The user's own Lightning callbacks, as `building.user_callbacks` builds them.
     callbacks: list[dict[str, Any]] = field(default_factory=list)
+    #: Only an update has these two.
+    gate: GateSettings = field(default_factory=GateSettings)
+    labels: LabelEdits = field(default_factory=LabelEdits)
+    #: What has become of each label that this update or an earlier one has renamed, or with None retired.
+    former_labels: dict[str, str | None] = field(default_factory=dict)
     #: The benchmarks of the runs that `init_from` continues, oldest first.
     earlier: list[Benchmark] = field(default_factory=list)
     #: What it was parsed from, with the default of every key that was missing, so that it says all that the run uses.
@@ -138,7 +145,8 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
     }
     complete = _completed(given, scalars) | {name: _completed(given[name], own) for name, own in sections.items()}
     earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
-    notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings")}
+    notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings", "former_labels")}
+    sections |= {key: component(key, kinds[key], settings[key]) for key in updating.SECTIONS if key in settings}
     sections["per_task"] = PerTaskSettings(settings.get("per_task"))
     sections["callbacks"] = _listed_callbacks(settings.get("callbacks") or [])
     notes["auto_strength"] = _checked_auto_strength(automatic, sections["method"], sections["train"])

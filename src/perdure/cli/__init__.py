@@ -24,7 +24,7 @@ _COMMANDS = {
     "plot": "a figure for a paper, as PDF, SVG or PNG",
     "watch": "serve the reports live while runs go on",
     "sync": "send finished runs to W&B",
-    "evaluate": "score every task with a run's model, or with another adapter",
+    "evaluate": "score a run's model on a labelled file, or on its own tasks",
     "predict": "answer new rows with a run's model",
     "export": "write a run's model as a PEFT adapter or a Hugging Face model",
     "merge": "merge LoRA adapters into one",

@@ -135,6 +135,17 @@ class TrainedModel(nn.Module):
         if truncated:
             warn("%d rows were truncated to fit model.max_length.", truncated)
 
+    def predictions_for(self, view: TaskView, rows: Rows, task: str | None) -> Iterator[Prediction]:
+        """`predictions` for rows that perdure has read.
+
+        Args:
+            view: The task's `rows_view`.
+            rows: As a benchmark provides them.
+            task: Its name, if it was given.
+        """
+        if truncated := (yield from self._predict(view, rows, task)):
+            warn("%d rows were truncated to fit model.max_length.", truncated)
+
     def _predict(self, view: TaskView, rows: Rows, task: str | None) -> Generator[Prediction, None, int]:
         """Yields the rows' predictions, and returns how many were truncated."""
         encoded = view.task.kind.encode(rows, self.network)

@@ -143,6 +143,7 @@ class RunFolder:
         self.latest_adapter = self.adapters / "latest"  # of an open-ended run that was stopped, or of online learning
         self.task_predictions = path / "predictions"
         self.probe_predictions = path / "probes"
+        self.newly_wrong = path / "newly_wrong.jsonl"  # the rows of an update's gate.path
         self.log = path / "log.txt"
         self.heartbeat = path / ".heartbeat"  # of a sweep's job, while it runs
 

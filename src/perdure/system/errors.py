@@ -30,6 +30,10 @@ class UnmetNeed(RunError):
     """A method wants of a stream what only a run has, without having declared that need."""
 
 
+class Refused(RunError):
+    """An update would make the model worse. The command line prints the message alone and exits 3."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Work stopped on a signal and can be resumed. The command line exits 128 + `signum`.
 
@@ -50,7 +54,7 @@ class Interrupted(KeyboardInterrupt):
 def exit_status(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):
         return 128 + getattr(error, "signum", signal.SIGINT)
-    return 2 if isinstance(error, InputError) else 1
+    return 2 if isinstance(error, InputError) else 3 if isinstance(error, Refused) else 1
 
 
 def is_out_of_memory(error: BaseException) -> bool:
