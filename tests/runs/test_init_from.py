@@ -107,3 +107,28 @@ def test_an_added_key_and_a_text_like_an_interpolation_are_inherited():
     folder.write_config(folder.read_config() | {"data_dir": "/a${b}"})
     settings = new_run(Loader("mine").compose(["init_from=first"]))
     assert (settings["method"]["temperature"], settings["data_dir"]) == (5, "/a${b}")
+
+
+def test_a_task_whose_rows_are_gone_is_served_and_not_scored(tiny_bert, text_tasks):
+    def month(task, name):
+        Path("months").mkdir(exist_ok=True)
+        shutil.copy(text_tasks / task / "train.jsonl", f"months/{name}.jsonl")
+
+    settings = ["benchmark=files", "benchmark.path=months", f"model.name='{tiny_bert}'", "benchmark.scenario=class"]
+    month("animals", "1")
+    perdure.run([*settings, "head=lda", "method=frozen", "out=one"])
+    month("weather", "2")
+    two = perdure.run(["init_from=one", "out=two"])
+    assert two["tasks"] == ["all", "2"]
+    shutil.copy(text_tasks / "animals/test.jsonl", "months/3.jsonl")
+    with pytest.raises(perdure.InputError, match="repeated_labels=shared"):
+        perdure.run(["init_from=two"])
+    three = perdure.run(["init_from=two", "benchmark.repeated_labels=shared", "out=three"])
+    assert [score is not None for score in three["matrix"][-1]] == [False, True, True]
+    shutil.rmtree("months")
+    shutil.copytree(text_tasks / "weather", "months")
+    four = perdure.run(["init_from=three", "out=four"])
+    assert four["tasks"] == ["all", "2", "3", "all-2"]
+    assert [score is not None for score in four["matrix"][-1]] == [False, False, False, True]
+    assert any("served but not scored" in text for text in four["warnings"])
+    assert perdure.load("four").labels() == ["bird", "cat", "dog", "rain", "sun"]

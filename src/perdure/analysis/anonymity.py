@@ -164,7 +164,7 @@ def _numbered(names: Mapping[Any, str], taken: set[str]) -> dict[Any, str]:
 
 def _own_texts(config: Mapping[str, Any]) -> Iterator[str]:
     """The texts in a config that may be private. `out` is renamed as a folder, and perdure's own words are kept."""
-    own = {key: value for key, value in config.items() if key not in ("out", "user_settings", "choices")}
+    own = {key: value for key, value in config.items() if key not in ("out", "user_settings", "choices", "learned")}
     options = [option for group, option in config.get("choices", {}).items() if group != "method"]
     return (text for text in _texts([own, options]) if not text.startswith("perdure."))
 

@@ -110,7 +110,8 @@ def settle_benchmark_seeds(runs: Sequence[Run]) -> None:
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config's values by the keys that one would give on the command line, such as `method` and `train.epochs`."""
     options = {group: option for group, option in config.get("choices", {}).items() if option is not None}
-    values = {key: value for key, value in config.items() if key not in ("choices", "earlier", "user_settings")}
+    notes = ("choices", "earlier", "learned", "user_settings")
+    values = {key: value for key, value in config.items() if key not in notes}
     return options | dict(dotted_items(values))
 
 

@@ -1,6 +1,6 @@
 """From the tables of a data set's splits to a task."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -37,12 +37,13 @@ def labelled_pictures(source: str, pictures: Pictures, labels: list[str]) -> Tab
 
 
 def assemble(
-    name: str, tables: Mapping[str, Table], columns: Columns, has_validation: bool = True, to_train_on: bool = True
+    name: str, tables: Mapping[str, Table], columns: Columns, has_validation: bool = True, to_train_on: bool = True, known: Collection[str] = (),
 ) -> TaskData:
     """`tables` has "train" and "test", and may have "validation".
 
     `has_validation` says whether the source has validation rows that could stand in for hidden test labels.
     Rows that are not `to_train_on` may have any labels.
+    `known` are the labels of a trained model that the task adds to.
     """
     train = tables["train"]
     roles = _required_roles(train)
@@ -52,7 +53,8 @@ def assemble(
             raise InputError(f"{table.source} has {has}, but {train.source} has {wanted}. They must agree.")
     labels = sorted(train.arrow["label"].unique().to_pylist()) if "label" in roles else []
     if labels and to_train_on:
-        labels = labelling.classes(train, columns.rules_version)
+        labels = labelling.classes(train, columns.rules_version, known)
+    if len(labels) > 1 and to_train_on:
         labelling.check_test_labels(tables["test"], train, has_validation, columns.rules_version)
     rows = {split: _rows(table, labels, columns) for split, table in with_choices_counted_alike(tables).items()}
     groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}

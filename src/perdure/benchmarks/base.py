@@ -51,6 +51,9 @@ class Benchmark(ABC):
 
     def __post_init__(self) -> None:
         self.known_inputs: KnownInputs = {}
+        #: If its tasks add to a trained model, the labels that they may share with it, and otherwise None. Such a task
+        #: may have too few rows to hold any out, and a single label if there are others to tell it from.
+        self.known_labels: Collection[str] | None = None
         check_choice("benchmark.scenario", self.scenario, ("task", "domain", "class"))
         check_choice("benchmark.train_logits", self.train_logits, ("auto", "seen", "current"))
         check_range("benchmark.n_tasks", self.n_tasks, at_least=1)
@@ -120,7 +123,7 @@ class Benchmark(ABC):
             for name in sorted(chosen := self.chosen(names), key=names.index):
                 own = for_task(name) if for_task else self
                 if own is not self:
-                    own.known_inputs = self.known_inputs
+                    own.known_inputs, own.known_labels = self.known_inputs, self.known_labels
                     own.task_names(data_dir)
                 tasks[name] = replace(own.split(own.read(name, data_dir)), is_public=self.is_public)
             return [tasks[name] for name in chosen]
@@ -129,13 +132,15 @@ class Benchmark(ABC):
 
     def split(self, task: TaskData) -> TaskData:
         """Carve validation rows if there are none, and sample."""
-        if len(task.train) < 2:
+        if len(task.train) < 2 and self.known_labels is None:
             raise InputError(f"Task '{task.name}' has {len(task.train)} training rows. It needs at least 2.")
         task, stream = replace(task, rules_version=self.rules_version), task.stream or task.name
         known = {} if task.stream else self.known_inputs  # views of the same rows are carved alike as it is
-        carved = sampling.with_validation(
-            task, self.validation_fraction, numpy_stream(self.seed, "split", stream), known
-        )
+        if task.validation is None and not len(task.test):
+            carved = replace(task, validation=task.train)
+        else:
+            random = numpy_stream(self.seed, "split", stream)
+            carved = sampling.with_validation(task, self.validation_fraction, random, known)
         limits = {"train": self.max_train_rows, "test": self.max_test_rows}
         limits["validation"] = self.max_validation_rows or self.max_test_rows
         splits: dict[str, Any] = {

@@ -9,6 +9,8 @@ from perdure.data.reading import layout
 from perdure.system.errors import InputError, check_choice, check_range
 from perdure.tasks.task_data import TaskData
 
+WHOLE = "all"  # the name of a data set that is not divided
+
 
 @dataclass
 class TaskFiles(Tabular):
@@ -28,7 +30,8 @@ class TaskFiles(Tabular):
 
     @property
     def _reader(self) -> FileReader:
-        return FileReader(self.roles(), self.passage_length, self.test_split, self.test_fraction, self.known_inputs)
+        splitting = self.test_split, self.test_fraction, self.known_inputs
+        return FileReader(self.roles(), self.passage_length, *splitting, self.known_labels)
 
     def separate_tasks(self) -> list[str]:
         if layout.is_data_set(self._place, self.rules_version):
@@ -39,5 +42,5 @@ class TaskFiles(Tabular):
     def data_set(self, task: str | None) -> TaskData:
         if task is None:
             # Not the folder's name, which may change between a run and its resumption.
-            return self._reader.read("all", self._place, may_be_one_file=True)
+            return self._reader.read(WHOLE, self._place, may_be_one_file=True)
         return self._reader.read(task, self._places[task])

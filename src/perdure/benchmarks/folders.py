@@ -1,6 +1,6 @@
 """Reading one data set: from a folder with a file for each split, or from a single file."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,7 @@ class FileReader:
     test_split: str = "test"  # or "validation", whose rows are then the test set
     test_fraction: float = 0.2  # of a single file that has no test rows
     known_inputs: KnownInputs = field(default_factory=dict)
+    known_labels: Collection[str] | None = None  # as in `Benchmark`
 
     def read(self, name: str, place: Path, may_be_one_file: bool = False) -> TaskData:
         """With `may_be_one_file`, a folder that has only a train.* counts as that file. Otherwise it is an error."""
@@ -86,12 +87,13 @@ class FileReader:
         has_validation = "validation" in splits
         if "test" in splits:
             test = read_test_rows(splits["test"], self.columns, has_validation)
-            return assemble(name, {"test": test} | tables, self.columns, has_validation)
+            return assemble(name, {"test": test} | tables, self.columns, has_validation, known=self.known_labels or ())
         train = tables["train"]
-        whole = assemble(name, {"test": train} | tables, self.columns, has_validation)
+        whole = assemble(name, {"test": train} | tables, self.columns, has_validation, known=self.known_labels or ())
         if train.unit == "passage":
             return self._with_test_passages(whole, train.source)
-        return with_test_rows(whole, self.test_fraction, train.source, self.known_inputs)
+        may_have_none = self.known_labels is not None
+        return with_test_rows(whole, self.test_fraction, train.source, self.known_inputs, may_have_none)
 
     def _table(self, files: list[Path], part: str | None = None) -> Table:
         return shards.joined([self._shard(file, part, len(files)) for file in files])

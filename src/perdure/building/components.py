@@ -1,6 +1,6 @@
 """Building a run's tasks and network from its config."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,20 +10,21 @@ import numpy as np
 from perdure.adapters.base import Adapter
 from perdure.building import base_model, dry_run
 from perdure.building.config import RunConfig
+from perdure.building.continued import continued_tasks, with_learned_tasks
 from perdure.checkpointing.weights import settle_base
 from perdure.data.standardisation import standardisation_for
 from perdure.evaluation.probes.reading import ProbeData
 from perdure.evaluation.probes.suite import ProbeSuite
 from perdure.heads.base import is_plain_linear
 from perdure.models.network import DataShape, Network, Placement
+from perdure.storage.manifest import SHARED_HEAD
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
-from perdure.tasks.carving import KnownInputs
 from perdure.tasks.kinds.base import TaskKind
 from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted
 from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.kinds.prompts import choose_template
-from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, plan_heads, separate_labels
+from perdure.tasks.sequence import Task, TaskSequence, plan_heads, separate_labels
 from perdure.tasks.task_data import TaskData
 
 SPLITS = ("train", "validation", "test")
@@ -42,22 +43,17 @@ class RunComponents:
 
 
 def load_tasks(config: RunConfig) -> list[TaskData]:
-    """The tasks of the runs that this one continues, then those of its own benchmark that are new."""
-    tasks: dict[str, TaskData] = {}
-    known_inputs: KnownInputs = {}
-    for benchmark in [*config.earlier, config.benchmark]:
-        learned = len(tasks)
-        for task in config.per_task.tasks_of(benchmark, config.data_path, known_inputs):
-            if tasks.setdefault(task.name, task).fingerprint != task.fingerprint:
-                raise InputError(f"init_from has learned another task named '{task.name}'. Rename the new one.")
-        if len(tasks) == learned:
-            raise InputError(
-                f"init_from has learned all of these tasks: {', '.join(tasks)}. "
-                "Give it new ones, with benchmark.n_tasks, benchmark.order or benchmark.path."
-            )
-    if len({task.kind.higher_is_better for task in tasks.values()}) > 1:
+    """The tasks that have rows: any that it inherits, and then those of its own benchmark that are new."""
+    benchmark = config.benchmark
+    if config.continues:
+        tasks = continued_tasks(config)
+    else:
+        tasks = config.per_task.tasks_of(benchmark, config.data_path)
+        tasks = separate_labels(tasks, benchmark.scenario, benchmark.repeated_labels)
+    kinds = [task.kind for task in tasks] + [task.kind for task in config.learned.tasks]
+    if len({kind.higher_is_better for kind in kinds}) > 1:
         raise InputError("Tasks scored by a loss and tasks scored by their answers cannot share one sequence.")
-    return separate_labels(list(tasks.values()), config.benchmark.scenario, config.benchmark.repeated_labels)
+    return tasks
 
 
 def look_up(config: RunConfig, name: str) -> TaskData | None:
@@ -74,7 +70,9 @@ def build(
     tasks: list[TaskData],
     stored_base: base_model.GeneratedBaseWeights | None = None,
     probes: Sequence[ProbeData] = (),
+    trained: Collection[str] = (),
 ) -> RunComponents:
+    """`trained` names the tensors that the earlier run has trained. They matter only if there are no `tasks`."""
     benchmark, shape = config.benchmark, shape_of(config, tasks)
     placement = Placement(config.trainer.device(), config.trainer.shards)
     network, made, fingerprint = base_model.build(config, shape, stored_base, placement, tasks)
@@ -84,15 +82,19 @@ def build(
 
     encoded = encode_tasks(config, tasks, network)
     default_targets = not any(getattr(config.adapter, key, None) for key in ("targets", "init"))
-    beyond_peft = dry_run.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)), default_targets)
+    if encoded:
+        beyond_peft = dry_run.inspect(network, encoded[0].splits["train"].inputs(np.arange(1)), default_targets)
+    else:
+        beyond_peft = config.learned.beyond_peft
+        dry_run.keep_only(network, trained)
     base_model.lower_precision(network, config.trainer.precision)
     may_change_base = bool(config.callbacks) or not config.method.leaves_base_alone
     settle_base(network, config.method.prepare, watch_parameters=may_change_base)
     base_model.train_in_float32(network)
     if len(metrics := {task.kind.metric for task in encoded}) > 1:
         warn(f"The average, forgetting and transfer are means over different metrics: {' and '.join(sorted(metrics))}.")
-    heads = {} if network.generative else plan_heads(tasks, benchmark.scenario)
-    sequence = TaskSequence(encoded, heads, benchmark.scenario, benchmark.train_logits)
+    heads = {} if network.generative else plan_heads(tasks, benchmark.scenario, config.learned.heads)
+    sequence = TaskSequence(with_learned_tasks(config, encoded), heads, benchmark.scenario, benchmark.train_logits)
     suite = ProbeSuite(config.probes, probes, network) if config.probes.wanted else None
     return RunComponents(sequence, network, config.adapter, shape, fingerprint, made, beyond_peft, suite)
 
@@ -112,6 +114,27 @@ def encode_tasks(config: RunConfig, tasks: list[TaskData], network: Network) -> 
 
 
 def shape_of(config: RunConfig, tasks: list[TaskData]) -> DataShape:
+    """Where rows that the model was built for are gone, the shape that they gave. The new rows must fit it."""
+    stored = config.learned.shape
+    if stored is None or not config.learned.without_rows(tasks):
+        return _shape_of_rows(config, tasks)
+    if not tasks:
+        return stored
+    found = _shape_of_rows(config, tasks)
+    if (before := _in_words(stored)) != (now := _in_words(found)):
+        raise InputError(f"The model reads {before}, and the new rows are {now}.")
+    if config.learned.heads and found.outputs != "classes":
+        raise InputError("The model chooses among labels, and the new rows have none. Check benchmark.label_column.")
+    return stored
+
+
+def _in_words(shape: DataShape) -> str:
+    if shape.tensors:
+        return f"{shape.tensors['dtype']} of the shape {shape.tensors['shape']}"
+    return f"{shape.inputs} of {shape.features} values" if shape.features else shape.inputs
+
+
+def _shape_of_rows(config: RunConfig, tasks: list[TaskData]) -> DataShape:
     flat = config.model.reads_flat_rows
     forms = {(rows.kind, rows.width() if flat else None) for task in tasks for rows in task.splits().values()}
     if len(forms) > 1:
@@ -139,7 +162,7 @@ def _tensors_of(tasks: list[TaskData]) -> dict[str, Any]:
 
 def attach_task_kinds(config: RunConfig, tasks: list[TaskData], network: Network) -> list[Task]:
     """The tasks as this network meets them: for a language model, a label is something to write."""
-    every_label = plan_heads(tasks, "domain")[SHARED_HEAD]
+    every_label = list(dict.fromkeys([*config.learned.labels, *(label for task in tasks for label in task.labels)]))
     attached = []
     for task in tasks:
         kind = task.kind

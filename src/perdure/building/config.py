@@ -35,6 +35,7 @@ from perdure.settings.schema import component, defaults, typed
 from perdure.settings.updating import GateSettings, LabelEdits
 from perdure.streams.source import BatchSource
 from perdure.system.errors import InputError, suggest
+from perdure.tasks.learned import LearnedTasks
 from perdure.tracking.config import Tracker
 from perdure.training.optimizers import Optimizer
 from perdure.training.run_context import TaskTraining
@@ -82,6 +83,10 @@ class RunConfig(_Scalars):
     former_labels: dict[str, str | None] = field(default_factory=dict)
     #: The benchmarks of the runs that `init_from` continues, oldest first.
     earlier: list[Benchmark] = field(default_factory=list)
+    #: The tasks that those have learned.
+    learned: LearnedTasks = field(default_factory=LearnedTasks)
+    #: Only for `perdure update`. Under "task" it has the name for DATA, or None if there is none.
+    update: dict[str, Any] = field(default_factory=dict)
     #: What it was parsed from, with the default of every key that was missing, so that it says all that the run uses.
     settings: dict[str, Any] = field(default_factory=dict)
     #: The key of the method whose strength is "auto": "method", or a member's. It is read off that section.
@@ -104,6 +109,11 @@ class RunConfig(_Scalars):
     @property
     def quantize(self) -> str:
         return getattr(self.model, "quantize", "none")
+
+    @property
+    def continues(self) -> bool:
+        """Whether it inherits tasks from another run."""
+        return bool(self.earlier or self.learned.tasks)
 
     @property
     def method_name(self) -> str:
@@ -147,6 +157,7 @@ def parse(settings: Mapping[str, Any]) -> RunConfig:
     earlier = [component("earlier", Benchmark, values) for values in settings.get("earlier", ())]
     notes: dict[str, Any] = {key: dict(settings.get(key, {})) for key in ("choices", "user_settings", "former_labels")}
     sections |= {key: component(key, kinds[key], settings[key]) for key in updating.SECTIONS if key in settings}
+    notes["update"], sections["learned"] = dict(settings.get("update", {})), LearnedTasks.of(settings.get("learned"))
     sections["per_task"] = PerTaskSettings(settings.get("per_task"))
     sections["callbacks"] = _listed_callbacks(settings.get("callbacks") or [])
     notes["auto_strength"] = _checked_auto_strength(automatic, sections["method"], sections["train"])

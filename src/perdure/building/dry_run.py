@@ -1,6 +1,6 @@
 """One pass before training, to prove that the model runs, and that all that is meant to train affects its output."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 
 import torch
@@ -52,6 +52,17 @@ def inspect(network: Network, inputs: Mapping[str, Tensor], default_targets: boo
             "dropout, and its Fisher is the `factors` kind, at a backward pass for each example."
         )
     return beyond_peft
+
+
+def keep_only(network: Network, trained: Collection[str]) -> None:
+    """What `inspect` did in an earlier run, for want of a row. That run then `trained` the tensors of these names."""
+    layers, towers = lora_layers(network.backbone), tuple(f"{path}." for path in network.other_towers())
+    for name, parameter in network.backbone.named_parameters("backbone"):
+        parameter.requires_grad_(parameter.requires_grad and name in trained)
+    untrained = [path for path in layers if f"backbone.{path}.lora_B" not in trained]
+    if len(untrained) == len(layers):  # the method has frozen them all
+        untrained = [path for path in layers if path.startswith(towers)]
+    _unwrap(network, untrained, default_targets=True)
 
 
 def _features(network: Network, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -58,6 +58,13 @@ class Checkpoints:
         write_atomically(self.best, content)
         self._referred_to[self.best] = parts
 
+    def keep_only_latest(self) -> None:
+        """Once this process has saved the last state of a run."""
+        for path in (self.previous, self.best):
+            path.unlink(missing_ok=True)
+            self._referred_to.pop(path, None)
+        self._remove_unused_parts()
+
     def _encoded(self, state: dict[str, Any]) -> tuple[Content, set[str]]:
         parts: set[str] = set()
 

@@ -28,11 +28,12 @@ _COMMANDS = {
     "predict": "answer new rows with a run's model",
     "export": "write a run's model as a PEFT adapter or a Hugging Face model",
     "merge": "merge LoRA adapters into one",
+    "update": "teach a finished run new rows and labels, without its earlier files",
     "adapt": "go on learning from a stream of scored examples",
     "clean": "list and remove the copies of data that perdure has cached",
     "list": "the experiments, sweeps, methods, models and other options",
 }
-_NOT_FOR_THEIR_OUTPUT = ("run", "resume", "extend", "rerun", "plot", "adapt", "sync", "export", "merge", "watch")
+_FOR_THEIR_OUTPUT = ("plan", "fetch", "check", "compare", "evaluate", "predict", "clean", "list")
 _USAGE = "\n".join(
     [
         "usage: perdure COMMAND [ARGUMENT ...]",
@@ -60,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise InputError(f"There is no command '{command}'. {suggest(command, _COMMANDS)}")
-        with outliving_readers() if command in _NOT_FOR_THEIR_OUTPUT else nullcontext():
+        with nullcontext() if command in _FOR_THEIR_OUTPUT else outliving_readers():
             importlib.import_module(f"{__name__}.{command}").main(arguments)
     except (InputError, RunError, KeyboardInterrupt) as error:
         with suppress(OSError):  # after a hang-up there is no terminal

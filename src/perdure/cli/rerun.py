@@ -32,6 +32,8 @@ def main(arguments: list[str]) -> None:
     before = stored_settings(folder, [], flags.trust)
     if "online" in before:
         raise InputError(f"{folder.path} has learned online, from a stream that it did not keep. Use `perdure adapt`.")
+    if before.get("update"):
+        raise InputError(f"{folder.path} is an update. To repeat it, give `perdure update` again.")
     settings = _changed(folder, before, flags) if flags.changes else before
     threads = folder.result_so_far().get("environment", {}).get("threads")
     train(from_the_start(settings) | {"out": str(flags.out)}, None, threads)

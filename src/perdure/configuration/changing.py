@@ -21,7 +21,7 @@ from perdure.configuration.settings import resolve
 from perdure.configuration.user_settings import dotted_keys
 from perdure.system.errors import InputError
 
-_NOTES = ("out", "choices", "user_settings", "earlier")  # which no override sets in a run's settings
+_NOTES = ("out", "choices", "user_settings", "earlier", "learned")  # which no override sets in a run's settings
 _ABSENT: Any = object()
 
 
@@ -93,7 +93,7 @@ def changed(stored: Mapping[str, Any], changes: list[str], loader: Loader, sweep
 
     settings = derive(stored, before, after)
     if "init_from" in values and "earlier" in after:
-        settings["earlier"] = after["earlier"]
+        settings |= {key: after[key] for key in ("earlier", "learned")}
     kept = [key for key in (pinned if typed is None else typed) if key in leaves(settings)]
     settings["user_settings"] = after["user_settings"] | {"given": sorted({*kept, *after["user_settings"]["given"]})}
     return settings

@@ -8,6 +8,7 @@ from perdure.configuration.inherited import InheritedSettings, inherit
 from perdure.settings.task_keys import key_of
 from perdure.storage.files import absolute
 from perdure.storage.folder import RunFolder
+from perdure.storage.manifest import MANIFEST_FILE, SHARED_HEAD, AdapterManifest
 from perdure.system.errors import InputError
 
 # A new experiment or benchmark brings its own training settings, so then only these are inherited.
@@ -67,17 +68,25 @@ def _reads_other_data(given: Mapping[str, Any], benchmark: Mapping[str, Any]) ->
 
 
 def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, str]:
-    """Note the benchmarks that the earlier run learned, after checking that its weights fit these settings.
+    """Note what the earlier run learned and from which benchmarks, after checking that its weights fit these settings.
+
+    An update notes no benchmarks, as it reads none of the earlier files.
 
     Returns the earlier run's settings that are neither taken over nor `given` anew, each with the reason.
     """
     earlier = earlier_settings(settings["init_from"])
-    pairs = [("benchmark", "scenario"), ("benchmark", "repeated_labels")]
-    pairs += [(g, key) for g, free in _MAY_DIFFER.items() for key in earlier[g] if key not in free]
+    learned = settings["learned"] = _learned_tasks(RunFolder(Path(settings["init_from"])))
+    pairs = [(g, key) for g, free in _MAY_DIFFER.items() for key in earlier[g] if key not in free]
+    if not _change_scenario(learned, earlier["benchmark"]["scenario"], settings["benchmark"]["scenario"]):
+        pairs.append(("benchmark", "scenario"))
+    if "apart" in (earlier["benchmark"].get("repeated_labels"), settings["benchmark"].get("repeated_labels")):
+        pairs.append(("benchmark", "repeated_labels"))  # which puts the task's name before each label
     for group, key in pairs:
         before, now = earlier[group].get(key), settings[group].get(key)
         if before != now:
             raise InputError(f"init_from was trained with {group}.{key}={before}, which cannot change to {now}.")
+    if settings.get("update"):
+        return {}
     settings["earlier"] = [*earlier.get("earlier", ()), earlier["benchmark"]]
     for benchmark in settings["earlier"]:
         target = benchmark["_target_"]
@@ -90,15 +99,47 @@ def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, s
             )
     _keep_per_task(earlier.get("per_task") or {}, settings["per_task"])
     if (length := earlier["evaluation"].get("max_new_tokens")) != settings["evaluation"].get("max_new_tokens"):
-        learned = (RunFolder(Path(settings["init_from"])).finished_result() or {})["tasks"]
+        names = (RunFolder(Path(settings["init_from"])).finished_result() or {})["tasks"]
         _keep_per_task(
-            {key_of(task): {"evaluation": {"max_new_tokens": length}} for task in learned}, settings["per_task"]
+            {key_of(task): {"evaluation": {"max_new_tokens": length}} for task in names}, settings["per_task"]
         )
     return {
         f"init_from's trainer.{key}={value}": "where a run is placed is not taken over, so give it again"
         for key, value in earlier["trainer"].items()
         if key in _PLACEMENT and f"trainer.{key}" not in given and value != settings["trainer"].get(key)
     }
+
+
+def last_adapter(run: RunFolder) -> Path:
+    """That of a finished run's last task."""
+    tasks = (run.finished_result() or {})["tasks"]
+    return run.adapter(len(tasks) - 1, tasks[-1])
+
+
+def _learned_tasks(run: RunFolder) -> dict[str, Any]:
+    """The fields of `LearnedTasks`. Empty if the run's adapters have been deleted: all of its data is then needed."""
+    if not (last_adapter(run) / MANIFEST_FILE).exists():
+        return {}
+    manifest, environment = AdapterManifest.read(last_adapter(run)), (run.finished_result() or {})["environment"]
+    return {
+        "tasks": manifest.tasks,
+        "heads": {head.name: head.labels for head in manifest.heads},
+        "shape": manifest.shape,
+        "fingerprints": {task["name"]: environment["data"][task["name"]] for task in manifest.tasks},
+        "sources": environment.get("sources", []),
+        "beyond_peft": manifest.beyond_peft,
+    }
+
+
+def _change_scenario(learned: dict[str, Any], before: str, now: str) -> bool:
+    """Whether the `learned` heads serve the scenario `now`. A single head serves class and domain, once renamed."""
+    if before == now:
+        return True
+    if not learned or now == "task" or len(learned["heads"]) > 1 or (before == "task" and len(learned["tasks"]) > 1):
+        return False
+    name = learned["tasks"][0]["name"] if now == "class" else SHARED_HEAD
+    learned["heads"] = dict(zip([name], learned["heads"].values(), strict=False))  # a language model has none
+    return True
 
 
 def _keep_per_task(earlier: Mapping[str, Any], per_task: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ CHANGEABLE = (
     *("tracker.mode", "tracker.tags", "tracker.artifact", "tracker.wait_seconds"),
     *("checkpoint.every_n_steps", "checkpoint.every_seconds", "train.max_seconds"),
 )
+_METRIC_KEYS = ("metric", "scored_by")  # of a benchmark, and of a learned task
 
 
 def stored_settings(folder: RunFolder, changes: Sequence[str], trust: bool) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def check_shipped(settings: Any, source: Path) -> None:
         raise InputError(
             f"{source} names {own_tasks[0]}, a task that may run code of its own. To allow it, add --trust."
         )
-    metrics = [metric for metric in map(str, _values(settings, "metric")) if "." in metric]
+    metrics = [metric for metric in map(str, chain(*(_values(settings, key) for key in _METRIC_KEYS))) if "." in metric]
     for target in [*metrics, *map(str, _values(settings, "_target_"))]:
         if target in metrics or not target.startswith("perdure.") or "__" in target:
             raise InputError(f"{source} names {target}, which is not part of perdure. To import it, add --trust.")

@@ -50,7 +50,8 @@ class FeatureMemo:
 
         Every rank must enter it.
         """
-        own = [(task, split, task.splits[split]) for task in tasks for split in splits if self._remembers]
+        wanted = [(task, split) for task in tasks for split in splits if self._remembers and split in task.splits]
+        own = [(task, split, task.splits[split]) for task, split in wanted]
         known = self._of_the_present_weights() if own else {}
         try:
             for task, split, rows in own:

@@ -38,7 +38,7 @@ def remember_features(sequence: TaskSequence, scorer: Scorer, without_dropout: b
     size = 4 * scorer.network.width * sum(len(task.splits[name]) for task, name in splits)
     if not scorer.network.takes_features or size > BUDGET_BYTES:
         return
-    for_training = without_dropout or repeats_in_training(scorer, sequence.tasks[0].splits["train"])
+    for_training = without_dropout or repeats_in_training(scorer, sequence.tasks[-1].splits["train"])
     own = [task for task in sequence.tasks if task.splits and not task.is_public]
     on_disk = may_share and all(task.is_large for task in own)
     if on_disk and own:

@@ -20,7 +20,7 @@ _BUDGET_BYTES = 2**30  # of main memory; splits beyond it are computed as usual
 
 def remember_prefix(sequence: TaskSequence, scorer: Scorer, trains_in_evaluation_mode: bool) -> None:
     """Let the tasks' splits give the prefix's states with their inputs. Training rows, only if it has no dropout."""
-    first = sequence.tasks[0].splits["train"]
+    first = sequence.tasks[-1].splits["train"]
     lengths = first.lengths()
     unlike = np.arange(1) if lengths is None else np.array([lengths.argmax(), lengths.argmin()])
     probe = _on(scorer, first.inputs(unlike))
@@ -32,7 +32,7 @@ def remember_prefix(sequence: TaskSequence, scorer: Scorer, trains_in_evaluation
         splits.append("train")
     left = _BUDGET_BYTES
     for split in splits:
-        for task in sequence.tasks:
+        for task in (task for task in sequence.tasks if split in task.splits):
             rows = task.splits[split]
             if rows.augmented(0) is not rows:  # no two steps see the same
                 continue

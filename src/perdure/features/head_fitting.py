@@ -159,7 +159,8 @@ class HeadFitter:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         def loaded(groups: Mapping[str, Any]) -> dict[str, ClassSums]:
             copied = partial(Tensor.to, device=self._scorer.device, copy=True)
-            return {group: ClassSums(**map_tensors(own, copied)) for group, own in groups.items()}
+            # A run of one task may go on in another scenario, where its sums are those of all tasks.
+            return {self._group(group): ClassSums(**map_tensors(own, copied)) for group, own in groups.items()}
 
         self._sums, self._means = loaded(state["sums"]), loaded(state["means"])
         self._stored, self._before = {}, state["before"]

@@ -32,6 +32,9 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
         if task.name not in result["environment"]["data"]:  # it was learned online, and no data set has it
             results.append(TaskResult())
             continue
+        if task.name in config.learned.fingerprints and task.name not in data:  # its rows are gone
+            results.append(TaskResult())
+            continue
         found = data.get(task.name) or components.look_up(config, task.name)
         if found is None or found.fingerprint != result["environment"]["data"][task.name]:
             raise InputError(f"The data of task '{task.name}' has changed since the run, so scores would not compare.")
@@ -41,7 +44,7 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
 
     def summary(split: str) -> dict[str, Any]:
         row = [getattr(one, split) for one in results]
-        counted = [one.confusions[split] for one in results if one.confusions]
+        counted = [one.confusions[split] for one in results if split in one.confusions]
         found: dict[str, Any] = {"scores": row, "average": mean_of_all(row)}
         if (routing := mean_of_all([one.routing.get(split) for one in results])) is not None:
             found["routing_accuracy"] = routing

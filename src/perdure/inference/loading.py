@@ -34,7 +34,7 @@ def adapter_after(folder: RunFolder, task: str | None) -> Path:
         if task is not None:
             raise InputError(f"{folder.path} has learned online, and keeps only its latest adapter. Leave --after out.")
         return folder.latest_adapter
-    rows = enumerate(zip(result.get("tasks", []), result.get("matrix", []), strict=False))
+    rows = enumerate(zip(result.get("tasks", []), result.get("validation", {}).get("matrix", []), strict=False))
     done = {name: index for index, (name, row) in rows if row[index] is not None}
     if task is None and result.get("status") != "finished":
         if folder.latest_adapter.exists():
@@ -42,6 +42,8 @@ def adapter_after(folder: RunFolder, task: str | None) -> Path:
             return folder.latest_adapter
         earlier = f" Or name a task that it has learned with --after: {', '.join(done)}." if done else ""
         raise InputError(f"{folder.path} has not finished. {folder.how_to_finish()}{earlier}")
+    if task is not None and "updated_with" in result:  # an update keeps no earlier model
+        done = {name: index for name, index in done.items() if folder.adapter(index, name).exists()}
     if task is not None and task not in done:
         raise InputError(f"{folder.path} has no adapter from after a task '{task}'. {suggest(task, done)}")
     name = list(done)[-1] if task is None else task
@@ -112,6 +114,7 @@ def _put_in_place(network: Network, described: AdapterFolder, place: Path, confi
 def _check_metrics(adapter: AdapterFolder, config: RunConfig) -> None:
     """Refuse a metric that only the manifest names: scoring imports it, and only the config's code is trusted."""
     trusted = {None, *METRICS, *(benchmark.metric for benchmark in [config.benchmark, *config.earlier])}
+    trusted |= {getattr(task.kind, "scored_by", None) for task in config.learned.tasks}
     for task in adapter.sequence.tasks:
         own = (*CHOICE_METRICS, config.per_task.values(task.name, "benchmark").get("metric"))
         if (metric := getattr(task.kind, "scored_by", None)) not in (*trusted, *own):

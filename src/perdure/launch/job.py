@@ -98,7 +98,8 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
 
         tasks = components.load_tasks(config)
         probes = read_probes(config.probes, tasks, config.benchmark.rules_version)
-        check_memory(config, checks.check(config, tasks), tasks)
+        if tasks:  # an update that only edits labels has none, and trains nothing
+            check_memory(config, checks.check(config, tasks), tasks)
         shared_work, copied = held.enter_context(closing(SharedWork())), None
         # Another job of the sweep may have done the first steps already, and then leaves a checkpoint in this folder.
         if job.shared is not None and job.folder is not None and stored is None:
@@ -113,9 +114,10 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             started += time.monotonic() - before
             stored = ranks.on_first(lambda: continuing.own_state(folder))
         made = ranks.on_first(lambda: base_model.GeneratedBaseWeights.read(source)) if source else None
-        built = components.build(config, tasks, made, probes)
-        advice.check(config, built.network, tasks)  # again, as its weights may have shown a model to be an encoder
-        warn_of_unused_settings(config, tasks, probes, built.network)
+        built = components.build(config, tasks, made, probes, stored["weights"] if stored else ())
+        if tasks:
+            advice.check(config, built.network, tasks)  # again, as its weights may have shown a model to be an encoder
+            warn_of_unused_settings(config, tasks, probes, built.network)
         record = _new_record(config, tasks, built, device)
         record.warnings = list(warnings)
         loop = TaskLoop(config, built, record, started, warnings)
@@ -133,7 +135,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             folder.write_config({**config.settings, "out": str(folder.path)})
             built.made_base.write(folder)
             if earlier is not None and stored is not None:
-                continuing.copy_history(earlier, folder)
+                continuing.copy_history(earlier, folder, config)
             return folder
 
         folder = ranks.on_first(prepare_folder)
@@ -154,6 +156,7 @@ def _new_record(
     config: RunConfig, data: list[TaskData], built: components.RunComponents, device: torch.device
 ) -> Record:
     tasks, probes = built.sequence.tasks, built.probes.description() if built.probes else None
+    with_rows = [task for task in tasks if task.splits]
     return Record(
         seed=config.seed,
         tasks=[task.name for task in tasks],
@@ -161,7 +164,7 @@ def _new_record(
         higher_is_better=tasks[0].kind.higher_is_better,
         rows={task.name: {split: len(rows) for split, rows in task.splits().items()} for task in data},
         unsampled_rows={task.name: task.unsampled_rows for task in data if task.unsampled_rows},
-        truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in tasks},
+        truncated={task.name: sum(rows.truncated_rows() for rows in task.splits.values()) for task in with_rows},
         # Tasks that were cut from one data set each carry its counts.
         left_out={name: counts for task in data for name, counts in task.left_out.items()},
         probes=probes | {"untrained": [None] * len(probes["names"]), "matrix": []} if probes else {},
@@ -169,6 +172,7 @@ def _new_record(
         class_incremental=config.benchmark.scenario == "class",
         classes_seen=built.sequence.classes_seen(),
         finds_strength=config.auto_strength is not None,
+        updated_with=[] if config.update else None,
         environment={
             **_hardware(config, device),
             "data": {task.name: task.fingerprint for task in data},

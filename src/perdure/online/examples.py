@@ -18,6 +18,7 @@ from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch, joined_inputs, joined_rows
 from perdure.data.texts import TextRows
 from perdure.models.network import DataShape, Network
+from perdure.storage.manifest import SHARED_HEAD
 from perdure.system.errors import InputError, UnmetNeed, suggest
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import IGNORED, Regression
@@ -25,7 +26,7 @@ from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompt
 from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.new_rows import Checked, by_role, new_rows
 from perdure.tasks.pool import Mixture
-from perdure.tasks.sequence import SHARED_HEAD, Task, TaskSequence, TaskView
+from perdure.tasks.sequence import Task, TaskSequence, TaskView
 from perdure.tasks.task_data import TaskData
 
 _FIXED_OUTPUTS = "its output layer cannot gain any. Train a run whose data has them."

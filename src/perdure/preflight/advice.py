@@ -13,7 +13,7 @@ from perdure.tasks.task_data import TaskData
 
 
 def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None:
-    name, tasks = config.method_name, len(data)
+    name, tasks = config.method_name, len(config.learned.names_with(data))
     config.method.check_tasks(tasks)
     if config.method.keeps_architecture and config.growth.reshapes:
         raise InputError(f"{name} cannot work with growth={config.growth.kind}. Use growth=none.")

@@ -1,5 +1,6 @@
 """Trying a run's parts against each other before its weights are loaded, so that a mistake costs no time."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch import nn
@@ -59,12 +60,12 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     config.check_method(network)
     config.method.rehearsal(config.replay)
     config.growth.check(network)
-    config.growth.enter_run(network, _facts_for_growth(config, len(tasks)))
+    config.growth.enter_run(network, _facts_for_growth(config, len(config.learned.names_with(tasks))))
     advice.check(config, network, tasks)
     _check_per_task(config, tasks)
     routing.check(config, network, attach_task_kinds(config, tasks, network))
     config.probes.check(network)
-    if config.model.pretraining() and not config.earlier and config.benchmark.pretraining() is None:
+    if config.model.pretraining() and not config.continues and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
     return Outline(network, compact)
 
@@ -80,9 +81,12 @@ def _facts_for_growth(config: RunConfig, tasks: int) -> RunFacts:
 
 
 def _check_per_task(config: RunConfig, tasks: list[TaskData]) -> None:
-    learned = [task.name for task in tasks]
+    learned = config.learned.names_with(tasks)
     if config.per_task.names_others_than(learned):
-        offered = [name for one in (config.benchmark, *config.earlier) for name in one.task_names(config.data_path)]
+        offered = list(learned)
+        for benchmark in (config.benchmark, *config.earlier):
+            with suppress(InputError):  # the files of an earlier one may be gone
+                offered += benchmark.task_names(config.data_path)
         # A name that no benchmark offers is a slip. One that the run only leaves out is not.
         if unknown := config.per_task.names_others_than(offered):
             raise InputError(f"per_task names '{unknown[0]}', which is not a task. {suggest(unknown[0], offered)}")

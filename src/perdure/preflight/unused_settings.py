@@ -165,8 +165,9 @@ def _of_the_model(config: RunConfig, tasks: Sequence[TaskData], network: Network
 def _of_the_method(config: RunConfig, tasks: Sequence[TaskData], network: Network) -> Unused:
     members, rehearsal = members_of(config.method), config.method.rehearsal(config.replay)
     regressions = all(isinstance(task.kind, Regression) for task in tasks)
-    if len(config.method.stage(0, len(tasks))) == len(tasks):
-        once = "there is only one task" if len(tasks) == 1 else "all tasks are trained at once"
+    count = len(config.learned.names_with(tasks))
+    if len(config.method.stage(0, count)) == count:
+        once = "there is only one task" if count == 1 else "all tasks are trained at once"
         yield "benchmark.train_logits evaluation.every_n_steps train.keep_optimizer head.drift growth.freeze", once
         yield " ".join(f"{at}.{key}" for at, method in members.items() for key in method.after_first_task), once
         if rehearsal.settings.size and rehearsal.fills_itself:

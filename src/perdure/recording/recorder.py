@@ -176,7 +176,9 @@ class Recorder(StepParticipant):
     def note_confusions(self, by_task: Sequence[Mapping[str, classes.Confusions]]) -> None:
         """By split, for each task so far. They are empty outside the class scenario."""
         record, tasks = self.record, self._components.sequence.tasks[: len(by_task)]
-        if all(by_task):
+        if not all("test" in own for own in by_task):  # figures over some of the tasks would pass for those of all
+            record.test.macro_f1, record.validation.macro_f1, record.errors = None, None, {}
+        else:
             for split, scores in (("test", record.test), ("validation", record.validation)):
                 scores.macro_f1 = classes.macro_f1([own[split] for own in by_task])
             record.note_errors(classes.Errors.of([own["test"] for own in by_task], [t.labels for t in tasks]))

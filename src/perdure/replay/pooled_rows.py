@@ -21,7 +21,7 @@ def row_classes(views: Sequence[TaskView]) -> np.ndarray:
     numbers: dict[Any, int] = {}
     found = []
     for view in views:
-        rows = view.task.splits["train"]
+        rows = view.task.rows("train")
         labels = (getattr(rows, "references", None) or rows.targets.tolist()) if view.task.labels else [0] * len(rows)
         found += [numbers.setdefault((view.task.name, label), len(numbers)) for label in labels]
     return np.array(found)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from perdure.building.config import RunConfig
 from perdure.checkpointing import tensor_tree
 from perdure.checkpointing.checkpoints import Checkpoints
 from perdure.method_api.combined import members_of
@@ -130,18 +131,19 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
     record = Record.from_state_dict(stored["record"])
     if record.tasks != (fresh.tasks[: len(record.tasks)] if more_tasks else fresh.tasks):
         raise InputError(f"The tasks have changed: the run had {record.tasks}, and there are now {fresh.tasks}.")
-    for task in record.tasks:
+    for task in record.tasks & fresh.rows.keys():  # the others have no rows any more
         if record.environment["data"][task] != fresh.environment["data"][task] or record.rows[task] != fresh.rows[task]:
             raise InputError(f"The data of task '{task}' has changed since the run began. Put it back, or start anew.")
-    for known in sequence.tasks:
+    for known in (task for task in sequence.tasks if task.splits):
         before = stored["objectives"].get(known.name)  # an earlier release's lacks the fields that came later
         if before is not None and defaults(type(known.kind)) | before != asdict(known.kind):
             raise InputError(f"The prompt or the responses of task '{known.name}' would differ from those it learned.")
-    heads = sequence.head_labels
-    for name, labels in stored["heads"].items():
-        if heads.get(name) != labels:
-            new = [label for label in heads.get(name, ()) if label not in labels]
-            raise InputError(f"The head '{name}' was trained without the labels {new}, and cannot gain any.")
+    for labels, (name, now) in zip(stored["heads"].values(), sequence.head_labels.items(), strict=False):
+        if len(now) != len(labels):
+            raise InputError(
+                f"The head '{name}' was trained without the labels {now[len(labels) :]}, and cannot gain any. "
+                "For a model that can, train it with benchmark.scenario=class."
+            )
 
     if watched and not record.test.worst:
         if len(record.test.matrix) > 1:
@@ -156,15 +158,23 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
     if more_tasks:  # its scores are this run's too, but its settings may not be
         earlier = [text for text in record.warnings if text not in fresh.warnings]
         record.warnings = [text if text.startswith(_OF_INIT_FROM) else _OF_INIT_FROM + text for text in earlier]
+        record.updated_with = None if fresh.updated_with is None else fresh.tasks[len(record.tasks) :]
+        if record.updated_with is not None:  # an update reports on itself, so that its folder does not grow
+            record.warnings, record.seconds, stored["event_bytes"] = [], fresh.seconds, 0
+            record.predictions_format = fresh.predictions_format
 
     added = [None] * (len(fresh.tasks) - len(record.tasks))
     for scores in (record.test, record.validation):
         scores.untrained = scores.untrained and [*scores.untrained, *added]
-        scores.worst = scores.worst if watched else []
+        scores.worst = [s if t.splits else None for s, t in zip(scores.worst, sequence.tasks, strict=False) if watched]
         scores.matrix = [[*row, *added] for row in scores.matrix]
-    of_the_data = ("tasks", "task_metrics", "rows", "truncated", "left_out", "class_incremental", "classes_seen")
-    for field in (*of_the_data, "unsampled_rows", "seed", "finds_strength", "environment"):
+    for field in ("tasks", "task_metrics", "class_incremental", "classes_seen", "seed", "finds_strength"):
         setattr(record, field, getattr(fresh, field))
+    for field in ("rows", "truncated", "left_out", "unsampled_rows"):
+        setattr(record, field, getattr(record, field) | getattr(fresh, field))
+    before, now = record.environment, fresh.environment
+    sources = before.get("sources", ()) if record.rows.keys() - fresh.rows.keys() else ()
+    record.environment = now | {"data": before["data"] | now["data"], "sources": sorted({*sources, *now["sources"]})}
     stored["record"] = record.state_dict()
 
 
@@ -185,9 +195,13 @@ def _probes_so_far(record: Record, fresh: Record, more_tasks: bool) -> dict[str,
     return fresh.probes and fresh.probes | {"untrained": untrained, "matrix": matrix}
 
 
-def copy_history(source: RunFolder, folder: RunFolder) -> None:
-    """So that a continuing run's folder is whole without the one that it continues."""
+def copy_history(source: RunFolder, folder: RunFolder, config: RunConfig) -> None:
+    """So that a continuing run's folder is whole without the one that it continues. An update takes no history."""
     try:
+        if config.update:
+            if config.method.adapter_per_task:
+                shutil.copytree(source.adapters, folder.adapters, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            return
         shutil.copyfile(source.events, folder.events)
         for place in [source.adapters, *filter(Path.exists, (source.task_predictions, source.probe_predictions))]:
             shutil.copytree(place, folder.path / place.name, dirs_exist_ok=True, copy_function=shutil.copyfile)

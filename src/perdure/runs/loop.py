@@ -56,6 +56,8 @@ class TaskLoop(RunState, StepParticipant):
             and not config.growth.reshapes
             and not config.callbacks
             and not config.objective.rolls_out  # which needs the rows themselves
+            and bool(self.sequence.tasks[-1].splits)
+            and not (self.context.buffer.size and not all(task.splits for task in self.sequence.tasks))
         )
         self._always_frozen, self._has_features = not self.network.backbone_trains(), False
         if self._may_remember and not self._always_frozen:
@@ -130,6 +132,11 @@ class TaskLoop(RunState, StepParticipant):
                     self._consolidate()
             self._record_task()
             self._shared_work.offer_first_task()
+        if not self.sequence.tasks[-1].splits:  # an update that only edits labels
+            self._save_adapter(self._folder.adapter(tasks - 1, self.sequence.tasks[-1].name), begun=tasks)
+            self._checkpoint()
+        if self.config.update:
+            ranks.on_first(self._checkpoints.keep_only_latest)
 
     def _begin_task(self) -> None:
         config = self.config
@@ -347,9 +354,9 @@ class TaskLoop(RunState, StepParticipant):
             advice = f"The run is saved at step {self.recorder.record.step}."
             raise Interrupted(int(signum), f"{advice} Continue with: {resume_command(self._folder.path)}")
 
-    def _save_adapter(self, path: Path) -> None:
+    def _save_adapter(self, path: Path, begun: int | None = None) -> None:
         """With the weights that the method scores the newest task with, which need not be those that train."""
-        method, begun = self.config.method, self.context.stage.tasks.stop
+        method, begun = self.config.method, begun or self.context.stage.tasks.stop
         with method.serving(self.module, self.sequence.tasks[begun - 1].name):
             if self.recorder.writes:
                 adapter_folder.save(path, self.components, begun, method)

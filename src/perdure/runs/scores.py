@@ -42,7 +42,7 @@ def score(
     classes: Sequence[str] = (),
 ) -> TaskResult:
     """With `classes`, all that the model has learned, the confusions among them are counted too."""
-    if view is None:
+    if view is None or not view.task.splits:
         return TaskResult()
     scorer = module.context.scorer
     if method.router is not None and method.router.n_tasks:
@@ -55,6 +55,8 @@ def score_splits(scorer: Scorer, view: TaskView, save_to: Path | None, classes: 
     """The test and validation scores of the weights that are in place."""
     scores, confusions = {}, {}
     for split, file in (("test", save_to), ("validation", None)):
+        if split not in view.task.splits:
+            continue
         if not (classes or file):
             scores[split] = scorer.score(view, split)
             continue
@@ -64,7 +66,7 @@ def score_splits(scorer: Scorer, view: TaskView, save_to: Path | None, classes: 
         if classes:
             confusions[split] = confusions_of(answers.values(), classes, view.task.unsampled_rows.get(split))
     routing = {split: scorer.routing_accuracy(view, split) for split in scores}
-    return TaskResult(scores["test"], scores["validation"], confusions, routing)
+    return TaskResult(scores.get("test"), scores.get("validation"), confusions, routing)
 
 
 def confusions_of(answers: Iterable[Answer], classes: Sequence[str], unsampled_rows: int | None = None) -> Confusions:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import Callback
 
+from perdure.benchmarks.files import TaskFiles
 from perdure.building.components import RunComponents
 from perdure.building.config import RunConfig
 from perdure.building.user_callbacks import UserCallbacks
@@ -18,7 +19,7 @@ from perdure.lightning.trainer import new_trainer
 from perdure.lightning.validation import KeepBest
 from perdure.lora import lora_layers
 from perdure.recording.recorder import Recorder
-from perdure.state import learning_state
+from perdure.state import learning_state, rehearsed_rows
 from perdure.storage.record import Record
 from perdure.system.errors import InputError
 from perdure.system.seeding import reseed
@@ -128,7 +129,16 @@ class RunState:
             "record": self.recorder.record.state_dict(),
             "event_bytes": self.recorder.events.size(),
             "best": self.best.state_dict() if self.phase == "training" else None,
+            "rehearsed_rows": self._rehearsed_rows(),
         }
+
+    def _rehearsed_rows(self) -> dict[str, Any]:
+        """The user's own files may be deleted once the run has finished. Any other benchmark can be read again."""
+        if not self._buffer.size:
+            return {}
+        has_finished = self.index == len(self.sequence.tasks)
+        of_every_task = has_finished and isinstance(self.config.benchmark, TaskFiles)
+        return rehearsed_rows.capture(self.sequence, self._buffer.rows, of_every_task, may_drop=has_finished)
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         self.index, self.phase, self._event_bytes = stored["task"], stored["phase"], stored["event_bytes"]
@@ -138,6 +148,9 @@ class RunState:
                 f"The saved weights do not fit the model: their LoRA layers began with the ranks "
                 f"{stored['first_ranks']}, not {self._first_ranks}. Use the model and adapter settings that they had."
             )
+        if self._buffer.size:
+            kept, pad_id = stored.get("rehearsed_rows", {}), self.network.text.pad_id
+            rehearsed_rows.restore(self.sequence, kept, bool(stored["replay"]), pad_id)
         if "frozen_growth" in stored:
             self.frozen_growth.load_state_dict(stored["frozen_growth"])
         begun = self.index if self.phase == "waiting" else self._next_stage().stop

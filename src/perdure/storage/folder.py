@@ -29,13 +29,13 @@ LEARNER_FILE = "learner.safetensors"
 DEFAULT_PARENT = Path("results/runs")
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where libyaml is there
 _SAFE_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-_LOCK = ".lock"
+LOCK_FILE = ".lock"
 _LOCK_WAIT_SECONDS = 10.0  # a process that was just told to stop may still be saving
 _LOOK_SECONDS = 0.2  # `status_now` holds the lock for a moment
 
 
 def check_unused(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(child.name != _LOCK for child in out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(child.name != LOCK_FILE for child in out.iterdir())):
         advice = f", or finish what is there with `{resume_command(out)}`" if _resuming_helps(out) else ""
         raise InputError(f"out={out} is in use, and results are never overwritten. Choose another{advice}.")
 
@@ -56,7 +56,7 @@ def _resuming_helps(folder: Path) -> bool:
 def _is_locked(folder: Path) -> bool:
     """In a folder that cannot be written to, there is no telling, and it counts as locked."""
     try:
-        with filelock.FileLock(folder / _LOCK, timeout=0):
+        with filelock.FileLock(folder / LOCK_FILE, timeout=0):
             return False
     except (filelock.Timeout, OSError):
         return True
@@ -114,7 +114,7 @@ def _new_default(name: str) -> Path:
 @contextmanager
 def locked(folder: Path, wait: float | None = None) -> Iterator[None]:
     """Be the folder's only writer. The system releases the lock however the process ends."""
-    lock = filelock.FileLock(folder / _LOCK)
+    lock = filelock.FileLock(folder / LOCK_FILE)
     try:
         lock.acquire(timeout=_LOCK_WAIT_SECONDS if wait is None else wait)
     except filelock.Timeout:

@@ -8,6 +8,7 @@ from perdure.storage.files import read_versioned, to_json
 from perdure.system.errors import InputError
 
 MANIFEST_FILE = "perdure.json"
+SHARED_HEAD = "shared"  # the name of the one head of the domain scenario
 FORMAT = 3  # which adds fields to `tasks` and `shape`, without which an earlier release would read rows wrongly
 
 

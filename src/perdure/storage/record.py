@@ -66,6 +66,8 @@ class Record:
     head_settings: dict[str, dict[str, float]] = field(default_factory=dict)
     #: By task, what `head.keep_training=if_better` made of its training, and why.
     training: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Only of `perdure update`: the tasks that it has added.
+    updated_with: list[str] | None = None
 
     @property
     def step(self) -> int:
@@ -103,6 +105,7 @@ class Record:
             **({"error": error} if error else {}),
             "seed": self.seed,
             "tasks": self.tasks,
+            **({} if self.updated_with is None else {"updated_with": self.updated_with}),
             "metric": metric_name(self.task_metrics),
             "higher_is_better": self.higher_is_better,
             "task_metrics": self.task_metrics,

@@ -30,7 +30,7 @@ class Pool:
 
     def __init__(self, views: Sequence[TaskView]) -> None:
         self.views = views
-        self._rows = [view.task.splits["train"] for view in views]
+        self._rows = [view.task.rows("train") for view in views]
         self.starts = np.cumsum([0, *map(len, self._rows)])
 
     def __len__(self) -> int:

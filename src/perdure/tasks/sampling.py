@@ -11,6 +11,8 @@ from perdure.system.warning_log import warn
 from perdure.tasks.carving import KnownInputs, carve, input_ids, with_groups
 from perdure.tasks.task_data import TaskData
 
+_FEWEST_TO_SPLIT = 10  # rows that are added to a trained model
+
 
 def balanced_order(classes: np.ndarray, random: np.random.Generator, each_class_first: bool = True) -> np.ndarray:
     """A shuffle of the rows in which any first or last part holds the `classes` in about their true proportions.
@@ -42,14 +44,20 @@ def sampled(task: TaskData, split: str, limit: int | None, random: np.random.Gen
     return rows.select(np.sort(balanced_order(targets, random, split == "train" or is_old)[:limit]))
 
 
-def with_test_rows(whole: TaskData, fraction: float, source: str, known: KnownInputs) -> TaskData:
+def with_test_rows(
+    whole: TaskData, fraction: float, source: str, known: KnownInputs, may_have_none: bool = False
+) -> TaskData:
     """Carve them out of the training rows. They are the same for every seed, so tuning on some never sees them."""
     rows = whole.train
+    if may_have_none and len(rows) < _FEWEST_TO_SPLIT:
+        return _without_holding_out(whole, source)
     if len(rows) < 3:
         raise InputError(f"{source} has {len(rows)} rows, which are too few to be split.")
     order = balanced_order(with_groups(rows.targets.numpy(), whole), numpy_stream(0, "test rows"))
     count = min(max(1, round(len(rows) * fraction)), len(rows) - 2)
     held = carve(whole, "test", order, count, input_ids(rows), known)
+    if may_have_none and not held.any():
+        return _without_holding_out(whole, source)
     if not held.any():
         raise InputError(
             f"{source} has too few different inputs to be split: any test row would be a class's last, or the same as "
@@ -65,6 +73,14 @@ def with_test_rows(whole: TaskData, fraction: float, source: str, known: KnownIn
     }
     train, test = rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))
     return replace(whole, train=train, test=test, groups=groups, settings_used=whole.settings_used | {"test_fraction"})
+
+
+def _without_holding_out(whole: TaskData, source: str) -> TaskData:
+    warn(
+        f"{source} has too few rows to hold any out, so all are learned. It gets no test score, and its validation "
+        "score is that of its training rows."
+    )
+    return replace(whole, test=whole.train.select(np.arange(0)))
 
 
 def with_validation(task: TaskData, fraction: float, random: np.random.Generator, known: KnownInputs) -> TaskData:

@@ -14,13 +14,13 @@ from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch, Encoded, Rows
 from perdure.heads.regrouping import RETIRED, Regrouping
 from perdure.models.network import Network
+from perdure.storage.manifest import SHARED_HEAD
 from perdure.system.errors import InputError
 from perdure.tasks.kinds.base import Classification, Regression, TaskKind
 from perdure.tasks.kinds.generative import Generation, LanguageModelling, ResponseLoss
 from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.task_data import TaskData
 
-SHARED_HEAD = "shared"
 _KINDS = {
     kind.name: kind
     for kind in (Classification, Regression, Generation, ResponseLoss, LanguageModelling, MultipleChoice)
@@ -32,13 +32,18 @@ class Task:
     name: str
     labels: list[str]
     kind: TaskKind
-    splits: dict[str, Encoded] = field(default_factory=dict)  # train, validation and test
+    splits: dict[str, Encoded] = field(default_factory=dict)  # train, validation and test, as far as it has rows
     columns: dict[str, str] = field(default_factory=dict)
     transform: Transform = field(default_factory=Transform)
     test_rows: Rows | None = None  # as they were read, for the saved predictions
     unsampled_rows: dict[str, int] = field(default_factory=dict)  # as in `TaskData`
     is_public: bool = False  # as in `TaskData`
     is_large: bool = False  # as `Rows.is_large` says of its training rows
+    #: Where its files are gone, the training rows that a replay buffer has kept.
+    rehearsed: Encoded | None = None
+
+    def rows(self, split: str) -> Encoded:
+        return self.rehearsed if split == "train" and self.rehearsed is not None else self.splits[split]
 
     def description(self) -> dict[str, Any]:
         """All but the rows, as JSON: what it takes to use a trained model on this task."""
@@ -54,7 +59,7 @@ class Task:
 
     def with_rows(self, data: TaskData, network: Network, splits: Sequence[str]) -> "Task":
         encoded = {}
-        for split in splits:
+        for split in (split for split in splits if len(data.splits()[split])):
             encode = self.kind.encode_training if split == "train" else self.kind.encode
             encoded[split] = encode(data.splits()[split], network)
         return replace(
@@ -92,7 +97,7 @@ class TaskView:
 
     def batch(self, split: str, indices: np.ndarray, draw: int | None = None) -> Batch:
         """With a `draw`, the rows are augmented."""
-        rows = self.task.splits[split]
+        rows = self.task.rows(split)
         return self.batch_of(rows if draw is None else rows.augmented(draw), indices)
 
     def batch_of(self, rows: Encoded, indices: np.ndarray) -> Batch:
@@ -152,16 +157,21 @@ def heads_of(views: Sequence[TaskView]) -> list[str]:
     return list(dict.fromkeys(head for view in views for head in view.heads))
 
 
-def separate_labels(tasks: Sequence[TaskData], scenario: str, repeated: str | None) -> list[TaskData]:
-    """Settle what a label name means when several tasks use it: "True" may be one class or two."""
+def separate_labels(
+    tasks: Sequence[TaskData], scenario: str, repeated: str | None, earlier: Mapping[str, str] | None = None
+) -> list[TaskData]:
+    """Settle what a label name means when several tasks use it: "True" may be one class or two.
+
+    `earlier` has the labels of learned tasks that are not among the `tasks`, each with its task's name.
+    """
     if scenario == "task":
         return list(tasks)
     if repeated == "apart":
         return [replace(task, labels=[f"{task.name}/{label}" for label in task.labels]) for task in tasks]
-    tasks = _spelled_alike(tasks)
+    owners = dict(earlier or {})
+    tasks = _spelled_alike(tasks, list(owners))
     if scenario == "domain":
         return list(tasks)
-    owners: dict[str, str] = {}
     for task in tasks:
         if not isinstance(task.kind, Classification):
             raise InputError(f"benchmark.scenario=class needs classes, and '{task.name}' has none.")
@@ -174,10 +184,10 @@ def separate_labels(tasks: Sequence[TaskData], scenario: str, repeated: str | No
     return list(tasks)
 
 
-def _spelled_alike(tasks: Sequence[TaskData]) -> list[TaskData]:
+def _spelled_alike(tasks: Sequence[TaskData], earlier: Sequence[str]) -> list[TaskData]:
     """With "Good" or "1.0" renamed to an earlier task's "good" or "1". Classes of one data set stay different."""
     found: list[TaskData] = []
-    known: dict[str, str] = {}  # each label's `source`
+    known = dict.fromkeys(earlier, "")  # each label's `source`
     for task in tasks:
         if task.rules_version >= 3 and not known.keys() >= set(task.labels):
             others = [label for label, source in known.items() if not source or source != task.source]
@@ -187,12 +197,18 @@ def _spelled_alike(tasks: Sequence[TaskData]) -> list[TaskData]:
     return found
 
 
-def plan_heads(tasks: Sequence[TaskData], scenario: str) -> dict[str, list[str]]:
-    """The label names of every head that the sequence will have. Class-incremental heads hold the new classes."""
+def plan_heads(
+    tasks: Sequence[TaskData], scenario: str, learned: Mapping[str, list[str]] | None = None
+) -> dict[str, list[str]]:
+    """The label names of every head that the sequence will have. Class-incremental heads hold the new classes.
+
+    `learned` are the heads that the model has already.
+    """
+    heads = dict(learned or {})
+    known = {label for labels in heads.values() for label in labels if scenario != "task"}
     if scenario == "domain":
-        return {SHARED_HEAD: list(dict.fromkeys(label for task in tasks for label in task.labels))}
-    heads: dict[str, list[str]] = {}
-    known: set[str] = set()
+        added = dict.fromkeys(label for task in tasks for label in task.labels if label not in known)
+        return {SHARED_HEAD: [*heads.get(SHARED_HEAD, ()), *added]}
     for task in tasks:
         if new := [label for label in task.labels if label not in known]:
             heads[task.name] = new

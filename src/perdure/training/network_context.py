@@ -16,11 +16,12 @@ from perdure.models.network import Network
 from perdure.objectives.context import ObjectiveContext, SharedPass
 from perdure.objectives.objective import Objective, mean_loss, rolled_out
 from perdure.objectives.reference import ReferenceModel
+from perdure.storage.manifest import SHARED_HEAD
 from perdure.system.seeding import numpy_stream
 from perdure.tasks.kinds.base import IGNORED, real_rows
 from perdure.tasks.kinds.generative import LanguageModelling
 from perdure.tasks.pool import Mixture
-from perdure.tasks.sequence import SHARED_HEAD, TaskView
+from perdure.tasks.sequence import TaskView
 from perdure.training import unlabelled
 from perdure.training.context import Context
 from perdure.training.joint_pass import batch_norms

@@ -1,4 +1,4 @@
-"""A run's replay buffer. A run holds all of its data, so the buffer needs only the rows' numbers."""
+"""A run's replay buffer. It holds only the numbers of its rows, which it looks up in the tasks."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -41,7 +41,7 @@ class RunBuffer(ReplayBuffer):
 
     @cached_property
     def _all_labels(self) -> np.ndarray:
-        own = ((view.columns, view.task.splits["train"].targets) for view in self._context.buffer_pool.views)
+        own = ((view.columns, view.task.rows("train").targets) for view in self._context.buffer_pool.views)
         return torch.cat([targets if columns is None else columns[targets] for columns, targets in own]).numpy()
 
     def draw(self, batch: Any, purpose: str) -> Draw:

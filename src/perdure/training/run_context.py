@@ -136,6 +136,8 @@ class RunContext(NetworkContext):
         """The steps that these tasks get, trained at once."""
         if (self.network.generative or self.network.heads.are_closed_form) and not self.network.backbone_trains():
             return 0
+        if not all(task.splits for task in tasks):  # learned by an earlier run, whose rows are gone
+            return 0
         if self.settings.open_ended:
             return ENDLESS
         own = [self._by_task[task.name].settings for task in tasks]

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,11 +52,11 @@ def two_spellings(names: Iterable[str]) -> list[str]:
     return found[0] if found else []
 
 
-def classes(train: Table, rules_version: int) -> list[str]:
-    """The labels of the training rows, in natural order."""
+def classes(train: Table, rules_version: int, known: Collection[str] = ()) -> list[str]:
+    """The labels of the training rows, in natural order. `known` are those of a model that the rows add to."""
     counts = _counts(train)
     labels = sorted(counts, key=natural)
-    if len(labels) < 2:
+    if len(labels) < 2 and not known:
         raise InputError(f"{train.source} has only the label '{labels[0]}'. A task needs at least two.")
     if rules_version >= 3:
         _refuse_doubtful_labels(train, labels)
@@ -70,7 +70,7 @@ def classes(train: Table, rules_version: int) -> list[str]:
             f"{train.source}: the {len(labels):,} labels, such as {labels[0]} and {labels[-1]}, look like "
             "measurements, and are being treated as unrelated classes. Group them, or choose another label_column."
         )
-    if single := [label for label in labels if counts[label] == 1]:
+    if single := [label for label in labels if counts[label] == 1 and label not in known]:
         others = f", as do {len(single) - 1:,} other classes" if len(single) > 1 else ""
         warn(
             f"{_first_place(train, single[0])}: the class {single[0][:60]!r} has a single training row{others}. "

@@ -1,0 +1,51 @@
+"""`perdure update`"""
+
+import argparse
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.reporting.text import facts, metric_words, number, printable, table, warning_lines
+from perdure.storage.files import absolute
+from perdure.system.errors import InputError
+from perdure.updating.staging import check_usable
+
+_SETTING = re.compile(r"~[\w.]+$|[+~]*[\w.]+=")
+
+
+def main(arguments: list[str]) -> None:
+    description = "Teach a finished run new rows, of known and new labels, without its earlier files."
+    parser = argparse.ArgumentParser("perdure update", description=description)
+    parser.add_argument("run", metavar="RUN", type=absolute, help="a finished run or update, which is only read")
+    parser.add_argument("data", metavar="DATA", nargs="?", help="a table or a folder; leave it out to edit labels")
+    parser.add_argument("changes", metavar="KEY=VALUE", nargs="*", help="gate.*, labels.*, or a setting of training")
+    parser.add_argument("--out", metavar="NEW", type=absolute, required=True, help="the folder for the updated model")
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own options")
+    parser.add_argument("--trust", action="store_true", help="run code that the folder names from outside perdure")
+    flags = parser.parse_intermixed_args(arguments)
+    words = [word for word in (flags.data, *flags.changes) if word is not None]
+    paths = [word for word in words if not _SETTING.match(word) or os.path.exists(word)]  # noqa: PTH110 (never raises)
+    if len(paths) > 1:
+        raise InputError(f"An update takes one DATA, and got '{paths[0]}' and '{paths[1]}'. Put the files in a folder.")
+    check_usable(flags.out)  # now, rather than after ten seconds of imports
+
+    from perdure.updating.update import update
+
+    data, changes = absolute(paths[0]) if paths else None, [word for word in words if word not in paths]
+    result = update(flags.run, data, flags.out, changes, flags.trust, flags.config_dir)
+    print(f"{_summary(result)}\nResults: {flags.out}")
+
+
+def _summary(result: Mapping[str, Any]) -> str:
+    """The tasks that had rows, as a matrix of all months would be nearly empty."""
+    rows = [["task", "metric", "rows learned", "test rows", "test", "validation"]]
+    scores = zip(result["matrix"][-1], result["validation"]["matrix"][-1], strict=True)
+    for task, metric, (test, validation) in zip(result["tasks"], result["task_metrics"], scores, strict=True):
+        if task in result["updated_with"]:
+            counts = [f"{result['rows'][task][split]:,}" for split in ("train", "test")]
+            rows.append([printable(task), metric_words([metric]), *counts, number(test), number(validation)])
+    lines = [f"{table(rows, 2)}\n"] if rows[1:] else []
+    if classes := result.get("classes_seen"):
+        lines.append(f"The model now chooses among {classes[-1]:,} labels.")
+    return "\n".join([*lines, facts(result)[-1], *warning_lines(result)])
