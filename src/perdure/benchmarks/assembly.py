@@ -37,7 +37,12 @@ def labelled_pictures(source: str, pictures: Pictures, labels: list[str]) -> Tab
 
 
 def assemble(
-    name: str, tables: Mapping[str, Table], columns: Columns, has_validation: bool = True, to_train_on: bool = True, known: Collection[str] = (),
+    name: str,
+    tables: Mapping[str, Table],
+    columns: Columns,
+    has_validation: bool = True,
+    to_train_on: bool = True,
+    known: Collection[str] = (),
 ) -> TaskData:
     """`tables` has "train" and "test", and may have "validation".
 
