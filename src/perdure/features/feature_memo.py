@@ -4,15 +4,13 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from perdure.checkpointing.weights import trained_weights
-from perdure.data.rows import Encoded
-from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
 from perdure.features.frozen_features import BUDGET_BYTES, KnownFeatures
+from perdure.features.passes import all_features
 from perdure.models.network import Network
 from perdure.tasks.sequence import Task
 
@@ -22,14 +20,6 @@ _BACKBONES = 3  # whose features are kept: the untrained one, and those from bef
 def backbone_weights(network: Network) -> dict[str, Tensor]:
     """The live tensors in which the backbone may differ from its base."""
     return {name: tensor for name, tensor in trained_weights(network).items() if not name.startswith("heads.")}
-
-
-def features_of_split(scorer: Scorer, rows: Encoded) -> Tensor:
-    """[rows, width] in main memory, computed in scoring's own batches. Every rank must ask."""
-    batches, features = scorer.batches(rows), torch.zeros(len(rows), scorer.network.width, device=scorer.device)
-    if own := batches[ranks.rank() :: ranks.count()]:
-        features[np.concatenate(own)] = torch.cat(list(scorer.features_of(rows, own)))
-    return ranks.total_tensors({"features": features})["features"].cpu()
 
 
 class FeatureMemo:
@@ -56,7 +46,7 @@ class FeatureMemo:
         try:
             for task, split, rows in own:
                 if (task.name, split) not in known:
-                    known[task.name, split] = features_of_split(self._scorer, rows)
+                    known[task.name, split] = all_features(self._scorer, rows)
                 task.splits[split] = KnownFeatures(rows.targets, rows, known[task.name, split], for_training=True)
             yield
         finally:

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from perdure.checkpointing.tensor_tree import ImmutableState, map_tensors, size_
 from perdure.data.rows import Encoded
 from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
-from perdure.features.feature_memo import features_of_split
+from perdure.features.passes import all_features, batches_of_sample, own_share
 from perdure.heads import fitted
 from perdure.heads.closed_form import ClosedFormHead
 from perdure.heads.sums import ClassSums, estimate_drift
@@ -24,7 +25,6 @@ from perdure.system.seeding import numpy_stream
 from perdure.tasks.sequence import Task, TaskSequence
 
 _DRIFT_ROWS = 4096  # of a task, at most, whose features from before its training are kept
-_ROWS_AT_A_TIME = 1024  # as each addition passes over the whole matrix of second moments
 _ALL_TASKS = ""
 
 
@@ -41,7 +41,8 @@ class HeadFitter:
         self._means: dict[str, ClassSums] = {}
         self._stored: dict[str, ImmutableState] = {}  # the sums that have not changed since `state_dict` was called
         self._unsolved: set[str] = set()
-        self._before: ImmutableState | None = None
+        self._chosen: dict[str, Any] = {}  # the settings that the head chose when it was last solved
+        self._before: dict[str, Tensor] | None = None
 
     def begin_tasks(self, tasks: Sequence[Task], start_heads: bool) -> None:
         """Look at the tasks' rows while the backbone is still the one that the sums were taken with.
@@ -57,11 +58,11 @@ class HeadFitter:
         for task in tasks:
             rows, group = task.splits["train"], self._group(task.name)
             sample = _Sample(rows, self._scorer)
-            for indices, features in self._features(rows, sample.batches):
+            for indices, features in own_share(self._scorer, rows, sample.batches):
                 sample.take(indices, features)
             features = sample.of_all_ranks()
             if follows_drift and task is tasks[0]:
-                self._before = ImmutableState(features=features.cpu())
+                self._before = {"features": features.cpu()}
             own = self._sums_for_means(task, sample.rows, features)
             means[group] = means[group].plus(own) if group in means else own
             spreads[group] = float((features - features.mean(0)).norm(dim=1).mean())
@@ -130,7 +131,7 @@ class HeadFitter:
         for group in sorted(self._unsolved):
             names, labels = self._heads_of(group)
             chosen = fitted.fit(self._heads.kind, self._heads.fitted_layers(names), labels, self._sums[group])
-        self._unsolved = set()
+        self._unsolved, self._chosen = set(), chosen
         return chosen
 
     def validation_logits(self, tasks: Sequence[Task]) -> list[tuple[Tensor, Tensor]]:
@@ -144,10 +145,24 @@ class HeadFitter:
         for task in tasks:
             rows, group = task.splits["validation"], self._group(task.name)
             (weight, bias), sums = solved[group], self._sums[group]
-            features = features_of_split(self._scorer, rows).to(weight)
+            features = all_features(self._scorer, rows).to(weight)
             logits = F.linear(self._heads.expanded(features), weight, bias).masked_fill(sums.counts() == 0, -math.inf)
             found.append((logits.cpu(), sums.rows_of(task.labels).cpu()[rows.targets]))
         return found
+
+    def logits_without(self, task: Task, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """For some of the newest task's training rows, what the closed-form head would give had it never had them.
+
+        Call it after `solve`. Returns the logits [rows, classes] and the rows' right columns.
+        """
+        kind, rows = self._heads.kind, self._empty()
+        assert isinstance(kind, ClosedFormHead)
+        inputs = self._heads.expanded(features.to(self._scorer.device, torch.float64))
+        classes = rows.rows_of(task.labels)[targets]
+        rows.add(inputs, classes, torch.zeros_like(classes))
+        others = self._sums[self._group(task.name)].minus(rows)
+        logits = F.linear(inputs, *replace(kind, **self._chosen).solve(others))
+        return logits.masked_fill(others.counts() == 0, fitted.NEVER).cpu(), others.rows_of(task.labels).cpu()[targets]
 
     def state_dict(self) -> dict[str, Any]:
         self._stored = {
@@ -212,7 +227,7 @@ class HeadFitter:
         # By their content, so that the same rows are held out however they are divided into tasks.
         keys = rows.keys() if len(sums.by_class) > 1 else [b""] * len(rows)
         parts = self._parts(torch.tensor([int.from_bytes(key[:4]) for key in keys]))
-        for indices, features in self._features(rows, self._scorer.batches(rows)):
+        for indices, features in own_share(self._scorer, rows, self._scorer.batches(rows)):
             sums.add(self._heads.expanded(features.double()), classes[indices], parts[indices])
             sample.take(indices, features)
         totals = ranks.total_tensors({name: t for name, t in vars(sums).items() if isinstance(t, Tensor)})
@@ -223,15 +238,6 @@ class HeadFitter:
             )
         return ClassSums(sums.labels, totals["by_class"], totals.get("outer")), sample
 
-    def _features(self, rows: Encoded, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Of this rank's share of the batches, several at a time, with the numbers of their rows."""
-        own, waiting = batches[ranks.rank() :: ranks.count()], []
-        for count, (indices, features) in enumerate(zip(own, self._scorer.features_of(rows, own), strict=True), 1):
-            waiting.append((indices, features))
-            if count == len(own) or len(waiting) * len(indices) >= _ROWS_AT_A_TIME:
-                yield np.concatenate([i for i, _ in waiting]), torch.cat([f for _, f in waiting])
-                waiting = []
-
 
 class _Sample:
     """The features of at most `_DRIFT_ROWS` rows. Which ones depends on nothing but how many there are."""
@@ -239,8 +245,7 @@ class _Sample:
     def __init__(self, rows: Encoded, scorer: Scorer) -> None:
         self.rows = np.sort(numpy_stream(0, "drift").permutation(len(rows))[:_DRIFT_ROWS])
         self._features = torch.zeros(len(self.rows), scorer.network.width, device=scorer.device)
-        order = np.concatenate(scorer.batches(rows))
-        self.batches = scorer.batches(rows, order[np.isin(order, self.rows)])
+        self.batches = batches_of_sample(scorer, rows, self.rows)
 
     def take(self, indices: np.ndarray, features: Tensor) -> None:
         wanted = np.flatnonzero(np.isin(indices, self.rows))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from perdure.heads.base import Head
+from perdure.heads.familiarity import direction_and_size
 from perdure.heads.sums import ClassSums
 from perdure.system.errors import InputError, check_choice, check_range
 
@@ -126,9 +127,7 @@ class KernelDiscriminant(LinearDiscriminant):
         return _gaussian_matrix(width, more) / math.sqrt(more) if more else None
 
     def expand(self, features: Tensor, projection: Tensor) -> Tensor:
-        unit = F.normalize(features, dim=-1)
-        size = features.square().mean(-1, keepdim=True).clamp_min(1e-12).log() / 2
-        return torch.cat([unit, size, (unit @ projection).abs()], dim=-1)
+        return torch.cat([direction_and_size(features), (F.normalize(features, dim=-1) @ projection).abs()], dim=-1)
 
     def choose_settings(self, sums: ClassSums) -> dict[str, Any]:
         """The nonlinear head only if the labels are far more likely under it."""

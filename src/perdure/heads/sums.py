@@ -55,6 +55,10 @@ class ClassSums:
         total.by_class.index_add_(1, rows, other.by_class)
         return total
 
+    def minus(self, other: "ClassSums") -> "ClassSums":
+        """Without some of its rows, of which `other` has the sums."""
+        return self.plus(ClassSums(other.labels, -other.by_class, None if other.outer is None else -other.outer))
+
     def regrouped(self, names: Mapping[str, str | None]) -> "ClassSums":
         """The sums after some classes have got other `names`. Those with one name merge, and one with None is retired.
 

@@ -62,6 +62,8 @@ def load(
     described = own = AdapterFolder.read(adapter_after(folder, after))
     if adapter is not None and (adapter / MANIFEST_FILE).exists():
         described = AdapterFolder.read(adapter)
+    elif adapter is not None:
+        described = own.for_other_weights()
     _check_metrics(own, config)
     with borrowed_generators():
         network, _, found = base_model.build(config, own.shape, base_model.GeneratedBaseWeights.read(folder), placement)

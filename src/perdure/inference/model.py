@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from perdure.building.config import RunConfig
 from perdure.data.rows import Encoded, Rows
 from perdure.evaluation.scoring import Scorer
+from perdure.inference.classifier import Classifier
+from perdure.inference.predictor import Predictor
 from perdure.models.network import Network
 from perdure.state.adapter_folder import AdapterFolder
 from perdure.system.errors import InputError, check_range, suggest
 from perdure.system.warning_log import warn
-from perdure.tasks.kinds.base import Prediction
+from perdure.tasks.kinds.base import Prediction, ScoredBatch
 from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted, ResponseLoss
 from perdure.tasks.new_rows import new_rows
 from perdure.tasks.scoring_batches import tokens_written
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 _ROWS_AT_A_TIME = 4096
 
 
-class TrainedModel(nn.Module):
+class TrainedModel(nn.Module, Predictor):
     """What `perdure.load` returns: a run's model with its heads, ready to predict."""
 
     def __init__(
@@ -78,27 +80,6 @@ class TrainedModel(nn.Module):
                 return self.backbone(**inputs).logits
             return self.view(task).outputs(self.network, inputs if x is None else {"x": x})
 
-    def predict(
-        self,
-        rows: Iterable[object],
-        task: str | None = None,
-        *,
-        max_new_tokens: int | None = None,
-        temperature: float = 0.0,
-    ) -> list[str | list[float]]:
-        """A prediction for each row.
-
-        Args:
-            rows: Each a text, an image or its path, a list of numbers, or a dict of columns.
-            task: Whose head and prompt to use. It need not be named if they are the same for all.
-            max_new_tokens: For a model that answers in words. By default, as many as the task's longest response.
-            temperature: For such a model, at which to sample. With 0 it is greedy.
-        """
-        return [
-            row["prediction"]
-            for row in self.predictions(rows, task, max_new_tokens=max_new_tokens, temperature=temperature)
-        ]
-
     def predictions(
         self,
         rows: Iterable[object],
@@ -107,7 +88,7 @@ class TrainedModel(nn.Module):
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
     ) -> Iterator[Prediction]:
-        """Like `predict`, but lazily, and each with its `probability` where there is one.
+        """Like `predict`, but lazily. A class comes with its `probability`, and `unfamiliar` if the row is like none.
 
         Args:
             rows: Each a text, an image or its path, a list of numbers, or a dict of columns.
@@ -156,8 +137,28 @@ class TrainedModel(nn.Module):
         for indices in self.scorer.batches(encoded, np.arange(len(encoded)), tokens_written(view.task.kind)):
             self.serve(task)  # another call may have come between two batches
             with self.scorer.inference():
-                answers = view.task.kind.predict(self.scorer.batch_to_score(view, encoded, indices))
+                scored = self.scorer.batch_to_score(view, encoded, indices)
+                answers = self._classify(view, scored, task) if scored.kind.has_labels else scored.kind.predict(scored)
             yield from answers
+
+    def _classify(self, view: TaskView, scored: ScoredBatch, task: str | None) -> list[Prediction]:
+        classifier = Classifier(self.network, view, self.saved.calibration(task or view.task.name))
+        features = self.network.features(scored.batch.inputs)
+        answers = scored.kind.predict(replace(scored, compute_outputs=lambda: classifier.logits(features)))
+        for row in classifier.is_unfamiliar(features).nonzero().flatten().tolist():
+            answers[row]["unfamiliar"] = True
+        return answers
+
+    def classifier(self, task: str | None = None) -> Classifier:
+        """The module from `network.features` to the probabilities of `labels`, as `predictions` gives them.
+
+        Args:
+            task: Its name. It need not be given if all tasks are treated alike.
+        """
+        view = self.view(task)
+        if not view.task.kind.has_labels:
+            raise InputError("This model is no classifier: it gives numbers or texts, and no probabilities of labels.")
+        return Classifier(self.network, view, self.saved.calibration(view.task.name))
 
     @property
     def split_scorer(self) -> Scorer:

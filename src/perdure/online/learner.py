@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from perdure.inference.predictor import Predictor
 from perdure.online.examples import Example, quality_of, task_name
 from perdure.online.serving import Server
 from perdure.online.session import Session
@@ -21,7 +22,7 @@ from perdure.tasks.kinds.base import Prediction
 log = logging.getLogger(__name__)
 
 
-class OnlineLearner:
+class OnlineLearner(Predictor):
     """Goes on training a run's adapter from single examples, and predicts meanwhile. Any thread may call it.
 
     An example is a row in its task's columns, with a `quality` from 0 to 1 and perhaps a `task`.
@@ -136,27 +137,6 @@ class OnlineLearner:
             if name is not None:
                 self._session.tasks.current = task_name(name)
 
-    def predict(
-        self,
-        rows: Iterable[object],
-        task: str | None = None,
-        *,
-        max_new_tokens: int | None = None,
-        temperature: float = 0.0,
-    ) -> list[str | list[float]]:
-        """A prediction for each row, with the weights of one whole step for all of them.
-
-        Args:
-            rows: Each a text, an image or its path, a list of numbers, or a dict of columns.
-            task: Whose head and prompt to use. It need not be named if they are the same for all.
-            max_new_tokens: For a model that answers in words. By default, as many as the task's longest response.
-            temperature: For such a model, at which to sample. With 0 it is greedy.
-        """
-        return [
-            row["prediction"]
-            for row in self.predictions(rows, task, max_new_tokens=max_new_tokens, temperature=temperature)
-        ]
-
     def predictions(
         self,
         rows: Iterable[object],
@@ -165,7 +145,7 @@ class OnlineLearner:
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
     ) -> list[Prediction]:
-        """Like `predict`, and each with its `probability` where there is one.
+        """Like `predict`, and each with its `probability` where there is one. All get the weights of one whole step.
 
         Args:
             rows: Each a text, an image or its path, a list of numbers, or a dict of columns.

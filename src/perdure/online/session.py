@@ -68,7 +68,7 @@ class Session:
             layer.dropout = getattr(config.adapter, "dropout", 0.0)
         self._made, self._result = base_model.GeneratedBaseWeights.read(folder), folder.read_result() or {}
         self.tasks = StreamTasks(config, self.network, model.saved.sequence, model.saved.shape)
-        self.saved = replace(model.saved, sequence=self.tasks.sequence)
+        self.saved = replace(model.saved.for_other_weights(), sequence=self.tasks.sequence)
         self.stepper = Stepper(self.network, config, self.stream, self.tasks)
         #: Of the examples that reached no step.
         self.unused = Counter({"skipped": 0, "dropped": 0, "malformed": 0})
@@ -103,7 +103,8 @@ class Session:
             made,
             manifest.beyond_peft,
         )
-        adapter_folder.save(folder.latest_adapter, components, len(tasks.sequence.tasks), stepper.method, files)
+        begun, calibrations = len(tasks.sequence.tasks), self.saved.calibrations
+        adapter_folder.save(folder.latest_adapter, components, begun, stepper.method, calibrations, files)
 
         environment, tally, learned = self._result["environment"], stepper.tally, tasks.sequence.tasks
         record = Record(

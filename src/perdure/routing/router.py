@@ -1,6 +1,6 @@
 """A closed-form head whose classes are the tasks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
@@ -11,6 +11,7 @@ from perdure.checkpointing.tensor_tree import ImmutableState, moved
 from perdure.data.rows import Encoded
 from perdure.distributed import ranks
 from perdure.evaluation.scoring import Scorer
+from perdure.features.passes import ROWS_AT_A_TIME, all_features, own_share
 from perdure.heads.closed_form import RanPAC
 from perdure.heads.sums import ClassSums
 from perdure.routing.features import base_features, check_finite, rows_prompted_as
@@ -18,8 +19,6 @@ from perdure.system.errors import InputError
 from perdure.tasks.sequence import Task
 from perdure.training.context import Context
 from perdure.training.network_context import NetworkContext
-
-_ROWS_AT_A_TIME = 1024  # as each addition passes over the whole matrix of second moments
 
 
 class Router:
@@ -55,7 +54,7 @@ class Router:
         rows = rows_prompted_as(task.splits["train"], task.kind, None, scorer.network)
         sums = ClassSums.empty(self._head.width, parts=2, with_outer=True, device=scorer.device)
         label = sums.rows_of([task.name])
-        for indices, features in _own_share(scorer, rows):
+        for indices, features in own_share(scorer, rows, scorer.batches(rows), base_features):
             held_out = torch.from_numpy(indices % self._head.holds_out == 0).long().to(scorer.device)
             weights = features.new_full((len(indices),), 1 / len(rows))
             sums.add(self._expanded(features), label.expand(len(indices)), held_out, weights)
@@ -73,7 +72,7 @@ class Router:
             scorer: Has the model.
             rows: With no task's name or options in their prompts.
         """
-        return self._chosen(_all_features(scorer, rows))
+        return self._chosen(all_features(scorer, rows, features_of=base_features))
 
     def choices_for_split(self, scorer: Scorer, task: Task, split: str) -> np.ndarray:
         """As `choices`, for the rows of one of the run's splits.
@@ -87,7 +86,7 @@ class Router:
             return np.zeros(len(task.splits[split]), np.int64)
         if (task.name, split) not in self._features:
             rows = rows_prompted_as(task.splits[split], task.kind, None, scorer.network)
-            self._features[task.name, split] = _all_features(scorer, rows)
+            self._features[task.name, split] = all_features(scorer, rows, features_of=base_features)
         return self._chosen(self._features[task.name, split])
 
     def planned_bytes(self) -> int:
@@ -129,28 +128,10 @@ class Router:
 
     def _chosen(self, features: Tensor) -> np.ndarray:
         check_finite(features)
-        scores = [self._expanded(part) @ self._weight.double().T for part in features.split(_ROWS_AT_A_TIME)]
+        scores = [self._expanded(part) @ self._weight.double().T for part in features.split(ROWS_AT_A_TIME)]
         return torch.cat(scores).argmax(1).numpy()
 
     def _expanded(self, features: Tensor) -> Tensor:
         if self._projection is None:
             self._projection = self._head.projection(features.shape[1])
         return self._head.expand(features, self._projection.to(features.device)).double()
-
-
-def _own_share(scorer: Scorer, rows: Encoded) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """The numbers and the features of this rank's rows, several batches at a time."""
-    own, numbers, found = scorer.batches(rows)[ranks.rank() :: ranks.count()], [], []
-    for indices, features in zip(own, base_features(scorer, rows, own), strict=True):
-        numbers.append(indices)
-        found.append(features)
-        if indices is own[-1] or sum(map(len, numbers)) >= _ROWS_AT_A_TIME:
-            yield np.concatenate(numbers), torch.cat(found)
-            numbers, found = [], []
-
-
-def _all_features(scorer: Scorer, rows: Encoded) -> Tensor:
-    """[rows, width], on the CPU of every rank."""
-    own = [(indices, features.cpu()) for indices, features in _own_share(scorer, rows)]
-    numbers, features = zip(*(pair for part in ranks.from_all(own) for pair in part), strict=True)
-    return torch.cat(features)[np.argsort(np.concatenate(numbers))]

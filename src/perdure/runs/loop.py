@@ -49,6 +49,7 @@ class TaskLoop(RunState, StepParticipant):
         super().__init__(config, components, record, started, warnings)
         self._stop = StopRequest()
         self._saved_best: dict[str, Any] | None = None
+        self._saved_phase = self.phase
         self._may_remember = (
             config.train.cache_prefix
             and config.method.leaves_base_alone
@@ -69,6 +70,7 @@ class TaskLoop(RunState, StepParticipant):
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         super().load_state_dict(stored)
+        self._saved_phase = self.phase
         if "training_trials" in stored:
             self._trials.load_state_dict(stored["training_trials"])
 
@@ -145,10 +147,12 @@ class TaskLoop(RunState, StepParticipant):
         trained = self.network.backbone_trains()
         if config.method.adapter_per_task or not stage.tasks.start:
             self.head_fitter.forget()
-        if self.network.heads.are_fitted and not config.method.adapter_per_task and not self._is_frozen():
+        if not config.method.adapter_per_task and not self._is_frozen():
             tasks = [view.task for view in stage.views]
             with self._serving_the_newest(self.index), self._trials.features.standing_in(tasks, "train"):
-                self.head_fitter.begin_tasks(tasks, not config.method.replaces_weights)
+                if self.network.heads.are_fitted:
+                    self.head_fitter.begin_tasks(tasks, not config.method.replaces_weights)
+                self.calibrator.begin_tasks(stage)
         reseed(config.seed, "task start", stage.name)
         config.method.begin_task(self.context)
         if self.network.backbone_trains() != trained:  # which decides whether there are steps to take
@@ -164,7 +168,8 @@ class TaskLoop(RunState, StepParticipant):
         self.context.reference.take()
         # After the method, so that parameters which it has replaced start without moments.
         self.context.new_optimizer(self.context.moments() if config.train.keep_optimizer else {})
-        if config.train.keep_optimizer and self.index and not self.context.optimizer.state:
+        expects_moments = config.train.keep_optimizer and self.index and not self._trials.has_kept_no_training()
+        if expects_moments and not self.context.optimizer.state:
             warn("train.keep_optimizer has no effect: no weight that the new task trains has moments to keep.")
         self.recorder.count_parameters()
         self.best.reset()
@@ -179,7 +184,7 @@ class TaskLoop(RunState, StepParticipant):
         if config.auto_strength is not None:
             StrengthTrials(self, config.auto_strength, self._stop).set_strength(self._after_trial)
         # The loop itself is last, so that a checkpoint holds the best state and the record of the step that has ended.
-        observers = [self] if self._trials.has_skipped_every_earlier_task() else [PenaltyWatch(context), self]
+        observers = [self] if self._trials.has_kept_no_training() else [PenaltyWatch(context), self]
         while context.cursor.step < context.budget:
             if isinstance(config.growth, PlateauGrowth) and config.growth.pending:
                 PendingGrowth(self, config.growth, self._stop).settle()
@@ -263,9 +268,11 @@ class TaskLoop(RunState, StepParticipant):
         method.move_to(self.context.device)
         method.end_task(self.context)
         self.recorder.record.fisher_scales = method.fisher_scales
-        if fits and not method.adapter_per_task:  # after it has merged or averaged them
-            with self._serving_the_newest(stage.tasks.stop):
+        with self._serving_the_newest(stage.tasks.stop):
+            if fits and not method.adapter_per_task:  # after it has merged or averaged them
                 self._fit_heads()
+            self._calibrate()
+        self._trials.features.forget_training_rows()
         self.context.buffer.end_task()
         self.phase = "scoring"
         if self.components.probes is not None or self.network.generative:  # whose scoring is long, and may fail
@@ -275,8 +282,14 @@ class TaskLoop(RunState, StepParticipant):
         tasks = [view.task for view in self.context.stage.views]
         with self._trials.features.standing_in(tasks, "train"):
             self.head_fitter.add_tasks(tasks)
-        self._trials.features.forget_training_rows()
         self.recorder.note_head_settings(self.head_fitter.solve())
+
+    def _calibrate(self) -> None:
+        stage, memo = self.context.stage, self._trials.features
+        with memo.standing_in([view.task for view in stage.views], "train"):
+            self.calibrator.add_tasks(stage, self._is_frozen())
+        with memo.standing_in([view.task for view in stage.seen], "validation"):
+            self.calibrator.measure(stage, self.head_fitter)
 
     def _serving_the_newest(self, begun: int) -> AbstractContextManager[object]:
         """The weights that score the last of the `begun` tasks."""
@@ -301,6 +314,8 @@ class TaskLoop(RunState, StepParticipant):
             self.context.pool.epoch_size() if len(stage.views) > 1 else len(self.context.buffer),
         )
         self.index, self.phase = last + 1, "waiting"
+        if self.index == len(self.sequence.tasks) and self._saved_phase == "training":
+            self._checkpoint()  # twice, so as to leave no previous one, which has the features of single rows
         self._checkpoint()
         recorder.publish("running")
 
@@ -359,7 +374,9 @@ class TaskLoop(RunState, StepParticipant):
         method, begun = self.config.method, begun or self.context.stage.tasks.stop
         with method.serving(self.module, self.sequence.tasks[begun - 1].name):
             if self.recorder.writes:
-                adapter_folder.save(path, self.components, begun, method)
+                # In the middle of a task, they are still those of the weights that it began with.
+                calibrations = {} if self.phase == "training" else self.calibrator.calibrations()
+                adapter_folder.save(path, self.components, begun, method, calibrations)
 
     def _checkpoint(self) -> None:
         def write() -> None:
@@ -372,7 +389,7 @@ class TaskLoop(RunState, StepParticipant):
         with heartbeat.while_busy():
             ranks.on_first(write)
         self.recorder.count_memory()  # writing may be what needs most
-        self._saved_at, self._saved_best = time.monotonic(), self.best.state
+        self._saved_at, self._saved_best, self._saved_phase = time.monotonic(), self.best.state, self.phase
 
 
 def _by_split(found: Sequence[scores.TaskResult]) -> tuple[list[Score], list[Score]]:

@@ -1,7 +1,7 @@
 """An adapter's folder: a `ModelState` and its manifest, in PEFT's format wherever that can hold it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +10,9 @@ from torch import Tensor
 from perdure.adapters.base import NoAdapter
 from perdure.adapters.lora import LoRA
 from perdure.building.components import RunComponents
+from perdure.checkpointing import tensor_tree
 from perdure.checkpointing.tensor_tree import flat_bytes
+from perdure.heads.calibration import ALL_TASKS, Calibration
 from perdure.lora import peft_format
 from perdure.lora.peft_reader import read_tensors
 from perdure.method_api.method import Method
@@ -18,15 +20,22 @@ from perdure.models.hf.language import LanguageNetwork
 from perdure.models.hf.pooled import PooledNetwork
 from perdure.models.network import DataShape, Network
 from perdure.state.model_state import ModelState
-from perdure.storage.files import to_json, write_folder
-from perdure.storage.folder import BACKBONE_FILE, HEADS_FILE
+from perdure.storage.files import check_format, to_json, write_folder
+from perdure.storage.folder import BACKBONE_FILE, CALIBRATION_FILE, HEADS_FILE
 from perdure.storage.manifest import MANIFEST_FILE, AdapterManifest, HeadEntry
 from perdure.system.errors import InputError
 from perdure.tasks.sequence import Task, TaskSequence
 
+_CALIBRATION_FORMAT = 1
+
 
 def save(
-    path: Path, components: RunComponents, begun: int, method: Method, more: Mapping[str, bytes] | None = None
+    path: Path,
+    components: RunComponents,
+    begun: int,
+    method: Method,
+    calibrations: Mapping[str, Calibration],
+    more: Mapping[str, bytes] | None = None,
 ) -> None:
     """The model as it is now, with the first `begun` tasks. The files in `more` may replace the method's."""
     network, sequence, state = components.network, components.sequence, ModelState.capture(components.network)
@@ -46,6 +55,9 @@ def save(
         }
     tensors[HEADS_FILE] = network.heads.state_dict()
     files |= {name: flat_bytes(content) for name, content in tensors.items() if content}
+    if calibrations:
+        by_task = {task: calibration.state_dict() for task, calibration in calibrations.items()}
+        files[CALIBRATION_FILE] = tensor_tree.to_bytes({"format": _CALIBRATION_FORMAT, "by_task": by_task})
     positions = {name: str(position) for position, name in enumerate(state.heads)}
     manifest = AdapterManifest(
         after=sequence.tasks[begun - 1].name,
@@ -84,6 +96,7 @@ class AdapterFolder:
     manifest: AdapterManifest
     sequence: TaskSequence  # of the tasks learned so far, without rows
     shape: DataShape
+    calibrations: dict[str, Calibration]  # by task, or under `ALL_TASKS`
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -91,9 +104,17 @@ class AdapterFolder:
         try:
             heads = {head.name: head.labels for head in manifest.heads}
             sequence = TaskSequence(list(map(Task.described, manifest.tasks)), heads, manifest.scenario)
-            return cls(path, manifest, sequence, DataShape(**manifest.shape))
+            return cls(path, manifest, sequence, DataShape(**manifest.shape), _read_calibrations(path))
         except (KeyError, TypeError) as error:
             raise InputError(f"{path / MANIFEST_FILE} is damaged, or holds an unknown kind of task: {error}.") from None
+
+    def calibration(self, task: str | None) -> Calibration:
+        """Of the classifier that serves this task."""
+        return self.calibrations.get(task or ALL_TASKS) or self.calibrations.get(ALL_TASKS) or Calibration()
+
+    def for_other_weights(self) -> Self:
+        """What is familiar is known only of the weights that it was measured with. A head keeps its temperature."""
+        return replace(self, calibrations={task: Calibration(c.temperature) for task, c in self.calibrations.items()})
 
     def state(self, backbone: Mapping[str, Tensor], lora_scales: dict[str, float], grown: bool) -> ModelState:
         """The model that has these tensors in its backbone, and this folder's heads."""
@@ -108,3 +129,15 @@ class AdapterFolder:
                 weights[f"heads.{positions[number]}.{name}"] = tensor
         sizes = {head.name: len(head.labels) for head in heads}
         return ModelState(weights, self.manifest.growth if grown else [], sizes, lora_scales)
+
+
+def _read_calibrations(folder: Path) -> dict[str, Calibration]:
+    """There are none for a model without labels, a merged adapter, or one of format 1 or 2."""
+    if not (file := folder / CALIBRATION_FILE).exists():
+        return {}
+    try:
+        stored = tensor_tree.read(file)
+    except tensor_tree.DamagedFile as error:
+        raise InputError(f"{file} is damaged ({error}). Restore it, or delete it to predict uncalibrated.") from None
+    check_format(file, stored, _CALIBRATION_FORMAT)
+    return {task: Calibration.from_state_dict(own) for task, own in stored["by_task"].items()}

@@ -11,6 +11,7 @@ from perdure.building.components import RunComponents
 from perdure.building.config import RunConfig
 from perdure.building.user_callbacks import UserCallbacks
 from perdure.evaluation.scoring import Scorer
+from perdure.features.calibrating import Calibrator
 from perdure.features.head_fitting import HeadFitter
 from perdure.growth.freezing import FrozenGrowth
 from perdure.lightning.module import TaskModule
@@ -60,6 +61,8 @@ class RunState:
         self.frozen_growth = FrozenGrowth()
         self.recorder.once_trained = self.frozen_growth.names
         self.head_fitter = HeadFitter(scorer, self.sequence)
+        method = config.method
+        self.calibrator = Calibrator(scorer, self.sequence.scenario, method.adapter_per_task, method.router is not None)
         self.best = KeepBest(self._learning_state)
         self.user_callbacks = UserCallbacks(config.callbacks)
         self.index = 0  # of the task that is next, or of the first new one in the stage under way
@@ -122,6 +125,7 @@ class RunState:
             "objectives": self._objectives,
             "adapter_per_task": config.method.adapter_per_task,
             "head_sums": self.head_fitter.state_dict() if self.network.heads.are_fitted else None,
+            "calibration": self.calibrator.state_dict(),
             "guard": config.guard.state_dict(),
             "growth": config.growth.state_dict(),
             "frozen_growth": self.frozen_growth.state_dict(),
@@ -163,6 +167,8 @@ class RunState:
         self.user_callbacks.load_state_dict(stored.get("callbacks", {}))
         if stored.get("head_sums"):
             self.head_fitter.load_state_dict(stored["head_sums"])
+        if "calibration" in stored:
+            self.calibrator.load_state_dict(stored["calibration"])
         for key, callback in (("guard", self.config.guard), ("growth", self.config.growth), ("best", self.best)):
             if stored[key]:
                 callback.load_state_dict(stored[key])

@@ -22,6 +22,7 @@ CHART_LIBRARY = "charts.js"  # in a sweep's folder, for the reports of its jobs
 SHARED_WORK = ".shared"  # in a sweep's folder, until its jobs have finished
 # What an adapter's folder may hold beside PEFT's two files and its manifest.
 HEADS_FILE = "heads.safetensors"
+CALIBRATION_FILE = "calibration.safetensors"
 BACKBONE_FILE = "backbone.safetensors"
 FISHER_FILE = "fisher.safetensors"
 ROUTER_FILE = "router.safetensors"

@@ -102,10 +102,12 @@ class TaskView:
 
     def batch_of(self, rows: Encoded, indices: np.ndarray) -> Batch:
         batch = rows.batch(indices)
-        batch.task = self.task.name
-        if self.columns is not None:
-            batch.targets = self.columns[batch.targets]
+        batch.task, batch.targets = self.task.name, self.targets_of(batch.targets)
         return batch
+
+    def targets_of(self, targets: Tensor) -> Tensor:
+        """From the task's own numbering of its classes to that of the outputs."""
+        return targets if self.columns is None else self.columns[targets]
 
     def outputs(self, network: Network, inputs: Mapping[str, Tensor], as_trained: bool = False) -> Tensor:
         return self.read(network, network.features(inputs), as_trained)

@@ -107,9 +107,9 @@ class TrainingTrials:
         else:
             self._state.start = snapshot(learning_state.capture(context, run.config.method))
 
-    def has_skipped_every_earlier_task(self) -> bool:
-        """Whether no earlier task had a step. A penalty is then rightly zero, and only the trial protects them."""
-        return self._judges() and self._run.recorder.record.step == self._run.context.task_step
+    def has_kept_no_training(self) -> bool:
+        """Whether every earlier task was skipped or undone. Moments and a penalty may then rightly be lacking."""
+        return self._judges() and self._state.untrained is None
 
     def _judges(self) -> bool:
         """A method may freeze the backbone after some tasks."""

@@ -21,6 +21,7 @@ from perdure.models.network import Network
 class Prediction(TypedDict):
     prediction: str | list[float]  # a class's name, a text, or a regression's numbers
     probability: NotRequired[float]  # of that class
+    unfamiliar: NotRequired[bool]  # there only if the row is unlike every class
     task: NotRequired[str]  # whose adapter a router has chosen
 
 
@@ -62,6 +63,8 @@ class TaskKind(ABC):
 
     name: ClassVar[str]
     higher_is_better: ClassVar[bool] = True
+    #: Whether its outputs are a head's logits for the task's labels.
+    has_labels: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -116,6 +119,10 @@ class TaskKind(ABC):
         """For each row, its `prediction` and whatever goes with it."""
         return [{"prediction": row} for row in scored.outputs.tolist()]
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """[examples, labels], for a kind that `has_labels`."""
+        return logits.softmax(-1)
+
     def chance_loss(self, outputs: int) -> float:
         """The loss of a model that knows nothing, or 0 if that depends on the data."""
         return 0.0
@@ -157,6 +164,7 @@ class CrossEntropy(TaskKind, ABC):
 class Classification(CrossEntropy):
     name: ClassVar[str] = "classification"
     metric: ClassVar[str] = "accuracy"
+    has_labels: ClassVar[bool] = True
 
     def score(self, scored: ScoredBatch) -> tuple[Tensor | float, Tensor | int]:
         return (scored.outputs.argmax(-1) == scored.batch.targets).sum(), len(scored.indices)
@@ -166,7 +174,7 @@ class Classification(CrossEntropy):
         return [Answer(scored.labels[right], scored.labels[best], float(right == best)) for right, best in pairs]
 
     def predict(self, scored: ScoredBatch) -> list[Prediction]:
-        best, probabilities = scored.outputs.argmax(-1).tolist(), scored.outputs.softmax(-1).amax(-1).tolist()
+        best, probabilities = scored.outputs.argmax(-1).tolist(), self.probabilities(scored.outputs).amax(-1).tolist()
         return [{"prediction": scored.labels[i], "probability": p} for i, p in zip(best, probabilities, strict=True)]
 
     def chance_score(self, splits: Sequence[Encoded]) -> float | None:

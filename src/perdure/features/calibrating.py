@@ -1,0 +1,205 @@
+"""Calibrating a run's classifiers after each task. It changes no weight, and no score depends on it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perdure.evaluation.scoring import Scorer
+from perdure.features import held_out
+from perdure.features.head_fitting import HeadFitter
+from perdure.features.held_out import Sample
+from perdure.features.passes import all_features, batches_of_sample
+from perdure.heads import alignment
+from perdure.heads.calibration import ALL_TASKS, Calibration, Evidence
+from perdure.heads.familiarity import Familiarity, ScoreCounts, direction_and_size
+from perdure.heads.sums import estimate_drift
+from perdure.heads.temperature import USUAL_LEAD, ErrorCounts, lead_of
+from perdure.tasks.sequence import Stage, Task, TaskView
+
+_DRIFT_ROWS = 512  # of a task, about, whose features from before its training are kept
+# With fewer validation rows than these, training rows are left out in turn to make up the number.
+_ROWS_FOR_A_TEMPERATURE, _ROWS_FOR_A_THRESHOLD = 200, 1000
+# The most that the rows of earlier tasks weigh, once they are gone.
+_REMEMBERED_ANSWERS, _REMEMBERED_SCORES = 1000, 4000
+
+
+class Calibrator:
+    """Tasks that one classifier serves share one `Evidence`: all of them, unless each has its own head or adapter.
+
+    Every rank must call `begin_tasks`, `add_tasks` and `measure`, with the weights in place that score the newest task.
+
+    Args:
+        adapter_per_task: Whether each task has its own weights.
+        routed: Whether each is also scored by its own head alone.
+    """
+
+    def __init__(self, scorer: Scorer, scenario: str, adapter_per_task: bool = False, routed: bool = False) -> None:
+        self._scorer, self._scenario, self._adapter_per_task, self._routed = scorer, scenario, adapter_per_task, routed
+        self._evidence: dict[str, Evidence] = {}
+        self._before: Tensor | None = None
+        # From `add_tasks` to `measure`: the rows that were summed, and whether the backbone is as it was before them.
+        self._samples: list[Sample] = []
+        self._is_unchanged = False
+
+    def begin_tasks(self, stage: Stage) -> None:
+        """Before a backbone may train: keep the features of some rows, to measure by how it moves the earlier sums."""
+        if (views := self._views(stage)) and not self._adapter_per_task:
+            task = views[len(stage.earlier)].task
+            self._before = all_features(self._scorer, task.splits["train"], self._drift_batches(task))
+
+    def add_tasks(self, stage: Stage, is_frozen: bool) -> None:
+        """Move the earlier sums with the features, and add a sample of the new tasks' training rows."""
+        before, self._before, self._samples, self._is_unchanged = self._before, None, [], is_frozen
+        if not (views := self._views(stage)):
+            return
+        width, earlier = self._scorer.network.width, [] if self._adapter_per_task else views[: len(stage.earlier)]
+        if not stage.tasks.start or any(own.width != width for own in self._evidence.values()):
+            self._evidence = {}
+        # After growth in width, or where the run was begun by a release that kept no evidence.
+        unsummed = [view for view in earlier if self._group(view.task) not in self._evidence]
+        for view in [*unsummed, *views[-len(stage.views) :]]:
+            if _has_rows(view.task):
+                self._samples.append(held_out.sample_of(self._scorer, view, "train", held_out.rows_to_sum(view.task)))
+        if not all(sample.features.isfinite().all() for sample in self._samples):
+            self._evidence, self._samples = {}, []  # training has diverged, as scoring will say
+            return
+        if before is not None and before.shape[1] == width and not is_frozen:
+            self._follow_drift(before, self._samples[-len(stage.views)])
+        for sample in self._samples:
+            evidence = self._evidence.setdefault(self._group(sample.view.task), Evidence.empty(width))
+            own = evidence.sums_of(sample.features, sample.targets, sample.view.task.labels)
+            evidence.sums = evidence.sums.plus(own)
+        if ALL_TASKS in self._evidence and not all(_has_rows(view.task) for view in unsummed):
+            self._evidence[ALL_TASKS].has_every_class = False
+
+    def measure(self, stage: Stage, head_fitter: HeadFitter) -> None:
+        """Find each classifier's temperature and its threshold of familiarity, once its heads are final."""
+        views = self._views(stage)[-1 if self._adapter_per_task else 0 :]
+        for group, evidence in self._evidence.items():
+            own = [view for view in views if self._group(view.task) == group]
+            validation = held_out.validation_samples(self._scorer, own)
+            trained_on = [sample for sample in self._samples if self._group(sample.view.task) == group]
+            if not (validation or trained_on) or not all(sample.features.isfinite().all() for sample in validation):
+                continue
+            # Where every task still has its rows, those say more than what was counted under earlier weights.
+            lacks_rows = not all(_has_rows(view.task) for view in own)
+            evidence.errors = evidence.errors.at_most(_REMEMBERED_ANSWERS if lacks_rows else 0)
+            evidence.scores = evidence.scores.at_most(_REMEMBERED_SCORES if lacks_rows else 0)
+            # A backbone that has trained on a row treats it better than a new one, even if the sums leave it out.
+            folds = [fold for sample in trained_on for fold in sample.folds(evidence) if self._is_unchanged]
+            self._count_scores(evidence, validation, folds)
+            self._find_temperature(evidence, own[-1], validation, folds, head_fitter)
+            if lacks_rows and trained_on and not self._scorer.network.heads.are_fitted:
+                self._allow_for_forgetting(evidence, trained_on[-1])
+        self._samples = []
+
+    def calibrations(self) -> dict[str, Calibration]:
+        """By the task's name, or under `ALL_TASKS`."""
+        return {group: evidence.calibration() for group, evidence in self._evidence.items()}
+
+    def class_gaussians(self, view: TaskView) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The means, the covariance and the known classes that `alignment.align` takes, for the view's outputs."""
+        evidence = self._evidence.get(self._group(view.task))
+        if evidence is None or not evidence.has_every_class:
+            return None
+        means, known = evidence.class_means(view.labels)
+        device = self._scorer.device
+        return means.to(device), evidence.covariance(alignment.SHRINKAGE).to(device), known.to(device)
+
+    def relabel(self, names: Mapping[str, str | None]) -> None:
+        """As `ClassSums.regrouped`. The temperature and the threshold stay."""
+        for evidence in self._evidence.values():
+            evidence.sums = evidence.sums.regrouped(names)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"evidence": {group: own.state_dict() for group, own in self._evidence.items()}, "before": self._before}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A run of one task may be continued in another scenario."""
+        self._evidence = {group: Evidence.from_state_dict(own) for group, own in state["evidence"].items()}
+        self._before = state["before"]
+        if len(self._evidence) == 1 and not self._is_by_task:
+            self._evidence = {ALL_TASKS: self._evidence.popitem()[1]}
+
+    @property
+    def _is_by_task(self) -> bool:
+        return self._scenario == "task" or self._adapter_per_task
+
+    def _group(self, task: Task) -> str:
+        return task.name if self._is_by_task else ALL_TASKS
+
+    def _views(self, stage: Stage) -> list[TaskView]:
+        """Of all tasks so far, as `predict` serves them. There are none unless a head gives their labels."""
+        if self._scorer.network.generative or not all(view.task.kind.has_labels for view in stage.seen):
+            return []
+        if self._routed and self._scenario == "class":
+            return [stage.sequence.view_through(view.task, [view.task.name]) for view in stage.seen]
+        return stage.seen
+
+    def _drift_batches(self, task: Task) -> list[np.ndarray]:
+        """Whole batches of the rows that will be summed, so that an unchanged backbone gives the same bits."""
+        numbers = held_out.rows_to_sum(task)
+        return batches_of_sample(self._scorer, task.splits["train"], numbers)[:: -(-len(numbers) // _DRIFT_ROWS)]
+
+    def _follow_drift(self, before: Tensor, sample: Sample) -> None:
+        task = sample.view.task
+        after = sample.features[np.isin(sample.numbers, np.concatenate(self._drift_batches(task)))]
+        self._is_unchanged = before.equal(after)
+        if self._evidence and not self._is_unchanged:
+            drift = estimate_drift(direction_and_size(before), direction_and_size(after))
+            for evidence in self._evidence.values():
+                evidence.sums = evidence.sums.moved(drift)
+
+    def _count_scores(self, evidence: Evidence, validation: Sequence[Sample], folds: Sequence[Sample]) -> None:
+        familiarity = Familiarity.of(evidence.sums)
+        scores = [familiarity(sample.features) for sample in validation]
+        for fold in folds:
+            if sum(map(len, scores)) < _ROWS_FOR_A_THRESHOLD:
+                own = evidence.sums_of(fold.features, fold.targets, fold.view.task.labels)
+                scores.append(Familiarity.of(evidence.sums.minus(own))(fold.features))
+        if scores:
+            evidence.scores = evidence.scores.plus(ScoreCounts.of(torch.cat(scores)))
+
+    def _find_temperature(
+        self,
+        evidence: Evidence,
+        view: TaskView,
+        validation: Sequence[Sample],
+        folds: Sequence[Sample],
+        head_fitter: HeadFitter,
+    ) -> None:
+        heads, lead = self._scorer.network.heads, self._lead(evidence, view)
+        answers = [(self._logits(one.view, one.features), one.view.targets_of(one.targets)) for one in validation]
+        for fold in folds if heads.are_closed_form else ():
+            if sum(len(targets) for _, targets in answers) < _ROWS_FOR_A_TEMPERATURE:
+                answers.append(head_fitter.logits_without(fold.view.task, fold.features, fold.targets))
+        for logits, targets in answers:
+            evidence.errors = evidence.errors.plus(ErrorCounts.of(logits, targets, lead))
+        if evidence.errors.answers:
+            evidence.temperature = evidence.errors.temperature(lead)
+        else:
+            evidence.temperature = lead / USUAL_LEAD if heads.are_closed_form else 1.0
+
+    def _allow_for_forgetting(self, evidence: Evidence, sample: Sample) -> None:
+        """A trained head forgets, which neither the new task's rows show nor what was counted before it."""
+        if sample.targets.dim() == 1:
+            features, classes = held_out.moved_to_every_class(sample, evidence)
+            lead = self._lead(evidence, sample.view)
+            errors = ErrorCounts.of(self._logits(sample.view, features), classes, lead)
+            evidence.temperature = max(evidence.temperature, errors.temperature(lead))
+
+    def _lead(self, evidence: Evidence, view: TaskView) -> float:
+        means, known = evidence.class_means()
+        return lead_of(self._logits(view, means[known]))
+
+    def _logits(self, view: TaskView, features: Tensor) -> Tensor:
+        with self._scorer.inference():
+            return view.read(self._scorer.network, features.to(self._scorer.device), as_trained=False).cpu()
+
+
+def _has_rows(task: Task) -> bool:
+    """A task whose files are gone has no splits, or only the training rows that a replay buffer has kept."""
+    return "validation" in task.splits
