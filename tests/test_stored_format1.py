@@ -49,6 +49,11 @@ def test_runs_go_on_with_further_tasks_and_online():
         assert learner.statistics()["steps"] == steps + 1 and learner.statistics()["penalty"] > 0
 
 
+def test_an_update_is_refused_with_the_reason(capsys):
+    for name, reason in (("finished", "their own labels"), ("adapted", "has learned online")):
+        assert reason in perdure_says(capsys, "update", name, "inputs/tasks", "--out", "new", status=2)
+
+
 def test_adapters_merge_and_runs_compare(capsys):
     assert perdure.merge(sorted(Path("finished/adapters").iterdir()), "fisher", "merged")["ranks"]
     assert len(json.loads(perdure_says(capsys, "compare", "finished", "grown", "--json"))["groups"]) == 2

@@ -75,6 +75,20 @@ def test_a_stopped_run_ends_as_the_unbroken_one_did(name, expected):
     assert outcome(name, RUNS[name][0]) == {key: pytest.approx(own, abs=1e-3) for key, own in expected[name].items()}
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_is_updated_without_its_files(name, capsys):
+    perdure.resume(name, RUNS[name][0])
+    shutil.rmtree("inputs/tasks")
+    shutil.rmtree("inputs/instructions")
+    columns = "prompt,response" if name == "instructions" else "text,label"
+    Path("month.csv").write_text(f"{columns}\nthe leash,cat\nhot bright today,heat\n")
+    perdure_says(capsys, "update", name, "month.csv", "--out", "new")
+    model = perdure.load("new")
+    assert len(model.predict(TEXTS)) == 3
+    assert name == "instructions" or model.labels() == [*perdure.load(name).labels(), "heat"]
+
+
 def test_a_module_and_its_rows_are_read_from_their_run(expected, capsys):
     assert own_predictions() == pytest.approx(expected["own"], abs=1e-4)
     assert (

@@ -87,6 +87,16 @@ def test_no_tensor_is_on_the_wrong_device(scenario, on, steps_on_it):
     assert bool(result["growth"]) == ("growth=" in scenario)
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("setting", ["method=der_pp replay.size=8", "head=linear", "head=lda"])
+def test_an_update(setting, on, text_tasks, steps_on_it, capsys):
+    first = ["benchmark.n_tasks=1", "benchmark.scenario=class", *setting.split(), "out=first"]
+    with pretend_gpu():
+        perdure.run([*on("bert"), *first])
+        perdure_says(capsys, "update", "first", text_tasks / "weather", "--out", "second")
+    assert all(steps_on_it)
+
+
 def test_a_mixture_of_experts_grows(on_corpus, steps_on_it):
     short = ["train.open_ended=false", "train.max_seconds=null", "train.steps_per_task=3", "schedule=constant"]
     with pretend_gpu():

@@ -222,6 +222,29 @@ def test_images_and_rows_that_the_model_cannot_read(update, image_tasks):
     assert "The model reads images" in update("second", "third", month("3.csv", cat=3), status=2)
 
 
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("ewc", "online_ewc", "si", "lwf", "olora", "merge", "ewc_lora", "inflora", "sd_lora", "n_lora", "ella"),
+        *("gpm", "agem", "first_task", "routed", "ewc_pp method.strength=auto", "ewc_pp growth=rank"),
+        *("ewc_pp head=cosine head.align=true", "ewc_pp evaluation.every_n_steps=1 evaluation.predictions=true"),
+    ],
+)
+def test_every_method_goes_on_twice(update, image_tasks, setting, warnings):
+    settings = ["benchmark=files", "model=mlp", "model.hidden=[8]", *BRIEFLY, *f"method={setting}".split()]
+    perdure.run([*settings, f"benchmark.path={image_tasks / 'a'}", "out=1"])
+    other = Path(shutil.copytree(image_tasks / "b", "b"))
+    for folder in other.glob("*/0"):
+        folder.rename(folder.with_name("new"))
+    update("1", "2", "b")
+    update("2", "3", image_tasks / "b")
+    shutil.rmtree("2")
+    assert len(result("3")["tasks"]) == 3
+    assert perdure.load("3").predict([image_tasks / "a/train/1/0.png"])[0] in ("0", "1", "new")
+    assert "could not be drawn" not in warnings()
+
+
 def test_tasks_with_labels_of_their_own_are_refused_with_the_remedy(update):
     perdure.run([*QUICK, "train.steps_per_task=1", "benchmark.scenario=task", "out=first"])
     assert "init_from=" in update("first", "new", month("rows.csv", cat=3), status=2)

@@ -1,6 +1,6 @@
 """The settings that a new run inherits from a stored one. They beat the config files, and the command line beats them.
 
-`init_from`, `perdure adapt` and `perdure rerun` each say which settings they inherit. Each then composes a config from
+`init_from`, `update`, `adapt` and `rerun` each say which settings they inherit. Each then composes a config from
 `InheritedSettings.overrides` and its own command line, and calls `write_into` on it.
 """
 
