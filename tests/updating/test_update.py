@@ -83,6 +83,7 @@ def test_months_of_one_file_name_each_stand_alone_and_keep_no_rows(first_month, 
     (sums,) = checkpoint("5")["head_sums"]["sums"].values()
     assert sums["by_class"][..., -1].sum() == sum(rows["train"] for rows in last["rows"].values())
     assert "rows-4" in perdure_says(capsys, "evaluate", "5")
+    assert "no rows any more" in perdure_says(capsys, "compare", first_month, "5")
 
 
 def test_updates_end_with_the_head_of_one_run_on_all_rows(tiny_bert, update):
@@ -177,7 +178,7 @@ def test_a_trained_head_gains_labels_in_any_scenario(tiny_bert, update, scenario
     perdure.run([*settings, f"benchmark.scenario={scenario}", f"benchmark.path={data}", "out=1"])
     Path(data).unlink()
     update("1", "2", month("2.csv", rain=20, cat=10))
-    update("2", "3", month("3.csv", sun=20, bird=10, dog=10))
+    update("2", "3", month("3.csv", sun=20))
     assert perdure.load("3").predict([f"{words} {words}" for words in WORDS.values()]) == list(WORDS)
 
 

@@ -189,7 +189,10 @@ def read(path: Path) -> Run | Skipped:
             progress = f"{len(result['matrix'])} of {len(result['tasks'])} tasks done" if steps else ""
             status = folder.status_now(result).replace("paused", "stopped early")
             return Skipped(path, status, str(result.get("error", progress)))
-        run = Run(path, folder.read_config(), result)
+        if "learned" in (config := folder.read_config()) and None in result["matrix"][-1]:
+            reason = "some tasks have no rows any more; `perdure evaluate RUN FILE` scores it"
+            return Skipped(path, "not scored", reason)
+        run = Run(path, config, result)
         if run.config.get("benchmark", {}).get("scenario") == "class" and "seen" not in result:
             add_to_older_result(result)
         _check(run)

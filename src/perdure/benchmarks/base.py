@@ -169,7 +169,7 @@ class Benchmark(ABC):
         if self.metric is not None:
             return _scored_by(task, self.metric)
         if task.kind == Generation() and self.rules_version >= 3:
-            return Generation(default_metric(map(texts_of, task.splits().values())))
+            return Generation(default_metric(texts_of(rows) for rows in task.splits().values() if len(rows)))
         return task.kind
 
     def default_order(self, names: list[str]) -> list[str]:

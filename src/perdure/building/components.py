@@ -102,10 +102,11 @@ def build(
 def encode_tasks(config: RunConfig, tasks: list[TaskData], network: Network) -> list[Task]:
     encoded = []
     for task, data in zip(attach_task_kinds(config, tasks, network), tasks, strict=True):
+        splits = [rows for rows in data.splits().values() if len(rows)]
         if isinstance(task.kind, Prompted):
-            task.kind = task.kind.with_room_for_prompts(list(data.splits().values()), network)
+            task.kind = task.kind.with_room_for_prompts(splits, network)
         if isinstance(task.kind, Generation):
-            task.kind = task.kind.sized(list(data.splits().values()), network)
+            task.kind = task.kind.sized(splits, network)
         encoded.append(task.with_rows(data, network, SPLITS))
         if truncated := sum(rows.truncated_rows() for rows in encoded[-1].splits.values()):
             total = sum(map(len, data.splits().values()))

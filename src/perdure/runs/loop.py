@@ -22,6 +22,7 @@ from perdure.metrics.summary import Score
 from perdure.preflight.memory_advice import explained_failures
 from perdure.runs import learning_check, scores
 from perdure.runs.penalty_watch import PenaltyWatch
+from perdure.runs.realigning import realign_heads
 from perdure.runs.shared_work import SharedWork
 from perdure.state import adapter_folder
 from perdure.state.run_state import RunState
@@ -288,6 +289,7 @@ class TaskLoop(RunState, StepParticipant):
         stage, memo = self.context.stage, self._trials.features
         with memo.standing_in([view.task for view in stage.views], "train"):
             self.calibrator.add_tasks(stage, self._is_frozen())
+        realign_heads(self)
         with memo.standing_in([view.task for view in stage.seen], "validation"):
             self.calibrator.measure(stage, self.head_fitter)
 
