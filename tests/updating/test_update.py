@@ -97,6 +97,7 @@ def test_updates_end_with_the_head_of_one_run_on_all_rows(tiny_bert, update):
     perdure.run([*settings, *shared, "benchmark.path=both", "out=whole"])
     perdure.run([*settings, "benchmark.path=a", "out=first"])  # in the task scenario
     shutil.rmtree("a")
+    month("b/test.csv", cat=4, sun=4)  # with a label that this month does not teach
     update("first", "second", "b")
     ours, theirs = (perdure.load(run) for run in ("second", "whole"))
     inputs = ours.tokenizer(list(WORDS.values()), return_tensors="pt")

@@ -59,8 +59,9 @@ def assemble(
     labels = sorted(train.arrow["label"].unique().to_pylist()) if "label" in roles else []
     if labels and to_train_on:
         labels = labelling.classes(train, columns.rules_version, known)
-    if len(labels) > 1 and to_train_on:
-        labelling.check_test_labels(tables["test"], train, has_validation, columns.rules_version)
+        if len(labels) > 1:
+            labelling.check_test_labels(tables["test"], train, has_validation, columns.rules_version)
+        labels += labelling.only_scored(tables.values(), labels, known)
     rows = {split: _rows(table, labels, columns) for split, table in with_choices_counted_alike(tables).items()}
     groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}
     inputs = ["image"] if train.images is not None else [role for role in roles if role in _INPUTS]

@@ -172,9 +172,9 @@ def carry_over(stored: dict[str, Any], fresh: Record, sequence: TaskSequence, mo
         setattr(record, field, getattr(fresh, field))
     for field in ("rows", "truncated", "left_out", "unsampled_rows"):
         setattr(record, field, getattr(record, field) | getattr(fresh, field))
-    before, now = record.environment, fresh.environment
-    sources = before.get("sources", ()) if record.rows.keys() - fresh.rows.keys() else ()
-    record.environment = now | {"data": before["data"] | now["data"], "sources": sorted({*sources, *now["sources"]})}
+    old, new = record.environment, fresh.environment
+    sources = old.get("sources", ()) if record.rows.keys() - fresh.rows.keys() else ()
+    record.environment = new | {"data": old["data"] | new["data"], "sources": sorted({*sources, *new["sources"]})}
     stored["record"] = record.state_dict()
 
 

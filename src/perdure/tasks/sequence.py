@@ -164,7 +164,7 @@ def separate_labels(
 ) -> list[TaskData]:
     """Settle what a label name means when several tasks use it: "True" may be one class or two.
 
-    `earlier` has the labels of learned tasks that are not among the `tasks`, each with its task's name.
+    In a run that continues another, `earlier` has the labels of the tasks without rows, each with its task's name.
     """
     if scenario == "task":
         return list(tasks)
@@ -179,9 +179,10 @@ def separate_labels(
             raise InputError(f"benchmark.scenario=class needs classes, and '{task.name}' has none.")
         for label in task.labels:
             if repeated is None and owners.setdefault(label, task.name) != task.name:
+                apart = " or apart" if earlier is None else " makes it one, and renaming it in the new rows two"
                 raise InputError(
                     f"'{owners[label]}' and '{task.name}' both have '{label}'. With benchmark.scenario=class, say "
-                    "whether that is one class or two: benchmark.repeated_labels=shared or apart."
+                    f"whether that is one class or two: benchmark.repeated_labels=shared{apart}."
                 )
     return list(tasks)
 

@@ -79,6 +79,12 @@ def classes(train: Table, rules_version: int, known: Collection[str] = ()) -> li
     return labels
 
 
+def only_scored(tables: Iterable[Table], labels: list[str], known: Collection[str]) -> list[str]:
+    """The `known` labels that the tables have beside the training rows' own, as a month's test rows may cover all."""
+    found = {label for table in tables if known for label in respelled(respelled(list(_counts(table)), labels), known)}
+    return sorted(found.intersection(known).difference(respelled(labels, known)), key=natural)
+
+
 def class_numbers(table: Table, labels: list[str]) -> np.ndarray:
     """Each row's position in the training rows' `labels`, which this table may spell in another way."""
     import pyarrow.compute
