@@ -1,5 +1,5 @@
 # @package _global_
-# Your own labelled texts or images at benchmark.path, a few classes at a time, with no rows stored.
+# Your own labelled texts, images or tables at benchmark.path, a few classes at a time, with no rows stored.
 defaults:
   - override /benchmark: files
   - override /model: hf

@@ -68,3 +68,28 @@ def write_long_run(place, count, seed=0, *overrides, kept=0.99):
     folder = write_run(place, seed, 0.5, *overrides, tasks=tasks, scores=Scores([0.1] * count, matrix))
     folder.events.write_text("".join(lines))
     return folder
+
+
+def customers(rows, seed=0, regions=("North", "South", "New York")):
+    """A DataFrame as a business has one. `churn` follows from the age, the region and the plan, which is a code."""
+    import numpy as np
+    import pandas
+
+    draw = np.random.default_rng(seed)
+    age, region, plan = draw.integers(18, 80, rows), draw.choice(regions, rows), draw.integers(1, 5, rows)
+    income = draw.lognormal(10, 0.6, rows).round(2)
+    risk = (age - 55) / 15 + 3 * (region == regions[1]) + 3 * (plan == 2)
+    columns = {
+        "CustomerID": draw.permutation(100 * rows)[:rows],
+        "age": age,
+        "income": np.where(draw.random(rows) < 0.1, np.nan, income),
+        "region": region,
+        "plan": plan,
+        "member": draw.random(rows) < 0.5,
+        "country": "DE",
+        "since": pandas.date_range("2020-01-01", periods=rows).astype(str),
+        "churn": np.where(risk > 0.5, "yes", "no"),
+        "big": (age > 50).astype(int),
+        "south": (region == regions[1]).astype(int),
+    }
+    return pandas.DataFrame(columns)

@@ -46,6 +46,7 @@ SAMPLED = {
     "instructions/test_probes.py::test_every_row_is_scored_as_the_harness_scores_it": 3,
     "instructions/test_probes.py::test_other_architectures_and_a_prompt_over_the_models_limit": 3,
     "instructions/test_self_distill.py::test_it_resumes_exactly_also_in_a_combination": 2,
+    "large/test_pretend_gpu.py::test_a_table_and_several_labels": 2,
     "large/test_pretend_gpu.py::test_no_tensor_is_on_the_wrong_device": 4,
     "large/test_quantized.py::test_a_run_equals_one_on_the_rounded_weights_through_growth_resuming_and_export": 2,
     "large/test_sharding.py::test_ranks_with_unequal_passes_do_not_deadlock": 2,

@@ -87,6 +87,7 @@ OTHER = {
         "unlabelled": "none",
         "test_split": "validation",
         "task_column": "gone",
+        "feature_columns": "[gone]",
         **{f"{role}_column": "gone" for role in ("text", "pair", "label", "prompt", "response", "image")},
     },
     "model": {

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import perdure
+from made_up import customers
 from perdure.fisher import covariance
 from perdure.models.hf import language as hf_language
 from perdure.models.hf import pooled as hf_pooled
@@ -95,6 +96,17 @@ def test_an_update(setting, on, text_tasks, steps_on_it, capsys):
         perdure.run([*on("bert"), *first])
         perdure_says(capsys, "update", "first", text_tasks / "weather", "--out", "second")
     assert all(steps_on_it)
+
+
+@pytest.mark.parametrize("label", ["churn", "[big,south]"])
+def test_a_table_and_several_labels(label, steps_on_it, capsys):
+    customers(60).to_csv("rows.csv")
+    trains = ["method=ewc_pp+lwf", "model.hidden=[8]", *SHORT[:2], "benchmark.scenario=domain"]
+    table = ["benchmark=files", "benchmark.path=rows.csv", "benchmark.task_column=member", "out=run"]
+    with pretend_gpu():
+        perdure.run([*table, *trains, f"benchmark.label_column={label}"])
+        assert len(perdure_says(capsys, "predict", "run", "rows.csv").splitlines()) == 60
+    assert steps_on_it and all(steps_on_it)
 
 
 def test_a_mixture_of_experts_grows(on_corpus, steps_on_it):

@@ -41,7 +41,10 @@ def with_objects(overrides: list[str], tasks: Any, model: Any, callbacks: Any) -
         columns = {
             role: name for role, key in COLUMN_KEYS.items() if (name := given.get(f"benchmark.{key}")) is not None
         }
-        inputs = kind_of_input(folder, Columns(**columns, group=given.get("benchmark.task_column")))
+        if isinstance(columns.get("label"), list):
+            columns["labels"] = tuple(columns.pop("label"))
+        if given.get("benchmark.feature_columns") is None:  # for which the model is chosen as for a file
+            inputs = kind_of_input(folder, Columns(**columns, group=given.get("benchmark.task_column")))
         lines += ["benchmark=objects", f"benchmark.path={literal(str(folder))}"]
     if model is not None:
         lines += _of_the_model(model, inputs, place, given)

@@ -67,7 +67,7 @@ class Group:
 
     @property
     def is_class_incremental(self) -> bool:
-        return self.scenario == "class"
+        return self.scenario == "class" and all(run.result.get("metric") != "micro_f1" for run in self.runs)
 
     @property
     def is_a_prompt_method(self) -> bool:

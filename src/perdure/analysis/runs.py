@@ -193,7 +193,8 @@ def read(path: Path) -> Run | Skipped:
             reason = "some tasks have no rows any more; `perdure evaluate RUN FILE` scores it"
             return Skipped(path, "not scored", reason)
         run = Run(path, config, result)
-        if run.config.get("benchmark", {}).get("scenario") == "class" and "seen" not in result:
+        has_classes = run.config.get("benchmark", {}).get("scenario") == "class" and result.get("metric") != "micro_f1"
+        if has_classes and "seen" not in result:
             add_to_older_result(result)
         _check(run)
     except (InputError, OSError) as error:

@@ -6,18 +6,21 @@ import numpy as np
 import torch
 
 from perdure.data.images import ImageRows, Pictures, Transform, share_one_white
+from perdure.data.reading import label_sets
 from perdure.data.reading import labels as labelling
-from perdure.data.reading.columns import COLUMN_KEYS, Columns
+from perdure.data.reading.columns import COLUMN_KEYS, Columns, template_of
 from perdure.data.reading.conversations.forms import OPTIONAL_ROLES
 from perdure.data.reading.formats.pictures import from_column
 from perdure.data.reading.tables import Table, with_choices_counted_alike
 from perdure.data.rows import Rows, TensorRows
+from perdure.data.table_rows import TableRows
 from perdure.data.texts import TextRows
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Classification, TaskKind
 from perdure.tasks.kinds.generative import Generation, LanguageModelling
 from perdure.tasks.kinds.likelihood import MultipleChoice
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.task_data import TaskData
 
 _INPUTS = ("text", "text_pair", "prompt", "instruction", "input", "choices")
@@ -62,10 +65,13 @@ def assemble(
         if len(labels) > 1:
             labelling.check_test_labels(tables["test"], train, has_validation, columns.rules_version)
         labels += labelling.only_scored(tables.values(), labels, known)
+    if "labels" in roles:
+        labels = label_sets.labels_of(train, columns.labels, to_train_on)
     rows = {split: _rows(table, labels, columns) for split, table in with_choices_counted_alike(tables).items()}
     groups = {split: np.array(t.arrow["group"].to_pylist(), object) for split, t in tables.items() if "group" in roles}
     inputs = ["image"] if train.images is not None else [role for role in roles if role in _INPUTS]
     inputs = inputs if train.tensors is None else ["x"]
+    named = {role: getattr(columns, role, role) for role in inputs}
     instructions = train.arrow["instruction"].unique() if "instruction" in roles else []
     return TaskData(
         name,
@@ -74,7 +80,7 @@ def assemble(
         rows["test"],
         rows.get("validation"),
         _kind(roles),
-        columns={role: getattr(columns, role, role) for role in inputs},
+        columns={"features": template_of(columns.features)} if "features" in roles else named,
         transform=Transform(white=share_one_white(rows.values())),
         form=train.form,
         instruction=instructions[0].as_py() if len(instructions) == 1 else None,
@@ -92,6 +98,8 @@ def _required_roles(table: Table) -> list[str]:
 def _kind(roles: list[str]) -> TaskKind:
     if "label" in roles:
         return Classification()
+    if "labels" in roles:
+        return MultiLabel()
     if "choices" in roles:
         return MultipleChoice()
     return Generation() if "response" in roles else LanguageModelling()
@@ -103,7 +111,7 @@ def _settings_used(table: Table) -> Iterator[str]:
     if table.unit in ("line", "row"):
         roles = [*table.arrow.column_names, *(() if table.images is None else ["image"])]
         yield from (COLUMN_KEYS[role] for role in roles if role in COLUMN_KEYS)
-        yield from ["label_column"] if "choice" in roles else []
+        yield from ["label_column"] if "choice" in roles or "labels" in roles else []
         yield "skip_empty"
     if "unlabelled" in table.left_out:
         yield "unlabelled"
@@ -124,10 +132,14 @@ def _left_out(name: str, tables: Mapping[str, Table]) -> dict[str, dict[str, dic
 def _rows(table: Table, labels: list[str], columns: Columns) -> Rows:
     arrow = table.arrow
     targets = torch.zeros(len(arrow), dtype=torch.long)
-    if labels:
+    if "labels" in arrow.column_names:
+        targets = torch.from_numpy(label_sets.targets(table, columns.labels, labels))
+    elif labels:
         targets = torch.from_numpy(labelling.class_numbers(table, labels))
     if "choice" in arrow.column_names:
         targets = torch.tensor(arrow["choice"].cast("int64").to_numpy())
+    if "features" in arrow.column_names:
+        return TableRows.of(targets, columns.features, arrow["features"], table.source, table.where)
     if table.tensors is not None:
         return TensorRows(targets, table.tensors)
     if table.images is None:

@@ -61,11 +61,12 @@ def by_column(whole: TaskData, scenario: str) -> list[TaskData]:
             f"benchmark.task_column has both '{spellings[0]}' and '{spellings[1]}', which may be one task or two. "
             "Spell them alike, or give them different names."
         )
+    has_classes = bool(whole.labels) and whole.train.targets.dim() == 1
     for value in names:
         chosen = {split: values == value for split, values in whole.groups.items()}
         own = np.unique(whole.train.targets.numpy()[chosen["train"]])
-        tasks.append(_part(whole, value, chosen, own if whole.labels and scenario != "domain" else None))
-        if scenario == "task" and len(tasks[-1].labels) == 1:
+        tasks.append(_part(whole, value, chosen, own if has_classes and scenario != "domain" else None))
+        if has_classes and scenario == "task" and len(tasks[-1].labels) == 1:
             raise InputError(f"Task '{value}' has only the label '{tasks[-1].labels[0]}'. It needs at least two.")
     return tasks
 

@@ -80,6 +80,8 @@ def input_columns(split: Split, columns: Columns, source: str) -> list[str]:
     header, plain = _header(split), Header(split.table.column_names)
     others = {name for role in (columns.label, columns.group) if role for name in header.find(role)}
     arrays = [name for name in (*split.tensors, *split.uneven) if name not in others]
+    if columns.features:
+        return []
     if "x" in arrays:
         return ["x"]
     is_readable = any(not plain.missing(layout) for layout in columns.layouts())
@@ -95,7 +97,8 @@ def input_columns(split: Split, columns: Columns, source: str) -> list[str]:
     if numeric and not arrays and (other := next((name for name in kinds if name not in numeric), None)):
         raise InputError(
             f"{source} has no column '{columns.text}', '{columns.image}' or 'x', and '{other}' does not hold numbers. "
-            "Name the text's column with benchmark.text_column, or keep only numbers beside the label."
+            "Name the text's column with benchmark.text_column, or numbers and categories with "
+            "benchmark.feature_columns."
         )
     return arrays or numeric
 

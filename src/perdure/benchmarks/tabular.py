@@ -10,9 +10,10 @@ import numpy as np
 
 from perdure.benchmarks import builders, class_splits
 from perdure.benchmarks.base import Benchmark
-from perdure.data.reading.columns import COLUMN_KEYS, FIELD, Columns
+from perdure.data.reading.columns import COLUMN_KEYS, FIELD, Columns, Header
 from perdure.system.errors import InputError, check_choice, check_range
 from perdure.system.seeding import numpy_stream
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.task_data import TaskData
 
 
@@ -74,6 +75,7 @@ class Built(Benchmark, ABC):
             and self.builder == "class"
             and task.name in self._built
             and task.labels
+            and not isinstance(task.kind, MultiLabel)
             and not (task.validation or self.max_train_rows)
         ):
             task = replace(task, rules_version=self.rules_version)
@@ -100,6 +102,11 @@ class Built(Benchmark, ABC):
             return builders.rotated(whole, count, self.degrees, self.seed if self.random_angles else None)
         if count == 1 and not self._splits_classes() and (self.n_tasks or self.classes_per_task is None):
             return [whole]
+        if isinstance(whole.kind, MultiLabel):
+            raise InputError(
+                "Rows with several labels cannot be divided into tasks by class. Divide them with "
+                "benchmark.task_column, or give each task a file."
+            )
         if self.class_order is not None:
             order = class_splits.ordered(whole.labels, self.class_order)
         elif self.shuffle_classes:
@@ -123,7 +130,7 @@ class Tabular(Built, ABC):
     path: str | None = None
     text_column: str = "text"
     pair_column: str = "text_pair"
-    label_column: str | None = "label"
+    label_column: str | list[str] | None = "label"
     prompt_column: str = "prompt"
     response_column: str = "response"
     image_column: str = "image"
@@ -131,15 +138,36 @@ class Tabular(Built, ABC):
     columns: list[str] | None = None
     unlabelled: str | None = None
     skip_empty: bool | None = None
+    feature_columns: list[str] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_lists_of_columns()
         if self.text_column == self.label_column or self.prompt_column == self.response_column:
             raise InputError("The benchmark's input and its answer name the same column.")
         if self.columns is not None and len({name.casefold() for name in self.columns}) < max(1, len(self.columns)):
             raise InputError(f"benchmark.columns={self.columns} must name every column, and none twice.")
         if self.task_column is not None and self.builder != "class":
             raise InputError(f"benchmark.task_column cannot be combined with benchmark.builder={self.builder}.")
+
+    def _check_lists_of_columns(self) -> None:
+        if isinstance(label := self.label_column, dict):
+            raise InputError(f"benchmark.label_column={label} must be a column's name, or a list of names.")
+        if label is not None:
+            self.label_column = list(map(str, label)) if isinstance(label, list) else str(label)
+        for key in ("feature_columns", "label_column"):
+            if isinstance(names := getattr(self, key), list):
+                if len({name.strip() for name in names}) < max(1, len(names)):
+                    raise InputError(f"benchmark.{key}={names} must name at least one column, and none twice.")
+                if odd := next((name for name in names if not FIELD.fullmatch(f"{{{name}}}")), None):
+                    raise InputError(f"benchmark.{key} cannot take '{odd}', which has braces. Rename that column.")
+        if self.feature_columns is None:
+            return
+        if label is None:
+            raise InputError("benchmark.feature_columns needs a column to predict. Set benchmark.label_column.")
+        for name in label if isinstance(label, list) else [label]:
+            if Header(self.feature_columns).find(str(name)):
+                raise InputError(f"benchmark.feature_columns has '{name}', which is to be predicted. Take it out.")
 
     @abstractmethod
     def separate_tasks(self) -> list[str]:
@@ -177,10 +205,13 @@ class Tabular(Built, ABC):
             return column.replace("\\n", "\n") if FIELD.search(column) and self.rules_version > 1 else column
 
         skips_empty = self.skips_empty_rows or self.unlabelled is not None
+        label = self.label_column
         return Columns(
             text=template(self.text_column),
             text_pair=template(self.pair_column),
-            label=self.label_column and template(self.label_column),
+            label=template(label) if label and isinstance(label, str) else None,
+            labels=tuple(label) if isinstance(label, list) else (),
+            features=tuple(self.feature_columns or ()),
             prompt=template(self.prompt_column),
             response=template(self.response_column),
             image=self.image_column,

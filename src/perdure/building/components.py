@@ -12,7 +12,7 @@ from perdure.building import base_model, dry_run
 from perdure.building.config import RunConfig
 from perdure.building.continued import continued_tasks, with_learned_tasks
 from perdure.checkpointing.weights import settle_base
-from perdure.data.standardisation import standardisation_for
+from perdure.data.standardisation import standardisation_for, table_for
 from perdure.evaluation.probes.reading import ProbeData
 from perdure.evaluation.probes.suite import ProbeSuite
 from perdure.heads.base import is_plain_linear
@@ -126,7 +126,7 @@ def shape_of(config: RunConfig, tasks: list[TaskData]) -> DataShape:
         raise InputError(f"The model reads {before}, and the new rows are {now}.")
     if config.learned.heads and found.outputs != "classes":
         raise InputError("The model chooses among labels, and the new rows have none. Check benchmark.label_column.")
-    return stored
+    return replace(stored, table=found.table)
 
 
 def _in_words(shape: DataShape) -> str:
@@ -148,7 +148,8 @@ def _shape_of_rows(config: RunConfig, tasks: list[TaskData]) -> DataShape:
     shared = plan_heads(tasks, "domain")[SHARED_HEAD] if in_backbone else None
     tensors = _tensors_of(tasks) if config.model.takes_tensors and tasks[0].train.kind != "text" else None
     standardisation = standardisation_for(config.model, [task.train for task in tasks])
-    return DataShape(*forms.pop(), outputs, len(shared) if shared else None, tensors, standardisation)
+    table = table_for(config.model, [task.train for task in tasks], getattr(config.learned.shape, "table", None))
+    return DataShape(*forms.pop(), outputs, len(shared) if shared else None, tensors, standardisation, table)
 
 
 def _tensors_of(tasks: list[TaskData]) -> dict[str, Any]:

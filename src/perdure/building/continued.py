@@ -11,6 +11,7 @@ from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.carving import KnownInputs
 from perdure.tasks.kinds.generative import Generation
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.sequence import Task, separate_labels
 from perdure.tasks.slips import warn_of_slips
 from perdure.tasks.task_data import TaskData
@@ -45,6 +46,8 @@ def with_learned_tasks(config: RunConfig, encoded: list[Task]) -> list[Task]:
 
 def _read_like(task: Task, newest: Task) -> Task:
     """So that `predict` needs no task's name: it takes the newest columns, and a prompt that lists all labels."""
+    if task.labels and isinstance(task.kind, MultiLabel) != isinstance(newest.kind, MultiLabel):
+        raise InputError("A model keeps to one label for a row, or to several. Leave benchmark.label_column as it was.")
     if task.labels and task.columns.keys() != newest.columns.keys():
         before, now = (" and ".join(one.columns) for one in (task, newest))
         raise InputError(f"The model has learned from {before}, and the new rows have {now}. They must agree.")

@@ -76,13 +76,13 @@ def changed(stored: Mapping[str, Any], changes: list[str], loader: Loader, sweep
     earlier_run = stored.get("init_from") and (values.get("init_from") or stored["init_from"])  # it may have moved
     init_from = [f"init_from={literal(str(earlier_run))}"] if earlier_run else []
     inherited = InheritedSettings(_options_of(files, init_from, loader))
-    config = loader.compose([*init_from, *inherited.overrides()])
+    config = loader.compose([*init_from, *inherited.overrides()], looks_at_data=False)
     typed = _typed_keys(stored, config)
     pinned = _pin_stored_values(config, leaves(stored), typed or ())
     before = resolve(config)
 
     inherited.given = list(dotted_keys(values))
-    config = loader.compose([*init_from, *inherited.overrides(), *changes])
+    config = loader.compose([*init_from, *inherited.overrides(), *changes], looks_at_data=False)
     written, choices = _written(config), config.hydra.runtime.choices
     replaced = [group for group in COMPONENT_GROUPS if choices.get(group) != stored["choices"].get(group)]
     # Another option gets what the user typed, if it has such a key, and today's rules for its data or its model.
@@ -103,7 +103,8 @@ def _options_of(stored: Mapping[str, Any], init_from: list[str], loader: Loader)
     """The options that the run's command line chose. What its experiment chooses is left to that, or to another."""
     choices = {group: option for group, option in stored["choices"].items() if option}
     overlays = {group: option for group, option in choices.items() if group not in COMPONENT_GROUPS}
-    implied = loader.compose([*init_from, *InheritedSettings(overlays).overrides()]).hydra.runtime.choices
+    lines = [*init_from, *InheritedSettings(overlays).overrides()]
+    implied = loader.compose(lines, looks_at_data=False).hydra.runtime.choices
     return overlays | {group: option for group, option in choices.items() if implied.get(group) != option}
 
 

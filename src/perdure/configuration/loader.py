@@ -3,7 +3,7 @@
 import operator
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from perdure.configuration import init_from, shipped
+from perdure.configuration import from_data, init_from, shipped
 from perdure.configuration.hydra_internals import ConfigLoaderImpl, get_overrides_dirname
 from perdure.configuration.source import search_path
 from perdure.configuration.user_settings import dotted_keys, keys_given
@@ -53,8 +53,9 @@ class Loader(ConfigLoaderImpl):
         self._compositions = _OF_SHIPPED_FILES if config_dir is None else {}
         self._options: dict[str, dict[str, Any]] = {}
 
-    def compose(self, overrides: list[str]) -> DictConfig:
-        return self.load_configuration(ROOT_CONFIG, overrides, RunMode.RUN)
+    def compose(self, overrides: list[str], looks_at_data: bool = True) -> DictConfig:
+        """Settings that derive from a stored run's have what followed from its data, and so need not look."""
+        return self.load_configuration(ROOT_CONFIG, overrides, RunMode.RUN, looks_at_data=looks_at_data)
 
     def load_configuration(
         self,
@@ -63,6 +64,7 @@ class Loader(ConfigLoaderImpl):
         run_mode: RunMode,
         from_shell: bool = True,
         validate_sweep_overrides: bool = True,
+        looks_at_data: bool = True,
     ) -> DictConfig:
         parsed = parse_overrides(overrides, self)
         for override in parsed:
@@ -82,14 +84,30 @@ class Loader(ConfigLoaderImpl):
             return self._compose(config_name, [given[key].input_line or "" for key in kept], run_mode)
         inherited = init_from.inherited_settings(single, self.has_option)
         implied = [*inherited.overrides(), *self._implied_experiment(single, inherited.options)]
-        config = self._compose(config_name, [*implied, *overrides], run_mode)
-        self._drop_foreign_keys(config, given)
+        of_the_data = from_data.DataDefaults()
+        if looks_at_data and not inherited.options:
+            of_the_data = self._defaults_of_the_data(config_name, implied, parsed)
+        config = self._compose(config_name, [*implied, *of_the_data.overrides(), *overrides], run_mode)
+        self._drop_foreign_keys(config, given, of_the_data.options)
+        of_the_data.write_into(config)
         inherited.write_into(config)
         if "train.epochs" in given and "train.steps_per_task" not in given:
             config.train.steps_per_task = None  # an experiment's own would silently beat the command line
         with open_dict(config.hydra.runtime):
             config.hydra.runtime.given = keys_given(parsed, self._own_overlays(config))
+            config.hydra.runtime.notes = [note.replace("${", r"\${") for note in of_the_data.notes]
         return config
+
+    def _defaults_of_the_data(
+        self, config_name: str | None, implied: list[str], given: list[Override]
+    ) -> from_data.DataDefaults:
+        """The other components' keys are left out until then: `model.hidden` exists only once the model is `mlp`."""
+        of_others = tuple(f"{group}." for group in COMPONENT_GROUPS if group != "benchmark")
+        lines = [one.input_line or "" for one in given if not one.key_or_group.startswith(of_others)]
+        config = self._compose(config_name, [*implied, *lines], RunMode.RUN)
+        own_files = self._own_overlays(config)
+        chosen = [group for file in own_files for group in _groups_chosen_by(file)]
+        return from_data.defaults_for(config, [*keys_given(given, own_files), *chosen])
 
     def _own_overlays(self, config: DictConfig) -> list[Any]:
         """The content of the chosen experiment, preset and sweep, where that is the user's own file."""
@@ -166,12 +184,12 @@ class Loader(ConfigLoaderImpl):
             self._options[name] = content.get(group) or {}
         return self._options[name]
 
-    def _drop_foreign_keys(self, config: DictConfig, given: Mapping[str, Override]) -> None:
+    def _drop_foreign_keys(self, config: DictConfig, given: Mapping[str, Override], implied: Collection[str]) -> None:
         """An experiment's `growth.patience` means nothing once the command line has said `growth=none`."""
         choices, is_continued = config.hydra.runtime.choices, config.get("init_from")
         for group in COMPONENT_GROUPS:
             by_a_preset = "preset" in given and group in init_from.OF_A_PRESET
-            replaced = group in given or by_a_preset or is_continued
+            replaced = group in given or group in implied or by_a_preset or is_continued
             if not replaced or (option := choices.get(group)) is None or not OmegaConf.is_dict(config.get(group)):
                 continue
             for key in set(config[group]) - self.option(group, option).keys():
@@ -183,6 +201,11 @@ class Loader(ConfigLoaderImpl):
                         del config[group][key]
                     if override is not None:
                         raise unknown_key(f"{group}.{key}", config)
+
+
+def _groups_chosen_by(overlay: Mapping[str, Any]) -> list[str]:
+    entries = (entry for entry in overlay.get("defaults", ()) if isinstance(entry, dict))
+    return [key.rpartition("/")[2] for entry in entries for key in entry]
 
 
 def _pass_to_members(method: DictConfig, key: str, given: Mapping[str, Override]) -> None:

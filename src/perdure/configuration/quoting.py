@@ -23,6 +23,7 @@ TEXT_KEYS = re.compile(
     r"benchmark\.(\w+_column|\w+_split|prompt|system_prompt|unlabelled|config)|tracker\.(project|entity)"
     r"|hydra\.launcher\.(partition|address)|model\.template_date"
 )
+_LISTS_OF_COLUMNS = ("benchmark.feature_columns", "benchmark.label_column")
 _SWEEP = re.compile(r"(glob|choice|range|sort|shuffle)\(.*\)")
 
 
@@ -38,9 +39,19 @@ def quoted(overrides: Iterable[str], in_a_sweep: bool = False) -> list[str]:
         if of_a_task := task_keys.KEY.fullmatch(key):
             spelled = f"{spelled.removesuffix(key)}per_task.{task_keys.key_of(of_a_task[1])}.{of_a_task[2]}"
             key = of_a_task[2]
+        if key in _LISTS_OF_COLUMNS and re.fullmatch(r"\[[^{}]*\]", value):
+            lines.append(spelled + equals + _list_of_names(value))
+            continue
         is_text = equals and _is_one_text(as_if_alone(key), value, in_a_sweep)
         lines.append(spelled + equals + (literal(value) if is_text else value))
     return lines
+
+
+def _list_of_names(value: str) -> str:
+    """A name may have spaces, brackets or any letters. Several lists, or names in quotes, are Hydra's to read."""
+    names = [name.strip() for name in value[1:-1].split(",")]
+    is_hydras = "],[" in value or not all(names) or any(name[0] in "'\"" for name in names)
+    return value if is_hydras else literal(names)
 
 
 def as_if_alone(key: str) -> str:

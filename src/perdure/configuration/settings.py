@@ -48,6 +48,8 @@ def resolve(config: DictConfig, for_a_run: bool = True, in_a_sweep: bool = False
         ignored |= init_from.add_history(settings, given)
     of_the_run = [key for key in given if not key.startswith(("hydra", "tuned.")) and key not in (*chosen, "out")]
     settings["user_settings"] = {"given": sorted(of_the_run), "ignored": ignored}
+    if notes := list(config.hydra.runtime.get("notes", ())):
+        settings["user_settings"]["notes"] = notes
     return settings
 
 

@@ -22,7 +22,7 @@ from perdure.system.errors import InputError
 class Rows(ABC):
     """`targets` holds indices into the task's labels, or numbers; zeros for a task with neither."""
 
-    kind: ClassVar[str]  # "text", "images" or "numbers"
+    kind: ClassVar[str]  # "text", "images", "numbers" or "table"
     targets: Tensor
     #: Each row's position in its split as that was read, before any sampling or division into tasks. Unset, all.
     indices: np.ndarray = field(default=None, kw_only=True)  # type: ignore[arg-type]

@@ -1,16 +1,32 @@
 """Bringing columns of numbers to one scale, as a network that starts from random weights needs them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from perdure.data.rows import Rows, TensorRows
+from perdure.data.table_encoding import TableEncoding
+from perdure.data.table_rows import TableRows
 from perdure.models.mlp import MLP
 from perdure.models.network import Model
+from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 
 _FEWEST_FLAT_PIXELS = 64
 _LARGEST_ORDINARY_VALUE = 30
+
+
+def table_for(
+    model: Model, training_rows: Sequence[Rows], stored: Mapping[str, Any] | None = None
+) -> dict[str, Any] | None:
+    """The `DataShape.table` of rows that are a table's. A model that has learned before keeps its `stored` one."""
+    tables = [rows for rows in training_rows if isinstance(rows, TableRows)]
+    if stored is not None:
+        return TableEncoding.of(stored).extended(tables).stored()
+    if tables and not isinstance(model, MLP):
+        raise InputError(f"{tables[0].source} is a table of numbers and categories, so set model=mlp.")
+    return TableEncoding.fitted(tables).stored() if tables else None
 
 
 def standardisation_for(model: Model, training_rows: Sequence[Rows]) -> dict[str, list[float]] | None:

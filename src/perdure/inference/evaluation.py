@@ -27,7 +27,7 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
     # The run's own description of each task, so that another adapter meets the same prompts.
     tasks = AdapterFolder.read(adapter_after(folder, after)).sequence.tasks
     results = []
-    classes = [label for task in tasks for label in task.labels] if config.benchmark.scenario == "class" else []
+    classes = [label for task in tasks for label in task.labels] if model.saved.sequence.is_class_incremental else []
     for task in tasks:
         if task.name not in result["environment"]["data"]:  # it was learned online, and no data set has it
             results.append(TaskResult())

@@ -71,7 +71,7 @@ def load(
         base_model.check_unchanged(own.manifest.base, found)
         if described.manifest.base != found:
             raise InputError(f"{adapter} was trained on another base model than {folder.path}.")
-        if described.shape.standardisation != own.shape.standardisation:
+        if (described.shape.standardisation, described.shape.table) != (own.shape.standardisation, own.shape.table):
             raise InputError(f"{adapter} was trained on columns that were standardised unlike those of {folder.path}.")
         if base_model.adds_modules(config.adapter) and ((adapter or own.path) / BACKBONE_FILE).exists():
             base_model.add_adapter(network, config)

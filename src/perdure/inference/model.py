@@ -98,6 +98,7 @@ class TrainedModel(nn.Module, Predictor):
         """
         if isinstance(rows, str | Mapping):
             raise InputError("predict takes a list of rows. Put a single row in a list.")
+        rows = rows.to_dict("records") if hasattr(rows, "to_dict") and hasattr(rows, "columns") else rows  # a DataFrame
         view, source, truncated = self.rows_view(task), iter(rows), 0
         check_range("max_new_tokens", max_new_tokens, at_least=1)
         check_range("temperature", temperature, at_least=0)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from perdure.tasks.kinds.base import Prediction
+from perdure.tasks.kinds.base import Predicted, Prediction
 
 
 class Predictor(ABC):
@@ -14,7 +14,7 @@ class Predictor(ABC):
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
-    ) -> list[str | list[float]]:
+    ) -> list[Predicted]:
         """A prediction for each row.
 
         Args:

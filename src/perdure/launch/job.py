@@ -169,7 +169,7 @@ def _new_record(
         left_out={name: counts for task in data for name, counts in task.left_out.items()},
         probes=probes | {"untrained": [None] * len(probes["names"]), "matrix": []} if probes else {},
         predictions_format=predictions.FORMAT if config.evaluation.predictions else None,
-        class_incremental=config.benchmark.scenario == "class",
+        class_incremental=built.sequence.is_class_incremental,
         classes_seen=built.sequence.classes_seen(),
         finds_strength=config.auto_strength is not None,
         updated_with=[] if config.update else None,

@@ -101,7 +101,7 @@ def _check_same_base(first: MergeInput, second: MergeInput) -> None:
     if first.manifest and second.manifest:
         if first.manifest.base != second.manifest.base:
             raise InputError(f"{both} were trained on different base models, so their updates do not add up.")
-        if first.manifest.shape.get("standardisation") != second.manifest.shape.get("standardisation"):
+        if any(first.manifest.shape.get(key) != second.manifest.shape.get(key) for key in ("standardisation", "table")):
             raise InputError(f"{both} standardise their columns differently, so their updates do not add up.")
         return
     for field in ("base_model_name_or_path", "revision"):

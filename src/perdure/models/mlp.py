@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from perdure.models.network import DataShape, Model, Network, Placement, Pretraining
+from perdure.models.table_layer import TableLayer
 from perdure.system.errors import InputError, check_choice, check_range
 
 _HEADS = "heads"
@@ -33,6 +34,12 @@ class Perceptron(nn.Module):
             if number < self.hidden:
                 x = layers[number](x).relu()
         return layers[-1](x) if self.hidden < len(layers) else x
+
+
+def _identity(width: int) -> Perceptron:
+    perceptron = Perceptron([width, width], ends_in_output=True, bias=False)
+    nn.init.eye_(perceptron.get_parameter("layers.0.weight"))
+    return perceptron
 
 
 class LayeredNetwork(Network):
@@ -61,16 +68,18 @@ class MLPNetwork(LayeredNetwork):
     backbone: Perceptron
 
     def __init__(self, sizes: list[int], has_output: bool, mean: float, std: float, bias: bool = True) -> None:
-        super().__init__(Perceptron(sizes, has_output, bias), sizes[-1])
+        """With a single size it has one linear layer that starts as the identity, so the heads read its inputs."""
+        super().__init__(Perceptron(sizes, has_output, bias) if sizes[1:] else _identity(sizes[0]), sizes[-1])
         self.has_output = has_output
         self.mean, self.std = mean, std
+        self.table_layer: TableLayer | None = None
         self.column_means: Tensor | None
         self.column_factors: Tensor | None
         for name in ("column_means", "column_factors"):
             self.register_buffer(name, None, persistent=False)  # the run stores them in its `DataShape`
 
     def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        x = inputs["x"]
+        x = inputs["x"] if self.table_layer is None else self.table_layer(inputs["x"])
         if self.column_means is not None and self.column_factors is not None:
             x = (x - self.column_means) * self.column_factors
         return self.backbone(x if (self.mean, self.std) == (0, 1) else (x - self.mean).div_(self.std))
@@ -78,6 +87,8 @@ class MLPNetwork(LayeredNetwork):
     @torch.no_grad()
     def fold_standardisation(self) -> None:
         """Fold the columns' standardisation into the first layer, which must have no adapter, so it takes raw rows."""
+        if self.table_layer is not None:
+            raise InputError("A table's columns are encoded in a way that weights alone cannot hold. Use --onnx.")
         if self.column_means is None or self.column_factors is None:
             return
         before = self.backbone.inserted_before
@@ -144,14 +155,18 @@ class MLP(Model):
         if shape.features is None:
             raise InputError("model=mlp reads numbers or images, but this benchmark holds text. Use model=hf.")
         output = [] if shape.shared_outputs is None else [shape.shared_outputs]
-        if not self.hidden and not output:
+        table_layer = None if shape.table is None else TableLayer(shape.table["columns"])
+        if table_layer and not self.standardises():
+            raise InputError("A table's columns each have a scale of their own. Unset model.input_mean and input_std.")
+        if not (self.hidden or output or table_layer):
             raise InputError("model.hidden=[] leaves no layer under the heads. Give at least one width.")
-        sizes = [shape.features, *self.hidden, *output]
+        sizes = [table_layer.width if table_layer else shape.features, *self.hidden, *output]
         network = MLPNetwork(sizes, bool(output), self.input_mean or 0.0, self.input_std or 1.0, self.bias)
+        network.table, network.table_layer = shape.table, table_layer
         if shape.standardisation is not None:
             network.column_means = torch.tensor(shape.standardisation["mean"])
             network.column_factors = torch.tensor(shape.standardisation["factor"])
-        if self.init == "xavier":
+        if self.init == "xavier" and len(sizes) > 1:
             for name, parameter in network.backbone.named_parameters():
                 (nn.init.zeros_ if name.endswith("bias") else nn.init.xavier_uniform_)(parameter)
         return network

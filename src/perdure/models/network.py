@@ -86,6 +86,8 @@ class Network(nn.Module, ABC):
     base_dtype = torch.float32
     #: The backbone's parameters that stay frozen under any adapter.
     frozen_by_user: Sequence[nn.Parameter] = ()
+    #: For one that reads a table of numbers and categories: its `DataShape.table`.
+    table: dict[str, Any] | None = None
     #: For one that prepares images itself: arrays of bytes to its inputs. Others get flat pixels from 0 to 1.
     image_inputs: Callable[[list[np.ndarray]], dict[str, Tensor]] | None = None
 
@@ -270,7 +272,7 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
 class DataShape:
     """What a model must know of the data to be built."""
 
-    inputs: str  # "text", "images" or "numbers"
+    inputs: str  # "text", "images", "numbers" or "table"
     features: int | None = None  # numbers in a row, for a model that reads flat rows
     outputs: str = "classes"  # which stands for numbers too; "responses" to prompts; or the "text" itself
     shared_outputs: int | None = None  # the size of the one head that all tasks share, if they do
@@ -278,6 +280,8 @@ class DataShape:
     tensors: dict[str, Any] | None = None
     #: For columns of numbers: the "mean" to subtract from each and the "factor" to multiply it by. None: neither.
     standardisation: dict[str, list[float]] | None = None
+    #: For a table of numbers and categories: its stored `data.table_encoding.TableEncoding`.
+    table: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

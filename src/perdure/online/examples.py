@@ -24,6 +24,7 @@ from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import IGNORED, Regression
 from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted
 from perdure.tasks.kinds.likelihood import MultipleChoice
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.new_rows import Checked, by_role, new_rows
 from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import Task, TaskSequence, TaskView
@@ -158,6 +159,8 @@ class StreamTasks:
     def _answer(self, task: Task, row: Mapping[str, Any]) -> Any:
         if isinstance(task.kind, LanguageModelling):
             return None
+        if isinstance(task.kind, MultiLabel):
+            raise InputError("Online learning takes one label for a row, and not several. Use `perdure update`.")
         has_response = isinstance(task.kind, Generation) and not self._is_labelled(task)
         role, header = "response" if has_response else "label", Header(row)
         benchmarks = [self._config.benchmark, *self._config.earlier]

@@ -9,6 +9,7 @@ from perdure.method_api.method import Need
 from perdure.models.network import Network
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.task_data import TaskData
 
 
@@ -48,7 +49,7 @@ def check(config: RunConfig, network: Network, data: Sequence[TaskData]) -> None
     if Need.CLASS_INCREMENTAL in config.method.needs:
         _check_class_incremental(config, network, name)
     if config.benchmark.scenario == "class" and tasks > 1:
-        _check_class_scenario(config, network, name)
+        _check_class_scenario(config, network, name, has_softmax=not isinstance(data[-1].kind, MultiLabel))
 
 
 def _check_class_incremental(config: RunConfig, network: Network, name: str) -> None:
@@ -62,14 +63,14 @@ def _check_class_incremental(config: RunConfig, network: Network, name: str) -> 
         raise InputError(f"{name} chooses the logits that it trains on itself. Set benchmark.train_logits=seen.")
 
 
-def _check_class_scenario(config: RunConfig, network: Network, name: str) -> None:
+def _check_class_scenario(config: RunConfig, network: Network, name: str, has_softmax: bool) -> None:
     benchmark = config.benchmark
     if config.method.adapter_per_task and config.method.router is None:
         raise InputError(
             f"{name} cannot work with benchmark.scenario=class: it must be told each row's task, which that "
             "scenario withholds. Use benchmark.scenario=task, or method=routed."
         )
-    if network.heads.are_fitted:  # what follows is about the heads that train
+    if network.heads.are_fitted or not has_softmax:  # what follows is about heads that train through a softmax
         return
     if (
         config.method.regulariser

@@ -11,12 +11,14 @@ from perdure.building.config import RunConfig
 from perdure.growth.callback import RunFacts
 from perdure.heads.base import CosineHead
 from perdure.method_api.combined import members_of
+from perdure.method_api.method import Need
 from perdure.models.network import Network
 from perdure.preflight import advice, routing
 from perdure.system.errors import InputError, suggest
 from perdure.system.seeding import borrowed_generators
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Classification
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.task_data import TaskData
 
 
@@ -33,6 +35,8 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
 
     This also settles in `config` what depends on the model: the head if that is left open, and the precision.
     """
+    for note in config.user_settings.get("notes", ()):
+        warn(note)
     config.tracker.check()
     user_callbacks.check(config.callbacks)
     network = config.model.build(shape_of(config, tasks), placement=None)
@@ -42,7 +46,9 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     network.heads.kind = config.head
     if network.generative and not network.heads.are_linear:
         raise InputError(f"{config.head_name} would be ignored: this model answers in words.")
-    if network.heads.are_fitted or isinstance(config.head, CosineHead):
+    if several := next((task.name for task in tasks if isinstance(task.kind, MultiLabel)), None):
+        _check_several_labels(config, network, several)
+    elif network.heads.are_fitted or isinstance(config.head, CosineHead):
         for task in tasks:
             if not isinstance(task.kind, Classification):
                 raise InputError(
@@ -68,6 +74,16 @@ def check(config: RunConfig, tasks: list[TaskData]) -> Outline:
     if config.model.pretraining() and not config.continues and config.benchmark.pretraining() is None:
         raise InputError("This benchmark has no data to pretrain on. Set model.pretrain_steps=0.")
     return Outline(network, compact)
+
+
+def _check_several_labels(config: RunConfig, network: Network, task: str) -> None:
+    cause = f"and '{task}' has several labels for a row"
+    if network.generative:
+        raise InputError(f"This model would answer in words, {cause}. Set model.head=linear.")
+    if network.heads.are_fitted:
+        raise InputError(f"{config.head_name} chooses one class for a row, {cause}. Use head=linear, unaligned.")
+    if Need.CLASS_INCREMENTAL in config.method.needs:
+        raise InputError(f"{config.method_name} needs one class for a row, {cause}. Use method=replay or der_pp.")
 
 
 def _facts_for_growth(config: RunConfig, tasks: int) -> RunFacts:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from perdure.recording.recorder import parameter_counts
 from perdure.reporting.text import size
 from perdure.system.warning_log import collected, warn
 from perdure.tasks.kinds.generative import Prompted
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.sequence import Task, plan_heads
 from perdure.tasks.task_data import TaskData
 from perdure.training.run_context import RunContext
@@ -45,6 +46,8 @@ def plan(config: RunConfig, data: list[TaskData]) -> dict[str, Any]:
             _of_a_task(config, network, own, task, steps)
             for own, task, steps in zip(data, tasks, _steps(config, network, tasks), strict=True)
         ],
+        "choices": {group: config.choices.get(group) for group in ("model", "adapter", "head", "method")},
+        **({"columns": network.table["columns"]} if network.table else {}),
         "lora_targets": list(dict.fromkeys(path.rpartition(".")[2] for path in lora_layers(network.backbone))),
         "parameters": parameter_counts(network),
         "device": "gpu" if config.trainer.wants_gpu() else "cpu",
@@ -110,6 +113,8 @@ def _steps(config: RunConfig, network: Network, tasks: Sequence[Task]) -> list[i
     steps = [None if config.train.open_ended else context.budget_for([task]) for task in tasks]
     if config.method.freezes_after_first_task and (network.generative or network.heads.are_closed_form):
         steps[1:] = [0] * (len(tasks) - 1)
+    if network.heads.are_closed_form and not network.backbone_trains():
+        return [0] * len(tasks)
     return steps
 
 
@@ -137,6 +142,8 @@ def _example(task: Task, network: Network) -> dict[str, Any]:
     if not network.generative:
         target = batch.targets[0]
         example["target"] = task.labels[int(target)] if target.dim() == 0 else target.tolist()
+        if isinstance(task.kind, MultiLabel):
+            example["target"] = list(compress(task.labels, target.tolist()))
     if "input_ids" not in inputs:
         return example | {"shapes": {name: list(tensor.shape) for name, tensor in inputs.items()}}
     ids = inputs["input_ids"].tolist()

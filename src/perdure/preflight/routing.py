@@ -8,6 +8,7 @@ from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Regression
 from perdure.tasks.kinds.generative import LanguageModelling, Prompted
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.sequence import Task
 
 
@@ -23,11 +24,12 @@ def check(config: RunConfig, network: Network, tasks: Sequence[Task]) -> None:
                 f"{name} chooses an adapter by the prompt, and '{task.name}' is plain text, which has none. "
                 "Use method=separate or ewc_pp."
             )
-        is_regression = [isinstance(one.kind, Regression) for one in (first, task)]
-        if any(is_regression) and not (all(is_regression) and task.labels == first.labels):
+        by_position = [isinstance(one.kind, Regression | MultiLabel) for one in (first, task)]
+        shares_a_head = config.benchmark.scenario == "domain" and isinstance(task.kind, MultiLabel)
+        if any(by_position) and not (all(by_position) and (task.labels == first.labels or shares_a_head)):
             raise InputError(
                 f"{name} may give a row of '{first.name}' to the head of '{task.name}', whose outputs are not the same "
-                "numbers. Use method=separate."
+                "numbers or labels. Use method=separate."
             )
     if config.benchmark.scenario == "class" and not network.generative:
         _check_class_scenario(config, network, tasks)

@@ -17,11 +17,11 @@ def row_priorities(pool: Pool, seed: int) -> np.ndarray:
 
 
 def row_classes(views: Sequence[TaskView]) -> np.ndarray:
-    """A number for each row: one for each class of each task, or for the task if it has no classes."""
+    """A number for each row: one for each class or set of labels of each task, or for the task if it has no classes."""
     numbers: dict[Any, int] = {}
     found = []
     for view in views:
         rows = view.task.rows("train")
         labels = (getattr(rows, "references", None) or rows.targets.tolist()) if view.task.labels else [0] * len(rows)
-        found += [numbers.setdefault((view.task.name, label), len(numbers)) for label in labels]
+        found += [numbers.setdefault((view.task.name, str(label)), len(numbers)) for label in labels]
     return np.array(found)

@@ -8,7 +8,22 @@ from perdure.reporting.text import printable, size, table
 
 def describe_plan(plan: Mapping[str, Any]) -> str:
     blocks = [_jobs(plan)] if len(plan["by_job"]) > 1 or plan["jobs"] > 1 else []
-    return "\n\n".join([*blocks, _tasks(plan["tasks"]), _parameters(plan), _memory(plan), _example(plan["example"])])
+    blocks += [_tasks(plan["tasks"]), *([_columns(plan["columns"])] if "columns" in plan else [])]
+    return "\n\n".join([*blocks, _parameters(plan), _memory(plan), _example(plan["example"])])
+
+
+def _columns(columns: Sequence[Mapping[str, Any]]) -> str:
+    def described(column: Mapping[str, Any]) -> str:
+        if not column["is_number"]:
+            names = [value or "(missing)" for value in column["values"]]
+            return f"{len(names)} categories: {', '.join(names[:5])}{', …' * (len(names) > 5)}"
+        spread = f"standard deviation {1 / column['factor']:.4g}" if column["factor"] else "constant so far"
+        codes = f", also as {len(column['values'])} categories" if column["values"] else ""
+        return f"numbers with mean {column['mean']:.4g}, {spread}{', with gaps' * column['gaps']}{codes}"
+
+    width = max(len(printable(column["name"])) for column in columns)
+    lines = (f"  {printable(column['name']):{width}}  {printable(described(column))}" for column in columns)
+    return "\n".join(["The model reads these columns:", *lines])
 
 
 def _tasks(tasks: Sequence[Mapping[str, Any]]) -> str:
@@ -28,7 +43,8 @@ def _tasks(tasks: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _parameters(plan: Mapping[str, Any]) -> str:
-    counts = f"Parameters: {plan['parameters']['total']:,}, of which {plan['parameters']['trainable']:,} train."
+    counts = " ".join(f"{group}={option}" for group, option in plan["choices"].items())
+    counts += f"\nParameters: {plan['parameters']['total']:,}, of which {plan['parameters']['trainable']:,} train."
     targets = ", ".join(map(printable, plan["lora_targets"]))
     return f"{counts}\nLoRA adapts the layers named {targets}." if targets else counts
 

@@ -31,7 +31,7 @@ def _evidence(config: RunConfig, context: RunContext, record: Record, index: int
     task, first = stage.sequence.tasks[index], stage.tasks.start
     earlier = [own for at in range(first) if (own := _score(record, at, begun=at + 1)) is not None]
     chance = task.kind.chance_score([task.splits[split] for split in _SPLITS])
-    if config.benchmark.scenario == "class" and task.labels:  # where the answer may be any class so far
+    if stage.sequence.is_class_incremental and task.labels:  # where the answer may be any class so far
         chance = 1 / len({label for seen in stage.sequence.tasks[: stage.tasks.stop] for label in seen.labels})
     losses = None
     if "last" in (noted := record.validation_losses):

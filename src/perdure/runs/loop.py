@@ -327,7 +327,7 @@ class TaskLoop(RunState, StepParticipant):
         views = [self.sequence.scoring_view(index, begun) if index < wanted else None for index in range(tasks)]
         saves = begun and self.config.evaluation.predictions
         place = partial(self._folder.predictions, begun - 1, self.sequence.tasks[begun - 1].name) if saves else None
-        learned = self.sequence.tasks[:begun] if self.sequence.scenario == "class" else []
+        learned = self.sequence.tasks[:begun] if self.sequence.is_class_incremental else []
         return self._score(views, self._stop_if_asked, place, [label for task in learned for label in task.labels])
 
     def _score_probes(self, begun: int) -> list[float]:

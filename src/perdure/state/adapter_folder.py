@@ -27,6 +27,7 @@ from perdure.system.errors import InputError
 from perdure.tasks.sequence import Task, TaskSequence
 
 _CALIBRATION_FORMAT = 1
+_OPTIONAL_IN_A_SHAPE = ("tensors", "standardisation", "table")
 
 
 def save(
@@ -65,7 +66,7 @@ def save(
         scenario=sequence.scenario,
         heads=[HeadEntry(name, positions.get(name), sequence.head_labels[name]) for name in sequence.heads(begun)],
         tasks=[task.description() for task in sequence.tasks[:begun]],
-        shape={k: v for k, v in asdict(components.shape).items() if v or k not in ("tensors", "standardisation")},
+        shape={k: v for k, v in asdict(components.shape).items() if v or k not in _OPTIONAL_IN_A_SHAPE},
         growth=state.growth,
         scales=state.lora_scales if is_lora and not as_peft else {},
         base=components.base_fingerprint,

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 
 _logger = logging.getLogger("perdure")
 _open_lists: ContextVar[tuple[list[str], ...]] = ContextVar("perdure_warnings", default=())
+_is_silenced = ContextVar("perdure_silenced", default=False)
 
 
 def warn(message: str, *arguments: object) -> None:
@@ -19,6 +20,8 @@ def warn(message: str, *arguments: object) -> None:
         message: It may hold `%s`, as for `logging`.
         *arguments: What goes there.
     """
+    if _is_silenced.get():
+        return
     text = message % arguments if arguments else message
     for messages in _open_lists.get():
         if text not in messages:
@@ -35,6 +38,16 @@ def collected() -> Iterator[list[str]]:
         yield messages
     finally:
         _open_lists.reset(token)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a first look at data that is then read again, with its warnings."""
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
 
 
 class _Printer(logging.Handler):

@@ -43,6 +43,7 @@ def with_groups(classes: np.ndarray, task: TaskData) -> np.ndarray:
     """A number for each pair of a class and a value of the column that the data set is to be divided by."""
     if not task.groups:
         return classes
+    classes = classes if classes.ndim == 1 else np.zeros(len(classes), int)  # several labels for a row are no classes
     return classes + (classes.max() + 1) * np.unique(task.groups["train"], return_inverse=True)[1]
 
 

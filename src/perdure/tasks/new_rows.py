@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ import torch
 from PIL import Image
 
 from perdure.data.images import ImageRows, Pictures
-from perdure.data.reading.columns import CONVERSATIONS, Columns, Header, cells
+from perdure.data.reading.columns import CONVERSATIONS, Columns, Header, cells, column_names
 from perdure.data.reading.conversations.forms import Entry
 from perdure.data.reading.decoding import decoded, lines, suffix
 from perdure.data.reading.formats import pictures, records
 from perdure.data.reading.formats.text_tables import without_fasttext_label
 from perdure.data.rows import NumberRows, Rows, TensorRows
+from perdure.data.table_rows import TableRows
 from perdure.data.texts import TextRows
 from perdure.models.network import DataShape
 from perdure.settings.rules import RULES_VERSION
@@ -41,11 +42,16 @@ def read_new_rows(
     elif kind in records.SUFFIXES:
         for place, record in records.records(path, _layouts(task), Columns(names=tuple(names) if names else None)):
             row = by_role(record, task, f"{path}, {records.unit_of(path)} {place}", rules_version)
-            yield path.parent / row["image"] if "image" in row else Checked(row)
+            yield path.parent / row["image"] if "image" in row else Checked(row | _source(row, path))
     else:
         raise InputError(
             f"{path} is not one of the kinds of file that can be read: {', '.join(records.SUFFIXES)}, .txt."
         )
+
+
+def _source(row: Mapping[str, Any], path: Path) -> dict[str, str]:
+    """A table's cells are made sense of later, by messages that must name the file."""
+    return {"source": str(path)} if "features" in row else {}
 
 
 class Checked(dict[str, Any]):
@@ -58,6 +64,10 @@ def new_rows(task: Task, rows: Sequence[Any], shape: DataShape, rules_version: i
         x = torch.stack([_tensor(row, shape.tensors, f"Row {number}") for number, row in enumerate(rows, start=1)])
         return TensorRows(targets, x)
     given = [by_role(row, task, f"Row {number}", rules_version) for number, row in enumerate(rows, start=1)]
+    if shape.table is not None:
+        names = [column["name"] for column in shape.table["columns"]]
+        source = given[0].get("source", "What is to be predicted")
+        return TableRows.of(targets, names, [row["features"] for row in given], source, lambda row: given[row]["where"])
     if shape.inputs == "text":
         return TextRows.of_records(given)
     if shape.inputs == "numbers":
@@ -98,6 +108,8 @@ def by_role(row: Any, task: Task, where: str, rules_version: int = RULES_VERSION
     layout = task.columns
     if layout.keys() & {"prompt", "instruction"}:
         return _question(row, task, where, rules_version)
+    if "features" in layout:
+        return _table_row(row, layout, where)
     if not isinstance(row, Mapping):
         if len(layout) > 1:
             raise InputError(f"{where}: task '{task.name}' needs the columns {', '.join(layout.values())}.")
@@ -118,6 +130,18 @@ def by_role(row: Any, task: Task, where: str, rules_version: int = RULES_VERSION
     if not x.isfinite().all():
         raise InputError(f"{where}: 'x' must be a list of numbers.")
     return {"x": x}
+
+
+def _table_row(row: Any, layout: dict[str, str], where: str) -> dict[str, str]:
+    """From its cells by name, or in the order of the training columns."""
+    if not isinstance(row, Mapping):
+        names = column_names(layout)
+        values = [] if isinstance(row, str) or not isinstance(row, Iterable) else list(row)
+        if len(values) != len(names):
+            raise InputError(f"{where} must have the columns {', '.join(names)}: by name, or as a list in that order.")
+        row = dict(zip(names, row.tolist() if hasattr(row, "tolist") else values, strict=True))
+    header = Header(row)
+    return cells(row, layout, header.resolve(header.choose([layout], where), where), where) | {"where": where}
 
 
 def _layouts(task: Task) -> list[dict[str, str]]:

@@ -19,11 +19,12 @@ from perdure.system.errors import InputError
 from perdure.tasks.kinds.base import Classification, Regression, TaskKind
 from perdure.tasks.kinds.generative import Generation, LanguageModelling, ResponseLoss
 from perdure.tasks.kinds.likelihood import MultipleChoice
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.task_data import TaskData
 
 _KINDS = {
     kind.name: kind
-    for kind in (Classification, Regression, Generation, ResponseLoss, LanguageModelling, MultipleChoice)
+    for kind in (Classification, MultiLabel, Regression, Generation, ResponseLoss, LanguageModelling, MultipleChoice)
 }
 
 
@@ -107,7 +108,7 @@ class TaskView:
 
     def targets_of(self, targets: Tensor) -> Tensor:
         """From the task's own numbering of its classes to that of the outputs."""
-        return targets if self.columns is None else self.columns[targets]
+        return targets if self.columns is None else self.task.kind.targets_at(targets, self.columns, len(self.labels))
 
     def outputs(self, network: Network, inputs: Mapping[str, Tensor], as_trained: bool = False) -> Tensor:
         return self.read(network, network.features(inputs), as_trained)
@@ -168,6 +169,9 @@ def separate_labels(
     """
     if scenario == "task":
         return list(tasks)
+    several = [task.name for task in tasks if isinstance(task.kind, MultiLabel)]
+    if 0 < len(several) < len(tasks):
+        raise InputError(f"Only some tasks, such as '{several[0]}', have several labels for a row. Use scenario=task.")
     if repeated == "apart":
         return [replace(task, labels=[f"{task.name}/{label}" for label in task.labels]) for task in tasks]
     owners = dict(earlier or {})
@@ -175,7 +179,7 @@ def separate_labels(
     if scenario == "domain":
         return list(tasks)
     for task in tasks:
-        if not isinstance(task.kind, Classification):
+        if not isinstance(task.kind, Classification | MultiLabel):
             raise InputError(f"benchmark.scenario=class needs classes, and '{task.name}' has none.")
         for label in task.labels:
             if repeated is None and owners.setdefault(label, task.name) != task.name:
@@ -233,9 +237,14 @@ class TaskSequence:
         names = [SHARED_HEAD] if self.scenario == "domain" else [task.name for task in self.tasks[:begun]]
         return [name for name in names if name in self.head_labels]
 
+    @property
+    def is_class_incremental(self) -> bool:
+        """Whether one class is chosen among those of all tasks so far. Several labels for a row do not compete."""
+        return self.scenario == "class" and not any(isinstance(task.kind, MultiLabel) for task in self.tasks)
+
     def classes_seen(self) -> list[int]:
         """How many classes there are to choose from after each task. Empty outside the class scenario."""
-        if self.scenario != "class":
+        if not self.is_class_incremental:
             return []
         seen: set[str] = set()
         counts = []

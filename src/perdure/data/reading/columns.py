@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from perdure.data.reading.decoding import MAX_ROW_CHARACTERS, too_long
@@ -27,6 +28,8 @@ _FILE_COLUMNS = (
 )
 # A tab or several spaces, after any blank lines. One space only sets an answer off from its prompt.
 _INDENT = re.compile(r"\n*(\t|  )")
+#: The roles that have a cell from each of several columns, and what stands between those cells.
+JOINED_ROLES, CELL_SEPARATOR = ("features", "labels"), "\x1f"
 CONVERSATIONS = ({"messages": "messages"}, {"messages": "conversations"})
 
 
@@ -67,6 +70,8 @@ class Columns:
     image: str = "image"
     group: str | None = None  # the column that rows are split into tasks by
     split: str | None = None  # the column that says whether a row is for training or for testing
+    features: tuple[str, ...] = ()  # of numbers and categories, which are then the input
+    labels: tuple[str, ...] = ()  # of 0 and 1, or one of lists, for several labels for a row. They replace `label`.
     names: tuple[str, ...] | None = None  # of all columns, for a table that has no header
     unlabelled: str | None = None  # the label that marks a row as having none
     skip_empty: bool = False  # whether a row with an empty cell is left out, and not refused
@@ -77,25 +82,29 @@ class Columns:
     def layouts(self) -> list[dict[str, str]]:
         """The sets of roles that make a task. Those that the user has named columns for come first."""
         group = {role: name for role, name in (("group", self.group), ("split", self.split)) if name}
-        if self.label is None:
+        answer = {"labels": template_of(self.labels)} if self.labels else {"label": self.label or ""}
+        if self.features:
+            return [{"features": template_of(self.features)} | answer | group]
+        if self.label is None and not self.labels:
             return [{"text": self.text} | group]
         if self.or_plain_text:
             return [{"prompt": self.prompt, "response": self.response}, *self._forms(False), {"plain": self.text}]
         pair = {"text_pair": self.text_pair} if self.text_pair != Columns.text_pair else {}
         layouts = [
-            {"text": self.text, "label": self.label} | pair,
+            {"text": self.text} | answer | pair,
             {"prompt": self.prompt, "response": self.response},
-            {"image": self.image, "label": self.label},
+            {"image": self.image} | answer,
         ]
         named = [layout for layout in layouts if any(role != name for role, name in layout.items())]
-        layouts = [*(named or layouts), *self._forms(only_named=bool(named)), *self._image_files()]
+        forms = [] if self.labels else self._forms(only_named=bool(named))
+        layouts = [*(named or layouts), *forms, *(file | answer for file in self._image_files())]
         return [layout | group for layout in layouts]
 
     def _image_files(self) -> list[dict[str, str]]:
         if self.rules_version < 3 or (self.text, self.prompt, self.response) != ("text", "prompt", "response"):
             return []
         names = _FILE_COLUMNS if self.image == "image" else (self.image,)
-        return [{"file": name, "label": self.label or ""} for name in names]
+        return [{"file": name} for name in names]
 
     def _forms(self, only_named: bool) -> list[dict[str, str]]:
         """In the order in which they are tried, on a table that has none of the other layouts."""
@@ -121,9 +130,16 @@ class Header:
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
 
+    @cached_property
+    def _by_plain_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.names:
+            found.setdefault(str(name).strip().casefold(), []).append(name)
+        return found
+
     def find(self, wanted: str) -> list[str]:
-        exact = [name for name in self.names if name == wanted]
-        return exact or [name for name in self.names if name.strip().casefold() == wanted.strip().casefold()]
+        alike = self._by_plain_name.get(wanted.strip().casefold(), [])
+        return [name for name in alike if name == wanted] or list(alike)
 
     def missing(self, layout: Mapping[str, str]) -> list[str]:
         return [name for name in column_names(layout) if not self.find(name)]
@@ -141,13 +157,16 @@ class Header:
         if not complete:
             nearest = min(layouts, key=self.distance)
             name = self.missing(nearest)[0]
-            hint = suggest(name, {known for known in self.names if known.strip()} - set(nearest.values()))
-            raise MissingColumn(
-                f"{where}: there is no column '{name}'. {hint}".strip()
-                + " Columns `text` and `label` mean classification, and `prompt` and `response`, or `messages`,"
-                " generation; name others with benchmark.text_column and the like.",
-                name,
+            hint = suggest(name, {known for known in self.names if known.strip()} - set(column_names(nearest)))
+            advice = (
+                "Columns `text` and `label` mean classification, and `prompt` and `response`, or `messages`, "
+                "generation; name others with benchmark.text_column and the like."
             )
+            if "features" in nearest:
+                advice = "Name the column to predict with benchmark.label_column."
+            if name in FIELD.findall(nearest.get("features", "")):
+                advice = "The model reads it (benchmark.feature_columns). Add it, with empty cells for unknown values."
+            raise MissingColumn(f"{where}: there is no column '{name}'. {hint}".strip() + f" {advice}", name)
         if len(complete) > 1:
             both = " and for ".join(" + ".join(layout.values()) for layout in complete)
             raise InputError(f"{where}: there are columns for {both}. Remove or rename those that you do not mean.")
@@ -170,6 +189,11 @@ def column_names(layout: Mapping[str, str]) -> list[str]:
     return [name for column in layout.values() for name in FIELD.findall(column) or [column]]
 
 
+def template_of(names: Iterable[str]) -> str:
+    """What a layout has for one of the `JOINED_ROLES`."""
+    return " ".join(f"{{{name}}}" for name in names)
+
+
 def same_label(label: str, mark: str) -> bool:
     """Whether they are one text or one number: a column with gaps is often saved with -1.0 for -1."""
     try:
@@ -181,6 +205,13 @@ def same_label(label: str, mark: str) -> bool:
 def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[str, str], where: str) -> dict[str, str]:
     row = {}
     for role, column in layout.items():
+        if role in JOINED_ROLES:
+            row[role] = CELL_SEPARATOR.join(joinable(record[keys[name]]) for name in FIELD.findall(column))
+            continue
+        if isinstance(record.get(keys.get(column, "")), list) and role == "label":
+            raise InputError(
+                f"{where}: '{column}' holds a list. For several labels, set benchmark.label_column=[{column}]."
+            )
         if column in keys:
             text = cell_text(record[keys[column]], column, where)
         else:
@@ -193,6 +224,13 @@ def cells(record: Mapping[str, Any], layout: Mapping[str, str], keys: Mapping[st
         text = " ".join(text.split()) if role in ("label", "group") else text
         row[role] = text if role == "file" else composed(text)
     return row
+
+
+def joinable(value: Any) -> str:
+    """A cell on one line, with single spaces. A list is written as JSON."""
+    if isinstance(value, Collection) and not isinstance(value, str):
+        value = json.dumps(list(map(str, value)), ensure_ascii=False)
+    return composed(" ".join(cell_text(value, "a cell", "The table").split()))
 
 
 def composed(text: str) -> str:

@@ -170,8 +170,9 @@ def _refuse_doubtful_labels(train: Table, labels: list[str]) -> None:
         )
     if label := _several_in_one(labels):
         raise InputError(
-            f"{_first_place(train, label)}: '{label}' is several labels for one row, and a row can have only one. "
-            "Keep one label for each row, or make a task for each label. If it is one class, rename it."
+            f"{_first_place(train, label)}: '{label}' is several labels for one row. If that is meant, put a ; between "
+            "them and the column's name in brackets, as in benchmark.label_column=[label]. If it is one class, "
+            "rename it."
         )
     if mark := next((label for label in labels if _marks_no_label(label, labels)), None):
         raise InputError(
@@ -187,6 +188,13 @@ def _marks_no_label(label: str, labels: list[str]) -> bool:
     others = {plain_spelling(other) for other in labels if other != label}
     is_on_a_scale = others == {"0", "1"} and plain_spelling(label) == "-1"
     return not (is_on_a_scale or any(re.match(r"-\d", other) and not _NO_LABEL.fullmatch(other) for other in others))
+
+
+def are_lists(labels: list[str]) -> bool:
+    """Whether these different cells of a column are plainly lists of labels."""
+    in_brackets = all(re.fullmatch(r"""\[(['"].*['"])?\]""", label) for label in labels)
+    several = _several_in_one(labels) or ""
+    return in_brackets or bool(re.search(r"[,;|]|^\[.*\]$", several))
 
 
 def _several_in_one(labels: list[str]) -> str | None:

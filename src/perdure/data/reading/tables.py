@@ -24,8 +24,8 @@ from perdure.system.warning_log import warn
 
 MAX_CLASSES = 100_000
 _ROLES = (
-    *("text", "text_pair", "file", "label", "prompt", "instruction", "input", "choices", "choice", "response"),
-    *(*forms.OPTIONAL_ROLES, "group", "split"),
+    *("text", "text_pair", "file", "features", "label", "labels", "prompt", "instruction", "input"),
+    *("choices", "choice", "response", *forms.OPTIONAL_ROLES, "group", "split"),
 )
 # Part of the cache key. Raise it whenever the same bytes would be read as other rows.
 _READER_VERSION = 6
@@ -126,7 +126,8 @@ def _with_named_images(table: Table, path: Path, columns: Columns) -> Table:
     roles = table.arrow.column_names
     role = "file" if "file" in roles else "text"
     if role == "text":
-        may_name_files = columns.rules_version >= 3 and {"text", "label"} <= set(roles) and "text_pair" not in roles
+        may_name_files = columns.rules_version >= 3 and "text" in roles and "text_pair" not in roles
+        may_name_files &= "label" in roles or "labels" in roles
         if not may_name_files or not all(pictures.IMAGE_NAME.fullmatch(cell.as_py()) for cell in table.arrow["text"]):
             return table
     images = pictures.from_names(table.arrow[role].to_pylist(), path, table.where)

@@ -17,19 +17,23 @@ from perdure.data.rows import Batch, Encoded, Rows
 from perdure.data.sequences import IGNORED
 from perdure.models.network import Network
 
+#: A class's name or a text, the names of several labels, or a regression's numbers.
+Predicted = str | list[str] | list[float]
+
 
 class Prediction(TypedDict):
-    prediction: str | list[float]  # a class's name, a text, or a regression's numbers
+    prediction: Predicted
     probability: NotRequired[float]  # of that class
     unfamiliar: NotRequired[bool]  # there only if the row is unlike every class
+    probabilities: NotRequired[dict[str, float]]  # of each label, where a row may have several
     task: NotRequired[str]  # whose adapter a router has chosen
 
 
 class Answer(NamedTuple):
     """What a model made of one row. `target` and `prediction` are of the kinds that a `Prediction` has."""
 
-    target: str | list[float]
-    prediction: str | list[float]
+    target: Predicted
+    prediction: Predicted
     score: float
 
 
@@ -75,6 +79,10 @@ class TaskKind(ABC):
 
     def encode_training(self, rows: Rows, network: Network) -> Encoded:
         return self.encode(rows, network)
+
+    def targets_at(self, targets: Tensor, columns: Tensor, outputs: int) -> Tensor:
+        """The `targets` for a head with that many `outputs`, of which the task's labels are the `columns`."""
+        return columns[targets]
 
     @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -61,12 +61,15 @@ def unit_of(path: Path) -> str:
 
 def dataset_records(dataset: Any, names: Mapping[str, Sequence[str]] | None) -> Iterator[Record]:
     """Of a datasets.Dataset. Class numbers become the names in its features, or those in `names`, by column."""
-    classes = {key: kind.names for key, kind in dataset.features.items() if hasattr(kind, "names")} | dict(names or {})
+    kinds = {key: getattr(kind, "feature", kind) for key, kind in dataset.features.items()}  # of a list, its items'
+    classes = {key: kind.names for key, kind in kinds.items() if hasattr(kind, "names")} | dict(names or {})
     place = 0
     for chunk in dataset.with_format("arrow").iter(2000):
         for place, record in enumerate(chunk.to_pylist(), start=place + 1):  # noqa: B020
             for key, known in classes.items():
-                if record[key] is not None:
+                if isinstance(record[key], list):
+                    record[key] = [known[number] for number in record[key] if number >= 0]
+                elif record[key] is not None:
                     record[key] = known[record[key]] if record[key] >= 0 else NoClass()
             yield place, record
 

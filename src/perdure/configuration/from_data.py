@@ -1,0 +1,85 @@
+"""The defaults that follow from the user's files: which columns are read, and the model and head that suit them.
+
+They beat the shipped config files. The command line and the user's own files beat them. A run stores them like any
+other settings, so that whatever uses or continues it reads rows in the same way.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from perdure.configuration.inherited import InheritedSettings, is_within
+from perdure.settings.schema import component
+from perdure.storage.files import absolute
+from perdure.system.errors import InputError
+
+_READ_FROM_FILES = "perdure.benchmarks.files.TaskFiles"
+_CLOSED_FORM = ("kda", "lda", "ncm", "ranpac")
+#: Whoever sets one of these wants a network that trains.
+_OF_TRAINING = ("model", "adapter", "method", "optimizer", "schedule", "growth", "replay", "preset", "head.align")
+_OF_TRAINING += ("train.epochs", "train.steps_per_task", "train.batch_size", "train.patience", "train.open_ended")
+#: A table's default: `kda` on the encoded columns. Nothing trains, so later rows can be added exactly.
+_SOLVED = {"model.hidden": [], "head.width": 1024}
+#: For a network that starts from random weights. Unset epochs are more for a small table.
+_TRAINED = {"optimizer.lr": 2e-3, "train.epochs": None}
+
+
+@dataclass
+class DataDefaults(InheritedSettings):
+    notes: list[str] = field(default_factory=list)  # the run warns of them
+
+
+def defaults_for(config: DictConfig, given: Collection[str]) -> DataDefaults:
+    """`config` is what the run would have without them, and `given` are the keys and the groups that the user set."""
+    if not OmegaConf.is_dict(config.get("benchmark")) or "feature_columns" not in config.benchmark:
+        return DataDefaults()
+    found = _columns(config)
+    found.given = [key for key in given if key not in found.values]
+    features, label = (
+        found.values.get(key, OmegaConf.select(config, key))
+        for key in ("benchmark.feature_columns", "benchmark.label_column")
+    )
+    choices, has_several_labels = config.hydra.runtime.choices, isinstance(label, list) or OmegaConf.is_list(label)
+    options, values = dict[str, str](), dict[str, Any]()
+    if has_several_labels:
+        options["head"] = "linear"
+        values |= {"tuned.classes_per_task": None, "train.epochs": None}
+        values |= {"benchmark.repeated_labels": "shared"} if config.benchmark.scenario == "class" else {}
+        values |= {"model.head": "linear"} if not features and choices["model"] == "hf" else {}
+    if features and ("model" not in given or choices["model"] == "mlp"):
+        options["model"] = "mlp"
+        # A new network has learned nothing that an adapter could build on.
+        options |= {} if any(key.startswith("adapter.") for key in given) else {"adapter": "none"}
+        head = choices["head"] if "head" in given and choices["head"] != "auto" else "kda"
+        trains = has_several_labels or head not in _CLOSED_FORM or any(is_within(key, _OF_TRAINING) for key in given)
+        if trains:
+            values |= _TRAINED
+        else:
+            options |= {"method": "frozen", "head": head}
+            values |= {key: value for key, value in _SOLVED.items() if key != "head.width" or head == "kda"}
+    found.options = {group: option for group, option in options.items() if group not in given}
+    found.values |= values
+    return found
+
+
+def _columns(config: DictConfig) -> DataDefaults:
+    """What a look at the files adds to the benchmark's keys."""
+    has_columns_by_task = "column" in str(config.get("per_task"))
+    if config.benchmark.get("_target_") != _READ_FROM_FILES or has_columns_by_task:
+        return DataDefaults()
+
+    from perdure.benchmarks.files import TaskFiles
+    from perdure.benchmarks.survey import survey
+
+    try:
+        benchmark = component("benchmark", TaskFiles, OmegaConf.to_container(config.benchmark, resolve=True))
+    except (InputError, OmegaConfBaseException):  # which the run reports
+        return DataDefaults()
+    if benchmark.rules_version < 3:
+        return DataDefaults()
+    seen = survey(absolute(benchmark.path), benchmark.roles())
+    values = {"benchmark.label_column": seen.label, "benchmark.feature_columns": seen.features}
+    return DataDefaults(values={key: value for key, value in values.items() if value}, notes=seen.notes)
