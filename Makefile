@@ -45,7 +45,7 @@ test-oldest: $(PEERS)/oldest/.installed
 $(PEERS)/oldest/.installed: pyproject.toml | $(VENV)/.installed-dev
 	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $(@D)
 	$(BIN)/uv pip compile --quiet --python $(@D) --resolution lowest-direct --output-file $(@D)/oldest.txt \
-		$(addprefix --extra=,lm_eval plot quantize ray slurm tensorboard tpe) pyproject.toml
+		$(addprefix --extra=,lm_eval onnx plot quantize ray slurm tensorboard tpe) pyproject.toml
 	$(BIN)/uv pip install --quiet --python $(@D) --constraint $(@D)/oldest.txt --editable '.[dev]'
 	@touch $@
 

@@ -13,7 +13,7 @@ pytest_plugins = ["sampling"]
 
 HERE = Path(__file__).parent
 # Before torch is imported, and inherited by every process that a test starts.
-os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 gc.set_threshold(20_000)  # at Python's 700, the collector runs all through each import and each config
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
 

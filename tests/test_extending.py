@@ -116,7 +116,8 @@ def test_the_adapter_trains_only_its_gains_and_merges_into_a_plain_model(command
         transformers.AutoModelForSequenceClassification.from_pretrained("plain"),
     )
     inputs = ours.tokenizer(["wet umbrella today"], return_tensors="pt")
-    torch.testing.assert_close(plain(**inputs).logits, ours(task="weather", **inputs))
+    calibrated = ours(task="weather", **inputs) / ours.classifier("weather").temperature
+    torch.testing.assert_close(plain(**inputs).logits, calibrated)
 
 
 @pytest.mark.parametrize("setting", ["method=olora", "method=merge", "growth=rank", "method.space=product"])

@@ -189,7 +189,8 @@ def test_an_export_has_an_ordinary_classifier(on_pictures, pictures, capsys):
     found = perdure.run([*on_pictures, "head=kda", "head.keep_training=always", "model.pooling=native", "out=run"])
     perdure_says(capsys, "export", "run", "--merged", "--out", "merged")
     model, test = transformers.AutoModelForImageClassification.from_pretrained("merged"), files(pictures, "test")
-    assert_close(model(**pixels(perdure.load("run"), test)).logits.detach(), logits("run", test), 1e-2)
+    ours = perdure.load("run")
+    assert_close(model(**pixels(ours, test)).logits.detach() * ours.classifier().temperature, logits("run", test), 1e-2)
     assert safetensors.torch.load_file("merged/heads.safetensors").keys() == {
         "0.weight",
         "0.bias",

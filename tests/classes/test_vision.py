@@ -41,7 +41,7 @@ def test_an_adapter_on_convolutions_exports_and_merges(on_pictures, tiny, capsys
     x, ours = torch.randn(2, 3, 8, 8), perdure.load("run").backbone
     last = max(Path("run/adapters").iterdir())
     perdure_says(capsys, "export", "run", "--out", "adapter")
-    perdure_says(capsys, "export", "run", "--out", "whole", "--merged")
+    perdure_says(capsys, "export", "run", "--out", "whole", "--merged", "--features")
     perdure_says(capsys, "merge", last, "--method", "task_arithmetic", "--weights", "1", "--out", "merge")
     models = [
         peft.PeftModel.from_pretrained(transformers.AutoModel.from_pretrained(tiny("resnet")), place)
@@ -127,7 +127,7 @@ def test_timm(name, size, on_pictures, pictures, capsys):
     x = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))(image)[None]
     expected = theirs.forward_head(theirs.forward_features(x), pre_logits=True)
     assert_close(untrained.features(untrained.image_inputs([np.asarray(image)])), expected, 1e-5)
-    perdure_says(capsys, "export", "run", "--merged", "--out", "whole")
+    perdure_says(capsys, "export", "run", "--merged", "--features", "--out", "whole")
     trained = perdure.load("run").network
     x = trained.image_inputs([np.asarray(image)])
     assert x["pixel_values"].shape[-1] == size

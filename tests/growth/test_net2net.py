@@ -247,7 +247,7 @@ def test_a_grown_run_resumes_loads_and_exports(case, request, capsys, monkeypatc
 
     assert cli.main(["export", "run", "--out", "adapter"]) == 2
     assert "Add --merged" in capsys.readouterr().err
-    assert cli.main(["export", "run", "--out", "whole", "--merged"]) == 0
+    assert cli.main(["export", "run", "--out", "whole", "--merged", "--features"]) == 0
     if name != "mlp":
         plain, loading = LOADERS.get(name, hf.AutoModelForCausalLM).from_pretrained("whole", output_loading_info=True)
         assert not any(loading.values())

@@ -82,7 +82,9 @@ def test_native_pooling_exports_a_classifier_that_agrees(name, run, tiny, capsys
     perdure_says(capsys, "export", "run", "--merged", "--task", "b", "--out", "merged")
     inputs = inputs_for(name, tiny(name))
     theirs = hf.AutoModelForImageClassification.from_pretrained("merged")(**inputs).logits
-    torch.testing.assert_close(theirs, perdure.load("run")(task="b", **inputs), atol=2e-4, rtol=1e-3)
+    ours = perdure.load("run")
+    calibrated = ours(task="b", **inputs) / ours.classifier("b").temperature
+    torch.testing.assert_close(theirs, calibrated, atol=2e-4, rtol=1e-3)
 
 
 def test_clip_reads_text_with_its_other_tower(run):

@@ -169,7 +169,8 @@ def test_a_native_classifier_loads_in_transformers_with_its_labels(name, scenari
     inputs = hf.AutoTokenizer.from_pretrained("adapter")(
         ["purr the whisker", "bark"], padding=True, return_tensors="pt"
     )
-    expected, classifier = ours(task="animals", **inputs).detach(), hf.AutoModelForSequenceClassification
+    expected = ours(task="animals", **inputs).detach() / ours.classifier("animals").temperature
+    classifier = hf.AutoModelForSequenceClassification
     config = hf.AutoConfig.from_pretrained("adapter/classifier")
     base = classifier.from_pretrained(tiny(name), config=config)
     at_once = classifier.from_pretrained("adapter", config=config).eval()

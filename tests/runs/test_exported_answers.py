@@ -78,6 +78,8 @@ def test_an_encoder_is_exported_as_a_feature_extractor_and_never_as_a_random_cla
         assert_close(theirs(**inputs).last_hidden_state.detach(), ours, 1e-4)
     with pytest.raises(ValueError, match="Expected target PEFT class"):
         peft.AutoPeftModelForSequenceClassification.from_pretrained("adapter")
+    with pytest.raises(OSError, match="no file named"):
+        hf.AutoModelForSequenceClassification.from_pretrained("adapter")
     with pytest.warns(UserWarning, match="zero-element"):
         assert hf.AutoModelForSequenceClassification.from_pretrained("merged")(**inputs).logits.numel() == 0
 
@@ -94,7 +96,7 @@ def test_auto_peft_loads_an_adapter_for_images(pooling, tiny, image_tasks, capsy
     ours, pixels = perdure.load("run"), torch.randn(2, 3, 8, 8)
     labels = {"id2label": dict(enumerate(ours.labels()))} if pooling == "native" else {}
     theirs = peft.AutoPeftModel.from_pretrained("adapter", **labels)(pixel_values=pixels)[0]
-    expected = ours(pixel_values=pixels) if labels else ours.backbone(pixel_values=pixels)[0]
+    expected = ours(pixel_values=pixels) / ours.classifier().temperature if labels else ours.backbone(pixels)[0]
     assert_close(theirs.detach(), expected.detach(), 1e-4)
 
 

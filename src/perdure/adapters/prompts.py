@@ -174,12 +174,12 @@ class PromptComponents(Prompts):
         parts = torch.cat([self.kept[:, :start], self.trained[:, start:stop]], dim=1).split(self._sizes, -1)
         keys, attention, prompts = parts
         # cos(q ⊙ A, K), without the [examples, components, width] of q ⊙ A.
-        lengths = (query.square() @ attention.square().mT).clamp_min(1e-24).sqrt()
-        weights = query @ (attention * F.normalize(keys, dim=-1)).mT / lengths
+        lengths = (query.square() @ attention.square().transpose(1, 2)).clamp_min(1e-24).sqrt()  # ONNX lacks mT
+        weights = query @ (attention * F.normalize(keys, dim=-1)).transpose(1, 2) / lengths
         prefixes = (weights @ prompts).unflatten(-1, (2, -1, query.shape[1]))
         chosen = Chosen(prefixes=dict(zip(self.layers, prefixes, strict=True)))
         if self.settings.orthogonality:
             identity = torch.eye(stop, device=query.device)
-            overlap = sum((part @ part.mT - identity).square().mean((1, 2)).sum() for part in parts)
+            overlap = sum((part @ part.transpose(1, 2) - identity).square().mean((1, 2)).sum() for part in parts)
             chosen.losses["prompt_overlap"] = self.settings.orthogonality * overlap * query.new_ones(len(query))
         return chosen

@@ -26,7 +26,7 @@ _COMMANDS = {
     "sync": "send finished runs to W&B",
     "evaluate": "score a run's model on a labelled file, or on its own tasks",
     "predict": "answer new rows with a run's model",
-    "export": "write a run's model as a PEFT adapter or a Hugging Face model",
+    "export": "write a run's model as ONNX, a PEFT adapter or a Hugging Face model",
     "merge": "merge LoRA adapters into one",
     "update": "teach a finished run new rows and labels, without its earlier files",
     "adapt": "go on learning from a stream of scored examples",

@@ -1,1 +1,1 @@
-"""`perdure export`: a run's model in the formats of PEFT and transformers."""
+"""`perdure export`: a run's model in the formats of ONNX, PEFT, transformers and sentence-transformers."""

@@ -78,7 +78,7 @@ def _as_features(output: Any) -> Tensor:
     if not isinstance(output, Tensor) or not output.is_floating_point():
         found = output.dtype if isinstance(output, Tensor) else type(output).__name__
         raise InputError(f"The module returns a {found}. Have it return one tensor of features or of logits.")
-    return output.reshape(len(output), -1)
+    return output.reshape(output.shape[0], -1)  # an ONNX graph would keep len() as a constant
 
 
 @dataclass

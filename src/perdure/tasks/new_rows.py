@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from perdure.data.images import ImageRows, Pictures
+from perdure.data.reading import piped
 from perdure.data.reading.columns import CONVERSATIONS, Columns, Header, cells, column_names
 from perdure.data.reading.conversations.forms import Entry
 from perdure.data.reading.decoding import decoded, lines, suffix
@@ -33,20 +34,48 @@ def read_new_rows(
     `names` are the columns of a table that has no header.
     """
     kind = suffix(path)
-    if not path.exists():
+    if isinstance(path, piped.PipedFile):
+        yield from _piped_rows(path, task, names, rules_version)
+    elif not path.exists():
         raise InputError(f"{path} does not exist.")
-    if "image" in task.columns and (path.is_dir() or kind in pictures.SUFFIXES):
+    elif "image" in task.columns and (path.is_dir() or kind in pictures.SUFFIXES):
         yield from pictures.image_files(path) if path.is_dir() else [path]
     elif kind == ".txt":
-        yield from filter(str.strip, map(without_fasttext_label, lines(decoded(path), path)))
+        yield from _filled_lines(decoded(path), path)
     elif kind in records.SUFFIXES:
-        for place, record in records.records(path, _layouts(task), Columns(names=tuple(names) if names else None)):
-            row = by_role(record, task, f"{path}, {records.unit_of(path)} {place}", rules_version)
-            yield path.parent / row["image"] if "image" in row else Checked(row | _source(row, path))
+        yield from _table_rows(path, kind, task, names, rules_version)
     else:
         raise InputError(
             f"{path} is not one of the kinds of file that can be read: {', '.join(records.SUFFIXES)}, .txt."
         )
+
+
+def _piped_rows(path: Path, task: Task, names: Sequence[str] | None, rules_version: int) -> Iterator[Any]:
+    """As `read_new_rows`, with the format found from the content. For images, a line is a file's path."""
+    reads_images, kind = "image" in task.columns, piped.binary_format(path)
+    if kind == ".png":
+        if not reads_images:
+            raise InputError(f"{path} holds an image, and task '{task.name}' does not read images.")
+        yield pictures.open_image(path)
+        return
+    text = "" if kind else decoded(path)
+    needs_columns = task.columns.keys() & {"features", "text_pair"}
+    kind = kind or piped.text_format(text, path, _layouts(task), names, ".csv" if needs_columns else ".txt")
+    if kind != ".txt":
+        yield from _table_rows(path, kind, task, names, rules_version)
+        return
+    for line in piped.json_texts(text) or _filled_lines(text, path):
+        yield Path(line.strip()) if reads_images else line
+
+
+def _filled_lines(text: str, path: Path) -> Iterator[str]:
+    return filter(str.strip, map(without_fasttext_label, lines(text, path)))
+
+
+def _table_rows(path: Path, kind: str, task: Task, names: Sequence[str] | None, rules_version: int) -> Iterator[Any]:
+    for place, record in records.records(path, _layouts(task), Columns(names=tuple(names) if names else None), kind):
+        row = by_role(record, task, f"{path}, {records.unit_of(path)} {place}", rules_version)
+        yield path.parent / row["image"] if "image" in row else Checked(row | _source(row, path))
 
 
 def _source(row: Mapping[str, Any], path: Path) -> dict[str, str]:
@@ -147,7 +176,8 @@ def _table_row(row: Any, layout: dict[str, str], where: str) -> dict[str, str]:
 def _layouts(task: Task) -> list[dict[str, str]]:
     """In the order in which they are tried. A task with prompts also takes conversations."""
     if "image" in task.columns:
-        return [task.columns, *({"image": layout["file"]} for layout in Columns().layouts() if "file" in layout)]
+        usual = (layout["file"] for layout in Columns().layouts() if "file" in layout)
+        return [{"image": name} for name in dict.fromkeys([task.columns["image"], *usual])]
     if "instruction" in task.columns:
         return [{"instruction": "instruction"}, *([{"input": "input"}] if _instruction_of(task) else [])]
     return [task.columns, *(CONVERSATIONS if task.columns.keys() == {"prompt"} else ())]

@@ -194,10 +194,14 @@ class PooledNetwork(HubNetwork):
             setattr(self.backbone, name, part)
         return self.backbone.base_model if self.classifier else self.backbone
 
-    def _pixel_values(self, images: list[np.ndarray]) -> dict[str, Tensor]:
+    @property
+    def image_mode(self) -> str:
+        """Pillow's name for the colours that it reads."""
         config = getattr(self.backbone.config, "vision_config", self.backbone.config)
-        mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
-        converted = [Image.fromarray(image).convert(mode) for image in images]
+        return "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
+
+    def _pixel_values(self, images: list[np.ndarray]) -> dict[str, Tensor]:
+        converted = [Image.fromarray(image).convert(self.image_mode) for image in images]
         return {"pixel_values": self.processor(images=converted, return_tensors="pt")["pixel_values"]}
 
     def _body(self) -> Any:

@@ -42,7 +42,7 @@ def image_files(folder: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
 
 def open_image(path: Path) -> Image.Image:
     try:
-        with Image.open(path) as image:
+        with path.open("rb") as file, Image.open(file) as image:
             return ImageOps.exif_transpose(image)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} is not a readable image ({error}). Remove or replace it.") from None
