@@ -44,7 +44,7 @@ def binary_format(path: Path) -> str | None:
 
 
 def text_format(text: str, path: Path, layouts: grid.Layouts, names: Sequence[str] | None, otherwise: str) -> str:
-    """The suffix ".json" for JSON rows, ".csv" for a table with any delimiter, and `otherwise` if it shows no sign of either.
+    """The suffix .json for JSON rows, .csv for a table with any delimiter, or `otherwise` if it is neither.
 
     `layouts` are the columns that would serve, and `names` those of a table that has no header.
     """
