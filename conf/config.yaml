@@ -82,6 +82,14 @@ online:                    # for `perdure adapt`
   schedule_steps: 1000     # steps that the learning-rate schedule lasts, before it starts again
   seed: ${seed}            # seeds dropout and the labels sampled for the Fisher
 
+gate:             # for `perdure update`
+  path: null      # a labelled file that an update is scored on before and after, and never trained on; the report quotes its rows that became wrong
+  max_drop: 0.02  # the fall in accuracy on labels known before that an update may cause
+
+labels:           # for `perdure update`
+  rename: null    # for an update, such as {old:new}; labels that get one name are merged
+  retire: null    # for an update, such as [a,b]; these are never predicted again
+
 # What the methods look their own settings up in. An experiment overlays this table and never sets
 # method.strength, which would mistune whichever other method the command line chose. In place of a number,
 # a table by scenario will do: {class: 10, other: 100}.

@@ -15,7 +15,7 @@ from perdure.online.settings import Stream
 from perdure.settings.schema import defaults as values_of
 
 PAGE = Path(__file__).with_suffix(".md")
-SECTIONS = ("train", "replay", "evaluation", "probes", "trainer", "checkpoint")
+SECTIONS = ("train", "replay", "evaluation", "probes", "trainer", "checkpoint", "gate", "labels")
 INTRODUCTION = """# Every key
 
 Set a key with `KEY=VALUE`, and choose one of a group's options with `GROUP=OPTION`. To see what a command would use,

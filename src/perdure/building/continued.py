@@ -7,6 +7,7 @@ from itertools import count
 from perdure.benchmarks.base import Benchmark
 from perdure.benchmarks.files import WHOLE, TaskFiles
 from perdure.building.config import RunConfig
+from perdure.building.update_rows import with_todays_labels, without_gate_rows
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.carving import KnownInputs
@@ -31,6 +32,7 @@ def continued_tasks(config: RunConfig) -> list[TaskData]:
     else:
         old = {task.name: task for task in offered if fingerprints.get(task.name) == task.fingerprint} | old
         new = _new_tasks(config, offered, fingerprints)
+    new = [without_gate_rows(with_todays_labels(task, config.former_labels), config) for task in new]
     tasks = _with_settled_labels(config, [old[name] for name in fingerprints if name in old], new)
     _check_those_without_rows(config, tasks)
     return tasks

@@ -43,7 +43,7 @@ def _of_tasks(flags: Namespace, changes: list[str]) -> dict[str, Any]:
 
 
 def _of_file(flags: Namespace, path: Path, changes: list[str]) -> dict[str, Any]:
-    from perdure.benchmarks.labelled_file import READING_KEYS, read_labelled
+    from perdure.building.labelled_file import READING_KEYS, read_labelled
     from perdure.configuration.loader import parse_overrides
     from perdure.configuration.quoting import quoted
     from perdure.inference import loading
@@ -53,7 +53,7 @@ def _of_file(flags: Namespace, path: Path, changes: list[str]) -> dict[str, Any]
     folder, config = open_run(flags.run, [line for line in changes if line not in reading], flags.trust)
     own = {one.key_or_group.removeprefix("benchmark."): one.value() for one in parse_overrides(quoted(reading))}
     benchmark = config.per_task.applied(flags.task or "", "benchmark", config.benchmark)
-    file = read_labelled(path, benchmark, changes=own)
+    file = read_labelled(path, benchmark, own).data
     model = loading.load(folder, config, flags.after, flags.adapter, config.trainer.device())
     scores = score_file(model, file, config.former_labels, flags.task)
     warn_of_labels(scores, file, config.former_labels)

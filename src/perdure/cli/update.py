@@ -6,9 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from perdure.reporting import of_gate
 from perdure.reporting.text import facts, metric_words, number, printable, table, warning_lines
+from perdure.storage import predictions
 from perdure.storage.files import absolute
-from perdure.system.errors import InputError
+from perdure.storage.folder import RunFolder
+from perdure.system.errors import InputError, Refused
 from perdure.updating.staging import check_usable
 
 _SETTING = re.compile(r"~[\w.]+$|[+~]*[\w.]+=")
@@ -34,7 +37,13 @@ def main(arguments: list[str]) -> None:
 
     data, changes = absolute(paths[0]) if paths else None, [word for word in words if word not in paths]
     result = update(flags.run, data, flags.out, changes, flags.trust, flags.config_dir)
-    print(f"{_summary(result)}\nResults: {flags.out}")
+    folder, parts = RunFolder(flags.out), [_summary(result)]
+    if "gate" in result:
+        parts.append(of_gate.describe(result["gate"], list(predictions.read(folder.newly_wrong).values())))
+    print("\n\n".join(parts), flush=True)
+    if result["status"] == "refused":
+        raise Refused(f"The gate has refused the update, and its model was not kept. See {folder.report}")
+    print(f"\nResults: {flags.out}")
 
 
 def _summary(result: Mapping[str, Any]) -> str:
@@ -46,6 +55,6 @@ def _summary(result: Mapping[str, Any]) -> str:
             counts = [f"{result['rows'][task][split]:,}" for split in ("train", "test")]
             rows.append([printable(task), metric_words([metric]), *counts, number(test), number(validation)])
     lines = [f"{table(rows, 2)}\n"] if rows[1:] else []
-    if classes := result.get("classes_seen"):
+    if (classes := result.get("classes_seen")) and result["status"] == "finished":
         lines.append(f"The model now chooses among {classes[-1]:,} labels.")
     return "\n".join([*lines, facts(result)[-1], *warning_lines(result)])

@@ -21,7 +21,7 @@ from perdure.configuration.settings import resolve
 from perdure.configuration.user_settings import dotted_keys
 from perdure.system.errors import InputError
 
-_NOTES = ("out", "choices", "user_settings", "earlier", "learned")  # which no override sets in a run's settings
+_NOTES = ("out", "choices", "user_settings", "earlier", "learned", "former_labels")  # which no override sets
 _ABSENT: Any = object()
 
 

@@ -33,6 +33,7 @@ def earlier_settings(run: str) -> dict[str, Any]:
         raise InputError(f"init_from: {error}") from None
     if "online" in settings:
         raise InputError(f"init_from={run} has learned online, and has no matrix to extend. Use `perdure adapt` on it.")
+    folder.check_passed_gate(settings)
     if folder.finished_result() is None:
         raise InputError(f"init_from={run} has not finished. {folder.how_to_finish()}")
     return settings
@@ -85,6 +86,8 @@ def add_history(settings: dict[str, Any], given: Collection[str]) -> dict[str, s
         before, now = earlier[group].get(key), settings[group].get(key)
         if before != now:
             raise InputError(f"init_from was trained with {group}.{key}={before}, which cannot change to {now}.")
+    if former := earlier.get("former_labels"):
+        settings["former_labels"] = former
     if settings.get("update"):
         return {}
     settings["earlier"] = [*earlier.get("earlier", ()), earlier["benchmark"]]

@@ -12,7 +12,7 @@ from perdure.configuration import init_from, user_settings
 from perdure.configuration.loader import COMPONENT_GROUPS
 from perdure.configuration.old_rules import refuse_old_rules
 from perdure.configuration.quoting import PATH_KEYS
-from perdure.settings import task_keys
+from perdure.settings import task_keys, updating
 from perdure.settings.combinations import member_sections
 from perdure.settings.moved import rename_targets
 from perdure.storage.files import absolute
@@ -31,6 +31,8 @@ def resolve(config: DictConfig, for_a_run: bool = True, in_a_sweep: bool = False
     for line in cast(list[str], OmegaConf.to_container(config.hydra.overrides.task)):
         if for_a_run and line.lstrip("+").startswith("online."):
             raise InputError(f"{line} is for `perdure adapt`, and a run would ignore it.")
+    if config.gate != vars(updating.GateSettings()) or any(config.labels.values()):
+        raise InputError("gate.* and labels.* are for the command line of `perdure update`. A run would ignore them.")
     given = list(config.hydra.runtime.given)
     with hydra_values(config):
         settings = _values_of(config)
@@ -68,7 +70,7 @@ def hydra_values(config: DictConfig) -> Iterator[None]:
 
 
 def _values_of(config: DictConfig) -> dict[str, Any]:
-    values = {str(key): config[key] for key in config if key not in ("hydra", "tuned", "online")}
+    values = {str(key): config[key] for key in config if key not in ("hydra", "tuned", "online", *updating.SECTIONS)}
     return {
         name: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         if OmegaConf.is_config(value)

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 
-from perdure.benchmarks.labelled_file import LabelledFile
 from perdure.data.images import ImageRows
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Rows
@@ -22,6 +20,7 @@ from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Answer, Classification
 from perdure.tasks.kinds.generative import Generation
 from perdure.tasks.sequence import Task, TaskView
+from perdure.tasks.task_data import TaskData
 
 
 @dataclass
@@ -67,33 +66,31 @@ class FileScores:
         }
 
 
-def score_file(
-    model: TrainedModel, file: LabelledFile, former: NewNames, task: str | None = None, only: np.ndarray | None = None
-) -> FileScores:
-    """A row whose label the model does not know counts as wrong.
+def score_file(model: TrainedModel, file: TaskData, former: NewNames, task: str | None = None) -> FileScores:
+    """On the `file`'s test rows. One whose label the model does not know counts as wrong.
 
     `former` applies to the file's labels and to the model's, so a model from before a rename is judged by today's
-    names. `task` is as for `predict`, and `only` has the positions of the rows to score, if not all are.
+    names. `task` is as for `predict`.
     """
     task = task or _task_that_stands_for_all(model)
     view = model.rows_view(task)
     trained = next(own for own in model.saved.sequence.tasks if own.name == view.task.name)
-    positions = np.arange(len(file.rows)) if only is None else only
-    rows = _as_the_model_reads(file, trained, model).select(positions)
+    rows = _as_the_model_reads(file, trained, model)
     if model.network.generative:
-        return _written_scores(model, trained, file, rows, positions.tolist(), task is None)
+        return _written_scores(model, trained, file, rows, task is None)
 
     def today(label: str) -> str:
         return former.get(label, label) or RETIRED
 
-    labels = known_labels(model, task)
-    names = [today(label) for label in _as_the_model_spells(file.data.labels, [*labels, *former], trained.name)]
+    labels = _known_labels(model, task)
+    spellings = [*labels, *former, *filter(None, former.values())]
+    names = [today(label) for label in _as_the_model_spells(file.labels, spellings, trained.name)]
     predictions = model.predictions_for(view, replace(rows, targets=torch.zeros(len(rows), dtype=torch.long)), task)
     answers, retired, unfamiliar = dict[int, Answer](), Counter[str](), 0
     several = rows.targets.dim() > 1
-    for position, target, found in zip(positions.tolist(), rows.targets, predictions, strict=True):
+    for position, (target, found) in enumerate(zip(rows.targets, predictions, strict=True)):
         numbers = target.nonzero().flatten().tolist() if several else [int(target)]
-        retired.update(file.data.labels[number] for number in numbers if names[number] == RETIRED)
+        retired.update(file.labels[number] for number in numbers if names[number] == RETIRED)
         true = {names[number] for number in numbers} - {RETIRED}
         predicted = set(map(today, _as_set(found["prediction"])))
         if several:
@@ -103,30 +100,30 @@ def score_file(
             answers[position] = Answer(min(true), min(predicted), float(true == predicted))
         unfamiliar += position in answers and bool(found.get("unfamiliar"))
     if not answers:
-        raise InputError(f"Every row of {file.path} has a retired label, so there is nothing to score.")
+        raise InputError(f"Every row of {file.name} has a retired label, so there is nothing to score.")
     known = frozenset(map(today, labels)) - {RETIRED}
     scores = FileScores(trained.kind.metric, True, 0.0, answers, known, dict(retired), unfamiliar)
     return replace(scores, score=micro_f1(scores.labelled_rows()))
 
 
-def known_labels(model: TrainedModel, task: str | None) -> list[str]:
+def _known_labels(model: TrainedModel, task: str | None) -> list[str]:
     """Those that it can give to a row of this task, or with None to any row."""
     sequence = model.saved.sequence
     tasks = [own for own in sequence.tasks if task is None or sequence.scenario != "task" or own.name == task]
     return [label for label in dict.fromkeys(label for own in tasks for label in own.labels) if label != RETIRED]
 
 
-def warn_of_labels(scores: FileScores, file: LabelledFile, former: NewNames) -> None:
+def warn_of_labels(scores: FileScores, file: TaskData, former: NewNames) -> None:
     """Of those that the model does not know, that are retired, or that have a new name."""
     if unknown := scores.summary().get("unknown_labels"):
-        warn(f"{file.path} has labels that the model does not know, which count as wrong: {counted(unknown)}.")
+        warn(f"{file.name} has labels that the model does not know, and cannot get right: {_counted(unknown)}.")
     if scores.retired:
-        warn(f"{file.path} has retired labels, which are left out: {counted(scores.retired)}.")
-    if renamed := [f"'{label}' as '{former[label]}'" for label in file.data.labels if former.get(label)]:
-        warn(f"{file.path} has labels that were renamed. They count by their new names: {', '.join(renamed)}.")
+        warn(f"{file.name} has retired labels, which are left out: {_counted(scores.retired)}.")
+    if renamed := [f"'{label}' as '{former[label]}'" for label in file.labels if former.get(label)]:
+        warn(f"{file.name} has labels that were renamed. They count by their new names: {', '.join(renamed)}.")
 
 
-def counted(rows: dict[str, int], most: int = 8) -> str:
+def _counted(rows: dict[str, int], most: int = 8) -> str:
     """Such as "'lost' (12 rows), 'found' (1 row)"."""
     commonest = Counter(rows).most_common()
     named = ", ".join(f"'{label}' ({count:,} row{'s' * (count != 1)})" for label, count in commonest[:most])
@@ -141,21 +138,21 @@ def _task_that_stands_for_all(model: TrainedModel) -> str | None:
     return last.name if shares_outputs and all(task.transform == last.transform for task in sequence.tasks) else None
 
 
-def _as_the_model_reads(file: LabelledFile, task: Task, model: TrainedModel) -> Rows:
-    rows, shape, data = file.rows, model.saved.shape, file.data
+def _as_the_model_reads(file: TaskData, task: Task, model: TrainedModel) -> Rows:
+    rows, shape = file.test, model.saved.shape
     if rows.kind != shape.inputs:
-        raise InputError(f"{file.path} holds {rows.kind}, and this model reads {shape.inputs}.")
-    if bool(data.labels) != bool(task.labels):
-        has, wanted = ("labels" if labels else "no labels" for labels in (data.labels, task.labels))
-        raise InputError(f"{file.path} has {has}, and this model was trained on rows with {wanted}.")
-    if task.labels and data.columns.keys() != task.columns.keys():
-        has, wanted = (" and ".join(columns.values()) for columns in (data.columns, task.columns))
-        raise InputError(f"{file.path} has {has}, and this model reads {wanted}.")
+        raise InputError(f"{file.name} holds {rows.kind}, and this model reads {shape.inputs}.")
+    if bool(file.labels) != bool(task.labels):
+        has, wanted = ("labels" if labels else "no labels" for labels in (file.labels, task.labels))
+        raise InputError(f"{file.name} has {has}, and this model was trained on rows with {wanted}.")
+    if task.labels and file.columns.keys() != task.columns.keys():
+        has, wanted = (" and ".join(columns.values()) for columns in (file.columns, task.columns))
+        raise InputError(f"{file.name} has {has}, and this model reads {wanted}.")
     if isinstance(rows, ImageRows):
         pictures = replace(rows.pictures, white=task.transform.white or rows.pictures.white)
         rows = replace(rows, pictures=pictures, transform=task.transform)
     if shape.features is not None and rows.width() != shape.features:
-        raise InputError(f"This model reads {shape.features} values a row, and {file.path} has {rows.width()}.")
+        raise InputError(f"This model reads {shape.features} values a row, and {file.name} has {rows.width()}.")
     return rows
 
 
@@ -165,15 +162,13 @@ def _as_the_model_spells(labels: Sequence[str], known: Sequence[str], task: str)
     return [f"{task}/{label}" if label not in known and f"{task}/{label}" in known else label for label in spelled]
 
 
-def _written_scores(
-    model: TrainedModel, task: Task, file: LabelledFile, rows: Rows, positions: list[int], any_task: bool
-) -> FileScores:
+def _written_scores(model: TrainedModel, task: Task, file: TaskData, rows: Rows, any_task: bool) -> FileScores:
     """Of a model that answers in words, by the metric that its task had."""
-    kind, known = task.kind, known_labels(model, None if any_task else task.name)
-    if not isinstance(file.data.kind, Classification) and not isinstance(kind, type(file.data.kind)):
-        raise InputError(f"{file.path} has rows for {file.data.kind.name}, and '{task.name}' is {kind.name}.")
+    kind, known = task.kind, _known_labels(model, None if any_task else task.name)
+    if not isinstance(file.kind, Classification) and not isinstance(kind, type(file.kind)):
+        raise InputError(f"{file.name} has rows for {file.kind.name}, and '{task.name}' is {kind.name}.")
     if isinstance(kind, Generation):
-        kind = replace(kind, answers=_as_the_model_spells(file.data.labels, known, task.name))
+        kind = replace(kind, answers=_as_the_model_spells(file.labels, known, task.name))
         room = replace(kind, max_new_tokens=0).sized([rows], model.network).max_new_tokens
         kind = replace(kind, max_new_tokens=max(room, kind.max_new_tokens))
     encoded = kind.encode(rows, model.network)
@@ -184,8 +179,7 @@ def _written_scores(
     score, answers = scorer.score_with_answers(TaskView(replace(task, kind=kind, splits={"test": encoded})), "test")
     if known:  # a label that is written with other white space is still right
         answers = {at: one._replace(prediction=one.target) if one.score == 1 else one for at, one in answers.items()}
-    by_position = {positions[at]: answer for at, answer in answers.items()}
-    return FileScores(kind.metric, kind.higher_is_better, score, by_position, frozenset(known))
+    return FileScores(kind.metric, kind.higher_is_better, score, answers, frozenset(known))
 
 
 def _as_set(labels: Any) -> frozenset[str]:

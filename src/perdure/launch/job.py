@@ -128,6 +128,8 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
             )
             loop.load_state_dict(stored)  # first, as a shape that differs says more than a hash that does
             base_model.check_unchanged(trained_on, built.base_fingerprint)
+            if earlier is not None and (names := config.labels.new_names()):
+                loop.relabel(names)
 
         def prepare_folder() -> RunFolder:
             name = "_".join(config.choices.get(group, group) for group in ("benchmark", "method"))

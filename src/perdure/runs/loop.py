@@ -24,6 +24,7 @@ from perdure.runs import learning_check, scores
 from perdure.runs.penalty_watch import PenaltyWatch
 from perdure.runs.realigning import realign_heads
 from perdure.runs.shared_work import SharedWork
+from perdure.settings.updating import NewNames
 from perdure.state import adapter_folder
 from perdure.state.run_state import RunState
 from perdure.storage.folder import RunFolder, resume_command
@@ -74,6 +75,15 @@ class TaskLoop(RunState, StepParticipant):
         self._saved_phase = self.phase
         if "training_trials" in stored:
             self._trials.load_state_dict(stored["training_trials"])
+
+    def relabel(self, names: NewNames) -> None:
+        """Edit what the loaded state keeps by a label's name. The sequence has the new names already."""
+        self.head_fitter.relabel(names)
+        self.calibrator.relabel(names)
+        self._trials.relabel(names)
+        self._buffer.drop_retired(self.sequence)
+        if not self.sequence.tasks[-1].splits:  # otherwise the new task's end does it
+            self.head_fitter.solve()
 
     def _remember_features(self) -> None:
         """Once the backbone is frozen. If it has trained in this run, no other run could use them."""

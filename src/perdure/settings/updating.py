@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from perdure.settings.schema import typed
 from perdure.system.errors import InputError, check_range, suggest
 
 SECTIONS = ("gate", "labels")
@@ -78,9 +80,16 @@ def taken_from(overrides: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
                     raise InputError(f"labels.rename gives '{old}' two new names: '{rename[old]}' and '{new}'.")
         elif key == "labels.retire":
             retire += [label for (label,) in _listed(line, value, "[]", _ITEM, "[old,'odd, name']")]
+        elif key == "gate.path":
+            if not value:  # as from a variable of the shell that is not set
+                raise InputError("gate.path is empty. Give it a labelled file, or leave it out.")
+            gate["path"] = str(Path(_unquoted(value)).expanduser().absolute())
         else:
-            gate[key.removeprefix("gate.")] = _unquoted(value)
-    return {"gate": gate, "labels": {"rename": rename or None, "retire": retire or None}}, others
+            gate["max_drop"] = value
+    return {
+        "gate": vars(typed("gate.", GateSettings, gate)),
+        "labels": {"rename": rename or None, "retire": retire or None},
+    }, others
 
 
 def _listed(line: str, value: str, brackets: str, item: re.Pattern[str], example: str) -> Iterable[list[str]]:

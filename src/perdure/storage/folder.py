@@ -72,6 +72,8 @@ def has_diverged(result: Mapping[str, Any]) -> bool:
 def advice_on_finishing(folder: str | Path, result: Mapping[str, Any]) -> str:
     """What to do about a run that has ended with this `result` before its last task."""
     rerun = f"perdure rerun {shlex.quote(str(folder))} --out NEW"
+    if result.get("status") == "refused":
+        return "Its gate refused it, so it has no model. Its report.html says what got worse."
     if has_diverged(result):
         return f"It has diverged. Train it again with a lower rate: `{rerun} optimizer.lr=RATE`."
     if result.get("status") == "failed":
@@ -197,6 +199,18 @@ class RunFolder:
             return str(result["status"])
         return "killed" if self.has_status("running") else "running"  # it may have ended since `result` was read
 
+    def check_passed_gate(self, settings: Mapping[str, Any]) -> None:
+        """Raise InputError if its `settings` are those of an update that its gate has refused, or not yet judged."""
+        if not settings.get("gate", {}).get("path"):
+            return
+        if (verdict := self.result_so_far().get("gate")) is None:
+            raise InputError(f"{self.path} is an update that its gate has not judged. Give `perdure update` again.")
+        if not verdict["passed"]:
+            raise InputError(
+                f"{self.path} is an update that its gate refused, and has no model. Its report.html says what got "
+                "worse. Use the run that it was to update."
+            )
+
     def has_status(self, status: str) -> bool:
         return (self.read_result() or {}).get("status") == status
 
@@ -204,7 +218,9 @@ class RunFolder:
         """Not if it has finished, has diverged or is still running, nor if the config is another program's."""
         result = self.read_result() or {"status": "not started"}
         is_a_run = "choices" in self.read_config() and "online" not in self.read_config()
-        return is_a_run and self.status_now(result) not in ("finished", "running") and not has_diverged(result)
+        return (
+            is_a_run and self.status_now(result) not in ("finished", "running", "refused") and not has_diverged(result)
+        )
 
     def how_to_finish(self) -> str:
         """A sentence of advice for a run that has not finished."""

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from perdure.distributed import ranks
+from perdure.heads.regrouping import RETIRED
 from perdure.replay.buffer import Draw, Rehearsal, ReplayBuffer
 from perdure.replay.pooled_rows import row_classes, row_priorities
 from perdure.system import heartbeat
 from perdure.tasks.batches import StepPart
+from perdure.tasks.sequence import TaskSequence
 from perdure.training.run_context import RunContext
 
 
@@ -43,6 +45,16 @@ class RunBuffer(ReplayBuffer):
     def _all_labels(self) -> np.ndarray:
         own = ((view.columns, view.task.rows("train").targets) for view in self._context.buffer_pool.views)
         return torch.cat([targets if columns is None else columns[targets] for columns, targets in own]).numpy()
+
+    def drop_retired(self, sequence: TaskSequence) -> None:
+        """Let go of the rows whose one label is retired."""
+        start = 0
+        for task in sequence.tasks if len(self) else ():
+            targets = task.rows("train").targets.numpy()
+            if RETIRED in task.labels and targets.ndim == 1:
+                retired = start + np.flatnonzero(np.array(task.labels)[targets] == RETIRED)
+                self.keep(np.setdiff1d(self.rows, retired))
+            start += len(targets)
 
     def draw(self, batch: Any, purpose: str) -> Draw:
         context = self._context

@@ -107,6 +107,9 @@ class TrainingTrials:
         else:
             self._state.start = snapshot(learning_state.capture(context, run.config.method))
 
+    def relabel(self, names: Mapping[str, str | None]) -> None:
+        self._untrained_sums.relabel(names)
+
     def has_kept_no_training(self) -> bool:
         """Whether every earlier task was skipped or undone. Moments and a penalty may then rightly be lacking."""
         return self._judges() and self._state.untrained is None

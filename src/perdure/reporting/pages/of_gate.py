@@ -15,6 +15,8 @@ _TEXT_WIDTH = 300
 
 
 def parts(folder: RunFolder, result: Mapping[str, Any]) -> Iterator[str]:
+    if "updated_with" not in result or result["status"] not in ("finished", "refused"):
+        return
     if not (gate := result.get("gate")):
         advice = "To score labelled rows of your own before and after, give perdure update a gate.path."
         yield markup.banner("unchecked", "Not checked: earlier answers may have got worse.", advice)

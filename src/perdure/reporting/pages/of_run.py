@@ -14,7 +14,7 @@ from perdure.metrics.summary import mean_of_all
 from perdure.reporting import of_growth, text
 from perdure.reporting.cells import ReportTable, value_text
 from perdure.reporting.figures import GREY, Figure, Trace, axes, escaped, heat_map, legend_below, named_ticks, series
-from perdure.reporting.pages import markup, of_classes, of_forgetting, of_predictions
+from perdure.reporting.pages import markup, of_classes, of_forgetting, of_gate, of_predictions
 from perdure.reporting.pages.page import Page
 from perdure.storage.folder import RunFolder, advice_on_finishing
 
@@ -42,6 +42,7 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
         title,
         [
             back,
+            *of_gate.parts(folder, stored_result),
             _state(folder, result, history),
             markup.warnings(text.warning_lines(result)),
             markup.table(ReportTable(text.probe_change_note(result), metrics, 1)),
@@ -65,12 +66,16 @@ def _title(folder: RunFolder, config: Mapping[str, Any], anonymiser: Anonymiser)
     swept = sweep_jobs(folder.path.parent).get(folder.path.name, {})
     keys = (key for key in swept if key not in ("method", "benchmark", "seed", "experiment"))
     own = [f"{anonymiser.text(key)}={anonymiser.swept_value(swept[key])}" for key in keys]
+    if "update.task" in config:
+        return f"Update with {config['update.task']}" if config["update.task"] else "Update of labels"
     what = f"{config.get('method', 'perdure')} on {config.get('benchmark', 'tasks')}"
     return ", ".join([what, *own, f"seed {config.get('seed')}"])
 
 
 def _state(folder: RunFolder, result: Mapping[str, Any], history: History) -> str:
     status, at = folder.status_now(result), f"at step {history.step:,}"
+    if "updated_with" in result and status in ("finished", "refused"):  # the gate's verdict is its banner
+        return markup.heading("The update itself") + markup.paragraph(*text.facts(result))
     headline = {
         "interrupted": f"Interrupted by {result.get('signal', 'a signal')} {at}.",
         "killed": f"Killed {at}: its process ended without a word, as after SIGKILL or when memory runs out.",

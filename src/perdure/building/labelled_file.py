@@ -27,7 +27,7 @@ _SHOWN = ("text", "text_pair", "prompt", "instruction", "input")
 @dataclass
 class LabelledFile:
     path: Path
-    data: TaskData  # whose splits are all the same rows
+    data: TaskData  # whose name is the path, and whose splits are all the same rows
     table: Table
 
     @property
@@ -46,10 +46,8 @@ class LabelledFile:
         return self.rows.pictures.name(row) if isinstance(self.rows, ImageRows) else ""
 
 
-def read_labelled(
-    path: Path, benchmark: Benchmark, split: str = "test", changes: Mapping[str, Any] | None = None
-) -> LabelledFile:
-    """With the column names that `benchmark` has, but for `changes` to its keys. Of several splits it reads `split`.
+def read_labelled(path: Path, benchmark: Benchmark, changes: Mapping[str, Any] | None = None) -> LabelledFile:
+    """With the column names that `benchmark` has, but for `changes` to its keys. Of several splits, the test rows.
 
     Unlike a task, it may have any labels and any number of rows.
     """
@@ -58,19 +56,18 @@ def read_labelled(
     settings = {key: value for key, value in vars(benchmark).items() if READING_KEYS.fullmatch(key)}
     settings["rules_version"] = benchmark.rules_version
     files = typed("benchmark.", TaskFiles, settings | {"path": str(path), **(changes or {})})
-    reader = _OneSplitReader(files.roles(), files.passage_length, wanted=split)
-    data = reader.read(path.name, path, may_be_one_file=True)
+    reader = _OneSplitReader(files.roles(), files.passage_length)
+    data = reader.read(str(path), path, may_be_one_file=True)
     return LabelledFile(path, data, reader.tables[0])
 
 
 @dataclass(frozen=True)
 class _OneSplitReader(FileReader):
-    wanted: str = "test"
     tables: list[Table] = field(default_factory=list)  # gains the one that is read
 
     def from_splits(self, name: str, source: str, splits: Splits) -> TaskData:
-        split = next(split for split in (self.wanted, "validation", *splits) if split in splits)
-        if len(splits) > 1 and self.wanted == "test":
+        split = next(split for split in ("test", "validation", *splits) if split in splits)
+        if len(splits) > 1:
             warn(f"{source} has {' and '.join(splits)} rows. Only the {split} rows are scored.")
         self.tables.append(table := splits[split]())
         return assemble(name, {"train": table, "test": table}, self.columns, to_train_on=False)
