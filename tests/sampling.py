@@ -70,6 +70,8 @@ SAMPLED = {
     "sweeps/test_composing.py::test_jobs_have_the_settings_of_a_full_composition": 3,
     "sweeps/test_planning.py::test_the_sweeps_behind_the_results_still_plan": 2,
     "sweeps/test_sharing.py::test_every_setting_that_a_method_declares_first_matters_after_task_1": 2,
+    "updating/test_label_edits.py::test_every_head_takes_edits_and_its_method_goes_on": 8,
+    "runs/test_evaluate_file.py::test_a_model_that_writes_scores_as_in_the_run": 3,
     "test_fast_paths.py::test_scores_in_batches_equal_those_of_one_row_at_a_time": 3,
 }
 

@@ -72,9 +72,13 @@ def test_labels_are_read_as_they_are_typed():
 
 
 def test_old_names_follow_later_edits_until_they_are_used_again():
-    assert followed_by({"a": "b", "c": "d", "e": None}, {"b": "f", "d": None}) == dict(
-        a="f", b="f", c=None, d=None, e=None
-    )
+    assert followed_by({"a": "b", "c": "d", "e": None}, {"b": "f", "d": None}) == {
+        "a": "f",
+        "b": "f",
+        "c": None,
+        "d": None,
+        "e": None,
+    }
     assert followed_by({"a": "b", "e": None}, {"b": "a", "e": "e"}) == {"b": "a"}
 
 
