@@ -19,6 +19,7 @@ import perdure
 from perdure import cli
 from perdure.checkpointing import tensor_tree
 from perdure.data.rows import Batch
+from perdure.extending import QuadraticPenalty
 from perdure.runs.loop import TaskLoop
 from perdure.sweeps.launchers import forkserver
 
@@ -82,6 +83,13 @@ def assert_same_run(folder, reference):
         for run in (folder, reference)
     )
     assert ours == theirs
+
+
+def consolidate(term, network, sums, gamma, directions):
+    """Add a task to one `ElasticWeights`, as a run does."""
+    penalty = QuadraticPenalty()
+    penalty.terms = [term]
+    penalty.consolidate(network, sums, gamma, directions)
 
 
 def interrupt(overrides, step, config_dir=None):

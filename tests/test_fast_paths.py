@@ -29,7 +29,7 @@ from perdure.objectives.reference import ReferenceModel
 from perdure.tasks.kinds.generative import Generation
 from perdure.tasks.sequence import Task, TaskView
 from perdure.training.optimizers import AdamW
-from support import assert_close, assert_same_run, checkpoint, events, interrupt
+from support import assert_close, assert_same_run, checkpoint, consolidate, events, interrupt
 
 
 @pytest.mark.parametrize("space", statistics.SPACES)
@@ -45,7 +45,7 @@ def test_the_fused_penalty_and_its_gradient_equal_the_sum_over_terms_and_layers(
         x = torch.randn(9, 6).double()
         sums = statistics.measure(network, lambda x=x: Likelihoods(network(x).sin().sum(1)), space)
         terms.append(ElasticWeights())
-        terms[-1].consolidate(network, sums, 0.0, 3)
+        consolidate(terms[-1], network, sums, 0.0, 3)
         if task == 2:
             layers["1"].grow(2)
         trained = [parameter for parameter in network.parameters() if parameter.requires_grad]

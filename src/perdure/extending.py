@@ -9,6 +9,7 @@ from perdure.heads.base import Head
 from perdure.lora.layer import is_adaptable, is_transposed
 from perdure.merging.rules import MergeRule
 from perdure.merging.weights import merge_weights
+from perdure.method_api.calibration import Calibration
 from perdure.method_api.inputs import measure_inputs, measured_input_bytes
 from perdure.method_api.method import Method, Need
 from perdure.method_api.penalty import QuadraticPenalty, measure_fisher
@@ -29,6 +30,7 @@ from perdure.training.unlabelled import UnlabelledText
 __all__ = [
     "Adapter",
     "BatchSource",
+    "Calibration",
     "Change",
     "Context",
     "Head",

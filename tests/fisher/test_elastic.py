@@ -9,6 +9,7 @@ from perdure.fisher.covariance import Directions
 from perdure.fisher.elastic import ElasticWeights
 from perdure.fisher.signals import Likelihoods
 from perdure.lora import LoRALayer
+from support import consolidate
 
 GAMMA = 0.7
 
@@ -26,7 +27,7 @@ def learn_task(layer, elastic, space, rows, directions=16):
     """Consolidate a task whose log-likelihood is linear in the output, so that g is known. Returns x and g."""
     x, g = torch.randn(rows, 3, 5).to(layer.lora_A), torch.randn(rows, 3, 4).to(layer.lora_A)
     sums = statistics.measure(layer, lambda: Likelihoods((layer(x) * g).sum((1, 2))), space)
-    elastic.consolidate(layer, sums, GAMMA, directions)
+    consolidate(elastic, layer, sums, GAMMA, directions)
     return x, g
 
 

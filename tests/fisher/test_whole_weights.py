@@ -15,7 +15,7 @@ from perdure.fisher.layers import kronecker_layers
 from perdure.fisher.signals import Likelihoods
 from perdure.fisher.step_limit import StepLimit
 from perdure.lora import inject
-from support import QUICK, assert_close, assert_same_run, checkpoint, interrupt
+from support import QUICK, assert_close, assert_same_run, checkpoint, consolidate, interrupt
 
 EXAMPLES = 9
 LAYERS = {
@@ -40,7 +40,7 @@ def likelihoods(network, x):
 def measured(network, x, directions=64):
     term = ElasticWeights()
     sums = statistics.measure(network, lambda: Likelihoods(likelihoods(network, x)), "kronecker")
-    term.consolidate(network, sums, 1.0, directions)
+    consolidate(term, network, sums, 1.0, directions)
     return term
 
 
@@ -107,7 +107,7 @@ def test_outputs_that_a_user_adds_to_a_layer_are_free_until_the_next_task_ends()
     network[0].weight.data[:3], network[0].bias.data[:3] = layer.weight, layer.bias
     assert term.penalty(network) == 0
     sums = statistics.measure(network, lambda: Likelihoods(likelihoods(network, x)), "kronecker")
-    term.consolidate(network, sums, 1.0, 64)
+    consolidate(term, network, sums, 1.0, 64)
     expected = statistics.pad_to(before, (5, 5)) + sums["0/g_sketch"] / EXAMPLES
     assert_close(term.covariance("0", "g").quadratic(torch.eye(5).double()), expected, 1e-6)
 

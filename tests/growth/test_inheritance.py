@@ -13,7 +13,7 @@ from perdure.lora import inject
 from perdure.models.hf.model import HuggingFace
 from perdure.models.mlp import MLP
 from perdure.models.network import DataShape
-from support import GROWING, QUICK, checkpoint
+from support import GROWING, QUICK, checkpoint, consolidate
 
 
 def measured(network, inputs, space):
@@ -21,7 +21,7 @@ def measured(network, inputs, space):
         return Likelihoods(network(inputs, ["a"]).log_softmax(-1)[:, 0])
 
     term = ElasticWeights()
-    term.consolidate(network, statistics.measure(network, likelihoods, space), 1.0, directions=64)
+    consolidate(term, network, statistics.measure(network, likelihoods, space), 1.0, directions=64)
     return term
 
 

@@ -12,7 +12,7 @@ import perdure
 from perdure.callbacks import EWCPlusPlus, Learner, Likelihoods
 from perdure.lightning.trainer import quiet_lightning
 from perdure.lora import inject
-from perdure.method_api import calibration
+from perdure.method_api import fisher_scale
 from support import GROWING, QUICK, Command, assert_same_run, checkpoint, interrupt, result
 
 # So few rows that the model grows confident, which lifts the scale above its floor.
@@ -56,11 +56,11 @@ def task(seed, rows=32, batch_size=8):
 
 @pytest.mark.parametrize("terms", [1, 5])
 def test_the_penalty_predicts_the_divergence_of_going_back_in_the_units_of_the_loss(terms, monkeypatch):
-    monkeypatch.setattr(calibration, "CALIBRATED_STRENGTH", 0.01)  # so that the scale is above its floor
+    monkeypatch.setattr(fisher_scale, "CALIBRATED_STRENGTH", 0.01)  # so that the scale is above its floor
     torch.manual_seed(0)
     module, method = Logistic(terms), EWCPlusPlus(strength=0.01, gamma=0.0)
     weight = module.network.weight
-    for seed in (0, 1):  # the second task's way back is to the anchor
+    for seed, margin in ((0, 6), (1, 1)):  # the second task's way back is to the anchor
         (x, loader), start = task(seed), weight.detach().clone()
         learn(module, method, loader)
         learned = weight.detach().clone()
@@ -69,7 +69,7 @@ def test_the_penalty_predicts_the_divergence_of_going_back_in_the_units_of_the_l
         penalty = method.elastic.value(module.network, method.strength)
         weight.data = learned
         divergence = (now.exp() * (now - before)).sum(1).mean().item()
-        assert penalty.item() == pytest.approx(1.5 * divergence / terms, rel=1e-3)
+        assert penalty.item() == pytest.approx(margin * divergence / terms, rel=1e-3)
 
 
 @pytest.mark.parametrize(("terms", "lr"), [(1, 1e-3), (5, 1e-3), (1, 0.0)])
@@ -141,15 +141,18 @@ def test_it_resumes_through_growth():
     assert_same_run("run", whole["folder"])
     assert whole["growth"] and result("run")["fisher_scales"] == whole["fisher_scales"]
     assert len(whole["fisher_scales"]) == 2 and max(whole["fisher_scales"]) > 1
+    assert result("run")["input_overlaps"] == whole["input_overlaps"] and 0 < whole["input_overlaps"][0] < 0.5
 
 
 def test_two_ranks_calibrate_as_one_does():
     overrides = [*CONFIDENT, "growth=none", "method.labels=observed", "optimizer=sgd", "train.batch_size=31"]
     overrides += ["optimizer.lr=0.1"]
     command = Command("run", *overrides, "trainer.accelerator=cpu", "trainer.devices=2", "out=two")
-    one = perdure.run(overrides)["fisher_scales"]
+    one = perdure.run(overrides)
     command.expect(0)
-    assert result("two")["fisher_scales"] == pytest.approx(one, rel=1e-2) and max(one) > 1
+    for key in ("fisher_scales", "input_overlaps"):
+        assert result("two")[key] == pytest.approx(one[key], rel=1e-2)
+    assert max(one["fisher_scales"]) > 1
 
 
 def test_its_state_for_the_q_and_v_of_llama_7b_is_under_200_mb():

@@ -4,6 +4,7 @@ hydra:
   sweeper:
     params: {method: ewc_pp, seed: "0,1,2"}
     cases:
-      - {experiment: short_texts, method.strength: "20,auto,7,60"}
       - {experiment: "mnist_lora,rotated_lora,digits", method.strength: "20,auto,5,10,40,80"}
-      - {experiment: intents, benchmark.max_test_rows: 300, benchmark.max_validation_rows: 150, method.strength: "20,auto,10,40"}
+      - {experiment: short_texts, method.strength: "20,auto,7,60,180"}
+      - {experiment: intents, benchmark.max_test_rows: 300, benchmark.max_validation_rows: 150, method.strength: "20,auto,7,60"}
+      - {experiment: clinc_class, train.group_by_length: true, evaluation.future_tasks: false, method.strength: "20,auto,7,60"}

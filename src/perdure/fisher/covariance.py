@@ -33,6 +33,10 @@ class Covariance(NamedTuple):
         root, rest = self.scaled(1 - share)
         return Covariance(root, rest + share * self.diagonal().mean())
 
+    def times(self, u: Tensor) -> Tensor:
+        """C·u for u [d, m], without forming C."""
+        return self.root @ (self.root.T @ u) + self.rest.unsqueeze(-1) * u
+
     def quadratic(self, u: Tensor) -> Tensor:
         """uᵀ·C·u for u [d, m], without forming C."""
         projected = self.root.mT @ u
@@ -117,6 +121,22 @@ def combine(first: Covariance, a: float, second: Covariance, b: float, direction
     root = torch.cat([a**0.5 * first.root.double(), b**0.5 * second.root.double()], dim=1)
     diagonal = a * first.diagonal().double() + b * second.diagonal().double()
     return _cut(root, diagonal, directions, first.root.dtype)
+
+
+def overlap(first: Covariance, second: Covariance) -> float:
+    """2·tr(A·(A + B)⁻¹·B), for the two scaled to a trace of 1. It is 1 if A = B, and 0 if they share no direction.
+
+    Half of it is the least squared error of a linear map that lets vectors with the second moment B through, and
+    blocks those with A. No d×d matrix is formed.
+    """
+    a, b = (Covariance(one.root.double(), one.rest.double()) for one in (first, second))
+    a, b = (one.scaled(1 / float(one.diagonal().sum())) for one in (a, b))
+    root, rest = torch.cat([a.root, b.root], dim=1), a.rest + b.rest + _CUTOFF / len(a.rest)
+    whitening = rest.rsqrt().unsqueeze(-1)
+    left, singular, _ = torch.linalg.svd(whitening * root, full_matrices=False)
+    u = whitening * left * singular / (1 + singular.square()).sqrt()  # (A + B)⁻¹ = diag(1 / rest) − u·uᵀ
+    diagonal_of_product = (a.times(b.root) * b.root).sum(1) + a.diagonal() * b.rest
+    return 2 * float((diagonal_of_product / rest).sum() - (a.times(u) * b.times(u)).sum())
 
 
 def pulled_back(covariance: Covariance, weight: Tensor) -> Covariance:

@@ -15,7 +15,7 @@ from perdure.lora.layer import LoRALayer
 KRONECKER_PARTS = ("g_root", "g_rest", "x_root", "x_rest", "x_weight")
 _ENTRYWISE = ("/diagonal", "/product")
 #: X is shrunk by this share of G's shrinkage. It is a mean over all tokens, while a few uncertain rows make most of G.
-_SHRINKAGE_OF_X = 0.25
+SHRINKAGE_OF_X = 0.25
 
 
 @dataclass(eq=False)
@@ -44,14 +44,10 @@ class ElasticWeights:
                     from_sketch(sums[f"{name}/{side}_sketch"] / n, sums[f"{name}/{side}_diagonal"] / n, kept)
                     for side, n in (("g", sums["examples"]), ("x", sums[f"{name}/tokens"]))
                 )
-                fisher |= _kronecker_parts(name, g.shrunk(shrinkage), x.shrunk(_SHRINKAGE_OF_X * shrinkage), 1.0)
+                fisher |= _kronecker_parts(name, g.shrunk(shrinkage), x.shrunk(SHRINKAGE_OF_X * shrinkage), 1.0)
         term = cls()
         term._anchor_here(network, fisher)
         return term
-
-    def consolidate(self, network: nn.Module, sums: Mapping[str, Tensor], gamma: float, directions: int = 16) -> None:
-        """F ← γ·F + the mean of `sums`, and the anchor moves to the present weights."""
-        self.add(network, self.of_task(network, sums, directions), gamma, 1.0, directions)
 
     @torch.no_grad()
     def add(

@@ -158,11 +158,14 @@ class LearnerContext(Context):
             weights.load_moments(self.network, trainer.optimizers[0], self._coming_moments)
         self.optimizer, self._coming_moments = trainer.optimizers[0], None
 
-    def _loader(self) -> Iterable[object]:
-        """The task's. Until its first fit starts, the module's trainer still has that of the task before."""
+    def _has_begun_to_fit(self) -> bool:
+        """Until a task's first fit starts, the module's trainer still has the loader of the task before."""
         trainer = self._learner._trainer
-        if trainer is not None and (trainer.state.status == "running" or self.task_step):
-            return trainer.train_dataloader or ()
+        return trainer is not None and (trainer.state.status == "running" or bool(self.task_step))
+
+    def _loader(self) -> Iterable[object]:
+        if self._has_begun_to_fit():
+            return self._learner.trainer.train_dataloader or ()
         if self.coming is None:
             raise InputError("The method makes a pass over the task before its first fit. Train with fit_task.")
         if not isinstance(self.coming, LightningDataModule):
@@ -198,8 +201,7 @@ class LearnerContext(Context):
 
     @property
     def has_task_batches(self) -> bool:
-        trainer = self._learner._trainer
-        loader = trainer and trainer.train_dataloader
+        loader = self._loader() if self._has_begun_to_fit() or self.coming is not None else None
         return sized_len(loader) is not None and not isinstance(loader, Iterator)  # a DataLoader's has a length too
 
     def task_batches(self, max_rows: int | None = None) -> Iterator[object]:

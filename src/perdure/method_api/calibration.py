@@ -1,84 +1,91 @@
-"""Scaling a task's Fisher, so that its penalty predicts what a displacement of the weights really costs that task.
+"""What makes one strength suit every model, loss and sequence of tasks, with no row of an earlier task."""
 
-With an exact penalty, a strength of 1 would minimise the sum of all tasks' losses. But a Fisher holds only near its
-anchor and for each layer alone, and it vanishes as a model grows confident. How far it falls short depends on the
-model, the loss and the length of training, so it is measured: on the one displacement of realistic size that is known,
-which is the way back to where the task began.
-"""
+from collections.abc import Mapping
+from typing import cast
 
-import math
-from collections.abc import Mapping, Sequence
-
-import torch
 from torch import Tensor
 
 from perdure.fisher.elastic import ElasticWeights
-from perdure.fisher.signals import evaluation_mode
-from perdure.fisher.statistics import pad_to
+from perdure.method_api.fisher_scale import fisher_scale
+from perdure.method_api.overlap import measure_overlap, share_of_the_penalty
+from perdure.method_api.penalty import QuadraticPenalty
 from perdure.training.context import Context
 
-#: The strength that a calibrated Fisher is scaled for. It is about the best one where the model is not confident.
-CALIBRATED_STRENGTH = 20.0
-_ROWS = 32
-#: A task's own update lies along its steepest directions, while later training seeks those that the Fisher underrates.
-_MARGIN = 1.5
-#: A loss among a task's own classes does not show the rows that it loses to the classes of other tasks.
-_MARGIN_FOR_UNSEEN_CLASSES = 2
 
+class Calibration:
+    """Scales each task's Fisher when the task ends, and weakens the penalty for a new task that is unlike the others.
 
-def fisher_scale(context: Context, task: ElasticWeights, start: Mapping[str, Tensor]) -> float:
-    """The c for which c·λ·½·ΔᵀFΔ = 1.5·(L(θ + Δ) − L(θ) − ∇L(θ)·Δ), with λ the `CALIBRATED_STRENGTH`.
+    Every rank must make the same calls, with a context that `has_task_batches`.
 
-    L is the task's loss, θ are the present weights, and θ + Δ those at its `start`. The bracket is the KL divergence
-    between the two models' answers if the logits are linear in the weights. Without its last term, a task that had not
-    converged would get a scale that is far too high.
+    Args:
+        penalty: The one to calibrate.
+        directions: As for its `consolidate`.
+        shrinkage: As for its `consolidate`.
 
-    The scale is at least 1, or for a loss that is a mean over tokens 1 / tokens. That is for a model which is not
-    confident: undoing its task costs no more than guessing does, and tells little of other directions.
-
-    Every rank must call it. `task` holds the Fisher F of this task alone, anchored at θ.
+    Attributes:
+        scales: What each task's Fisher has been multiplied by.
+        overlaps: Of each later task's inputs with the earlier ones', from 0 to 1.
+        share: What the strength is to be multiplied by, in the task under way.
     """
-    margin = _MARGIN_FOR_UNSEEN_CLASSES if context.trains_among_own_classes else 1
-    return margin * _measured_scale(context, task, start)
 
+    def __init__(self, penalty: QuadraticPenalty, directions: int | None, shrinkage: float) -> None:
+        self._penalty, self._directions, self._shrinkage = penalty, directions, shrinkage
+        self.scales: list[float] = []
+        self.overlaps: list[float] = []
+        self.share = 1.0
+        self._first_weights: dict[str, Tensor] = {}  # before the first task; later ones start from the anchor
 
-def _measured_scale(context: Context, task: ElasticWeights, start: Mapping[str, Tensor]) -> float:
-    live = {name: p for name, p in context.network.named_parameters() if name in start and p.requires_grad}
-    undone = {name: pad_to(start[name], parameter.shape) for name, parameter in live.items()}
-    batches = list(context.task_batches(_ROWS))
-    with evaluation_mode(context.network):
-        tangents = [_tangent(context, batch, live, undone) for batch in batches]
-        with context.borrowed_weights(undone):
-            losses = [context.loss(batch) for batch in batches]
-            rise = _mean(context, batches, [loss - tangent for loss, tangent in zip(losses, tangents, strict=True)])
-            predicted = CALIBRATED_STRENGTH * float(task.penalty(context.network) or 0)
-            scale = _MARGIN * rise / predicted if predicted > 0 else 0.0
-            if 1 <= scale < math.inf:
-                return scale
-            # The Fisher is that of a whole row's likelihood, while the loss may be a mean over its tokens.
-            first = batches[:1]
-            of_rows = _mean(context, first, [-context.log_likelihoods(batch).values.mean() for batch in first])
-            share = _mean(context, first, losses[:1]) / of_rows if of_rows > 0 else 1.0
-    least = share if 0 < share < 1 else 1.0
-    return scale if least < scale < math.inf else least
+    def begin_task(self, context: Context) -> None:
+        """Find the task's `share`.
 
+        Args:
+            context: The model and the task.
+        """
+        if not self.scales:
+            return
+        overlap = measure_overlap(context, self._penalty.terms, self._directions, self._shrinkage)
+        if overlap is not None:
+            self.overlaps, self.share = [*self.overlaps, overlap], share_of_the_penalty(overlap)
 
-@torch.enable_grad()
-def _tangent(context: Context, batch: object, live: Mapping[str, Tensor], undone: Mapping[str, Tensor]) -> Tensor:
-    """L(θ) + ∇L(θ)·Δ. No parameter's `.grad` is touched."""
-    loss = context.loss(batch)
-    if not (live and loss.requires_grad):
-        return loss.detach()
-    gradients = torch.autograd.grad(loss, list(live.values()), materialize_grads=True)
-    slopes = ((g * (undone[name] - p.detach())).sum() for (name, p), g in zip(live.items(), gradients, strict=True))
-    return sum(slopes, loss.detach())
+    def before_step(self, context: Context) -> None:
+        """Remember the weights that the first task starts from.
 
+        Args:
+            context: The model and the task.
+        """
+        if self._first_weights or self._penalty.anchor:
+            return
+        shared, parameters = context.trained_weights(with_task_heads=False), context.network.named_parameters()
+        self._first_weights = {name: p.detach().clone() for name, p in parameters if p.requires_grad and name in shared}
 
-def _mean(context: Context, batches: Sequence[object], means: Sequence[Tensor]) -> float:
-    """Over the batches of all ranks. One whose mean is not finite is left out, as it is of the Fisher."""
-    sums = torch.zeros(2, dtype=torch.float64)
-    for batch, mean in zip(batches, map(float, means), strict=True):
-        if context.counts(batch) and math.isfinite(mean):
-            sums += context.batch_weight(batch) * torch.tensor([mean, 1.0], dtype=torch.float64)
-    total, weight = context.all_reduce({"sums": sums.to(context.device)})["sums"].tolist()
-    return total / weight if weight else 0.0
+    def consolidate(self, context: Context, sums: Mapping[str, Tensor], gamma: float) -> None:
+        """In place of the penalty's own `consolidate`, at the task's end.
+
+        Args:
+            context: The model and the task.
+            sums: As `measure_fisher` gives them.
+            gamma: The share of the earlier tasks' Fisher that is kept.
+        """
+        anchor = self._penalty.anchor
+
+        def scale_of(task: ElasticWeights) -> float:
+            return fisher_scale(context, task, anchor or self._first_weights, is_first=not anchor)
+
+        scale = self._penalty.consolidate(context.network, sums, gamma, self._directions, self._shrinkage, scale_of)
+        self.scales, self.share, self._first_weights = [*self.scales, scale], 1.0, {}
+
+    def state_dict(self) -> dict[str, object]:
+        """To be merged into a method's."""
+        of_the_task = {"share": self.share, "first_weights": self._first_weights}
+        return {"scales": self.scales, "overlaps": self.overlaps, **of_the_task}
+
+    def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
+        """The reverse of `state_dict`.
+
+        Args:
+            state_dict: A method's. That of an uncalibrated one has none of its keys.
+        """
+        self.scales = list(cast(list[float], state_dict.get("scales", ())))
+        self.overlaps = list(cast(list[float], state_dict.get("overlaps", ())))
+        self.share = cast(float, state_dict.get("share", 1.0))
+        self._first_weights = cast(dict[str, Tensor], state_dict.get("first_weights", {}))

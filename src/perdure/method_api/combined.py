@@ -60,6 +60,10 @@ class Combined(Method):
     def fisher_scales(self) -> list[float]:
         return next((one.fisher_scales for one in self.members.values() if one.fisher_scales), [])
 
+    @property
+    def input_overlaps(self) -> list[float]:
+        return next((one.input_overlaps for one in self.members.values() if one.input_overlaps), [])
+
     def _in_turn(self, context: Context) -> Iterator[Method]:
         """Each member. Until the next is taken, the numbers that are logged are named `member/name`."""
         outer = context.log_prefix

@@ -192,6 +192,11 @@ class Method(StepCallback):
         """What calibration has multiplied each task's Fisher by. With any, `strength=auto` starts from the default."""
         return []
 
+    @property
+    def input_overlaps(self) -> list[float]:
+        """How alike calibration has found each later task's inputs and the earlier ones', from 0 to 1."""
+        return []
+
     def set_strength(self, strength: float) -> None:
         """Change its `strength` between steps, as `method.strength=auto` and online learning do.
 

@@ -1,6 +1,6 @@
 """Measuring a Fisher, and penalising the weights for leaving an anchor: the parts that the EWC family is made of."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import torch
@@ -17,7 +17,6 @@ from perdure.fisher.step_limit import StepLimit
 from perdure.growth.change import Change
 from perdure.growth.inheritance import inherited
 from perdure.lora import lora_layers
-from perdure.method_api.calibration import fisher_scale
 from perdure.method_api.planning import trained_bytes
 from perdure.training.context import Context
 
@@ -123,7 +122,7 @@ class QuadraticPenalty:
         gamma: float,
         directions: int | None = 16,
         shrinkage: float = 0.0,
-        calibration: tuple[Context, Mapping[str, Tensor]] | None = None,
+        scale_of: Callable[[ElasticWeights], float] | None = None,
     ) -> float:
         """F ← γ·F + c × the mean of `sums`, and the anchor moves to the present weights.
 
@@ -134,14 +133,13 @@ class QuadraticPenalty:
             directions: How many eigenvectors of each Kronecker factor are kept. With None, as many as its spectrum
                 needs, up to 64 and within 60 MB for all layers.
             shrinkage: The share of each G that is spread evenly over all directions. Of each X it is a quarter of that.
-            calibration: A context that `has_task_batches`, and the parameters as they were before its task. Then c is
-                such that a strength of 20 predicts what going back to those costs. Every rank must give it, or none.
+            scale_of: Gives c for this task's Fisher, anchored at the present weights.
 
         Returns:
-            c, which is 1 without `calibration`.
+            c, which is 1 without `scale_of`.
         """
         task = ElasticWeights.of_task(network, sums, directions, shrinkage)
-        scale = fisher_scale(calibration[0], task, calibration[1]) if calibration else 1.0
+        scale = scale_of(task) if scale_of else 1.0
         if self._term_per_task and self.fisher:
             self.terms.append(ElasticWeights())
         self.terms[-1].add(network, task, gamma, scale, directions)

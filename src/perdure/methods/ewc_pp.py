@@ -103,7 +103,7 @@ class EWCPlusPlus(FisherMethod):
             self._consolidate_by_a_pass(context, self._rows_of_the_pass(context), self.gamma)
         elif context.task_step:  # a stream must go on serving
             warn("No example of '%s' has given a Fisher, so the earlier penalty stays as it is.", context.task_name)
-        self.running, self._steps, self._rows, self._first_weights = {}, 0, 0, {}
+        self.running, self._steps, self._rows = {}, 0, 0
 
     def _rows_of_the_pass(self, context: Context) -> int:
         if self._averages(context):  # the average is empty, as when a task ends on the weights that a growth began with

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from torch import Tensor, nn
 
 from perdure.extending import (
+    Calibration,
     Change,
     Context,
     InputError,
@@ -45,12 +46,15 @@ class FisherMethod(Method):
         if self.calibrate and self.curvature == "features":
             raise InputError("method.calibrate scales a Fisher of the labels. Leave it unset with curvature=features.")
         self.elastic = QuadraticPenalty(self.space, self.term_per_task)
-        self._scales: list[float] = []
-        self._first_weights: dict[str, Tensor] = {}  # before the first task; later ones start from the anchor
+        self._calibration = Calibration(self.elastic, self.directions, self.shrinkage)
 
     @property
     def fisher_scales(self) -> list[float]:
-        return self._scales
+        return self._calibration.scales
+
+    @property
+    def input_overlaps(self) -> list[float]:
+        return self._calibration.overlaps
 
     def _calibrates(self, context: Context) -> bool:
         wanted = self._calibrates_by_default() if self.calibrate is None else self.calibrate
@@ -68,17 +72,17 @@ class FisherMethod(Method):
                 "Use method.curvature=labels, or model.head=linear."
             )
 
+    def begin_task(self, context: Context) -> None:
+        if self._calibrates(context):
+            self._calibration.begin_task(context)
+
     def loss_terms(self, context: Context, batch: object) -> dict[str, Term]:
-        if not (self._first_weights or self.elastic.anchor) and self._calibrates(context):
-            shared = context.trained_weights(with_task_heads=False)
-            parameters = context.network.named_parameters()
-            self._first_weights = {
-                name: p.detach().clone() for name, p in parameters if p.requires_grad and name in shared
-            }
-        return {"penalty": self.elastic.value(context.network, self.strength)}
+        if self._calibrates(context):
+            self._calibration.before_step(context)
+        return {"penalty": self.elastic.value(context.network, self._calibration.share * self.strength)}
 
     def transform_gradients(self, context: Context) -> None:
-        self.elastic.limit_step(context, self.strength)
+        self.elastic.limit_step(context, self._calibration.share * self.strength)
 
     def after_growth(self, context: Context, change: Change) -> None:
         self.elastic.follow_growth(context.network, change)
@@ -93,10 +97,10 @@ class FisherMethod(Method):
 
     def _consolidate(self, context: Context, sums: Mapping[str, Tensor], gamma: float) -> None:
         sums = checked_fisher(sums, context)
-        calibration = (context, self.elastic.anchor or self._first_weights) if self._calibrates(context) else None
-        scale = self.elastic.consolidate(context.network, sums, gamma, self.directions, self.shrinkage, calibration)
-        if calibration:
-            self._scales, self._first_weights = [*self._scales, scale], {}
+        if self._calibrates(context):
+            self._calibration.consolidate(context, sums, gamma)
+        else:
+            self.elastic.consolidate(context.network, sums, gamma, self.directions, self.shrinkage)
 
     @property
     def penalty_space(self) -> str:
@@ -117,16 +121,15 @@ class FisherMethod(Method):
         return {"fisher": self.elastic.fisher}
 
     def state_dict(self) -> dict[str, object]:
-        calibration = {"scales": self._scales, "first_weights": self._first_weights}
-        return {"space": self.space, "terms": self.elastic.stored_terms(), **calibration} | super().state_dict()
+        own: dict[str, object] = {"space": self.space, "terms": self.elastic.stored_terms()}
+        return own | self._calibration.state_dict() | super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, object]) -> None:
         if state_dict["space"] != self.space:
             raise InputError(f"The saved Fisher is for method.space={state_dict['space']}, not {self.space}.")
         super().load_state_dict(state_dict)
         self.elastic.load_terms(state_dict["terms"])
-        self._scales = list(cast(list[float], state_dict.get("scales", ())))
-        self._first_weights = cast(dict[str, Tensor], state_dict.get("first_weights", {}))
+        self._calibration.load_state_dict(state_dict)
 
 
 def checked_fisher(sums: Mapping[str, Tensor], context: Context) -> Mapping[str, Tensor]:

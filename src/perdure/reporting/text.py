@@ -114,6 +114,9 @@ def facts(result: Mapping[str, Any]) -> list[str]:
     if scales := result.get("fisher_scales"):
         listed = ", ".join(f"{scale:.3g}" for scale in scales)
         lines.append(f"Calibration scaled each task's Fisher by {listed}, to suit a strength of 20.")
+    if overlaps := result.get("input_overlaps"):
+        listed = ", ".join(f"{overlap:.2f}" for overlap in overlaps)
+        lines.append(f"Later tasks' inputs overlap earlier ones' by {listed}. Under 0.5, the penalty is weakened.")
     shares = zip(result.get("routing", ()), result["tasks"], strict=False)
     if routed := [(share, task) for share, task in shares if share is not None]:
         share, task = min(routed)

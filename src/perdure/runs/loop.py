@@ -279,6 +279,7 @@ class TaskLoop(RunState, StepParticipant):
         method.move_to(self.context.device)
         method.end_task(self.context)
         self.recorder.record.fisher_scales = method.fisher_scales
+        self.recorder.record.input_overlaps = method.input_overlaps
         with self._serving_the_newest(stage.tasks.stop):
             if fits and not method.adapter_per_task:  # after it has merged or averaged them
                 self._fit_heads()

@@ -60,6 +60,8 @@ class Record:
     strength_searches: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: What calibration has multiplied the Fisher by, for each task that has one.
     fisher_scales: list[float] = field(default_factory=list)
+    #: How alike calibration has found each later task's inputs and the earlier ones'.
+    input_overlaps: list[float] = field(default_factory=list)
     #: The growths that did not pay in their trial. `growth` has only those that the model has.
     undone_growth: list[dict[str, Any]] = field(default_factory=list)
     #: By task, the settings that a closed-form head chose for itself.
@@ -115,6 +117,7 @@ class Record:
             **({"predictions_format": self.predictions_format} if self.predictions_format else {}),
             **(self._strengths() if self.finds_strength or self.strength_searches else {}),
             **({"fisher_scales": self.fisher_scales} if self.fisher_scales else {}),
+            **({"input_overlaps": self.input_overlaps} if self.input_overlaps else {}),
             "rows": self.rows,
             **({"unsampled_rows": self.unsampled_rows} if self.unsampled_rows else {}),
             "truncated": self.truncated,

@@ -17,7 +17,7 @@ class SearchByScore(StrengthSearch):
 
     #: Longer than a trial that is judged by the new task, as forgetting takes time to show.
     trial_length: ClassVar[float] = 1 / 2
-    budget: ClassVar[float] = 1.4
+    budget: ClassVar[float] = 1.2
     judged_by: str = "all tasks"
     higher_is_better: bool = True
     scored_rows: int = 0  # in each trial

@@ -6,8 +6,8 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
-from perdure.method_api.calibration import CALIBRATED_STRENGTH
 from perdure.method_api.combined import members_of
+from perdure.method_api.fisher_scale import CALIBRATED_STRENGTH
 from perdure.settings.schema import defaults
 from perdure.state.run_state import RunState
 from perdure.system.errors import NotFinite

@@ -1,0 +1,8 @@
+# @package _global_
+# As auto_strength, on two benchmarks that had no part in any choice of the calibration or the search.
+hydra:
+  sweeper:
+    params: {method: ewc_pp, seed: "0,1,2"}
+    cases:
+      - {experiment: short_intents, method.strength: "20,auto,2,7,60"}
+      - {experiment: rotated_mnist, method.strength: "20,7,60"}
