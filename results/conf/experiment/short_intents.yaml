@@ -4,6 +4,6 @@ defaults:
   - override /benchmark: clinc
   - override /model: hf
 
-benchmark: {order: [travel, work], max_train_rows: 170, max_test_rows: 300, max_validation_rows: 150}
+benchmark: {order: [travel, work], max_train_rows: 170, max_test_rows: 300, max_validation_rows: 150, prompt: "{text}\nIntent:"}
 model: {name: EleutherAI/pythia-14m, head: lm}
 evaluation: {future_tasks: false}

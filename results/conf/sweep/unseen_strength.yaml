@@ -4,5 +4,5 @@ hydra:
   sweeper:
     params: {method: ewc_pp, seed: "0,1,2"}
     cases:
-      - {experiment: short_intents, method.strength: "20,auto,2,7,60"}
+      - {experiment: short_intents, method.strength: "20,auto,5,80"}
       - {experiment: rotated_mnist, method.strength: "20,7,60"}

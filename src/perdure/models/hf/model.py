@@ -193,12 +193,15 @@ class HuggingFace(Model):
         return self._fetch(AutoImageProcessor)
 
     def _tokenizer(self) -> Any:
+        from tokenizers.models import BPE
         from transformers import AutoTokenizer
 
         tokenizer = self._fetch(AutoTokenizer)
         if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) <= 1:
             # transformers makes up an empty tokenizer when the files are missing; every word would be unknown.
             raise InputError(f"model.name={self.name} has no tokenizer. Save one there with save_pretrained.")
+        if isinstance(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), BPE):
+            tokenizer.clean_up_tokenization_spaces = False  # transformers ignores it there, with a long warning
         return tokenizer
 
     def _backbone(self, loader: Any, config: Any, placement: Placement | None) -> Loaded:
