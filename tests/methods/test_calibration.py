@@ -58,7 +58,7 @@ def task(seed, rows=32, batch_size=8):
 def test_the_penalty_predicts_the_divergence_of_going_back_in_the_units_of_the_loss(terms, monkeypatch):
     monkeypatch.setattr(fisher_scale, "CALIBRATED_STRENGTH", 0.01)  # so that the scale is above its floor
     torch.manual_seed(0)
-    module, method = Logistic(terms), EWCPlusPlus(strength=0.01, gamma=0.0)
+    module, method = Logistic(terms), EWCPlusPlus(strength=0.01, gamma=0.0, directions=4)
     weight = module.network.weight
     for seed, margin in ((0, 6), (1, 1)):  # the second task's way back is to the anchor
         (x, loader), start = task(seed), weight.detach().clone()
