@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from perdure.configuration import from_data, init_from, shipped
-from perdure.configuration.hydra_internals import ConfigLoaderImpl, get_overrides_dirname
+from perdure.configuration.hydra_internals import ConfigLoaderImpl, composed_alone, get_overrides_dirname
 from perdure.configuration.source import search_path
 from perdure.configuration.user_settings import dotted_keys, keys_given
 from perdure.settings.combinations import member_sections
@@ -180,7 +180,7 @@ class Loader(ConfigLoaderImpl):
     def option(self, group: str, option: str) -> dict[str, Any]:
         """The section that an option's own YAML gives its group, as it is written there."""
         if (name := f"{group}/{option}") not in self._options:
-            content: Any = OmegaConf.to_container(self._compose(name, [], RunMode.RUN))
+            content: Any = OmegaConf.to_container(composed_alone(self, name))
             self._options[name] = content.get(group) or {}
         return self._options[name]
 

@@ -1,6 +1,6 @@
 """The search path: Hydra's own configs, the user's `--config-dir`, then the shipped ones."""
 
-import copy
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -10,11 +10,15 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from perdure.configuration import shipped
-from perdure.configuration.hydra_internals import ConfigLoaderImpl, ConfigSearchPathImpl, FileConfigSource
+from perdure.configuration.hydra_internals import (
+    ConfigLoaderImpl,
+    ConfigSearchPathImpl,
+    FileConfigSource,
+    composed_alone,
+)
 from perdure.settings.combinations import COMBINED, member_key
 from perdure.system.errors import InputError
 
@@ -25,7 +29,7 @@ class ShippedSource(ConfigSource):
     It also makes the options `method=a+b` from their members' files. So its path is the user's `--config-dir`, if any.
     """
 
-    _parsed: ClassVar[dict[str, ConfigResult]] = {}
+    _parsed: ClassVar[dict[str, bytes]] = {}  # pickled, which copies fastest
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
@@ -48,8 +52,8 @@ class ShippedSource(ConfigSource):
             return self._combination(members)
         place = self._place(config_path)
         if place not in self._parsed:
-            self._parsed[place] = self._files.load_config(place)
-        return copy.deepcopy(self._parsed[place])
+            self._parsed[place] = pickle.dumps(self._files.load_config(place))
+        return pickle.loads(self._parsed[place])
 
     def is_group(self, config_path: str) -> bool:
         return self._files.is_group(self._place(config_path))
@@ -77,8 +81,7 @@ class ShippedSource(ConfigSource):
         loader = ConfigLoaderImpl(search_path(self.path or None))
         combined = OmegaConf.create({"method": {"_target_": COMBINED}})
         for name in names:
-            member = loader.load_configuration(f"method/{name}", [], RunMode.RUN)
-            text = OmegaConf.to_yaml(OmegaConf.masked_copy(member, [str(key) for key in member if key != "hydra"]))
+            text = OmegaConf.to_yaml(composed_alone(loader, f"method/{name}"))
             content = yaml.safe_load(text.replace("${method.", f"${{{member_key(name)}."))
             combined.merge_with(content | {"method": {name: content["method"]}})
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", combined, {"package": "_global_"})

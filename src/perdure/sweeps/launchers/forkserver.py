@@ -16,6 +16,7 @@ _ALWAYS = ["perdure.sweeps.launchers.preload", "perdure.launch.start", "torch._d
 _ON_DEMAND = {
     "PermutedDigits": ["sklearn.datasets"],
     "HuggingFace": [
+        "bs4.dammit",
         "datasets",
         "transformers.modeling_utils",
         "transformers.modeling_layers",
