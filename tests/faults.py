@@ -13,10 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-# For the tests' fork server, which preloads this module.
 import datasets
-import sklearn.datasets  # noqa: F401
-import transformers.models.bert.modeling_bert  # noqa: F401
 
 from perdure.checkpointing import tensor_tree
 from perdure.data import cache

@@ -1,6 +1,7 @@
 """What several test files share: quick settings, reading a run, and the command line in a process of its own."""
 
 import gc
+import importlib.metadata
 import json
 import multiprocessing
 import multiprocessing.util
@@ -9,11 +10,14 @@ import signal
 import sys
 import tempfile
 import time
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 
 import perdure
 from perdure import cli
@@ -24,7 +28,7 @@ from perdure.runs.loop import TaskLoop
 from perdure.sweeps.launchers import forkserver
 
 PRELOADED = ["perdure.launch.start", "torch._dynamo", "faults", "support", "perdure.cli.run", "perdure.cli.resume"]
-PRELOADED += [module for modules in forkserver._ON_DEMAND.values() for module in modules]
+PRELOADED += [module for modules in forkserver._ON_DEMAND.values() for module in modules] + ["preloaded"]
 IN_THIS_PROCESS = "hydra/launcher=basic"  # for a sweep whose test has the fixture `checks_in_this_process`
 CONF = str(Path(__file__).parent / "conf")
 QUICK = ["benchmark.n_tasks=2", "train.steps_per_task=20", "model.pretrain_steps=30", "model.hidden=[32,32]"]
@@ -33,6 +37,9 @@ GROWING = [
     *("train.steps_per_task=40", "train.validate_every=5", "growth.min_delta=1e9", "growth.patience=1"),
     *("growth.cooldown=1", "growth.max_events_per_task=2", "growth.trial=false"),
 ]
+
+# Each new Trainer would read the metadata of every installed package again.
+registry.entry_points = cache(registry.entry_points)
 
 
 def result(folder):
@@ -139,6 +146,21 @@ def lose_the_reader():
     sys.stdout, sys.stderr = (open(stream, "w", closefd=False) for stream in (1, 2))  # noqa: SIM115
 
 
+def use_terminal(name):
+    for stream in (0, 1, 2):
+        os.dup2(os.open(name, os.O_RDWR | os.O_NOCTTY), stream)
+    sys.stdout, sys.stderr = (open(stream, "w", closefd=False) for stream in (1, 2))  # noqa: SIM115
+
+
+def lose_wandb_plotly_and_the_installation():
+    """The command then imports all of perdure anew, and only its other libraries are loaded already."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("perdure", "wandb", "plotly")]:
+        del sys.modules[name]
+    sys.modules.update(wandb=None, plotly=None)
+    known = importlib.metadata.version
+    importlib.metadata.version = lambda name: known("absent" if name == "perdure" else name)
+
+
 def _fork_in_place_of_a_new_python(executable, arguments, kept_descriptors):
     """Stands in for `multiprocessing.util.spawnv_passfds`, whose arguments end in `-c CODE`."""
     if pid := os.fork():
@@ -169,7 +191,7 @@ def _command(arguments, folder, environment, prepare):
         _start_the_sweeps_fork_server()
     if prepare:
         prepare()
-    sys.exit(cli.main(arguments))
+    sys.exit(import_module("perdure.cli").main(arguments))
 
 
 class Command:

@@ -71,7 +71,8 @@ def test_the_first_experiment(tiny_bert, capsys):
 
 
 def test_the_sweep(capsys):
-    planned, swept, resumed, compared, *_ = follow(BLOCKS[3], capsys)
+    briefly = BLOCKS[3].replace("out=runs/grid", "out=runs/grid train.steps_per_task=20 model.pretrain_steps=30")
+    planned, swept, resumed, compared, *_ = follow(briefly, capsys)
     assert "6 jobs." in planned
     assert swept == resumed
     assert "ranked by the validation forgetting" in compared

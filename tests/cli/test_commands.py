@@ -1,16 +1,17 @@
 import os
 import pty
 import re
+import select
 import subprocess
 import sys
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
 
 from perdure.configuration import shipped
-from support import QUICK, Command, result
+from support import QUICK, Command, result, use_terminal
 
 
 @pytest.mark.parametrize(
@@ -48,17 +49,17 @@ def test_a_piped_run_prints_plain_progress_then_the_matrix_and_no_warnings(on_te
 @pytest.mark.parametrize(("extra", "expected"), [([], " left"), (["-m", "seed=0,1,2"], "1 queued")])
 def test_on_a_terminal_progress_is_redrawn(extra, expected):
     leader, follower = pty.openpty()
-    command = [sys.executable, "-m", "perdure", "run", *QUICK, "train.steps_per_task=200", *extra]
-    command += ["hydra.launcher.devices=2"] if extra else []
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "TTY_INTERACTIVE": "1"}
-    with subprocess.Popen(command, stdin=follower, stdout=follower, stderr=follower, env=environment) as process:
-        os.close(follower)
-        screen = b""
-        with suppress(OSError):
-            while chunk := os.read(leader, 65536):
-                screen += chunk
+    arguments = ["run", *QUICK, "train.steps_per_task=200", *extra, *(["hydra.launcher.devices=2"] if extra else [])]
+    environment = {"TERM": "xterm", "COLUMNS": "100", "TTY_INTERACTIVE": "1"}
+    command, screen = (
+        Command(*arguments, environment=environment, prepare=partial(use_terminal, os.ttyname(follower))),
+        b"",
+    )
+    while (is_ready := select.select([leader], [], [], 0.1)[0]) or command.process.is_alive():
+        screen += os.read(leader, 65536) if is_ready else b""
+    os.close(follower)
     os.close(leader)
-    assert process.returncode == 0
+    command.expect(0)
     assert b"\x1b[2K" in screen
     assert expected.encode() in screen
 

@@ -15,12 +15,12 @@ from support import perdure_says
 NAMES = [name for name in checks.CHECKS if name not in ("two jobs", "ddp", "ddp bf16", "fsdp", "int8")]
 
 
-@pytest.mark.parametrize("part", range(4))
-@pytest.mark.sampled(4)
+@pytest.mark.parametrize("part", range(6))
+@pytest.mark.sampled(6)
 def test_this_machine_passes(part, capsys, monkeypatch):
     monkeypatch.setattr(suite, "_STEPS", 2)  # of the model that is timed
     monkeypatch.setattr(suite, "_PROMPT_WORDS", 8)
-    names = [*NAMES[part::4], "speed"]
+    names = [*NAMES[part::6], "speed"]
     report = json.loads(perdure_says(capsys, "check", "--json", "--only", *names))
     statuses = {row["name"]: row["status"] for row in report["checks"]}
     assert list(statuses) == names and set(statuses.values()) <= {"passed", "skipped"}

@@ -6,9 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import perdure
 from hub_stand_in import hub
-from support import QUICK, perdure_says, result
+from support import QUICK, Command, lose_wandb_plotly_and_the_installation, perdure_says, result
 
 # datasets would also ask two other hosts, for a summary of the data set and to count the download.
 ONLY_THE_HUB = "import datasets; datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False"
@@ -50,14 +49,6 @@ def test_with_local_inputs_there_is_nothing_to_fetch(on_text, capsys):
 
 
 def test_a_run_needs_neither_wandb_nor_plotly_nor_an_installation():
-    without = [
-        "import sys, importlib.metadata as about",
-        "sys.modules.update(wandb=None, plotly=None)",
-        "known = about.version",
-        "about.version = lambda name: known('absent' if name == 'perdure' else name)",
-    ]
-    done = command(
-        "run", *QUICK, "out=run", first="; ".join(without), PYTHONPATH=str(Path(perdure.__file__).parents[1])
-    )
+    done = Command("run", *QUICK, "out=run", prepare=lose_wandb_plotly_and_the_installation).expect(0)
     assert result("run")["status"] == "finished" and result("run")["environment"]["versions"]["perdure"]
-    assert "report.html could not be drawn" in done.stderr
+    assert "report.html could not be drawn" in done.err
