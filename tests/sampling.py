@@ -1,8 +1,8 @@
 """What `make test` leaves for `make test-release`. This plugin acts only when pytest is given `--sample=TEXT`.
 
 The tests in `RELEASE_ONLY` are then left out. Of a test that is marked `sampled(n)`, every nth case runs, and
-the text decides which. An n in `SAMPLED` takes the place of the mark. The Makefile gives the commit as the text, so
-every case has its turn in time.
+the text decides which. An n in `SAMPLED` takes the place of the mark. Of a group in `IN_TURNS`, every nth test runs.
+The Makefile gives the commit as the text, so every case has its turn in time.
 """
 
 import random
@@ -35,8 +35,9 @@ RELEASE_ONLY = {
 }
 #: Slow tests that repeat one check over many methods, models or files, each with its n.
 SAMPLED = {
+    "classes/test_heads_in_runs.py::test_a_stream_of_new_classes_gives_the_head_of_one_run": 2,
     "classes/test_heads_in_runs.py::test_resuming_within_a_later_task_is_exact": 3,
-    "cli/test_commands.py::test_on_a_terminal_progress_is_redrawn": 2,
+    "configuration/test_settings_take_effect.py::test_every_key": 4,
     "growth/test_defaults.py::test_a_layer_that_no_fisher_would_hold_trains_through_lora": 2,
     "growth/test_inheritance.py::test_inheriting_forgets_less_than_leaving_the_new_weights_free": 2,
     "growth/test_net2net.py::test_a_grown_run_resumes_loads_and_exports": 4,
@@ -54,10 +55,13 @@ SAMPLED = {
     "methods/test_combined.py::test_beside_a_member_of_no_strength_a_method_is_what_it_is_alone": 2,
     "methods/test_combined.py::test_it_grows_resumes_to_the_bit_and_evaluates": 4,
     "methods/test_ewc_pp.py::test_it_forgets_less_than_fine_tuning_and_logs_its_penalty_apart": 2,
+    "methods/test_fit_task.py::test_it_keeps_the_first_task_better_than_fine_tuning": 3,
     "methods/test_in_runs.py::test_init_from_continues_as_one_run_would": 4,
+    "methods/test_in_runs.py::test_it_keeps_the_first_task_better_than_fine_tuning": 2,
     "methods/test_in_runs.py::test_on_a_transformer_and_on_a_quantised_one": 5,
     "methods/test_in_runs.py::test_two_ranks_that_accumulate_match_one_that_does_not": 7,
     "methods/test_in_runs.py::test_with_growth_it_resumes_to_the_bit_and_evaluates_to_its_matrix": 4,
+    "methods/test_routed.py::test_each_row_is_scored_and_predicted_as_the_task_that_is_chosen_for_it": 3,
     "models/test_architectures.py::test_from_training_to_peft": 4,
     "online/test_learner.py::test_a_new_task_is_learned_with_the_benchmarks_labels_or_with_those_that_come": 4,
     "online/test_methods.py::test_a_transformer_meets_a_new_task_with_new_labels": 3,
@@ -65,6 +69,7 @@ SAMPLED = {
     "reporting/test_report.py::test_many_tasks_stay_legible_on_a_desk_and_on_a_phone": 2,
     "runs/test_export.py::test_an_exported_adapter_and_a_merged_model_give_the_same_logits": 2,
     "runs/test_ranks.py::test_ranks_stay_identical_through_growth_and_a_fault_on_one": 2,
+    "runs/test_ranks.py::test_two_ranks_match_one": 2,
     "runs/test_saved_model.py::test_evaluate_gives_the_last_row_of_the_matrix": 4,
     "runs/test_saved_model.py::test_what_a_method_does_to_the_base_is_stored_resumed_and_learned_on": 3,
     "sweeps/test_composing.py::test_jobs_have_the_settings_of_a_full_composition": 3,
@@ -72,7 +77,30 @@ SAMPLED = {
     "sweeps/test_sharing.py::test_every_setting_that_a_method_declares_first_matters_after_task_1": 2,
     "updating/test_label_edits.py::test_every_head_takes_edits_and_its_method_goes_on": 8,
     "runs/test_evaluate_file.py::test_a_model_that_writes_scores_as_in_the_run": 3,
+    "tasks/test_generative.py::test_labels_are_learned_as_words_with_lora_and_ewc": 2,
     "test_fast_paths.py::test_scores_in_batches_equal_those_of_one_row_at_a_time": 3,
+}
+#: Groups of slow tests that make one check, each for a feature whose other tests always run. Each has its n.
+IN_TURNS = {
+    # Two ranks give what one does. test_ranks.py always checks that of the loop itself.
+    (
+        "classes/test_heads_in_runs.py::test_two_ranks_give_the_same_head_and_the_same_drift",
+        "classes/test_keeping_training.py::test_two_ranks_choose_as_one_does",
+        "growth/test_trials.py::test_two_ranks_decide_as_one_does",
+        "methods/test_auto_strength.py::test_two_ranks_find_what_one_does",
+        "methods/test_calibration.py::test_two_ranks_calibrate_as_one_does",
+        "methods/test_routed.py::test_two_ranks_and_init_from_give_the_router_of_one_run",
+        "objectives/test_outside.py::test_it_is_chosen_by_name_in_a_sweep_and_two_ranks_match_one",
+        "runs/test_patience.py::test_two_ranks_end_at_the_step_that_one_does",
+        "test_extending.py::test_the_projection_resumes_and_two_ranks_match_one",
+    ): 3,
+    # Trained at full length, it does what the manual says.
+    (
+        "growth/test_trials.py::test_growth_follows_the_need",
+        "runs/test_not_learned.py::test_a_penalty_that_is_too_strong_is_named_everywhere_also_after_resuming",
+        "test_extending.py::test_the_callbacks_in_a_readers_own_module",
+        "test_extending.py::test_the_projection_protects",
+    ): 2,
 }
 
 _LEFT_OUT = pytest.StashKey[int]()
@@ -93,9 +121,11 @@ def pytest_collection_modifyitems(config, items):
     if (sample := config.getoption("--sample")) is None:
         return
     cases_by_test, kept = defaultdict(list), set()
+    resting = [set(group) - set(chosen_cases(group, n, f"{sample} {group[0]}")) for group, n in IN_TURNS.items()]
+    for_the_release = RELEASE_ONLY.union(*resting)
     for item in items:
         test = item.nodeid.removeprefix("tests/").partition("[")[0]
-        if test not in RELEASE_ONLY:
+        if test not in for_the_release:
             cases_by_test[test].append(item)
     for test, cases in cases_by_test.items():
         marker = cases[0].get_closest_marker("sampled")

@@ -1,7 +1,8 @@
+from itertools import chain
 from pathlib import Path
 
 import pytest
-from sampling import RELEASE_ONLY, SAMPLED, chosen_cases
+from sampling import IN_TURNS, RELEASE_ONLY, SAMPLED, chosen_cases
 
 
 @pytest.mark.parametrize(("count", "every"), [(20, 7), (2, 2), (1, 3)])
@@ -12,6 +13,6 @@ def test_every_commit_runs_some_cases_and_every_case_has_its_turn(count, every):
 
 
 def test_the_listed_tests_exist():
-    for test in (*RELEASE_ONLY, *SAMPLED):
+    for test in chain(RELEASE_ONLY, SAMPLED, *IN_TURNS):
         file, name = test.split("::")
         assert f"\ndef {name}(" in (Path(__file__).parent / file).read_text(), f"tests/sampling.py lists {test}"
