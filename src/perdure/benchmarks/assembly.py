@@ -18,9 +18,10 @@ from perdure.data.texts import TextRows
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Classification, TaskKind
-from perdure.tasks.kinds.generative import Generation, LanguageModelling
+from perdure.tasks.kinds.generative import Generation
 from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.kinds.multilabel import MultiLabel
+from perdure.tasks.kinds.plain_text import LanguageModelling
 from perdure.tasks.task_data import TaskData
 
 _INPUTS = ("text", "text_pair", "prompt", "instruction", "input", "choices")

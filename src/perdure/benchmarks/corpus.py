@@ -10,7 +10,7 @@ from perdure.data.reading.layout import text_files
 from perdure.data.reading.passages import hold_out, read_text
 from perdure.data.texts import TextRows
 from perdure.system.errors import InputError, check_range
-from perdure.tasks.kinds.generative import LanguageModelling
+from perdure.tasks.kinds.plain_text import LanguageModelling
 from perdure.tasks.task_data import TaskData
 
 _WHOLE = "corpus"

@@ -21,8 +21,9 @@ from perdure.storage.manifest import SHARED_HEAD
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import TaskKind
-from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted
+from perdure.tasks.kinds.generative import Generation, Prompted
 from perdure.tasks.kinds.likelihood import MultipleChoice
+from perdure.tasks.kinds.plain_text import LanguageModelling
 from perdure.tasks.kinds.prompts import choose_template
 from perdure.tasks.sequence import Task, TaskSequence, plan_heads, separate_labels
 from perdure.tasks.task_data import TaskData

@@ -7,7 +7,7 @@ from pathlib import Path
 from perdure.analysis import runs
 from perdure.analysis.anonymity import public_name
 from perdure.analysis.comparison import SCORES, compare
-from perdure.reporting import latex, tables
+from perdure.reporting import latex, records, tables
 from perdure.reporting.pages.writing import comparison_report, run_report
 from perdure.storage.files import absolute, to_json, write_atomically
 from perdure.storage.folder import RunFolder
@@ -77,7 +77,7 @@ def main(arguments: list[str]) -> None:
         return comparison_report(comparison, title, absolute(files["html"]).parent)
 
     writers = {
-        "csv": lambda: tables.as_csv(comparison, columns),
+        "csv": lambda: records.as_csv(comparison, columns),
         "html": html,
         "markdown": lambda: tables.markdown(comparison, columns),
         "latex": lambda: latex.document(comparison, columns),

@@ -18,7 +18,8 @@ from perdure.state.adapter_folder import AdapterFolder
 from perdure.system.errors import InputError, check_range, suggest
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Prediction, ScoredBatch
-from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted, ResponseLoss
+from perdure.tasks.kinds.generative import Generation, Prompted, ResponseLoss
+from perdure.tasks.kinds.plain_text import LanguageModelling
 from perdure.tasks.new_rows import new_rows
 from perdure.tasks.scoring_batches import tokens_written
 from perdure.tasks.sequence import Task, TaskView

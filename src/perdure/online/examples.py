@@ -22,9 +22,10 @@ from perdure.storage.manifest import SHARED_HEAD
 from perdure.system.errors import InputError, UnmetNeed, suggest
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import IGNORED, Regression
-from perdure.tasks.kinds.generative import Generation, LanguageModelling, Prompted
+from perdure.tasks.kinds.generative import Generation, Prompted
 from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.kinds.multilabel import MultiLabel
+from perdure.tasks.kinds.plain_text import LanguageModelling
 from perdure.tasks.new_rows import Checked, by_role, new_rows
 from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import Task, TaskSequence, TaskView

@@ -1,11 +1,8 @@
-"""A comparison as tables: for a terminal, in Markdown and as CSV. Users' text stays text in each."""
+"""A comparison as tables: for a terminal and in Markdown. Users' text stays text in both."""
 
-import csv
-import io
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 from perdure.analysis import curves
 from perdure.analysis.comparison import Comparison
@@ -14,7 +11,7 @@ from perdure.analysis.statistics import FEWEST_SEEDS, LEVEL
 from perdure.metrics.classes import CLASS_METRICS
 from perdure.metrics.summary import is_better_high
 from perdure.reporting import breakdown, text
-from perdure.reporting.cells import ReportTable, ranks, score_cell, setting_cells, spread_words, value_text
+from perdure.reporting.cells import ReportTable, ranks, score_cell, setting_cells, spread_words
 from perdure.reporting.names import short_name
 from perdure.system.errors import check_choice
 
@@ -287,67 +284,3 @@ def markdown(comparison: Comparison, columns: Sequence[str] = ()) -> str:
         return "\n".join([escaped(table.caption), "", *(f"| {' | '.join(row)} |" for row in (header, rule, *body))])
 
     return _document(comparison, columns, form, escaped)
-
-
-def records(comparison: Comparison, columns: Sequence[str] = ()) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """A record for each group, at full precision, and a record for each run that was left out.
-
-    Each task's scores are there if the tables show them by default, or if `columns` has `tasks`.
-    """
-    content = comparison.as_json()
-    with_tasks = ["tasks" in columns or breakdown.shows_tasks(section) for section in comparison.sections]
-    settings, rows = {tuple(group["config"]): None for group in content["groups"]}, []
-    for group in content["groups"]:
-        row = {"rank": group["rank"], **dict.fromkeys(key for other in settings for key in other)}
-        row |= {key: v if type(v) in (int, float) else value_text(v) for key, v in group["config"].items()}
-        row |= {"n": group["n"], "data": group["data"], "tasks": ", ".join(content["data"][group["data"]]["tasks"])}
-        estimates = {f"validation_{comparison.ranked_by}": group["validation"][comparison.ranked_by]}
-        estimates |= group["metrics"]
-        if not comparison.has_probes:
-            del estimates["probe_change"]
-        if not any(one.is_class_incremental for one in comparison.groups):
-            estimates = {name: estimate for name, estimate in estimates.items() if name not in CLASS_METRICS}
-        row |= _bounds(estimates | {"difference": group["difference"] or {}})
-        row |= {
-            key: (group["difference"] or {}).get(key) for key in ("baseline", "p", "p_holm", "p_adjusted", "verdict")
-        }
-        row |= {"runs": " ".join(group["runs"]), "status": "finished", "warnings": " ".join(group["warnings"])}
-        if content["data"][group["data"]]["metric"] == "mixed":
-            row["average_of"] = text.metric_words(content["data"][group["data"]]["task_metrics"])
-        if with_tasks[group["data"]]:
-            row |= _score_fields("tasks", group["tasks"], ("untrained", "final"))
-        if probes := group["probes"]:
-            row["probe_change_of"] = text.probe_change_words([probe["metric"] for probe in probes])
-            row["probe_fingerprints"] = " ".join(sorted(f"{p['name']}={p['fingerprint']}" for p in probes))
-            row |= _score_fields("probes", probes, ("untrained", "final", "change"))
-        rows.append(row)
-    return rows, [
-        {"runs": run["folder"], "status": run["status"], "reason": run["reason"]} for run in content["skipped"]
-    ]
-
-
-def _bounds(estimates: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    return {f"{name}_{part}": own.get(part) for name, own in estimates.items() for part in ("mean", "low", "high")}
-
-
-def _score_fields(kind: str, entries: Sequence[Mapping[str, Any]], times: Sequence[str]) -> dict[str, Any]:
-    """The bounds of each task's or probe's scores, under keys such as `probes/piqa/accuracy/final_mean`."""
-    return _bounds({f"{kind}/{own['name']}/{own['metric']}/{time}": own[time] for own in entries for time in times})
-
-
-def header_and_rows(rows: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
-    """Records as the lines of a table, with a column for every key that any of them has."""
-    header = list(dict.fromkeys(name for row in rows for name in row))
-    return [header, *([row.get(name) for name in header] for row in rows)]
-
-
-def as_csv(comparison: Comparison, columns: Sequence[str] = ()) -> str:
-    settings, skipped = records(comparison, columns)
-    output = io.StringIO()
-    csv.writer(output).writerows(map(_inert, line) for line in header_and_rows([*settings, *skipped]))
-    return output.getvalue()
-
-
-def _inert(cell: Any) -> Any:
-    """Put a ' before a text that starts like a formula, which a spreadsheet would run even if it were quoted."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -17,9 +17,10 @@ from perdure.models.network import Network
 from perdure.storage.manifest import SHARED_HEAD
 from perdure.system.errors import InputError
 from perdure.tasks.kinds.base import Classification, Regression, TaskKind
-from perdure.tasks.kinds.generative import Generation, LanguageModelling, ResponseLoss
+from perdure.tasks.kinds.generative import Generation, ResponseLoss
 from perdure.tasks.kinds.likelihood import MultipleChoice
 from perdure.tasks.kinds.multilabel import MultiLabel
+from perdure.tasks.kinds.plain_text import LanguageModelling
 from perdure.tasks.task_data import TaskData
 
 _KINDS = {

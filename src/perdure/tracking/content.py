@@ -13,7 +13,7 @@ from perdure.analysis import probes, runs
 from perdure.analysis.anonymity import Anonymiser, public_name
 from perdure.analysis.comparison import Comparison
 from perdure.metrics.summary import probe_changes
-from perdure.reporting import tables, text
+from perdure.reporting import records, text
 from perdure.reporting.pages.of_run import matrix_figure
 from perdure.storage.files import to_json
 from perdure.storage.folder import RunFolder
@@ -96,8 +96,8 @@ def adapter(folder: RunFolder, result: Mapping[str, Any], run_id: str, anonymise
 def sweep_tables(comparison: Comparison) -> dict[str, Any]:
     """A row for each setting with its numbers as numbers, and one for each run that was left out."""
     found = {}
-    for name, records in zip(("comparison", "left_out"), tables.records(comparison), strict=True):
-        if records:
-            columns, *data = tables.header_and_rows(records)
+    for name, rows in zip(("comparison", "left_out"), records.records(comparison), strict=True):
+        if rows:
+            columns, *data = records.header_and_rows(rows)
             found[name] = wandb.Table(columns=columns, data=data, allow_mixed_types=True)
     return found

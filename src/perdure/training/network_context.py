@@ -19,7 +19,7 @@ from perdure.objectives.reference import ReferenceModel
 from perdure.storage.manifest import SHARED_HEAD
 from perdure.system.seeding import numpy_stream
 from perdure.tasks.kinds.base import IGNORED, real_rows
-from perdure.tasks.kinds.generative import LanguageModelling
+from perdure.tasks.kinds.plain_text import LanguageModelling
 from perdure.tasks.pool import Mixture
 from perdure.tasks.sequence import TaskView
 from perdure.training import unlabelled

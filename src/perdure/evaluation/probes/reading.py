@@ -14,8 +14,8 @@ from perdure.evaluation.probes.settings import ProbeSettings
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import TaskKind
-from perdure.tasks.kinds.generative import AnswerLoss, LanguageModelling
 from perdure.tasks.kinds.likelihood import GreedyContinuation, MultipleChoice
+from perdure.tasks.kinds.plain_text import AnswerLoss, LanguageModelling
 from perdure.tasks.task_data import TaskData
 
 _LAYOUT = "a folder for each probe, with a test.* in it"

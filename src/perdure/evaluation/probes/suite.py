@@ -11,7 +11,7 @@ from perdure.models.network import Network
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Answer
-from perdure.tasks.kinds.generative import LanguageModelling
+from perdure.tasks.kinds.plain_text import LanguageModelling
 from perdure.tasks.sequence import Task, TaskView
 
 SaveAnswers = Callable[[Task, dict[int, Answer]], None]  # is given a probe and its answers
