@@ -80,6 +80,15 @@ def test_every_shipped_option_has_its_name_for_a_paper(group):
     assert _IN_PAPERS[group].keys() == set(shipped.options(group)) - {"auto"}  # a run stores what it chose
 
 
+def test_a_sweeps_legend_counts_the_runs_that_kept_no_training(drawn):
+    judged = ["head=kda", "head.keep_training=if_better"]
+    for strength, backbone in ((1, "trained"), (10, "untrained"), (100, "untrained")):
+        run = write_run(f"runs/{strength}", 0, 0.5, f"method.strength={strength}", *judged)
+        run.write_result(run.read_result() | {"training": {task: {"backbone": backbone} for task in "ab"}})
+    (name,) = drawn("runs", "--kind", "sweep").legends[0].texts
+    assert name.get_text() == "EWC++, no training kept in 2 of 3 runs"
+
+
 def test_the_figures_hold_the_runs_numbers(runs, drawn):
     matrices = 100 * np.array([one["matrix"] for one in runs["method.strength=100"]])
     curve = drawn("runs", "--kind", "curve")

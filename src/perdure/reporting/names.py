@@ -78,10 +78,15 @@ def paper_name(group: Group, section: Section) -> str:
 
 def row_name(group: Group, section: Section) -> str:
     """Its `paper_name`, with a remark if its scores are those of an untrained backbone and not of that method."""
-    name, untrained, runs = paper_name(group, section), group.untrained_runs, len(group.runs)
+    return paper_name(group, section) + untrained_remark([group])
+
+
+def untrained_remark(groups: Sequence[Group]) -> str:
+    """What follows the name of these settings, if any of their runs kept no training."""
+    untrained, runs = sum(group.untrained_runs for group in groups), sum(len(group.runs) for group in groups)
     if not untrained:
-        return name
-    return f"{name}, no training kept" + (f" in {untrained} of {runs} runs" if untrained < runs else "")
+        return ""
+    return ", no training kept" + (f" in {untrained} of {runs} runs" if untrained < runs else "")
 
 
 def common_head(section: Section) -> str:

@@ -15,7 +15,7 @@ from perdure.analysis import curves
 from perdure.analysis.groups import Group, Section, grouped
 from perdure.analysis.statistics import Estimate
 from perdure.reporting.figures import COLOURS, GREY, MOST_TICKS
-from perdure.reporting.names import in_words, paper_name, row_name
+from perdure.reporting.names import in_words, paper_name, row_name, untrained_remark
 from perdure.reporting.pages.of_settings import MOST_SERIES
 from perdure.reporting.text import metric_words, only_some, printable
 from perdure.system.errors import InputError, suggest
@@ -138,9 +138,8 @@ class _Drawing:
         named = Section(self._section.groups, others if joined else [])
         for number, line in enumerate(lines[:MOST_SERIES]):
             x, style = [group.setting[key] for group in line], _style(number, joined)
-            self._axes.errorbar(
-                x, *self._of(line, self._metric), label=paper_name(line[0], named), elinewidth=0.6, **style
-            )
+            name = paper_name(line[0], named) + untrained_remark(line)
+            self._axes.errorbar(x, *self._of(line, self._metric), label=name, elinewidth=0.6, **style)
         shown = [group for line in lines[:MOST_SERIES] for group in line]
         if curves.needs_a_log_scale([group.setting[key] for group in shown]):
             self._axes.set_xscale("log")
