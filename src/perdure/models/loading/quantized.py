@@ -4,6 +4,7 @@ Only the weights are quantised. LLM.int8() also quantises the activations, and p
 batch, so a row's output would depend on the other rows. The Fisher needs each example's own gradient.
 """
 
+import logging
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ BYTES_A_WEIGHT = {"nf4": 1 / 2 + 4 / _BLOCK, "int8": 1.0}
 
 
 def kernels(kind: str) -> Any:
+    # On some CPUs its import warns of a missing kernel for 4-bit products, which these layers do not use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     return import_extra("bitsandbytes", "quantize", f"model.quantize={kind}").functional
 
 
