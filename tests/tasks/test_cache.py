@@ -93,9 +93,23 @@ def test_a_small_table_leaves_no_copy_at_any_moment(model, suffix, columns, sett
     assert not files_with_rows(tiny(model)) and not cached_files()
 
 
-def test_the_search_finds_the_rows_that_a_setting_keeps(tiny_bert):
-    perdure.run([*write_months(), f"model.name={tiny_bert}", "evaluation.predictions=true", "out=run"])
-    assert {path.parts[1] for path in files_with_rows(tiny_bert)} - {"report.html"} == {"predictions"}
+def test_an_update_and_what_is_done_with_it_leave_no_copy(tiny_bert, capsys):
+    write_months()
+    first, second = (f"months/{month}.csv" for month in TOPICS)
+    quick = ["benchmark.n_tasks=1", "train.steps_per_task=2"]
+    perdure.run(["experiment=classes", f"benchmark.path={first}", f"model.name={tiny_bert}", *quick, "out=one"])
+    perdure_says(capsys, "update", "one", second, "--out", "two")
+    for command in ("evaluate", "predict"):
+        perdure_says(capsys, command, "two", second)
+    assert not files_with_rows(tiny_bert) and not cached_files()
+
+
+@pytest.mark.parametrize(
+    ("setting", "place"), [("method=replay", "checkpoints"), ("evaluation.predictions=true", "predictions")]
+)
+def test_the_search_finds_the_rows_that_a_setting_keeps(setting, place, tiny_bert):
+    perdure.run([*write_months(), f"model.name={tiny_bert}", setting, "out=run"])
+    assert {path.parts[1] for path in files_with_rows(tiny_bert)} - {"report.html"} == {place}
 
 
 def test_large_data_is_cached_openly_gives_the_same_run_and_is_cleaned(tiny_bert, monkeypatch, warnings, capsys):
