@@ -197,6 +197,13 @@ def test_the_defaults_follow_from_the_data_and_yield_to_the_user(given, chosen, 
     assert (settings["benchmark"]["feature_columns"], settings["benchmark"]["label_column"]) == (FEATURES, "target")
 
 
+def test_each_file_may_count_its_own_rows_and_a_later_one_may_vary_a_constant():
+    Path("months").mkdir()
+    for month, country in enumerate(["DE", "DE", "FR"]):
+        table(30, month).assign(entry=range(30), country=country).to_csv(f"months/{month}.csv", index=False)
+    assert settings_of(*CHURN, "benchmark.path=months")["benchmark"]["feature_columns"] == [*FEATURES, "country"]
+
+
 def test_plan_shows_the_choice_and_named_columns_are_taken_as_they_are(capsys):
     table(40).rename(columns={"age": "age (years)"}).to_csv("rows.csv")
     named = "benchmark.feature_columns=[age (years), country]"

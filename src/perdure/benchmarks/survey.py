@@ -22,12 +22,15 @@ from perdure.system.warning_log import silenced
 
 _OTHER_LABEL_COLUMNS = ("labels", "target", "class", "y")
 _SAMPLED_ROWS = 5000  # of texts or images, whose labels are looked at
+_MOST_ROWS = 100_000  # of each file of a table, that are looked at
 _NAMES_AN_ID = {"id", "uuid", "guid", "idx", "index", "key", "no", "nr", "number", "row"}
 _DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})|\d\d?[- ]\pL{3,9}[- ]\d{2,4})([ T]\d.*)?$"
 _DATE += r"|^\pL{3,9}\.? \d\d?, \d{4}"
 _SEVERAL_WORDS = r"\pL\PL*\s\PL*\pL|[\x{3040}-\x{9fff}]{6}"
 _SENTENCE = r"(\S*\pL\S*\s+){5}"
 _FEWEST_ROWS = 10  # in which it is no accident that all values differ
+
+Records = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -76,14 +79,16 @@ def _survey(versions: tuple[tuple[Path, int, int], ...], columns: Columns) -> Su
             return Survey()
         if names != ["y"] or not Header(rows[0]).find("x"):
             try:
-                rows = list(_records(files, layouts, columns))
+                by_file = [list(islice(_records([file], layouts, columns), _MOST_ROWS)) for file in files]
             except InputError as error:  # of which the run would only say that there is no text
                 raise (_Undecided(str(error)) if names else error) from None
-            return _of_a_table(rows, names, files[0], columns)
+            return _of_a_table(by_file, names, files[0], columns)
+    if label and files[0].stat().st_size and next(_records(files[:1], [{"label": label}], columns), None) is None:
+        raise _Undecided(f"{files[0]} has no rows.")
     return Survey()
 
 
-def _of_the_labels(rows: Sequence[Mapping[str, Any]], label: str) -> Survey:
+def _of_the_labels(rows: Records, label: str) -> Survey:
     cells = [row.get(key) for key in Header(rows[0]).find(label)[:1] for row in rows]
     texts = sorted({text for text in map(joinable, cells) if text})
     if not texts or not (any(isinstance(cell, list) for cell in cells) or are_lists(texts)):
@@ -91,14 +96,18 @@ def _of_the_labels(rows: Sequence[Mapping[str, Any]], label: str) -> Survey:
     return Survey([label], notes=[f"'{label}' is read as lists, so a row may have several labels, or none."])
 
 
-def _of_a_table(rows: Sequence[Mapping[str, Any]], labels: Sequence[str], file: Path, columns: Columns) -> Survey:
-    header = Header(rows[0])
+def _of_a_table(by_file: Sequence[Records], labels: Sequence[str], file: Path, columns: Columns) -> Survey:
+    """The first file's rows decide, as each file may count its own. But a later one may vary what is constant there."""
+    rows, header = by_file[0], Header(by_file[0][0])
     taken = {key for name in (*labels, columns.group) if name for key in header.find(name)}
-    table = {name: Cells.of([joinable(row.get(name)) for row in rows]) for name in header.names if name not in taken}
+    table = {name: _cells(rows, name) for name in header.names if name not in taken}
     for key in header.find("split"):
         if key in table and all(map(layout.split_named, table[key].texts.to_pylist())):
             del table[key]
     reasons = {name: _why_left_out(name, cells) for name, cells in table.items()}
+    for name in [name for name, reason in reasons.items() if reason in ("constant", "empty")]:
+        is_cut_short = any(len(own) == _MOST_ROWS for own in by_file)
+        reasons[name] = None if is_cut_short else _why_left_out(name, _cells(list(chain(*by_file)), name))
     features = [name for name, reason in reasons.items() if reason is None]
     # A text under another name, perhaps with a tag beside it, is no table.
     if len(features) < 2 and not any(holds_quantities(name, table[name]) for name in features):
@@ -123,8 +132,12 @@ def _of_a_table(rows: Sequence[Mapping[str, Any]], labels: Sequence[str], file: 
         return Survey(None, features, notes)
     if labels[0] != columns.label:
         notes.append(f"There is no column 'label', so '{labels[0]}' is predicted (benchmark.label_column).")
-    lists = _of_the_labels(rows, labels[0])
+    lists = _of_the_labels(list(chain(*by_file)), labels[0])
     return Survey(lists.label or labels[0], features, notes + lists.notes)
+
+
+def _cells(rows: Records, name: str) -> Cells:
+    return Cells.of([joinable(row.get(name)) for row in rows])
 
 
 def _why_left_out(name: str, cells: Cells) -> str | None:
@@ -145,7 +158,8 @@ def _why_left_out(name: str, cells: Cells) -> str | None:
     if distinct == len(cells.rows) and cells.matches(r"^\d{1,18}(\.0)?$").all():
         numbers = cells.numbers(name, ".", str)
         counts_rows = rows >= _FEWEST_ROWS and numbers.max() - numbers.min() == rows - 1
-        if counts_rows or _NAMES_AN_ID.intersection(words_of(name)[-1:]):
+        is_likely = name.casefold().endswith("id") or (numbers[1:] > numbers[:-1]).all()
+        if counts_rows or _NAMES_AN_ID.intersection(words_of(name)[-1:]) or (is_likely and rows >= 5 * _FEWEST_ROWS):
             return "an identifier"
     return None
 
@@ -167,7 +181,7 @@ def _training_files(place: Path) -> list[Path]:
     return [file for one in found for file in _training_files(one)]
 
 
-def _first_rows(files: Sequence[Path], layouts: Layouts, columns: Columns, count: int) -> list[Mapping[str, Any]]:
+def _first_rows(files: Sequence[Path], layouts: Layouts, columns: Columns, count: int) -> Records:
     """Up to any bad one. Empty unless they have the columns of one of the `layouts`."""
     rows: list[Mapping[str, Any]] = []
     with suppress(InputError):
