@@ -95,6 +95,12 @@ def test_training_that_gains_nothing_is_undone_and_is_tried_ever_less_often(sett
     assert "training of EWC++ was kept only if" in paper
 
 
+def test_undone_training_leaves_no_moments_and_no_penalty_to_warn_of(settings):
+    found = perdure.run([*settings, "method=si", "train.keep_optimizer=true", "optimizer.lr=1e-9"])
+    assert [outcome for outcome, _ in outcomes(found)].count("undone") == 2
+    assert not [text for text in found["warnings"] if "keep_optimizer" in text or "identically zero" in text]
+
+
 def test_a_comparison_counts_the_training_of_a_run_that_is_continued(settings, capsys):
     perdure.run([*settings, "head.keep_training=always", "benchmark.n_tasks=1", "out=first"])
     changes = ["benchmark.n_tasks=2", "head.keep_training=if_better", "optimizer.lr=1e-9"]

@@ -40,6 +40,7 @@ class Calibrator:
         self._scorer, self._scenario, self._adapter_per_task, self._routed = scorer, scenario, adapter_per_task, routed
         self._evidence: dict[str, Evidence] = {}
         self._before: Tensor | None = None
+        self._has_held_out_rows: dict[str, bool] = {}  # by task
         # From `add_tasks` to `measure`: the rows that were summed, and whether the backbone is as it was before them.
         self._samples: list[Sample] = []
         self._is_unchanged = False
@@ -63,7 +64,7 @@ class Calibrator:
         for view in [*unsummed, *views[-len(stage.views) :]]:
             if _has_rows(view.task):
                 self._samples.append(held_out.sample_of(self._scorer, view, "train", held_out.rows_to_sum(view.task)))
-        if not all(sample.features.isfinite().all() for sample in self._samples):
+        if not all(sample.is_finite() for sample in self._samples):
             self._evidence, self._samples = {}, []  # training has diverged, as scoring will say
             return
         if before is not None and before.shape[1] == width and not is_frozen:
@@ -79,22 +80,16 @@ class Calibrator:
         """Find each classifier's temperature and its threshold of familiarity, once its heads are final."""
         views = self._views(stage)[-1 if self._adapter_per_task else 0 :]
         for group, evidence in self._evidence.items():
-            own = [view for view in views if self._group(view.task) == group]
-            validation = held_out.validation_samples(self._scorer, own)
-            trained_on = [sample for sample in self._samples if self._group(sample.view.task) == group]
-            if not (validation or trained_on) or not all(sample.features.isfinite().all() for sample in validation):
-                continue
-            # Where every task still has its rows, those say more than what was counted under earlier weights.
-            lacks_rows = not all(_has_rows(view.task) for view in own)
-            evidence.errors = evidence.errors.at_most(_REMEMBERED_ANSWERS if lacks_rows else 0)
-            evidence.scores = evidence.scores.at_most(_REMEMBERED_SCORES if lacks_rows else 0)
-            # A backbone that has trained on a row treats it better than a new one, even if the sums leave it out.
-            folds = [fold for sample in trained_on for fold in sample.folds(evidence) if self._is_unchanged]
-            self._count_scores(evidence, validation, folds)
-            self._find_temperature(evidence, own[-1], validation, folds, head_fitter)
-            if lacks_rows and trained_on and not self._scorer.network.heads.are_fitted:
-                self._allow_for_forgetting(evidence, trained_on[-1])
+            if own := [view for view in views if self._group(view.task) == group]:
+                trained_on = [sample for sample in self._samples if self._group(sample.view.task) == group]
+                self._measure(evidence, own, trained_on, head_fitter)
         self._samples = []
+
+    def follow_heads(self, stage: Stage) -> None:
+        """After a closed-form head was solved again without new rows, which may change the scale of its logits."""
+        evidence = self._evidence.get(ALL_TASKS)
+        if evidence is not None and self._scorer.network.heads.are_closed_form:
+            self._set_temperature(evidence, self._lead(evidence, self._views(stage)[-1]))
 
     def calibrations(self) -> dict[str, Calibration]:
         """By the task's name, or under `ALL_TASKS`."""
@@ -139,6 +134,41 @@ class Calibrator:
             return [stage.sequence.view_through(view.task, [view.task.name]) for view in stage.seen]
         return stage.seen
 
+    def _measure(
+        self, evidence: Evidence, views: Sequence[TaskView], trained_on: Sequence[Sample], head_fitter: HeadFitter
+    ) -> None:
+        heads, judges = self._scorer.network.heads, [view for view in views if self._holds_out(view.task)]
+        lacks_rows = not all(_has_rows(view.task) for view in views)
+        has_few = sum(len(view.task.splits["validation"]) for view in judges) < _ROWS_FOR_A_TEMPERATURE
+        # What was counted after earlier tasks is added to, unless their rows can say more under the present weights.
+        adds_up = lacks_rows or (has_few and self._is_unchanged and heads.are_closed_form)
+        if adds_up:
+            judges = [view for view in judges if any(view.task is sample.view.task for sample in trained_on)]
+        validation = held_out.validation_samples(self._scorer, judges)
+        if not (validation or trained_on) or not all(sample.is_finite() for sample in validation):
+            return
+        evidence.errors = evidence.errors.at_most(_REMEMBERED_ANSWERS if adds_up else 0)
+        evidence.scores = evidence.scores.at_most(_REMEMBERED_SCORES if adds_up else 0)
+        # A backbone that has trained on a row treats it better than a new one, even if the sums leave it out.
+        folds = [fold for sample in trained_on for fold in sample.folds(evidence)] if self._is_unchanged else []
+        self._count_scores(evidence, validation, folds)
+
+        answers = [(self._logits(one.view, one.features), one.view.targets_of(one.targets)) for one in validation]
+        for fold in folds if heads.are_closed_form else ():
+            if sum(len(targets) for _, targets in answers) < _ROWS_FOR_A_TEMPERATURE:
+                answers.append(head_fitter.logits_without(fold.view.task, fold.features, fold.targets))
+        lead = self._lead(evidence, views[-1])
+        for logits, targets in answers:
+            evidence.errors = evidence.errors.plus(ErrorCounts.of(logits, targets, lead))
+        self._set_temperature(evidence, lead)
+        if lacks_rows and not heads.are_fitted:
+            self._allow_for_forgetting(evidence, trained_on[-1], lead)
+
+    def _holds_out(self, task: Task) -> bool:
+        if task.name not in self._has_held_out_rows:
+            self._has_held_out_rows[task.name] = _has_rows(task) and not held_out.validates_on_training_rows(task)
+        return self._has_held_out_rows[task.name]
+
     def _drift_batches(self, task: Task) -> list[np.ndarray]:
         """Whole batches of the rows that will be summed, so that an unchanged backbone gives the same bits."""
         numbers = held_out.rows_to_sum(task)
@@ -163,31 +193,16 @@ class Calibrator:
         if scores:
             evidence.scores = evidence.scores.plus(ScoreCounts.of(torch.cat(scores)))
 
-    def _find_temperature(
-        self,
-        evidence: Evidence,
-        view: TaskView,
-        validation: Sequence[Sample],
-        folds: Sequence[Sample],
-        head_fitter: HeadFitter,
-    ) -> None:
-        heads, lead = self._scorer.network.heads, self._lead(evidence, view)
-        answers = [(self._logits(one.view, one.features), one.view.targets_of(one.targets)) for one in validation]
-        for fold in folds if heads.are_closed_form else ():
-            if sum(len(targets) for _, targets in answers) < _ROWS_FOR_A_TEMPERATURE:
-                answers.append(head_fitter.logits_without(fold.view.task, fold.features, fold.targets))
-        for logits, targets in answers:
-            evidence.errors = evidence.errors.plus(ErrorCounts.of(logits, targets, lead))
+    def _set_temperature(self, evidence: Evidence, lead: float) -> None:
         if evidence.errors.answers:
             evidence.temperature = evidence.errors.temperature(lead)
         else:
-            evidence.temperature = lead / USUAL_LEAD if heads.are_closed_form else 1.0
+            evidence.temperature = lead / USUAL_LEAD if self._scorer.network.heads.are_closed_form else 1.0
 
-    def _allow_for_forgetting(self, evidence: Evidence, sample: Sample) -> None:
+    def _allow_for_forgetting(self, evidence: Evidence, sample: Sample, lead: float) -> None:
         """A trained head forgets, which neither the new task's rows show nor what was counted before it."""
         if sample.targets.dim() == 1:
             features, classes = held_out.moved_to_every_class(sample, evidence)
-            lead = self._lead(evidence, sample.view)
             errors = ErrorCounts.of(self._logits(sample.view, features), classes, lead)
             evidence.temperature = max(evidence.temperature, errors.temperature(lead))
 

@@ -33,6 +33,9 @@ class Sample:
     def __len__(self) -> int:
         return len(self.targets)
 
+    def is_finite(self) -> bool:
+        return bool(self.features.square().sum(1).isfinite().all())
+
     def select(self, rows: Tensor) -> "Sample":
         return Sample(self.view, self.numbers[rows.numpy()], self.features[rows], self.targets[rows])
 
@@ -65,10 +68,9 @@ def sample_of(scorer: Scorer, view: TaskView, split: str, numbers: np.ndarray) -
 
 
 def validation_samples(scorer: Scorer, views: Sequence[TaskView]) -> list[Sample]:
-    """The same share of each task's validation rows, but for those that are also its training rows."""
-    usable = [view for view in views if "validation" in view.task.splits and not _validates_on_training_rows(view.task)]
-    total, samples = sum(len(view.task.splits["validation"]) for view in usable), []
-    for view in usable:
+    """The same share of each task's validation rows."""
+    total, samples = sum(len(view.task.splits["validation"]) for view in views), []
+    for view in views:
         order = numpy_stream(0, "calibration").permutation(len(view.task.splits["validation"]))
         numbers = np.sort(order[: math.ceil(len(order) * _VALIDATION_ROWS / total)])
         samples.append(sample_of(scorer, view, "validation", numbers))
@@ -88,8 +90,7 @@ def moved_to_every_class(sample: Sample, evidence: Evidence) -> tuple[Tensor, Te
     return means[classes] + rows.features - evidence.class_means(sample.view.task.labels)[0][rows.targets], classes
 
 
-def _validates_on_training_rows(task: Task) -> bool:
-    train = task.splits.get("train", ())
-    if not 0 < len(train) <= _SMALL_TASK:
-        return False
-    return set(task.splits["validation"].keys()) <= set(task.splits["train"].keys())
+def validates_on_training_rows(task: Task) -> bool:
+    """As a task does that has too few rows to spare any."""
+    train, validation = task.splits["train"], task.splits["validation"]
+    return len(train) <= _SMALL_TASK and set(validation.keys()) <= set(train.keys())

@@ -1,0 +1,40 @@
+"""Calibration over updates, whose earlier rows are gone."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import perdure
+from support import checkpoint, perdure_says
+
+CENTRES = 2 * np.eye(12)
+MLP = "model=mlp model.hidden=[48] method=frozen optimizer.lr=0.02 train.steps_per_task=25 benchmark.scenario=class"
+
+
+def rows_of(classes, count, seed):
+    labels = np.resize(classes, count)
+    return CENTRES[labels] + np.random.default_rng(seed).normal(0, 0.5, (count, 12)), labels
+
+
+def month(classes, count, seed):
+    rows = zip(*rows_of(classes, count, seed), strict=True)
+    Path("rows.jsonl").write_text("\n".join(json.dumps({"x": x.tolist(), "label": f"c{y}"}) for x, y in rows))
+    return "rows.jsonl"
+
+
+@pytest.mark.parametrize("head", ["head=kda head.width=32", "head=linear"])
+def test_it_outlasts_months_of_few_rows_and_few_classes(head, capsys):
+    perdure.run(f"benchmark=files benchmark.path={month(range(4), 600, 0)} {MLP} {head} out=0".split())
+    for number, (classes, count) in enumerate([([3, 4, 5], 400), ([0], 2)], 1):
+        perdure_says(capsys, "update", number - 1, month(classes, count, number), "--out", number)
+    model, (x, labels) = perdure.load("2"), rows_of(range(6), 1200, 99)
+    answers = list(model.predictions(x.tolist()))
+    accuracy = np.mean([row["prediction"] == f"c{label}" for row, label in zip(answers, labels, strict=True)])
+    assert 0.7 < accuracy < 0.97
+    assert np.mean([row["probability"] for row in answers]) == pytest.approx(accuracy, abs=0.05)
+    assert 0.02 < np.mean(["unfamiliar" in row for row in answers]) < 0.11
+    assert np.mean(["unfamiliar" in row for row in model.predictions(rows_of(range(6, 12), 300, 98)[0].tolist())]) > 0.4
+    before, after = (checkpoint(run)["calibration"]["evidence"][""] for run in "12")
+    assert before["sums"]["by_class"].shape == after["sums"]["by_class"].shape == (1, 6, 50)
