@@ -86,8 +86,9 @@ def main() -> None:
     for month, rows in enumerate(months(train, 1 + UPDATES[name], flags.rows_a_class, draw)):
         path, run, last = write(work / "month", rows), work / str(month), work / str(month - 1)
         first = ["run", "experiment=classes", f"benchmark.path={path}", f"seed={flags.seed}", f"out={run}"]
+        command = ["update", str(last), str(path), "--out", str(run)] if month else [*first, *flags.settings]
         with contextlib.redirect_stdout(sys.stderr):
-            if status := cli.main(["update", str(last), str(path), "--out", str(run)] if month else first + flags.settings):
+            if status := cli.main(command):
                 sys.exit(status)
         for folder in [work / "month", last] if month else [work / "month"]:
             shutil.rmtree(folder)

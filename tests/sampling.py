@@ -36,6 +36,7 @@ RELEASE_ONLY = {
 #: Slow tests that repeat one check over many methods, models or files, each with its n.
 SAMPLED = {
     "classes/test_heads_in_runs.py::test_a_stream_of_new_classes_gives_the_head_of_one_run": 2,
+    "classes/test_calibration.py::test_every_head_is_calibrated_and_marks_what_is_unlike_its_classes": 2,
     "classes/test_heads_in_runs.py::test_resuming_within_a_later_task_is_exact": 3,
     "configuration/test_settings_take_effect.py::test_every_key": 4,
     "growth/test_defaults.py::test_a_layer_that_no_fisher_would_hold_trains_through_lora": 2,
@@ -78,6 +79,7 @@ SAMPLED = {
     "updating/test_label_edits.py::test_every_head_takes_edits_and_its_method_goes_on": 8,
     "runs/test_evaluate_file.py::test_a_model_that_writes_scores_as_in_the_run": 3,
     "tasks/test_generative.py::test_labels_are_learned_as_words_with_lora_and_ewc": 2,
+    "updating/test_probabilities.py::test_it_outlasts_months_of_few_rows_and_few_classes": 2,
     "test_fast_paths.py::test_scores_in_batches_equal_those_of_one_row_at_a_time": 3,
 }
 #: Groups of slow tests that make one check, each for a feature whose other tests always run. Each has its n.

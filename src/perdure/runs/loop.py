@@ -84,6 +84,7 @@ class TaskLoop(RunState, StepParticipant):
         self._buffer.drop_retired(self.sequence)
         if not self.sequence.tasks[-1].splits:  # otherwise the new task's end does it
             self.head_fitter.solve()
+            self.calibrator.follow_heads(self.sequence.stage(range(len(self.sequence.tasks))))
 
     def _remember_features(self) -> None:
         """Once the backbone is frozen. If it has trained in this run, no other run could use them."""
