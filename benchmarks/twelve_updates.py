@@ -73,6 +73,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("settings", nargs="*", default=["experiment=classes"], help="of the first run")
+    parser.add_argument("--each", action="append", default=[], metavar="KEY=VALUE", help="a setting of each update")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=["updates", "at_once"])
     flags = parser.parse_intermixed_args()
@@ -84,7 +85,7 @@ def main() -> None:
         for month, rows in enumerate(months(read(flags.data, "train"), random.Random(flags.seed))):
             file, model, last = write(work / "rows.csv", rows), work / str(month), work / str(month - 1)
             if month:
-                seconds = timed("update", last, file, "--out", model)
+                seconds = timed("update", last, file, "--out", model, *flags.each)
                 shutil.rmtree(last)
             else:
                 seconds = timed("run", *settings, f"benchmark.path={file}", f"out={model}")

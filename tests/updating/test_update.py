@@ -63,6 +63,7 @@ def test_months_of_one_file_name_each_stand_alone_and_keep_no_rows(first_month, 
     said = update(first_month, "2", month("rows.csv", cat=10, sun=20))
     assert content(first_month) == before
     assert "5 labels" in said
+    assert "no rows of its own" in perdure_says(capsys, "evaluate", "2", status=2)
     first_size = size("2")
     months = {3: {"dog": 10, "sun": 10}, 4: {"bird": 12}, 5: {"rain": 1}}  # only known labels; one label; one row
     for number, rows in months.items():
@@ -81,7 +82,7 @@ def test_months_of_one_file_name_each_stand_alone_and_keep_no_rows(first_month, 
     model = perdure.load("5")
     assert model.predict([f"{words} {words}" for words in WORDS.values()]) == list(WORDS)
     (sums,) = checkpoint("5")["head_sums"]["sums"].values()
-    assert sums["by_class"][..., -1].sum() == sum(rows["train"] for rows in last["rows"].values())
+    assert sums["by_class"][..., -1].sum() == sum(last["rows"][task]["train"] for task in last["tasks"][:2]) + 63  # all
     assert "rows-4" in perdure_says(capsys, "evaluate", "5")
     assert "no rows any more" in perdure_says(capsys, "compare", first_month, "5")
 

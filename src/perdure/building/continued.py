@@ -33,7 +33,8 @@ def continued_tasks(config: RunConfig) -> list[TaskData]:
         old = {task.name: task for task in offered if fingerprints.get(task.name) == task.fingerprint} | old
         new = _new_tasks(config, offered, fingerprints)
     new = [without_gate_rows(with_todays_labels(task, config.former_labels), config) for task in new]
-    tasks = _with_settled_labels(config, [old[name] for name in fingerprints if name in old], new)
+    scored = [old[name] for name in fingerprints if name in old and name not in learned.unscorable]
+    tasks = _with_settled_labels(config, scored, new)
     _check_those_without_rows(config, tasks)
     return tasks
 
@@ -155,4 +156,7 @@ def _check_those_without_rows(config: RunConfig, tasks: list[TaskData]) -> None:
             "Go on with a method that needs only the new rows, such as method=ewc_pp."
         )
     if not config.update:
-        warn(f"The rows of {', '.join(map(repr, names))} are gone or have changed, so they are served but not scored.")
+        warn(
+            f"The test rows of {', '.join(map(repr, names))} are gone, have changed or were learned by an update, so "
+            "those tasks are served but not scored."
+        )

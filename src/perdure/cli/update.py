@@ -52,9 +52,12 @@ def _summary(result: Mapping[str, Any]) -> str:
     scores = zip(result["matrix"][-1], result["validation"]["matrix"][-1], strict=True)
     for task, metric, (test, validation) in zip(result["tasks"], result["task_metrics"], scores, strict=True):
         if task in result["updated_with"]:
-            counts = [f"{result['rows'][task][split]:,}" for split in ("train", "test")]
+            own = result["rows"][task]
+            counts = [f"{own['train'] + result.get('held_out_learned', {}).get(task, 0):,}", f"{own['test']:,}"]
             rows.append([printable(task), metric_words([metric]), *counts, number(test), number(validation)])
     lines = [f"{table(rows, 2)}\n"] if rows[1:] else []
+    if any(task in result.get("held_out_learned", ()) for task in result["updated_with"]):
+        lines.append("The test and validation rows were learned too, after they had been scored.")
     if (classes := result.get("classes_seen")) and result["status"] == "finished":
         lines.append(f"The model now chooses among {classes[-1]:,} labels.")
     return "\n".join([*lines, facts(result)[-1], *warning_lines(result)])

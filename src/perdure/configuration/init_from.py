@@ -123,13 +123,15 @@ def _learned_tasks(run: RunFolder) -> dict[str, Any]:
     """The fields of `LearnedTasks`. Empty if the run's adapters have been deleted: all of its data is then needed."""
     if not (last_adapter(run) / MANIFEST_FILE).exists():
         return {}
-    manifest, environment = AdapterManifest.read(last_adapter(run)), (run.finished_result() or {})["environment"]
+    manifest, result = AdapterManifest.read(last_adapter(run)), run.finished_result() or {}
+    environment = result["environment"]
     return {
         "tasks": manifest.tasks,
         "heads": {head.name: head.labels for head in manifest.heads},
         "shape": manifest.shape,
         "fingerprints": {task["name"]: environment["data"][task["name"]] for task in manifest.tasks},
         "sources": environment.get("sources", []),
+        "unscorable": list(result.get("held_out_learned", ())),
         "beyond_peft": manifest.beyond_peft,
     }
 

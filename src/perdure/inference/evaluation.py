@@ -23,6 +23,12 @@ _SPLITS = ("test", "validation")
 def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: str | None) -> dict[str, Any]:
     """Score every task that the run had learned by `after`. A task without a head or without data gets None."""
     result = folder.read_result() or {}
+    unscorable = result.get("held_out_learned", ())
+    if "updated_with" in result and all(task in unscorable for task in result["updated_with"]):
+        raise InputError(
+            f"{folder.path} is an update, and has no rows of its own left to be scored on. Give it a labelled file: "
+            "perdure evaluate RUN FILE."
+        )
     data = {task.name: task for task in components.load_tasks(config)}
     # The run's own description of each task, so that another adapter meets the same prompts.
     tasks = AdapterFolder.read(adapter_after(folder, after)).sequence.tasks
@@ -32,7 +38,8 @@ def evaluate(model: TrainedModel, folder: RunFolder, config: RunConfig, after: s
         if task.name not in result["environment"]["data"]:  # it was learned online, and no data set has it
             results.append(TaskResult())
             continue
-        if task.name in config.learned.fingerprints and task.name not in data:  # its rows are gone
+        has_no_rows = task.name in config.learned.fingerprints and task.name not in data
+        if has_no_rows or task.name in unscorable:
             results.append(TaskResult())
             continue
         found = data.get(task.name) or components.look_up(config, task.name)

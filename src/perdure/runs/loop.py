@@ -22,8 +22,8 @@ from perdure.metrics.summary import Score
 from perdure.preflight.memory_advice import explained_failures
 from perdure.runs import learning_check, scores
 from perdure.runs.penalty_watch import PenaltyWatch
-from perdure.runs.realigning import realign_heads
 from perdure.runs.shared_work import SharedWork
+from perdure.runs.updated_heads import learn_held_out_rows, realign_heads
 from perdure.settings.updating import NewNames
 from perdure.state import adapter_folder
 from perdure.state.run_state import RunState
@@ -314,6 +314,8 @@ class TaskLoop(RunState, StepParticipant):
         last = stage.tasks[-1]
         found = self._score_all(begun=last + 1)
         probes = self._score_probes(begun=last + 1)
+        with recorder.timing("train"):
+            learn_held_out_rows(self, self._trials.features)
         self._save_adapter(self._folder.adapter(last, self.sequence.tasks[last].name))
         recorder.finish_stage(*_by_split(found))
         learning_check.warn_if_not_learned(self.config, self.context, recorder.record)

@@ -70,6 +70,8 @@ class Record:
     training: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: Only of `perdure update`: the tasks that it has added.
     updated_with: list[str] | None = None
+    #: By task of an update, how many of its test and validation rows the head has learned after they were scored.
+    held_out_learned: dict[str, int] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -119,6 +121,7 @@ class Record:
             **({"fisher_scales": self.fisher_scales} if self.fisher_scales else {}),
             **({"input_overlaps": self.input_overlaps} if self.input_overlaps else {}),
             "rows": self.rows,
+            **({"held_out_learned": self.held_out_learned} if self.held_out_learned else {}),
             **({"unsampled_rows": self.unsampled_rows} if self.unsampled_rows else {}),
             "truncated": self.truncated,
             "left_out": self.left_out,

@@ -24,6 +24,8 @@ class LearnedTasks:
     fingerprints: dict[str, str] = field(default_factory=dict)
     #: The hashes of the whole data sets that the tasks were cut from.
     sources: list[str] = field(default_factory=list)
+    #: The tasks whose held-out rows have been learned too, so that scores on them would be too high.
+    unscorable: list[str] = field(default_factory=list)
     #: The adapted layers that PEFT would refuse or ignore.
     beyond_peft: list[str] = field(default_factory=list)
 

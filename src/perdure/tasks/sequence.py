@@ -41,6 +41,7 @@ class Task:
     unsampled_rows: dict[str, int] = field(default_factory=dict)  # as in `TaskData`
     is_public: bool = False  # as in `TaskData`
     is_large: bool = False  # as `Rows.is_large` says of its training rows
+    carved: tuple[str, ...] = ()  # those of its test and validation splits that perdure took from its training rows
     #: Where its files are gone, the training rows that a replay buffer has kept.
     rehearsed: Encoded | None = None
 
@@ -69,6 +70,7 @@ class Task:
             splits=encoded,
             test_rows=data.test,
             unsampled_rows=data.unsampled_rows,
+            carved=tuple(split for split in encoded if f"{split}_fraction" in data.settings_used),
             is_public=data.is_public,
             is_large=data.train.is_large(),
         )

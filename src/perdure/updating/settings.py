@@ -29,7 +29,7 @@ _UNDIVIDED = {
     "test_split": "test",
     "rules_version": RULES_VERSION,
 }
-_TEST_FRACTION = 0.1  # rows that are held out are never learned, and cannot be scored again once their file is gone
+_TEST_FRACTION = 0.1  # the encoder never trains on rows that are held out, and they are scored only once
 
 
 def update_settings(
