@@ -36,6 +36,10 @@ def content(folder):
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def head_sums(run):
+    return checkpoint(run)["head_sums"]["sums"].values()
+
+
 def size(folder):
     return sum(map(len, content(folder).values()))
 
@@ -81,7 +85,7 @@ def test_months_of_one_file_name_each_stand_alone_and_keep_no_rows(first_month, 
 
     model = perdure.load("5")
     assert model.predict([f"{words} {words}" for words in WORDS.values()]) == list(WORDS)
-    (sums,) = checkpoint("5")["head_sums"]["sums"].values()
+    (sums,) = head_sums("5")
     assert sums["by_class"][..., -1].sum() == sum(last["rows"][task]["train"] for task in last["tasks"][:2]) + 63  # all
     assert "rows-4" in perdure_says(capsys, "evaluate", "5")
     assert "no rows any more" in perdure_says(capsys, "compare", first_month, "5")
@@ -104,6 +108,14 @@ def test_updates_end_with_the_head_of_one_run_on_all_rows(tiny_bert, update):
     inputs = ours.tokenizer(list(WORDS.values()), return_tensors="pt")
     assert ours.labels() == theirs.labels() == ["cat", "dog", "sun"]
     torch.testing.assert_close(ours(**inputs), theirs(**inputs), rtol=1e-3, atol=1e-2)
+
+
+def test_no_row_of_the_gate_is_learned_with_the_held_out_ones(first_month, update):
+    rows = Path(month("rows.csv", cat=20, sun=20)).read_text().splitlines()
+    Path("gate.csv").write_text("\n".join(rows[:21]))  # all of "cat"
+    update(first_month, "new", "rows.csv", "gate.path=gate.csv")
+    counts = [sums["by_class"][..., -1].sum() for run in (first_month, "new") for sums in head_sums(run)]
+    assert counts[1] - counts[0] == 20
 
 
 def test_a_slip_is_named_before_training(first_month, update, warnings, monkeypatch):

@@ -73,12 +73,18 @@ def without_gate_rows(task: TaskData, config: RunConfig) -> TaskData:
     if config.gate.path is None or not Path(config.gate.path).exists():  # by the time of `perdure evaluate`
         return task
     of_the_gate = input_ids(read_gate(config).rows)
-    train, validation = (
+    train, validation, test = (
         rows.select(np.flatnonzero(~np.isin(input_ids(rows), of_the_gate)))
-        for rows in (task.train, task.validation or task.train)
+        for rows in (task.train, task.validation or task.train, task.test)
     )
+    # Rows that were carved out are learned too, once they have been scored.
+    without = replace(task, train=train, validation=validation or train)
+    if "test_fraction" in task.settings_used:
+        without.test = test
+    if not validation:
+        without.settings_used -= {"validation_fraction"}
     if not (shared := len(task.train) - len(train)):
-        return replace(task, validation=validation or task.validation)
+        return without
     found = f"{len(task.train):,} training rows of '{task.name}' are also in {config.gate.path}"
     if task.train.kind == "numbers" and shared > len(train):  # as where a few categories make all possible rows
         warn(f"{shared:,} of the {found}. They are too many to leave out, which flatters the gate's score.")
@@ -86,7 +92,5 @@ def without_gate_rows(task: TaskData, config: RunConfig) -> TaskData:
     if not len(train):
         raise InputError(f"All {found}, which is never trained on. Give the gate other rows.")
     warn(f"{shared:,} of the {found}, and are not trained on.")
-    own = fingerprint(
-        [task.fingerprint], train
-    )  # so that a later init_from does not take the whole file for these rows
-    return replace(task, train=train, validation=validation or train, fingerprint=own)
+    # So that a later init_from does not take the whole file for these rows.
+    return replace(without, fingerprint=fingerprint([task.fingerprint], train))
