@@ -8,13 +8,15 @@ from pathlib import Path
 import pandas
 import pytest
 import torch
+from sklearn.metrics import f1_score
 from updating.test_update import first_month, month, update  # noqa: F401
 
 import perdure
 from perdure.heads.closed_form import LinearDiscriminant
 from perdure.heads.sums import ClassSums
 from perdure.settings.updating import LabelEdits, followed_by, taken_from
-from support import checkpoint, perdure_says
+from made_up import customers
+from support import checkpoint, perdure_says, result
 
 EDITS = ["labels.rename={cat:pet,dog:pet}", "labels.retire=[rain]"]
 
@@ -143,3 +145,18 @@ def test_every_head_takes_edits_and_its_method_goes_on(settings, tiny_bert, upda
     new_label = {} if "domain" in settings else {"sun": 10}
     update("2", "3", month("rows.csv", 1, cat=10, bird=10, **new_label), "gate.max_drop=1")
     assert sorted(perdure.load("3").labels()) == ["bird", "pet", *new_label]
+
+
+def test_a_table_with_several_labels_for_a_row_is_gated_edited_and_evaluated(update, capsys, warnings):
+    rows = customers(360).drop(columns="churn").assign(small=lambda table: 1 - table.big)
+    features = f"benchmark.feature_columns=[{','.join(rows.columns.drop(['big', 'south', 'small']))}]"
+    for name, part in {"1": rows[:150], "2": rows[150:300], "gate": rows[300:].drop(columns="small")}.items():
+        part.to_csv(f"{name}.csv", index=False)
+    perdure.run(["benchmark=files", "benchmark.path=1.csv", "benchmark.label_column=[big,south]", features, "out=1"])
+    changes = ["benchmark.label_column=[south,small]", "labels.rename={big:large}", "gate.path=gate.csv"]
+    update("1", "2", "2.csv", *changes, "gate.max_drop=0.5")
+    scores, verdict = json.loads(perdure_says(capsys, "evaluate", "2", "gate.csv", "--json")), result("2")["gate"]
+    given = perdure.load("2").predict(rows[300:].to_dict("records"))
+    expected = f1_score(rows[300:][["big", "south"]], [["large" in own, "south" in own] for own in given], average="micro")
+    assert scores["micro_f1"] == verdict["after"] == pytest.approx(expected) and expected > 0.5
+    assert scores["by_label"].keys() == {"large", "south"} and "which are not scored: small" in warnings()

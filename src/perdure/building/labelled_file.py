@@ -1,13 +1,16 @@
 """A file or a folder whose rows are scored, and are no task's: for `perdure evaluate RUN FILE` and `gate.path`."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from torch.nn import functional as F
+
 from perdure.benchmarks.assembly import assemble
-from perdure.benchmarks.base import Benchmark
+from perdure.building.config import RunConfig
+from perdure.data.reading.columns import MissingColumn
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.folders import FileReader, Splits
 from perdure.data.images import ImageRows
@@ -27,7 +30,7 @@ _SHOWN = ("text", "text_pair", "prompt", "instruction", "input")
 @dataclass
 class LabelledFile:
     path: Path
-    data: TaskData  # whose name is the path, and whose splits are all the same rows
+    data: TaskData  # whose name is the path, and whose test rows are the file's
     table: Table
 
     @property
@@ -46,19 +49,43 @@ class LabelledFile:
         return self.rows.pictures.name(row) if isinstance(self.rows, ImageRows) else ""
 
 
-def read_labelled(path: Path, benchmark: Benchmark, changes: Mapping[str, Any] | None = None) -> LabelledFile:
-    """With the column names that `benchmark` has, but for `changes` to its keys. Of several splits, the test rows.
+def read_labelled(
+    path: Path, config: RunConfig, labels: Sequence[str], changes: Mapping[str, Any] | None = None
+) -> LabelledFile:
+    """With the run's column names, but for `changes` to its benchmark's keys. Of several splits, the test rows.
 
-    Unlike a task, it may have any labels and any number of rows.
+    Unlike a task, it may have any labels and any number of rows. `labels` are those of the model.
     """
     if not path.exists():
         raise InputError(f"{path} does not exist.")
-    settings = {key: value for key, value in vars(benchmark).items() if READING_KEYS.fullmatch(key)}
-    settings["rules_version"] = benchmark.rules_version
-    files = typed("benchmark.", TaskFiles, settings | {"path": str(path), **(changes or {})})
+    settings = {key: value for key, value in vars(config.benchmark).items() if READING_KEYS.fullmatch(key)}
+    settings |= {"path": str(path), "rules_version": config.benchmark.rules_version, **(changes or {})}
+    columns = settings.get("label_column")
+    if isinstance(columns, list) and len(columns) > 1:
+        return _with_flags(settings, list(dict.fromkeys([*columns, *labels, *config.former_labels])))
+    file = _read(settings)
+    if file.rows.targets.dim() > 1:  # a label that is in none of its lists is wrong for every row
+        absent = [label for label in labels if label not in file.data.labels]
+        rows = replace(file.rows, targets=F.pad(file.rows.targets, (0, len(absent))))
+        file.data = replace(file.data, labels=[*file.data.labels, *absent], test=rows)
+    return file
+
+
+def _with_flags(settings: dict[str, Any], names: list[str]) -> LabelledFile:
+    """Each label is a column of 0 and 1. The months may have had different ones, so it takes those that are there."""
+    while True:
+        try:
+            return _read(settings | {"label_column": names})
+        except MissingColumn as error:
+            if error.name not in names or len(names) == 1:
+                raise
+            names.remove(error.name)
+
+
+def _read(settings: Mapping[str, Any]) -> LabelledFile:
+    files, path = typed("benchmark.", TaskFiles, settings), Path(settings["path"])
     reader = _OneSplitReader(files.roles(), files.passage_length)
-    data = reader.read(str(path), path, may_be_one_file=True)
-    return LabelledFile(path, data, reader.tables[0])
+    return LabelledFile(path, reader.read(str(path), path, may_be_one_file=True), reader.tables[0])
 
 
 @dataclass(frozen=True)

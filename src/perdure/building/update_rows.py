@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from perdure.benchmarks.files import TaskFiles
 from perdure.building.config import RunConfig
 from perdure.building.labelled_file import LabelledFile, read_labelled
-from perdure.data.reading.columns import MissingColumn
+from perdure.data.reading.columns import COLUMN_KEYS, MissingColumn
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Rows, fingerprint
 from perdure.settings.updating import NewNames
@@ -59,12 +58,12 @@ def _relabelled(rows: Rows, names: Sequence[str | None], labels: list[str]) -> R
 
 def read_gate(config: RunConfig) -> LabelledFile:
     """By the columns of the new rows. The file outlives the months, so it may also have the usual names."""
-    path = Path(config.gate.path or "")
+    path, labels = Path(config.gate.path or ""), list(config.learned.labels)
     try:
-        return read_labelled(path, config.benchmark)
+        return read_labelled(path, config, labels)
     except MissingColumn as error:
         with suppress(MissingColumn):
-            return read_labelled(path, TaskFiles(path=str(path)))
+            return read_labelled(path, config, labels, {key: role for role, key in COLUMN_KEYS.items()})
         raise error from None
 
 
@@ -86,9 +85,6 @@ def without_gate_rows(task: TaskData, config: RunConfig) -> TaskData:
     if not (shared := len(task.train) - len(train)):
         return without
     found = f"{len(task.train):,} training rows of '{task.name}' are also in {config.gate.path}"
-    if task.train.kind == "numbers" and shared > len(train):  # as where a few categories make all possible rows
-        warn(f"{shared:,} of the {found}. They are too many to leave out, which flatters the gate's score.")
-        return task
     if not len(train):
         raise InputError(f"All {found}, which is never trained on. Give the gate other rows.")
     warn(f"{shared:,} of the {found}, and are not trained on.")

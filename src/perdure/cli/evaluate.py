@@ -47,14 +47,14 @@ def _of_file(flags: Namespace, path: Path, changes: list[str]) -> dict[str, Any]
     from perdure.configuration.loader import parse_overrides
     from perdure.configuration.quoting import quoted
     from perdure.inference import loading
-    from perdure.inference.file_scores import score_file, warn_of_labels
+    from perdure.inference.file_scores import known_labels, score_file, warn_of_labels
 
     reading = [line for line in changes if READING_KEYS.fullmatch(line.partition("=")[0].partition("benchmark.")[2])]
     folder, config = open_run(flags.run, [line for line in changes if line not in reading], flags.trust)
     own = {one.key_or_group.removeprefix("benchmark."): one.value() for one in parse_overrides(quoted(reading))}
-    benchmark = config.per_task.applied(flags.task or "", "benchmark", config.benchmark)
-    file = read_labelled(path, benchmark, own).data
+    of_the_task = config.per_task.values(flags.task or "", "benchmark")
     model = loading.load(folder, config, flags.after, flags.adapter, config.trainer.device())
+    file = read_labelled(path, config, known_labels(model, flags.task), of_the_task | own).data
     scores = score_file(model, file, config.former_labels, flags.task)
     warn_of_labels(scores, file, config.former_labels)
     return {"file": str(path)} | scores.summary()

@@ -19,6 +19,7 @@ from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
 from perdure.tasks.kinds.base import Answer, Classification
 from perdure.tasks.kinds.generative import Generation
+from perdure.tasks.kinds.multilabel import MultiLabel
 from perdure.tasks.sequence import Task, TaskView
 from perdure.tasks.task_data import TaskData
 
@@ -82,7 +83,7 @@ def score_file(model: TrainedModel, file: TaskData, former: NewNames, task: str 
     def today(label: str) -> str:
         return former.get(label, label) or RETIRED
 
-    labels = _known_labels(model, task)
+    labels = known_labels(model, task)
     spellings = [*labels, *former, *filter(None, former.values())]
     names = [today(label) for label in _as_the_model_spells(file.labels, spellings, trained.name)]
     predictions = model.predictions_for(view, replace(rows, targets=torch.zeros(len(rows), dtype=torch.long)), task)
@@ -93,8 +94,8 @@ def score_file(model: TrainedModel, file: TaskData, former: NewNames, task: str 
         retired.update(file.labels[number] for number in numbers if names[number] == RETIRED)
         true = {names[number] for number in numbers} - {RETIRED}
         predicted = set(map(today, _as_set(found["prediction"])))
-        if several:
-            predicted -= {RETIRED}
+        if several:  # of a label that the file has no column for, it says nothing
+            predicted &= set(names) - {RETIRED}
             answers[position] = Answer(sorted(true), sorted(predicted), float(true == predicted))
         elif true:
             answers[position] = Answer(min(true), min(predicted), float(true == predicted))
@@ -106,7 +107,7 @@ def score_file(model: TrainedModel, file: TaskData, former: NewNames, task: str 
     return replace(scores, score=micro_f1(scores.labelled_rows()))
 
 
-def _known_labels(model: TrainedModel, task: str | None) -> list[str]:
+def known_labels(model: TrainedModel, task: str | None) -> list[str]:
     """Those that it can give to a row of this task, or with None to any row."""
     sequence = model.saved.sequence
     tasks = [own for own in sequence.tasks if task is None or sequence.scenario != "task" or own.name == task]
@@ -117,6 +118,8 @@ def warn_of_labels(scores: FileScores, file: TaskData, former: NewNames) -> None
     """Of those that the model does not know, that are retired, or that have a new name."""
     if unknown := scores.summary().get("unknown_labels"):
         warn(f"{file.name} has labels that the model does not know, and cannot get right: {_counted(unknown)}.")
+    if scores.several_labels and (absent := scores.known - {former.get(label, label) for label in file.labels}):
+        warn(f"{file.name} has no column for these labels, which are not scored: {', '.join(sorted(absent))}.")
     if scores.retired:
         warn(f"{file.name} has retired labels, which are left out: {_counted(scores.retired)}.")
     if renamed := [f"'{label}' as '{former[label]}'" for label in file.labels if former.get(label)]:
@@ -145,6 +148,9 @@ def _as_the_model_reads(file: TaskData, task: Task, model: TrainedModel) -> Rows
     if bool(file.labels) != bool(task.labels):
         has, wanted = ("labels" if labels else "no labels" for labels in (file.labels, task.labels))
         raise InputError(f"{file.name} has {has}, and this model was trained on rows with {wanted}.")
+    if isinstance(file.kind, MultiLabel) != isinstance(task.kind, MultiLabel):
+        has, wanted = ("several labels" if isinstance(own.kind, MultiLabel) else "one label" for own in (file, task))
+        raise InputError(f"{file.name} is read with {has} for a row, and this model gives {wanted}.")
     if task.labels and file.columns.keys() != task.columns.keys():
         has, wanted = (" and ".join(columns.values()) for columns in (file.columns, task.columns))
         raise InputError(f"{file.name} has {has}, and this model reads {wanted}.")
@@ -164,7 +170,7 @@ def _as_the_model_spells(labels: Sequence[str], known: Sequence[str], task: str)
 
 def _written_scores(model: TrainedModel, task: Task, file: TaskData, rows: Rows, any_task: bool) -> FileScores:
     """Of a model that answers in words, by the metric that its task had."""
-    kind, known = task.kind, _known_labels(model, None if any_task else task.name)
+    kind, known = task.kind, known_labels(model, None if any_task else task.name)
     if not isinstance(file.kind, Classification) and not isinstance(kind, type(file.kind)):
         raise InputError(f"{file.name} has rows for {file.kind.name}, and '{task.name}' is {kind.name}.")
     if isinstance(kind, Generation):
