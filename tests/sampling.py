@@ -18,6 +18,10 @@ RELEASE_ONLY = {
     # The same kinds of run on made-up data, and the manual's other commands.
     "test_guides.py::test_the_class_incremental_study",
     "test_guides.py::test_the_instruction_tuning_study",
+    "updating/test_guide.py::test_with_minilm",
+    # The rest of their files.
+    "updating/test_gate.py::test_the_report_opens_with_what_got_worse",
+    "updating/test_label_edits.py::test_a_table_with_several_labels_for_a_row_is_gated_edited_and_evaluated",
     "instructions/test_probes.py::test_on_the_published_probes",
     "runs/test_run.py::test_minilm_learns_two_real_clinc_domains",
     # test_ranks.py, and the tests of two ranks for each method, each kind of growth and the closed-form heads.
@@ -76,6 +80,7 @@ SAMPLED = {
     "sweeps/test_composing.py::test_jobs_have_the_settings_of_a_full_composition": 3,
     "sweeps/test_planning.py::test_the_sweeps_behind_the_results_still_plan": 2,
     "sweeps/test_sharing.py::test_every_setting_that_a_method_declares_first_matters_after_task_1": 2,
+    "updating/test_gate.py::test_a_gate_that_could_judge_nothing_is_refused_before_training": 2,
     "updating/test_label_edits.py::test_every_head_takes_edits_and_its_method_goes_on": 8,
     "runs/test_evaluate_file.py::test_a_model_that_writes_scores_as_in_the_run": 3,
     "tasks/test_generative.py::test_labels_are_learned_as_words_with_lora_and_ewc": 2,

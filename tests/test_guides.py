@@ -48,7 +48,13 @@ def assert_shows(printed, shown):
 
 def test_every_page_that_shows_a_console_is_followed():
     pages = {page.name for page in ROOT.glob("docs/*.md") if "```console" in page.read_text()}
-    assert pages == {"first-run.md", "configuration.md", "instruction-tuning.md", "class-incremental.md"}
+    assert pages == {
+        "first-run.md",
+        "configuration.md",
+        "instruction-tuning.md",
+        "class-incremental.md",
+        "in-service.md",
+    }
 
 
 def test_configuration(capsys):

@@ -12,10 +12,10 @@ from sklearn.metrics import f1_score
 from updating.test_update import first_month, month, update  # noqa: F401
 
 import perdure
+from made_up import customers
 from perdure.heads.closed_form import LinearDiscriminant
 from perdure.heads.sums import ClassSums
 from perdure.settings.updating import LabelEdits, followed_by, taken_from
-from made_up import customers
 from support import checkpoint, perdure_says, result
 
 EDITS = ["labels.rename={cat:pet,dog:pet}", "labels.retire=[rain]"]
@@ -157,6 +157,8 @@ def test_a_table_with_several_labels_for_a_row_is_gated_edited_and_evaluated(upd
     update("1", "2", "2.csv", *changes, "gate.max_drop=0.5")
     scores, verdict = json.loads(perdure_says(capsys, "evaluate", "2", "gate.csv", "--json")), result("2")["gate"]
     given = perdure.load("2").predict(rows[300:].to_dict("records"))
-    expected = f1_score(rows[300:][["big", "south"]], [["large" in own, "south" in own] for own in given], average="micro")
+    expected = f1_score(
+        rows[300:][["big", "south"]], [["large" in own, "south" in own] for own in given], average="micro"
+    )
     assert scores["micro_f1"] == verdict["after"] == pytest.approx(expected) and expected > 0.5
     assert scores["by_label"].keys() == {"large", "south"} and "which are not scored: small" in warnings()

@@ -9,11 +9,11 @@ from typing import Any
 from torch.nn import functional as F
 
 from perdure.benchmarks.assembly import assemble
-from perdure.building.config import RunConfig
-from perdure.data.reading.columns import MissingColumn
 from perdure.benchmarks.files import TaskFiles
 from perdure.benchmarks.folders import FileReader, Splits
+from perdure.building.config import RunConfig
 from perdure.data.images import ImageRows
+from perdure.data.reading.columns import MissingColumn
 from perdure.data.reading.tables import Table
 from perdure.data.rows import Rows
 from perdure.data.texts import TextRows

@@ -17,6 +17,7 @@ from perdure.data.reading.conversations.conventions import answer_of
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Batch, joined_inputs, joined_rows
 from perdure.data.texts import TextRows
+from perdure.heads.regrouping import Regrouping
 from perdure.models.network import DataShape, Network
 from perdure.storage.manifest import SHARED_HEAD
 from perdure.system.errors import InputError, UnmetNeed, suggest
@@ -86,6 +87,10 @@ class StreamTasks:
     """The tasks in `sequence` are those that the model knows. Reading an example may add a task, or a label."""
 
     def __init__(self, config: RunConfig, network: Network, sequence: TaskSequence, shape: DataShape) -> None:
+        heads = list(sequence.head_labels.values())
+        together = heads if sequence.scenario == "task" else [[label for labels in heads for label in labels]]
+        if any(map(Regrouping.of, together)):
+            raise InputError("Labels of this model were merged or retired. Teach it new rows with `perdure update`.")
         self._config, self._network, self._shape = config, network, shape
         self.sequence = replace(sequence, train_logits=config.benchmark.train_logits)
         self.current = sequence.tasks[-1].name  # of rows that name none
