@@ -54,6 +54,7 @@ def test_a_refused_update_keeps_its_report_and_nothing_takes_it_for_a_model(refu
     verdict, gate = result(refused)["gate"], pandas.read_csv(refused.parent / "gate.csv")
     assert (result(refused)["status"], verdict["passed"]) == ("refused", False)
     assert not list(refused.rglob("*.safetensors")) and "Refused: accuracy" in (refused / "report.html").read_text()
+    assert any("Check the labels" in warning for warning in result(refused)["warnings"])
     wrong = [json.loads(line) for line in (refused / "newly_wrong.jsonl").read_text().splitlines()]
     assert len(wrong) == verdict["newly_wrong"] > 10
     assert all((row["input"], row["place"]) == (gate.text[row["row"]], f"line {row['row'] + 2}") for row in wrong)
@@ -101,7 +102,7 @@ def test_a_gate_that_could_judge_nothing_is_refused_before_training(gate, cause,
 def test_without_a_gate_rows_that_contradict_the_model_are_refused_and_others_are_called_unchecked(first_month, update):
     said = update(first_month, "new", mislabelled("rows.csv"), status=3)
     assert "'cat' for 'dog'" in said and "gate.max_drop=1" in said and not Path("new").exists()
-    assert "nothing has checked" in update(first_month, "new", "rows.csv", "gate.max_drop=1")
+    assert "nothing checks" in update(first_month, "new", "rows.csv", "gate.max_drop=1")
     assert "gate" not in result("new") and "Not checked" in Path("new/report.html").read_text()
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.reporting import of_gate
+from perdure.reporting import of_update
 from perdure.reporting.text import facts, metric_words, number, printable, table, warning_lines
 from perdure.storage import predictions
 from perdure.storage.files import absolute
@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> None:
     result = update(flags.run, data, flags.out, changes, flags.trust, flags.config_dir)
     folder, parts = RunFolder(flags.out), [_summary(result)]
     if "gate" in result:
-        parts.append(of_gate.describe(result["gate"], list(predictions.read(folder.newly_wrong).values())))
+        parts.append(of_update.describe(result["gate"], list(predictions.read(folder.newly_wrong).values())))
     print("\n\n".join(parts), flush=True)
     if result["status"] == "refused":
         raise Refused(f"The gate has refused the update, and its model was not kept. See {folder.report}")
@@ -47,14 +47,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _summary(result: Mapping[str, Any]) -> str:
-    """The tasks that had rows, as a matrix of all months would be nearly empty."""
-    rows = [["task", "metric", "rows learned", "test rows", "test", "validation"]]
-    scores = zip(result["matrix"][-1], result["validation"]["matrix"][-1], strict=True)
-    for task, metric, (test, validation) in zip(result["tasks"], result["task_metrics"], scores, strict=True):
-        if task in result["updated_with"]:
-            own = result["rows"][task]
-            counts = [f"{own['train'] + result.get('held_out_learned', {}).get(task, 0):,}", f"{own['test']:,}"]
-            rows.append([printable(task), metric_words([metric]), *counts, number(test), number(validation)])
+    rows = of_update.task_rows(result)
     lines = [f"{table(rows, 2)}\n"] if rows[1:] else []
     if any(task in result.get("held_out_learned", ()) for task in result["updated_with"]):
         lines.append("The test and validation rows were learned too, after they had been scored.")

@@ -1,7 +1,7 @@
-"""What an update checks without `gate.path`: whether its rows contradict the model that they are to update.
+"""Whether an update's rows contradict the model that they are to update.
 
-No earlier row is left to score, and wrong labels that are consistent are learned as well as right ones, so the
-update's own test rows show nothing. But the model can be asked about the new rows of labels that it knows.
+Wrong labels that are consistent are learned as well as right ones, so the update's own test rows show nothing. But the
+model can be asked about the new rows of labels that it knows. Without `gate.path`, that is the only evidence.
 """
 
 import math
@@ -20,38 +20,44 @@ from perdure.metrics.summary import mean_of_all
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import Refused
 from perdure.system.seeding import numpy_stream
+from perdure.system.warning_log import warn
 from perdure.tasks.task_data import TaskData
 
 _MOST_ROWS = 256
 _STANDARD_ERRORS = 3  # by which the agreement must lie under half of the run's own score
-_UNCHECKED = "There is no gate.path, so nothing has checked whether earlier answers got worse."
 
 
-def check_agreement(run: RunFolder, load_model: Callable[[], TrainedModel], config: RunConfig) -> str:
-    """Raises Refused if the run's model gets less than half as much of the new rows right as of its own test rows.
+def check_agreement(run: RunFolder, load_model: Callable[[], TrainedModel], config: RunConfig) -> None:
+    """Object if the run's model gets less than half as much of the new rows right as of its own test rows.
 
-    Otherwise it returns the warning that the update is to carry.
+    That is a warning where a gate will judge the update. Without one, it raises Refused.
     """
-    usual = _usual_score(run)
-    if config.gate.max_drop >= usual or config.method.adapter_per_task:
-        return _UNCHECKED
-    samples = [_of_known_labels(task, config.learned.labels) for task in load_tasks(config) if task.labels]
-    if not (samples := [sample for sample in samples if len(sample.test)]):
-        return _UNCHECKED
-    model, found = load_model(), []
-    for sample in samples:
+    usual, found = _usual_score(run), []
+    is_asked = config.gate.max_drop < usual and not config.method.adapter_per_task
+    tasks = [task for task in load_tasks(config) if task.labels] if is_asked else []
+    for sample in (_of_known_labels(task, config.learned.labels) for task in tasks):
+        if not (rows := len(sample.test)):
+            continue
+        model = load_model()
         scores = score_file(model, sample, config.former_labels, model.tasks[-1])
         agreement = micro_f1(list(scores.on_labels(scores.known).values()))
-        found.append(f"{agreement:.0%} of {len(sample.test):,} rows of '{sample.name}' whose labels it knew")
-        at_most = agreement + _STANDARD_ERRORS * 0.5 / math.sqrt(len(sample.test))
-        if at_most < min(usual / 2, usual - config.gate.max_drop):
+        found.append(f"{agreement:.0%} of {rows:,} rows of '{sample.name}' whose labels it knew")
+        if agreement + _STANDARD_ERRORS * 0.5 / math.sqrt(rows) >= min(usual / 2, usual - config.gate.max_drop):
+            continue
+        objection = (
+            f"The model agreed with only {found[-1]}, against {usual:.0%} of its own test rows: it took "
+            f"{_commonest_confusions(scores)}. Check the labels."
+        )
+        if config.gate.path is None:
             raise Refused(
-                f"The update is refused, and nothing was trained. The model agrees with only {found[-1]}, against "
-                f"{usual:.0%} of its own test rows: it takes {_commonest_confusions(scores)}. Check the labels. If "
-                "they are right, as in a file of corrections, let rows of your own judge the update with "
-                "gate.path=FILE, or let it through unchecked with gate.max_drop=1."
+                f"The update is refused, and nothing was trained. {objection} If they are right, as in a file of "
+                "corrections, let rows of your own judge the update with gate.path=FILE, or let it through unchecked "
+                "with gate.max_drop=1."
             )
-    return f"{_UNCHECKED} Before the update, the model agreed with {' and '.join(found)}."
+        warn(objection)
+    if config.gate.path is None:
+        evidence = f" Before the update, the model agreed with {' and '.join(found)}." if found else ""
+        warn(f"There is no gate.path, so nothing checks whether earlier answers get worse.{evidence}")
 
 
 def _usual_score(run: RunFolder) -> float:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +41,7 @@ def update(
     earlier = RunFolder(run)
     with collected() as warnings:
         settings = with_edited_labels(update_settings(earlier, data, changes, trust, config_dir))
-        config, load_model = parse(settings), partial(_model_before, earlier, settings, trust)
-        gate = Gate.score_before(load_model, config) if config.gate.path else None
-        if gate is None and data is not None:
-            warnings.append(check_agreement(earlier, load_model, config))
+        gate = _checks_before_training(earlier, settings, trust)
     with staging(out, _stamp(settings, earlier, data)) as place:
         try:
             result = launch(Job(settings, place)).result
@@ -54,6 +51,15 @@ def update(
             return gate.judge(RunFolder(place), warnings)
         publish(RunFolder(place), result, warnings)
         return result
+
+
+def _checks_before_training(run: RunFolder, settings: Mapping[str, Any], trust: bool) -> Gate | None:
+    """They share the run's model, which is loaded only if one needs it, and is let go before training."""
+    config, load_model = parse(settings), cache(partial(_model_before, run, settings, trust))
+    gate = Gate.score_before(load_model, config) if config.gate.path else None
+    if config.update["task"]:
+        check_agreement(run, load_model, config)
+    return gate
 
 
 def _model_before(run: RunFolder, settings: Mapping[str, Any], trust: bool) -> TrainedModel:

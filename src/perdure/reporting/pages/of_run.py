@@ -14,7 +14,7 @@ from perdure.metrics.summary import mean_of_all
 from perdure.reporting import of_growth, text
 from perdure.reporting.cells import ReportTable, value_text
 from perdure.reporting.figures import GREY, Figure, Trace, axes, escaped, heat_map, legend_below, named_ticks, series
-from perdure.reporting.pages import markup, of_classes, of_forgetting, of_gate, of_predictions
+from perdure.reporting.pages import markup, of_classes, of_forgetting, of_update, of_predictions
 from perdure.reporting.pages.page import Page
 from perdure.storage.folder import RunFolder, advice_on_finishing
 
@@ -36,20 +36,15 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
         return Page(title, [back, markup.banner("waiting", "It has not started."), settings])
     if "tasks" not in result:
         return Page(title, [back, _state(folder, result, history), settings])
-    metrics = [list(row) for row in zip(["", "test", "validation"], *text.metric_rows(result), strict=True)]
     matrix = [["after", *result["tasks"]], *([name, *map(text.number, row)] for name, row in text.score_rows(result))]
     return Page(
         title,
         [
             back,
-            *of_gate.parts(folder, stored_result),
+            *of_update.verdict(folder, stored_result),
             _state(folder, result, history),
             markup.warnings(text.warning_lines(result)),
-            markup.table(ReportTable(text.probe_change_note(result), metrics, 1)),
-            *of_classes.figures(result),
-            *matrix_figure(result),
-            *_scores(result, history),
-            of_forgetting.table(result["matrix"], result["tasks"], result["higher_is_better"]),
+            *(of_update.tasks(result) if "updated_with" in result else _over_the_tasks(result, history)),
             *_probes(result),
             *of_predictions.parts(folder, stored_result["tasks"], result),
             *_growth(result),
@@ -59,6 +54,15 @@ def page(folder: RunFolder, result: Mapping[str, Any] | None, history: History, 
             settings,
         ],
     )
+
+
+def _over_the_tasks(result: Mapping[str, Any], history: History) -> Iterator[str | Figure]:
+    metrics = [list(row) for row in zip(["", "test", "validation"], *text.metric_rows(result), strict=True)]
+    yield markup.table(ReportTable(text.probe_change_note(result), metrics, 1))
+    yield from of_classes.figures(result)
+    yield from matrix_figure(result)
+    yield from _scores(result, history)
+    yield of_forgetting.table(result["matrix"], result["tasks"], result["higher_is_better"])
 
 
 def _title(folder: RunFolder, config: Mapping[str, Any], anonymiser: Anonymiser) -> str:

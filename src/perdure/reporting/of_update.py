@@ -1,12 +1,24 @@
-"""The verdict of an update's gate, in words and tables. `gate` is that of result.json."""
+"""An update's tasks and the verdict of its gate, in words and tables. `gate` is that of result.json."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from perdure.reporting.text import number, printable, table
+from perdure.reporting.text import metric_words, number, printable, table
 
 _LINES = 10  # of each table, in a terminal
 _TEXT_WIDTH = 60
+
+
+def task_rows(result: Mapping[str, Any]) -> list[list[str]]:
+    """The tasks that had rows, as a matrix of all months would be nearly empty."""
+    rows = [["task", "metric", "rows learned", "test rows", "test", "validation"]]
+    scores = zip(result["matrix"][-1], result["validation"]["matrix"][-1], strict=True)
+    for task, metric, (test, validation) in zip(result["tasks"], result["task_metrics"], scores, strict=True):
+        if task in result["updated_with"]:
+            own = result["rows"][task]
+            counts = [f"{own['train'] + result.get('held_out_learned', {}).get(task, 0):,}", f"{own['test']:,}"]
+            rows.append([printable(task), metric_words([metric]), *counts, number(test), number(validation)])
+    return rows
 
 
 def headline(gate: Mapping[str, Any]) -> str:
