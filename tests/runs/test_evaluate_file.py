@@ -44,7 +44,7 @@ def test_the_scores_are_scikit_learns_of_what_predict_gives_and_unknown_labels_a
     assert found["rows"] == 62 and found["accuracy"] == pytest.approx(metrics.accuracy_score(rows.label, predicted))
     assert found["score_on_known_labels"] == pytest.approx(metrics.accuracy_score(rows.label[5:], predicted[5:]))
     assert found["unknown_labels"] == {"fish": 5} and "'fish' (5 rows)" in warnings()
-    assert "does not know their label: 5 rows" in perdure_says(capsys, "evaluate", run, "rows.csv")
+    assert "does not know their label: 5." in perdure_says(capsys, "evaluate", run, "rows.csv")
 
 
 def test_a_file_may_have_one_row_and_columns_of_its_own(run, rows, capsys):

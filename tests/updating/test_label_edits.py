@@ -150,7 +150,7 @@ def test_every_head_takes_edits_and_its_method_goes_on(settings, tiny_bert, upda
 def test_a_table_with_several_labels_for_a_row_is_gated_edited_and_evaluated(update, capsys, warnings):
     rows = customers(360).drop(columns="churn").assign(small=lambda table: 1 - table.big)
     features = f"benchmark.feature_columns=[{','.join(rows.columns.drop(['big', 'south', 'small']))}]"
-    for name, part in {"1": rows[:150], "2": rows[150:300], "gate": rows[300:].drop(columns="small")}.items():
+    for name, part in {"1": rows[:150], "2": rows[150:310], "gate": rows[300:].drop(columns="small")}.items():
         part.to_csv(f"{name}.csv", index=False)
     perdure.run(["benchmark=files", "benchmark.path=1.csv", "benchmark.label_column=[big,south]", features, "out=1"])
     changes = ["benchmark.label_column=[south,small]", "labels.rename={big:large}", "gate.path=gate.csv"]
@@ -162,3 +162,4 @@ def test_a_table_with_several_labels_for_a_row_is_gated_edited_and_evaluated(upd
     )
     assert scores["micro_f1"] == verdict["after"] == pytest.approx(expected) and expected > 0.5
     assert scores["by_label"].keys() == {"large", "south"} and "which are not scored: small" in warnings()
+    assert "gate.csv, and are not trained on" in warnings()

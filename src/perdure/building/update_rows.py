@@ -14,6 +14,7 @@ from perdure.building.labelled_file import LabelledFile, read_labelled
 from perdure.data.reading.columns import COLUMN_KEYS, MissingColumn
 from perdure.data.reading.labels import respelled
 from perdure.data.rows import Rows, fingerprint
+from perdure.data.table_rows import TableRows
 from perdure.settings.updating import NewNames
 from perdure.system.errors import InputError
 from perdure.system.warning_log import warn
@@ -71,9 +72,9 @@ def without_gate_rows(task: TaskData, config: RunConfig) -> TaskData:
     """Rows that were trained on would pass the gate whatever else the update has done."""
     if config.gate.path is None or not Path(config.gate.path).exists():  # by the time of `perdure evaluate`
         return task
-    of_the_gate = input_ids(read_gate(config).rows)
+    of_the_gate = _contents(read_gate(config).rows)
     train, validation, test = (
-        rows.select(np.flatnonzero(~np.isin(input_ids(rows), of_the_gate)))
+        rows.select(np.flatnonzero(~np.isin(_contents(rows), of_the_gate)))
         for rows in (task.train, task.validation or task.train, task.test)
     )
     # Rows that were carved out are learned too, once they have been scored.
@@ -85,8 +86,19 @@ def without_gate_rows(task: TaskData, config: RunConfig) -> TaskData:
     if not (shared := len(task.train) - len(train)):
         return without
     found = f"{len(task.train):,} training rows of '{task.name}' are also in {config.gate.path}"
+    if isinstance(train, TableRows) and shared > min(len(of_the_gate), len(train)):  # a few categories make few rows
+        warn(f"{shared:,} of the {found}. So many may be alike by chance, and are trained on. Copies flatter the gate.")
+        return task
     if not len(train):
         raise InputError(f"All {found}, which is never trained on. Give the gate other rows.")
     warn(f"{shared:,} of the {found}, and are not trained on.")
     # So that a later init_from does not take the whole file for these rows.
     return replace(without, fingerprint=fingerprint([task.fingerprint], train))
+
+
+def _contents(rows: Rows) -> np.ndarray:
+    """A number for each row that is equal for equal inputs, also in another file, as a table's own `keys` are not."""
+    if not isinstance(rows, TableRows):
+        return input_ids(rows)
+    columns = (cells.texts.take(cells.rows[rows.indices]).to_pylist() for cells in rows.columns.values())
+    return np.fromiter(map(hash, zip(*columns, strict=True)), np.int64, len(rows))

@@ -87,9 +87,9 @@ def _file_text(scores: dict[str, Any]) -> str:
     lines = [table(rows), "", f"{total}, macro F1 {number(scores['macro_f1'])}"]
     if unknown:
         known = f"On the labels that it knows, the {scores['metric']} is {number(scores['score_on_known_labels'])}."
-        lines.append(f"Wrong as the model does not know their label: {sum(unknown.values()):,} rows. {known}")
+        lines.append(f"Rows that are wrong as the model does not know their label: {sum(unknown.values()):,}. {known}")
     if scores["retired_labels"]:
-        lines.append(f"Left out as their label is retired: {sum(scores['retired_labels'].values()):,} rows.")
+        lines.append(f"Rows left out as their label is retired: {sum(scores['retired_labels'].values()):,}.")
     if scores["unfamiliar"]:
-        lines.append(f"Marked as unfamiliar: {scores['unfamiliar']:,} rows.")
+        lines.append(f"Rows marked as unfamiliar: {scores['unfamiliar']:,}.")
     return "\n".join(lines)

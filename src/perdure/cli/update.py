@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.reporting import of_update
-from perdure.reporting.text import facts, metric_words, number, printable, table, warning_lines
+from perdure.reporting.text import facts, table, warning_lines
 from perdure.storage import predictions
 from perdure.storage.files import absolute
 from perdure.storage.folder import RunFolder

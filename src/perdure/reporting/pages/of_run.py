@@ -14,7 +14,7 @@ from perdure.metrics.summary import mean_of_all
 from perdure.reporting import of_growth, text
 from perdure.reporting.cells import ReportTable, value_text
 from perdure.reporting.figures import GREY, Figure, Trace, axes, escaped, heat_map, legend_below, named_ticks, series
-from perdure.reporting.pages import markup, of_classes, of_forgetting, of_update, of_predictions
+from perdure.reporting.pages import markup, of_classes, of_forgetting, of_predictions, of_update
 from perdure.reporting.pages.page import Page
 from perdure.storage.folder import RunFolder, advice_on_finishing
 
