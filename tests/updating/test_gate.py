@@ -139,7 +139,8 @@ def test_the_report_opens_with_what_got_worse(refused, tab):
     shutil.copy(refused / "report.html", "report.html")
     tab.page.goto(Path("report.html").absolute().as_uri())
     assert tab.page.locator("main > div").first.inner_text().startswith("Refused: accuracy on the earlier labels fell")
+    verdict = result(refused)["gate"]
     assert tab.page.locator("h2").all_inner_texts()[:2] == [
-        "Labels that got worse: 2",
-        f"Rows that became wrong: {result(refused)['gate']['newly_wrong']}",
+        f"Labels that got worse: {sum(own['after'] < own['before'] for own in verdict['by_label'].values())}",
+        f"Rows that became wrong: {verdict['newly_wrong']}",
     ]
