@@ -80,6 +80,16 @@ def test_a_task_gets_less_of_the_penalty_the_less_its_inputs_overlap(columns, ex
     assert whole > 0 and applied == pytest.approx(share * whole, rel=1e-3)
 
 
+@pytest.mark.parametrize(("gamma", "share"), [(1.0, 4 / 5), (0.5, 1)])
+def test_the_penalty_of_many_tasks_is_that_of_four(gamma, share):
+    torch.manual_seed(0)
+    module, method = Logistic(), Watched(gamma=gamma)
+    for _ in range(6):
+        learn(module, method, [0, 1])
+    applied, whole = method.last
+    assert whole > 0 and applied == pytest.approx(share * whole, rel=1e-3)
+
+
 def test_rows_that_can_be_read_only_once_are_left_for_training():
     module, method = Logistic(), Watched()
     learn(module, method, [0, 1])

@@ -2,7 +2,4 @@
 # As auto_strength, on two benchmarks that had no part in any choice of the calibration or the search.
 hydra:
   sweeper:
-    params: {method: ewc_pp, seed: "0,1,2"}
-    cases:
-      - {experiment: short_intents, method.strength: "20,auto,5,80"}
-      - {experiment: rotated_mnist, method.strength: "20,7,60"}
+    params: {method: ewc_pp, seed: "0,1,2", experiment: "short_intents,cifar_pixels", method.strength: "20,auto,5,80"}

@@ -65,6 +65,11 @@ class ElasticWeights:
             fisher |= self._kronecker_sum(name, task, gamma, weight, kept)
         self._anchor_here(network, fisher)
 
+    @property
+    def tasks(self) -> float:
+        """How many its Kronecker factors hold, each discounted by γ as its Fisher was."""
+        return max((float(self.fisher[f"{name}/x_weight"]) for name in _names(self.fisher, "x_weight")), default=0.0)
+
     def _anchor_here(self, network: nn.Module, fisher: dict[str, Tensor]) -> None:
         parameters = dict(network.named_parameters())
         self.anchor = {name: parameters[name].detach().clone() for name in anchored_names(fisher, network)}

@@ -7,13 +7,27 @@ from torch import Tensor
 
 from perdure.fisher.elastic import ElasticWeights
 from perdure.method_api.fisher_scale import fisher_scale
-from perdure.method_api.overlap import measure_overlap, share_of_the_penalty
+from perdure.method_api.overlap import measure_overlap
 from perdure.method_api.penalty import QuadraticPenalty
 from perdure.training.context import Context
 
+_FULL_PENALTY_FROM_OVERLAP = 0.5
+_MOST_TASKS_IN_FULL = 4
+_LEAST_SHARE = 0.1  # so that the default strength stays above 1, which is right for an exact Fisher
+
+
+def share_of_the_penalty(overlap: float, earlier_tasks: float) -> float:
+    """min(1, (2·overlap)²) · min(1, 4 / earlier_tasks), and at least a tenth.
+
+    A loss rises with the square of the change that reaches its task. And each task's Fisher has a margin for what it
+    cannot see: over many tasks those would add up until nothing more is learned.
+    """
+    for_its_inputs = min(1.0, (overlap / _FULL_PENALTY_FROM_OVERLAP) ** 2)
+    return max(for_its_inputs * _MOST_TASKS_IN_FULL / max(earlier_tasks, _MOST_TASKS_IN_FULL), _LEAST_SHARE)
+
 
 class Calibration:
-    """Scales each task's Fisher when the task ends, and weakens the penalty for a new task that is unlike the others.
+    """Scales each task's Fisher at its end, and weakens the penalty for a task that is late or unlike the others.
 
     Every rank must make the same calls, with a context that `has_task_batches`.
 
@@ -43,9 +57,11 @@ class Calibration:
         """
         if not self.scales:
             return
-        overlap = measure_overlap(context, self._penalty.terms, self._directions, self._shrinkage)
+        terms = self._penalty.terms
+        overlap = measure_overlap(context, terms, self._directions, self._shrinkage)
         if overlap is not None:
-            self.overlaps, self.share = [*self.overlaps, overlap], share_of_the_penalty(overlap)
+            self.overlaps = [*self.overlaps, overlap]
+            self.share = share_of_the_penalty(overlap, sum(term.tasks for term in terms))
 
     def before_step(self, context: Context) -> None:
         """Remember the weights that the first task starts from.

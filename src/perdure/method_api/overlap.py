@@ -1,4 +1,4 @@
-"""How much a new task's inputs resemble the earlier tasks', and so how much of a calibrated penalty it needs.
+"""How much a new task's inputs resemble the earlier tasks', which tells how much of a calibrated penalty it needs.
 
 A Fisher takes each layer alone. But one layer can write where the next did not read, and the next learn to read there:
 each change is nearly free, and together they are a new path through the network. Calibration allows for such paths.
@@ -19,13 +19,6 @@ from perdure.fisher.signals import layer_inputs
 from perdure.training.context import Context
 
 _ROWS = 96
-_FULL_PENALTY_FROM = 0.5
-_LEAST_SHARE = 0.1  # so that the strength stays above 1, which is right for an exact Fisher
-
-
-def share_of_the_penalty(input_overlap: float) -> float:
-    """(2·overlap)², from a tenth to 1. A loss rises with the square of the change that reaches its task."""
-    return min(max((input_overlap / _FULL_PENALTY_FROM) ** 2, _LEAST_SHARE), 1.0)
 
 
 def measure_overlap(
