@@ -94,7 +94,9 @@ def test_an_update(setting, on, text_tasks, steps_on_it, capsys):
     first = ["benchmark.n_tasks=1", "benchmark.scenario=class", *setting.split(), "out=first"]
     with pretend_gpu():
         perdure.run([*on("bert"), *first])
-        perdure_says(capsys, "update", "first", text_tasks / "weather", "--out", "second")
+        gate = [f"gate.path={text_tasks / 'animals/test.jsonl'}", "gate.max_drop=1"]
+        edits = ["labels.rename={cat:pet,dog:pet}", "labels.retire=[bird]"]
+        perdure_says(capsys, "update", "first", text_tasks / "weather", *gate, *edits, "--out", "second")
     assert all(steps_on_it)
 
 
