@@ -100,13 +100,23 @@ def test_the_score_is_the_micro_f1_of_what_predict_lists_and_an_update_adds_a_la
     assert f1_score(np.c_[test.big, test.plan == 1], predicted, average=None).min() > 0.7
 
 
+def test_a_new_head_starts_at_how_common_each_label_is():
+    Path("data").mkdir()
+    for seed, split in enumerate(("test", "validation", "train")):
+        (rows := customers(38, seed)).to_csv(f"data/{split}.csv")
+    overrides = ["benchmark=files", "benchmark.path=data", *TABLE[1:3], "optimizer.lr=1e-9", "train.steps_per_task=1"]
+    head = perdure.load(perdure.run([*overrides, "method=finetune"])["folder"]).network.heads[0]
+    assert head.bias.sigmoid().tolist() == pytest.approx([(rows.big.sum() + 1) / 40, (rows.south.sum() + 1) / 40])
+
+
 @pytest.mark.parametrize("scenario", ["task", "domain"])
 @pytest.mark.parametrize("method", [*METHODS, *ON_LORA, "finetune head=cosine", "replay replay.balanced=true"])
 @pytest.mark.sampled(25)
 def test_a_method_works_with_them(method, scenario):
     customers(160).to_csv("rows.csv")
     overrides = ["benchmark=files", *TABLE, "benchmark.task_column=member", f"benchmark.scenario={scenario}"]
-    overrides += [*f"method={method}".split(), "train.steps_per_task=20", "evaluation.predictions=true"]
+    steps = 100 if method in ("frozen", "ella", "inflora") else 20  # which leave the second task little but its head
+    overrides += [*f"method={method}".split(), f"train.steps_per_task={steps}", "evaluation.predictions=true"]
     overrides += ["adapter=lora", "adapter.rank=2", "adapter.targets=[layers.0]"] if method in ON_LORA else []
     found = perdure.run(overrides)
     assert found["status"] == "finished" and found["matrix"][1][1] > 0.6

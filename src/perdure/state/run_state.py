@@ -108,7 +108,18 @@ class RunState:
             if name not in self.network.heads.sizes:
                 reseed(self.config.seed, "head", name)
                 self.network.add_head(name, len(self.sequence.head_labels[name]))
+                self._start_biases(name)
         self.recorder.count_parameters()
+
+    def _start_biases(self, head: str) -> None:
+        """By the rows of the head's own task, or for a shared head by those of the first."""
+        task = next((task for task in self.sequence.tasks if task.name == head), self.sequence.tasks[0])
+        if head not in self.network.heads.sizes or "train" not in task.splits:
+            return
+        biases = task.kind.first_biases(task.splits["train"], task.labels)
+        if biases and (bias := getattr(self.network.heads.named(head), "bias", None)) is not None:
+            own = zip(self.sequence.head_labels[head], bias.tolist(), strict=True)
+            bias.data.copy_(bias.new_tensor([biases.get(label, drawn) for label, drawn in own]))
 
     def _learning_state(self) -> dict[str, Any]:
         """What a roll-back to the best weights restores."""

@@ -80,6 +80,10 @@ class TaskKind(ABC):
     def encode_training(self, rows: Rows, network: Network) -> Encoded:
         return self.encode(rows, network)
 
+    def first_biases(self, rows: Encoded, labels: Sequence[str]) -> dict[str, float]:
+        """By label, where a new head's bias should start for these training rows. Any other is drawn at random."""
+        return {}
+
     def targets_at(self, targets: Tensor, columns: Tensor, outputs: int) -> Tensor:
         """The `targets` for a head with that many `outputs`, of which the task's labels are the `columns`."""
         return columns[targets]

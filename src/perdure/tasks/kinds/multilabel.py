@@ -25,6 +25,11 @@ class MultiLabel(TaskKind):
     metric: ClassVar[str] = "micro_f1"
     has_labels: ClassVar[bool] = True
 
+    def first_biases(self, rows: Encoded, labels: Sequence[str]) -> dict[str, float]:
+        """Each label's log-odds, or the backbone would spend its first steps on how rare it is (Lin et al. 2017)."""
+        shares = (rows.targets.sum(0) + 1) / (len(rows) + 2)
+        return dict(zip(labels, shares.logit().tolist(), strict=True))
+
     def targets_at(self, targets: Tensor, columns: Tensor, outputs: int) -> Tensor:
         if targets.dim() == 1:  # rows that are to be predicted have none
             return targets
