@@ -115,9 +115,10 @@ def test_a_new_head_starts_at_how_common_each_label_is():
 def test_a_method_works_with_them(method, scenario):
     customers(160).to_csv("rows.csv")
     overrides = ["benchmark=files", *TABLE, "benchmark.task_column=member", f"benchmark.scenario={scenario}"]
-    steps = 100 if method in ("frozen", "ella", "inflora") else 20  # which leave the second task little but its head
+    steps = 100 if method in ("frozen", "ella") else 30 if method == "inflora" else 20  # for what trains little
     overrides += [*f"method={method}".split(), f"train.steps_per_task={steps}", "evaluation.predictions=true"]
-    overrides += ["adapter=lora", "adapter.rank=2", "adapter.targets=[layers.0]"] if method in ON_LORA else []
+    if method in ON_LORA:
+        overrides += ["adapter=lora", f"adapter.rank={8 if method == 'inflora' else 2}", "adapter.targets=[layers.0]"]
     found = perdure.run(overrides)
     assert found["status"] == "finished" and found["matrix"][1][1] > 0.6
 
