@@ -84,6 +84,9 @@ SAMPLED = {
     "updating/test_label_edits.py::test_every_head_takes_edits_and_its_method_goes_on": 8,
     "runs/test_evaluate_file.py::test_a_model_that_writes_scores_as_in_the_run": 3,
     "tasks/test_generative.py::test_labels_are_learned_as_words_with_lora_and_ewc": 2,
+    "updating/test_update.py::test_a_buffer_outlasts_the_files": 8,
+    "updating/test_update.py::test_a_trained_head_gains_labels_in_any_scenario": 6,
+    "updating/test_update.py::test_every_method_goes_on_twice": 19,
     "updating/test_probabilities.py::test_it_outlasts_months_of_few_rows_and_few_classes": 2,
     "test_fast_paths.py::test_scores_in_batches_equal_those_of_one_row_at_a_time": 3,
 }
