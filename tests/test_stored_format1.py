@@ -30,6 +30,7 @@ def test_a_model_predicts_scores_and_exports_as_it_did(name, expected, capsys):
     scores = json.loads(perdure_says(capsys, "evaluate", name, "--json"))["scores"]
     assert scores == pytest.approx(expected[name]["scores"], abs=0.021)
     perdure_says(capsys, "export", name, "--merged", "--out", "whole")
+    assert "agrees" in perdure_says(capsys, "export", name, "--onnx", "--task", "perm2", "--out", "onnx")
 
 
 def test_an_interrupted_run_ends_where_the_whole_one_did():

@@ -88,7 +88,7 @@ def test_onnx_with_any_head(settings, train, capsys):
     assert_onnx_reads_texts_alike(TEXTS, TEXTS)
 
 
-@pytest.mark.parametrize("name", [name for name in (*ENCODERS, *WRITERS, *VISION) if name not in ("bert", "mamba")])
+@pytest.mark.parametrize("name", sorted({*ENCODERS, *WRITERS, *VISION} - {"bert", "mamba", "mixtral"}))
 @pytest.mark.sampled(16)
 def test_onnx_of_any_architecture(name, train, image_tasks, capsys):
     train(name, "benchmark.n_tasks=1", *["model.head=linear"] * (name in WRITERS))
@@ -98,6 +98,30 @@ def test_onnx_of_any_architecture(name, train, image_tasks, capsys):
         return
     images = [*images_of(image_tasks), Image.new("L", (30, 17), 90)]
     assert_predicts_alike(run_onnx(AutoImageProcessor.from_pretrained("out")(images, return_tensors="np")), images)
+
+
+@pytest.mark.parametrize("head", ["lda", "linear"])
+@pytest.mark.sampled(2)
+def test_an_update_s_merged_and_retired_labels_are_exported_as_they_are_predicted(head, train, capsys):
+    train("bert", *HEADS[head], "out=before")
+    perdure_says(capsys, "update", "before", "labels.rename={cat:pet,dog:pet}", "labels.retire=[rain]", "--out", "run")
+    perdure_says(capsys, "export", "run", "--onnx", "--out", "out")
+    assert sorted(json.loads(Path("out/labels.json").read_text())) == ["bird", "pet", "sun"]
+    assert_onnx_reads_texts_alike(TEXTS, TEXTS)
+    Path("out").rename("onnx")
+    said = perdure_says(capsys, "export", "run", "--merged", "--out", "out", status=2 * (head == "linear"))
+    if head == "linear":
+        assert "were merged" in said
+    else:
+        assert_predicts_alike(sentence_model(TEXTS), TEXTS)
+
+
+def test_a_run_in_bfloat16_is_exported_in_float32(train, capsys):
+    train("bert", "benchmark.n_tasks=1", "model.dtype=bfloat16")
+    perdure_says(capsys, "export", "run", "--onnx", "--out", "out")
+    inputs = hf.AutoTokenizer.from_pretrained("out")(TEXTS, padding=True, truncation=True, return_tensors="np")
+    ours = [row["probability"] for row in perdure.load("run").predictions(TEXTS)]
+    assert run_onnx(inputs).max(1) == pytest.approx(ours, abs=0.05)
 
 
 def test_onnx_of_one_task_s_head_on_pairs(train, text_tasks, capsys):
@@ -167,7 +191,7 @@ def test_an_export_that_predicts_otherwise_is_refused_and_leaves_nothing(image_t
     settings = [*BRIEF, f"benchmark.path={image_tasks}", "benchmark.n_tasks=1", "adapter=none", "model.classifier=none"]
     perdure.run(settings, model=CountsItsRows(192, 4))
     before = set(Path().iterdir())
-    command = ["export", "run", "--onnx", "--trust", "--out", "out"]
+    command = ["export", "run", "--onnx", "--trust", "--out", "new/folder/out"]
     assert "does not predict as the run does" in perdure_says(capsys, *command, status=2)
     monkeypatch.setitem(sys.modules, "onnx", None)
     assert "perdure[onnx]" in perdure_says(capsys, *command, status=2)

@@ -101,8 +101,6 @@ def _simplify(network: Network) -> None:
     for module in network.modules():
         if "interpolate_pos_encoding" in vars(module):  # all images have one size, so they share their positions
             vars(module)["interpolate_pos_encoding"] = partial(_once, module.interpolate_pos_encoding, [])
-        if getattr(getattr(module, "config", None), "_experts_implementation", None) == "grouped_mm":
-            module.config._experts_implementation = "batched_mm"
 
 
 def _once(function: Any, results: list[Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -18,10 +18,10 @@ class SelfCheck:
 
     def __init__(self, source: ExportSource, rows: Sequence[Any]) -> None:
         """`rows` are as `predict` takes them."""
-        network, task, scorer = source.network, source.view.task, source.model.scorer
+        network, task = source.network, source.view.task
         given = new_rows(task, rows, source.saved.shape, source.config.benchmark.rules_version)
         encoded = task.kind.encode(given, network)
-        with scorer.inference():
+        with torch.no_grad():  # and in float32, as the export is
             features = [network.features(encoded.batch(np.array([row])).inputs) for row in range(len(rows))]
             self.features = torch.cat(features)
             self.probabilities = source.classifier(self.features).numpy()

@@ -61,8 +61,9 @@ def filling(out: Path) -> Iterator[Path]:
 
     An `out` that exists is filled and not replaced, as it may be a link, a mount point or a shell's working folder.
     """
+    target = Path(os.path.realpath(out))
+    new_parents = [parent for parent in target.parents if not os.path.exists(parent)]  # noqa: PTH110 (never raises)
     try:
-        target = Path(os.path.realpath(out))
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target if target.exists() else target.parent, prefix=".partial-") as place:
             partial = Path(place, "out")
@@ -76,6 +77,10 @@ def filling(out: Path) -> Iterator[Path]:
                 partial.replace(target)
     except WRITE_ERRORS as error:
         raise cannot_write(out, error) from None
+    finally:
+        for parent in new_parents:
+            with suppress(OSError):  # unless it failed, they are not empty
+                parent.rmdir()
 
 
 def give_usual_permissions(folder: Path) -> None:
