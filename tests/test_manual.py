@@ -59,7 +59,8 @@ def test_the_demo(capsys):
 def test_the_first_experiment(tiny_bert, capsys):
     Path("examples").symlink_to(ROOT / "examples")
     stand_in("sentence-transformers/all-MiniLM-L6-v2", tiny_bert)
-    _, predicted = follow(BLOCKS[1], capsys)
+    _, predicted, exported = follow(BLOCKS[1], capsys)
+    assert "agrees with `perdure predict`" in exported
     assert len(result("runs/classes")["seen"]) == 5 and all(json.loads(line) for line in predicted.splitlines())
     _, predicted, *_ = follow(BLOCKS[2], capsys)
     assert {json.loads(line)["prediction"] for line in predicted.splitlines()} <= {"account", "billing", "delivery"}

@@ -80,7 +80,7 @@ def images_of(folder):
     ],
     ids=lambda settings: " ".join(settings[:3]),
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 def test_onnx_with_any_head(settings, train, capsys):
     found = train("bert", *settings)
     assert bool(found["growth"]) == (settings is DEEPER)
@@ -89,7 +89,7 @@ def test_onnx_with_any_head(settings, train, capsys):
 
 
 @pytest.mark.parametrize("name", sorted({*ENCODERS, *WRITERS, *VISION} - {"bert", "mamba", "mixtral"}))
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(31)
 def test_onnx_of_any_architecture(name, train, image_tasks, capsys):
     train(name, "benchmark.n_tasks=1", *["model.head=linear"] * (name in WRITERS))
     perdure_says(capsys, "export", "run", "--onnx", "--out", "out")
@@ -138,6 +138,7 @@ def test_onnx_of_one_task_s_head_on_pairs(train, text_tasks, capsys):
 
 
 @pytest.mark.parametrize("model", ["mlp", "module"])
+@pytest.mark.sampled(2)
 def test_onnx_on_plain_pixels(model, train, image_tasks, capsys):
     if model == "mlp":
         train("mlp", "benchmark.n_tasks=1")
@@ -159,7 +160,7 @@ def test_onnx_permutes_numbers_as_the_task_does(capsys):
 
 @pytest.mark.parametrize("columns", ["age,income", "age,income,region,plan,member"])
 @pytest.mark.parametrize("label", ["churn", "[big,south]"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_onnx_takes_a_table_s_raw_columns(columns, label, capsys):
     customers(120).to_csv("rows.csv", index=False)
     data = ["benchmark.path=rows.csv", f"benchmark.label_column={label}", f"benchmark.feature_columns=[{columns}]"]
@@ -247,7 +248,7 @@ def test_merged_images_are_a_transformers_classifier_where_that_reads_the_same(
         ("mamba", ["benchmark.n_tasks=1", "model.head=linear"], "--onnx", "An ONNX graph is traced"),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_what_a_format_cannot_hold_is_refused_with_a_remedy_that_works(name, settings, flag, message, train, capsys):
     train(name, *settings)
     assert message in perdure_says(capsys, "export", "run", flag, "--out", "out", status=2)
