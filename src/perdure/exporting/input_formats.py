@@ -16,6 +16,7 @@ from perdure.data.reading.columns import composed
 from perdure.exporting.preprocessing import tidy_texts_as_predict_does, write_preprocessing
 from perdure.exporting.source import ExportSource
 from perdure.models.hf.network import HubNetwork
+from perdure.models.hf.pooled import PooledNetwork
 from perdure.storage.files import to_json
 from perdure.system.errors import InputError
 from perdure.tasks.new_rows import Checked
@@ -123,6 +124,7 @@ class ProcessedImages(InputFormat):
         return {"pixel_values": processor(images=images, return_tensors="pt")["pixel_values"].numpy()}
 
     def _as_the_model_reads(self, image: Image.Image) -> Image.Image:
+        assert isinstance(self.network, PooledNetwork)
         return image.convert(self.network.image_mode)
 
 
@@ -154,8 +156,8 @@ class PlainImages(ProcessedImages):
         return max(shapes, key=lambda found: found[1] / found[2])
 
     def write(self, place: Path) -> None:
-        settings = {"do_resize": False, "do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": False}
-        settings |= {"image_processor_type": "ViTImageProcessor", "do_convert_rgb": False}
+        steps = {"do_convert_rgb": False, "do_resize": False, "do_rescale": True, "do_normalize": False}
+        settings = {"image_processor_type": "ViTImageProcessor", "rescale_factor": 1 / 255, **steps}
         (place / "preprocessor_config.json").write_text(to_json(settings))
 
     def _as_the_model_reads(self, image: Image.Image) -> Image.Image:

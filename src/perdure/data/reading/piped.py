@@ -33,7 +33,7 @@ class PipedFile(PosixPath):
         return Path()
 
     def open(self, *_: Any, **__: Any) -> Any:
-        return io.BufferedReader(io.BytesIO(self.content))  # type: ignore[type-var]
+        return io.BufferedReader(io.BytesIO(self.content))
 
 
 def binary_format(path: Path) -> str | None:
