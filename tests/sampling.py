@@ -107,6 +107,17 @@ IN_TURNS = {
         "runs/test_patience.py::test_two_ranks_end_at_the_step_that_one_does",
         "test_extending.py::test_the_projection_resumes_and_two_ranks_match_one",
     ): 3,
+    # A new Python imports everything and trains. All other commands are forked.
+    (
+        "cli/test_commands.py::test_a_piped_run_prints_plain_progress_then_the_matrix_and_no_warnings",
+        "cli/test_commands.py::test_the_wheel_runs_outside_the_checkout",
+        "sweeps/test_local.py::test_a_sweep_of_text_jobs_prints_no_library_warning",
+    ): 2,
+    # A base is sharded over two ranks.
+    (
+        "large/test_sharding.py::test_a_model_that_is_built_whole_is_sharded_afterwards",
+        "large/test_sharding.py::test_a_run_of_one_device_goes_on_sharded_and_no_rank_holds_a_whole_matrix",
+    ): 2,
     # Trained at full length, it does what the manual says.
     (
         "growth/test_trials.py::test_growth_follows_the_need",
