@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import perdure
+from perdure.heads.calibration import Evidence
+from perdure.heads.temperature import lead_of
 from support import checkpoint, perdure_says
 
 CENTRES = 2 * np.eye(12)
@@ -46,3 +48,19 @@ def test_it_outlasts_months_of_few_rows_and_few_classes(head, capsys):
     assert np.mean([row["probability"] for row in answers[kept]]) == pytest.approx(np.mean(right, where=kept), abs=0.05)
     marked = np.array(["unfamiliar" in row for row in answers])
     assert marked[kept].mean() < 0.13 and marked[~kept].mean() > 0.3
+
+
+def test_the_held_out_rows_reach_the_temperature_and_the_head_that_undoing_all_training_gives(capsys, monkeypatch):
+    monkeypatch.setattr("perdure.trials.training_trials.is_clear_gain", lambda gains: True)
+    settings = "model=mlp model.hidden=[8] adapter=lora method=finetune head=lda head.keep_training=if_better"
+    settings += " optimizer.lr=0.02 train.steps_per_task=25 benchmark.scenario=class"
+    perdure.run(f"benchmark=files benchmark.path={month(range(4), 200, 0)} {settings} out=0".split())
+    perdure_says(capsys, "update", "0", month([0, 1], 200, 1), "--out", "1")
+    stored = checkpoint("1")
+    heads = stored["head_sums"], stored["training_trials"]["sums"]
+    assert [head["sums"][""]["by_class"][..., -1].sum() for head in heads] == [144 + 200] * 2
+
+    evidence = Evidence.from_state_dict(stored["calibration"]["evidence"][""])
+    classifier = perdure.load("1").classifier()
+    lead = lead_of(classifier.logits(evidence.class_means()[0]) * classifier.temperature)
+    assert classifier.temperature == pytest.approx(evidence.errors.temperature(lead), rel=1e-4)

@@ -118,6 +118,29 @@ def test_no_row_of_the_gate_is_learned_with_the_held_out_ones(first_month, updat
     assert counts[1] - counts[0] == 20
 
 
+def test_no_task_of_an_update_is_scored_on_rows_that_it_has_learned(first_month, update, monkeypatch):
+    def score_all(loop, begun, score_all=TaskLoop._score_all):
+        summed.append(int(loop.head_fitter.state_dict()["sums"][""]["by_class"][..., -1].sum()))
+        return score_all(loop, begun)
+
+    summed, (before,) = [], (int(sums["by_class"][..., -1].sum()) for sums in head_sums(first_month))
+    month("months/a.csv", cat=10, sun=10)
+    month("months/b.csv", **{f"label {number}": 1 for number in range(8)}, dog=2)  # which can spare only one row
+    monkeypatch.setattr(TaskLoop, "_score_all", score_all)
+    update(first_month, "new", "months")
+    a, b = (result("new")["rows"][task]["train"] for task in "ab")
+    assert summed == [before + a, before + a + b]
+    assert [sums["by_class"][..., -1].sum() for sums in head_sums("new")] == [before + 30]
+
+
+def test_a_table_of_numbers_is_not_its_own_gate(update):
+    for name in "12":
+        rows = [f"{number / 7 + int(name):.3f},{number * 3 % 11},{'ab'[number % 2]}" for number in range(30)]
+        Path(f"{name}.csv").write_text("\n".join(["x,y,label", *rows]))
+    perdure.run(["benchmark=files", "benchmark.path=1.csv", "head.width=8", "out=1"])
+    assert "never trained on" in update("1", "2", "2.csv", "gate.path=2.csv", status=2)
+
+
 def test_a_slip_is_named_before_training(first_month, update, warnings, monkeypatch):
     def never(*_):
         raise perdure.RunError("training has begun")
@@ -258,6 +281,12 @@ def test_every_method_goes_on_twice(update, image_tasks, setting, warnings):
     assert len(result("3")["tasks"]) == 3
     assert perdure.load("3").predict([image_tasks / "a/train/1/0.png"])[0] in ("0", "1", "new")
     assert "could not be drawn" not in warnings()
+
+
+def test_a_router_among_classes_takes_only_new_ones(update, image_tasks):
+    settings = ["benchmark=files", "model=mlp", "model.hidden=[8]", "method=routed", "head=linear", *BRIEFLY]
+    perdure.run([*settings, "benchmark.scenario=class", f"benchmark.path={image_tasks / 'a'}", "out=1"])
+    assert "Give it only new labels" in update("1", "2", image_tasks / "b", status=2)
 
 
 def test_tasks_with_labels_of_their_own_are_refused_with_the_remedy(update):

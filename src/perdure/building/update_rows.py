@@ -81,12 +81,11 @@ def without_gate_rows(task: TaskData, config: RunConfig) -> TaskData:
     without = replace(task, train=train, validation=validation or train)
     if "test_fraction" in task.settings_used:
         without.test = test
-    if not validation:
-        without.settings_used -= {"validation_fraction"}
     if not (shared := len(task.train) - len(train)):
         return without
     found = f"{len(task.train):,} training rows of '{task.name}' are also in {config.gate.path}"
-    if isinstance(train, TableRows) and shared > min(len(of_the_gate), len(train)):  # a few categories make few rows
+    is_many = isinstance(train, TableRows) and shared > min(len(of_the_gate), len(train))
+    if is_many and shared <= 2 * _shared_by_chance(task.train, len(of_the_gate)):
         warn(f"{shared:,} of the {found}. So many may be alike by chance, and are trained on. Copies flatter the gate.")
         return task
     if not len(train):
@@ -94,6 +93,13 @@ def without_gate_rows(task: TaskData, config: RunConfig) -> TaskData:
     warn(f"{shared:,} of the {found}, and are not trained on.")
     # So that a later init_from does not take the whole file for these rows.
     return replace(without, fingerprint=fingerprint([task.fingerprint], train))
+
+
+def _shared_by_chance(rows: Rows, others: int) -> float:
+    """About how many `rows` would equal one of so many `others`, if those were as often alike as its own are."""
+    counts = np.unique(_contents(rows), return_counts=True)[1]
+    chance_of_a_pair = (counts * (counts - 1)).sum() / max(1, len(rows) * (len(rows) - 1))
+    return len(rows) * (1 - (1 - chance_of_a_pair) ** others)
 
 
 def _contents(rows: Rows) -> np.ndarray:

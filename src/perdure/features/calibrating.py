@@ -17,6 +17,7 @@ from perdure.heads.calibration import ALL_TASKS, Calibration, Evidence
 from perdure.heads.familiarity import Familiarity, ScoreCounts, direction_and_size
 from perdure.heads.sums import estimate_drift
 from perdure.heads.temperature import USUAL_LEAD, ErrorCounts, lead_of
+from perdure.system.warning_log import warn
 from perdure.tasks.sequence import Stage, Task, TaskView
 
 _DRIFT_ROWS = 512  # of a task, about, whose features from before its training are kept
@@ -75,6 +76,10 @@ class Calibrator:
             evidence.sums = evidence.sums.plus(own)
         if ALL_TASKS in self._evidence and not all(_has_rows(view.task) for view in unsummed):
             self._evidence[ALL_TASKS].has_every_class = False
+            warn(
+                "No row can be marked as unfamiliar, as the earlier rows are gone and the model has no measure of them: "
+                "it has grown in width, or is from an earlier release. A new run on rows of all labels has one."
+            )
 
     def measure(self, stage: Stage, head_fitter: HeadFitter) -> None:
         """Find each classifier's temperature and its threshold of familiarity, once its heads are final."""
@@ -86,7 +91,7 @@ class Calibrator:
         self._samples = []
 
     def follow_heads(self, stage: Stage) -> None:
-        """After a closed-form head was solved again without new rows, which may change the scale of its logits."""
+        """After a closed-form head was solved again since `measure`, which may change the scale of its logits."""
         evidence = self._evidence.get(ALL_TASKS)
         if evidence is not None and self._scorer.network.heads.are_closed_form:
             self._set_temperature(evidence, self._lead(evidence, self._views(stage)[-1]))

@@ -44,6 +44,13 @@ def _check_class_scenario(config: RunConfig, network: Network, tasks: Sequence[T
             f"{name} trains a head with each adapter, and {config.head_name} is fitted to all classes on one backbone. "
             "Use head=linear."
         )
+    inherited = {task.name for task in config.learned.tasks}
+    new = [label for task in tasks if task.name not in inherited for label in task.labels]
+    if known := sorted(set(new).intersection(config.learned.labels)):
+        raise InputError(
+            f"{name} trains a head with each adapter, so it cannot learn more rows of a label that it knows, such as "
+            f"'{known[0]}'. Give it only new labels, or train the first model with another method."
+        )
     if len(set(labels)) < len(labels):
         raise InputError(
             f"{name} trains a head with each adapter, so no two tasks may share a class. "

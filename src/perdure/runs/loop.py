@@ -315,7 +315,7 @@ class TaskLoop(RunState, StepParticipant):
         found = self._score_all(begun=last + 1)
         probes = self._score_probes(begun=last + 1)
         with recorder.timing("train"):
-            learn_held_out_rows(self, self._trials.features)
+            learn_held_out_rows(self, self._trials)
         self._save_adapter(self._folder.adapter(last, self.sequence.tasks[last].name))
         recorder.finish_stage(*_by_split(found))
         learning_check.warn_if_not_learned(self.config, self.context, recorder.record)

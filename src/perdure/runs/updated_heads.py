@@ -3,10 +3,11 @@
 import copy
 from dataclasses import replace
 
-from perdure.features.feature_memo import FeatureMemo
 from perdure.heads import alignment
 from perdure.state.run_state import RunState
 from perdure.tasks.kinds.base import Classification
+from perdure.tasks.sequence import Task
+from perdure.trials.training_trials import TrainingTrials
 
 
 def realign_heads(run: RunState) -> None:
@@ -28,13 +29,25 @@ def realign_heads(run: RunState) -> None:
         heads.named(name).load_state_dict(layer.state_dict())
 
 
-def learn_held_out_rows(run: RunState, memo: FeatureMemo) -> None:
-    """Once they have been scored, the rows that perdure has set aside join the sums of a fitted head too."""
-    task = run.context.view.task
-    if not (run.config.update and run.network.heads.are_fitted and task.carved):
+def learn_held_out_rows(run: RunState, trials: TrainingTrials) -> None:
+    """After an update's last scores, the rows that perdure has set aside join the sums of a fitted head too.
+
+    Not if each task has its own adapter, whose head the method has already put away.
+    """
+    config, stage, record = run.config, run.context.stage, run.recorder.record
+    tasks, is_last = [task for task in run.sequence.tasks if task.carved], stage.tasks.stop == len(run.sequence.tasks)
+    if not (config.update and is_last and tasks and run.network.heads.are_fitted) or config.method.adapter_per_task:
         return
-    with run.config.method.serving(run.module, task.name), memo.standing_in([task], *task.carved):
-        run.head_fitter.add_tasks([replace(task, splits={"train": task.splits[split]}) for split in task.carved])
+    with config.method.serving(run.module, stage.name):
+        for task in tasks:
+            with trials.features.standing_in([task], *task.carved):
+                run.head_fitter.add_tasks(_held_out_to_train_on(task))
+            trials.add_to_untrained_sums(_held_out_to_train_on(task))
+            record.held_out_learned[task.name] = sum(len(task.splits[split]) for split in task.carved)
     if chosen := run.head_fitter.solve():
-        run.recorder.record.head_settings[task.name] = chosen
-    run.recorder.record.held_out_learned[task.name] = sum(len(task.splits[split]) for split in task.carved)
+        record.head_settings[stage.name] = chosen
+    run.calibrator.follow_heads(stage)
+
+
+def _held_out_to_train_on(task: Task) -> list[Task]:
+    return [replace(task, splits={"train": task.splits[split]}) for split in task.carved]

@@ -70,7 +70,7 @@ class Task:
             splits=encoded,
             test_rows=data.test,
             unsampled_rows=data.unsampled_rows,
-            carved=tuple(split for split in encoded if f"{split}_fraction" in data.settings_used),
+            carved=tuple(split for split in encoded if data.is_carved(split)),
             is_public=data.is_public,
             is_large=data.train.is_large(),
         )

@@ -44,3 +44,9 @@ class TaskData:
     def splits(self) -> dict[str, Rows]:
         rows = {"train": self.train, "validation": self.validation, "test": self.test}
         return {split: part for split, part in rows.items() if part is not None}
+
+    def is_carved(self, split: str) -> bool:
+        """Whether its rows were taken out of the training rows. A task that can spare none validates on those."""
+        if f"{split}_fraction" not in self.settings_used:
+            return False
+        return not np.isin(self.splits()[split].indices, self.train.indices).any()

@@ -9,7 +9,7 @@ of all tasks so far:
   task can harm classes that come later, which only this one shows.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,6 +109,12 @@ class TrainingTrials:
 
     def relabel(self, names: Mapping[str, str | None]) -> None:
         self._untrained_sums.relabel(names)
+
+    def add_to_untrained_sums(self, tasks: Sequence[Task]) -> None:
+        """Rows that the head has learned after `settle`, and would otherwise lose if all training were undone."""
+        if self._judges() and self._state.untrained is not None:
+            with self._run.context.borrowed_weights(self._state.untrained):
+                self._untrained_sums.add_tasks(tasks)
 
     def has_kept_no_training(self) -> bool:
         """Whether every earlier task was skipped or undone. Moments and a penalty may then rightly be lacking."""

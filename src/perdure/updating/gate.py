@@ -66,8 +66,8 @@ class Gate:
         predictions.write(folder.newly_wrong, (self._described(row, after) for row in newly_wrong))
         publish(folder, result, [*earlier_warnings, *warnings])
         if not verdict["passed"]:
+            shutil.rmtree(folder.checkpoints)  # first: after a kill, a last checkpoint would not write its model again
             shutil.rmtree(folder.adapters)
-            shutil.rmtree(folder.checkpoints)
             folder.base.unlink(missing_ok=True)
         return result
 
