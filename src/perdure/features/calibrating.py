@@ -77,8 +77,8 @@ class Calibrator:
         if ALL_TASKS in self._evidence and not all(_has_rows(view.task) for view in unsummed):
             self._evidence[ALL_TASKS].has_every_class = False
             warn(
-                "No row can be marked as unfamiliar, as the earlier rows are gone and the model has no measure of them: "
-                "it has grown in width, or is from an earlier release. A new run on rows of all labels has one."
+                "No row can be marked as unfamiliar: the earlier rows are gone, and the model has grown in width or is "
+                "from an earlier release. For those marks, train a new run on rows of all labels."
             )
 
     def measure(self, stage: Stage, head_fitter: HeadFitter) -> None:
