@@ -11,6 +11,7 @@ from perdure.building import base_model
 from perdure.building.config import parse
 from perdure.launch.job import Job, execute
 from perdure.runs import loop
+from perdure.runs.scoring import RunScoring
 from perdure.runs.shared_work import SharedWork, first_task_key
 from perdure.storage.folder import RunFolder
 from support import GROWING, QUICK, assert_close, assert_same_run, checkpoint
@@ -30,7 +31,7 @@ def job(monkeypatch):
 
         return call
 
-    for owner, name in ((base_model, "_pretrain"), (loop.TaskLoop, "_score_all"), (loop.TaskLoop, "_train_task")):
+    for owner, name in ((base_model, "_pretrain"), (RunScoring, "all_tasks"), (loop.TaskLoop, "_train_task")):
         monkeypatch.setattr(owner, name, noted(name, getattr(owner, name)))
     Path("shared").mkdir()
 

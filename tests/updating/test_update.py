@@ -10,6 +10,7 @@ from PIL import Image
 
 import perdure
 from perdure.runs.loop import TaskLoop
+from perdure.runs.scoring import RunScoring
 from perdure.tasks.slips import is_a_slip
 from support import QUICK, assert_close, checkpoint, perdure_says, result
 from tiny_models import FILLER, TOPICS
@@ -119,14 +120,14 @@ def test_no_row_of_the_gate_is_learned_with_the_held_out_ones(first_month, updat
 
 
 def test_no_task_of_an_update_is_scored_on_rows_that_it_has_learned(first_month, update, monkeypatch):
-    def score_all(loop, begun, score_all=TaskLoop._score_all):
-        summed.append(int(loop.head_fitter.state_dict()["sums"][""]["by_class"][..., -1].sum()))
-        return score_all(loop, begun)
+    def score_all(scoring, begun, score_all=RunScoring.all_tasks):
+        summed.append(int(scoring.run.head_fitter.state_dict()["sums"][""]["by_class"][..., -1].sum()))
+        return score_all(scoring, begun)
 
     summed, (before,) = [], (int(sums["by_class"][..., -1].sum()) for sums in head_sums(first_month))
     month("months/a.csv", cat=10, sun=10)
     month("months/b.csv", **{f"label {number}": 1 for number in range(8)}, dog=2)  # which can spare only one row
-    monkeypatch.setattr(TaskLoop, "_score_all", score_all)
+    monkeypatch.setattr(RunScoring, "all_tasks", score_all)
     update(first_month, "new", "months")
     a, b = (result("new")["rows"][task]["train"] for task in "ab")
     assert summed == [before + a, before + a + b]

@@ -11,6 +11,7 @@ from perdure.checkpointing.weights import trained_weights
 from perdure.evaluation.scoring import Scorer
 from perdure.features.frozen_features import BUDGET_BYTES, KnownFeatures
 from perdure.features.passes import all_features
+from perdure.heads.base import is_of_a_head
 from perdure.models.network import Network
 from perdure.tasks.sequence import Task
 
@@ -19,7 +20,7 @@ _BACKBONES = 3  # whose features are kept: the untrained one, and those from bef
 
 def backbone_weights(network: Network) -> dict[str, Tensor]:
     """The live tensors in which the backbone may differ from its base."""
-    return {name: tensor for name, tensor in trained_weights(network).items() if not name.startswith("heads.")}
+    return {name: tensor for name, tensor in trained_weights(network).items() if not is_of_a_head(name)}
 
 
 class FeatureMemo:

@@ -10,6 +10,11 @@ from torch.nn import functional as F
 from perdure.system.errors import check_range
 
 
+def is_of_a_head(tensor_name: str) -> bool:
+    """By its name in a `Network`."""
+    return tensor_name.startswith("heads.")
+
+
 class Head(ABC):
     """Makes the modules that turn a backbone's features into logits. Subclass it as a dataclass of settings.
 

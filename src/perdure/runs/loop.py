@@ -2,9 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +13,12 @@ from perdure.checkpointing.tensor_tree import size_in_bytes
 from perdure.distributed import ranks
 from perdure.features.frozen_features import remember_features
 from perdure.features.frozen_prefix import remember_prefix
-from perdure.fisher.signals import evaluation_mode
 from perdure.growth.callback import PlateauGrowth
 from perdure.lightning.guard_callback import TooManySkips
-from perdure.metrics.summary import Score
 from perdure.preflight.memory_advice import explained_failures
 from perdure.runs import learning_check, scores
 from perdure.runs.penalty_watch import PenaltyWatch
+from perdure.runs.scoring import RunScoring
 from perdure.runs.shared_work import SharedWork
 from perdure.runs.updated_heads import learn_held_out_rows, realign_heads
 from perdure.settings.updating import NewNames
@@ -34,8 +31,7 @@ from perdure.system.errors import Interrupted, RunError, one_line
 from perdure.system.processes import StopRequest
 from perdure.system.seeding import reseed
 from perdure.system.warning_log import warn
-from perdure.tasks.kinds.base import Answer
-from perdure.tasks.sequence import Stage, Task, TaskView
+from perdure.tasks.sequence import Stage
 from perdure.training.context import Context
 from perdure.training.loop import StepParticipant
 from perdure.training.run_context import Cursor
@@ -106,6 +102,7 @@ class TaskLoop(RunState, StepParticipant):
     def run(self, folder: RunFolder, shared_work: SharedWork, pause_after: int | None = None) -> dict[str, Any]:
         """With `pause_after`, it returns once that many tasks are scored, with the status "paused" if more remain."""
         self._folder, self._checkpoints, self._shared_work = folder, Checkpoints(folder.checkpoints), shared_work
+        self._scoring = RunScoring(self, folder, self._trials.features, self._stop_if_asked)
         self._saved_at = time.monotonic()
         self.recorder.open(folder, self._event_bytes)
         with ExitStack() as tracked:
@@ -132,7 +129,7 @@ class TaskLoop(RunState, StepParticipant):
         if not record.test.untrained:
             base = self.components.base_fingerprint
             untrained = ranks.from_first(self._shared_work.untrained(base))
-            untrained = untrained or [*_by_split(self._score_all(begun=0)), self._score_probes(begun=0)]
+            untrained = untrained or [*scores.by_split(self._scoring.all_tasks(begun=0)), self._scoring.probes(begun=0)]
             record.test.untrained, record.validation.untrained, probes = untrained
             self.recorder.note_probes(probes, begun=0)
             self._shared_work.offer_start(base, untrained)
@@ -161,7 +158,7 @@ class TaskLoop(RunState, StepParticipant):
             self.head_fitter.forget()
         if not config.method.adapter_per_task and not self._is_frozen():
             tasks = [view.task for view in stage.views]
-            with self._serving_the_newest(self.index), self._trials.features.standing_in(tasks, "train"):
+            with self.serving_the_newest(self.index), self._trials.features.standing_in(tasks, "train"):
                 if self.network.heads.are_fitted:
                     self.head_fitter.begin_tasks(tasks, not config.method.replaces_weights)
                 self.calibrator.begin_tasks(stage)
@@ -237,7 +234,7 @@ class TaskLoop(RunState, StepParticipant):
         """Old tasks often dip after a switch and then recover (De Lange et al. 2023), which the matrix never shows."""
         every, context = self.config.evaluation.every_n_steps, self.context
         if every and context.task_index and context.task_step % every == 0:
-            self.recorder.check_up(*_by_split(self._score(context.stage.earlier, lambda: None)))
+            self.recorder.check_up(*scores.by_split(self._scoring.within_a_step(context.stage.earlier)))
 
     def _validate_if_due(self) -> None:
         """Lightning's own validation counts from the start of a fit, which growth and resuming would shift."""
@@ -281,7 +278,7 @@ class TaskLoop(RunState, StepParticipant):
         method.end_task(self.context)
         self.recorder.record.fisher_scales = method.fisher_scales
         self.recorder.record.input_overlaps = method.input_overlaps
-        with self._serving_the_newest(stage.tasks.stop):
+        with self.serving_the_newest(stage.tasks.stop):
             if fits and not method.adapter_per_task:  # after it has merged or averaged them
                 self._fit_heads()
             self._calibrate()
@@ -305,19 +302,15 @@ class TaskLoop(RunState, StepParticipant):
         with memo.standing_in([view.task for view in stage.seen], "validation"):
             self.calibrator.measure(stage, self.head_fitter)
 
-    def _serving_the_newest(self, begun: int) -> AbstractContextManager[object]:
-        """The weights that score the last of the `begun` tasks."""
-        return self.config.method.serving(self.module, self.sequence.tasks[begun - 1].name) if begun else nullcontext()
-
     def _record_task(self) -> None:
         recorder, stage, method = self.recorder, self.context.stage, self.config.method
         last = stage.tasks[-1]
-        found = self._score_all(begun=last + 1)
-        probes = self._score_probes(begun=last + 1)
+        found = self._scoring.all_tasks(begun=last + 1)
+        probes = self._scoring.probes(begun=last + 1)
         with recorder.timing("train"):
             learn_held_out_rows(self, self._trials)
         self._save_adapter(self._folder.adapter(last, self.sequence.tasks[last].name))
-        recorder.finish_stage(*_by_split(found))
+        recorder.finish_stage(*scores.by_split(found))
         learning_check.warn_if_not_learned(self.config, self.context, recorder.record)
         recorder.note_confusions([own.confusions for own in found[: last + 1]])
         recorder.note_routing([own.routing for own in found])
@@ -334,47 +327,6 @@ class TaskLoop(RunState, StepParticipant):
             self._checkpoint()  # twice, so as to leave no previous one, which has the features of single rows
         self._checkpoint()
         recorder.publish("running")
-
-    def _score_all(self, begun: int) -> list[scores.TaskResult]:
-        tasks = len(self.sequence.tasks)
-        wanted = tasks if self.config.evaluation.future_tasks else begun
-        views = [self.sequence.scoring_view(index, begun) if index < wanted else None for index in range(tasks)]
-        saves = begun and self.config.evaluation.predictions
-        place = partial(self._folder.predictions, begun - 1, self.sequence.tasks[begun - 1].name) if saves else None
-        learned = self.sequence.tasks[:begun] if self.sequence.is_class_incremental else []
-        return self._score(views, self._stop_if_asked, place, [label for task in learned for label in task.labels])
-
-    def _score_probes(self, begun: int) -> list[float]:
-        """With the weights that serve the newest task."""
-        if (suite := self.components.probes) is None:
-            return []
-        newest = self.sequence.tasks[begun - 1].name if begun else "untrained"
-
-        def save(probe: Task, answers: dict[int, Answer]) -> None:
-            scores.save_predictions(self._folder.predictions_of_probe(begun - 1, newest, probe.name), probe, answers)
-
-        self._stop_if_asked()  # not in between, where a checkpoint would hold the borrowed weights
-        with self.recorder.timing("evaluate"), self._serving_the_newest(begun):
-            return suite.scores(
-                self.context.scorer, self.recorder.display.scoring, save if self.config.evaluation.predictions else None
-            )
-
-    def _score(
-        self,
-        views: Sequence[TaskView | None],
-        pause: Callable[[], None],
-        place_of_predictions: Callable[[str], Path] | None = None,
-        classes: Sequence[str] = (),
-    ) -> list[scores.TaskResult]:
-        found, memo = [], self._trials.features
-        with self.recorder.timing("evaluate"), evaluation_mode(self.network):  # once, and not for every task
-            for view in views:
-                pause()
-                if view is not None:
-                    self.recorder.display.scoring(view.task.name)
-                save_to = place_of_predictions(view.task.name) if view and place_of_predictions else None
-                found.append(scores.score(self.module, self.config.method, view, memo, save_to, classes))
-        return found
 
     def _stop_if_asked(self) -> None:
         (signum,) = ranks.largest([self._stop.signum])
@@ -406,7 +358,3 @@ class TaskLoop(RunState, StepParticipant):
             ranks.on_first(write)
         self.recorder.count_memory()  # writing may be what needs most
         self._saved_at, self._saved_best, self._saved_phase = time.monotonic(), self.best.state, self.phase
-
-
-def _by_split(found: Sequence[scores.TaskResult]) -> tuple[list[Score], list[Score]]:
-    return [own.test for own in found], [own.validation for own in found]

@@ -96,3 +96,7 @@ def save_predictions(path: Path, task: Task, answers: Mapping[int, Answer]) -> N
             yield line
 
     ranks.on_first(lambda: predictions.write(path, lines()))
+
+
+def by_split(found: Sequence[TaskResult]) -> tuple[list[Score], list[Score]]:
+    return [own.test for own in found], [own.validation for own in found]

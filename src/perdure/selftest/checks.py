@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from perdure import _api
 from perdure.fisher.covariance import Covariance
+from perdure.heads.base import is_of_a_head
 from perdure.heads.fitted import is_temporary
 from perdure.models.hf.model import HuggingFace, quiet_transformers
 from perdure.models.network import DataShape
@@ -169,7 +170,7 @@ def images(bench: Bench) -> str:
 
 def closed_form_head(bench: Bench) -> str:
     ours, theirs = (run.weights() for run in _on_images(bench, "head=lda", "train.steps_per_task=1"))
-    fitted = {name: tensor for name, tensor in theirs.items() if name.startswith("heads.") and not is_temporary(name)}
+    fitted = {name: tensor for name, tensor in theirs.items() if is_of_a_head(name) and not is_temporary(name)}
     error = max(relative_error(ours, {name: tensor}) for name, tensor in fitted.items())
     return _within("LDA's weights", error, 10 * _FLOAT32)
 

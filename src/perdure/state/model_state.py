@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from perdure.checkpointing import weights as trained
 from perdure.growth import structure
+from perdure.heads.base import is_of_a_head
 from perdure.heads.fitted import is_temporary
 from perdure.lora import LoRALayer, lora_layers
 from perdure.lora.inject import remove
@@ -50,8 +51,8 @@ class ModelState:
         live = {name: tensor for name, tensor in trained.trained_weights(network).items() if name not in later}
         # PEFT's format has no place for buffers, and is used only where they are still the base's. An export leaves
         # out the temporary heads.
-        optional = {name for name, _ in network.named_buffers(remove_duplicate=False) if not name.startswith("heads.")}
-        optional |= {name for name in live if name.startswith("heads.") and is_temporary(name)}
+        optional = {name for name, _ in network.named_buffers(remove_duplicate=False) if not is_of_a_head(name)}
+        optional |= {name for name in live if is_of_a_head(name) and is_temporary(name)}
         trained.load_weights({n: t for n, t in live.items() if n in self.weights or n not in optional}, self.weights)
         if isinstance(network, Network) and self.trainable is not None:
             trainable = set(self.trainable)

@@ -1,6 +1,7 @@
 """Where a run stands and what it has learned, and that as a checkpoint."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -125,6 +126,10 @@ class RunState:
         """What a roll-back to the best weights restores."""
         position = {"format": CHECKPOINT_FORMAT, "task": self.index, "cursor": asdict(self.context.cursor)}
         return position | learning_state.capture(self.context, self.config.method)
+
+    def serving_the_newest(self, begun: int) -> AbstractContextManager[object]:
+        """The weights that score the last of the `begun` tasks."""
+        return self.config.method.serving(self.module, self.sequence.tasks[begun - 1].name) if begun else nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         self.recorder.tick()

@@ -11,6 +11,7 @@ from perdure.checkpointing import weights
 from perdure.data.rows import Batch
 from perdure.evaluation.scoring import Scorer
 from perdure.fisher.signals import Likelihoods, along_random_direction
+from perdure.heads.base import is_of_a_head
 from perdure.heads.fitted import is_temporary
 from perdure.models.network import Network
 from perdure.objectives.context import ObjectiveContext, SharedPass
@@ -215,9 +216,9 @@ class NetworkContext(Context, ABC):
             return live
         if self.view.heads == (SHARED_HEAD,) and self.task_name != SHARED_HEAD:
             if self.network.heads.are_fitted and not self.heads_go_with_weights:
-                return {name: t for name, t in live.items() if not name.startswith("heads.") or is_temporary(name)}
+                return {name: t for name, t in live.items() if not is_of_a_head(name) or is_temporary(name)}
             return live
-        return {name: tensor for name, tensor in live.items() if not name.startswith("heads.")}
+        return {name: tensor for name, tensor in live.items() if not is_of_a_head(name)}
 
     def _pieces(self, batch: object) -> list[tuple[TaskView, Batch]]:
         """Each task's rows, on the device, with the view that they are read through."""

@@ -22,6 +22,7 @@ from perdure.checkpointing.weights import load_weights
 from perdure.distributed import ranks
 from perdure.features.feature_memo import FeatureMemo, backbone_weights
 from perdure.features.head_fitting import HeadFitter
+from perdure.heads.base import is_of_a_head
 from perdure.heads.brier import brier_scores, is_clear_gain
 from perdure.state import learning_state
 from perdure.state.run_state import RunState
@@ -212,7 +213,7 @@ class TrainingTrials:
         return [view.task for view in self._run.context.stage.seen if "validation" in view.task.splits]
 
     def _backbone_in(self, learned: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in learned["weights"].items() if not name.startswith("heads.")}
+        return {name: tensor for name, tensor in learned["weights"].items() if not is_of_a_head(name)}
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self._state) | {"sums": self._untrained_sums.state_dict()}

@@ -1,0 +1,69 @@
+"""Scoring a run's tasks and probes as it goes: which of them, with which weights, and where predictions are saved."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from perdure.features.feature_memo import FeatureMemo
+from perdure.fisher.signals import evaluation_mode
+from perdure.runs import scores
+from perdure.state.run_state import RunState
+from perdure.storage.folder import RunFolder
+from perdure.tasks.kinds.base import Answer
+from perdure.tasks.sequence import Task, TaskView
+
+
+@dataclass
+class RunScoring:
+    run: RunState
+    folder: RunFolder
+    memo: FeatureMemo
+    stop_if_asked: Callable[[], None]
+
+    def all_tasks(self, begun: int) -> list[scores.TaskResult]:
+        """One row of the matrix, once `begun` tasks have been trained."""
+        sequence, settings = self.run.sequence, self.run.config.evaluation
+        tasks = len(sequence.tasks)
+        wanted = tasks if settings.future_tasks else begun
+        views = [sequence.scoring_view(index, begun) if index < wanted else None for index in range(tasks)]
+        saves = begun and settings.predictions
+        place = partial(self.folder.predictions, begun - 1, sequence.tasks[begun - 1].name) if saves else None
+        learned = sequence.tasks[:begun] if sequence.is_class_incremental else []
+        return self._score(views, self.stop_if_asked, place, [label for task in learned for label in task.labels])
+
+    def within_a_step(self, views: Sequence[TaskView]) -> list[scores.TaskResult]:
+        """The run cannot be stopped there, and no prediction is saved."""
+        return self._score(views, lambda: None)
+
+    def probes(self, begun: int) -> list[float]:
+        """With the weights that serve the newest task."""
+        run = self.run
+        if (suite := run.components.probes) is None:
+            return []
+        newest = run.sequence.tasks[begun - 1].name if begun else "untrained"
+
+        def save(probe: Task, answers: dict[int, Answer]) -> None:
+            scores.save_predictions(self.folder.predictions_of_probe(begun - 1, newest, probe.name), probe, answers)
+
+        self.stop_if_asked()  # not in between, where a checkpoint would hold the borrowed weights
+        with run.recorder.timing("evaluate"), run.serving_the_newest(begun):
+            saves = run.config.evaluation.predictions
+            return suite.scores(run.context.scorer, run.recorder.display.scoring, save if saves else None)
+
+    def _score(
+        self,
+        views: Sequence[TaskView | None],
+        pause: Callable[[], None],
+        place_of_predictions: Callable[[str], Path] | None = None,
+        classes: Sequence[str] = (),
+    ) -> list[scores.TaskResult]:
+        run, found = self.run, []
+        with run.recorder.timing("evaluate"), evaluation_mode(run.network):  # once, and not for every task
+            for view in views:
+                pause()
+                if view is not None:
+                    run.recorder.display.scoring(view.task.name)
+                save_to = place_of_predictions(view.task.name) if view and place_of_predictions else None
+                found.append(scores.score(run.module, run.config.method, view, self.memo, save_to, classes))
+        return found
