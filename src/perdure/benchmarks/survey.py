@@ -71,7 +71,7 @@ def _survey(versions: tuple[tuple[Path, int, int], ...], columns: Columns) -> Su
     if has_named_inputs:
         return Survey()
     wanted = [[name] for name in (label, *(_OTHER_LABEL_COLUMNS if label == "label" else ()))] if label else []
-    for names in [*(wanted or [columns.labels]), []]:  # last with none, to say so if it is a table
+    for names in [*(wanted or [list(columns.labels)]), []]:  # last with none, to say so if it is a table
         layouts = [{f"label{at}": name for at, name in enumerate(names)}]
         if not (rows := _first_rows(files, layouts, columns, 1)):
             continue

@@ -181,7 +181,7 @@ class Calibrator:
 
     def _follow_drift(self, before: Tensor, sample: Sample) -> None:
         task = sample.view.task
-        after = sample.features[np.isin(sample.numbers, np.concatenate(self._drift_batches(task)))]
+        after = sample.features[torch.from_numpy(np.isin(sample.numbers, np.concatenate(self._drift_batches(task))))]
         self._is_unchanged = before.equal(after)
         if self._evidence and not self._is_unchanged:
             drift = estimate_drift(direction_and_size(before), direction_and_size(after))
