@@ -24,7 +24,7 @@ def test_what_an_earlier_task_left_is_written_once(method, monkeypatch):
     )
     perdure.run([*SHORT, f"method={method}", "benchmark.n_tasks=8", "out=run"])
     parts = [path.name for path, _ in written if path.parent.name == "parts"]
-    assert len(set(parts)) == len(parts) == 8 + (method == "separate")
+    assert len(set(parts)) == len(parts) == {"ewc": 8, "separate": 17}[method]  # the first weights; 8 calibrations
     latest = [size for path, size in written if "latest" in path.name]
     one_part = min(size for path, size in written if path.parent.name == "parts")
     assert latest[-1] - latest[0] < one_part

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perdure.checkpointing.tensor_tree import ImmutableState
 from perdure.evaluation.scoring import Scorer
 from perdure.features import held_out
 from perdure.features.head_fitting import HeadFitter
@@ -40,6 +41,7 @@ class Calibrator:
     def __init__(self, scorer: Scorer, scenario: str, adapter_per_task: bool = False, routed: bool = False) -> None:
         self._scorer, self._scenario, self._adapter_per_task, self._routed = scorer, scenario, adapter_per_task, routed
         self._evidence: dict[str, Evidence] = {}
+        self._stored: dict[str, tuple[dict[str, Any], ImmutableState]] = {}
         self._before: Tensor | None = None
         self._has_held_out_rows: dict[str, bool] = {}  # by task
         # From `add_tasks` to `measure`: the rows that were summed, and whether the backbone is as it was before them.
@@ -115,7 +117,7 @@ class Calibrator:
             evidence.sums = evidence.sums.regrouped(names)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"evidence": {group: own.state_dict() for group, own in self._evidence.items()}, "before": self._before}
+        return {"evidence": {group: self._as_stored(group) for group in self._evidence}, "before": self._before}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A run of one task may be continued in another scenario."""
@@ -127,6 +129,15 @@ class Calibrator:
     @property
     def _is_by_task(self) -> bool:
         return self._scenario == "task" or self._adapter_per_task
+
+    def _as_stored(self, group: str) -> dict[str, Any]:
+        """That of a task's own adapter changes only if its labels are edited, so checkpoints write it only once."""
+        evidence, last = self._evidence[group], self._stored.get(group)
+        if not self._adapter_per_task:
+            return evidence.state_dict()
+        if last is None or any(value is not last[0][name] for name, value in vars(evidence).items()):
+            self._stored[group] = dict(vars(evidence)), ImmutableState(evidence.state_dict())
+        return self._stored[group][1]
 
     def _group(self, task: Task) -> str:
         return task.name if self._is_by_task else ALL_TASKS
@@ -170,8 +181,10 @@ class Calibrator:
             self._allow_for_forgetting(evidence, trained_on[-1], lead)
 
     def _holds_out(self, task: Task) -> bool:
+        if not _has_rows(task):
+            return False
         if task.name not in self._has_held_out_rows:
-            self._has_held_out_rows[task.name] = _has_rows(task) and not held_out.validates_on_training_rows(task)
+            self._has_held_out_rows[task.name] = not held_out.validates_on_training_rows(task)
         return self._has_held_out_rows[task.name]
 
     def _drift_batches(self, task: Task) -> list[np.ndarray]:
