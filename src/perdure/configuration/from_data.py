@@ -19,8 +19,10 @@ from perdure.system.errors import InputError
 _READ_FROM_FILES = "perdure.benchmarks.files.TaskFiles"
 _CLOSED_FORM = ("kda", "lda", "ncm", "ranpac")
 #: Whoever sets one of these wants a network that trains.
-_OF_TRAINING: tuple[str, ...] = ("model", "adapter", "method", "optimizer", "schedule", "growth", "replay", "preset", "head.align")
-_OF_TRAINING += ("train.epochs", "train.steps_per_task", "train.batch_size", "train.patience", "train.open_ended")
+_OF_TRAINING = (
+    *("model", "adapter", "method", "optimizer", "schedule", "growth", "replay", "preset", "head.align"),
+    *("train.epochs", "train.steps_per_task", "train.batch_size", "train.patience", "train.open_ended"),
+)
 #: A table's default: `kda` on the encoded columns. Nothing trains, so later rows can be added exactly.
 _SOLVED = {"model.hidden": [], "head.width": 1024}
 #: For a network that starts from random weights. Unset epochs are more for a small table.
