@@ -9,7 +9,7 @@ from perdure.heads.base import Head
 from perdure.lora.layer import is_adaptable, is_transposed
 from perdure.merging.rules import MergeRule
 from perdure.merging.weights import merge_weights
-from perdure.method_api.calibration import Calibration
+from perdure.method_api.calibration import PenaltyCalibration
 from perdure.method_api.inputs import measure_inputs, measured_input_bytes
 from perdure.method_api.method import Method, Need
 from perdure.method_api.penalty import QuadraticPenalty, measure_fisher
@@ -30,7 +30,6 @@ from perdure.training.unlabelled import UnlabelledText
 __all__ = [
     "Adapter",
     "BatchSource",
-    "Calibration",
     "Change",
     "Context",
     "Head",
@@ -42,6 +41,7 @@ __all__ = [
     "Need",
     "Objective",
     "ObjectiveContext",
+    "PenaltyCalibration",
     "QuadraticPenalty",
     "Rehearsal",
     "ReplayBuffer",

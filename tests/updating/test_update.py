@@ -192,7 +192,7 @@ def test_a_killed_update_leaves_no_model_and_the_same_command_finishes_it(first_
     assert "is in use" in update(first_month, "new", *command, status=2)
 
 
-def test_a_refusal_leaves_nothing(first_month, update):
+def test_a_refusal_leaves_nothing(first_month, update, monkeypatch):
     Path("bad.csv").write_text("body,label\nhello,cat\n")
     month("rows.csv", cat=3)
     for arguments, words in [
@@ -206,6 +206,9 @@ def test_a_refusal_leaves_nothing(first_month, update):
         assert words in update(first_month, "new", *arguments, status=2)
         assert not Path("new").exists()
     assert "lies in RUN" in update(first_month, first_month / "new", "rows.csv", status=2)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "without torchrun" in update(first_month, "new", "rows.csv", status=2)
 
 
 @pytest.mark.sampled(3)

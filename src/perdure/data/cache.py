@@ -6,7 +6,6 @@ Data that is quick to read is never written here, so deleting a user's file dele
 import fcntl
 import logging
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -15,6 +14,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 import filelock
+
+from perdure.storage import files
 
 #: From this size on, a table is cached, and so are the tokens and the frozen features of a split's text.
 LARGE_BYTES = 50 * 10**6
@@ -93,10 +94,7 @@ class Entry:
             except (filelock.Timeout, BlockingIOError):
                 return False
             for path in (*self.paths, self.lock):
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
+                files.remove(path)
         return True
 
 

@@ -26,7 +26,7 @@ def share_of_the_penalty(overlap: float, earlier_tasks: float) -> float:
     return max(for_its_inputs * _MOST_TASKS_IN_FULL / max(earlier_tasks, _MOST_TASKS_IN_FULL), _LEAST_SHARE)
 
 
-class Calibration:
+class PenaltyCalibration:
     """Scales each task's Fisher at its end, and weakens the penalty for a task that is late or unlike the others.
 
     Every rank must make the same calls, with a context that `has_task_batches`.

@@ -7,12 +7,12 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from perdure.extending import (
-    Calibration,
     Change,
     Context,
     InputError,
     MemoryNeeds,
     Method,
+    PenaltyCalibration,
     QuadraticPenalty,
     RunError,
     RunTraits,
@@ -46,7 +46,7 @@ class FisherMethod(Method):
         if self.calibrate and self.curvature == "features":
             raise InputError("method.calibrate scales a Fisher of the labels. Leave it unset with curvature=features.")
         self.elastic = QuadraticPenalty(self.space, self.term_per_task)
-        self._calibration = Calibration(self.elastic, self.directions, self.shrinkage)
+        self._calibration = PenaltyCalibration(self.elastic, self.directions, self.shrinkage)
 
     @property
     def fisher_scales(self) -> list[float]:

@@ -83,6 +83,14 @@ def filling(out: Path) -> Iterator[Path]:
                 parent.rmdir()
 
 
+def remove(path: Path) -> None:
+    """A file, a link or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def give_usual_permissions(folder: Path) -> None:
     """Those that the umask gave the new folder. Only its owner may read a file that safetensors has written itself."""
     for path in filter(Path.is_file, folder.rglob("*")):

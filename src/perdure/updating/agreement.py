@@ -20,7 +20,7 @@ from perdure.metrics.summary import mean_of_all
 from perdure.storage.folder import RunFolder
 from perdure.system.errors import Refused
 from perdure.system.seeding import numpy_stream
-from perdure.system.warning_log import warn
+from perdure.system.warning_log import silenced, warn
 from perdure.tasks.task_data import TaskData
 
 _MOST_ROWS = 256
@@ -39,7 +39,8 @@ def check_agreement(run: RunFolder, load_model: Callable[[], TrainedModel], conf
         if not (rows := len(sample.test)):
             continue
         model = load_model()
-        scores = score_file(model, sample, config.former_labels, model.tasks[-1])
+        with silenced():  # the earlier model would warn of what the update is about to learn, such as new categories
+            scores = score_file(model, sample, config.former_labels, model.tasks[-1])
         agreement = micro_f1(list(scores.on_labels(scores.known).values()))
         found.append(f"{agreement:.0%} of {rows:,} rows of '{sample.name}' whose labels it knew")
         if agreement + _STANDARD_ERRORS * 0.5 / math.sqrt(rows) >= min(usual / 2, usual - config.gate.max_drop):

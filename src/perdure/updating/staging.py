@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from perdure.storage.files import cannot_write, write_atomically
+from perdure.storage.files import cannot_write, remove, write_atomically
 from perdure.storage.folder import LOCK_FILE, RunFolder, check_unused, locked
 from perdure.system.errors import InputError
 
@@ -38,18 +38,18 @@ def staging(out: Path, stamp: str) -> Iterator[Path]:
             check_usable(out)  # another process may have come and gone since the first look
             if not (stamp_file.exists() and stamp_file.read_text() == stamp):
                 stamp_file.unlink(missing_ok=True)
-                _remove(stage / "run")
+                remove(stage / "run")
                 place.mkdir(parents=True)
                 write_atomically(stamp_file, stamp)
             try:
                 yield place
             except InputError:
                 if not RunFolder(place).checkpoints.exists():  # which a machine that is set up wrongly must not cost
-                    _remove(stage)
+                    remove(stage)
                 raise
             stamp_file.unlink()
             _move_up(RunFolder(place), RunFolder(out))
-            _remove(stage)
+            remove(stage)
     finally:
         if not existed and [child.name for child in out.iterdir()] == [LOCK_FILE]:
             with suppress(OSError):
@@ -63,15 +63,8 @@ def _move_up(staged: RunFolder, out: RunFolder) -> None:
     try:
         left_over = (out.result, out.adapters, out.checkpoints, out.base, out.newly_wrong)
         for old in (*left_over, *(out.path / file.name for file in files)):
-            _remove(old)
+            remove(old)
         for file in (*files, staged.result):
             file.replace(out.path / file.name)
     except OSError as error:
         raise cannot_write(out.path, error) from None
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

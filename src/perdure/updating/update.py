@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -38,6 +39,8 @@ def update(
     for name, place in (("RUN", run), ("DATA", data)):
         if place is not None and out.resolve().is_relative_to(place.resolve()):
             raise InputError(f"--out {out} lies in {name}, which an update only reads. Choose a folder beside it.")
+    if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:  # all would want the folder and the gate
+        raise InputError("An update starts its own ranks. Give the command once, without torchrun: trainer.devices=N.")
     earlier = RunFolder(run)
     with collected() as warnings:
         settings = with_edited_labels(update_settings(earlier, data, changes, trust, config_dir))
