@@ -53,7 +53,7 @@ def test_it_outlasts_months_of_few_rows_and_few_classes(head, capsys):
 def test_the_held_out_rows_reach_the_temperature_and_the_head_that_undoing_all_training_gives(capsys, monkeypatch):
     monkeypatch.setattr("perdure.trials.training_trials.is_clear_gain", lambda gains: True)
     settings = "model=mlp model.hidden=[8] adapter=lora method=finetune head=lda head.keep_training=if_better"
-    settings += " optimizer.lr=0.02 train.steps_per_task=25 benchmark.scenario=class"
+    settings += " optimizer.lr=0.02 train.steps_per_task=25 benchmark.scenario=class benchmark.max_test_rows=16"
     perdure.run(f"benchmark=files benchmark.path={month(range(4), 200, 0)} {settings} out=0".split())
     perdure_says(capsys, "update", "0", month([0, 1], 200, 1), "--out", "1")
     stored = checkpoint("1")

@@ -21,7 +21,8 @@ _NOT_FOR_AN_UPDATE = ("out", "init_from", "benchmark.path", "sweep", "hydra", "u
 _WITHOUT_DATA = ("trainer", *RELOCATABLE)
 #: DATA is learned whole, however the run divided or sampled its own data.
 _UNDIVIDED = {
-    **dict.fromkeys(("n_tasks", "order", "max_train_rows", "task_column", "degrees")),
+    **dict.fromkeys(("n_tasks", "order", "task_column", "degrees")),
+    **dict.fromkeys(("max_train_rows", "max_test_rows", "max_validation_rows")),
     **dict.fromkeys(("first_task_classes", "classes_per_task", "class_order")),
     "builder": "class",
     "shuffle_classes": False,
