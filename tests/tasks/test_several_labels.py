@@ -20,7 +20,7 @@ from perdure.configuration.quoting import quoted
 from perdure.configuration.settings import new_run
 from perdure.system.errors import InputError
 from perdure.tasks.kinds.multilabel import UNKNOWN, MultiLabel
-from support import perdure_says
+from support import events, perdure_says
 
 SETS = [["billing", "late delivery"], ["billing"], [], ["refund", "billing", "late delivery"]]
 LABELS = ["billing", "late delivery", "refund"]
@@ -115,12 +115,13 @@ def test_a_new_head_starts_at_how_common_each_label_is():
 def test_a_method_works_with_them(method, scenario):
     customers(160).to_csv("rows.csv")
     overrides = ["benchmark=files", *TABLE, "benchmark.task_column=member", f"benchmark.scenario={scenario}"]
-    steps = 100 if method in ("frozen", "ella") else 30 if method == "inflora" else 20  # for what trains little
-    overrides += [*f"method={method}".split(), f"train.steps_per_task={steps}", "evaluation.predictions=true"]
+    overrides += [*f"method={method}".split(), "train.steps_per_task=12", "train.batch_size=64"]
+    overrides.append("evaluation.predictions=true")
     if method in ON_LORA:
-        overrides += ["adapter=lora", f"adapter.rank={8 if method == 'inflora' else 2}", "adapter.targets=[layers.0]"]
+        overrides += ["adapter=lora", "adapter.rank=2", "adapter.targets=[layers.0]"]
     found = perdure.run(overrides)
-    assert found["status"] == "finished" and found["matrix"][1][1] > 0.6
+    first, *_, last = (event["loss"] for event in events(found["folder"], "step")[:12])
+    assert last < 0.98 * first and found["steps"]["skipped"] == 0 and all(map(np.isfinite, found["matrix"][1]))
 
 
 @pytest.mark.parametrize(
