@@ -66,8 +66,11 @@ def migrated_config(stored: dict[str, Any]) -> dict[str, Any]:
         for section in member_sections(settings["method"]).values() if isinstance(settings.get("method"), dict) else ():
             if _is_of_the_ewc_family(section):
                 _fill(section, {"shrinkage": 0.0, "calibrate": False})
-                if str(section.get("_target_")).startswith("perdure."):  # a user's copy of ewc_pp.py has no such key
+                if _is_ours(section):  # a user's copy of ewc_pp.py has no such key
                     _fill(section, {"max_rows": None})
+        for section in (settings.get("benchmark"), *(settings.get("earlier") or ())):
+            if isinstance(section, dict) and "label_column" in section and _is_ours(section):
+                _fill(section, {"feature_columns": None})
         _fill(settings, {"stream": {"_target_": "perdure.streams.epochs.Epochs"}})
         _fill(settings, {"objective": {"_target_": "perdure.objectives.supervised.Supervised"}})
         _fill(settings.get("choices"), {"stream": "none", "objective": "auto"})
@@ -78,6 +81,10 @@ def _is_of_the_ewc_family(section: Any) -> bool:
     """A user's subclass of one of its methods has the same keys."""
     keys = {"strength", "space", "labels", "directions"}
     return isinstance(section, dict) and keys <= section.keys() and bool({"every", "max_rows"} & section.keys())
+
+
+def _is_ours(section: dict[str, Any]) -> bool:
+    return str(section.get("_target_")).startswith("perdure.")
 
 
 def _fill(section: Any, defaults: dict[str, Any]) -> None:
