@@ -161,5 +161,5 @@ def test_a_table_with_several_labels_for_a_row_is_gated_edited_and_evaluated(upd
         rows[300:][["big", "south"]], [["large" in own, "south" in own] for own in given], average="micro"
     )
     assert scores["micro_f1"] == verdict["after"] == pytest.approx(expected) and expected > 0.5
-    assert scores["by_label"].keys() == {"large", "south"} and "which are not scored: small" in warnings()
+    assert scores["by_label"].keys() == {"large", "south"} and "they are not scored: small" in warnings()
     assert "gate.csv, and are not trained on" in warnings()

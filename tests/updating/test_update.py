@@ -92,6 +92,15 @@ def test_months_of_one_file_name_each_stand_alone_and_keep_no_rows(first_month, 
     assert "no rows any more" in perdure_says(capsys, "compare", first_month, "5")
 
 
+def test_progress_names_the_run_and_only_tasks_that_have_rows(first_month, update, monkeypatch):
+    lines = []
+    for method in ("say", "busy"):
+        monkeypatch.setattr(f"perdure.recording.progress.Display.{method}", lambda _, line: lines.append(line))
+    update(first_month, "new", month("rows.csv", cat=10, sun=20))
+    assert lines[0] == f"Updating the model of {first_month}"
+    assert {line for line in lines if line.startswith("scoring")} == {"scoring rows"}
+
+
 def test_updates_end_with_the_head_of_one_run_on_all_rows(tiny_bert, update):
     months = {"a": {"cat": 8, "dog": 8}, "b": {"dog": 6, "sun": 9}}
     for name, rows in months.items():
@@ -182,7 +191,7 @@ def test_a_killed_update_leaves_no_model_and_the_same_command_finishes_it(first_
                 update(first_month, "new", *command)
         else:
             assert "the same command" in update(first_month, "new", *command, status=128 + death)
-    perdure_says(capsys, "predict", "new", "rows.csv", status=2)
+    assert "same `perdure update` again" in perdure_says(capsys, "predict", "new", "rows.csv", status=2)
     assert content(first_month) == before
 
     update(first_month, "new", *command)

@@ -83,7 +83,8 @@ def _earlier_tasks(config: RunConfig, known_inputs: KnownInputs) -> dict[str, Ta
             continue
         for task in offered:
             for name, fingerprint in config.learned.fingerprints.items():
-                was_read_as_it = task.name in (name, WHOLE, name.rpartition("-")[0])
+                # A folder's only file is read as WHOLE, and by its own name once it has company.
+                was_read_as_it = WHOLE in (name, task.name) or task.name in (name, name.rpartition("-")[0])
                 if was_read_as_it and fingerprint == task.fingerprint:
                     found.setdefault(name, replace(task, name=name))
         if len(found) > before:

@@ -119,7 +119,7 @@ def warn_of_labels(scores: FileScores, file: TaskData, former: NewNames) -> None
     if unknown := scores.summary().get("unknown_labels"):
         warn(f"{file.name} has labels that the model does not know, and cannot get right: {_counted(unknown)}.")
     if scores.several_labels and (absent := scores.known - {former.get(label, label) for label in file.labels}):
-        warn(f"{file.name} has no column for these labels, which are not scored: {', '.join(sorted(absent))}.")
+        warn(f"{file.name} never names these labels, so they are not scored: {', '.join(sorted(absent))}.")
     if scores.retired:
         warn(f"{file.name} has retired labels, which are left out: {_counted(scores.retired)}.")
     if renamed := [f"'{label}' as '{former[label]}'" for label in file.labels if former.get(label)]:

@@ -146,7 +146,7 @@ def execute(job: Job, on_start: Callable[[Path], object] = lambda folder: None) 
         step = loop.recorder.record.step
         if copied:
             loop.recorder.display.say(f"Took {copied} from another job of the sweep.")
-        loop.recorder.display.say(f"{'Continuing from step ' + str(step) if step else 'Starting'} in {folder.path}")
+        loop.recorder.display.say(_first_line(config, folder, step))
         try:
             return EndedJob(folder.path, loop.run(folder, shared_work, job.pause_after))
         except WriteFailed as error:
@@ -201,3 +201,9 @@ def _hardware(config: RunConfig, device: torch.device) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "precision": config.trainer.precision,
     }
+
+
+def _first_line(config: RunConfig, folder: RunFolder, step: int) -> str:
+    if config.update:  # its folder is a hidden one, and its steps count on from the earlier run's
+        return f"Updating the model of {config.init_from}"
+    return f"{f'Continuing from step {step}' if step else 'Starting'} in {folder.path}"

@@ -62,7 +62,7 @@ class RunScoring:
         with run.recorder.timing("evaluate"), evaluation_mode(run.network):  # once, and not for every task
             for view in views:
                 pause()
-                if view is not None:
+                if view is not None and view.task.splits:
                     run.recorder.display.scoring(view.task.name)
                 save_to = place_of_predictions(view.task.name) if view and place_of_predictions else None
                 found.append(scores.score(run.module, run.config.method, view, self.memo, save_to, classes))

@@ -20,6 +20,7 @@ SWEEP_FORMAT = 1
 SWEEP_FILE = "sweep.json"
 CHART_LIBRARY = "charts.js"  # in a sweep's folder, for the reports of its jobs
 SHARED_WORK = ".shared"  # in a sweep's folder, until its jobs have finished
+UPDATE_STAGE = ".partial"  # in an update's folder, until it has ended
 # What an adapter's folder may hold beside PEFT's two files and its manifest.
 HEADS_FILE = "heads.safetensors"
 CALIBRATION_FILE = "calibration.safetensors"
@@ -167,6 +168,11 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():
+            if (self.path / UPDATE_STAGE).is_dir():
+                raise InputError(
+                    f"{self.path} is an update that has not ended, and has no model yet. If it was stopped, give the "
+                    "same `perdure update` again."
+                )
             raise InputError(f"{self.path} is not a run's folder: it has no config.yaml.")
         try:
             content = yaml.load(self.config.read_bytes(), _SAFE_LOADER)

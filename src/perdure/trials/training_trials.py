@@ -32,10 +32,10 @@ _MOST_GAIN = 0.5  # the share of its Brier score that a task can hope to lose by
 _OUTCOMES = {
     "kept": "its training is kept",
     "undone": "its training brought no clear gain, and is undone",
-    "nothing_to_gain": "not trained, as too few of its validation rows are wrong to show a gain",
-    "resting": "not trained, as the last training was undone",
-    "no_earlier_rows": "not trained, as an earlier task has no validation rows to show the harm",
-    "given_up": "not trained, as the untrained backbone was better",
+    "nothing_to_gain": "only the head is fitted, as too few of its validation rows are wrong to show a gain",
+    "resting": "only the head is fitted, as the last training was undone",
+    "no_earlier_rows": "only the head is fitted, as no earlier rows could show whether training does harm",
+    "given_up": "only the head is fitted, as the untrained backbone was better",
 }
 
 

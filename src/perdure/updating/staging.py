@@ -10,16 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from perdure.storage.files import cannot_write, remove, write_atomically
-from perdure.storage.folder import LOCK_FILE, RunFolder, check_unused, locked
+from perdure.storage.folder import LOCK_FILE, UPDATE_STAGE, RunFolder, check_unused, locked
 from perdure.system.errors import InputError
-
-_STAGE = ".partial"
 
 
 def check_usable(out: Path) -> None:
     """Raise InputError unless `out` is unused, or holds only what a killed or a refused update has left."""
     status = RunFolder(out).result_so_far().get("status") if out.is_dir() else None
-    if not (status == "refused" or (status is None and (out / _STAGE).is_dir())):
+    if not (status == "refused" or (status is None and (out / UPDATE_STAGE).is_dir())):
         check_unused(out)
 
 
@@ -27,7 +25,7 @@ def check_usable(out: Path) -> None:
 def staging(out: Path, stamp: str) -> Iterator[Path]:
     """Gives the folder to work in. It keeps what an earlier try has left there only if that had the same `stamp`."""
     check_usable(out)
-    existed, stage = out.exists(), out / _STAGE
+    existed, stage = out.exists(), out / UPDATE_STAGE
     place, stamp_file = stage / "run" / out.resolve().name, stage / "stamp"
     try:
         out.mkdir(parents=True, exist_ok=True)
