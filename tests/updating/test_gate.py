@@ -73,7 +73,7 @@ def test_a_kill_before_the_verdict_leaves_no_model_and_the_same_command_works_ag
         patch.setattr(Gate, "judge", lambda *arguments: exit())
         update(first_month, *command)
     (trained,) = Path("new").rglob("result.json")
-    for place, cause in (("new", "not a run"), (trained.parent, "has not judged")):
+    for place, cause in (("new", "has not ended"), (trained.parent, "has not judged")):
         with pytest.raises(perdure.InputError, match=cause):
             perdure.load(place)
     assert "The gate has refused" in update(first_month, *command, status=3)
