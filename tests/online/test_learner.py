@@ -31,6 +31,11 @@ def fed(learner, examples):
     return learner
 
 
+def unmarked(predictions):
+    """A learner marks no row as unfamiliar, as its features move."""
+    return [{key: value for key, value in row.items() if key != "unfamiliar"} for row in predictions]
+
+
 def test_steps_equal_gradient_descent_on_the_weighted_loss_and_the_runs_penalty(run, rows):
     examples = [row | {"quality": q} for row, q in zip(rows(8), [1, 0.5, 0.1, 0.4, 0.9, 0.3, 0.29, 0.6], strict=True)]
     learner = fed(OnlineLearner(run, [*PLAIN, "train.batch_size=2", "method.strength=7"]), examples)
@@ -92,7 +97,7 @@ def test_a_restored_learner_goes_on_to_the_bit_and_reset_goes_back(run, rows):
     whole.restore("part")
     assert whole.predictions(probe, "perm2") == list(perdure.load("part").predictions(probe, "perm2"))
     whole.reset()
-    assert whole.predictions(probe) == list(perdure.load(run).predictions(probe))
+    assert whole.predictions(probe) == unmarked(perdure.load(run).predictions(probe))
     assert whole.statistics()["steps"] == 0
     whole.save("whole")
     with pytest.raises(InputError, match="in use"):
@@ -166,7 +171,7 @@ def test_a_failure_in_the_background_is_raised_and_the_last_good_weights_serve(r
     with pytest.raises(RunError, match="2 steps in a row were skipped"):
         learner.submit(rows(1)[0])
     probe = [row["x"] for row in rows(5)]
-    assert learner.predictions(probe) == list(perdure.load(run).predictions(probe))
+    assert learner.predictions(probe) == unmarked(perdure.load(run).predictions(probe))
 
 
 def test_weights_that_diverge_are_neither_served_nor_saved(run, rows):
@@ -251,7 +256,7 @@ def test_any_kind_of_run_goes_on(setting, rows, warnings):
     for number, changes in enumerate([[], ["preset=stable"]]):
         learner = OnlineLearner(folder, ["method=ewc_pp", *changes])
         before = learner.predictions(probe, "perm1")
-        assert before == list(perdure.load(folder).predictions(probe, "perm1"))
+        assert before == unmarked(perdure.load(folder).predictions(probe, "perm1"))
         fed(learner, rows(3, task="perm1") + rows(3)).save(str(number))
         assert (
             before != learner.predictions(probe, "perm1") == list(perdure.load(str(number)).predictions(probe, "perm1"))

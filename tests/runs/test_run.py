@@ -28,6 +28,7 @@ def test_the_folder_and_the_record():
     outcome = perdure.run([*QUICK, "out=run"])
     files = {path.relative_to("run").as_posix() for path in Path("run").rglob("*.*")} - {".lock"}
     adapter = ("adapter_config.json", "adapter_model.safetensors", "fisher.safetensors", "perdure.json")
+    adapter += ("calibration.safetensors",)
     assert files == {
         *("result.json", "config.yaml", "events.jsonl", "report.html", "base.safetensors"),
         *(f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best")),
