@@ -21,7 +21,7 @@ BRIEFLY = ["optimizer.lr=1e-2", "train.steps_per_task=3"]
 
 def month(path, seed=0, **rows):
     """A table with so many rows of each label. A label that is not a topic gets the words of "cat"."""
-    draw = random.Random(f"{path}{seed}")
+    draw = random.Random(f"{Path(path).name if Path(path).is_absolute() else path}{seed}")
     Path(path).parent.mkdir(exist_ok=True)
     with Path(path).open("w", newline="") as file:
         writer = csv.writer(file)

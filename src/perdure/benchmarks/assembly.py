@@ -113,6 +113,7 @@ def _settings_used(table: Table) -> Iterator[str]:
         roles = [*table.arrow.column_names, *(() if table.images is None else ["image"])]
         yield from (COLUMN_KEYS[role] for role in roles if role in COLUMN_KEYS)
         yield from ["label_column"] if "choice" in roles or "labels" in roles else []
+        yield from ["feature_columns"] if "features" in roles else []
         yield "skip_empty"
     if "unlabelled" in table.left_out:
         yield "unlabelled"

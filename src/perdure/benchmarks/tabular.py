@@ -226,6 +226,7 @@ class Tabular(Built, ABC):
         reasons = dict.fromkeys(COLUMN_KEYS.values(), "no task is read from such a column")
         reasons |= {
             "columns": "every table names its own columns",
+            "feature_columns": "the data is not a table of numbers and categories",
             "unlabelled": "no row has that label",
             "skip_empty": "the data is not a table",
             "passage_length": "no .txt file is cut into passages",
