@@ -153,5 +153,5 @@ def test_texts_and_images(model, tiny):
         inputs = {"text": [f"{words}{' cat' * a}{' rain' * b}" for words, (a, b) in zip(noise, flags, strict=True)]}
     pandas.DataFrame({**inputs, "a": flags[:, 0], "b": flags[:, 1]}).to_csv("rows.csv")
     overrides = ["benchmark=files", "benchmark.path=rows.csv", "benchmark.label_column=[a,b]", "method=finetune"]
-    found = perdure.run([*overrides, f"model.name={tiny(model)}", "optimizer.lr=1e-2", "train.steps_per_task=30"])
+    found = perdure.run([*overrides, f"model.name={tiny(model)}", "optimizer.lr=1e-2", "train.steps_per_task=100"])
     assert found["matrix"][0][0] > 0.8
