@@ -137,9 +137,10 @@ def test_a_backbone_that_stays_as_it_is_sees_each_row_once(on_pictures, monkeypa
 
 def test_remembered_features_change_nothing(on_pictures, monkeypatch):
     monkeypatch.setattr("perdure.trials.training_trials.is_clear_gain", lambda gains: True)
+    settings = [*on_pictures, "seed=5"]  # with which training helps, at the oldest and the pinned libraries
     with pretend_gpu():
-        found = perdure.run([*on_pictures, "out=remembering"])
-        forgetful = perdure.run([*on_pictures, "train.cache_prefix=false", "out=forgetful"])
+        found = perdure.run([*settings, "out=remembering"])
+        forgetful = perdure.run([*settings, "train.cache_prefix=false", "out=forgetful"])
     assert_same_run("remembering", "forgetful")
     assert found["training"] == forgetful["training"] and ("kept", "trained") in outcomes(found)
 
