@@ -57,6 +57,11 @@ def test_what_a_method_logs_is_a_column_and_a_metric(runs, capsys):
     assert "recycled" in perdure_says(capsys, "compare", runs, "--columns", "recyled", status=2)
 
 
+def test_a_baseline_that_never_logged_the_metric_is_not_tested(runs, capsys):
+    found = json.loads(perdure_says(capsys, "compare", runs, "--metric", "recycled", "--json"))
+    assert [group["difference"]["verdict"] for group in found["groups"][:2]] == ["not measured"] * 2
+
+
 def parts_of(page):
     return json.loads(page.partition('id="content">')[2].partition("</script>")[0])["parts"]
 

@@ -70,6 +70,8 @@ def _difference(group: Group, baseline: Group, metric: str) -> Difference:
         verdict = "different probes" if group.has_probes or baseline.has_probes else "no probes"
         return Difference(baseline, [], Estimate.of([]), verdict=verdict, comparable=False)
     ours, theirs = _by_repetition(group, metric), _by_repetition(baseline, metric)
+    if not (ours and theirs):
+        return Difference(baseline, [], Estimate.of([]), verdict="not measured", comparable=False)
     common = [repetition for repetition in ours if repetition in theirs]
     return Difference(baseline, [seed for seed, *_ in common], Estimate.of([ours[one] - theirs[one] for one in common]))
 
