@@ -68,7 +68,7 @@ class RankGrowth(PlateauGrowth):
 
     def lent_parameters(self, network: nn.Module) -> int:
         ranks = (self.amount or max(_RANKS_TO_LEND)) if self.lends else 0
-        return sum(ranks * (layer.in_features + layer.out_features) for layer in training_layers(network).values())
+        return ranks * sum(map(size_of_a_rank, training_layers(network).values()))
 
     def usual_step(self, network: nn.Module) -> GrowthStep:
         return GrowthStep(amount=self.amount or _USUAL_RANKS)
@@ -90,3 +90,8 @@ class RankGrowth(PlateauGrowth):
 
 def training_layers(network: nn.Module) -> dict[str, LoRALayer]:
     return {path: layer for path, layer in lora_layers(network).items() if layer.trains}
+
+
+def size_of_a_rank(layer: LoRALayer) -> int:
+    """In parameters: a row of A and a column of B."""
+    return layer.in_features + layer.out_features

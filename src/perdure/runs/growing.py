@@ -5,16 +5,12 @@ import math
 from torch import Tensor
 
 from perdure.growth.callback import GrowthStep, PlateauGrowth
-from perdure.growth.lent_ranks import Loan
-from perdure.growth.rank import training_layers
 from perdure.recording.growth_record import Event, GrowthRecord
 from perdure.state.run_state import RunState
 from perdure.system.processes import StopRequest
 from perdure.trials.growth_trials import GrowthTrials, enlarge
+from perdure.trials.spare_ranks import new_loan
 from perdure.trials.trial_fit import TrialStopped
-
-#: Lent ranks are given back after this share of the task's steps.
-_SHARE_OF_A_LOAN = 0.65
 
 
 class PendingGrowth:
@@ -30,45 +26,41 @@ class PendingGrowth:
             step = self._trials.choose() if self._growth.has_trials else self._growth.usual_step(self._network)
         except TrialStopped:  # the growth stays pending
             return
+        if noted := step or self._trials.judged:
+            self._event |= {"amount": noted.amount} | ({"places": [noted.place]} if noted.place else {})
         if self._trials.judged:
-            self._note_step(self._trials.judged)
             self._event["trial"] = self._trials.record()
         if step is None:
             self._rest()
         else:
             self._grow(step)
 
-    def _note_step(self, step: GrowthStep) -> None:
-        self._event |= {"amount": step.amount} | ({"places": [step.place]} if step.place else {})
-
-    def _goes_back(self) -> bool:
-        return self._growth.timing.goes_back
-
     def _grow(self, step: GrowthStep) -> None:
         """Steps that are rolled back stay spent."""
-        run, context, growth = self._run, self._context, self._growth
-        self._event["steps_rolled_back"] = run.roll_back() if self._goes_back() else 0
-        outputs, names = self._outputs(), {name for name, _ in self._network.named_parameters()}
-        loss_before = context.validation_loss() if self._goes_back() and run.best.state is None else run.best.loss
-        lent_to = training_layers(self._network) if growth.lends else {}
-        first_b = {path: layer.lora_B.detach().clone() for path, layer in lent_to.items()}
-        enlarge(run, growth, step)
-        growth.count_growth()
-        run.frozen_growth.note(n for n, p in self._network.named_parameters() if p.requires_grad and n not in names)
-        self._note_step(step)
-        self._event["output_change"] = float((self._outputs() - outputs).abs().nan_to_num().max())
-        if self._goes_back():
+        run, context, growth, goes_back = self._run, self._context, self._growth, self._growth.timing.goes_back
+        self._event["steps_rolled_back"] = run.roll_back() if goes_back else 0
+        loss_before = context.validation_loss() if goes_back and run.best.state is None else run.best.loss
+        loan = new_loan(run, self._trials.first_loss, self._event) if growth.lends else None
+        self._enlarge(step)
+        if goes_back:
             context.cursor.schedule_start = context.cursor.step
         if math.isfinite(loss_before):  # the best weights so far are of the smaller model
             run.best.loss = context.validation_loss()
             run.best.retake()
         self._event["validation_loss"] = [one if math.isfinite(one) else None for one in (loss_before, run.best.loss)]
-        if first_b:
-            first_loss = min(self._trials.first_loss, context.chance_loss() or math.inf)  # regression has none
-            run.loan = Loan(first_b, first_loss, round(_SHARE_OF_A_LOAN * context.budget), self._event)
+        if loan:
+            run.loan = loan
             self._record.loan_began(self._event)
         else:
             self._record.kept(self._event, growth.timing.moment)
+
+    def _enlarge(self, step: GrowthStep) -> None:
+        run, parameters = self._run, self._network.named_parameters
+        outputs, names = self._outputs(), {name for name, _ in parameters()}
+        enlarge(run, self._growth, step)
+        self._growth.count_growth()
+        run.frozen_growth.note(name for name, weight in parameters() if weight.requires_grad and name not in names)
+        self._event["output_change"] = float((self._outputs() - outputs).abs().nan_to_num().max())
 
     def _outputs(self) -> Tensor:
         """On one batch, which a growth must leave as they are."""

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from perdure.growth.callback import GrowthStep, PlateauGrowth
-from perdure.growth.rank import training_layers
+from perdure.growth.rank import size_of_a_rank, training_layers
 from perdure.growth.trial import TrialOutcome, TrialVerdict, verdict
 from perdure.growth.undoing import shape_restored
 from perdure.state.learning_state import follow_growth
@@ -124,9 +124,8 @@ class GrowthTrials:
         if not self._growth.lends:
             return False
         layers = training_layers(self._run.network).values()
-        size_of_a_rank = sum(layer.in_features + layer.out_features for layer in layers)
-        size = sum(layer.lora_A.numel() + layer.lora_B.numel() for layer in layers)
-        return size + step.amount * size_of_a_rank >= _LARGE_LOAN * size
+        size = sum(layer.rank * size_of_a_rank(layer) for layer in layers)
+        return size + step.amount * sum(map(size_of_a_rank, layers)) >= _LARGE_LOAN * size
 
     def _is_too_easy(self, grown: TrialOutcome) -> bool:
         """A task that the larger model solves in so few steps may need only the rest of its steps, and no more room."""

@@ -1,5 +1,6 @@
 """Part way through a task, each LoRA layer gives back the lent ranks that the task has not needed."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache
@@ -9,19 +10,29 @@ from torch import Tensor, nn
 from perdure.distributed import ranks
 from perdure.fisher.elastic import ElasticWeights, factor_names
 from perdure.growth.callback import PlateauGrowth
-from perdure.growth.lent_ranks import SortedUpdate, cheapest_count, enough_of
+from perdure.growth.lent_ranks import Loan, SortedUpdate, cheapest_count, enough_of
+from perdure.growth.rank import size_of_a_rank, training_layers
 from perdure.lora import LoRALayer, lora_layers
 from perdure.method_api.penalty import measure_fisher
-from perdure.recording.growth_record import GrowthRecord
+from perdure.recording.growth_record import Event, GrowthRecord
 from perdure.state.run_state import RunState
 from perdure.trials.growth_trials import judged_rows
 
+#: Lent ranks are given back after this share of the task's steps.
+_SHARE_OF_A_LOAN = 0.65
 _FISHER_ROWS = 64
 _DIRECTIONS, _SHRINKAGE = 32, 0.1  # of its factors
 #: A rank is kept if it lowers the validation loss by more than its price. That of all lent ranks together is this
 #: share of what the task has learned so far.
 _PRICE = 0.15
 _FIRST_GUESS = 0.95  # the search begins with the ranks that have this share of all worth
+
+
+def new_loan(run: RunState, first_loss: float, event: Event) -> Loan:
+    """Before the layers grow. `first_loss` is the task's validation loss now."""
+    first_b = {path: layer.lora_B.detach().clone() for path, layer in training_layers(run.network).items()}
+    chance = run.context.chance_loss() or math.inf  # regression has none
+    return Loan(first_b, min(first_loss, chance), round(_SHARE_OF_A_LOAN * run.context.budget), event)
 
 
 def take_back_spare_ranks(run: RunState) -> None:
@@ -79,7 +90,7 @@ def _sorted_updates(run: RunState, first_b: Mapping[str, Tensor]) -> dict[str, S
 def _ranks_to_keep(run: RunState, updates: Mapping[str, SortedUpdate], first_loss: float) -> Counter[str]:
     """By layer. The Fisher orders the ranks of all layers, and the validation loss says where to cut that order."""
     context, layers, rows = run.context, lora_layers(run.network), judged_rows(run.context)
-    sizes = {path: layers[path].in_features + layers[path].out_features for path in updates}
+    sizes = {path: size_of_a_rank(layers[path]) for path in updates}
     lent = sum(size * (layers[path].rank - updates[path].old_rank) for path, size in sizes.items())
     offers = [(worth, path) for path, update in updates.items() for worth in update.worth.tolist()]
     offers = ranks.from_first(sorted(offers, key=lambda offer: -offer[0] / sizes[offer[1]]))
