@@ -36,6 +36,7 @@ def settings(*overrides, config_dir=None):
         ("experiment=digit", "Did you mean 'digits'"),
         ("method.space=kroneker", "Did you mean 'kronecker'"),
         ("method=finetune method.strength=1", "with method=finetune"),
+        ("schedule=wsd schedule.cycle=9", "It is a key of schedule=cyclic_cosine"),
         ("growth=none growth.patience=3", "with growth=none"),
         ("adapter.rank=0", "adapter.rank=0 is not valid: it must be at least 1"),
         ("adapter.rank=2.5", "adapter.rank=2.5 is not valid: it must be of type int"),

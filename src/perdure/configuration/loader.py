@@ -272,7 +272,7 @@ def unknown_key(key: str, config: DictConfig) -> UnknownKey:
         return UnknownKey(notice, key)
     choices = config.hydra.runtime.choices
     keys = [*dotted_keys(cast(dict, OmegaConf.to_container(config))), *choices]
-    section, _, _ = key.rpartition(".")
+    section, _, name = key.rpartition(".")
     if key.startswith(("per_task.", "model.template_args.")):
         return UnknownKey(f"There is no config key '{key}' yet. Add it, with a + before its name.", key)
     siblings = [known for known in keys if section and known.rpartition(".")[0] == section]
@@ -280,6 +280,8 @@ def unknown_key(key: str, config: DictConfig) -> UnknownKey:
         siblings = [known for known in keys if known.startswith("method.")]
     if section in COMPONENT_GROUPS:
         hint = suggest(key, siblings) if siblings else "It has no settings."
+        if len(owners := shipped.options_with(section, name)) == 1:
+            hint = f"It is a key of {section}={owners[0]}. {hint}"
         return UnknownKey(f"There is no config key '{key}' with {section}={choices[section]}. {hint}", key)
     # A bare "lr" most likely means the key that ends in it.
     candidates = siblings or [known for known in keys if known.endswith(f".{key}") and "hydra" not in known] or keys

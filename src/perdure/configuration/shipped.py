@@ -30,3 +30,9 @@ def options(group: str) -> dict[str, str]:
 
 def has(group: str, option: str) -> bool:
     return (TOP_LEVEL.get(group, CONF / group) / f"{option}.yaml").is_file()
+
+
+def options_with(group: str, key: str) -> list[str]:
+    """Those whose own file sets the key."""
+    texts = {option: (CONF / group / f"{option}.yaml").read_text(encoding="utf-8") for option in options(group)}
+    return [option for option, text in texts.items() if f"\n{key}:" in text]

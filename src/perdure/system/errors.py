@@ -166,4 +166,5 @@ def imported(key: str, path: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise InputError(f"{key}={path} cannot be imported: {error}. Is it on PYTHONPATH?") from None
+        hint = " Is it on PYTHONPATH?" if isinstance(error, ModuleNotFoundError) else ""
+        raise InputError(f"{key}={path} cannot be imported: {error}.{hint}") from None
