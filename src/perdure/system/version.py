@@ -1,3 +1,3 @@
 """Here, and not in the package's metadata, so that a source tree that is not installed has it too."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
