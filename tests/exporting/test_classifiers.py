@@ -169,6 +169,7 @@ def test_onnx_takes_a_table_s_raw_columns(columns, label, capsys):
     new = customers(40, seed=1, regions=("north", "South", "Mars", ""))
     new.to_csv("new.csv", index=False)
     described = json.loads(Path("out/columns.json").read_text())
+    assert onnxruntime.InferenceSession("out/model.onnx").get_modelmeta().custom_metadata_map == {"perdure_format": "1"}
     inputs = {
         own["name"]: new[own["name"]].astype(str if "categories" in own else np.float32).to_numpy() for own in described
     }

@@ -34,6 +34,8 @@ from perdure.storage.files import to_json
 from perdure.system.errors import InputError, is_out_of_memory, one_line
 
 MODEL_FILE, LABELS_FILE, OUTPUT = "model.onnx", "labels.json", "probabilities"
+#: Of the graph's inputs and output, and of the files beside it. It is `perdure_format` in the model's metadata.
+FORMAT = 1
 _OPSET = 18
 _REMEDY = (
     "An ONNX graph is traced, so it cannot hold a model whose Python code depends on the values or the len() of its "
@@ -136,6 +138,7 @@ def _declare_inputs_and_output(file: Path, inputs: InputFormat, example: Arrays,
         kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
     model.graph.output.append(onnx.helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, ["rows", labels]))
+    model.metadata_props.add(key="perdure_format", value=str(FORMAT))
     onnx.save(model, file)
 
 
