@@ -14,7 +14,7 @@ from perdure.method_api.combined import members_of
 from perdure.method_api.method import Method
 from perdure.settings.combinations import member_key, member_sections
 from perdure.settings.schema import defaults
-from perdure.state.run_state import CHECKPOINT_FORMAT
+from perdure.state.run_state import CHECKPOINT_FORMAT, STREAM_STATE_FORMAT
 from perdure.storage.files import cannot_write, check_format
 from perdure.storage.folder import RunFolder
 from perdure.storage.record import Record
@@ -33,6 +33,8 @@ def own_state(folder: RunFolder) -> dict[str, Any] | None:
     stored = checkpoints.load()
     if stored is not None:
         check_format(checkpoints.latest, stored, CHECKPOINT_FORMAT)
+        if "stream" in stored:
+            check_format(checkpoints.latest, stored["stream"], STREAM_STATE_FORMAT)
     return stored
 
 

@@ -32,6 +32,7 @@ from perdure.training.replay_share import buffer_for
 from perdure.training.run_context import Cursor, RunContext
 
 CHECKPOINT_FORMAT = 1
+STREAM_STATE_FORMAT = 1  # of what a stream adds to a checkpoint, under "stream"
 
 Phase = Literal["waiting", "training", "scoring"]
 

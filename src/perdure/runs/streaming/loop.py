@@ -20,6 +20,7 @@ from perdure.runs.streaming.growth import PendingStreamGrowth
 from perdure.runs.streaming.listeners import listeners
 from perdure.runs.streaming.scoring import StreamScoring
 from perdure.runs.streaming.upkeep import StreamUpkeep
+from perdure.state.run_state import STREAM_STATE_FORMAT
 from perdure.storage.record import Record
 from perdure.streams.ordered import Ordered
 from perdure.streams.stream import Arrival, Stream
@@ -28,8 +29,6 @@ from perdure.system.seeding import reseed
 from perdure.tasks.sequence import Stage
 from perdure.training.context import Context
 from perdure.training.stream_context import StreamContext
-
-_STATE_FORMAT = 1
 
 
 class StreamLoop(TaskLoop):
@@ -160,7 +159,7 @@ class StreamLoop(TaskLoop):
 
     def state_dict(self) -> dict[str, Any]:
         own = {
-            "format": _STATE_FORMAT,
+            "format": STREAM_STATE_FORMAT,
             "classes": len(self._task.labels),
             "scores": self._scores.state_dict(),
             "listeners": {type(listener).__name__: listener.state_dict() for listener in self._listeners},
