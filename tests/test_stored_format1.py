@@ -1,11 +1,11 @@
 """Folders of format 1 must open, whole, for good. Those in stored/ are never written again."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import yaml
+from stored_folders import unpack
 
 import perdure
 from perdure.analysis.runs import Run
@@ -17,10 +17,9 @@ from support import Command, assert_close, checkpoint, perdure_says, result
 X = [[(row * pixel % 7) / 7 for pixel in range(64)] for row in range(1, 5)]
 
 
-@pytest.fixture(autouse=True, params=["format1"])
-def expected(request, outside_the_checkout):
-    shutil.copytree(Path(__file__).parent / "stored" / request.param, Path(), dirs_exist_ok=True)
-    return json.loads(Path("expected.json").read_text())
+@pytest.fixture(autouse=True)
+def expected(outside_the_checkout):
+    return unpack("format1")
 
 
 @pytest.mark.parametrize("name", ["finished", "grown", "adapted"])

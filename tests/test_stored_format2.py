@@ -10,13 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from stored_folders import TEXTS, close_to, copy_tiny_inputs, flat, outcome, store, unpack
 
 import perdure
 from perdure.online import OnlineLearner
 from support import IN_THIS_PROCESS, interrupt, losses, perdure_says, result
 
-STORED = Path(__file__).parent / "stored"
-TEXTS = ["wet umbrella", "whisker meow today", "the leash"]
 X = torch.tensor([[(row * (column + 1) * 5 % 23) / 23 - 0.5 for column in range(4)] for row in range(1, 23)])
 BERT = ["benchmark.path=inputs/tasks", "model.name=inputs/bert"]
 LLAMA = ["benchmark.path=inputs/instructions", "model.name=inputs/llama", "probes.path=inputs/probes"]
@@ -36,7 +35,7 @@ RUNS = {
 
 
 def copy_inputs():
-    shutil.copytree(STORED / "format1/inputs", "inputs", ignore=shutil.ignore_patterns("dev.csv", "eval.csv"))
+    copy_tiny_inputs("inputs")
     for file in shutil.copytree("inputs/tasks", Path("inputs/instructions")).glob("*/*.csv"):
         file.write_text(file.read_text().replace("text,label", "prompt,response"))
     Path("inputs/probes/prose").mkdir(parents=True)
@@ -46,17 +45,12 @@ def copy_inputs():
 @pytest.fixture(autouse=True)
 def expected(outside_the_checkout):
     copy_inputs()
-    shutil.copytree(STORED / "format2", Path(), dirs_exist_ok=True)
-    return json.loads(Path("expected.json").read_text())
+    return unpack("format2")
 
 
-def outcome(folder, overrides):
-    """Of a finished run, as flat lists."""
-    found = result(folder)
-    scores = [score for row in (*found["matrix"], *found.get("probes", {}).get("matrix", ())) for score in row]
+def outcome_and_answers(folder, overrides):
     model = perdure.load(folder, "animals", overrides)
-    answers = [value for row in model.predictions(TEXTS, "animals") for value in row.values()]
-    return {"losses": losses(folder), "scores": scores, "answers after the first task": answers}
+    return outcome(folder) | {"answers after the first task": flat(list(model.predictions(TEXTS, "animals")))}
 
 
 def own_predictions():
@@ -72,7 +66,7 @@ def go_on_online(learner):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stopped_run_ends_as_the_unbroken_one_did(name, expected):
     perdure.resume(name, RUNS[name][0])
-    assert outcome(name, RUNS[name][0]) == {key: pytest.approx(own, abs=1e-3) for key, own in expected[name].items()}
+    assert outcome_and_answers(name, RUNS[name][0]) == close_to(expected[name])
 
 
 @pytest.mark.sampled(3)
@@ -114,7 +108,7 @@ def write_folders():
     expected = {}
     for name, (inputs, settings) in RUNS.items():
         perdure.run([*inputs, *settings.split(), f"out=whole/{name}"])
-        expected[name] = outcome(f"whole/{name}", inputs)
+        expected[name] = outcome_and_answers(f"whole/{name}", inputs)
         interrupt([*inputs, *settings.split(), f"out={name}"], step=9)
 
     torch.manual_seed(0)
@@ -137,9 +131,7 @@ def write_folders():
     (dropped,) = (job for job in Path("halved").glob("0*") if result(job)["status"] == "paused")
     expected["halved"] = losses(perdure.resume(shutil.copytree(dropped, "whole/dropped"))["folder"])
 
-    Path("expected.json").write_text(json.dumps(expected) + "\n")
-    left_out = shutil.ignore_patterns("inputs", "whole", "*.html", "*.js", "*.log", ".*")
-    shutil.copytree(Path(), STORED / "format2", ignore=left_out)
+    store("format2", expected)
 
 
 if __name__ == "__main__":
