@@ -30,6 +30,11 @@ class DeviceError(RuntimeError):
     pass
 
 
+class _Generator(torch.Generator):
+    def __init__(self, device="cpu"):
+        self.is_on_it = torch.device(device) == DEVICE
+
+
 def is_on_it(tensor):
     with torch._C.DisableTorchFunction():
         return getattr(tensor.untyped_storage(), "on_pretend_gpu", False)
@@ -104,8 +109,8 @@ class _Rules(TorchFunctionMode):
             on_it = torch.device(kwargs["device"]) == DEVICE
             if name in ("as_tensor", "asarray"):  # which may share their argument's memory
                 return _moved(func(*args, **kwargs | {"device": None}), on_it)
-        if on_it and kwargs.get("generator") is not None:
-            raise DeviceError(f"{name}: Expected a 'cuda' device type for generator but found 'cpu'")
+        if (generator := kwargs.get("generator")) is not None and on_it != getattr(generator, "is_on_it", False):
+            raise DeviceError(f"{name}: Expected the generator to be on the tensor's device")
         result = func(*args, **kwargs)
         return _put(result, on_it) if on_it or "device" in kwargs else result
 
@@ -134,6 +139,7 @@ def pretend_gpu():
 
     with pytest.MonkeyPatch.context() as patch, _Rules():
         patch.setattr(torch.autograd, "_engine_run_backward", with_rules)
+        patch.setattr(torch, "Generator", _Generator)
         # It would note a tensor's device within an operation, where the rules are off.
         patch.setitem(checkpoint._allowed_determinism_checks_to_fns, "default", lambda tensor: None)
         patch.setattr(hardware.Hardware, "device", lambda self: DEVICE)

@@ -72,6 +72,13 @@ def test_a_target_is_found(target):
     assert callable(imported("_target_", current_path(target)))
 
 
+def test_every_path_of_format_3_is_found():
+    """The file has every `_target_` of that release's configs, and where it defined each public class and function."""
+    for path in (Path(__file__).parent / "stored/format3-paths.txt").read_text().split():
+        module, _, name = path.rpartition(".")
+        assert pickling.loads(f"c{module}\n{name}\n.".encode()) is imported("_target_", current_path(path))
+
+
 def as_released(run):
     config = Path(run, "config.yaml")
     text = config.read_text()

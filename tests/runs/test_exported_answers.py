@@ -46,7 +46,9 @@ def test_plain_generation_gives_perdures_answers(name, tiny, capsys):
         written = model.generate(**inputs)[:, 0 if name == "t5" else inputs["input_ids"].shape[1] :]
         assert tokenizer.batch_decode(written.masked_fill(written == 24, 1), skip_special_tokens=True) == ours
     if name == "llama":
-        piped = hf.pipeline("text-generation", "merged")(prompts, return_full_text=False)
+        piped = hf.pipeline("text-generation", "merged")(
+            prompts, return_full_text=False, clean_up_tokenization_spaces=False
+        )
         end = tokenizer.convert_ids_to_tokens(24)
         assert [row[0]["generated_text"].removesuffix(end).strip() for row in piped] == ours
 
