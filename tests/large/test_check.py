@@ -38,7 +38,7 @@ def test_a_device_that_computes_wrongly_fails_and_the_other_checks_go_on(capsys,
 
     monkeypatch.setattr(Bench, "on_device", wrongly)
     monkeypatch.setitem(checks.CHECKS, "images", lambda bench: "fine")
-    said = perdure_says(capsys, "check", "--only", "training", "images", "fisher", "generation", status=1)
+    said = perdure_says(capsys, "check", "--only", "training", "images", "--only", "fisher", "generation", status=1)
     assert said == "Error: These checks failed: training, fisher, generation.\n"
 
 

@@ -11,7 +11,7 @@ def main(arguments: list[str]) -> None:
         "perdure check", description="Test this machine's devices on tiny random models, with no download."
     )
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
-    parser.add_argument("--only", metavar="NAME", nargs="+", help="make these checks, and no others")
+    parser.add_argument("--only", metavar="NAME", nargs="+", action="extend", help="make these checks, and no others")
     flags = parser.parse_args(arguments)
 
     from perdure.selftest.suite import NAMES, run_checks
