@@ -134,6 +134,7 @@ def test_growth_fires_when_the_loss_of_arriving_rows_stops_falling():
     found = perdure.run([*DIGITS, "method=ewc_pp", "stream.consolidate_every=30", *plateau])
     assert [event["step"] for event in found["growth"]] == [4, 8]
     assert all(event["output_change"] < 1e-5 and not event["steps_rolled_back"] for event in found["growth"])
+    assert all(event["amount"] > 0 for event in found["growth"])
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,6 @@ class PendingGrowth:
             step = self._trials.choose() if self._growth.has_trials else self._growth.usual_step(self._network)
         except TrialStopped:  # the growth stays pending
             return
-        if noted := step or self._trials.judged:
-            self._event |= {"amount": noted.amount} | ({"places": [noted.place]} if noted.place else {})
         if self._trials.judged:
             self._event["trial"] = self._trials.record()
         if step is None:
@@ -35,9 +33,17 @@ class PendingGrowth:
         else:
             self._grow(step)
 
+    def _note_step(self, step: GrowthStep) -> None:
+        self._event |= {"amount": step.amount} | ({"places": [step.place]} if step.place else {})
+
+    def _goes_back(self) -> bool:
+        """Whether it starts from the task's best weights, which a stream does not have."""
+        return self._growth.timing.goes_back
+
     def _grow(self, step: GrowthStep) -> None:
         """Steps that are rolled back stay spent."""
-        run, context, growth, goes_back = self._run, self._context, self._growth, self._growth.timing.goes_back
+        run, context, growth, goes_back = self._run, self._context, self._growth, self._goes_back()
+        self._note_step(step)
         self._event["steps_rolled_back"] = run.roll_back() if goes_back else 0
         loss_before = context.validation_loss() if goes_back and run.best.state is None else run.best.loss
         loan = new_loan(run, self._trials.first_loss, self._event) if growth.lends else None
@@ -72,4 +78,5 @@ class PendingGrowth:
         if self._context.settings.open_ended:
             self._context.cursor.end = self._step
         if self._trials.judged:
+            self._note_step(self._trials.judged)
             self._record.declined(self._event, self._growth.timing.moment)
