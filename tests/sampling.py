@@ -104,7 +104,7 @@ SAMPLED = {
     "classes/test_heads_in_runs.py::test_a_stream_of_new_classes_gives_the_head_of_one_run": 4,
     "classes/test_calibration.py::test_every_head_is_calibrated_and_marks_what_is_unlike_its_classes": 2,
     "classes/test_heads_in_runs.py::test_resuming_within_a_later_task_is_exact": 3,
-    "configuration/test_settings_take_effect.py::test_every_key": 8,
+    "configuration/test_settings_take_effect.py::test_every_key": 16,
     "growth/test_defaults.py::test_a_layer_that_no_fisher_would_hold_trains_through_lora": 3,
     "growth/test_inheritance.py::test_inheriting_forgets_less_than_leaving_the_new_weights_free": 2,
     "growth/test_net2net.py::test_a_grown_run_resumes_loads_and_exports": 8,
@@ -115,7 +115,7 @@ SAMPLED = {
     "instructions/test_probes.py::test_other_architectures_and_a_prompt_over_the_models_limit": 3,
     "instructions/test_self_distill.py::test_it_resumes_exactly_also_in_a_combination": 2,
     "large/test_pretend_gpu.py::test_a_table_and_several_labels": 2,
-    "large/test_pretend_gpu.py::test_no_tensor_is_on_the_wrong_device": 8,
+    "large/test_pretend_gpu.py::test_no_tensor_is_on_the_wrong_device": 14,
     "large/test_quantized.py::test_a_run_equals_one_on_the_rounded_weights_through_growth_resuming_and_export": 4,
     "large/test_sharding.py::test_ranks_with_unequal_passes_do_not_deadlock": 2,
     "methods/test_auto_strength.py::test_trials_leave_no_trace": 4,
@@ -198,6 +198,22 @@ IN_TURNS = {
         "cli/test_commands.py::test_a_piped_run_prints_plain_progress_then_the_matrix_and_no_warnings",
         "cli/test_commands.py::test_the_wheel_runs_outside_the_checkout",
         "sweeps/test_local.py::test_a_sweep_of_text_jobs_prints_no_library_warning",
+    ): 2,
+    # One more kind of run keeps its tensors on the pretend GPU. The rest of the file always checks some.
+    (
+        "large/test_pretend_gpu.py::test_an_update",
+        "large/test_pretend_gpu.py::test_resuming_scoring_and_adapting_give_the_cpus_numbers",
+        "large/test_pretend_gpu.py::test_a_mixture_of_experts_grows",
+        "classes/test_keeping_training.py::test_remembered_features_change_nothing",
+    ): 4,
+    # One more kind of run is stopped and goes on. test_resume.py always checks that of the loop itself.
+    (
+        "runs/test_ranks.py::test_a_transformer_signalled_on_one_rank_saves_and_resumes_exactly",
+        "sweeps/test_local.py::test_a_stopped_sweep_leaves_no_process_and_resumes_without_redoing_work",
+        "sweeps/test_halving.py::test_a_stopped_sweep_resumes_and_its_survivor_equals_an_unbroken_run",
+        "methods/test_auto_strength.py::test_it_resumes_within_a_trial_and_within_a_task_and_goes_on_from_a_finished_run",
+        "classes/test_defaults.py::test_a_run_resumes_with_its_choice_and_a_derived_one_chooses_again",
+        "runs/test_past_tasks.py::test_a_long_sequence_is_thinned_summed_up_and_resumed_to_the_bit",
     ): 2,
     # `perdure measure` scores one more kind of model.
     (

@@ -19,8 +19,7 @@ from support import CONF, GROWING, QUICK, Command, assert_same_run, checkpoint, 
 DIGITS = [*QUICK, *GROWING, "method.every=3", "checkpoint.every_n_steps=3"]
 
 
-@pytest.mark.parametrize("model", ["digits", "transformer with dropout"])
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("model", ["digits", pytest.param("transformer with dropout", marks=pytest.mark.release)])
 def test_twenty_kills_at_random_moments_change_nothing(model, on_text):
     overrides = DIGITS if model == "digits" else [*on_text, "growth=rank", "adapter.dropout=0.1", *DIGITS[len(QUICK) :]]
     # Long enough for every kill to land: each task has two growths and one consolidation.
