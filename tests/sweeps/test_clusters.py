@@ -82,3 +82,7 @@ def test_what_slurm_is_asked_for_and_a_job_that_outlived_its_sweep(tmp_path, mon
     assert not launcher.poll(0), "a failing squeue ends no job"
     Path("queue").touch()
     assert list(launcher.poll(0)) == ["000_a"]
+
+    (tmp_path / "sbatch").write_text("#!/bin/sh\necho 'Invalid generic resource (gres) specification' >&2; exit 1\n")
+    with pytest.raises(perdure.RunError, match=r"gres.* set trainer\.accelerator=cpu"):
+        submit()

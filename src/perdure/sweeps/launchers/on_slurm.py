@@ -101,7 +101,10 @@ class SlurmLauncher(Launcher):
             try:
                 handle = self._executor(job, name).submit(task, str(job.folder.path))
             except self._submitit.core.utils.FailedJobError as error:
-                raise RunError(f"Slurm refused job {job.name}: {' '.join(str(error).split())}") from None
+                reason = " ".join(str(error).split())
+                if job.settings["trainer"]["accelerator"] == "auto":
+                    reason += ". The job asked for GPUs. On a partition without any, set trainer.accelerator=cpu."
+                raise RunError(f"Slurm refused job {job.name}: {reason}") from None
             self._handles[job.name] = name if self.executor == "slurm" else handle
             self._queue[name] = "PENDING"
 
