@@ -46,7 +46,8 @@ def test_after_a_stop_a_resume_and_a_kill_the_page_tells_of_the_kill(tab, monkey
     sign.write_text(sign.read_text().replace("9999999999", "1"))
     tab.open(address("killed-at-25/report.html"))
     tab.page.get_by_text("Killed.", exact=True).wait_for()
-    assert re.search("Finish it with perdure resume DIR.*at step 20, .* Tasks done: 1 of 2", banner.text_content())
+    progress = "at step 20, and its checkpoint may be later. Tasks done: 1 of 2"
+    assert re.search(f"Finish it with perdure resume DIR.*{progress}", banner.text_content())
     assert f"{result('run')['matrix'][0][0]:.3f}" in tab.page.locator("table").first.inner_text()
 
 
